@@ -1,0 +1,197 @@
+"""Build the BAL solver of the Caspar inside SymForce 0.12.0 from cold, and time it on BAL problems.
+
+    python -m benchmarks.peers.symforce_bal [--dtype float32|float64] [--compile-only] PROBLEM...
+
+Needs symforce, pybind11, CMake, ninja and nvcc; solving also needs a GPU and CuPy.
+Standard output gets one JSON object. A problem that fails gets an "error" entry, and the exit status is 1.
+"""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from benchmarks.peers import bal_data
+
+MODULE = "symforce_bal_solver"
+DAMPINGS = (1.0, 1e-2, 1e-4)
+DEFAULT_ARCHITECTURE = "90"
+
+
+def gpu_architecture() -> str | None:
+    """The first GPU's compute capability, such as "90", or None without a GPU."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    return answer.stdout.split()[0].replace(".", "") if answer.returncode == 0 else None
+
+
+def generate(folder: Path, dtype: str) -> float:
+    """Write the solver's sources into `folder`. Returns the seconds taken, imports excluded."""
+    import symforce
+
+    single = dtype == "float32"
+    symforce.set_epsilon_to_number(1e-6 if single else 1e-15)  # must precede the symbolic imports
+
+    import symforce.symbolic as sf
+    from symforce.caspar import CasparLibrary, memory
+
+    # The generated methods are named after these classes, the residual and its parameters.
+    @dataclass
+    class Camera:
+        pose: sf.Pose3
+        lens: sf.V3
+
+    class Landmark(sf.V3): ...
+
+    class Measurement(sf.V2): ...
+
+    def view(
+        camera: Annotated[Camera, memory.TunableShared],
+        landmark: Annotated[Landmark, memory.TunableShared],
+        measured: Annotated[Measurement, memory.ConstantSequential],
+    ) -> sf.V2:
+        x, y, z = camera.pose * landmark
+        focal, k1, k2 = camera.lens
+        ray = sf.V2(-x / z, -y / z)
+        n = ray.dot(ray)
+        return ray * (focal * (1 + n * (k1 + n * k2))) - measured
+
+    began = time.perf_counter()
+    library = CasparLibrary(MODULE, memory.DType.FLOAT if single else memory.DType.DOUBLE)
+    library.add_factor(view)
+    library.generate(folder)
+    return time.perf_counter() - began
+
+
+def build(folder: Path, architecture: str) -> float:
+    """Configure and compile on all cores, for this interpreter and with no download. Returns the seconds taken."""
+    import pybind11
+
+    settings = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_CUDA_ARCHITECTURES": f"{architecture}-real",
+        "pybind11_DIR": pybind11.get_cmake_dir(),
+        "PYBIND11_FINDPYTHON": "ON",
+        "Python_EXECUTABLE": sys.executable,
+    }
+    options = [f"-D{name}={value}" for name, value in settings.items()]
+    began = time.perf_counter()
+    for arguments in (["-G", "Ninja", "-B", "build", *options], ["--build", "build"]):
+        result = subprocess.run(["cmake", *arguments], cwd=folder, capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(f"CMake failed:\n{result.stdout}{result.stderr}")
+    return time.perf_counter() - began
+
+
+def solve(module: ModuleType, bal: Any, dtype: str, damping: float, iterations: int = 50) -> dict[str, Any]:
+    """One solve, with the PCG limits of the hand-written baseline.
+
+    `costs` are the solver's own, at the start and after each iteration; `cost` scores its result in float64.
+    """
+    import cupy
+
+    quaternions = Rotation.from_rotvec(bal.cameras[:, :3]).as_quat()
+    cameras = np.hstack([quaternions, bal.cameras[:, 3:]])
+    cameras, points, pixels = (np.array(array, dtype, order="C") for array in (cameras, bal.points, bal.pixels))
+    camera_index, point_index = (np.ascontiguousarray(index, np.int32) for index in (bal.camera_index, bal.point_index))
+    options = module.SolverParams()
+    options.diag_init, options.solver_iter_max = damping, iterations
+    options.pcg_iter_max, options.pcg_rel_error_exit = 20, 1e-2
+
+    cupy.cuda.Device().synchronize()
+    began = time.perf_counter()
+    solver = module.GraphSolver(
+        options, Camera_num_max=len(cameras), Landmark_num_max=len(points), view_num_max=len(pixels)
+    )
+    solver.set_Camera_nodes_from_stacked_host(cameras)
+    solver.set_Landmark_nodes_from_stacked_host(points)
+    solver.set_view_camera_indices_from_host(camera_index)
+    solver.set_view_landmark_indices_from_host(point_index)
+    solver.set_view_measured_data_from_stacked_host(pixels)
+    solver.finish_indices()
+    cupy.cuda.Device().synchronize()
+    setup = time.perf_counter() - began
+
+    result = solver.solve(verbose_logging=True)
+    solver.get_Camera_nodes_to_stacked_host(cameras)
+    solver.get_Landmark_nodes_to_stacked_host(points)
+    cupy.cuda.Device().synchronize()  # raises a kernel's fault, which the solver itself ignores
+    if not result.initial_score > 0:
+        raise RuntimeError(f"The initial cost is {result.initial_score}: the solver's kernels did not run properly.")
+
+    cameras = cameras.astype(float)
+    cameras = np.hstack([Rotation.from_quat(cameras[:, :4]).as_rotvec(), cameras[:, 4:]])
+    steps = result.iterations
+    return {
+        "damping": damping,
+        "device_bytes": solver.get_allocation_size(),
+        "setup_seconds": setup,
+        "seconds": result.runtime,
+        "cg_iterations": sum(step.pcg_iter + 1 for step in steps),
+        "cost": bal_data().cost(bal._replace(cameras=cameras, points=points.astype(float))),
+        "costs": [result.initial_score, *(step.score_best for step in steps)],
+        "times": [0.0, *(step.dt_tot for step in steps)],
+    }
+
+
+def measure(folder: str, path: str, dtype: str) -> list[dict[str, Any]]:
+    """Solve one problem from each initial damping, after a short solve that loads the kernels."""
+    sys.path.append(folder)
+    module, bal = importlib.import_module(MODULE), bal_data().read(path)
+    solve(module, bal, dtype, DAMPINGS[0], iterations=5)
+    return [solve(module, bal, dtype, damping) for damping in DAMPINGS]
+
+
+def measure_apart(folder: str, path: str, dtype: str) -> dict[str, Any]:
+    """Measure in a process of its own, so that a crash or a broken CUDA context loses only this problem."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return {"runs": process.submit(measure, folder, path, dtype).result()}
+        except Exception as error:
+            traceback.print_exc()
+            return {"error": repr(error)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("problems", nargs="*", help="BAL files: text, .xz or .npz")
+    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    parser.add_argument("--compile-only", action="store_true", help="solve nothing, even with a GPU")
+    args = parser.parse_args()
+    gpu = gpu_architecture()
+    architecture = gpu or DEFAULT_ARCHITECTURE
+    problems = {}
+    with tempfile.TemporaryDirectory() as folder:
+        report = {
+            "dtype": args.dtype,
+            "architecture": f"sm_{architecture}",
+            "cores": multiprocessing.cpu_count(),
+            "generate_seconds": generate(Path(folder), args.dtype),
+            "compile_seconds": build(Path(folder), architecture),
+        }
+        if args.problems and not args.compile_only:
+            print("Built:" if gpu else "Built, but there is no GPU to solve on:", report, file=sys.stderr)
+            if gpu:
+                problems = {Path(path).name: measure_apart(folder, path, args.dtype) for path in args.problems}
+    print(json.dumps(report | {"problems": problems}))
+    return int(any("error" in problem for problem in problems.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
