@@ -1,0 +1,78 @@
+"""The exceptions and the warning that Caspar raises."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import FrameType
+from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def user_frame() -> FrameType:
+    """The innermost caller outside Caspar and the array libraries that dispatch to it."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or frame.f_globals.get("__name__", "").partition(".")[0] in ("numpy", "scipy", "contextlib", "functools")
+    ):
+        frame = frame.f_back
+    return frame
+
+
+class CasparError(Exception):
+    """The base of every error that Caspar raises."""
+
+
+class CasparWarning(UserWarning):
+    """Something works, but not as well as it should."""
+
+
+class ModelError(CasparError, ValueError):
+    """A model, or a value given to it, is wrong. `file` and `line` point at the user's code."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        frame = user_frame()
+        self.message, self.file, self.line = message, frame.f_code.co_filename, frame.f_lineno
+
+    def __str__(self) -> str:
+        return f"{self.message} ({self.file}:{self.line})"
+
+
+class ModelIndexError(ModelError, IndexError):
+    """An index is out of range."""
+
+
+class SymbolicValueError(CasparError, TypeError):
+    """Python asked for the number or the truth of an expression that has none yet."""
+
+
+class CompileError(CasparError):
+    """Generated code could not be built."""
+
+
+class DeviceError(CasparError):
+    """The requested device is missing or failed."""
+
+
+class FormatError(CasparError):
+    """A file cannot be read. `line` is None where no one line is at fault."""
+
+    def __init__(self, file: str | os.PathLike[str], line: int | None, cause: str) -> None:
+        super().__init__(file, line, cause)
+        self.file, self.line, self.cause = os.fspath(file), line, cause
+
+    def __str__(self) -> str:
+        return f"{self.file}{'' if self.line is None else f':{self.line}'}: {self.cause}"
+
+
+def unknown_name(kind: str, name: Any, known: Iterable[str]) -> ModelError:
+    """The error for a misspelt name, with the nearest right one."""
+    names = list(known)
+    nearest = get_close_matches(str(name), names, n=1)
+    advice = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return ModelError(f"Unknown {kind} {name!r}. {advice}Choose from: {', '.join(names[:20]) or '(none)'}")

@@ -1,0 +1,258 @@
+"""The one node type. Equal expressions are the same object, so common subexpressions are shared by construction."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+
+class Type(IntEnum):
+    """Mixed operands take the greater type. REAL is a float64 that gives way to float32, as Python's floats do."""
+
+    BOOL = 0
+    INT = 1
+    REAL = 2
+    F32 = 3
+    F64 = 4
+
+
+BOOL, INT, REAL, F32, F64 = Type
+DTYPES: dict[Type, Any] = {BOOL: np.bool_, INT: np.int64, REAL: np.float64, F32: np.float32, F64: np.float64}
+
+
+class Arithmetic:
+    """Operators for whatever stands for a node. `==` stays identity, so that nodes can be keys: use `eq`."""
+
+    __slots__ = ()
+
+    def node(self) -> Node:
+        raise NotImplementedError
+
+    def __add__(self, other: Scalar) -> Node:
+        return make("add", self, other)
+
+    def __radd__(self, other: Scalar) -> Node:
+        return make("add", other, self)
+
+    def __sub__(self, other: Scalar) -> Node:
+        return make("sub", self, other)
+
+    def __rsub__(self, other: Scalar) -> Node:
+        return make("sub", other, self)
+
+    def __mul__(self, other: Scalar) -> Node:
+        return make("mul", self, other)
+
+    def __rmul__(self, other: Scalar) -> Node:
+        return make("mul", other, self)
+
+    def __truediv__(self, other: Scalar) -> Node:
+        return make("div", self, other)
+
+    def __rtruediv__(self, other: Scalar) -> Node:
+        return make("div", other, self)
+
+    def __floordiv__(self, other: Scalar) -> Node:
+        return make("floordiv", self, other)
+
+    def __mod__(self, other: Scalar) -> Node:
+        return make("mod", self, other)
+
+    def __pow__(self, other: Scalar) -> Node:
+        return make("pow", self, other)
+
+    def __neg__(self) -> Node:
+        return make("neg", self)
+
+    def __abs__(self) -> Node:
+        return make("abs", self)
+
+    def __lt__(self, other: Scalar) -> Node:
+        return make("lt", self, other)
+
+    def __le__(self, other: Scalar) -> Node:
+        return make("le", self, other)
+
+    def __gt__(self, other: Scalar) -> Node:
+        return make("lt", other, self)
+
+    def __ge__(self, other: Scalar) -> Node:
+        return make("le", other, self)
+
+    def __and__(self, other: Scalar) -> Node:
+        return make("and", self, other)
+
+    def __or__(self, other: Scalar) -> Node:
+        return make("or", self, other)
+
+    def __invert__(self) -> Node:
+        return make("not", self)
+
+    def eq(self, other: Scalar) -> Node:
+        return make("eq", self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A node has no truth value while a program is being staged")
+
+
+Scalar: TypeAlias = Arithmetic | float
+
+
+class Node(Arithmetic):
+    """An operation on other nodes. `value` is a constant's number, or whatever identifies a leaf or a load."""
+
+    __slots__ = ("__weakref__", "args", "linear", "op", "serial", "type", "value")
+
+    def __init__(self, op: str, args: tuple[Node, ...], type: Type, value: Any) -> None:
+        self.op, self.args, self.type, self.value = op, args, type, value
+        self.serial = next(_serials)
+        self.linear: tuple[dict[Node, int], int] | None = None  # an integer sum's terms; see `integers`
+
+    def node(self) -> Node:
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self.value) if self.op == "const" else f"<{self.op} {self.serial}>"
+
+
+@dataclass(frozen=True)
+class Op:
+    """All that is known about one operation. It has either a NumPy value and a C spelling, or an expansion."""
+
+    numpy: Callable[..., Any] | None = None
+    c: str | None = None
+    #: The tangent of the result, from (result, *arguments, *their tangents). None: piecewise constant.
+    tangent: Callable[..., Node] | None = None
+    #: The same value in simpler operations; applied once no more derivatives will be taken.
+    expand: Callable[..., Node] | None = None
+    #: The least type of the operands, the type of the result if it differs, and whether operands may swap.
+    least: Type = REAL
+    result: Type | None = None
+    commutes: bool = False
+
+
+Rule: TypeAlias = Callable[..., Node | None]
+OPS: dict[str, Op] = {}
+RULES: dict[str, list[Rule]] = defaultdict(list)
+INTEGER_RULES: dict[str, Rule] = {}
+
+_serials = itertools.count()
+_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def intern(op: str, args: tuple[Node, ...], type: Type, value: Any = None) -> Node:
+    """The node with these parts, as it is. Keys hold serial numbers, so that the table keeps no node alive."""
+    key = (op, type, repr(value) if op == "const" else id(value), *[arg.serial for arg in args])
+    node = _interned.get(key)
+    if node is None:
+        with _interning:
+            node = _interned.setdefault(key, Node(op, args, type, value))
+    return node
+
+
+def const(value: Any) -> Node:
+    if isinstance(value, bool | np.bool_):
+        return intern("const", (), BOOL, bool(value))
+    if isinstance(value, int | np.integer):
+        return intern("const", (), INT, int(value))
+    return intern("const", (), REAL, float(value))
+
+
+def leaf(type: Type = F64, value: Any = None, op: str = "leaf") -> Node:
+    """A fresh variable, equal to no other."""
+    return Node(op, (), type, value)
+
+
+ZERO, ONE, TRUE, FALSE = const(0.0), const(1.0), const(True), const(False)
+
+
+def node_of(x: Scalar) -> Node:
+    return x.node() if isinstance(x, Arithmetic) else const(x)
+
+
+def cast(x: Scalar, to: Type) -> Node:
+    x = node_of(x)
+    if x.type == to:
+        return x
+    if x.op == "const":
+        return const(bool(x.value) if to == BOOL else int(x.value) if to == INT else float(x.value))
+    if to == BOOL:
+        return ~x.eq(0)
+    if x.op == "cast" and x.args[0].type == to and to < x.type:
+        return x.args[0]
+    return intern("cast", (x,), to)
+
+
+def make(name: str, *operands: Scalar) -> Node:
+    """Apply an operation: promote the operands, fold constants, try the rewrite rules, and intern what is left."""
+    op = OPS[name]
+    args = [node_of(x) for x in operands]
+    head = [cast(args.pop(0), BOOL)] if name == "select" else []
+    kind = BOOL if op.least == op.result == BOOL else max(op.least, *[x.type for x in args])
+    exact = min(kind, REAL)  # floats of mixed widths are converted when code is written
+    parts = (*head, *[x if min(x.type, REAL) == exact else cast(x, exact) for x in args])
+    if all(x.op == "const" for x in parts):
+        if op.numpy is None and op.expand:
+            return op.expand(*parts)
+        with np.errstate(all="ignore"):
+            return const(op.numpy(*[DTYPES[x.type](x.value) for x in parts]))  # type: ignore[misc]
+    for rule in [INTEGER_RULES[name]] if kind == INT and name in INTEGER_RULES else RULES[name]:
+        simpler = rule(*parts)
+        if simpler is not None:
+            return simpler
+    result = kind if op.result is None else op.result
+    if op.commutes:
+        swapped = _interned.get((name, result, id(None), parts[1].serial, parts[0].serial))
+        if swapped is not None:
+            return swapped
+    return intern(name, parts, result)
+
+
+def remake(node: Node, args: Sequence[Node]) -> Node:
+    """The same operation on other arguments."""
+    if all(new is old for new, old in zip(args, node.args)):
+        return node
+    if node.op == "cast":
+        return cast(args[0], node.type)
+    return make(node.op, *args) if node.op in OPS else intern(node.op, tuple(args), node.type, node.value)
+
+
+def select(condition: Scalar, a: Scalar, b: Scalar) -> Node:
+    return make("select", condition, a, b)
+
+
+def maximum(a: Scalar, b: Scalar) -> Node:
+    return make("maximum", a, b)
+
+
+def minimum(a: Scalar, b: Scalar) -> Node:
+    return make("minimum", a, b)
+
+
+def sqrt(x: Scalar) -> Node:
+    return make("sqrt", x)
+
+
+def finite(x: Scalar) -> Node:
+    return make("abs", x) < np.inf
+
+
+def total(terms: Iterable[Scalar]) -> Node:
+    return sum(terms, start=const(0))  # type: ignore[return-value]
+
+
+def dot(a: Iterable[Scalar], b: Iterable[Scalar]) -> Node:
+    return total(make("mul", x, y) for x, y in zip(a, b, strict=True))
+
+
+def is_number(node: Node, value: float) -> bool:
+    return node.op == "const" and node.value == value

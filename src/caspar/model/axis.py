@@ -1,0 +1,112 @@
+"""An axis of an expression: its length, and what it is made of. Lowering reads this to choose loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import accumulate
+
+from caspar.errors import ModelError
+from caspar.graph.integers import product
+from caspar.graph.node import Node, total
+
+#: The longest axis that counts as the entries of one thing (a pose, a state) and not as a list of things.
+SHORT = 32
+
+Size = int | Node  # a node stands for a row count that a parameter sets at run time
+
+
+class Role(IntEnum):
+    """When axes meet in broadcasting, the greater role wins."""
+
+    DATA = 0  # a loop where it leads, unrolled where it is short and trails
+    ENTRIES = 1  # unrolled
+    ROWS = 2  # a loop, however short
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: Size
+    role: Role = Role.DATA
+    parts: tuple[Axis, ...] = ()  # the pieces that were joined end to end to make it
+    factors: tuple[Axis, ...] = ()  # the axes that were flattened to make it
+
+    @property
+    def length(self) -> int | None:
+        return self.size if isinstance(self.size, int) else None
+
+    def sliced(self, start: int, step: int, size: Size) -> Axis:
+        if not self.parts or step != 1 or not isinstance(size, int) or self.length is None:
+            return Axis(size, self.role)
+        pieces = []
+        for part, begin in zip(self.parts, self.starts()):
+            low, high = max(start - begin, 0), min(start + size - begin, part.size)  # type: ignore[type-var]
+            if high > low:
+                pieces.append(part if high - low == part.size else part.sliced(low, 1, high - low))  # type: ignore[arg-type]
+        return joined(pieces)
+
+    def starts(self) -> list[Size]:
+        return list(accumulate([part.size for part in self.parts[:-1]], lambda a, b: a + b, initial=0))
+
+
+UNIT = Axis(1, Role.ENTRIES)
+
+
+def as_size(node: Node) -> Size:
+    return node.value if node.op == "const" else node
+
+
+def entries(size: int) -> Axis:
+    return Axis(size, Role.ENTRIES if size <= SHORT else Role.DATA)
+
+
+def joined(axes: Sequence[Axis]) -> Axis:
+    """The axis of a concatenation."""
+    parts = tuple(part for axis in axes for part in axis.parts or [axis] if part.size != 0)
+    if len(parts) == 1:
+        return parts[0]
+    size = sum(p.size for p in parts) if all(p.length for p in parts) else as_size(total(p.size for p in parts))
+    if isinstance(size, int) and size <= SHORT and all(part.role == Role.ENTRIES for part in parts):
+        return entries(size)
+    return Axis(size, parts=parts)
+
+
+def flattened(axes: Sequence[Axis]) -> Axis:
+    """The axis that lists the entries of several in row-major order."""
+    factors = tuple(factor for axis in axes for factor in axis.factors or [axis] if factor.size != 1)
+    if len(factors) < 2:
+        return factors[0] if factors else UNIT
+    return Axis(as_size(product(factor.size for factor in factors)), factors=factors)
+
+
+def merge(a: Axis, b: Axis) -> Axis | None:
+    """The axis that two broadcast to, or None. Row counts that are not known yet are compared at run time."""
+    if a is b or b.size == 1:
+        return a if a.size != 1 or a.role >= b.role else b
+    if a.size == 1:
+        return b
+    if a.length is None or b.length is None:
+        return b if a.length is None and b.length is not None else a
+    if a.size != b.size:
+        return None
+    if a.parts and b.parts and a.starts() != b.starts():
+        cuts = [*sorted({*a.starts(), *b.starts()}), a.size]  # type: ignore[type-var]
+        return joined([a.sliced(low, 1, high - low) for low, high in zip(cuts, cuts[1:])])  # type: ignore[arg-type]
+    return max(a, b, key=lambda axis: (bool(axis.parts), bool(axis.factors), axis.role))
+
+
+def shape_of(axes: Sequence[Axis]) -> tuple[int | None, ...]:
+    return tuple(axis.length for axis in axes)
+
+
+def broadcast(*shapes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    result = max(shapes, key=len)
+    for shape in shapes:
+        if shape and shape is not result:
+            lead = len(result) - len(shape)
+            merged = [merge(a, b) for a, b in zip(result[lead:], shape)]
+            if None in merged:
+                raise ModelError(f"Shapes {' and '.join(str(shape_of(s)) for s in shapes)} do not broadcast together")
+            result = (*result[:lead], *merged)  # type: ignore[arg-type]
+    return result

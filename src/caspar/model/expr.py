@@ -1,0 +1,352 @@
+"""`Expr`: a lazy array. Building one computes nothing; it records an operation and works out the shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from caspar.errors import ModelError, SymbolicValueError, user_frame
+from caspar.graph.walk import postorder
+from caspar.model.axis import Axis, broadcast, shape_of
+
+MAX_DEPTH = 1_000_000
+CONDITIONS = ("lt", "le", "eq", "and", "or", "not")
+AxisLike = int | tuple[int, ...] | None
+
+
+class Expr:
+    """An array-valued formula, with NumPy's rules for shapes, indexing and arithmetic.
+
+    `op` says how entries come from `args`, with the details in `attr`:
+
+    number       a Python number
+    array        stored entries: a symbol, a parameter or a constant
+    count        the length `attr` of an axis
+    row          the row number of a `vmap` over the axis `attr`
+    apply        the scalar operation `attr`, elementwise with broadcasting
+    view         for each axis of the argument, (the result's axis that steps along it or None, start, step)
+    reshape      the same entries in row-major order
+    take         args[0] with its leading axes indexed by the other arguments; `attr` says which need checking
+    concatenate  the arguments joined along the axis `attr`
+    reduce       (axes, "add" or "maximum", the most entries that may be unrolled)
+    scan         (axis, "add" or "mul"): running sums or products
+    segment_sum  the rows of args[0] added into the rows that args[1] names
+    buffer       the argument, computed once and stored
+    map          the argument for each value of the row number `attr`
+    derivative   the argument's slopes by the `Offset` in `attr`, along new trailing axes
+    """
+
+    __slots__ = ("__weakref__", "args", "attr", "axes", "depth", "free", "op")
+    __array_priority__ = 1000
+
+    def __init__(self, op: str, args: Sequence[Expr], attr: Any, axes: tuple[Axis, ...]) -> None:
+        self.op, self.args, self.attr, self.axes = op, tuple(args), attr, axes
+        free: tuple[Expr, ...] = ()
+        depth = 0
+        for arg in args:
+            depth = max(depth, arg.depth + 1)
+            if arg.free and arg.free is not free:
+                free = tuple(dict.fromkeys(free + arg.free)) if free else arg.free
+        if depth > MAX_DEPTH:
+            raise ModelError(f"An expression may be nested at most {MAX_DEPTH:,} deep")
+        self.depth: int = depth
+        #: The row numbers of the enclosing `vmap`s on which this depends.
+        self.free: tuple[Expr, ...] = (
+            (self,) if op == "row" else tuple(row for row in free if row is not attr) if op == "map" else free
+        )
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The length of each axis; None where a parameter sets it at run time."""
+        return shape_of(self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def size(self) -> int:
+        if None in self.shape:
+            raise ModelError(f"An expression of shape {self.shape} has no size until its parameters are given")
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Expr:
+        return shaping.transpose(self)
+
+    def __len__(self) -> int:
+        if not self.axes or self.shape[0] is None:
+            raise SymbolicValueError(f"An expression of shape {self.shape} has no len(); to go over rows, use vmap")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Expr]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Expr:
+        return indexing.subscript(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise SymbolicValueError("An expression cannot be changed in place. Use stack, concatenate or where")
+
+    def reshape(self, *shape: Any) -> Expr:
+        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def ravel(self) -> Expr:
+        return self.reshape(-1)
+
+    flatten = ravel
+
+    def transpose(self, *axes: Any) -> Expr:
+        return shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def sum(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+        return reductions.Sum(self, axis, keepdims=keepdims)
+
+    def mean(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+        return reductions.mean(self, axis, keepdims=keepdims)
+
+    def max(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+        return reductions.greatest(self, axis, keepdims=keepdims)
+
+    def min(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+        return -reductions.greatest(-self, axis, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None) -> Expr:
+        return reductions.cumsum(self, axis)
+
+    def jacobian(self, x: Any) -> Expr:
+        """The slope of each entry by each entry of x, of shape `self.shape + x.shape`."""
+        return calculus.derivative(self, x, 1)
+
+    grad = jacobian
+
+    def hessian(self, x: Any) -> Expr:
+        """Second derivatives, of shape `self.shape + x.shape + x.shape`."""
+        return calculus.derivative(self, x, 2)
+
+    def __add__(self, other: Any) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Any) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Any) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Any) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Any) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Any) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Any) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Any) -> Expr:
+        return apply("div", other, self)
+
+    def __floordiv__(self, other: Any) -> Expr:
+        return apply("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Any) -> Expr:
+        return apply("floordiv", other, self)
+
+    def __mod__(self, other: Any) -> Expr:
+        return apply("mod", self, other)
+
+    def __rmod__(self, other: Any) -> Expr:
+        return apply("mod", other, self)
+
+    def __pow__(self, other: Any) -> Expr:
+        return apply("pow", self, other)
+
+    def __rpow__(self, other: Any) -> Expr:
+        return apply("pow", other, self)
+
+    def __matmul__(self, other: Any) -> Expr:
+        return products.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Expr:
+        return products.matmul(other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __lt__(self, other: Any) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Any) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Any) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Any) -> Expr:
+        return apply("le", other, self)
+
+    def __eq__(self, other: Any) -> Expr:  # type: ignore[override]
+        return NotImplemented if other is None or isinstance(other, str) else apply("eq", self, other)
+
+    def __ne__(self, other: Any) -> Expr:  # type: ignore[override]
+        return NotImplemented if other is None or isinstance(other, str) else ~apply("eq", self, other)
+
+    __hash__ = object.__hash__
+
+    def __and__(self, other: Any) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Any) -> Expr:
+        return apply("or", self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def __bool__(self) -> NoReturn:
+        raise SymbolicValueError(
+            "A symbolic condition is neither true nor false yet. Use caspar.where(c, a, b) for `if`, caspar.maximum "
+            "and caspar.minimum for max() and min(), & | ~ for `and`, `or` and `not`, and (a <= x) & (x <= b) for "
+            "a <= x <= b"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise SymbolicValueError(
+            "A symbolic expression has no number yet. Use caspar.sin, caspar.exp, caspar.sqrt and so on in place of "
+            "math's functions, caspar.stack to collect entries, and caspar.evaluate(e, values) for its value"
+        )
+
+    __int__ = __round__ = __floor__ = __ceil__ = __float__
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """To NumPy and SciPy an expression is one opaque object, so they leave operators to it."""
+        if dtype is not None and np.dtype(dtype) != object:
+            float(self)
+        box = np.empty((), object)
+        box[()] = self
+        return box
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        return from_numpy.call(ufunc if method == "__call__" else getattr(ufunc, method), args, options)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, options: Any) -> Any:
+        return from_numpy.call(function, args, options)
+
+    def __repr__(self) -> str:
+        return printing.show(self)
+
+
+class Array(Expr):
+    """An expression whose entries are stored."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, axes: tuple[Axis, ...]) -> None:
+        super().__init__("array", (), None, axes)
+        self.name = name
+
+
+class Constant(Array):
+    """A copy of the user's numbers. Its name says where they came from."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: np.ndarray, original: Any = None) -> None:
+        frame = user_frame()
+        names = [] if original is None else [name for name, x in frame.f_locals.items() if x is original]
+        called = f"{names[0]!r}" if names else f"of shape {value.shape}"
+        super().__init__(
+            f"the array {called} used at {frame.f_code.co_filename}:{frame.f_lineno}", tuple(map(Axis, value.shape))
+        )
+        self.value = value
+
+
+class Wrapper:
+    """Something that is stored as an expression, `data`, and can stand for it: an element of a group, for one."""
+
+    data: Expr
+
+    def like(self, data: Expr) -> Any:
+        """The same kind of thing around other numbers."""
+        raise NotImplementedError
+
+    def numbers(self) -> np.ndarray:
+        """The stored numbers, where they are known without evaluating a formula."""
+        value = getattr(self.data, "value", None)
+        if value is None:
+            raise ModelError("A value must be numbers, not a formula: use caspar.evaluate(e) to get them")
+        return value
+
+
+def asexpr(x: Any) -> Expr:
+    """An expression from a number, an array (copied) or a nested list of numbers and expressions."""
+    if isinstance(x, Expr):
+        return x
+    if isinstance(x, int | float):
+        return Expr("number", (), x if isinstance(x, bool) else float(x), ())
+    if isinstance(x, Wrapper):
+        return x.data
+    if isinstance(x, Iterator):
+        x = list(x)
+    if is_symbolic(x):
+        return shaping.stack(list(x)) if not isinstance(x, np.ndarray) or x.ndim else asexpr(x.item())
+    value = real_array(x, "A formula's constant")
+    e = Constant(value, x) if value.ndim else asexpr(float(value))
+    return ~apply("eq", e, 0) if getattr(x, "dtype", None) == np.bool_ else e
+
+
+def is_symbolic(x: Any) -> bool:
+    """Whether x is or holds an expression."""
+    if isinstance(x, list | tuple):
+        return any(map(is_symbolic, x))
+    if isinstance(x, np.ndarray):
+        return x.dtype == object and any(map(is_symbolic, x.flat))
+    return isinstance(x, Expr | Wrapper)
+
+
+def real_array(x: Any, what: str) -> np.ndarray:
+    """A read-only float64 copy."""
+    try:
+        if x is None or isinstance(x, str) or np.iscomplexobj(x):
+            raise TypeError(f"got {type(x).__name__}")
+        value = np.array(x, dtype=np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{what} must be real numbers in a regular array: {error}") from None
+    value.flags.writeable = False
+    return value
+
+
+def apply(op: str, *operands: Any) -> Expr:
+    """A scalar operation of `caspar.graph.ops`, elementwise."""
+    args = [asexpr(x) for x in operands]
+    return Expr("apply", args, op, broadcast(*[arg.axes for arg in args]))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every expression under the roots, arguments first."""
+    return postorder(roots, lambda e: e.args)
+
+
+def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    """The roots with some subexpressions swapped for others of the same shape."""
+    new = dict(replacements)
+    for e in postorder(roots, lambda e: () if e in replacements else e.args):
+        if e not in new and any(arg in new for arg in e.args):
+            new[e] = Expr(e.op, [new.get(arg, arg) for arg in e.args], e.attr, e.axes)
+    return [new.get(root, root) for root in roots]
+
+
+# Last, since these need `Expr` while its methods need them only when called.
+from caspar.model import calculus, from_numpy, indexing, printing, products, reductions, shaping  # noqa: E402

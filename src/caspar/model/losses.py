@@ -1,0 +1,78 @@
+"""Least squares, and the robust losses ρ(s) of a row's squared norm s. Scales are in the residual's units."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from caspar.errors import ModelError
+from caspar.model.axis import Axis, Role
+from caspar.model.elementwise import log1p, sqrt, where
+from caspar.model.expr import Expr, apply, asexpr, is_symbolic, real_array
+from caspar.model.reductions import Sum, reduce
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss with ρ(0) = 0 and ρ'(0) = 1. The scale may be a number, a parameter, or one value for each row."""
+
+    scale: Any = 1.0
+
+    def __post_init__(self) -> None:
+        if not is_symbolic(self.scale):
+            scale = real_array(self.scale, "A loss's scale")
+            if not ((scale > 0) & (scale < float("inf"))).all():
+                raise ModelError(f"The scale of {type(self).__name__} must be positive and finite; got {self.scale}")
+
+    def __call__(self, s: Any) -> Expr:
+        return self.rho(asexpr(s), asexpr(self.scale))
+
+    def rho(self, s: Expr, a: Expr) -> Expr:
+        raise NotImplementedError
+
+
+class Huber(Loss):
+    """Quadratic up to the scale, then linear."""
+
+    def rho(self, s: Expr, a: Expr) -> Expr:
+        return where(s <= a**2, s, 2 * a * sqrt(s) - a**2)
+
+
+class Cauchy(Loss):
+    """Grows as the logarithm."""
+
+    def rho(self, s: Expr, a: Expr) -> Expr:
+        return a**2 * log1p(s / a**2)
+
+
+class SoftL1(Loss):
+    """A smooth Huber loss: 2a²(√(1 + s/a²) - 1), written so that small s loses no digits."""
+
+    def rho(self, s: Expr, a: Expr) -> Expr:
+        return 2 * s / (sqrt(1 + s / a**2) + 1)
+
+
+class Tukey(Loss):
+    """a²/3 · (1 - (1 - s/a²)³), and constant past the scale: outliers have no pull at all."""
+
+    def rho(self, s: Expr, a: Expr) -> Expr:
+        u = s / a**2
+        return where(s > a**2, a**2 / 3, s * (1 - u + u**2 / 3))
+
+
+def least_squares(r: Any, loss: Callable[[Expr], Any] | None = None) -> Expr:
+    """The scalar ½ Σ ρ(‖row‖²), over the leading axis of r (its entries, if it has one axis)."""
+    r = asexpr(r)
+    r = r if r.ndim else r[None]
+    rows = r.axes[0]
+    if rows.role == Role.DATA and not rows.parts and not rows.factors:
+        rows = Axis(rows.size, Role.ROWS)
+    # `opaque` and `robust` change no value; they let the solver find the residuals and the loss again.
+    squares = Expr("apply", [r], "opaque", (rows, *r.axes[1:])) ** 2
+    if loss is None:
+        return 0.5 * Sum(squares)
+    if isinstance(loss, type) or not callable(loss):
+        raise ModelError(f"`loss` must be like caspar.Huber(1.0), or a function of the squared norm; got {loss!r}")
+    s = apply("opaque", reduce(squares, tuple(range(1, r.ndim)), "add", in_row=True))
+    return 0.5 * Sum(apply("robust", s, loss(s)))

@@ -1,0 +1,86 @@
+"""Products of vectors and matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import ModelError
+from caspar.model import reductions, shaping
+from caspar.model.expr import Expr, asexpr
+
+
+def matmul(a: Any, b: Any) -> Expr:
+    """`a @ b` by NumPy's rules. Either may be a SciPy sparse matrix."""
+    if hasattr(b, "tocoo"):
+        return matmul(b.T, asexpr(a).T).T
+    if hasattr(a, "tocoo"):
+        return _sparse_times(a.tocoo(), asexpr(b))
+    a, b = asexpr(a), asexpr(b)
+    if not a.ndim or not b.ndim or len({a.shape[-1], b.shape[-min(b.ndim, 2)]} - {None}) > 1:
+        raise ModelError(f"Shapes {a.shape} and {b.shape} do not fit a matrix product")
+    if b.ndim == 1:
+        return reductions.Sum(a * b, -1)
+    return reductions.Sum(a[..., None] * (b[..., None, :, :] if a.ndim > 1 else b), -2)
+
+
+def _sparse_times(matrix: Any, e: Expr) -> Expr:
+    if e.ndim not in (1, 2) or matrix.ndim != 2 or e.shape[0] not in (matrix.shape[1], None):
+        raise ModelError(f"Shapes {matrix.shape} and {e.shape} do not fit a matrix product")
+    entries = matrix.data if e.ndim == 1 else matrix.data[:, None]
+    return reductions.segment_sum(entries * e[matrix.col], matrix.row, matrix.shape[0])
+
+
+def dot(a: Any, b: Any) -> Expr:
+    """NumPy's `dot`: the sum over a's last axis and b's second to last."""
+    a, b = asexpr(a), asexpr(b)
+    if not a.ndim or not b.ndim:
+        return a * b
+    if a.ndim == 1 or b.ndim <= 2:
+        return matmul(a, b)
+    return matmul(a[(..., *[None] * (b.ndim - 1), slice(None))], b)[..., 0, :]
+
+
+def cross(a: Any, b: Any) -> Expr:
+    """The cross product along the last axis; for vectors in the plane, its one component."""
+    a, b = asexpr(a), asexpr(b)
+    if a.shape[-1:] != b.shape[-1:] or a.shape[-1:] not in ((2,), (3,)):
+        raise ModelError(f"cross needs vectors of 3 (or 2) entries; got shapes {a.shape} and {b.shape}")
+    if a.shape[-1] == 2:
+        return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+    x, y = ([v[..., k] for k in range(3)] for v in (a, b))
+    return shaping.stack([x[j] * y[k] - x[k] * y[j] for j, k in ((1, 2), (2, 0), (0, 1))], -1)
+
+
+def outer(a: Any, b: Any) -> Expr:
+    return asexpr(a).ravel()[:, None] * asexpr(b).ravel()
+
+
+def eye(n: int, columns: int | None = None) -> Expr:
+    return asexpr(np.eye(n, columns))
+
+
+def diag(e: Any) -> Expr:
+    """The diagonal of a matrix, or the diagonal matrix of a vector."""
+    e = asexpr(e)
+    if e.ndim == 1:
+        k = asexpr(np.arange(len(e)))
+        return Expr("apply", [k[:, None] == k, e, asexpr(0)], "select", (e.axes[0], e.axes[0]))
+    if e.ndim != 2 or None in e.shape:
+        raise ModelError(f"diag needs a vector or a matrix; got shape {e.shape}")
+    return _diagonal(e)
+
+
+def _diagonal(e: Expr) -> Expr:
+    lead = e.ndim - 2
+    shorter = min(e.axes[-2:], key=lambda axis: (axis.length, -axis.role))
+    return Expr("view", [e], (*((k, 0, 1) for k in range(lead + 1)), (lead, 0, 1)), (*e.axes[:lead], shorter))
+
+
+def trace(e: Any) -> Expr:
+    """The sum of the diagonal of the last two axes."""
+    e = asexpr(e)
+    if e.ndim < 2 or None in e.shape[-2:]:
+        raise ModelError(f"trace needs a matrix; got shape {e.shape}")
+    return reductions.Sum(_diagonal(e), -1)

@@ -1,0 +1,132 @@
+"""Sums, extremes and other operations along an axis."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from caspar.errors import ModelError
+from caspar.graph.integers import product
+from caspar.model import indexing, shaping
+from caspar.model.axis import SHORT, Axis, Role
+from caspar.model.expr import AxisLike, Expr, apply, asexpr
+
+#: A sum over at most this many entries, none of them rows, is written out in the template that uses it.
+UNROLLED = 256
+
+
+def reduce(e: Expr, axis: AxisLike, op: str, keepdims: bool = False, in_row: bool = False) -> Expr:
+    """Combine entries by the scalar operation `op`. `in_row` asks to unroll even axes that are rows."""
+    over = shaping.positions(axis, e.ndim)
+    kept = tuple(a for k, a in enumerate(e.axes) if k not in over)
+    reduced = Expr("reduce", [e], (over, op, _unrolls(e, over, in_row)), kept) if over else e + 0
+    return shaping.expand_dims(reduced, over) if keepdims and over else reduced
+
+
+def _unrolls(e: Expr, over: tuple[int, ...], in_row: bool = False) -> bool:
+    lengths = [e.shape[k] for k in over]
+    if None in lengths or math.prod(lengths) > UNROLLED:
+        return False
+    axes = [part for k in over for part in e.axes[k].parts or e.axes[k].factors or [e.axes[k]]]
+    longest = SHORT if e.free or len(over) < e.ndim else 8  # a list of data with nothing around it is better a loop
+
+    def short(axis: Axis) -> bool:
+        return axis.role == Role.ENTRIES or ((axis.role == Role.DATA or bool(e.free)) and axis.size <= longest)  # type: ignore[return-value]
+
+    return in_row or (max(lengths) <= SHORT and all(map(short, axes)))
+
+
+def Sum(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+    """The sum of all entries, or along some axes."""
+    e = asexpr(e)
+    while axis is None and not keepdims and e.op == "reduce" and e.attr[1:] == ("add", False):
+        e = e.args[0]
+    return reduce(e, axis, "add", keepdims)
+
+
+def mean(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+    e = asexpr(e)
+    count = product(e.axes[k].size for k in shaping.positions(axis, e.ndim))
+    fixed = _unrolls(e, over) if (over := shaping.positions(axis, e.ndim)) else True
+    return Sum(e, axis, keepdims=keepdims) / (count.value if fixed else Expr("count", (), count, ()))
+
+
+def Product(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+    """The product of all entries, or along some axes."""
+    e = asexpr(e)
+    over = shaping.positions(axis, e.ndim)
+    if not over or _unrolls(e, over):
+        return reduce(e, over, "mul", keepdims)
+    for k in sorted(over, reverse=True):  # the last of the running products has exact derivatives at zeros too
+        before = (slice(None),) * k
+        one = shaping.spread(asexpr(1), (*e.axes[:k], Axis(1), *e.axes[k + 1 :]))
+        e = _scan(shaping.concatenate([one, e], k), k, "mul")[(*before, -1)]
+    return shaping.expand_dims(e, over) if keepdims else e
+
+
+def greatest(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+    e = asexpr(e)
+    over = shaping.positions(axis, e.ndim)
+    if any(e.shape[k] == 0 for k in over):
+        raise ModelError(f"An empty axis has no maximum or minimum; the shape is {e.shape}")
+    if not over or _unrolls(e, over):
+        return reduce(e, over, "maximum", keepdims)
+    # The slope is the mean of those of the greatest entries, which are found by comparing stored values.
+    e = Expr("buffer", [e], None, e.axes)
+    top = _frozen_maximum(e, over)
+    winners = apply("eq", e, top)
+    slope = Sum(apply("select", winners, apply("drift", e), 0), over) / apply("maximum", Sum(winners, over), 1)
+    value = top[tuple(0 if k in over else slice(None) for k in range(e.ndim))] + slope
+    return shaping.expand_dims(value, over) if keepdims else value
+
+
+def _frozen_maximum(e: Expr, axis: AxisLike) -> Expr:
+    return reduce(apply("freeze", e), axis, "maximum", keepdims=True)
+
+
+def _shifted(e: Expr, axis: AxisLike) -> tuple[Expr, Expr]:
+    """exp(e - shift) and the shift that keeps it from overflowing."""
+    top = _frozen_maximum(e, axis)
+    shift = apply("select", abs(top) < math.inf, top, 0)
+    return apply("exp", e - shift), shift
+
+
+def logsumexp(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+    """log Σ exp(e), without overflow."""
+    e = asexpr(e)
+    powers, shift = _shifted(e, axis)
+    value = apply("log", Sum(powers, axis, keepdims=True)) + shift
+    over = shaping.positions(axis, e.ndim)
+    return value if keepdims else value[tuple(0 if k in over else slice(None) for k in range(e.ndim))]
+
+
+def softmax(e: Any, axis: AxisLike = None) -> Expr:
+    """exp(e) / Σ exp(e), without overflow."""
+    powers, _ = _shifted(asexpr(e), axis)
+    return powers / Sum(powers, axis, keepdims=True)
+
+
+def norm(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+    """The Euclidean norm of all entries, or along some axes. Its slope at zero is zero."""
+    return apply("root", Sum(asexpr(e) ** 2, axis, keepdims=keepdims))
+
+
+def _scan(e: Expr, k: int, op: str) -> Expr:
+    axis = e.axes[k]
+    return Expr("scan", [e], (k, op), (*e.axes[:k], Axis(axis.size, axis.role), *e.axes[k + 1 :]))
+
+
+def cumsum(e: Any, axis: int | None = None) -> Expr:
+    e = asexpr(e)
+    if axis is None:
+        e, axis = e.ravel(), 0
+    return _scan(e, shaping.positions(axis, e.ndim)[0], "add")
+
+
+def segment_sum(e: Any, index: Any, n: int) -> Expr:
+    """n rows, of which row k is the sum of the rows of e whose index is k."""
+    e = asexpr(e)
+    targets, check = indexing.checked_index(index, Axis(int(n)), f"the {n} segments of segment_sum")
+    if targets.ndim != 1 or not e.ndim or len({e.shape[0], targets.shape[0]} - {None}) > 1:
+        raise ModelError(f"segment_sum needs one index for each row; got shapes {e.shape} and {targets.shape}")
+    return Expr("segment_sum", [e, targets], check, (Axis(int(n)), *e.axes[1:]))

@@ -1,0 +1,201 @@
+"""The named arrays of a model: unknowns and parameters."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import ModelError, unknown_name
+from caspar.graph.node import INT, leaf
+from caspar.model.axis import Axis, entries
+from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array, walk
+from caspar.model.vectorize import vmap
+
+_serials = itertools.count()
+
+
+class Manifold:
+    """A set whose points are stored as `size` numbers and move in `dof` directions.
+
+    `retract(x, delta)` is a formula for the point reached from x by the step delta, with `retract(x, 0) = x`.
+    """
+
+    def __init__(self, size: int, dof: int, retract: Callable[[Expr, Expr], Any]) -> None:
+        if not 0 < dof <= size:
+            raise ModelError(f"A manifold needs 0 < dof <= size; got size {size} and dof {dof}")
+        self.size, self.dof, self.retract = size, dof, retract
+
+    def project(self, value: np.ndarray, name: str) -> np.ndarray:
+        """A start for the symbol `name`, put on the manifold if it is near. Subclasses know how; this leaves it."""
+        return value
+
+    def move(self, x: Expr, step: Expr) -> Expr:
+        """`retract`, over any leading axes."""
+        if x.ndim > 1:
+            return vmap(self.move)(x, step)
+        moved = asexpr(self.retract(x, step))
+        if moved.shape != (self.size,):
+            raise ModelError(f"retract must return {self.size} numbers; it returned shape {moved.shape}")
+        return moved
+
+
+class Named(Array):
+    """An array that the user names and gives values to."""
+
+    __slots__ = ("_value", "serial")
+
+    def __init__(self, name: str, shape: Any, value: Any) -> None:
+        if not isinstance(name, str):
+            raise ModelError(f"The first argument of {type(self).__name__} is its name; got {name!r}")
+        if shape is None:
+            shape = () if value is None else real_array(value, f"The value of {name!r}").shape
+        sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+        super().__init__(name, tuple(self._axis(name, sizes, k) for k in range(len(sizes))))
+        self.serial = next(_serials)
+        self._value: np.ndarray | None = None
+
+    def _axis(self, name: str, sizes: tuple[Any, ...], k: int) -> Axis:
+        if sizes[k] is None and k == 0 and isinstance(self, Parameter):
+            return Axis(leaf(INT, self, "size"))
+        if not hasattr(sizes[k], "__index__") or sizes[k] < 0:
+            raise ModelError(
+                f"The shape of {name!r} must be whole numbers (a Parameter's first may be None); got {sizes}. "
+                "To give it a value, write value=..."
+            )
+        size = operator.index(sizes[k])
+        return Axis(size) if k == 0 and len(sizes) > 1 else entries(size)
+
+    @property
+    def value(self) -> Any:
+        """A read-only array, or None. Assign to change it."""
+        return self._value
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._value = None if value is None else self.checked(value)
+
+    def checked(self, value: Any) -> np.ndarray:
+        """A private copy of a value for this array, or an error. A single number fills it."""
+        array = real_array(value.numbers() if isinstance(value, Wrapper) else value, f"The value of {self.name!r}")
+        if array.ndim == 0 and None not in self.shape:
+            return np.broadcast_to(array, self.shape)
+        if array.shape == (0,) and self.shape[:1] == (None,):
+            return array.reshape(0, *self.shape[1:])
+        if array.ndim != self.ndim or any(n not in (None, got) for n, got in zip(self.shape, array.shape)):
+            raise ModelError(f"{self.name!r} has shape {self.shape}, but its value has shape {array.shape}")
+        return array
+
+
+class Parameter(Named):
+    """Data that can change between solves with no recompiling. A leading size of None lets the row count change."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, shape: Any = None, *, value: Any = None) -> None:
+        super().__init__(name, shape, value)
+        self.value = value
+
+
+class Symbol(Named):
+    """An array of unknowns. `value` is the start; `lower`, `upper` and `fixed` broadcast to the shape."""
+
+    __slots__ = ("fixed", "lower", "manifold", "upper")
+
+    def __init__(
+        self,
+        name: str,
+        shape: Any = None,
+        *,
+        value: Any = None,
+        lower: Any = None,
+        upper: Any = None,
+        fixed: Any = None,
+        manifold: Manifold | None = None,
+    ) -> None:
+        super().__init__(name, manifold.size if manifold and shape is None and value is None else shape, value)
+        self.manifold = manifold
+        if manifold and self.shape[-1:] != (manifold.size,):
+            raise ModelError(f"{name!r} needs a last axis of {manifold.size} for its manifold; got shape {self.shape}")
+        if manifold and (lower is not None or upper is not None):
+            raise ModelError(f"{name!r} lies on a manifold, so it cannot have bounds")
+        self.value = value
+        self.lower, self.upper = self._bound(lower, "lower"), self._bound(upper, "upper")
+        self.fixed: np.ndarray | None = None
+        if fixed is not None:
+            mask = real_array(fixed, f"`fixed` of {name!r}")
+            if not np.isin(mask, (0, 1)).all():
+                raise ModelError(f"`fixed` of {name!r} must be booleans, one for each entry, and not a list of indices")
+            self.fixed = self._spread(mask != 0, "fixed")
+
+    @classmethod
+    def vector(cls, name: str | int, n: int | None = None, **options: Any) -> Symbol:
+        if not isinstance(name, str):
+            name, n = f"x{next(_serials)}", name
+        return cls(name, n, **options)
+
+    @classmethod
+    def matrix(cls, name: str, rows: int, columns: int, **options: Any) -> Symbol:
+        return cls(name, (rows, columns), **options)
+
+    @property
+    def tangent_axes(self) -> tuple[Axis, ...]:
+        return (*self.axes[:-1], entries(self.manifold.dof)) if self.manifold else self.axes
+
+    def checked(self, value: Any) -> np.ndarray:
+        array = super().checked(value)
+        return self.manifold.project(array, self.name) if self.manifold else array
+
+    def _spread(self, array: np.ndarray, what: str) -> np.ndarray:
+        shape = tuple(axis.length or 0 for axis in self.tangent_axes)
+        try:
+            return np.broadcast_to(array, shape)
+        except ValueError:
+            raise ModelError(f"`{what}` of {self.name!r} has shape {array.shape}, which does not fit {shape}") from None
+
+    def _bound(self, bound: Any, what: str) -> Expr | None:
+        if bound is None:
+            return None
+        e = asexpr(bound)
+        if any(isinstance(x, Symbol) for x in named([e])):
+            raise ModelError(f"`{what}` of {self.name!r} may hold numbers and parameters, but no Symbol")
+        self._spread(np.broadcast_to(False, [1 if n is None else n for n in e.shape]), what)
+        return e
+
+
+class Offset(Array):
+    """A step of zero, added to something in order to differentiate by it."""
+
+    __slots__ = ()
+
+
+def named(roots: Iterable[Expr]) -> list[Named]:
+    """The symbols and parameters under some expressions, in order of creation."""
+    return sorted((e for e in walk(roots) if isinstance(e, Named)), key=lambda e: e.serial)
+
+
+def assign(given: Mapping[Any, Any] | None, known: Iterable[Named], what: str) -> dict[Named, np.ndarray]:
+    """Checked values from a user's dictionary, whose keys are arrays or their names."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise ModelError(f"`{what}` must be a dictionary from symbols, parameters or their names to values")
+    values = {}
+    known = list(known)
+    for key, value in given.items():
+        array = find(key, known, what)
+        values[array] = array.checked(value)
+    return values
+
+
+def find(key: Any, known: list[Named], what: str) -> Named:
+    key = key.data if isinstance(key, Wrapper) else key
+    matches = [x for x in known if x is key or (isinstance(key, str) and x.name == key)]
+    if len(matches) > 1:
+        raise ModelError(f"Several arrays are named {key!r}: use the object itself as the key in `{what}`")
+    if not matches:
+        raise unknown_name(f"key in `{what}`:", key, [x.name for x in known])
+    return matches[0]

@@ -1,0 +1,56 @@
+"""`vmap`: a function of one row, traced once, for all rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+from caspar.errors import ModelError
+from caspar.model.axis import Axis, Role
+from caspar.model.expr import Expr, Wrapper, asexpr
+
+
+def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] | None = 0) -> Callable[..., Any]:
+    """Map `f` over the leading axis of its arguments. None in `in_axes` shares an argument among all rows."""
+
+    @wraps(f)
+    def mapped(*args: Any, **shared: Any) -> Any:
+        axes = list(in_axes) if isinstance(in_axes, Sequence) else [in_axes] * len(args)
+        if len(axes) != len(args):
+            raise ModelError(f"in_axes has {len(axes)} entries, but the function was given {len(args)} arguments")
+        rows = {k: _leading(args[k], axis, k) for k, axis in enumerate(axes) if axis is not None}
+        lengths = {e.shape[0] for e in rows.values()} - {None}
+        if not rows or len(lengths) > 1:
+            found = ", ".join(f"argument {k} has {e.shape[0]}" for k, e in rows.items()) or "none is mapped"
+            raise ModelError(f"vmap needs arguments with one common number of rows, but {found}")
+        size = lengths.pop() if lengths else next(iter(rows.values())).axes[0].size
+        row = Expr("row", (), Axis(size, Role.ROWS), ())
+        inputs = list(args)
+        for k, e in rows.items():
+            inputs[k] = _like(args[k], Expr("take", (e, row), (None,), e.axes[1:]))
+        return _over(row, f(*inputs, **shared))
+
+    return mapped
+
+
+def _leading(arg: Any, axis: int, k: int) -> Expr:
+    e = asexpr(arg)
+    rank = e.ndim - isinstance(arg, Wrapper)
+    if not -rank <= axis < rank:
+        raise ModelError(f"Argument {k} of vmap has no axis {axis} to map over. To share it, put None in in_axes")
+    axis %= rank
+    return e.transpose([axis, *(i for i in range(e.ndim) if i != axis)]) if axis else e
+
+
+def _like(original: Any, data: Expr) -> Any:
+    return original.like(data) if isinstance(original, Wrapper) else data
+
+
+def _over(row: Expr, output: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple(_over(row, part) for part in output)
+    if output is None:
+        raise ModelError("The function given to vmap returned None")
+    body = asexpr(output)
+    return _like(output, Expr("map", (body,), row, (row.attr, *body.axes)))

@@ -1,0 +1,127 @@
+"""A model's numbers for one call, and stages evaluated over them with array operations."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import ModelError, ModelIndexError
+from caspar.graph import walk
+from caspar.graph.node import INT, Node
+from caspar.model.expr import Array, Constant
+from caspar.model.indexing import MAX_ROWS
+from caspar.terms.stage import Input, Loop, Rule, Source, Stage, reads, stages
+
+#: Rows evaluated at a time, which bounds the size of temporaries.
+BATCH = 1 << 20
+
+
+class Data:
+    """`values` holds arrays for symbols and parameters; those left out use their own. `xp` is NumPy or CuPy."""
+
+    def __init__(self, values: Mapping[Any, np.ndarray], xp: Any = np) -> None:
+        self.values, self.xp = values, xp
+        self._flat: dict[Source, Any] = {}
+
+    def array(self, array: Array) -> np.ndarray:
+        value = self.values[array] if array in self.values else getattr(array, "value", None)
+        if value is None:
+            raise ModelError(f"{array.name!r} has no value. Give it one with value=..., or pass one in this call")
+        return value
+
+    def flat(self, source: Source) -> Any:
+        if source not in self._flat:
+            if isinstance(source, Input):
+                self._flat[source] = self.xp.asarray(self.array(source.array)).reshape(-1)
+            else:
+                assert isinstance(source, Stage)
+                for stage in stages([source]):
+                    if stage not in self._flat:
+                        self._run(stage)
+        return self._flat[source]
+
+    def forget(self) -> None:
+        """Drop the copies on the device."""
+        self._flat.clear()
+
+    def size(self, size: Node | int) -> int:
+        return size if isinstance(size, int) else int(Data(self.values).evaluate([size], {})[0])
+
+    def rows(self, loops: Sequence[Loop]) -> int:
+        rows = math.prod(self.size(loop.count) for loop in loops)
+        if rows > MAX_ROWS:
+            raise ModelError(f"A term may have at most {MAX_ROWS:,} rows; this one has {rows:,}")
+        return rows
+
+    def at_rows(self, roots: Sequence[Node], loops: Sequence[Loop], rows: Any) -> list[Any]:
+        """Values of expanded nodes at the given row numbers, which count through the loops in row-major order."""
+        counters, rest = {}, rows
+        for loop in loops[:0:-1]:
+            rest, counters[loop.index] = self.xp.divmod(rest, max(self.size(loop.count), 1))
+        counters |= {loop.index: rest for loop in loops[:1]}
+        return [self.xp.broadcast_to(self.xp.asarray(x), rows.shape) for x in self.evaluate(roots, counters)]
+
+    def evaluate(self, roots: Sequence[Node], counters: Mapping[Node, Any]) -> list[Any]:
+        def outside(node: Node, args: list[Any]) -> Any:
+            if node.op == "read":
+                flat = self.flat(node.value)
+                values = flat[args[0]] if flat.size else self.xp.zeros(np.shape(args[0]), flat.dtype)
+                return values.astype(np.int64) if node.type == INT else values
+            if node.op == "size":
+                return np.int64(node.value if isinstance(node.value, int) else len(self.array(node.value)))
+            return self._checked(node, *args) if node.op == "checked" else counters[node]
+
+        return walk.evaluate(roots, outside)
+
+    def _checked(self, node: Node, index: Any, size: Any) -> Any:
+        wrong = self.xp.asarray(~((-size <= index) & (index < size) & (index == np.floor(index))))
+        if wrong.any():
+            row = int(wrong.argmax())
+            tables = [x.value.array for x in reads(node.args[:1]) if isinstance(x.value, Input)]
+            names = " and ".join(x.name if isinstance(x, Constant) else repr(x.name) for x in dict.fromkeys(tables))
+            number = float(self.xp.asarray(index).reshape(-1)[row])
+            raise ModelIndexError(
+                f"Index {number:.15g}{f' in row {row} of {names}' if names else ''} is "
+                f"{'out of range' if number == np.floor(number) else 'not a whole number'} for {node.value}"
+            )
+        return (index + size * (index < 0)).astype(np.int64)
+
+    def check_sizes(self, pairs: Iterable[tuple[Node, Node]]) -> None:
+        for a, b in pairs:
+            if self.size(a) != self.size(b):
+                open_ended = [x.value for x in walk.nodes([a, b]) if isinstance(x.value, Array)]
+                given = ", ".join(f"{x.name!r} has {len(self.array(x))} rows" for x in open_ended)
+                raise ModelError(f"Row counts {self.size(a)} and {self.size(b)} must be equal; {given}")
+
+    def _run(self, stage: Stage) -> None:
+        adding = stage.combine == "add"
+        out = self._flat[stage] = self.xp.full(self.size(stage.size), 0.0 if adding else -np.inf)
+        for rule in stage.rules:
+            for counters in self._batches(rule):
+                results = self.evaluate(rule.roots, counters)
+                shape = np.broadcast_shapes(*(np.shape(x) for x in counters.values()))
+                for index, value in zip(results, results[len(rule.indices) :]):
+                    index, value = np.broadcast_to(index, shape), np.broadcast_to(value, shape)
+                    if stage.tiled:
+                        out[index] = value
+                    else:
+                        with np.errstate(all="ignore"):
+                            (np.add if adding else np.maximum).at(out, index.ravel(), value.ravel())
+
+    def _batches(self, rule: Rule) -> Iterator[dict[Node, Any]]:
+        """Grids of rows. A recurrence goes one step at a time, over all its lanes."""
+        steps = [loop for loop in rule.loops if loop not in rule.apart] if rule.direction else []
+        lanes = [loop for loop in rule.loops if loop not in steps]
+        counts = [self.size(loop.count) for loop in lanes]
+        if 0 in counts:
+            return
+        stride = max(1, BATCH // math.prod(counts[1:]))
+        for start in range(0, counts[0] if lanes else 1, stride):
+            ranges = [np.arange(start, min(start + stride, n)) for n in counts[:1]] + [*map(np.arange, counts[1:])]
+            grid = dict(zip((loop.index for loop in lanes), np.ix_(*ranges)))
+            for step in itertools.product(*(range(self.size(loop.count))[:: rule.direction] for loop in steps)):
+                yield grid | {loop.index: np.int64(i) for loop, i in zip(steps, step)}

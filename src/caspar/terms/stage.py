@@ -1,0 +1,170 @@
+"""A lowered model: stages joined by buffers. Each stage is a sum of rules, and a rule is a template over rows.
+
+    stage[index(row)] += value(row)        for each row of the rule's loops
+
+Elementwise work, reductions, matrix products, scatters and running sums all take this one form, and so do their
+derivatives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from caspar.errors import ModelError
+from caspar.graph import walk
+from caspar.graph.integers import counter, product
+from caspar.graph.like_terms import collect
+from caspar.graph.node import F64, INT, ZERO, Node, Scalar, Type, intern, is_number, leaf, node_of
+from caspar.model.axis import Size
+from caspar.model.expr import Array
+from caspar.model.indexing import MAX_ROWS
+
+MAX_OPERATIONS = 5_000_000
+
+
+@dataclass(eq=False)
+class Source:
+    """Numbers that a template can read by position."""
+
+    size: Node
+
+    @property
+    def type(self) -> Type:
+        return F64
+
+    def read(self, index: Scalar) -> Node:
+        return intern("read", (node_of(index),), self.type, self)
+
+
+@dataclass(eq=False)
+class Input(Source):
+    """The entries of one of the model's arrays."""
+
+    array: Array
+
+    @property
+    def type(self) -> Type:
+        value = getattr(self.array, "value", None)
+        return INT if value is not None and value.dtype.kind == "i" else F64
+
+
+class Zeros(Source):
+    """A step of zero. Its reads stay in the templates for as long as derivatives are taken by it."""
+
+
+def runtime_size(size: Size) -> Node:
+    """A size as a run-time argument, so that generated code does not depend on it."""
+    return leaf(INT, size, "size") if isinstance(size, int) else size
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    index: Node
+    count: Node
+
+    @classmethod
+    def over(cls, size: Size) -> Loop:
+        if isinstance(size, int) and size > MAX_ROWS:
+            raise ModelError(f"A term may have at most {MAX_ROWS:,} rows; this one has {size:,}")
+        return cls(counter(size if isinstance(size, int) else None), runtime_size(size))
+
+
+def row_count(loops: Iterable[Loop]) -> Node:
+    return product(loop.count for loop in loops)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    loops: tuple[Loop, ...]
+    indices: tuple[Node, ...]
+    values: tuple[Node, ...]
+    #: Rows that differ in one of these loops never add to the same entry, so they can run side by side.
+    apart: tuple[Loop, ...] = ()
+    #: A recurrence reads its own stage: its other loops run in order (1) or in reverse (-1).
+    direction: int = 0
+
+    @classmethod
+    def of(cls, loops: Sequence[Loop], entries: Iterable[tuple[Node, Node]], apart: Sequence[Loop] = ()) -> Rule:
+        """From (index, value) pairs. Values for one index are added up in the template."""
+        sums: dict[Node, Node] = {}
+        for index, value in entries:
+            if not is_number(value, 0):
+                sums[index] = sums[index] + value if index in sums else value
+        return cls(tuple(loops), tuple(sums), tuple(sums.values()), tuple(apart))
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.indices, *self.values]
+
+    def with_roots(self, roots: Sequence[Node]) -> Rule:
+        return replace(self, indices=tuple(roots[: len(self.indices)]), values=tuple(roots[len(self.indices) :]))
+
+
+@dataclass(eq=False)
+class Stage(Source):
+    """A buffer that starts at zero and receives its rules in order. With `maximum` it starts at -∞."""
+
+    rules: list[Rule] = field(default_factory=list)
+    combine: str = "add"
+    #: Each entry is written exactly once, so nothing needs clearing.
+    tiled: bool = False
+
+
+def reads(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in walk.nodes(roots) if node.op == "read"]
+
+
+def sources(roots: Iterable[Node]) -> list[Source]:
+    return list(dict.fromkeys(read.value for read in reads(roots)))
+
+
+def upstream(targets: Iterable[Source]) -> list[Source]:
+    """The targets and all that they read, each after what it reads."""
+
+    def read_by(source: Source) -> list[Source]:
+        return sources(root for rule in source.rules for root in rule.roots) if isinstance(source, Stage) else []
+
+    return walk.postorder(targets, read_by)
+
+
+def stages(targets: Iterable[Source]) -> list[Stage]:
+    return [source for source in upstream(targets) if isinstance(source, Stage)]
+
+
+def reread(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
+    """The roots with each read passed through `change`."""
+    return walk.transform(roots, lambda node: change(node) if node.op == "read" else node)
+
+
+def rewrite(
+    targets: Sequence[Stage],
+    change: Callable[[Node], Node],
+    then: Callable[[Sequence[Node]], Sequence[Node]] = lambda roots: roots,
+) -> list[Stage]:
+    """Copies of the stages, in which `change` has replaced the reads of anything but a stage."""
+    copies = {stage: replace(stage, rules=[]) for stage in stages(targets)}
+
+    def redirect(read: Node) -> Node:
+        return copies[read.value].read(read.args[0]) if read.value in copies else change(read)
+
+    for stage, copy in copies.items():
+        copy.rules = [rule.with_roots(then(reread(rule.roots, redirect))) for rule in stage.rules]
+    return [copies[target] for target in targets]
+
+
+def at_zero(read: Node) -> Node:
+    return ZERO if isinstance(read.value, Zeros) else read
+
+
+def spelled_out(roots: Sequence[Node]) -> list[Node]:
+    """The last step before a template is run: simplify, and expand composite operations."""
+    roots = walk.expand(collect(roots))
+    if len(walk.nodes(roots)) > MAX_OPERATIONS:
+        raise ModelError(f"A template may have at most {MAX_OPERATIONS:,} operations. Write repeated parts with vmap")
+    return roots
+
+
+def finish(targets: Sequence[Stage]) -> list[Stage]:
+    """The stages as they are run: no more derivatives can be taken."""
+    return rewrite(targets, at_zero, spelled_out)
