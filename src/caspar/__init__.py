@@ -46,6 +46,7 @@ from caspar.model.elementwise import (
     where,
 )
 from caspar.model.expr import Expr, asexpr
+from caspar.model.geometry import SE2, SE3, SO2, SO3, Sim3
 from caspar.model.losses import Cauchy, Huber, SoftL1, Tukey, least_squares
 from caspar.model.products import cross, diag, dot, eye, matmul, outer, trace
 from caspar.model.reductions import Product, Sum, logsumexp, norm, segment_sum, softmax
