@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.model.expr import CONDITIONS, Expr, Wrapper, asexpr
+from caspar.model.expr import Expr, Wrapper, asexpr, is_condition
 from caspar.model.symbols import Named, assign, named
 from caspar.terms.data import Data
 from caspar.terms.lower import Lowering
@@ -41,12 +41,6 @@ def unpack(flat: np.ndarray, expressions: Sequence[Expr], data: Data) -> list[An
         shape = [data.size(axis.size) for axis in e.axes]
         stop = start + int(np.prod(shape))
         array = flat[start:stop].reshape(shape)
-        arrays.append((array != 0 if _is_condition(e) else array)[()])
+        arrays.append((array != 0 if is_condition(e) else array)[()])
         start = stop
     return arrays
-
-
-def _is_condition(e: Expr) -> bool:
-    while e.op in ("view", "reshape", "take", "map"):
-        e = e.args[0]
-    return e.op == "apply" and e.attr in CONDITIONS

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.model.expr import Expr, asexpr, replace, walk
+from caspar.model.expr import Expr, asexpr, replace, spelled, walk
 from caspar.model.symbols import Named, Offset, Symbol
 
 
@@ -49,7 +49,7 @@ def _slopes(e: Expr, step: Offset) -> Expr:
 
 
 def derivative(e: Expr, x: Any, order: int) -> Expr:
-    e, step = perturbed(e, x)
+    result, step = perturbed(e, x)
     for _ in range(order):
-        e = _slopes(e, step)
-    return e
+        result = _slopes(result, step)
+    return spelled(result, "hessian" if order == 2 else "jacobian" if e.ndim else "grad", e, asexpr(x))

@@ -39,11 +39,13 @@ class Expr:
     derivative   the argument's slopes by the `Offset` in `attr`, along new trailing axes
     """
 
-    __slots__ = ("__weakref__", "args", "attr", "axes", "depth", "free", "op")
+    __slots__ = ("__weakref__", "args", "attr", "axes", "depth", "free", "op", "spelling")
     __array_priority__ = 1000
 
     def __init__(self, op: str, args: Sequence[Expr], attr: Any, axes: tuple[Axis, ...]) -> None:
         self.op, self.args, self.attr, self.axes = op, tuple(args), attr, axes
+        #: The call that the user wrote, as (name, arguments, options), where printing `op` would not show it.
+        self.spelling: tuple[str, tuple[Any, ...], dict[str, Any]] | None = None
         free: tuple[Expr, ...] = ()
         depth = 0
         for arg in args:
@@ -109,10 +111,16 @@ class Expr:
         return reductions.mean(self, axis, keepdims=keepdims)
 
     def max(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
-        return reductions.greatest(self, axis, keepdims=keepdims)
+        return spelled(reductions.greatest(self, axis, keepdims=keepdims), "max", self, axis=axis, keepdims=keepdims)
 
     def min(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
-        return -reductions.greatest(-self, axis, keepdims=keepdims)
+        return spelled(-reductions.greatest(-self, axis, keepdims=keepdims), "min", self, axis=axis, keepdims=keepdims)
+
+    def prod(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+        return reductions.Product(self, axis, keepdims=keepdims)
+
+    def dot(self, other: Any) -> Expr:
+        return products.dot(self, other)
 
     def cumsum(self, axis: int | None = None) -> Expr:
         return reductions.cumsum(self, axis)
@@ -228,7 +236,10 @@ class Expr:
             "math's functions, caspar.stack to collect entries, and caspar.evaluate(e, values) for its value"
         )
 
-    __int__ = __round__ = __floor__ = __ceil__ = __float__
+    __int__ = __round__ = __floor__ = __ceil__ = __trunc__ = __float__
+
+    def __contains__(self, item: Any) -> NoReturn:
+        self.__bool__()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         """To NumPy and SciPy an expression is one opaque object, so they leave operators to it."""
@@ -261,7 +272,7 @@ class Array(Expr):
 class Constant(Array):
     """A copy of the user's numbers. Its name says where they came from."""
 
-    __slots__ = ("value",)
+    __slots__ = ("value", "variable")
 
     def __init__(self, value: np.ndarray, original: Any = None) -> None:
         frame = user_frame()
@@ -270,7 +281,7 @@ class Constant(Array):
         super().__init__(
             f"the array {called} used at {frame.f_code.co_filename}:{frame.f_lineno}", tuple(map(Axis, value.shape))
         )
-        self.value = value
+        self.value, self.variable = value, names[0] if names else None
 
 
 class Wrapper:
@@ -302,6 +313,8 @@ def asexpr(x: Any) -> Expr:
         x = list(x)
     if is_symbolic(x):
         return shaping.stack(list(x)) if not isinstance(x, np.ndarray) or x.ndim else asexpr(x.item())
+    if hasattr(x, "tocoo"):
+        raise ModelError("A sparse matrix can only meet an expression in `@`. For anything else, use its toarray()")
     value = real_array(x, "A formula's constant")
     e = Constant(value, x) if value.ndim else asexpr(float(value))
     return ~apply("eq", e, 0) if getattr(x, "dtype", None) == np.bool_ else e
@@ -332,6 +345,25 @@ def apply(op: str, *operands: Any) -> Expr:
     """A scalar operation of `caspar.graph.ops`, elementwise."""
     args = [asexpr(x) for x in operands]
     return Expr("apply", args, op, broadcast(*[arg.axes for arg in args]))
+
+
+def spelled(e: Expr, name: str, /, *args: Any, **options: Any) -> Expr:
+    """e, which is to print as the call `name(*args, **options)`."""
+    e = Expr(e.op, e.args, e.attr, e.axes) if e.args else apply("add", e, 0)  # e itself may be in use
+    e.spelling = name, args, options
+    return e
+
+
+def is_condition(e: Expr) -> bool:
+    """Whether the entries are true or false, as in an array of NumPy's type bool."""
+
+    def picked_from(x: Expr) -> Sequence[Expr]:
+        if x.op == "apply":
+            return x.args[1:] if x.attr == "select" else ()
+        return x.args if x.op == "concatenate" else x.args[:1] if x.op in ("view", "reshape", "take", "map") else ()
+
+    ends = (x for x in postorder([e], picked_from) if not picked_from(x))
+    return all(x.attr in CONDITIONS if x.op == "apply" else isinstance(x.attr, bool) for x in ends)
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:

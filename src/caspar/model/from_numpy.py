@@ -1,6 +1,229 @@
-from caspar.model.expr import apply
-from caspar.model import products
-def call(function, args, options):
-    name = function.__name__
-    if name == "matmul": return products.matmul(*args)
-    return apply({"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow"}.get(name, name), *args)
+"""NumPy's and SciPy's functions, called on expressions."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import ModelError, SymbolicValueError
+from caspar.model import elementwise, products, reductions, shaping
+from caspar.model.axis import Axis
+from caspar.model.expr import AxisLike, Expr, apply, asexpr
+
+_SAME_NAME = "sin cos tan sinh cosh tanh exp expm1 log10 log1p erf sign floor ceil hypot logaddexp minimum maximum add"
+_OPERATIONS = (
+    {name: name for name in _SAME_NAME.split()}
+    | {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+    | {"subtract": "sub", "multiply": "mul", "divide": "div", "floor_divide": "floordiv", "remainder": "mod"}
+    | {"power": "pow", "float_power": "pow", "negative": "neg", "absolute": "abs", "fabs": "abs", "rint": "round"}
+    | {"less": "lt", "less_equal": "le", "equal": "eq", "expit": "logistic", "invert": "not", "logical_not": "not"}
+    | {f"{kind}_{name}": name for kind in ("logical", "bitwise") for name in ("and", "or")}
+)
+
+
+def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """The expression for `function(*args, **options)`."""
+    name = _name(function)
+    if options.get("out") is not None:
+        raise SymbolicValueError(
+            f"{name} cannot store an expression in an array. Write `a = a + e` for `a += e`, and leave out `out=`"
+        )
+    ours = _functions().get(name)
+    if ours is None:
+        raise SymbolicValueError(
+            f"{name} does not work on a symbolic expression. Write it with Caspar's functions (caspar.where, "
+            "caspar.Sum, caspar.vmap, ...), or apply it to the numbers from caspar.evaluate(e, values)"
+        )
+    idle = {"out": (None,), "dtype": (None, float, np.float64), "order": ("C",)}
+    options = {key: value for key, value in options.items() if value not in idle.get(key, ())}
+    try:
+        _signature(ours).bind(*args, **options)
+    except TypeError as error:
+        raise SymbolicValueError(f"{name} of an expression takes only {_arguments(ours)}: {error}") from None
+    return ours(*args, **options)
+
+
+def _name(function: Any) -> str:
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        return f"{owner.__name__}.{function.__name__}"
+    module = "" if isinstance(function, np.ufunc) else function.__module__
+    return f"{module}.{function.__name__}".removeprefix("numpy").lstrip(".")
+
+
+_signature = cache(inspect.signature)
+
+
+def _arguments(function: Callable[..., Any]) -> str:
+    return f"({', '.join(_signature(function).parameters)})"
+
+
+def _norm(x: Any, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Expr:
+    x = asexpr(x)
+    of_vectors = len(shaping.positions(axis, x.ndim)) == 1
+    if ord in (None, 2 if of_vectors else "fro"):
+        return reductions.norm(x, axis, keepdims=keepdims)
+    if not of_vectors or isinstance(ord, str) or ord == 0:
+        raise SymbolicValueError(f"linalg.norm of an expression of shape {x.shape} does not support ord={ord!r}")
+    if math.isinf(ord):
+        return (Expr.max if ord > 0 else Expr.min)(abs(x), axis, keepdims=keepdims)
+    return reductions.Sum(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+
+
+def _variance(a: Any, axis: AxisLike = None, *, ddof: float = 0, keepdims: bool = False) -> Expr:
+    a = asexpr(a)
+    squares = reductions.Sum((a - a.mean(axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
+    return squares / (reductions.count(a, axis) - ddof)
+
+
+def _deviation(a: Any, axis: AxisLike = None, *, ddof: float = 0, keepdims: bool = False) -> Expr:
+    return apply("root", _variance(a, axis, ddof=ddof, keepdims=keepdims))
+
+
+def _at_least(ndim: int, a: Any) -> Expr:
+    a = asexpr(a)
+    return a[(None,) * (ndim - a.ndim)]
+
+
+def _hstack(tup: Sequence[Any]) -> Expr:
+    parts = [_at_least(1, part) for part in tup]
+    return shaping.concatenate(parts, min(parts[0].ndim - 1, 1))
+
+
+def _column_stack(tup: Sequence[Any]) -> Expr:
+    return shaping.concatenate([x if x.ndim > 1 else _at_least(2, x).T for x in map(asexpr, tup)], 1)
+
+
+def _squeeze(a: Expr, axis: AxisLike = None) -> Expr:
+    gone = [k for k in shaping.positions(axis, a.ndim) if axis is not None or a.shape[k] == 1]
+    if any(a.shape[k] != 1 for k in gone):
+        raise ModelError(f"Cannot squeeze axis {axis} out of shape {a.shape}")
+    return a[tuple(0 if k in gone else slice(None) for k in range(a.ndim))]
+
+
+def _flip(m: Expr, axis: AxisLike = None) -> Expr:
+    over = shaping.positions(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if k in over else 1) for k in range(m.ndim))]
+
+
+def _swapaxes(a: Expr, axis1: int, axis2: int) -> Expr:
+    (i,), (j,) = shaping.positions(axis1, a.ndim), shaping.positions(axis2, a.ndim)
+    return a.transpose([{i: j, j: i}.get(k, k) for k in range(a.ndim)])
+
+
+def _take(a: Any, indices: Any, axis: int | None = None) -> Expr:
+    a = asexpr(a)
+    return a.ravel()[indices] if axis is None else a[(*[slice(None)] * shaping.positions(axis, a.ndim)[0], indices)]
+
+
+def _picking(function: Callable[..., Any]) -> Callable[..., Expr]:
+    """A function that only picks entries: NumPy works out which, from their positions."""
+    return lambda a, *args, **options: a.ravel()[function(np.arange(a.size).reshape(a.shape), *args, **options)]
+
+
+def _broadcast_to(array: Expr, shape: Any) -> Expr:
+    shape = np.broadcast_shapes(shape)
+    result = shaping.spread(array, tuple(map(Axis, shape)))
+    if result.shape != shape:
+        raise ModelError(f"Cannot broadcast shape {array.shape} to {shape}")
+    return result
+
+
+def _trace(a: Expr) -> Expr:
+    return products.trace(a.transpose([*range(2, a.ndim), 0, 1]) if a.ndim > 2 else a)  # NumPy's is of the first axes
+
+
+def _over_rows(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda array, axis=0, *, keepdims=False: function(array, axis, keepdims=keepdims)
+
+
+def _operation(op: str) -> Callable[..., Expr]:
+    return lambda *operands: apply(op, *operands)
+
+
+def _linalg(name: str) -> Callable[..., Expr]:
+    return lambda *args: getattr(__import__("caspar.model.linalg").model.linalg, name)(*args)
+
+
+@cache
+def _functions() -> dict[str, Callable[..., Any]]:
+    """Ours, by NumPy's name. Made on first use, since these modules import one another."""
+    reducing: dict[str, Callable[..., Expr]] = {
+        "add": reductions.Sum,
+        "multiply": reductions.Product,
+        "maximum": Expr.max,
+        "minimum": Expr.min,
+    }
+    return {
+        **{name: _operation(op) for name, op in _OPERATIONS.items()},
+        **{f"{name}.reduce": _over_rows(function) for name, function in reducing.items()},
+        "log": elementwise.log,
+        "sqrt": elementwise.sqrt,
+        "square": lambda x: x**2,
+        "reciprocal": lambda x: 1 / x,
+        "positive": asexpr,
+        "conjugate": asexpr,
+        "exp2": lambda x: 2**x,
+        "log2": lambda x: elementwise.log(x) / math.log(2),
+        **dict.fromkeys(["deg2rad", "radians"], lambda x: x * (math.pi / 180)),
+        **dict.fromkeys(["rad2deg", "degrees"], lambda x: x * (180 / math.pi)),
+        **dict.fromkeys(["round", "around"], lambda a, decimals=0: apply("round", a * 10.0**decimals) / 10.0**decimals),
+        "greater": lambda a, b: apply("lt", b, a),
+        "greater_equal": lambda a, b: apply("le", b, a),
+        "not_equal": lambda a, b: ~apply("eq", a, b),
+        "where": elementwise.where,
+        "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: elementwise.clip(
+            a, min if a_min is None else a_min, max if a_max is None else a_max
+        ),
+        # Reductions
+        "sum": reductions.Sum,
+        "prod": reductions.Product,
+        "mean": reductions.mean,
+        "var": _variance,
+        "std": _deviation,
+        **dict.fromkeys(["max", "amax"], Expr.max),
+        **dict.fromkeys(["min", "amin"], Expr.min),
+        "cumsum": reductions.cumsum,
+        "cumprod": reductions.cumprod,
+        "diff": shaping.diff,
+        # Shapes
+        "shape": lambda a: a.shape,
+        "ndim": lambda a: a.ndim,
+        "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
+        "copy": asexpr,
+        "zeros_like": lambda a: shaping.spread(asexpr(0), a.axes),
+        "ones_like": lambda a: shaping.spread(asexpr(1), a.axes),
+        "reshape": shaping.reshape,
+        "ravel": Expr.ravel,
+        "transpose": shaping.transpose,
+        "swapaxes": _swapaxes,
+        "expand_dims": shaping.expand_dims,
+        "squeeze": _squeeze,
+        "flip": _flip,
+        "broadcast_to": _broadcast_to,
+        "atleast_1d": partial(_at_least, 1),
+        "atleast_2d": partial(_at_least, 2),
+        "take": _take,
+        **{function.__name__: _picking(function) for function in (np.roll, np.tile, np.repeat, np.diagonal)},
+        "stack": shaping.stack,
+        "concatenate": shaping.concatenate,
+        "hstack": _hstack,
+        "vstack": lambda tup: shaping.concatenate([_at_least(2, part) for part in tup]),
+        "column_stack": _column_stack,
+        # Linear algebra
+        "matmul": products.matmul,
+        "dot": products.dot,
+        "cross": products.cross,
+        "outer": products.outer,
+        "diag": products.diag,
+        "trace": _trace,
+        "linalg.norm": _norm,
+        "linalg.det": _linalg("det"),
+        "linalg.inv": _linalg("inv"),
+        "linalg.solve": _linalg("linsolve"),
+        "linalg.cholesky": _linalg("cholesky"),
+    }

@@ -8,7 +8,7 @@ import numpy as np
 
 from caspar.errors import ModelError
 from caspar.model import reductions, shaping
-from caspar.model.expr import Expr, asexpr
+from caspar.model.expr import Array, Expr, asexpr, spelled
 
 
 def matmul(a: Any, b: Any) -> Expr:
@@ -21,15 +21,16 @@ def matmul(a: Any, b: Any) -> Expr:
     if not a.ndim or not b.ndim or len({a.shape[-1], b.shape[-min(b.ndim, 2)]} - {None}) > 1:
         raise ModelError(f"Shapes {a.shape} and {b.shape} do not fit a matrix product")
     if b.ndim == 1:
-        return reductions.Sum(a * b, -1)
-    return reductions.Sum(a[..., None] * (b[..., None, :, :] if a.ndim > 1 else b), -2)
+        return spelled(reductions.Sum(a * b, -1), "matmul", a, b)
+    return spelled(reductions.Sum(a[..., None] * (b[..., None, :, :] if a.ndim > 1 else b), -2), "matmul", a, b)
 
 
 def _sparse_times(matrix: Any, e: Expr) -> Expr:
     if e.ndim not in (1, 2) or matrix.ndim != 2 or e.shape[0] not in (matrix.shape[1], None):
         raise ModelError(f"Shapes {matrix.shape} and {e.shape} do not fit a matrix product")
     entries = matrix.data if e.ndim == 1 else matrix.data[:, None]
-    return reductions.segment_sum(entries * e[matrix.col], matrix.row, matrix.shape[0])
+    product = reductions.segment_sum(entries * e[matrix.col], matrix.row, matrix.shape[0])
+    return spelled(product, "matmul", Array(f"<sparse matrix of shape {matrix.shape}>", ()), e)
 
 
 def dot(a: Any, b: Any) -> Expr:
@@ -50,7 +51,8 @@ def cross(a: Any, b: Any) -> Expr:
     if a.shape[-1] == 2:
         return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
     x, y = ([v[..., k] for k in range(3)] for v in (a, b))
-    return shaping.stack([x[j] * y[k] - x[k] * y[j] for j, k in ((1, 2), (2, 0), (0, 1))], -1)
+    components = [x[j] * y[k] - x[k] * y[j] for j, k in ((1, 2), (2, 0), (0, 1))]
+    return spelled(shaping.stack(components, -1), "cross", a, b)
 
 
 def outer(a: Any, b: Any) -> Expr:
@@ -66,7 +68,7 @@ def diag(e: Any) -> Expr:
     e = asexpr(e)
     if e.ndim == 1:
         k = asexpr(np.arange(len(e)))
-        return Expr("apply", [k[:, None] == k, e, asexpr(0)], "select", (e.axes[0], e.axes[0]))
+        return spelled(Expr("apply", [k[:, None] == k, e, asexpr(0)], "select", (e.axes[0], e.axes[0])), "diag", e)
     if e.ndim != 2 or None in e.shape:
         raise ModelError(f"diag needs a vector or a matrix; got shape {e.shape}")
     return _diagonal(e)
@@ -83,4 +85,4 @@ def trace(e: Any) -> Expr:
     e = asexpr(e)
     if e.ndim < 2 or None in e.shape[-2:]:
         raise ModelError(f"trace needs a matrix; got shape {e.shape}")
-    return reductions.Sum(_diagonal(e), -1)
+    return spelled(reductions.Sum(_diagonal(e), -1), "trace", e)

@@ -9,7 +9,7 @@ from caspar.errors import ModelError
 from caspar.graph.integers import product
 from caspar.model import indexing, shaping
 from caspar.model.axis import SHORT, Axis, Role
-from caspar.model.expr import AxisLike, Expr, apply, asexpr
+from caspar.model.expr import AxisLike, Expr, apply, asexpr, spelled
 
 #: A sum over at most this many entries, none of them rows, is written out in the template that uses it.
 UNROLLED = 256
@@ -31,7 +31,7 @@ def _unrolls(e: Expr, over: tuple[int, ...], in_row: bool = False) -> bool:
     longest = SHORT if e.free or len(over) < e.ndim else 8  # a list of data with nothing around it is better a loop
 
     def short(axis: Axis) -> bool:
-        return axis.role == Role.ENTRIES or ((axis.role == Role.DATA or bool(e.free)) and axis.size <= longest)  # type: ignore[return-value]
+        return axis.role == Role.ENTRIES or ((axis.role == Role.DATA or bool(e.free)) and (axis.length or 0) <= longest)
 
     return in_row or (max(lengths) <= SHORT and all(map(short, axes)))
 
@@ -46,9 +46,14 @@ def Sum(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
 
 def mean(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     e = asexpr(e)
-    count = product(e.axes[k].size for k in shaping.positions(axis, e.ndim))
-    fixed = _unrolls(e, over) if (over := shaping.positions(axis, e.ndim)) else True
-    return Sum(e, axis, keepdims=keepdims) / (count.value if fixed else Expr("count", (), count, ()))
+    return spelled(Sum(e, axis, keepdims=keepdims) / count(e, axis), "mean", e, axis=axis, keepdims=keepdims)
+
+
+def count(e: Expr, axis: AxisLike) -> Expr:
+    """How many entries a reduction combines. That of a loop is a run-time value, like the loop's length."""
+    over = shaping.positions(axis, e.ndim)
+    n = product(e.axes[k].size for k in over)
+    return asexpr(n.value) if not over or _unrolls(e, over) else Expr("count", (), n, ())
 
 
 def Product(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
@@ -57,11 +62,12 @@ def Product(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     over = shaping.positions(axis, e.ndim)
     if not over or _unrolls(e, over):
         return reduce(e, over, "mul", keepdims)
+    factors = e
     for k in sorted(over, reverse=True):  # the last of the running products has exact derivatives at zeros too
         before = (slice(None),) * k
         one = shaping.spread(asexpr(1), (*e.axes[:k], Axis(1), *e.axes[k + 1 :]))
         e = _scan(shaping.concatenate([one, e], k), k, "mul")[(*before, -1)]
-    return shaping.expand_dims(e, over) if keepdims else e
+    return spelled(shaping.expand_dims(e, over) if keepdims else e, "Product", factors, axis=axis, keepdims=keepdims)
 
 
 def greatest(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
@@ -97,18 +103,21 @@ def logsumexp(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     powers, shift = _shifted(e, axis)
     value = apply("log", Sum(powers, axis, keepdims=True)) + shift
     over = shaping.positions(axis, e.ndim)
-    return value if keepdims else value[tuple(0 if k in over else slice(None) for k in range(e.ndim))]
+    value = value if keepdims else value[tuple(0 if k in over else slice(None) for k in range(e.ndim))]
+    return spelled(value, "logsumexp", e, axis=axis, keepdims=keepdims)
 
 
 def softmax(e: Any, axis: AxisLike = None) -> Expr:
     """exp(e) / Σ exp(e), without overflow."""
-    powers, _ = _shifted(asexpr(e), axis)
-    return powers / Sum(powers, axis, keepdims=True)
+    e = asexpr(e)
+    powers, _ = _shifted(e, axis)
+    return spelled(powers / Sum(powers, axis, keepdims=True), "softmax", e, axis=axis)
 
 
 def norm(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     """The Euclidean norm of all entries, or along some axes. Its slope at zero is zero."""
-    return apply("root", Sum(asexpr(e) ** 2, axis, keepdims=keepdims))
+    e = asexpr(e)
+    return spelled(apply("root", Sum(e**2, axis, keepdims=keepdims)), "norm", e, axis=axis, keepdims=keepdims)
 
 
 def _scan(e: Expr, k: int, op: str) -> Expr:
@@ -116,11 +125,17 @@ def _scan(e: Expr, k: int, op: str) -> Expr:
     return Expr("scan", [e], (k, op), (*e.axes[:k], Axis(axis.size, axis.role), *e.axes[k + 1 :]))
 
 
+def _running(e: Expr, axis: int | None, op: str) -> Expr:
+    e = e.ravel() if axis is None and e.ndim != 1 else e
+    return _scan(e, shaping.positions(axis, e.ndim)[0], op)
+
+
 def cumsum(e: Any, axis: int | None = None) -> Expr:
-    e = asexpr(e)
-    if axis is None:
-        e, axis = e.ravel(), 0
-    return _scan(e, shaping.positions(axis, e.ndim)[0], "add")
+    return _running(asexpr(e), axis, "add")
+
+
+def cumprod(e: Any, axis: int | None = None) -> Expr:
+    return _running(asexpr(e), axis, "mul")
 
 
 def segment_sum(e: Any, index: Any, n: int) -> Expr:

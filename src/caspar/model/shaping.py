@@ -8,8 +8,8 @@ from typing import Any
 
 from caspar.errors import ModelError
 from caspar.graph.integers import product
-from caspar.model.axis import UNIT, Axis, Size, as_size, broadcast, entries, flattened, joined, merge
-from caspar.model.expr import AxisLike, Expr, apply, asexpr
+from caspar.model.axis import UNIT, Axis, Size, as_size, broadcast, entries, flattened, joined, merge, shape_of
+from caspar.model.expr import AxisLike, Expr, apply, asexpr, spelled
 
 
 def positions(axis: AxisLike | Sequence[int], ndim: int) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ def expand_dims(e: Any, axis: AxisLike) -> Expr:
 def spread(e: Expr, axes: tuple[Axis, ...]) -> Expr:
     """Broadcast to the given axes."""
     axes = broadcast(axes, e.axes)
-    return apply("add", e, Expr("view", [asexpr(0)], (), axes))
+    return spelled(apply("add", e, Expr("view", [asexpr(0)], (), axes)), "broadcast_to", e, shape_of(axes))
 
 
 def reshape(e: Any, shape: Any) -> Expr:
@@ -102,7 +102,8 @@ def stack(items: Iterable[Any], axis: int = 0) -> Expr:
     if len({part.shape for part in parts}) != 1:
         shapes = " and ".join(map(str, list(dict.fromkeys(part.shape for part in parts))[:2])) or "none"
         raise ModelError(f"stack needs items of one shape; got {shapes}. To join unequal ones, use concatenate")
-    return concatenate([expand_dims(part, axis) for part in parts], axis)
+    stacked = concatenate([expand_dims(part, axis) for part in parts], axis)
+    return spelled(stacked, "stack", parts, axis=axis or None)
 
 
 def diff(e: Any, n: int = 1, axis: int = -1) -> Expr:
