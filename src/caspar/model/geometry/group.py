@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from caspar.errors import ModelError, ModelIndexError, SymbolicValueError
 from caspar.model.elementwise import sqrt, where
-from caspar.model.expr import Constant, Expr, Wrapper, asexpr, is_symbolic, real_array
-from caspar.model.geometry.vectors import pack, sized, squared_norm, unpack, vector
+from caspar.model.expr import Constant, Expr, Wrapper, asexpr, is_symbolic, real_array, spelled
+from caspar.model.geometry.vectors import pack, sized, squared_norm, unpack, unrolled, vector
 from caspar.model.symbols import Manifold, Named, Symbol
 
 #: A quaternion whose length is this near to 1 is as good as normalising it again would make it.
@@ -63,18 +63,19 @@ class Group(Wrapper):
     @classmethod
     def exp(cls, tangent: Any) -> Self:
         """The group's exponential. A tangent lists translation, then rotation, then log-scale."""
-        return cls._exp(vector(tangent, cls.dof, f"A tangent of {cls.__name__}"))
+        tangent = vector(tangent, cls.dof, f"A tangent of {cls.__name__}")
+        return cls._exp(unrolled(tangent))._spelled(f"{cls.__name__}.exp", tangent)
 
     def log(self) -> Expr:
         """The tangent whose exponential this is, with the shortest angle."""
-        raise NotImplementedError
+        return spelled(self._log(), f"{type(self).__name__}.log", self.data)
 
     def inverse(self) -> Self:
-        raise NotImplementedError
+        return self._inverse()._spelled(f"{type(self).__name__}.inverse", self.data)
 
     def matrix(self) -> Expr:
         """The matrix that acts on points: homogeneous, where there is a translation."""
-        raise NotImplementedError
+        return spelled(self._matrix(), f"{type(self).__name__}.matrix", self.data)
 
     @overload
     def __matmul__(self, other: Self) -> Self: ...
@@ -84,10 +85,11 @@ class Group(Wrapper):
         """The product with another element, which acts first, or the image of points along the last axis."""
         name = type(self).__name__
         if not isinstance(other, Group):
-            return self._act(vector(other, self.dimension, f"A point for {name}"))
+            point = vector(other, self.dimension, f"A point for {name}")
+            return spelled(self._act(unrolled(point)), "matmul", self.data, point)
         if other.size != self.size:
             raise ModelError(f"Cannot compose {name} with {type(other).__name__}: convert one, as with from_parts")
-        return self._compose(other)  # type: ignore[arg-type]
+        return self._compose(other)._spelled("matmul", self.data, other.data)  # type: ignore[arg-type]
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -125,10 +127,24 @@ class Group(Wrapper):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.data!r})"
 
+    def _spelled(self, name: str, *args: Expr) -> Self:
+        """This element, just made, which is to print as the call that made it."""
+        self.data = spelled(self.data, name, *args)
+        return self
+
     # What each group defines, for arguments that have been checked.
 
     @classmethod
     def _exp(cls, tangent: Expr) -> Self:
+        raise NotImplementedError
+
+    def _log(self) -> Expr:
+        raise NotImplementedError
+
+    def _inverse(self) -> Self:
+        raise NotImplementedError
+
+    def _matrix(self) -> Expr:
         raise NotImplementedError
 
     def _compose(self, other: Self) -> Self:
@@ -141,11 +157,11 @@ class Group(Wrapper):
     def _project(cls, value: np.ndarray, what: str) -> np.ndarray:
         """Stored numbers with unit quaternions; the same array if they already are."""
         if cls._scale_at is not None:
-            _require_positive(value[..., cls._scale_at], "scale", what)
+            require_positive(value[..., cls._scale_at], "scale", what)
         if cls._quaternion_at is None:
             return value
         length = np.hypot.reduce(value[..., cls._quaternion_at], axis=-1)
-        _require_positive(length, "quaternion's length", what)
+        require_positive(length, "quaternion's length", what)
         unit = abs(length - 1) <= UNIT_LENGTH
         if unit.all():
             return value
@@ -172,12 +188,12 @@ class GroupManifold(Manifold):
         # Normalise against drift, but not for a step of zero: fixed unknowns keep their bits, and derivatives, which
         # are taken there, need no square root.
         entries = unpack(moved)
-        length = where(squared_norm(pack(*unpack(step))) > 0, sqrt(squared_norm(pack(*entries[at]))), 1)
+        length = where(squared_norm(unrolled(step)) > 0, sqrt(squared_norm(pack(*entries[at]))), 1)
         entries[at] = [entry / length for entry in entries[at]]
         return pack(*entries)
 
 
-def _require_positive(numbers: np.ndarray, kind: str, what: str) -> None:
+def require_positive(numbers: np.ndarray, kind: str, what: str) -> None:
     bad = ~((numbers > 0) & np.isfinite(numbers))
     if bad.any():
         raise ModelError(f"A {kind} must be positive and finite; got {numbers[bad][0]} in {place(bad, what)}")

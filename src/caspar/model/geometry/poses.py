@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from caspar.model import elementwise
-from caspar.model.expr import Expr, asexpr
+from caspar.model.expr import Expr, asexpr, is_symbolic, real_array, spelled
 from caspar.model.geometry import coefficients
-from caspar.model.geometry.group import Group
+from caspar.model.geometry.group import Group, require_positive
 from caspar.model.geometry.matrices import pose_matrix
 from caspar.model.geometry.rotations import SO2, SO3, Rotation
 from caspar.model.geometry.vectors import pack, perpendicular, scaled, squared_norm, unpack, vector
@@ -38,23 +38,24 @@ class Pose(Group, Generic[R]):
 
     @property
     def translation(self) -> Expr:
-        return pack(*unpack(self.data)[: self.dimension])
+        return spelled(pack(*unpack(self.data)[: self.dimension]), "translation", self.data)
 
     @property
     def rotation(self) -> R:
-        return self._rotations(pack(*unpack(self.data)[self.dimension : self._scale_at]))
+        stored = pack(*unpack(self.data)[self.dimension : self._scale_at])
+        return self._rotations(spelled(stored, "rotation", self.data))
 
     @property
     def _scale(self) -> Expr:
         return ONE if self._scale_at is None else self.data[..., self._scale_at]
 
-    def inverse(self) -> Self:
+    def _inverse(self) -> Self:
         rotation, scale = self.rotation.inverse(), 1 / self._scale
         inverse = self._join(-scaled(scale, rotation._act(self.translation)), rotation, scale)
         inverse._inverts = self
         return inverse
 
-    def matrix(self) -> Expr:
+    def _matrix(self) -> Expr:
         block = self._scale[..., None, None] * self.rotation.matrix()
         columns = [pack(*unpack(column), 0) for column in unpack(block)]
         return stack([*columns, pack(*unpack(self.translation), 1)], -1)
@@ -85,7 +86,7 @@ class SE2(Pose[SO2]):
     _identity = (0.0, 0.0, 0.0)
     _rotations = SO2
 
-    def log(self) -> Expr:
+    def _log(self) -> Expr:
         t, theta = self.translation, self.rotation.angle
         sine, cosine = coefficients.half_angle(theta * theta)
         return pack(*unpack((scaled(cosine / sine, t) - scaled(theta, perpendicular(t))) / 2), theta)
@@ -106,11 +107,11 @@ class SE3(Pose[SO3]):
     _identity = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0)
     _rotations, _quaternion_at = SO3, slice(3, 7)
 
-    def log(self) -> Expr:
+    def _log(self) -> Expr:
         v, w = self.rotation._split()
         ratio = coefficients.angle_ratio(squared_norm(v), w)
         omega = scaled(ratio, v)
-        rest = coefficients.cotangent_rest(squared_norm(omega), ratio * w / 2)
+        rest = coefficients.cotangent_rest(ratio * ratio * squared_norm(v), ratio * w / 2)
         return pack(*unpack(_times((ONE, -ONE / 2, rest), omega, self.translation)), *unpack(omega))
 
     @classmethod
@@ -130,17 +131,18 @@ class Sim3(Pose[SO3]):
     @classmethod
     def from_parts(cls, rotation: Any, translation: Any, scale: Any = 1.0) -> Self:
         """The similarity that turns, scales, then translates. `scale` has the leading axes only."""
+        if not is_symbolic(scale):
+            require_positive(real_array(scale, "A scale"), "scale", "Sim3.from_parts")
         return cls._checked(rotation, translation, asexpr(scale))
 
     @property
     def scale(self) -> Expr:
         return self._scale
 
-    def log(self) -> Expr:
+    def _log(self) -> Expr:
         v, w = self.rotation._split()
         ratio, sigma = coefficients.angle_ratio(squared_norm(v), w), elementwise.log(self.scale)
-        omega = scaled(ratio, v)
-        theta2 = squared_norm(omega)
+        omega, theta2 = scaled(ratio, v), ratio * ratio * squared_norm(v)
         shared = 2 / (ratio * (squared_norm(v) + w * w))  # the quaternion already holds the sine and the cosine
         spiral = coefficients.spiral(theta2, shared * w, shared / ratio, sigma, self.scale)
         u = _times(coefficients.inverted(theta2, spiral), omega, self.translation)

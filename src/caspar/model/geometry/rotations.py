@@ -11,7 +11,7 @@ from caspar.model.expr import Expr, apply
 from caspar.model.geometry.coefficients import angle_ratio, half_angle
 from caspar.model.geometry.group import Group
 from caspar.model.geometry.matrices import rotation_matrix
-from caspar.model.geometry.vectors import pack, perpendicular, scaled, squared_norm, unpack
+from caspar.model.geometry.vectors import pack, perpendicular, scaled, squared_norm, unpack, unrolled
 from caspar.model.products import cross
 from caspar.model.shaping import stack
 
@@ -30,7 +30,7 @@ class Rotation(Group):
     def rotation(self) -> Self:
         return self
 
-    def matrix(self) -> Expr:
+    def _matrix(self) -> Expr:
         axes = range(self.dimension)
         return stack([self._act(pack(*[int(i == k) for i in axes])) for k in axes], -1)
 
@@ -47,10 +47,10 @@ class SO2(Rotation):
         theta = self.data[..., 0]
         return theta - math.tau * elementwise.round(theta / math.tau)
 
-    def log(self) -> Expr:
+    def _log(self) -> Expr:
         return pack(self.angle)
 
-    def inverse(self) -> Self:
+    def _inverse(self) -> Self:
         return self.like(-self.data)
 
     @classmethod
@@ -78,14 +78,14 @@ class SO3(Rotation):
     @property
     def quaternion(self) -> Expr:
         """The stored quaternion, with length 1."""
-        q = pack(*unpack(self.data))
+        q = unrolled(self.data)
         return q / sqrt(squared_norm(q))[..., None]
 
-    def log(self) -> Expr:
+    def _log(self) -> Expr:
         v, w = self._split()
         return scaled(angle_ratio(squared_norm(v), w), v)
 
-    def inverse(self) -> Self:
+    def _inverse(self) -> Self:
         v, w = self._split()
         return self._join(-v, w)
 

@@ -18,15 +18,18 @@ def pack(*entries: Any) -> Expr:
     """A vector of the given entries, which broadcast together."""
     parts = [asexpr(entry) for entry in entries]
     axes = broadcast(*[part.axes for part in parts])
-    return stack([spread(part, axes) for part in parts], -1)
+    return stack([part if part.axes == axes else spread(part, axes) for part in parts], -1)
+
+
+def unrolled(v: Expr) -> Expr:
+    return pack(*unpack(v))
 
 
 def vector(x: Any, size: int, what: str) -> Expr:
     """A user's vectors of `size` entries, or an error. A scalar will do for a vector of one."""
     if isinstance(x, Wrapper):
         raise ModelError(f"{what} must have shape (..., {size}); got an element of {type(x).__name__}")
-    e = asexpr(x)
-    return pack(*unpack(sized(e, size, what)))
+    return sized(asexpr(x), size, what)
 
 
 def sized(e: Expr, size: int, what: str) -> Expr:
