@@ -3,6 +3,8 @@
 __version__ = "0.1.0"
 
 from caspar.api.evaluation import evaluate
+from caspar.api.simplification import simplify
+from caspar.api.structure import sparsity
 from caspar.errors import (
     CasparError,
     CasparWarning,
@@ -47,6 +49,7 @@ from caspar.model.elementwise import (
 )
 from caspar.model.expr import Expr, asexpr
 from caspar.model.geometry import SE2, SE3, SO2, SO3, Sim3
+from caspar.model.linalg import cholesky, det, inv, linsolve, logdet
 from caspar.model.losses import Cauchy, Huber, SoftL1, Tukey, least_squares
 from caspar.model.products import cross, diag, dot, eye, matmul, outer, trace
 from caspar.model.reductions import Product, Sum, logsumexp, norm, segment_sum, softmax

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.graph.node import building
 from caspar.model.expr import Expr, Wrapper, asexpr, is_condition
 from caspar.model.symbols import Named, assign, named
 from caspar.terms.data import Data
@@ -14,6 +15,7 @@ from caspar.terms.lower import Lowering
 from caspar.terms.stage import finish
 
 
+@building()
 def evaluate(e: Any, values: Mapping[Any, Any] | None = None) -> Any:
     """The value of e. `values` maps symbols and parameters, or their names, to arrays; others use their own value."""
     e = asexpr(e)
@@ -26,6 +28,7 @@ def evaluate(e: Any, values: Mapping[Any, Any] | None = None) -> Any:
     return value_of(e, assign(values, known, "values"))
 
 
+@building()
 def value_of(e: Expr, values: Mapping[Any, np.ndarray]) -> Any:
     lowering = Lowering()
     (stage,) = finish([lowering.stage([e])])

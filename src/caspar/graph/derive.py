@@ -12,7 +12,7 @@ def forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node]:
     """J·v: the tangents of the outputs, given those of some nodes."""
     tangents = dict(seeds)
     for node in nodes(outputs, seeds):
-        if node in tangents or node.type < REAL or not any(arg in tangents for arg in node.args):
+        if node in tangents or node.type < REAL or tangents.keys().isdisjoint(node.args):
             continue
         rule = OPS[node.op].tangent if node.op in OPS else None
         if rule is not None:
@@ -64,7 +64,7 @@ class Linear:
             elif node.op == "select":
                 send(node.args[1], weight, condition & node.args[0])
                 send(node.args[2], weight, condition & ~node.args[0])
-            elif node.op == "mul":
+            elif node.op in ("mul", "gate"):
                 a, b = node.args if node.args[0] in self._linear else node.args[::-1]
                 send(a, b * weight, condition)
             else:

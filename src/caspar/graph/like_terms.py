@@ -30,7 +30,7 @@ def _factors(x: Node) -> Parts:
     return [(x.args[0], 2)] if x.op == "square" else []
 
 
-def _collect_sum(parts: Parts) -> Node | None:
+def _collect_sum(parts: Parts, force: bool) -> Node | None:
     terms: dict[Node, float] = {}
     for term, coefficient in parts:
         term, coefficient = (ONE, coefficient * term.value) if term.op == "const" else (term, coefficient)
@@ -41,7 +41,7 @@ def _collect_sum(parts: Parts) -> Node | None:
             if terms.get(cosine) == coefficient:
                 del terms[term], terms[cosine]
                 terms[ONE] = terms.get(ONE, 0) + coefficient
-    if len(terms) - (ONE in terms) == sum(term.op != "const" for term, _ in parts):
+    if not force and len(terms) - (ONE in terms) == sum(term.op != "const" for term, _ in parts):
         return None  # nothing merged: keep the user's order of operations, and its rounding
     result = const(0.0)
     for term, coefficient in terms.items():
@@ -49,11 +49,11 @@ def _collect_sum(parts: Parts) -> Node | None:
     return result
 
 
-def _collect_product(parts: Parts) -> Node | None:
+def _collect_product(parts: Parts, force: bool) -> Node | None:
     powers: dict[Node, float] = {}
     for factor, exponent in parts:
         powers[factor] = powers.get(factor, 0) + exponent
-    if sum(factor.op != "const" for factor in powers) == sum(factor.op != "const" for factor, _ in parts):
+    if not force and sum(x.op != "const" for x in powers) == sum(x.op != "const" for x, _ in parts):
         return None
     above, below = ONE, ONE
     for factor, exponent in sorted(powers.items(), key=lambda power: power[0].op != "const"):
@@ -61,30 +61,40 @@ def _collect_product(parts: Parts) -> Node | None:
     return above / below
 
 
-def collect(roots: Sequence[Node]) -> list[Node]:
-    """Merge like terms (x + 2x, a sin² + a cos²) and like factors (x·y·x, x·y/x)."""
-    return _merge(_merge(roots, _factors, _collect_product), _addends, _collect_sum)
+def collect(roots: Sequence[Node], thorough: bool = False) -> list[Node]:
+    """Merge like terms (x + 2x, a sin² + a cos²) and like factors (x·y·x, x·y/x).
+
+    `thorough` is for reading, not for running: it also merges constants, and gives up sharing short parts.
+    """
+    return _merge(_merge(roots, _factors, _collect_product, thorough), _addends, _collect_sum, thorough)
 
 
-def _merge(roots: Sequence[Node], split: Callable[[Node], Parts], join: Callable[[Parts], Node | None]) -> list[Node]:
+def _merge(
+    roots: Sequence[Node], split: Callable[[Node], Parts], join: Callable[[Parts, bool], Node | None], thorough: bool
+) -> list[Node]:
     order = nodes(roots)
-    uses = Counter([*roots, *(arg for node in order for arg in node.args)])
+    splits = {node: parts for node in order if (parts := split(node))}
+    if not splits:
+        return list(roots)
+    uses = Counter([*roots, *[arg for node in order for arg in node.args]])
     # A node with one user is opened into that user's chain; a shared one stays whole, unless it wraps a single node.
-    inner = {part for node in order for part, _ in split(node) if uses[part] == 1}
+    inner = {part for parts in splits.values() for part, _ in parts if uses[part] == 1}
     new: dict[Node, Node] = {}
     for node in order:
         merged = None
-        if node.type >= REAL and node not in inner and split(node):
-            parts: Parts = []
-            pending = split(node)[::-1]
+        if node in splits and node.type >= REAL and node not in inner:
+            parts = []
+            pending = splits[node][::-1]
             while pending:
                 part, weight = pending.pop()
-                below = split(part)
-                if below and (part in inner or (len(below) == 1 and not split(below[0][0]))):
+                below = splits.get(part)
+                if below and (
+                    part in inner or ((thorough or len(below) == 1) and not any(x in splits for x, _ in below))
+                ):
                     pending += [(x, weight * w) for x, w in below[::-1]]
                 else:
                     parts.append((new[part], weight))
-            merged = join(parts)
+            merged = join(parts, thorough and sum(part.op == "const" for part, _ in parts) > 1)
         new[node] = remake(node, [new[arg] for arg in node.args]) if merged is None else merged
     return [new[root] for root in roots]
 

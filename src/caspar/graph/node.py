@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -138,6 +140,10 @@ class Op:
     result: Type | None = None
     commutes: bool = False
 
+    def value(self, *args: Any) -> Any:
+        assert self.numpy, "A composite operation must be expanded before it is evaluated"
+        return self.numpy(*args)
+
 
 Rule: TypeAlias = Callable[..., Node | None]
 OPS: dict[str, Op] = {}
@@ -145,17 +151,46 @@ RULES: dict[str, list[Rule]] = defaultdict(list)
 INTEGER_RULES: dict[str, Rule] = {}
 
 _serials = itertools.count()
-_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+#: Entries of dead nodes are swept out whenever the table has doubled, which costs far less than a callback for each.
+_interned: dict[tuple[Any, ...], ref[Node]] = {}
+_sweep_at = 0
 _interning = threading.RLock()
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Pause the cycle collector. It would go over a growing graph again and again, and find nothing to free."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _existing(key: tuple[Any, ...]) -> Node | None:
+    reference = _interned.get(key)
+    return None if reference is None else reference()
+
+
+def _sweep() -> None:
+    global _sweep_at
+    for key in [key for key, reference in _interned.items() if reference() is None]:
+        del _interned[key]
+    _sweep_at = 2 * len(_interned) + 10_000
 
 
 def intern(op: str, args: tuple[Node, ...], type: Type, value: Any = None) -> Node:
     """The node with these parts, as it is. Keys hold serial numbers, so that the table keeps no node alive."""
     key = (op, type, repr(value) if op == "const" else id(value), *[arg.serial for arg in args])
-    node = _interned.get(key)
-    if node is None:
-        with _interning:
-            node = _interned.setdefault(key, Node(op, args, type, value))
+    with _interning:
+        node = _existing(key)
+        if node is None:
+            node = Node(op, args, type, value)
+            _interned[key] = ref(node)
+            if len(_interned) > _sweep_at:
+                _sweep()
     return node
 
 
@@ -195,23 +230,25 @@ def cast(x: Scalar, to: Type) -> Node:
 def make(name: str, *operands: Scalar) -> Node:
     """Apply an operation: promote the operands, fold constants, try the rewrite rules, and intern what is left."""
     op = OPS[name]
-    args = [node_of(x) for x in operands]
+    args = [x if type(x) is Node else node_of(x) for x in operands]
     head = [cast(args.pop(0), BOOL)] if name == "select" else []
-    kind = BOOL if op.least == op.result == BOOL else max(op.least, *[x.type for x in args])
-    exact = min(kind, REAL)  # floats of mixed widths are converted when code is written
-    parts = (*head, *[x if min(x.type, REAL) == exact else cast(x, exact) for x in args])
-    if all(x.op == "const" for x in parts):
+    types = [x.type for x in args]
+    kind = BOOL if op.least == op.result == BOOL else max(op.least, *types)
+    if kind < REAL or min(types) < REAL:  # floats of mixed widths are converted when code is written
+        args = [x if x.type >= REAL and kind >= REAL else cast(x, min(kind, REAL)) for x in args]
+    parts = (*head, *args)
+    if parts[0].op == "const" and all(x.op == "const" for x in parts):
         if op.numpy is None and op.expand:
             return op.expand(*parts)
         with np.errstate(all="ignore"):
-            return const(op.numpy(*[DTYPES[x.type](x.value) for x in parts]))  # type: ignore[misc]
+            return const(op.value(*[DTYPES[x.type](x.value) for x in parts]))
     for rule in [INTEGER_RULES[name]] if kind == INT and name in INTEGER_RULES else RULES[name]:
         simpler = rule(*parts)
         if simpler is not None:
             return simpler
     result = kind if op.result is None else op.result
     if op.commutes:
-        swapped = _interned.get((name, result, id(None), parts[1].serial, parts[0].serial))
+        swapped = _existing((name, result, id(None), parts[1].serial, parts[0].serial))
         if swapped is not None:
             return swapped
     return intern(name, parts, result)
@@ -219,7 +256,7 @@ def make(name: str, *operands: Scalar) -> Node:
 
 def remake(node: Node, args: Sequence[Node]) -> Node:
     """The same operation on other arguments."""
-    if all(new is old for new, old in zip(args, node.args)):
+    if tuple(args) == node.args:
         return node
     if node.op == "cast":
         return cast(args[0], node.type)
@@ -247,7 +284,7 @@ def finite(x: Scalar) -> Node:
 
 
 def total(terms: Iterable[Scalar]) -> Node:
-    return sum(terms, start=const(0))  # type: ignore[return-value]
+    return node_of(sum(terms, start=const(0)))
 
 
 def dot(a: Iterable[Scalar], b: Iterable[Scalar]) -> Node:

@@ -33,7 +33,8 @@ def _or_zero(x: Node, slope: Node, tangent: Node) -> Node:
 
 
 def _power_tangent(y: Node, x: Node, p: Node, dx: Node, dp: Node) -> Node:
-    return _or_zero(p, p * x ** (p - 1), dx) + _or_zero(x, y * make("log", x), dp)
+    by_base = select(p.eq(0) & x.eq(0), 0.0, p * x ** (p - 1) * dx)  # x⁰ is 1 at zero too
+    return by_base + _or_zero(x, y * make("log", x), dp)
 
 
 def _expand_power(x: Node, p: Node) -> Node:
@@ -65,6 +66,10 @@ def _rotate_tangent(i: int, _: Node, *args: Node) -> Node:
     spin = [scale * (q[3] * dq[k] - q[k] * dq[3] + _cross(q, dq, k)) for k in range(3)]
     turned = [make(f"rotate{k}", *args[:7]) for k in range(3)]
     return total([dot(_rotation_row(i, q), dp), _cross(spin, turned, i)])
+
+
+def _gate_tangent(_: Node, slope: Node, weight: Node, dslope: Node, dweight: Node) -> Node:
+    return _or_zero(weight, weight, dslope) + (ZERO if is_number(dweight, 0) else make("gate", slope, dweight))
 
 
 def _gated(slope: Node, weight: Node) -> Node:
@@ -142,7 +147,7 @@ OPS.update(
     # robust(s, ρ(s)): a loss, with the squared norm that it is a function of.
     robust=Op(tangent=lambda y, s, rho, ds, drho: drho, expand=lambda s, rho: rho),
     # slope · weight, and zero where the weight is zero even if the slope is not finite.
-    gate=Op(tangent=lambda y, a, w, da, dw: _or_zero(w, w, da) + a * dw, expand=_gated),
+    gate=Op(tangent=_gate_tangent, expand=_gated),
 )
 for _i in range(3):  # a component of the point p turned by the quaternion q: (qx, qy, qz, qw, px, py, pz)
     OPS[f"rotate{_i}"] = Op(tangent=partial(_rotate_tangent, _i), expand=partial(_rotate, _i))

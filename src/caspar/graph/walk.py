@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,27 +12,28 @@ import numpy as np
 from caspar.graph.node import DTYPES, F32, OPS, REAL, Node, remake
 
 T = TypeVar("T")
+_DONE = object()  # on a walk's stack, above an item whose children have all been seen
 
 
 def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
     """Everything reachable from the roots, once each, children first."""
     order: list[T] = []
     seen: set[T] = set()
-    stack: list[tuple[Any, Any]] = [(None, iter(roots))]
+    stack: list[Any] = [*roots][::-1]
     while stack:
-        for child in stack[-1][1]:
-            if child not in seen:
-                seen.add(child)
-                stack.append((child, iter(children(child))))
-                break
-        else:
-            order.append(stack.pop()[0])
-    return order[:-1]
+        item = stack.pop()
+        if item is _DONE:
+            order.append(stack.pop())
+        elif item not in seen:
+            seen.add(item)
+            stack += (item, _DONE)
+            stack += [*children(item)][::-1]
+    return order
 
 
 def nodes(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
     """The nodes under the roots, arguments first. The walk does not look inside `leaves`."""
-    return postorder(roots, lambda node: () if node in leaves else node.args)
+    return postorder(roots, (lambda node: () if node in leaves else node.args) if leaves else attrgetter("args"))
 
 
 def dependents(order: Sequence[Node], is_source: Callable[[Node], bool]) -> set[Node]:
@@ -80,9 +82,9 @@ def compute(node: Node, args: Sequence[Any]) -> Any:
         return DTYPES[node.type](node.value)
     if node.op == "cast":
         return args[0].astype(DTYPES[node.type])
-    if any(arg.type == F32 for arg in node.args) and node.type <= F32:
+    if node.type <= F32 and any(arg.type == F32 for arg in node.args):
         args = [value.astype(np.float32) if arg.type == REAL else value for arg, value in zip(node.args, args)]
-    return OPS[node.op].numpy(*args)  # type: ignore[misc]
+    return OPS[node.op].value(*args)
 
 
 def evaluate(roots: Sequence[Node], outside: Callable[[Node, list[Any]], Any]) -> list[Any]:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import operator
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
 
 from caspar.errors import ModelError
 from caspar.graph.integers import product
@@ -39,15 +43,21 @@ class Axis:
     def sliced(self, start: int, step: int, size: Size) -> Axis:
         if not self.parts or step != 1 or not isinstance(size, int) or self.length is None:
             return Axis(size, self.role)
-        pieces = []
-        for part, begin in zip(self.parts, self.starts()):
-            low, high = max(start - begin, 0), min(start + size - begin, part.size)  # type: ignore[type-var]
+        pieces, starts = [], self.starts()
+        for k in range(max(bisect_right(starts, start) - 1, 0), bisect_left(starts, start + size)):
+            part = self.parts[k]
+            low, high = max(start - starts[k], 0), min(start + size - starts[k], part.length or 0)
             if high > low:
-                pieces.append(part if high - low == part.size else part.sliced(low, 1, high - low))  # type: ignore[arg-type]
+                pieces.append(part if high - low == part.size else part.sliced(low, 1, high - low))
         return joined(pieces)
 
-    def starts(self) -> list[Size]:
-        return list(accumulate([part.size for part in self.parts[:-1]], lambda a, b: a + b, initial=0))
+    def starts(self) -> list[Any]:
+        """Where each part begins: integers, if the length is known."""
+        return self._starts
+
+    @cached_property
+    def _starts(self) -> list[Any]:
+        return list(accumulate([part.size for part in self.parts[:-1]], operator.add, initial=0))
 
 
 UNIT = Axis(1, Role.ENTRIES)
@@ -66,7 +76,8 @@ def joined(axes: Sequence[Axis]) -> Axis:
     parts = tuple(part for axis in axes for part in axis.parts or [axis] if part.size != 0)
     if len(parts) == 1:
         return parts[0]
-    size = sum(p.size for p in parts) if all(p.length for p in parts) else as_size(total(p.size for p in parts))
+    known = [part.length for part in parts if part.length]
+    size = sum(known) if len(known) == len(parts) else as_size(total(part.size for part in parts))
     if isinstance(size, int) and size <= SHORT and all(part.role == Role.ENTRIES for part in parts):
         return entries(size)
     return Axis(size, parts=parts)
@@ -91,8 +102,8 @@ def merge(a: Axis, b: Axis) -> Axis | None:
     if a.size != b.size:
         return None
     if a.parts and b.parts and a.starts() != b.starts():
-        cuts = [*sorted({*a.starts(), *b.starts()}), a.size]  # type: ignore[type-var]
-        return joined([a.sliced(low, 1, high - low) for low, high in zip(cuts, cuts[1:])])  # type: ignore[arg-type]
+        cuts = [*sorted({*a.starts(), *b.starts()}), a.length]
+        return joined([a.sliced(low, 1, high - low) for low, high in pairwise(cuts)])
     return max(a, b, key=lambda axis: (bool(axis.parts), bool(axis.factors), axis.role))
 
 
@@ -105,8 +116,8 @@ def broadcast(*shapes: tuple[Axis, ...]) -> tuple[Axis, ...]:
     for shape in shapes:
         if shape and shape is not result:
             lead = len(result) - len(shape)
-            merged = [merge(a, b) for a, b in zip(result[lead:], shape)]
-            if None in merged:
+            merged = [axis for a, b in zip(result[lead:], shape) if (axis := merge(a, b))]
+            if len(merged) < len(shape):
                 raise ModelError(f"Shapes {' and '.join(str(shape_of(s)) for s in shapes)} do not broadcast together")
-            result = (*result[:lead], *merged)  # type: ignore[arg-type]
+            result = (*result[:lead], *merged)
     return result

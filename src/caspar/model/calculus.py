@@ -2,46 +2,80 @@
 
 from __future__ import annotations
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.model.expr import Expr, asexpr, replace, spelled, walk
-from caspar.model.symbols import Named, Offset, Symbol
+from caspar.graph.node import building
+from caspar.graph.walk import postorder
+from caspar.model.axis import Axis, entries
+from caspar.model.expr import Constant, Expr, asexpr, replace, spelled, walk
+from caspar.model.symbols import Manifold, Named, Offset, Symbol
 
 
+@building()
 def perturbed(e: Expr, x: Any) -> tuple[Expr, Offset]:
     """e with x moved by an offset of zero, and that offset. x is a symbol, a part of one, or a part of e."""
     x = asexpr(x)
     if None in x.shape:
         raise ModelError(f"Cannot differentiate by an array whose shape {x.shape} is not known yet")
-    if isinstance(x, Symbol) and x.manifold:
-        step = Offset(x.name, x.tangent_axes)
-        return replace([e], {x: x.manifold.move(x, step)})[0], step
-    step = Offset("step", x.axes)
-    bases = [] if isinstance(x, Named) else _bases(x)
-    if bases:  # each entry of x names one entry of a symbol, which e may also reach in other ways
-        return replace([e], _moved_entries(x, bases, step))[0], step
-    if not isinstance(x, Named) and not any(part is x for part in walk([e])):
+    manifold = _manifold(x)
+    step = Offset("step", (*x.axes[:-1], entries(manifold.dof)) if manifold else x.axes)
+    bases = [part for part in postorder([x], _rearranged) if not _rearranged(part) and not _is_constant(part)]
+    computed = {base for base in bases if not isinstance(base, Named) and not _is_row(base)}
+    if not bases or (computed and not computed <= set(walk([e]))):
         raise ModelError("Can only differentiate by a symbol, entries of symbols, or a subexpression")
-    return replace([e], {x: x + step})[0], step
+    # Each entry of x names one entry of a base, which e may also reach in other ways.
+    steps = [step] if bases[0] is x else _carried(step, x, bases, step.axes[-1] if manifold else None)
+    moved = {base: manifold.move(base, own) if manifold else base + own for base, own in zip(bases, steps)}
+    return replace([e], moved)[0], step
 
 
-def _bases(x: Expr) -> list[Named]:
-    """The symbols of which x is a mere rearrangement; none if it is anything else."""
-    parts = walk([x])
-    if x.free or any(part.op not in ("view", "reshape", "concatenate", "take", "array", "number") for part in parts):
-        return []
-    return [part for part in parts if isinstance(part, Symbol)]
+def _is_constant(e: Expr) -> bool:
+    return isinstance(e, Constant) or e.op == "number"
 
 
-def _moved_entries(x: Expr, bases: list[Named], step: Offset) -> dict[Expr, Expr]:
-    """Each base plus the step, carried back through the rearrangement that made x."""
-    moved: dict[Expr, Expr] = {}
-    for base in bases:
-        inner = Offset(base.name, base.axes)
-        (linear,) = replace([x], {base: inner})
-        moved[base] = base + _slopes((linear * step).sum(), inner)
-    return moved
+def _is_row(e: Expr) -> bool:
+    """Whether e is picked by the row number of a vmap, as the arguments of a mapped function are."""
+    return e.op == "take" and any(index.free for index in e.args[1:])
+
+
+def _rearranged(e: Expr) -> tuple[Expr, ...]:
+    """The expressions whose entries e merely lists in another way."""
+    if e.op == "concatenate":
+        return e.args
+    return e.args[:1] if e.op in ("view", "reshape", "take") and not _is_row(e) else ()
+
+
+def _manifold(x: Expr) -> Manifold | None:
+    """The manifold, if x is whole points of a symbol that lies on one."""
+    while x.ndim and x.op in ("view", "take") and x.args[0].shape[-1:] == x.shape[-1:]:
+        if x.attr[-1] != (x.ndim - 1, 0, 1) if x.op == "view" else len(x.args) > x.args[0].ndim:
+            break
+        x = x.args[0]
+    return x.manifold if isinstance(x, Symbol) else None
+
+
+def _carried(step: Offset, x: Expr, bases: list[Expr], tangent: Axis | None) -> list[Expr]:
+    """The step, carried back to each base through the rearrangement that made x: the transpose of that linear map."""
+
+    def axes(e: Expr) -> tuple[Axis, ...]:
+        return (*e.axes[:-1], tangent) if tangent else e.axes
+
+    def split(whole: Expr) -> list[Expr]:
+        if len(bases) == 1:
+            return [whole]
+        return [whole[start:stop].reshape(base.shape) for base, (start, stop) in zip(bases, pairwise(ends))]
+
+    # Several bases lie end to end, so that one sweep serves them all.
+    ends = [0, *accumulate(base.size for base in bases)]
+    inner = Offset("entries", axes(bases[0]) if len(bases) == 1 else (entries(ends[-1]),))
+    linear = dict(zip(bases, split(inner)))
+    for part in postorder([x], _rearranged):
+        if _rearranged(part):
+            args = [linear.get(arg, arg) for arg in _rearranged(part)]
+            linear[part] = Expr(part.op, [*args, *part.args[len(args) :]], part.attr, axes(part))
+    return split(_slopes((linear[x] * step).sum(), inner))
 
 
 def _slopes(e: Expr, step: Offset) -> Expr:

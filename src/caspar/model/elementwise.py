@@ -36,7 +36,7 @@ def log(x: Any) -> Expr:
     x = asexpr(x)
     term = _summand(x)
     if term is not None and (term.op, term.attr) == ("apply", "exp"):
-        return reductions.logsumexp(term.args[0], x.attr[0])
+        return reductions.logsumexp(term.args[0], x.attr[0] if x.ndim else None)
     return apply("log", x)
 
 

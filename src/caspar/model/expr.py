@@ -281,7 +281,7 @@ class Constant(Array):
         super().__init__(
             f"the array {called} used at {frame.f_code.co_filename}:{frame.f_lineno}", tuple(map(Axis, value.shape))
         )
-        self.value, self.variable = value, names[0] if names else None
+        self.value, self.variable = value, next(filter(str.isidentifier, names), None)
 
 
 class Wrapper:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError, SymbolicValueError
-from caspar.model import elementwise, products, reductions, shaping
+from caspar.model import elementwise, linalg, products, reductions, shaping
 from caspar.model.axis import Axis
 from caspar.model.expr import AxisLike, Expr, apply, asexpr
 
@@ -145,10 +145,6 @@ def _operation(op: str) -> Callable[..., Expr]:
     return lambda *operands: apply(op, *operands)
 
 
-def _linalg(name: str) -> Callable[..., Expr]:
-    return lambda *args: getattr(__import__("caspar.model.linalg").model.linalg, name)(*args)
-
-
 @cache
 def _functions() -> dict[str, Callable[..., Any]]:
     """Ours, by NumPy's name. Made on first use, since these modules import one another."""
@@ -211,19 +207,21 @@ def _functions() -> dict[str, Callable[..., Any]]:
         **{function.__name__: _picking(function) for function in (np.roll, np.tile, np.repeat, np.diagonal)},
         "stack": shaping.stack,
         "concatenate": shaping.concatenate,
+        "append": lambda arr, values, axis=None: shaping.concatenate([arr, values], axis),
         "hstack": _hstack,
         "vstack": lambda tup: shaping.concatenate([_at_least(2, part) for part in tup]),
         "column_stack": _column_stack,
         # Linear algebra
         "matmul": products.matmul,
         "dot": products.dot,
+        "inner": lambda a, b: products.dot(a, _swapaxes(b, -1, -2) if (b := asexpr(b)).ndim > 1 else b),
         "cross": products.cross,
         "outer": products.outer,
         "diag": products.diag,
         "trace": _trace,
         "linalg.norm": _norm,
-        "linalg.det": _linalg("det"),
-        "linalg.inv": _linalg("inv"),
-        "linalg.solve": _linalg("linsolve"),
-        "linalg.cholesky": _linalg("cholesky"),
+        "linalg.det": linalg.det,
+        "linalg.inv": linalg.inv,
+        "linalg.solve": linalg.linsolve,
+        "linalg.cholesky": linalg.cholesky,
     }

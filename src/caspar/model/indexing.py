@@ -10,7 +10,7 @@ import numpy as np
 from caspar.errors import ModelError, ModelIndexError
 from caspar.graph.node import maximum, minimum
 from caspar.model.axis import SHORT, UNIT, Axis, Role, Size, as_size, broadcast, entries
-from caspar.model.expr import CONDITIONS, Array, Constant, Expr, asexpr, is_symbolic
+from caspar.model.expr import Array, Constant, Expr, asexpr, is_condition, is_symbolic, spelled
 
 MAX_ROWS = 2**31 - 1
 
@@ -38,8 +38,8 @@ def subscript(e: Expr, key: Any) -> Expr:
             axes.append(new)
     whole = all(step == (k, 0, 1) for k, step in enumerate(mapping)) and tuple(axes) == e.axes
     view = e if whole else Expr("view", [e], tuple(mapping), tuple(axes))
-    if not gathered:
-        return view
+    if not gathered:  # a slice of a row count that is not known cannot be read back from the view
+        return spelled(view, "[]", e, _text(items)) if None in e.shape and not whole else view
     places = [k for k, item in enumerate(items) if isinstance(item, int | np.ndarray | Expr)]
     return _gather(view, gathered, adjacent=places[-1] - places[0] < len(places))
 
@@ -55,7 +55,7 @@ def _spelled_out(e: Expr, key: tuple[Any, ...]) -> list[Any]:
             items.append(asexpr(item))
         elif isinstance(item, int | np.integer) and not isinstance(item, bool):
             items.append(int(item))
-        elif (array := np.asarray(item)).dtype == bool and array.ndim:
+        elif (array := _as_array(item)).dtype == bool and array.ndim:
             masks.update({len(items) + k: n for k, n in enumerate(array.shape)})
             items += array.nonzero()
         else:
@@ -72,9 +72,28 @@ def _spelled_out(e: Expr, key: tuple[Any, ...]) -> list[Any]:
     return items[:gap] + [slice(None)] * (e.ndim - len(used)) + items[gap:]
 
 
+def _text(items: list[Any]) -> str:
+    def text(item: Any) -> str:
+        if not isinstance(item, slice):
+            return str(item)
+        ends = [item.start, item.stop] + [item.step] * (item.step is not None)
+        return ":".join("" if end is None else str(end) for end in ends)
+
+    return ", ".join(text(item) for item in items if item is not Ellipsis)
+
+
+def _as_array(item: Any) -> np.ndarray:
+    try:
+        return np.asarray(item)
+    except ValueError:
+        raise ModelIndexError("Indices must form a regular array; these lists differ in length") from None
+
+
 def _slice(axis: Axis, item: slice) -> tuple[Size, int, Axis]:
-    if any(isinstance(end, Expr) for end in (item.start, item.stop, item.step)):
+    if not all(end is None or hasattr(end, "__index__") for end in (item.start, item.stop, item.step)):
         raise ModelError("A slice's ends must be plain integers. For a moving window, use e[i + numpy.arange(n)]")
+    if item.step == 0:
+        raise ModelError("A slice's step cannot be zero")
     if item.start is None and item.stop is None and item.step in (None, 1):
         return 0, 1, axis
     if isinstance(axis.size, int):
@@ -101,10 +120,10 @@ def _axis_name(e: Expr, k: int) -> str:
 def checked_index(item: Any, axis: Axis, where: str) -> tuple[Expr, str | None]:
     """An index as an expression, and `where` if it can only be checked once the parameters have values."""
     if isinstance(item, Expr):
-        if item.op == "apply" and item.attr in CONDITIONS:
+        if is_condition(item):
             raise ModelError("A symbolic condition cannot be a mask, as the shape would depend on it: use where")
         return item, where
-    index = np.asarray(item)
+    index = _as_array(item)
     if index.dtype.kind not in "iu" and index.size:
         raise ModelIndexError(f"Indices must be integers or booleans; got {index.dtype} for {where}")
     if axis.length is None:

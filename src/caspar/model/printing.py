@@ -24,7 +24,8 @@ class Binding(IntEnum):
     PRODUCT = 4
     SIGN = 5
     POWER = 6
-    ATOM = 7
+    NUMBER = 7  # needs parentheses only before a dot or a subscript
+    ATOM = 8
 
 
 class Form(NamedTuple):
@@ -108,12 +109,14 @@ def _visible(e: Expr) -> Expr:
 def _form(e: Expr) -> Form:
     if e.spelling:
         name, args, options = e.spelling
+        if name == "[]":
+            return Form(Binding.ATOM, [(args[0], Binding.ATOM), f"[{args[1]}]"])
         return _operation(name, args) if name in _INFIX else _call(name, *args, **options)
     if isinstance(e, Array):
         return Form(Binding.ATOM, [_constant(e) if isinstance(e, Constant) else e.name])
     match e.op:
         case "number":
-            return Form(Binding.SIGN if e.attr < 0 else Binding.ATOM, [_number(e.attr)])
+            return Form(Binding.SIGN if e.attr < 0 else Binding.NUMBER, [_number(e.attr)])
         case "apply":
             return _operation(e.attr, e.args)
         case "view":

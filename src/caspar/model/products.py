@@ -8,6 +8,7 @@ import numpy as np
 
 from caspar.errors import ModelError
 from caspar.model import reductions, shaping
+from caspar.model.axis import Axis
 from caspar.model.expr import Array, Expr, asexpr, spelled
 
 
@@ -28,8 +29,9 @@ def matmul(a: Any, b: Any) -> Expr:
 def _sparse_times(matrix: Any, e: Expr) -> Expr:
     if e.ndim not in (1, 2) or matrix.ndim != 2 or e.shape[0] not in (matrix.shape[1], None):
         raise ModelError(f"Shapes {matrix.shape} and {e.shape} do not fit a matrix product")
+    rows = e if e.shape[0] is not None else shaping.spread(e, (Axis(matrix.shape[1]), *e.axes[1:]))  # checks the count
     entries = matrix.data if e.ndim == 1 else matrix.data[:, None]
-    product = reductions.segment_sum(entries * e[matrix.col], matrix.row, matrix.shape[0])
+    product = reductions.segment_sum(entries * rows[matrix.col], matrix.row, matrix.shape[0])
     return spelled(product, "matmul", Array(f"<sparse matrix of shape {matrix.shape}>", ()), e)
 
 

@@ -9,7 +9,7 @@ from caspar.errors import ModelError
 from caspar.graph.integers import product
 from caspar.model import indexing, shaping
 from caspar.model.axis import SHORT, Axis, Role
-from caspar.model.expr import AxisLike, Expr, apply, asexpr, spelled
+from caspar.model.expr import AxisLike, Expr, apply, asexpr, is_symbolic, spelled
 
 #: A sum over at most this many entries, none of them rows, is written out in the template that uses it.
 UNROLLED = 256
@@ -141,6 +141,9 @@ def cumprod(e: Any, axis: int | None = None) -> Expr:
 def segment_sum(e: Any, index: Any, n: int) -> Expr:
     """n rows, of which row k is the sum of the rows of e whose index is k."""
     e = asexpr(e)
+    if not hasattr(n, "__index__") or n < 0:
+        raise ModelError(f"The number of segments must be a whole number; got {n!r}")
+    index = asexpr(index) if is_symbolic(index) else index
     targets, check = indexing.checked_index(index, Axis(int(n)), f"the {n} segments of segment_sum")
     if targets.ndim != 1 or not e.ndim or len({e.shape[0], targets.shape[0]} - {None}) > 1:
         raise ModelError(f"segment_sum needs one index for each row; got shapes {e.shape} and {targets.shape}")

@@ -15,7 +15,9 @@ from caspar.model.expr import AxisLike, Expr, apply, asexpr, spelled
 def positions(axis: AxisLike | Sequence[int], ndim: int) -> tuple[int, ...]:
     """Axis numbers counted from the front; all of them for None."""
     given = range(ndim) if axis is None else list(axis) if isinstance(axis, Iterable) else [axis]
-    if not all(-ndim <= k < ndim for k in given) or len({k % ndim for k in given}) < len(given):
+    if not all(hasattr(k, "__index__") and -ndim <= k < ndim for k in given) or len({k % ndim for k in given}) < len(
+        given
+    ):
         raise ModelError(f"axis={axis} does not suit an expression with {ndim} axes")
     return tuple(int(k) % ndim for k in given)
 
@@ -48,14 +50,17 @@ def spread(e: Expr, axes: tuple[Axis, ...]) -> Expr:
 
 def reshape(e: Any, shape: Any) -> Expr:
     e = asexpr(e)
-    sizes: list[Any] = [-1 if n is None else int(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+    given = [-1 if n is None else n for n in (shape if isinstance(shape, Iterable) else [shape])]
+    if not all(hasattr(n, "__index__") for n in given):
+        raise ModelError(f"A shape must be whole numbers; got {shape}")
+    sizes: list[Any] = [int(n) for n in given]
     count = as_size(product(axis.size for axis in e.axes))
     known = math.prod(n for n in sizes if n != -1)
     fits = sizes.count(-1) <= 1 and min(sizes, default=0) >= -1
     if fits and -1 in sizes and known:
         sizes[sizes.index(-1)] = count // known
-    left = as_size(product(sizes) - count)
-    if not fits or left != 0:
+    left = as_size(product(sizes) - count)  # where it depends on a row count, it is checked at run time
+    if not fits or -1 in sizes or (isinstance(left, int) and left):
         raise ModelError(f"Cannot reshape {e.shape} to {shape}")
     return Expr("reshape", [e], None, _regrouped(e.axes, sizes))
 
@@ -99,7 +104,8 @@ def concatenate(items: Iterable[Any], axis: int | None = 0) -> Expr:
 def stack(items: Iterable[Any], axis: int = 0) -> Expr:
     """Join expressions of one shape along a new axis."""
     parts = [asexpr(item) for item in items]
-    if len({part.shape for part in parts}) != 1:
+    lengths = zip(*{part.shape for part in parts})
+    if len({part.ndim for part in parts}) != 1 or any(len(set(along) - {None}) > 1 for along in lengths):
         shapes = " and ".join(map(str, list(dict.fromkeys(part.shape for part in parts))[:2])) or "none"
         raise ModelError(f"stack needs items of one shape; got {shapes}. To join unequal ones, use concatenate")
     stacked = concatenate([expand_dims(part, axis) for part in parts], axis)
@@ -109,6 +115,8 @@ def stack(items: Iterable[Any], axis: int = 0) -> Expr:
 def diff(e: Any, n: int = 1, axis: int = -1) -> Expr:
     """Differences of neighbours along an axis, taken n times."""
     e = asexpr(e)
+    if n < 0:
+        raise ModelError(f"diff cannot be taken a negative number of times; got n={n}")
     before = (slice(None),) * positions(axis, e.ndim)[0]
     for _ in range(n):
         e = e[(*before, slice(1, None))] - e[(*before, slice(None, -1))]

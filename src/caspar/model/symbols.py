@@ -134,7 +134,7 @@ class Symbol(Named):
     @classmethod
     def vector(cls, name: str | int, n: int | None = None, **options: Any) -> Symbol:
         if not isinstance(name, str):
-            name, n = f"x{next(_serials)}", name
+            return cls(f"x{next(_serials)}", name, **options)
         return cls(name, n, **options)
 
     @classmethod

@@ -7,11 +7,16 @@ from dataclasses import replace
 
 from caspar.graph import derive
 from caspar.graph.like_terms import collect
-from caspar.graph.node import ONE, REAL, Node, const, make, select, total
-from caspar.terms.stage import Loop, Rule, Source, Stage, reads, sources, stages, upstream
+from caspar.graph.node import ONE, REAL, ZERO, Node, const, make, select, total
+from caspar.graph.walk import postorder
+from caspar.model.axis import SHORT
+from caspar.terms.stage import Loop, Rule, Source, Stage, reads, sources, stages
 
 
 def _gate(slope: Node, weight: Node) -> Node:
+    """slope · weight. A weight of zero, or the slope of a branch not taken, gives zero even against NaN."""
+    if slope.op == "select" and ZERO in slope.args[1:]:
+        return select(slope.args[0], *(x if x is ZERO else make("gate", x, weight) for x in slope.args[1:]))
     return make("gate", slope, weight)
 
 
@@ -27,11 +32,13 @@ class Derivatives:
 
     def moves(self, source: Source) -> bool:
         """Whether a source has a derivative that is not zero. A maximum has none: see `reductions.greatest`."""
-        if source not in self._moves:
-            for earlier in upstream([source]):
-                rules = earlier.rules if isinstance(earlier, Stage) and earlier.combine == "add" else []
-                inputs = (x for rule in rules for x in sources(rule.values))
-                self._moves.setdefault(earlier, any(self._moves.get(x) for x in inputs))
+
+        def inputs(x: Source) -> list[Source]:
+            rules = x.rules if isinstance(x, Stage) and x.combine == "add" and x not in self._moves else []
+            return sources(value for rule in rules for value in rule.values)
+
+        for earlier in () if source in self._moves else postorder([source], inputs):
+            self._moves.setdefault(earlier, any(self._moves.get(x) for x in inputs(earlier)))
         return self._moves[source]
 
     def slopes(self, values: Sequence[Node]) -> list[dict[Node, Node]]:
@@ -50,17 +57,21 @@ class Derivatives:
         if value not in self._slopes:
             (self._slopes[value],) = self.slopes([value])
         row = self._slopes[value]
-        if scalar and any(read.value is not self.step for read in row):  # one reverse sweep gives every column
+        # One reverse sweep gives every column, where choosing among the slopes in each column would be quadratic.
+        if scalar and (len(row) > SHORT or any(read.value is not self.step for read in row)):
             if value not in self._gradients:
                 stage = Stage(const(1), [Rule.of((), [(const(0), value)])])
                 self._gradients[value] = self.transposed(stage, lambda index: ONE)
             return self._gradients[value].read(column)
-        return total(
-            select(read.args[0].eq(column), slope, 0.0)
-            if read.value is self.step
-            else _gate(slope, self.jacobian(read.value).read(read.args[0] * self.columns + column))
-            for read, slope in row.items()
-        ) * ONE
+        return (
+            total(
+                select(read.args[0].eq(column), slope, 0.0)
+                if read.value is self.step
+                else _gate(slope, self.jacobian(read.value).read(read.args[0] * self.columns + column))
+                for read, slope in row.items()
+            )
+            * ONE
+        )
 
     def jacobian(self, target: Stage) -> Stage:
         """The dense Jacobian, row-major."""
@@ -87,7 +98,9 @@ class Derivatives:
         for stage, tangent in tangents.items():
             for rule in stage.rules:
                 seeds = {
-                    read: direction(read.args[0]) if read.value is self.step else tangents[read.value].read(read.args[0])
+                    read: direction(read.args[0])
+                    if read.value is self.step
+                    else tangents[read.value].read(read.args[0])
                     for read in reads(rule.values)
                     if self.moves(read.value)
                 }

@@ -73,11 +73,11 @@ class Data:
                 return values.astype(np.int64) if node.type == INT else values
             if node.op == "size":
                 return np.int64(node.value if isinstance(node.value, int) else len(self.array(node.value)))
-            return self._checked(node, *args) if node.op == "checked" else counters[node]
+            return self.checked(node, *args) if node.op == "checked" else counters[node]
 
         return walk.evaluate(roots, outside)
 
-    def _checked(self, node: Node, index: Any, size: Any) -> Any:
+    def checked(self, node: Node, index: Any, size: Any) -> Any:
         wrong = self.xp.asarray(~((-size <= index) & (index < size) & (index == np.floor(index))))
         if wrong.any():
             row = int(wrong.argmax())

@@ -15,8 +15,23 @@ from typing import Any, TypeAlias, TypeVar
 from caspar.errors import ModelError
 from caspar.graph import walk
 from caspar.graph.integers import bounds, flatten, product, unflatten
-from caspar.graph.node import INT, ONE, REAL, ZERO, Node, cast, const, intern, make, maximum, minimum, node_of, select
-from caspar.model.axis import SHORT, Axis, Role, Size, as_size
+from caspar.graph.node import (
+    INT,
+    ONE,
+    REAL,
+    ZERO,
+    Node,
+    building,
+    cast,
+    const,
+    intern,
+    make,
+    maximum,
+    minimum,
+    node_of,
+    select,
+)
+from caspar.model.axis import SHORT, Axis, Role, Size, as_size, flattened
 from caspar.model.expr import Array, Constant, Expr
 from caspar.model.symbols import Offset
 from caspar.terms.chain import Derivatives
@@ -39,7 +54,12 @@ def _count(axes: Sequence[Axis]) -> Node:
 
 
 def _real(x: Node) -> Node:
-    return cast(x, max(x.type, REAL))
+    return x if x.type >= REAL else cast(x, REAL)
+
+
+def scalar(op: str, args: Sequence[Node]) -> Node:
+    """An elementwise operation of a model, whose arithmetic is always real."""
+    return make(op, *(args if op in ("and", "or", "not", "select") else map(_real, args)))
 
 
 class Lowering:
@@ -64,6 +84,7 @@ class Lowering:
 
         return self.run(ask())
 
+    @building()
     def stage(self, expressions: Sequence[Expr]) -> Stage:
         """A stage with all entries of the expressions, one after another. Those over the same rows share a rule."""
         rules: dict[tuple[Any, ...], Rule] = {}
@@ -71,14 +92,15 @@ class Lowering:
         for e in expressions:
             if e.free:
                 raise ModelError("This expression belongs to one row of a vmap, and was used outside it")
-            for patch in cover(e.axes):
+            patches = cover(e.axes)
+            for patch in patches:
                 key = tuple(loop.index.value if loop.index.value is not None else loop.count for loop in patch.loops)
                 rule = rules.get(key, Rule(patch.loops, (), (), patch.loops))
                 entries = [_renamed(index, patch.loops, rule.loops) for index in patch.entries]
                 indices = [start + flatten(index, _sizes(e.axes)) for index in entries]
                 values = [_real(self.entry(e, index)) for index in entries]
                 rules[key] = replace(rule, indices=(*rule.indices, *indices), values=(*rule.values, *values))
-            start = start + (_count(e.axes) if any(patch.loops for patch in cover(e.axes)) else e.size)
+            start = start + (_count(e.axes) if any(patch.loops for patch in patches) else e.size)
         return Stage(start, list(rules.values()), tiled=True)
 
     def run(self, step: Step[T]) -> T:
@@ -130,9 +152,7 @@ class Lowering:
         args = []
         for arg in e.args:
             args.append((yield arg, self._broadcast(arg, e.axes, index) if arg.axes else (), rows))
-        if e.attr not in ("and", "or", "not", "select"):
-            args = [_real(arg) for arg in args]
-        return make(e.attr, *args)
+        return scalar(e.attr, args)
 
     def _view(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         inner = tuple(
@@ -142,6 +162,8 @@ class Lowering:
         return (yield e.args[0], inner, rows)
 
     def _reshape(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
+        if None in e.args[0].shape:
+            self._same_size(flattened(e.args[0].axes), flattened(e.axes))
         sizes = [1 if size == 0 else size for size in _sizes(e.args[0].axes)]
         return (yield e.args[0], unflatten(flatten(index, _sizes(e.axes)), sizes), rows)
 
