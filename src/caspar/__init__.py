@@ -2,7 +2,11 @@
 
 __version__ = "0.1.0"
 
+from caspar.api.compiled_function import Function, function
 from caspar.api.evaluation import evaluate
+from caspar.api.problem import OptimizationProblem, Problem
+from caspar.api.result import Result, Status, Step
+from caspar.api.solver import Solver
 from caspar.api.simplification import simplify
 from caspar.api.structure import sparsity
 from caspar.errors import (

@@ -14,16 +14,19 @@ from caspar.graph import walk
 from caspar.graph.node import INT, Node
 from caspar.model.expr import Array, Constant
 from caspar.model.indexing import MAX_ROWS
-from caspar.terms.stage import Input, Loop, Rule, Source, Stage, reads, stages
+from caspar.terms.stage import Input, Loop, Precomputed, Rule, Source, Stage, reads, stages
 
 #: Rows evaluated at a time, which bounds the size of temporaries.
 BATCH = 1 << 20
 
 
 class Data:
-    """`values` holds arrays for symbols and parameters; those left out use their own. `xp` is NumPy or CuPy."""
+    """`values` holds arrays for symbols and parameters; those left out use their own. `xp` is NumPy or CuPy.
 
-    def __init__(self, values: Mapping[Any, np.ndarray], xp: Any = np) -> None:
+    `values` also holds the sizes that are found during set-up, under their nodes.
+    """
+
+    def __init__(self, values: Mapping[Any, Any], xp: Any = np) -> None:
         self.values, self.xp = values, xp
         self._flat: dict[Source, Any] = {}
 
@@ -37,6 +40,8 @@ class Data:
         if source not in self._flat:
             if isinstance(source, Input):
                 self._flat[source] = self.xp.asarray(self.array(source.array)).reshape(-1)
+            elif isinstance(source, Precomputed):
+                self._flat[source] = self.xp.asarray(Data(self.values).flat(source.stage))
             else:
                 assert isinstance(source, Stage)
                 for stage in stages([source]):
@@ -71,6 +76,8 @@ class Data:
                 flat = self.flat(node.value)
                 values = flat[args[0]] if flat.size else self.xp.zeros(np.shape(args[0]), flat.dtype)
                 return values.astype(np.int64) if node.type == INT else values
+            if node.op == "size" and node.value is None:
+                return np.int64(self.values[node])
             if node.op == "size":
                 return np.int64(node.value if isinstance(node.value, int) else len(self.array(node.value)))
             return self.checked(node, *args) if node.op == "checked" else counters[node]

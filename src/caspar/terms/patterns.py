@@ -12,7 +12,7 @@ from caspar.graph.node import Node
 from caspar.terms.chain import Derivatives
 from caspar.terms.data import Data
 from caspar.terms.stage import Loop, Source, Stage, stages
-from caspar.terms.unknowns import Unknowns
+from caspar.terms.known_values import KnownValues
 
 Pattern: TypeAlias = Any  # a boolean csr_array, in which + is "or"
 #: A derivative in a template, and the two places that it links, each an index into a source.
@@ -24,7 +24,7 @@ class Patterns:
 
     def __init__(self, target: Stage, derivatives: Derivatives, data: Data) -> None:
         self.target, self.derivatives, self.step = target, derivatives, derivatives.step
-        self._unknowns = Unknowns(data)
+        self._unknowns = KnownValues(data)
         self._stages = [stage for stage in stages([target]) if derivatives.moves(stage)]
         self._sizes = {source: data.size(source.size) for source in (target, self.step, *self._stages)}
         self._entries = {rule: list(derivatives.entries(rule)) for stage in self._stages for rule in stage.rules}

@@ -111,6 +111,13 @@ class Stage(Source):
     tiled: bool = False
 
 
+@dataclass(eq=False)
+class Precomputed(Source):
+    """A stage that depends on no unknown, so that set-up evaluates it once."""
+
+    stage: Stage
+
+
 def reads(roots: Iterable[Node]) -> list[Node]:
     return [node for node in walk.nodes(roots) if node.op == "read"]
 

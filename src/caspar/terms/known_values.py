@@ -18,12 +18,12 @@ from caspar.terms.stage import Input, Loop, Rule, Source, at_zero, reread, stage
 BUDGET = 1 << 23
 
 
-class Unknowns:
+class KnownValues:
     """Constants are known, and so are parameters where they are used as indices. Every value is a float64."""
 
     def __init__(self, data: Data, indexing: bool = False) -> None:
         self.data, self._indexing = data, indexing
-        self._indices = self if indexing else Unknowns(data, indexing=True)
+        self._indices = self if indexing else KnownValues(data, indexing=True)
         self._flat: dict[Source, np.ndarray] = {}
 
     def rows(self, roots: Sequence[Node], loops: Sequence[Loop]) -> Iterator[list[np.ndarray]]:

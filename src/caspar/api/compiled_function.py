@@ -1,0 +1,107 @@
+"""`function`: expressions compiled into a callable."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from caspar.api.options import precision
+from caspar.backends.choose import backend_for
+from caspar.errors import ModelError
+from caspar.graph.node import building
+from caspar.model.expr import Expr, Wrapper, asexpr, replace
+from caspar.model.shaping import spread
+from caspar.model.symbols import Named, Parameter, assign, named
+from caspar.program.language import Program
+from caspar.terms.data import Data
+from caspar.terms.kernels import Stages
+from caspar.terms.lower import Lowering
+from caspar.terms.setup import Setup
+from caspar.terms.stage import finish, stages
+from caspar.terms.values import unpack
+
+#: From this many rows on, `auto` prefers a GPU. Below it, the copies cost more than the work.
+GPU_ROWS = 20_000_000
+
+
+class Function:
+    """Call it with a value for each input, in order or by name. An input that is left out uses its own value."""
+
+    def __init__(
+        self, inputs: list[Named], outputs: list[Expr], single: bool, updates: dict[Parameter, Expr], **where: Any
+    ) -> None:
+        self.inputs, self._single, self._updated = inputs, single, list(updates)
+        self._results, real = [*outputs, *updates.values()], precision(where["dtype"])
+        self._arrays = named(self._results)
+        for x in set(self._arrays) - set(inputs):
+            if x.value is None and not isinstance(x, Parameter):
+                raise ModelError(f"{x.name!r} is not among the function's inputs, and has no value")
+        with building():
+            lowering = Lowering()
+            (stage,) = finish([lowering.stage(self._results)])
+            rows = (math.prod(x.index.value or 1 for x in rule.loops) for s in stages([stage]) for rule in s.rules)
+            self._backend = backend_for(where["target"], where["device"], {}, sum(rows) >= GPU_ROWS)
+            self._setup = Setup(lowering.equal_sizes)
+            with Program(self._backend.lanes) as self._program:
+                (self._out,) = Stages(self._setup, real).run([stage], {})
+            self._executable = self._backend.compile(self._program)
+        self.target, self._lock = self._backend.name, threading.Lock()
+
+    def __call__(self, *args: Any, **by_name: Any) -> Any:
+        if len(args) > len(self.inputs):
+            raise ModelError(f"The function takes {len(self.inputs)} inputs, and was given {len(args)}")
+        given = {x: x.checked(value) for x, value in zip(self.inputs, args)}
+        data = Data(given | assign(by_name, self.inputs[len(args) :], "the call"))
+        self._backend.check()
+        with self._lock:
+            values = {x: data.array(x) for x in self._arrays}
+            bound = self._setup.bind(self._program, self._executable, self._backend, values)
+            bound.space.run()
+            with bound.space.memory.active():
+                results = unpack(bound.space.get(self._out), self._results, bound.data)
+            count = len(results) - len(self._updated)
+            for parameter, value in zip(self._updated, results[count:]):
+                parameter.value = value
+        return results[0] if self._single else results[:count]
+
+
+def function(
+    inputs: Any,
+    outputs: Any,
+    *,
+    updates: Mapping[Parameter, Any] | None = None,
+    givens: Mapping[Any, Any] | None = None,
+    target: str = "auto",
+    device: int | str = 0,
+    dtype: Any = "float64",
+) -> Function:
+    """Compile one expression, or a list of them, as a function of some symbols and parameters.
+
+    `updates` maps a Parameter to its value after each call. `givens` substitutes before compiling.
+    """
+    arguments = [asexpr(x) for x in ([inputs] if isinstance(inputs, Expr | Wrapper) else inputs)]
+    arrays = [x for x in arguments if isinstance(x, Named)]
+    if len(set(arrays)) < len(arguments):
+        raise ModelError("A function's inputs must be whole Symbols or Parameters, each listed once")
+    changes = dict(updates or {})
+    if not all(isinstance(x, Parameter) for x in changes):
+        raise ModelError("The keys of `updates` must be Parameters")
+    single = not isinstance(outputs, Sequence)
+    results = [asexpr(e) for e in ([outputs] if single else outputs)]
+    count = len(results)
+    results += [_fitted(new, old, "update") for old, new in changes.items()]
+    results = replace(results, {asexpr(x): _fitted(new, asexpr(x), "given") for x, new in dict(givens or {}).items()})
+    return Function(
+        arrays, results[:count], single, dict(zip(changes, results[count:])), target=target, device=device, dtype=dtype
+    )
+
+
+def _fitted(new: Any, old: Expr, what: str) -> Expr:
+    e = asexpr(new)
+    if e.ndim == 0 and old.ndim:
+        return spread(e, old.axes)
+    if e.ndim != old.ndim or any(None not in (a, b) and a != b for a, b in zip(e.shape, old.shape)):
+        raise ModelError(f"The {what} for {old} has shape {e.shape}, and needs shape {old.shape}")
+    return e

@@ -1,0 +1,99 @@
+"""`Problem`: an objective and its unknowns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from caspar.api.options import checked_options
+from caspar.api.result import Result
+from caspar.api.solver import Solver
+from caspar.errors import ModelError
+from caspar.model.elementwise import maximum
+from caspar.model.expr import Expr, Wrapper, asexpr
+from caspar.model.symbols import Symbol, named
+
+
+class Problem:
+    """Minimise a scalar objective.
+
+    `variables` defaults to every Symbol in the problem, in order of creation. With a list, other symbols act as
+    parameters.
+    """
+
+    def __init__(self, objective: Any, constraints: Iterable[Any] = (), variables: Any = None) -> None:
+        cost = asexpr(objective)
+        if any(n != 1 for n in cost.shape):
+            raise ModelError(f"The objective must be one number, not of shape {cost.shape}. Use least_squares or Sum")
+        if cost.free:
+            raise ModelError("The objective belongs to one row of a vmap, and was used outside it")
+        self._objective = cost.reshape(()) if cost.ndim else cost
+        self._variables = None if variables is None else _symbols(variables)
+        self._latest: tuple[Any, Solver] | None = None
+        for constraint in [constraints] if isinstance(constraints, Expr) else constraints:
+            self.add_constraint(constraint)
+
+    @property
+    def objective(self) -> Expr:
+        """What is minimised, penalties included."""
+        return self._objective
+
+    @property
+    def variables(self) -> list[Symbol]:
+        if self._variables is not None:
+            return list(self._variables)
+        return [x for x in named([self._objective]) if isinstance(x, Symbol)]
+
+    def add_constraint(self, condition: Any, name: str | None = None, weight: Any = None) -> Expr:
+        """Add weight · Σ violation² to the objective, for a condition with <=, >= or ==. Returns the condition."""
+        if not isinstance(condition, Expr) or condition.op != "apply" or condition.attr not in ("le", "eq"):
+            raise ModelError("A constraint must compare expressions with <=, >= or ==")
+        if weight is None:
+            raise ModelError(
+                f"The constraint {name or condition!r} needs a weight, which makes it a penalty: exact constraints "
+                "are not supported. For bounds, use Symbol(..., lower=..., upper=...)"
+            )
+        gap = condition.args[0] - condition.args[1]
+        self._objective += (weight * (gap if condition.attr == "eq" else maximum(gap, 0)) ** 2).sum()
+        self._latest = None
+        return condition
+
+    def compile(
+        self,
+        target: str = "auto",
+        device: int | str = 0,
+        dtype: Any = "float64",
+        method: str = "auto",
+        options: Mapping[str, Any] | None = None,
+    ) -> Solver:
+        """A solver for this problem, on "cpu", "cuda", "numpy" or, by hardware and size, "auto"."""
+        return Solver(self._objective, self.variables, target, device, dtype, method, options)
+
+    def solve(
+        self,
+        x0: Any = None,
+        *,
+        target: str = "auto",
+        device: int | str = 0,
+        dtype: Any = "float64",
+        method: str | None = "auto",
+        options: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> Result:
+        """`compile`, then `Solver.solve`, with the arguments of both. The latest solver is kept for the next call."""
+        settings, latest = (target, device, dtype, method or "auto", checked_options(options)), self._latest
+        if latest is None or latest[0] != settings:
+            latest = self._latest = settings, self.compile(*settings)
+        return latest[1].solve(x0, **arguments)
+
+
+OptimizationProblem = Problem
+
+
+def _symbols(variables: Any) -> list[Symbol]:
+    listed = [variables] if isinstance(variables, Expr | Wrapper) else list(variables)
+    symbols = [x.data if isinstance(x, Wrapper) else x for x in listed]
+    for x in symbols:
+        if not isinstance(x, Symbol):
+            raise ModelError(f"`variables` must list whole Symbols; got {x!r}. To hold some entries, use fixed=...")
+    return list(dict.fromkeys(symbols))

@@ -1,0 +1,97 @@
+"""What a solve returns, and what a callback sees."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from caspar.model.expr import asexpr
+from caspar.model.symbols import Named, Symbol, find
+from caspar.terms.values import value_of
+
+T = TypeVar("T")
+
+
+class Status(StrEnum):
+    """Why a solve ended. Only `converged` is success."""
+
+    converged = auto()
+    max_iterations = auto()
+    time_limit = auto()
+    cancelled = auto()
+    stalled = auto()
+    infeasible = auto()
+    unbounded = auto()
+    not_finite = auto()
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class ByName(dict[str, T]):
+    """A dictionary whose entries are also attributes."""
+
+    def __getattr__(self, name: str) -> T:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Step:
+    """The point that a solve has reached. `step[e]` is the value there of any symbol or expression."""
+
+    nit: int
+    cost: float
+    optimality: float
+    _variables: Sequence[Symbol]
+    _values: Mapping[Named, np.ndarray]
+
+    def __getitem__(self, e: Any) -> Any:
+        e = find(e, list(self._values), "result[...]") if isinstance(e, str) else asexpr(e)
+        return np.array(self._values[e])[()] if e in self._values else value_of(e, self._values)
+
+    @cached_property
+    def x(self) -> np.ndarray:
+        """All unknowns as one flat array, in the order of the problem's `variables`."""
+        return np.concatenate([self._values[symbol].ravel() for symbol in self._variables])
+
+    def __repr__(self) -> str:
+        return f"Step(nit={self.nit}, cost={self.cost:.9g}, optimality={self.optimality:.2g})"
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Result(Step):
+    """The last accepted point, and how the solve went. Costs are the objective as written, in float64."""
+
+    status: Status
+    message: str
+    initial_cost: float
+    method: str
+    linear_solver: str
+    target: str
+    dtype: str
+    #: `cost`, `seconds`, `optimality` and `damping` at the start and after each iteration.
+    history: ByName[np.ndarray]
+    #: `compile`, `setup` and `solve`.
+    seconds: ByName[float]
+    #: The peak on the target.
+    memory_bytes: int
+    violation: float = field(default=0.0)
+
+    @property
+    def success(self) -> bool:
+        return self.status is Status.converged
+
+    def __repr__(self) -> str:
+        times = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items())
+        return (
+            f"{self.status}: cost {self.initial_cost:.9g} -> {self.cost:.9g} in {self.nit} iterations\n"
+            f"{self.message}\n"
+            f"{self.method} with {self.linear_solver} on {self.target} in {self.dtype}; {times}"
+        )

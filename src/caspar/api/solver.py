@@ -1,0 +1,220 @@
+"""`Solver`: the whole pipeline, from an objective to a compiled program, and from data to a result."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from caspar.api import verdict
+from caspar.api.options import check_method, checked_options, precision, threshold, whole_number
+from caspar.api.result import ByName, Result, Step
+from caspar.api.start import start_of
+from caspar.api.watch import live_display, run_watched
+from caspar.backends.choose import backend_for
+from caspar.errors import ModelError
+from caspar.graph.node import F32, building
+from caspar.linear.choose import residual_count, system_for
+from caspar.model.expr import Array, Constant, Expr, walk
+from caspar.model.symbols import Named, Symbol, assign, named
+from caspar.program.language import Program
+from caspar.solvers.lm import levenberg_marquardt
+from caspar.solvers.progress import CANCEL, FILLED, TRACED, Progress, Reason
+from caspar.solvers.stopping import Stopping
+from caspar.terms.data import Data
+from caspar.terms.families import bound_parameters
+from caspar.terms.setup import Binding, Setup
+from caspar.terms.squares import LeastSquares
+
+#: From this many residuals on, `auto` prefers a GPU.
+GPU_RESIDUALS = 50_000
+#: Default (max_iter, tol), for exact steps and for iterative ones.
+DEFAULTS = {True: (5000, 1e-9), False: (1000, 1e-6)}
+
+
+class Solver:
+    """A compiled problem; see `Problem.compile`. It can be solved again and again with new starts and parameters."""
+
+    def __init__(
+        self,
+        objective: Expr,
+        variables: Sequence[Symbol],
+        target: str,
+        device: int | str,
+        dtype: Any,
+        method: str,
+        options: Mapping[str, Any] | None,
+    ) -> None:
+        began, real = perf_counter(), precision(dtype)
+        check_method(method)
+        if not any(symbol.size for symbol in variables):
+            raise ModelError("The problem has no unknowns: its objective needs a Symbol")
+        self.variables, self.options = list(variables), checked_options(options)
+        self._objective, self._device = objective, device
+        inputs, unknown = [*named([objective]), *bound_parameters(variables)], set(variables)
+        self._parameters = [x for x in dict.fromkeys(inputs) if x not in unknown]
+        for x in self._parameters:
+            if isinstance(x, Symbol) and x.value is None:
+                raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
+        with building():
+            self._model = LeastSquares(objective, variables)
+            self._backend = backend_for(target, device, self.options, residual_count(self._model) >= GPU_RESIDUALS)
+            self._setup = Setup(self._model.lowering.equal_sizes)
+            with Program(self._backend.lanes) as self._program:
+                name = self.options.get("linear_solver", "auto")
+                self._system = system_for(self._model, name, real, self._backend.trips, self._setup)
+                self._progress, self._tests = Progress(), Stopping(self._system)
+                levenberg_marquardt(self._system, self._progress, self._tests)
+            self._executable = self._backend.compile(self._program)
+        self.method, self.target, self.dtype = "lm", self._backend.name, "float32" if real == F32 else "float64"
+        self._lock, self._cancelled = threading.RLock(), threading.Event()
+        self._control: np.ndarray | None = None
+        self._variant: Solver | None = None
+        self._compile_seconds = perf_counter() - began
+
+    def cancel(self) -> None:
+        """From another thread: end the running solve at its last accepted point."""
+        self._cancelled.set()
+        if (control := self._control) is not None:
+            control[CANCEL] = 1
+        if self._variant:
+            self._variant.cancel()
+
+    def solve(
+        self,
+        x0: Any = None,
+        *,
+        params: Mapping[Any, Any] | None = None,
+        method: str | None = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        tol_grad: float | None = None,
+        time_limit: float | None = None,
+        callback: Callable[[Step], Any] | None = None,
+        warm_start: Result | None = None,
+        verbose: bool = False,
+        options: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """Minimise from `x0`, a flat array or a dictionary. It and `params` hold for this call only.
+
+        `tol` bounds the scaled optimality, and `tol_grad` also requires a small gradient. `time_limit` is in seconds.
+        `callback` sees each iteration, and cancels by returning True. `warm_start` is an earlier result to start from.
+        """
+        check_method(method)
+        solver = self._with_options(self.options | checked_options(options))
+        default_iterations, default_tol = DEFAULTS[solver._system.direct]
+        limits = verdict.Limits(
+            default_iterations if max_iter is None else whole_number(max_iter, "max_iter", 0),
+            threshold(tol, "tol", default_tol),
+            threshold(tol_grad, "tol_grad", math.inf),
+            threshold(time_limit, "time_limit", math.inf),
+        )
+        if callback is not None and not callable(callback):
+            raise ModelError(f"`callback` must be a function of one argument; got {callback!r}")
+        solver._backend.check()
+        with solver._lock:
+            began = perf_counter()
+            solver._cancelled.clear()
+            given = Data(assign(params, self._parameters, "params"))
+            values = {x: given.array(x) for x in self._parameters}
+            start = start_of(self.variables, x0, warm_start, values)
+            return solver._solve(values, start, limits, callback, verbose, began)
+
+    def _with_options(self, options: dict[str, Any]) -> Solver:
+        if options == self.options:
+            return self
+        variant = self._variant
+        if variant is None or variant.options != options:
+            variant = Solver(self._objective, self.variables, self.target, self._device, self.dtype, "lm", options)
+        self._variant = variant
+        return variant
+
+    def _solve(
+        self,
+        values: dict[Named, np.ndarray],
+        start: dict[Named, np.ndarray],
+        limits: verdict.Limits,
+        callback: Callable[[Step], Any] | None,
+        verbose: bool,
+        began: float,
+    ) -> Result:
+        bound = self._setup.bind(self._program, self._executable, self._backend, values)
+        space, progress, system = bound.space, self._progress, self._system
+        space.clear_variables()
+        space[progress.max_iter], space[progress.time_limit] = limits.max_iter, limits.time_limit
+        space[self._tests.tol], space[self._tests.tol_grad] = limits.tol, limits.tol_grad
+        space[progress.stepwise] = callback is not None
+        with space.memory.active():
+            system.load(bound, start)
+        constant = float(Data(values).flat(self._model.constant)[0])
+        ready = perf_counter()
+
+        def point() -> dict[Named, np.ndarray]:
+            with space.memory.active():
+                return {**values, **start, **system.fetch(bound)}
+
+        def after_step(nit: int, row: np.ndarray) -> None:
+            step = Step(
+                nit=nit, cost=float(row[0]), optimality=float(row[2]), _variables=self.variables, _values=point()
+            )
+            if callback is not None and callback(step):
+                self.cancel()
+
+        trace = self._iterate(bound, constant, after_step if callback else None, verbose)
+        history = ByName(zip(TRACED, trace.T.copy()))
+        cost, nit = float(history["cost"][-1]), len(trace) - 1
+        reason = Reason(int(space[progress.reason])) if math.isfinite(cost) else Reason.NOT_FINITE
+        optimality = 0.0 if reason == Reason.ROUNDING else float(history["optimality"][-1])
+        if reason == Reason.NOT_FINITE:
+            arrays = [e for e in walk([self._objective]) if isinstance(e, Constant | Named)]
+            what = "gradient" if math.isfinite(cost) else "cost"
+            message = verdict.not_finite_message(what, nit, arrays, values | start)
+        else:
+            message = verdict.message(reason, limits, optimality, space[system.gradient])
+        return Result(
+            _variables=self.variables,
+            _values=point(),
+            status=verdict.STATUS[reason],
+            message=message,
+            nit=nit,
+            cost=cost,
+            initial_cost=float(history["cost"][0]),
+            optimality=optimality,
+            method=self.method,
+            linear_solver=system.name,
+            target=self.target,
+            dtype=self.dtype,
+            history=history,
+            seconds=ByName(compile=self._compile_seconds, setup=ready - began, solve=perf_counter() - ready),
+            memory_bytes=space.memory.peak,
+        )
+
+    def _iterate(
+        self, bound: Binding, constant: float, after_step: Callable[[int, np.ndarray], None] | None, verbose: bool
+    ) -> np.ndarray:
+        """Run to the end, and return the trace. It is one launch, unless a callback or a full trace makes it pause."""
+        space, progress = bound.space, self._progress
+        control = self._control = space.arrays[progress.control]
+        table, offset = space.arrays[progress.trace].reshape(-1, len(TRACED)), [constant, 0, 0, 0]
+        control[CANCEL] = 0
+        if self._cancelled.is_set():
+            control[CANCEL] = 1
+        rows: list[np.ndarray] = []
+
+        def filled() -> np.ndarray:
+            return table[: int(control[FILLED])] + offset
+
+        with live_display(verbose) as show:
+            while space[progress.reason] == Reason.RUNNING:
+                control[FILLED] = 0
+                run_watched(space.run, self.cancel, lambda: show(len(rows), filled()))
+                new = filled()
+                show(len(rows), new)
+                rows += list(new)
+                if after_step and len(new) and len(rows) > 1:
+                    after_step(len(rows) - 1, rows[-1])
+        return np.array(rows)

@@ -1,0 +1,68 @@
+"""Why a solve ended, in words: the measured value, its threshold, and what to try."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from caspar.api.result import Status
+from caspar.model.expr import Array, Constant
+from caspar.solvers.progress import Reason
+
+STATUS = {
+    Reason.STATIONARY: Status.converged,
+    Reason.ROUNDING: Status.converged,
+    Reason.MAX_ITERATIONS: Status.max_iterations,
+    Reason.TIME_LIMIT: Status.time_limit,
+    Reason.CANCELLED: Status.cancelled,
+    Reason.STALLED: Status.stalled,
+    Reason.NOT_FINITE: Status.not_finite,
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_iter: int
+    tol: float
+    tol_grad: float
+    time_limit: float
+
+
+def message(reason: Reason, limits: Limits, optimality: float, gradient: float) -> str:
+    measured = f"optimality is {optimality:.2g} (tol {limits.tol:.2g})"
+    if np.isfinite(limits.tol_grad):
+        measured += f" and the gradient's largest entry is {gradient:.2g} (tol_grad {limits.tol_grad:.2g})"
+    match reason:
+        case Reason.STATIONARY:
+            return f"Converged: {measured}."
+        case Reason.ROUNDING:
+            return f"Converged as far as float64 can tell: beyond rounding error, {measured}."
+        case Reason.MAX_ITERATIONS:
+            return f"Stopped at max_iter = {limits.max_iter}; {measured}. Raise max_iter, or start nearer."
+        case Reason.TIME_LIMIT:
+            return f"Stopped at time_limit = {limits.time_limit:g} s; {measured}. Raise it, or go on with warm_start."
+        case Reason.CANCELLED:
+            return f"Cancelled; {measured}. To go on, pass this result as warm_start."
+    return (
+        f"No step lowers the cost, yet {measured}. The model may have a kink or the edge of a domain here: "
+        "smooth it, add bounds, or loosen the tolerance."
+    )
+
+
+def not_finite_message(what: str, nit: int, arrays: Iterable[Array], values: Mapping[Any, np.ndarray]) -> str:
+    """`what` is not finite. Names the first input that is not either, if there is one."""
+    text = f"The {what} is not finite {'at the start' if nit == 0 else f'after {nit} iterations'}"
+    inputs = [(array, array.value if isinstance(array, Constant) else values[array]) for array in arrays]
+    for is_bad in (np.isnan, np.isinf):
+        for array, value in inputs:
+            if (bad := is_bad(value)).any():
+                index = np.unravel_index(bad.argmax(), value.shape)
+                name = array.name if isinstance(array, Constant) else repr(array.name)
+                return f"{text}: {name} has {value[index]}{f' in row {index[0]}' if index else ''}. Mend or drop it."
+    return (
+        f"{text}. Look for a division by zero, an overflow, a negative weight, or log, sqrt or a power at or past "
+        "the edge of its domain; then move the start, or add bounds."
+    )

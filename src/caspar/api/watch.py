@@ -1,0 +1,64 @@
+"""Running a program while Python stays awake: for Ctrl-C, for `cancel`, and for the live display."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+POLL_SECONDS = 0.05
+
+
+def run_watched(run: Callable[[], None], cancel: Callable[[], None], poll: Callable[[], None]) -> None:
+    """`run` in a thread, and `poll` meanwhile. Whatever interrupts the wait cancels the run before it goes on up."""
+    errors: list[BaseException] = []
+    done = threading.Event()
+
+    def work() -> None:
+        try:
+            run()
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            done.set()
+
+    worker = threading.Thread(target=work, name="caspar-solve")
+    try:
+        worker.start()
+        while not done.wait(POLL_SECONDS):
+            poll()
+    except BaseException:
+        cancel()
+        if worker.ident is not None:
+            done.wait()
+        raise
+    if errors:
+        raise errors[0]
+
+
+@contextmanager
+def live_display(enabled: bool) -> Iterator[Callable[[int, np.ndarray], None]]:
+    """Yields `show(first, rows)`, which prints those rows of the trace, numbered from `first`, that are new."""
+    if not enabled:
+        yield lambda first, rows: None
+        return
+    from rich.console import Console
+
+    console, shown = Console(stderr=True, highlight=False), 0
+
+    def show(first: int, rows: np.ndarray) -> None:
+        nonlocal shown
+        lines = [
+            f"{nit:9d}  {cost:15.8e}  {optimality:10.2e}  {damping:9.1e}  {seconds:9.4f}"
+            for nit, (cost, seconds, optimality, damping) in enumerate(rows, first)
+            if nit >= shown
+        ]
+        shown = max(shown, first + len(rows))
+        if lines:
+            console.print("\n".join(lines))
+
+    console.print(f"{'iteration':>9}  {'cost':>15}  {'optimality':>10}  {'damping':>9}  {'seconds':>9}", style="bold")
+    with console.status("solving"):
+        yield show

@@ -1,0 +1,132 @@
+"""Memory on the host or on a GPU, counted so that a solve can report its peak."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import DeviceError
+
+#: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
+MARGIN = 128
+
+
+class Memory:
+    """Arrays on the host. `xp` is the array library that works on them."""
+
+    xp: Any = np
+
+    def __init__(self, limit: int | None = None) -> None:
+        self.limit, self.peak = limit, 0
+
+    def _count(self, total: int) -> None:
+        if self.limit is not None and total > self.limit:
+            raise DeviceError(f"The problem needs at least {total:,} bytes, and memory_limit is {self.limit:,}")
+        self.peak = max(self.peak, total)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The scope in which `xp` allocates from this memory."""
+        yield
+
+    def zeros(self, count: int, dtype: Any) -> Any:
+        size = count * np.dtype(dtype).itemsize
+        self._count(self.peak + size)
+        raw = np.zeros(size + 3 * MARGIN, np.uint8)
+        start = MARGIN + -raw.ctypes.data % MARGIN
+        return raw[start : start + size].view(dtype)
+
+    def mapped(self, count: int, dtype: Any) -> np.ndarray:
+        """A host array that a running program can read and write."""
+        return self.zeros(count, dtype)
+
+    def adopt(self, values: Any, dtype: Any) -> Any:
+        """An array of this memory with the given flat values."""
+        array = self.zeros(len(values), dtype)
+        self.write(array, values)
+        return array
+
+    def write(self, array: Any, values: Any) -> None:
+        array[...] = values
+
+    def read(self, array: Any) -> np.ndarray:
+        return np.array(array)
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data
+
+    def trim(self) -> None:
+        """Give back what temporaries have left behind."""
+
+
+class DeviceMemory(Memory):
+    """Arrays on one GPU, from a pool of their own: it is freed with the solver, and its size is the true peak."""
+
+    def __init__(self, device: int, stream: Any, limit: int | None = None) -> None:
+        import cupy
+
+        super().__init__(limit)
+        self.xp, self.device, self.stream = cupy, cupy.cuda.Device(device), stream
+        self._pool = cupy.cuda.MemoryPool()
+
+    def _allocate(self, size: int) -> Any:
+        self._count(self._pool.used_bytes() + size)
+        block = self._pool.malloc(size)
+        self.peak = max(self.peak, self._pool.total_bytes())
+        return block
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with self.device, self.stream, self.xp.cuda.using_allocator(self._allocate):
+                yield
+        except self.xp.cuda.memory.OutOfMemoryError as error:
+            raise DeviceError(f"The GPU is out of memory: {error}") from None
+
+    def zeros(self, count: int, dtype: Any) -> Any:
+        return self.xp.zeros(max(count, 1), dtype)[:count]
+
+    def mapped(self, count: int, dtype: Any) -> np.ndarray:
+        array = np.frombuffer(self.xp.cuda.alloc_pinned_memory(count * np.dtype(dtype).itemsize), dtype, count)
+        array[:] = 0
+        return array
+
+    def adopt(self, values: Any, dtype: Any) -> Any:
+        if isinstance(values, np.ndarray) or not len(values):
+            return super().adopt(values, dtype)
+        return self.xp.ascontiguousarray(values, dtype)
+
+    def write(self, array: Any, values: Any) -> None:
+        if isinstance(values, np.ndarray):
+            self._copy(array, np.ascontiguousarray(values, array.dtype), upload=True)
+        else:
+            array[...] = values
+
+    def read(self, array: Any) -> np.ndarray:
+        host = np.empty(array.shape, array.dtype)
+        self._copy(array, host, upload=False)
+        return host
+
+    def _copy(self, array: Any, host: np.ndarray, upload: bool) -> None:
+        """Between the host and an array, or some adjacent columns of one, with no temporary and no kernel."""
+        if not host.size:
+            return
+        runtime, rows = self.xp.cuda.runtime, len(host) if array.ndim == 2 and not array.flags.c_contiguous else 1
+        width = host.nbytes // rows
+        ends = [(array.data.ptr, array.strides[0] if rows > 1 else width), (host.ctypes.data, width)]
+        to, source = ends if upload else ends[::-1]
+        if rows > 1:
+            runtime.memcpy2DAsync(*to, *source, width, rows, runtime.memcpyDefault, self.stream.ptr)
+        else:
+            runtime.memcpyAsync(to[0], source[0], width, runtime.memcpyDefault, self.stream.ptr)
+        if not upload:
+            self.stream.synchronize()
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+    def trim(self) -> None:
+        self._pool.free_all_blocks()

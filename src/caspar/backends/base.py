@@ -1,0 +1,89 @@
+"""What every back end offers, and the workspace in which one of its programs runs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from caspar.arrays import Memory
+from caspar.graph.node import Node
+from caspar.program.language import Buffer, Program, Var
+from caspar.program.launches import Kernel, Repeat
+
+Launches = Sequence[Kernel | Repeat]
+
+
+class Backend(ABC):
+    name: str
+    #: The lanes of a team.
+    lanes: int
+    #: The least and the most trips that a team should make over one piece of a long sum.
+    trips: tuple[int, int] = (64, 64)
+
+    def __init__(self, memory_limit: int | None = None) -> None:
+        self.memory_limit = memory_limit
+
+    def memory(self) -> Memory:
+        return Memory(self.memory_limit)
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if this process cannot run on the back end."""
+
+    @abstractmethod
+    def compile(self, program: Program) -> Executable: ...
+
+
+class Executable(ABC):
+    source = ""
+
+    @abstractmethod
+    def bind(self, space: Workspace) -> Callable[[], None]:
+        """A call that runs the program on the workspace's arrays, and returns when it has ended."""
+
+
+class Workspace:
+    """The arrays of one program. `size` gives the value of a node that is made of sizes."""
+
+    def __init__(self, program: Program, memory: Memory, size: Callable[[Node], int]) -> None:
+        self.program, self.memory, self.size = program, memory, size
+        self.arrays: dict[Buffer, Any] = {}
+        self._state = np.zeros(program.state.size.value)
+        self._run: Callable[[], None] | None = None
+
+    def put(self, buffer: Buffer, values: Any) -> None:
+        """Fill a buffer. Its address never changes."""
+        if buffer in self.arrays:
+            self.memory.write(self.arrays[buffer], values.reshape(-1))
+        else:
+            self.arrays[buffer] = self.memory.adopt(values.reshape(-1), buffer.dtype)
+
+    def get(self, buffer: Buffer) -> np.ndarray:
+        return self.memory.read(self.arrays[buffer])
+
+    def __getitem__(self, variable: Var) -> float:
+        return float(self._state[variable.slot])
+
+    def __setitem__(self, variable: Var, value: float) -> None:
+        self._state[variable.slot] = value
+
+    def clear_variables(self) -> None:
+        self._state[:] = 0
+
+    def link(self, executable: Executable) -> None:
+        """Allocate what has not been filled, and tie the program to the arrays."""
+        self.memory.trim()
+        for buffer in self.program.buffers:
+            if buffer not in self.arrays:
+                allocate = self.memory.mapped if buffer.mapped else self.memory.zeros
+                self.arrays[buffer] = allocate(self.size(buffer.size), buffer.dtype)
+        self._run = executable.bind(self)
+
+    def run(self) -> None:
+        assert self._run is not None
+        with self.memory.active():
+            self.put(self.program.state, self._state)
+            self._run()
+            self._state = self.get(self.program.state)

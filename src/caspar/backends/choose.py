@@ -1,0 +1,37 @@
+"""From a target's name to its back end."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from caspar.backends.base import Backend
+from caspar.backends.cpu import Cpu, toolchain
+from caspar.backends.cuda import Cuda, driver
+from caspar.backends.interpreter import Interpreter
+from caspar.errors import CasparWarning, DeviceError, unknown_name
+
+TARGETS = ("auto", "cpu", "cuda", "numpy")
+
+
+def backend_for(target: str, device: int | str, options: Mapping[str, Any], large: bool) -> Backend:
+    """`auto` takes a GPU for `large` work, else C, else the interpreter. Any other target runs as named, or raises."""
+    if target not in TARGETS:
+        raise unknown_name("target", target, TARGETS)
+    if target == "auto":
+        target = "cuda" if large and _has_gpu() else "cpu" if toolchain.find_compiler() else "numpy"
+        if target == "numpy":
+            message = f"No C compiler was found, so the slow NumPy interpreter is used. {toolchain.ADVICE}"
+            warnings.warn(message, CasparWarning, stacklevel=4)
+    limit = options.get("memory_limit")
+    if target == "cuda":
+        return Cuda(device, options.get("stream"), options.get("block_size"), options.get("max_registers"), limit)
+    return Cpu(options.get("threads"), limit) if target == "cpu" else Interpreter(limit)
+
+
+def _has_gpu() -> bool:
+    try:
+        return bool(driver.device_names())
+    except DeviceError:
+        return False

@@ -1,0 +1,75 @@
+// A team as one SIMD register of LANES (4 or 8) lanes. A condition is a vi64 of zeros and minus ones.
+#define VECTOR(name, T, n) typedef T name __attribute__((vector_size(n * sizeof(T)), aligned(sizeof(T))))
+VECTOR(vi64, i64, LANES);
+VECTOR(vint, int, LANES);
+VECTOR(vbyte, signed char, LANES);
+#define CONVERT __builtin_convertvector
+#define EACH_LANE for (int l = 0; l < LANES; ++l)
+#if LANES == 8
+#define LIST(f) {f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)}
+typedef i64 packed;
+#else
+#define LIST(f) {f(0), f(1), f(2), f(3)}
+typedef int packed;
+#endif
+#define SAME(l) x
+#define AT(l) from[index[l]]
+#define LANE(l) l
+
+INLINE int any(vi64 mask) { return (packed)CONVERT(mask, vbyte) != 0; }
+INLINE int all(vi64 mask) { return (packed)CONVERT(mask, vbyte) == -1; }
+INLINE vi64 splat_i64(i64 x) { return (vi64)LIST(SAME); }
+INLINE vi64 select_i64(vi64 mask, vi64 a, vi64 b) { return (mask & a) | (~mask & b); }
+INLINE vi64 load_i64(const int *from) { return CONVERT(*(const vint *)from, vi64); }
+INLINE vi64 gather_i64(const int *from, vi64 index) { return (vi64)LIST(AT); }
+
+// Four entries from each of LANES places, transposed into four registers.
+#if defined(__clang__) || __GNUC__ >= 12
+#define MIX __builtin_shufflevector
+#define ROW(T, l) (*(const four_##T *)(from + 4 * index[l]))
+#if LANES == 8
+#define PAIR(T, l) MIX(ROW(T, l), ROW(T, l + 1), 0, 1, 2, 3, 4, 5, 6, 7)
+#define FIRST(a, b) MIX(a, b, 0, 4, 8, 12, 1, 5, 9, 13)
+#define SECOND(a, b) MIX(a, b, 2, 6, 10, 14, 3, 7, 11, 15)
+#define LOW(a, b) MIX(a, b, 0, 1, 2, 3, 8, 9, 10, 11)
+#define HIGH(a, b) MIX(a, b, 4, 5, 6, 7, 12, 13, 14, 15)
+#define TRANSPOSED(T) const v##T a = PAIR(T, 0), b = PAIR(T, 2), c = PAIR(T, 4), d = PAIR(T, 6); MIXED(T)
+#else
+#define FIRST(a, b) MIX(a, b, 0, 4, 1, 5)
+#define SECOND(a, b) MIX(a, b, 2, 6, 3, 7)
+#define LOW(a, b) MIX(a, b, 0, 1, 4, 5)
+#define HIGH(a, b) MIX(a, b, 2, 3, 6, 7)
+#define TRANSPOSED(T) const v##T a = ROW(T, 0), b = ROW(T, 1), c = ROW(T, 2), d = ROW(T, 3); MIXED(T)
+#endif
+#define MIXED(T)                                                                          \
+  const v##T ab = FIRST(a, b), cd = FIRST(c, d), ba = SECOND(a, b), dc = SECOND(c, d);    \
+  return (vquad_##T){{LOW(ab, cd), HIGH(ab, cd), LOW(ba, dc), HIGH(ba, dc)}}
+#else
+#define TRANSPOSED(T)                                                         \
+  vquad_##T q;                                                                \
+  for (int k = 0; k < 4; ++k) q.v[k] = gather_##T(from + k, 4 * index);       \
+  return q
+#endif
+
+#define REAL_VECTORS(T, F, Bits)                                                                     \
+  VECTOR(v##T, T, LANES);                                                                            \
+  VECTOR(four_##T, T, 4);                                                                            \
+  typedef struct { v##T v[4]; } vquad_##T;                                                           \
+  INLINE v##T splat_##T(T x) { return (v##T)LIST(SAME); }                                            \
+  INLINE v##T select_##T(vi64 mask, v##T a, v##T b) {                                                \
+    const Bits m = CONVERT(mask, Bits);                                                              \
+    return (v##T)((m & (Bits)a) | (~m & (Bits)b));                                                   \
+  }                                                                                                  \
+  INLINE v##T abs_##T(v##T x) { return (v##T)((Bits)x & ~(Bits)splat_##T(-0.0)); }                   \
+  INLINE v##T load_##T(const T *from) { return *(const v##T *)from; }                                \
+  INLINE v##T gather_##T(const T *from, vi64 index) { return (v##T)LIST(AT); }                       \
+  INLINE vquad_##T quads_##T(const T *from, vi64 index) { TRANSPOSED(T); }                           \
+  INLINE T sum_##T(v##T x) {                                                                         \
+    const T half = (x[0] + x[1]) + (x[2] + x[3]);                                                    \
+    return LANES == 4 ? half : half + ((x[LANES - 4] + x[LANES - 3]) + (x[LANES - 2] + x[LANES - 1])); \
+  }
+REAL_VECTORS(f32, f, vint)
+REAL_VECTORS(f64, , vi64)
+
+INLINE vf64 add_lanes(vf64 a, vf64 b) { return a + b; }
+INLINE vf64 maximum_lanes(vf64 a, vf64 b) { return select_f64((vi64)((a >= b) | (a != a)), a, b); }

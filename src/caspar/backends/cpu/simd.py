@@ -1,0 +1,145 @@
+"""The body of a team loop as SIMD code. Values that are the same in all lanes stay scalar; branches become masks."""
+
+from __future__ import annotations
+
+from caspar.backends.writer import TYPES, Writer, operand_types
+from caspar.graph.integers import linear
+from caspar.graph.node import BOOL, F64, INT, Node, Type
+from caspar.program import statements as st
+
+#: Operations that have a vector form. The others are applied lane by lane.
+VECTOR_FORMS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "neg": "-{0}",
+    "square": "{0} * {0}",
+    "reciprocal": "1 / {0}",
+    "abs": "abs_{t}({0})",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "not": "~{0}",
+    "lt": "CONVERT({0} < {1}, vi64)",
+    "le": "CONVERT({0} <= {1}, vi64)",
+    "eq": "CONVERT({0} == {1}, vi64)",
+    "select": "select_{t}({0}, {1}, {2})",
+    "maximum": "select_{t}(CONVERT(({0} >= {1}) | ({0} != {0}), vi64), {0}, {1})",
+    "minimum": "select_{t}(CONVERT(({0} <= {1}) | ({0} != {0}), vi64), {0}, {1})",
+}
+
+
+def _element(type: Type) -> str:
+    return TYPES[max(type, INT)]
+
+
+class SimdWriter(Writer):
+    def __init__(self, lane: Node) -> None:
+        super().__init__()
+        self.lane, self.varying = lane, {lane}
+        self.mask: str | None = None
+
+    def vector(self, node: Node, type: Type | None = None) -> str:
+        type = node.type if type is None else type
+        if node not in self.varying:
+            return f"splat_{_element(type)}({'-' if type == BOOL else ''}{self.value(node, type)})"
+        name = f"(-{self.names[node]})" if node.type == BOOL != type else self.names[node]
+        return name if _element(node.type) == _element(type) else f"CONVERT({name}, v{_element(type)})"
+
+    def in_lane(self, node: Node, type: Type) -> str:
+        return f"(({TYPES[type]}){self.names[node]}[l])" if node in self.varying else self.value(node, type)
+
+    def consecutive(self, index: Node) -> bool:
+        atoms, _ = linear(index)
+        return atoms.get(self.lane) == 1 and self.varying.intersection(atoms) == {self.lane}
+
+    def masked(self, index: Node) -> str:
+        """Lanes that are switched off read entry zero."""
+        return self.vector(index) if self.mask is None else f"{self.vector(index)} & {self.mask}"
+
+    def let(self, s: st.Let) -> None:
+        node, kind = s.node, _element(s.node.type)
+        if node.op == "lane_sum":
+            self.line(f"const {kind} {self.new(node)} = sum_{kind}({self.vector(node.args[0])});")
+        elif node.op != "get" and self.varying.isdisjoint(node.args):
+            super().let(s)
+        elif (expression := self.vector_expression(node)) is not None:
+            self.line(f"const {'vquad_' if node.op == 'quad' else 'v'}{kind} {self.new(node)} = {expression};")
+            self.varying.add(node)
+        else:
+            scalar = self.spell(node, [self.in_lane(arg, type) for arg, type in zip(node.args, operand_types(node))])
+            name = self.new(node)
+            self.line(f"v{kind} {name}; EACH_LANE {name}[l] = {scalar};")
+            self.varying.add(node)
+
+    def vector_expression(self, node: Node) -> str | None:
+        kind = _element(node.type)
+        match node.op:
+            case "load" if self.consecutive(node.args[0]):
+                return f"load_{kind}({node.value.name} + {self.first(node.args[0])})"
+            case "load" | "quad":
+                return f"{'gather' if node.op == 'load' else 'quads'}_{kind}({node.value.name}, {self.masked(node.args[0])})"
+            case "field" | "get":
+                return self.expression(node)
+            case "cast":
+                return self.vector(node.args[0], node.type)
+        if node.op not in VECTOR_FORMS:
+            return None
+        args = [self.vector(arg, type) for arg, type in zip(node.args, operand_types(node))]
+        return VECTOR_FORMS[node.op].format(*args, t=kind)
+
+    def first(self, index: Node) -> str:
+        """Lane zero of a consecutive index, in scalar arithmetic."""
+        atoms, constant = linear(index)
+        return " + ".join(
+            [*(f"{c} * {self.value(atom)}" for atom, c in atoms.items() if atom is not self.lane), f"{constant}"]
+        )
+
+    def sincos(self, sine: Node, cosine: Node) -> None:
+        if sine.args[0] not in self.varying:
+            return super().sincos(sine, cosine)
+        kind, angle, s, c = TYPES[sine.type], self.names[sine.args[0]], self.new(sine), self.new(cosine)
+        self.line(f"v{kind} {s}, {c};")
+        self.line(f"EACH_LANE {{ {kind} s, c; sincos_{kind}({angle}[l], &s, &c); {s}[l] = s, {c}[l] = c; }}")
+        self.varying |= {sine, cosine}
+
+    def update(self, name: str, value: str, type: Type) -> None:
+        self.line(
+            f"{name} = {value if self.mask is None else f'select_{_element(type)}({self.mask}, {value}, {name})'};"
+        )
+
+    def assign(self, s: st.Assign) -> None:
+        value = self.vector(s.value, s.local.type)
+        if s.declares:
+            self.line(f"v{_element(s.local.type)} {self.new(s.local, 'a')} = {value};")
+        else:
+            self.update(self.names[s.local], value, s.local.type)
+
+    def reduce(self, s: st.Reduce) -> None:
+        name = self.names[s.into]
+        self.update(name, f"{s.into.op}_lanes({name}, {self.vector(s.value, F64)})", F64)
+
+    def store(self, s: st.Store) -> None:
+        if self.varying.isdisjoint(s.operands):
+            return super().store(s)
+        put = self.put(s.buffer, self.in_lane(s.index, INT), [self.in_lane(x, s.buffer.type) for x in s.values])
+        by_lane = f"EACH_LANE {put}" if self.mask is None else f"EACH_LANE if ({self.mask}[l]) {put}"
+        if len(s.values) > 1 or s.buffer.type == INT or not self.consecutive(s.index):
+            return self.line(by_lane)
+        kind = TYPES[s.buffer.type]
+        whole = f"*(v{kind} *)({s.buffer.name} + {self.first(s.index)}) = {self.vector(s.values[0], s.buffer.type)};"
+        self.line(whole if self.mask is None else f"if (all({self.mask})) {whole} else {by_lane}")
+
+    def storesums(self, s: st.StoreSums) -> None:
+        for k, x in enumerate(s.values):
+            total = f"sum_{TYPES[s.buffer.type]}({self.vector(x, s.buffer.type)})"
+            self.line(self.put(s.buffer, f"{self.value(s.index)} + {k}", [total]))
+
+    def when(self, s: st.When) -> None:
+        if s.condition not in self.varying:
+            return super().when(s)
+        outer, self.mask = self.mask, self.new(s, "m")
+        self.line(f"const vi64 {self.mask} = {self.vector(s.condition)}{f' & {outer}' if outer else ''};")
+        with self.braces(f"if (any({self.mask}))"):
+            self.block(s.body)
+        self.mask = outer

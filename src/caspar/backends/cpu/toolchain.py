@@ -1,0 +1,93 @@
+"""Finding a C compiler, running it, and loading what it builds."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import functools
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import weakref
+from pathlib import Path
+
+from caspar.backends.cache import cached
+from caspar.errors import CompileError
+
+ADVICE = "Install gcc or clang, or `pip install ziglang`"
+
+
+def find_compiler() -> list[str] | None:
+    """$CC, else the system's compiler, else the one in the `ziglang` wheel."""
+    if os.environ.get("CC"):
+        return shlex.split(os.environ["CC"])
+    for name in ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return [path]
+    zig = importlib.util.find_spec("ziglang")
+    return [str(Path(zig.origin).with_name("zig")), "cc"] if zig and zig.origin else None
+
+
+def compiler() -> list[str]:
+    command = find_compiler()
+    if command is None:
+        raise CompileError(f"The cpu target needs a C compiler. {ADVICE}")
+    return command
+
+
+@functools.cache
+def processor() -> str:
+    """This processor's instruction sets: code is built for them, and a cache may be shared among machines."""
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8") as info:
+            return next((line for line in info if line.startswith(("flags", "Features"))), platform.machine())
+    except OSError:
+        return platform.machine()
+
+
+def simd_lanes() -> int:
+    return 8 if "avx512dq" in processor() else 4
+
+
+def _flags(source: str) -> list[str]:
+    lines = source.count("\n")  # optimising takes more than linear time in a function's length
+    level = "-O2" if lines < 20_000 else "-O1" if lines < 60_000 else "-O0"
+    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    # No fast-math: only errno and floating-point traps are given up.
+    return [level, native, "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fPIC", "-shared", "-w"]
+
+
+def _build(command: list[str], source: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="caspar-") as folder:
+        code, library = Path(folder, "program.c"), Path(folder, "program.so")
+        code.write_text(source, encoding="utf-8")
+        try:
+            done = subprocess.run(
+                [*command, str(code), "-o", str(library), "-lm", "-pthread"], capture_output=True, errors="replace"
+            )
+            if done.returncode:
+                raise CompileError(f"{command[0]} failed with status {done.returncode}:\n{done.stderr[:4000]}")
+            return library.read_bytes()
+        except OSError as error:
+            raise CompileError(f"Could not build with {command[0]}: {error}. {ADVICE}") from None
+
+
+def load(compiler: list[str], source: str) -> ctypes.CDLL:
+    command = [*compiler, *_flags(source)]
+    path = shutil.which(compiler[0])
+    version = str(os.stat(path).st_mtime_ns) if path else ""
+    built = cached([*command, version, processor(), source], ".so", lambda: _build(command, source))
+    # A private copy: a mapped library that someone truncates in the cache would crash this process.
+    with tempfile.TemporaryDirectory(prefix="caspar-") as folder:
+        copy = Path(folder, "program.so")
+        copy.write_bytes(built)
+        try:
+            library = ctypes.CDLL(str(copy))
+        except OSError as error:
+            raise CompileError(f"Could not load what {command[0]} built: {error}") from None
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library

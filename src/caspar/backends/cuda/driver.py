@@ -1,0 +1,96 @@
+"""The CUDA driver and NVRTC: finding a GPU, and compiling for one. Importing this starts nothing."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import Any
+
+from caspar.backends.cache import cached
+from caspar.errors import CompileError, DeviceError
+
+INSTALL = "Install Caspar with its extra `cuda12` or `cuda13`, whichever `nvidia-smi` reports"
+#: Conditional graph nodes came with CUDA 12.4.
+OLDEST_DRIVER = 12040
+
+_started_in: int | None = None
+
+
+def ok(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which comes after its status."""
+    if int(result[0]):
+        raise DeviceError(f"CUDA failed with {result[0].name}")
+    return result[-1]
+
+
+def check_process() -> None:
+    if _started_in not in (None, os.getpid()):
+        raise DeviceError(
+            "CUDA was started before this process was forked, and cannot be used in it. "
+            'Start workers with multiprocessing.get_context("spawn"), or use target="cpu"'
+        )
+
+
+def start() -> Any:
+    """The driver's module, once a usable GPU is known to be there."""
+    global _started_in
+    check_process()
+    if not all(importlib.util.find_spec(name) for name in ("cuda", "cupy")):
+        raise DeviceError(f"The cuda target needs CuPy and cuda-bindings. {INSTALL}")
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DeviceError(f"No NVIDIA driver was found ({str(error).splitlines()[0]})") from None
+    if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise DeviceError('CUDA cannot start. If this process was forked after CUDA had started, use "spawn"')
+    if int(status):
+        raise DeviceError(f"No usable GPU was found ({status.name})")
+    _started_in = os.getpid()
+    if ok(driver.cuDriverGetVersion()) < OLDEST_DRIVER:
+        raise DeviceError("The NVIDIA driver is too old: CUDA 12.4 or later is needed")
+    return driver
+
+
+def device_names() -> list[str]:
+    driver = start()
+    names = (ok(driver.cuDeviceGetName(256, ok(driver.cuDeviceGet(k)))) for k in range(ok(driver.cuDeviceGetCount())))
+    return [name.partition(b"\0")[0].decode() for name in names]
+
+
+def find_device(device: int | str) -> int:
+    """A GPU's number, from its number or a part of its name."""
+    names = device_names()
+    for k, name in enumerate(names):
+        if device == k or (isinstance(device, str) and device.lower() in name.lower()):
+            return k
+    raise DeviceError(f"There is no GPU {device!r}. Found: {', '.join(f'{k}: {n}' for k, n in enumerate(names))}")
+
+
+def build(source: str, architecture: str, max_registers: int | None = None) -> bytes:
+    """Machine code for an architecture such as "sm_90". This needs no GPU."""
+    try:
+        from cuda.bindings import nvrtc
+
+        version = nvrtc.nvrtcVersion()[1:]
+    except (ImportError, RuntimeError, OSError) as error:
+        raise CompileError(f"NVRTC was not found ({error}). {INSTALL}") from None
+    options = [f"--gpu-architecture={architecture}", "--std=c++17", "--disable-warnings"]
+    options += [f"--maxrregcount={max_registers}"] if max_registers else []
+
+    def compile_source() -> bytes:
+        program = ok(nvrtc.nvrtcCreateProgram(source.encode(), b"program.cu", 0, [], []))
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+            if int(status):
+                log = bytes(ok(nvrtc.nvrtcGetProgramLogSize(program)))
+                nvrtc.nvrtcGetProgramLog(program, log)
+                raise CompileError(f"NVRTC failed with {status.name}:\n{log.decode(errors='replace')[:4000]}")
+            binary = bytes(ok(nvrtc.nvrtcGetCUBINSize(program)))
+            ok(nvrtc.nvrtcGetCUBIN(program, binary))
+            return binary
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    return cached([str(version), *options, source], ".cubin", compile_source)

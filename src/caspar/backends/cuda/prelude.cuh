@@ -1,0 +1,75 @@
+// Sums over a warp, a block and a grid. All are in a fixed order, so every run gives the same bits.
+#define INLINE static __device__ __forceinline__
+#define QUAD_ALIGNMENT(T) 16
+#define INFINITY __longlong_as_double(0x7ff0000000000000LL)
+#define NAN __longlong_as_double(0x7ff8000000000000LL)
+#define UNROLLED(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
+extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
+
+INLINE void sincos_f32(float x, float *s, float *c) { sincosf(x, s, c); }
+INLINE void sincos_f64(double x, double *s, double *c) { sincos(x, s, c); }
+INLINE float reciprocal_f32(float x) { return __fdividef(1.0f, x); }
+INLINE double reciprocal_f64(double x) { return 1.0 / x; }
+
+INLINE double seconds() {
+  unsigned long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return 1e-9 * (now & ((1ULL << 52) - 1));
+}
+
+template <class T> INLINE T lane_sum(T x) {
+  UNROLLED(k, 5) x += __shfl_xor_sync(~0u, x, 1 << k);
+  return x;
+}
+
+// to[k] = the warp's sum of v[k]. Each step halves the values that a lane carries: N shuffles in all, not 5 N.
+template <int Distance = 16, class T, int N> INLINE void store_lane_sums(const T (&v)[N], T *to, int count = N) {
+  if constexpr (Distance == 0) {
+    UNROLLED(k, N) if (k < count) to[k] = v[k];
+  } else {
+    constexpr int Half = (N + 1) / 2;
+    const bool upper = threadIdx.x & Distance;
+    T kept[Half];
+    UNROLLED(k, Half) {
+      const T low = v[k], high = k + Half < N ? v[(k + Half) % N] : 0;
+      kept[k] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, Distance);
+    }
+    store_lane_sums<Distance / 2>(kept, upper ? to + Half : to, upper ? count - Half : min(count, Half));
+  }
+}
+
+// Of N totals, the first Sums are added and the others are maxima.
+template <int Sums> INLINE double combine(int k, double a, double b) {
+  return k < Sums ? a + b : a >= b || a != a ? a : b;
+}
+
+// Leaves the block's totals in thread 0.
+template <int N, int Sums> INLINE void block_totals(double *totals) {
+  __shared__ double warps[N + 1][BLOCK / 32];
+  UNROLLED(k, N) {
+    UNROLLED(s, 5) totals[k] = combine<Sums>(k, totals[k], __shfl_xor_sync(~0u, totals[k], 1 << s));
+    if (threadIdx.x % 32 == 0) warps[k][threadIdx.x / 32] = totals[k];
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) UNROLLED(k, N) UNROLLED(w, BLOCK / 32 - 1) totals[k] = combine<Sums>(k, totals[k], warps[k][w + 1]);
+}
+
+// True in one thread, once every block has done its items. That thread then holds the grid's totals.
+template <int N, int Sums> INLINE bool last_to_finish(double *totals, double *partial, unsigned *ticket) {
+  block_totals<N, Sums>(totals);
+  if (gridDim.x == 1) return threadIdx.x == 0;
+  bool last = false;
+  if (threadIdx.x == 0) {
+    UNROLLED(k, N) partial[k * gridDim.x + blockIdx.x] = totals[k];
+    __threadfence();
+    last = atomicInc(ticket, gridDim.x - 1) == gridDim.x - 1;  // wraps to zero for the next kernel
+    if (last) __threadfence();
+  }
+  if (N == 0) return last;
+  if (!__syncthreads_or(last)) return false;
+  UNROLLED(k, N) totals[k] = k < Sums ? 0 : -INFINITY;
+  _Pragma("unroll 4") for (int b = threadIdx.x; b < gridDim.x; b += BLOCK)
+    UNROLLED(k, N) totals[k] = combine<Sums>(k, totals[k], __ldcg(partial + k * gridDim.x + b));
+  block_totals<N, Sums>(totals);
+  return threadIdx.x == 0;
+}

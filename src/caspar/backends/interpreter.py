@@ -1,0 +1,126 @@
+"""The reference back end: each statement is one array operation over all items of its parallel loop."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from caspar.backends.base import Backend, Executable, Launches, Workspace
+from caspar.graph.node import DTYPES, OPS, Node
+from caspar.graph.walk import compute
+from caspar.program import statements as st
+from caspar.program.language import Program
+from caspar.program.launches import Kernel, Repeat, kernels, launches_of
+
+
+class Interpreter(Backend):
+    name, lanes, trips = "numpy", 64, (1, 1)
+
+    def compile(self, program: Program) -> Executable:
+        return _Interpreted(launches_of(program))
+
+
+class _Interpreted(Executable):
+    def __init__(self, launches: Launches) -> None:
+        self.launches = launches
+
+    def bind(self, space: Workspace) -> Callable[[], None]:
+        machine = _Machine(space, self.launches)
+
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                machine.launch(self.launches)
+
+        return run
+
+
+class _Values(dict[Any, Any]):
+    def __missing__(self, constant: Node) -> Any:
+        return compute(constant, ())
+
+
+class _Machine:
+    """Values have the shape (items, lanes), or broadcast to it. `active` masks the lanes that a branch has left out."""
+
+    def __init__(self, space: Workspace, launches: Launches) -> None:
+        self.arrays, self.lanes = space.arrays, space.program.lanes
+        self.sizes = {size: np.int64(space.size(size)) for kernel in kernels(launches) for size in kernel.sizes}
+        self.counts = {kernel: space.size(kernel.loop.count) for kernel in kernels(launches) if kernel.loop}
+        self.signals: dict[int, bool] = {}
+        self.values = _Values()
+
+    def launch(self, launches: Launches) -> None:
+        for launch in launches:
+            if isinstance(launch, Repeat):
+                while self.signals.get(launch.number):
+                    self.launch(launch.body)
+            else:
+                self.kernel(launch)
+
+    def kernel(self, kernel: Kernel) -> None:
+        self.values = values = _Values(self.sizes)
+        values.update({into: np.float64(0 if into.op == "add" else -np.inf) for into in kernel.totals})
+        loop = kernel.loop
+        if loop and self.counts[kernel] and all(self.arrays[flag.state][flag.slot] for flag in kernel.guards):
+            values[loop.index], values[loop.lane] = np.arange(self.counts[kernel])[:, None], np.arange(self.lanes)
+            self.block(loop.body, np.ones((self.counts[kernel], 1 if loop.lane is None else self.lanes), bool))
+        values.update({total: values[into] for into, total in kernel.totals.items()})
+        self.block(kernel.epilogue, np.ones((1, 1), bool))
+
+    def block(self, body: Sequence[st.Statement], active: np.ndarray) -> None:
+        values = self.values
+
+        def taken(value: Any, where: np.ndarray = active) -> np.ndarray:
+            return np.broadcast_to(value, where.shape)[where]
+
+        for s in body:
+            if isinstance(s, st.Let):
+                values[s.node] = self.value(s.node, [values[arg] for arg in s.node.args], active)
+            elif isinstance(s, st.Assign):
+                value = DTYPES[s.local.type](values[s.value])
+                values[s.local] = value if s.declares else np.where(active, value, values[s.local])
+            elif isinstance(s, st.Store):
+                index = taken(values[s.index]) * len(s.values)
+                for k, node in enumerate(s.values):
+                    self.arrays[s.buffer][index + k] = taken(values[node])
+            elif isinstance(s, st.StoreSums):
+                for k, node in enumerate(s.values):
+                    sums = np.broadcast_to(values[node], active.shape).sum(axis=1, keepdims=True)
+                    self.arrays[s.buffer][taken(values[s.index], active[:, :1]) + k] = taken(sums, active[:, :1])
+            elif isinstance(s, st.Reduce):
+                combine: Any = OPS[s.into.op].numpy
+                values[s.into] = combine.reduce(taken(values[s.value]), initial=values[s.into])
+            elif isinstance(s, st.Signal):
+                self.signals[s.loop] = bool(values[s.value])
+            elif isinstance(s, st.When):
+                if (chosen := active & values[s.condition]).any():
+                    self.block(s.body, chosen)
+            elif isinstance(s, st.Serial):
+                values[s.index] = values[s.start]
+                while (going := active & (values[s.index] < values[s.stop])).any():
+                    self.block(s.body, going)
+                    values[s.index] = values[s.index] + 1
+
+    def value(self, node: Node, args: list[Any], active: np.ndarray) -> Any:
+        match node.op:
+            case "load":
+                return self.load(node, args[0])
+            case "quad":
+                return [self.load(node, 4 * args[0] + k) for k in range(4)]
+            case "field":
+                return args[0][node.value]
+            case "get":
+                return self.values[node.value]
+            case "lane_sum":
+                return np.broadcast_to(args[0], active.shape).sum(axis=1, keepdims=True)
+            case "clock":
+                return np.float64(time.perf_counter())
+        return compute(node, args)
+
+    def load(self, node: Node, index: Any) -> Any:
+        array = self.arrays[node.value]  # lanes that are not active may hold any index
+        loaded = array.take(index, mode="clip") if array.size else np.zeros(np.shape(index))
+        return loaded.astype(DTYPES[node.type], copy=False)

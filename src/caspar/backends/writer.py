@@ -1,0 +1,148 @@
+"""Scheduled statements as scalar C, which is also what one CUDA thread runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.resources import files
+from typing import Any
+
+from caspar.graph.node import BOOL, F32, F64, INT, OPS, REAL, Node, Type
+from caspar.program import statements as st
+from caspar.program.language import Buffer
+from caspar.program.launches import Kernel
+
+TYPES = {BOOL: "int", INT: "i64", REAL: "f64", F32: "f32", F64: "f64"}
+IDENTITY = {"add": "0.0", "maximum": "-INFINITY"}
+
+
+def header(*path: str) -> str:
+    """One of the hand-written files that generated code starts with."""
+    return files("caspar.backends").joinpath(*path).read_text(encoding="utf-8")
+
+
+def pointer(buffer: Buffer, kernel: Kernel) -> str:
+    """The declaration of a buffer within a kernel."""
+    element = "int" if buffer.type == INT else TYPES[buffer.type]
+    if buffer.mapped:
+        return f"volatile {element} *{buffer.name}"
+    return f"{'' if buffer in kernel.written else 'const '}{element} *__restrict__ {buffer.name}"
+
+
+def operand_types(node: Node) -> list[Type]:
+    if node.op == "select":
+        return [BOOL, node.type, node.type]
+    return [max(arg.type for arg in node.args)] * len(node.args)
+
+
+def _literal(value: Any, type: Type) -> str:
+    if type <= INT:
+        return f"({int(value)}LL)" if value < 0 else f"{int(value)}LL"
+    text = repr(float(value)).replace("inf", "INFINITY").replace("nan", "NAN")
+    return text if type != F32 and text[0].isdigit() else f"(({TYPES[type]}){text})"
+
+
+class Writer:
+    """Writes the statements of one kernel. Names are numbered in order of appearance, so equal kernels read alike."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names: dict[Any, str] = {}
+        self._indent = 0
+        self._serial = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self._indent + text)
+
+    @contextmanager
+    def braces(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self._indent += 1
+        yield
+        self._indent -= 1
+        self.line("}")
+
+    def new(self, thing: Any, prefix: str = "v") -> str:
+        self._serial += 1
+        self.names[thing] = f"{prefix}{self._serial}"
+        return self.names[thing]
+
+    def value(self, node: Node, type: Type | None = None) -> str:
+        type = node.type if type is None else type
+        if node.op == "const":
+            return _literal(node.value, type)
+        return self.names[node] if TYPES[node.type] == TYPES[type] else f"(({TYPES[type]}){self.names[node]})"
+
+    def block(self, body: Sequence[st.Statement]) -> None:
+        sines, cosines = ({s.node.args[0]: s.node for s in body if isinstance(s, st.Let) and s.node.op == op}
+                          for op in ("sin", "cos"))  # fmt: skip
+        pairs = {angle: (sine, cosines[angle]) for angle, sine in sines.items() if angle in cosines}
+        done = set()
+        for s in body:
+            if isinstance(s, st.Let) and s.node.op in ("sin", "cos") and s.node.args[0] in pairs:
+                if s.node.args[0] not in done:
+                    self.sincos(*pairs[s.node.args[0]])
+                done.add(s.node.args[0])
+            else:
+                getattr(self, type(s).__name__.lower())(s)
+
+    def sincos(self, sine: Node, cosine: Node) -> None:
+        kind, s, c = TYPES[sine.type], self.new(sine), self.new(cosine)
+        self.line(f"{kind} {s}, {c}; sincos_{kind}({self.value(sine.args[0])}, &{s}, &{c});")
+
+    def spell(self, node: Node, args: Sequence[str]) -> str:
+        kind = operand_types(node)[-1]
+        return str(OPS[node.op].c).format(*args, f="f" if kind == F32 else "", t=TYPES[kind])
+
+    def expression(self, node: Node) -> str:
+        match node.op:
+            case "load":
+                return f"{node.value.name}[{self.value(node.args[0])}]"
+            case "quad":
+                return f"((const quad_{TYPES[node.type]} *){node.value.name})[{self.value(node.args[0])}]"
+            case "field":
+                return f"{self.names[node.args[0]]}.v[{node.value}]"
+            case "get":
+                return self.names[node.value]
+            case "cast":
+                return self.value(node.args[0], node.type)
+            case "lane_sum":
+                return f"lane_sum({self.value(node.args[0])})"
+            case "clock":
+                return "seconds()"
+        return self.spell(node, [self.value(arg, type) for arg, type in zip(node.args, operand_types(node))])
+
+    def let(self, s: st.Let) -> None:
+        kind = ("quad_" if s.node.op == "quad" else "") + TYPES[s.node.type]
+        expression = self.expression(s.node)
+        self.line(f"const {kind} {self.new(s.node)} = {expression};")
+
+    def assign(self, s: st.Assign) -> None:
+        name = f"{TYPES[s.local.type]} {self.new(s.local, 'a')}" if s.declares else self.names[s.local]
+        self.line(f"{name} = {self.value(s.value, s.local.type)};")
+
+    def put(self, buffer: Buffer, index: str, values: Sequence[str]) -> str:
+        if len(values) == 1:
+            return f"{buffer.name}[{index}] = {values[0]};"
+        quad = f"quad_{TYPES[buffer.type]}"
+        return f"{{ const {quad} q = {{{{{', '.join(values)}}}}}; (({quad} *){buffer.name})[{index}] = q; }}"
+
+    def store(self, s: st.Store) -> None:
+        self.line(self.put(s.buffer, self.value(s.index), [self.value(x, s.buffer.type) for x in s.values]))
+
+    def reduce(self, s: st.Reduce) -> None:
+        name = self.names[s.into]
+        self.line(f"{name} = {s.into.op}({name}, {self.value(s.value, F64)});")
+
+    def when(self, s: st.When) -> None:
+        with self.braces(f"if ({self.value(s.condition)})"):
+            self.block(s.body)
+
+    def serial(self, s: st.Serial) -> None:
+        i = self.new(s.index, "i")
+        with self.braces(f"for (i64 {i} = {self.value(s.start)}; {i} < {self.value(s.stop)}; ++{i})"):
+            self.block(s.body)
+
+    def guard(self, kernel: Kernel) -> str:
+        return " && ".join(f"{flag.state.name}[{flag.slot}] != 0" for flag in kernel.guards) or "1"

@@ -1,0 +1,59 @@
+"""Conjugate gradients with J·v and Jᵀ·u taken through the model's stages: for large models that have no blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from caspar.graph.node import F64, ONE, Node, select
+from caspar.linear.flat import Flat
+from caspar.linear.pcg import ConjugateGradients, Part
+from caspar.program.language import Buffer, parallel
+from caspar.program.small_matrices import Ldl
+from caspar.terms.setup import Binding, Setup
+from caspar.terms.squares import LeastSquares
+from caspar.terms.stage import Source
+
+
+class MatrixFree(Flat):
+    name, direct, least_damping = "pcg", False, 1e-12
+
+    def __init__(self, problem: LeastSquares, setup: Setup) -> None:
+        super().__init__(problem, setup)
+        self.direction = Buffer("direction", F64, self.n)
+        self.part = Part(self.n, 1, lambda j, v: self.direction.__setitem__(j, v[0]))
+        self.cg = ConjugateGradients([self.part])
+
+    def reset(self) -> None:
+        super().reset()
+        self.cg.reset()
+
+    def linearize(self) -> None:
+        r, pull = self.residuals, self.derivatives.transposed
+        totals, gradient, diagonal = self.evaluate([self.totals, pull(r, r.read), pull(r, lambda i: ONE, squared=True)])
+
+        def begin(j: Node, g: Node, d: Node, held: Node) -> None:
+            shift = select(held, 0.0, self.damping * d)
+            self.cg.begin(self.part, j, Ldl.of([d + shift], [held]), [shift], [-g])
+
+        self.measure(totals, lambda j: (gradient[j], diagonal[j]), begin)
+
+    def _multiply(self) -> None:
+        v = Source(self.n)
+        jv = self.derivatives.product(self.residuals, v.read)
+        (product,) = self.evaluate(
+            [self.derivatives.transposed(self.residuals, jv.read)], {v: self.direction.__getitem__}
+        )
+        with parallel(self.n) as j:
+            self.cg.receive(self.part, j, [product[j]])
+
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
+        self.cg.solve(self._multiply, self.thorough, interrupted)
+
+        def entry(j: Node) -> tuple[Node, Node]:
+            x = self.part.x[j]
+            return x[0], self.part.gain(j, x)
+
+        return entry

@@ -1,0 +1,100 @@
+"""Preconditioned conjugate gradients for (A + damping · D) x = b, over vectors that are cut into blocks.
+
+This is Chronopoulos and Gear's arrangement, in which a step has two passes over the vectors, not three.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from caspar.graph.node import BOOL, F64, INT, ZERO, Node, dot, maximum, minimum, select
+from caspar.program.language import Var, loop, parallel, when
+from caspar.program.records import Columns
+from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled
+
+#: A solve ends when the preconditioned residual has shrunk by this much, or by the second near the solution.
+LOOSE, TIGHT = 1e-1, 1e-3
+#: The first limit on steps. Early linear models are not worth solving well; the limit grows while it is reached.
+FIRST_LIMIT, LAST_LIMIT, GROWTH = 20, 100_000, 1.25
+STEPS_BETWEEN_POLLS = 8
+
+
+class Part:
+    """`count` blocks of `dof` entries, with a block-diagonal preconditioner.
+
+    `publish(i, v)` stores a block of the vector that A is to multiply next.
+    """
+
+    def __init__(self, count: Node, dof: int, publish: Callable[[Node, Vector], None]) -> None:
+        self.count, self.dof, self.publish = count, dof, publish
+        self.factor = Columns("factor", F64, count, len(lower_pairs(dof)))
+        # Solution, right-hand side, damping · D; residual, preconditioned residual z and A·z; direction p and A·p.
+        self.x, self.b, self.shift, self.r, self.z, self.az, self.p, self.ap = (
+            Columns(name, F64, count, dof) for name in ("x", "b", "shift", "r", "z", "az", "p", "ap")
+        )
+
+    def gain(self, i: Node, x: Vector) -> Node:
+        """Twice the decrease that the undamped model gives block i, since each iterate x has xᵀ(A + λD)x = xᵀb."""
+        return dot(x, plus(self.b[i], [d * v for d, v in zip(self.shift[i], x)]))
+
+
+class ConjugateGradients:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self.rz, self.zaz, self.limit = Var(), Var(), Var()
+        self.total_steps = Var()
+
+    def reset(self) -> None:
+        self.rz.set(0)
+
+    def begin(self, part: Part, i: Node, factor: Ldl, shift: Vector, b: Vector) -> None:
+        """From inside a parallel loop: give block i its preconditioner, damping and right-hand side."""
+        part.factor[i], part.shift[i], part.b[i] = factor.packed, shift, b
+        part.x[i] = part.p[i] = part.ap[i] = [ZERO] * part.dof
+        self._precondition(part, i, factor, b)
+
+    def _precondition(self, part: Part, i: Node, factor: Ldl, r: Vector) -> None:
+        z = factor.solve(r)
+        part.r[i], part.z[i] = r, z
+        part.publish(i, z)
+        self.rz.add(dot(r, z))
+
+    def receive(self, part: Part, i: Node, product: Vector) -> None:
+        """From inside a parallel loop: block i of A times the published vector."""
+        z, factor = part.z[i], Ldl(part.factor[i], part.dof)
+        az = [select(held, 0.0, y + d * v) for held, y, d, v in zip(factor.held(), product, part.shift[i], z)]
+        part.az[i] = az
+        self.zaz.add(dot(z, az))
+
+    def solve(self, multiply: Callable[[], None], thorough: Var, interrupted: Callable[[], Node]) -> None:
+        """`multiply` stages the product with A, and hands each block of it to `receive`."""
+        steps, going, goal, alpha, beta, last_rz = Var(INT), Var(BOOL), Var(), Var(), Var(), Var()
+        self.limit.set(maximum(self.limit, FIRST_LIMIT))
+        goal.set(self.rz * select(thorough, TIGHT**2, LOOSE**2))
+        steps.set(0)
+        self.zaz.set(0)
+        going.set(self.rz > 0)
+        with loop(lambda: going):
+            multiply()
+            first, rz = steps.eq(0), self.rz.node()
+            beta.set(select(first, 0.0, rz / last_rz))
+            curvature = self.zaz - select(first, 0.0, beta * rz / alpha)
+            alpha.set(select(curvature > 0, rz / curvature, 0.0))
+            last_rz.set(rz)
+            self.rz.set(0)
+            self.zaz.set(0)
+            for part in self.parts:
+                with parallel(part.count) as i:
+                    a, b = alpha.node(), beta.node()
+                    p, ap = plus(part.z[i], scaled(b, part.p[i])), plus(part.az[i], scaled(b, part.ap[i]))
+                    x, r = plus(part.x[i], scaled(a, p)), minus(part.r[i], scaled(a, ap))
+                    factor = Ldl(part.factor[i], part.dof)
+                    part.p[i], part.ap[i], part.x[i] = p, ap, x
+                    self._precondition(part, i, factor, r)
+            steps.set(steps + 1)
+            self.total_steps.set(self.total_steps + 1)
+            going.set((self.rz > goal) & (alpha > 0) & (steps + 1 <= self.limit))
+            with when((steps % STEPS_BETWEEN_POLLS).eq(0)):
+                going.set(going & ~interrupted())
+        with when(steps + 1 > self.limit):
+            self.limit.set(minimum(self.limit * GROWTH, LAST_LIMIT))

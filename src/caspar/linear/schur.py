@@ -1,0 +1,294 @@
+"""Conjugate gradients on block-sparse rows, after eliminating one family of blocks if there is one to eliminate.
+
+With the eliminated blocks p and the kept blocks c, the damped normal equations are
+
+    [U  W] [δc]     [gc]
+    [Wᵀ V] [δp] = - [gp]        where V is block diagonal,
+
+so (U - W V⁻¹ Wᵀ) δc = -(gc + W y) with y = -V⁻¹ gp, and then δp = y - V⁻¹ Wᵀ δc. Neither J nor any of U and W is
+stored: each product goes over the rows again, which costs less than loading them would.
+
+In mixed precision, values and gradients are float64, so every verdict is too; only curvature is float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from caspar.graph.node import F32, F64, ZERO, Node, Type, cast, dot, maximum, select
+from caspar.linear.block_store import BlockStore
+from caspar.linear.pcg import ConjugateGradients, Part
+from caspar.linear.system import System
+from caspar.model.symbols import Symbol
+from caspar.program.language import lanes, parallel
+from caspar.program.records import Columns, records
+from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, times, transposed
+from caspar.terms.blocks import Blocks, BlockTerm, Row, Slot
+from caspar.terms.layout import Chunked, Place, Sliced, lay_out
+from caspar.terms.setup import Binding, Setup
+
+#: Float32 rounds the reduced matrix by about this much of its diagonal, so less damping could leave it indefinite.
+FLOAT32_DAMPING = 1e-6
+RowSum = Callable[[Place], Sequence[Node]]
+
+
+class Schur(System):
+    direct, least_damping = False, 1e-12
+
+    def __init__(
+        self,
+        families: Sequence[Blocks],
+        terms: Sequence[BlockTerm],
+        eliminated: Blocks | None,
+        chunked: Callable[[Blocks], bool],
+        real: Type,
+        trips: tuple[int, int],
+        setup: Setup,
+    ) -> None:
+        super().__init__()
+        self.name, self.real, self.setup = "schur" if eliminated else "pcg", real, setup
+        for term in terms:
+            term.linearize(eliminated)
+        layouts = [
+            Chunked(f, terms, trips) if f is not eliminated and chunked(f) else Sliced(f, terms) for f in families
+        ]
+        lay_out(layouts, setup)
+        self.stores = {x.family: BlockStore(x, real, x.family is not eliminated, setup) for x in layouts}
+        self.p = self.stores[eliminated] if eliminated else None
+        self.kept = {s: Part(s.family.count, s.family.dof, s.publish) for s in self.stores.values() if s is not self.p}
+        self.cg = ConjugateGradients(list(self.kept.values()))
+        if self.p:
+            dof, count = self.p.family.dof, self.p.layout.capacity
+            (self.v_factor,) = records("v_factor", real, count, len(lower_pairs(dof)))
+            self.y = Columns("y", real, count, dof)
+
+    # Rows
+
+    def _eliminated(self, term: BlockTerm) -> Slot | None:
+        return next((slot for slot in term.slots if self.stores[slot.family] is self.p), None)
+
+    def _counts(self, slot: Slot) -> bool:
+        """Each row adds to the cost in just one of its visits."""
+        return slot is (self._eliminated(slot.term) or slot.term.slots[0])
+
+    def _loader(self, own: Vector, field: str) -> Callable[[Place, Slot], Vector]:
+        """Loads a field of a row's blocks, given that of the block whose rows these are."""
+
+        @cache
+        def load(place: Place, slot: Slot) -> Vector:
+            return own if slot is place.visit.slot else getattr(self.stores[slot.family], field)[place.block(slot)]
+
+        return load
+
+    def _row(self, place: Place, values: Callable[[Place, Slot], Vector], type: Type) -> Row:
+        return Row(place.visit.term, lambda slot: values(place, slot), place.data, type, self.setup)
+
+    def _count(self, row: Row) -> None:
+        self.cost.add(row.cost)
+        self.magnitude.add(row.magnitude)
+
+    # Linearising
+
+    def reset(self) -> None:
+        super().reset()
+        self.cg.reset()
+
+    def linearize(self) -> None:
+        if self.p:
+            self._linearize_eliminated(self.p)
+        for store, part in self.kept.items():
+            self._linearize_kept(store, part)
+
+    def _linearize_eliminated(self, store: BlockStore) -> None:
+        """V's factors, and y."""
+        dof, pairs = store.family.dof, lower_pairs(store.family.dof)
+
+        def summand(i: Node) -> RowSum:
+            exact = self._loader(store.exact[i], "exact")
+
+            def add(place: Place) -> Sequence[Node]:
+                row = self._row(place, exact, F64)
+                self._count(row)
+                columns = transposed(row.jacobian(place.visit.slot))
+                return [
+                    *(dot(column, row.residuals) for column in columns),
+                    *(dot(columns[a], columns[b]) for a, b in pairs),
+                ]
+
+            return add
+
+        def finish(i: Node, sums: list[Node]) -> None:
+            gradient, gram = sums[:dof], dict(zip(pairs, sums[dof:]))
+            diagonal = [gram[k, k] for k in range(dof)]
+            held = self._measure(store, i, gradient, diagonal)
+            factor, _ = _damped(gram, diagonal, held, self.damping.node())
+            y = factor.solve([select(h, 0.0, -g) for h, g in zip(held, gradient)])
+            self.v_factor[i], self.y[i], store.direction[i] = factor.packed, y, y
+            self.predicted.add(-0.5 * dot([select(h, 0.0, g) for h, g in zip(held, gradient)], y))
+
+        store.layout.sum([F64] * (dof + len(pairs)), summand, finish)
+
+    def _linearize_kept(self, store: BlockStore, part: Part) -> None:
+        """The right-hand side, and the diagonal blocks of the reduced matrix, which precondition it."""
+        dof, pairs, width = store.family.dof, lower_pairs(store.family.dof), len(store.family.directions)
+
+        def summand(i: Node) -> RowSum:
+            exact, chain = self._loader(store.exact[i], "exact"), store.chain(i, self.real)
+            rounded = exact if self.real == F64 else self._loader(store.values[i], "values")
+
+            def add(place: Place) -> Sequence[Node]:
+                slot, precise = place.visit.slot, self._row(place, exact, F64)
+                row = precise if self.real == F64 else self._row(place, rounded, F32)
+                if self._counts(slot):
+                    self._count(precise)
+                jc = both = times(row.jacobian(slot), chain)
+                for other in slot.term.slots:  # a row may read one block twice
+                    if other is not slot and other.family is slot.family:
+                        same, extra = place.block(other).eq(i), times(row.jacobian(other), chain)
+                        both = [plus(a, [select(same, x, 0.0) for x in b]) for a, b in zip(both, extra)]
+                columns, reduced = transposed(jc), transposed(both)
+                gradient = [dot(column, precise.residuals) for column in transposed(precise.jacobian(slot))]
+                if not self.p:
+                    return [*gradient, *(dot(columns[a], reduced[b]) for a, b in pairs)]
+                diagonal, wy = [dot(a, b) for a, b in zip(columns, reduced)], [ZERO] * dof
+                if point := self._eliminated(slot.term):
+                    jp, j = row.jacobian(point), place.block(point)
+                    y, factor = self.p.direction[j], Ldl(self.v_factor[j], point.family.dof)
+                    wy = [dot(column, [dot(r, y) for r in jp]) for column in columns]
+                    reduced = transposed(_projected(both, jp, factor))
+                return [*gradient, *(dot(columns[a], reduced[b]) for a, b in pairs), *diagonal, *wy]
+
+            return add
+
+        def finish(i: Node, sums: list[Node]) -> None:
+            gradient, gram = store.pull(i, sums[:width]), dict(zip(pairs, sums[width:]))
+            rest = sums[width + len(pairs) :] or [*(gram[k, k] for k in range(dof)), *[ZERO] * dof]
+            diagonal, wy = rest[:dof], rest[dof:]
+            held = self._measure(store, i, gradient, diagonal)
+            damping = maximum(self.damping, FLOAT32_DAMPING if self.real == F32 else 0.0)
+            factor, shift = _damped(gram, diagonal, held, damping)
+            self.cg.begin(part, i, factor, shift, [select(h, 0.0, -(g + w)) for h, g, w in zip(held, gradient, wy)])
+
+        store.layout.sum([F64] * width + [self.real] * (len(pairs) + (2 * dof if self.p else 0)), summand, finish)
+
+    def _measure(self, store: BlockStore, i: Node, gradient: Vector, diagonal: Vector) -> list[Node]:
+        x = store.x[i]
+        held = store.limits.held(i, x, gradient)
+        self.measure_gradient(gradient, diagonal, held, store.family.scales(x))
+        return held
+
+    # Solving
+
+    def _eliminate(self, finish: Callable[[Node, Ldl, list[Node]], None]) -> None:
+        """-V⁻¹ Wᵀ v, for the direction v that the kept blocks have published."""
+        store = self.p
+        assert store is not None
+
+        def summand(i: Node) -> RowSum:
+            values, directions = self._loader(store.values[i], "values"), self._loader([], "direction")
+
+            def add(place: Place) -> Sequence[Node]:
+                row, slot = self._row(place, values, self.real), place.visit.slot
+                return row.pull(slot, row.push({other: directions(place, other) for other in place.visit.others}))
+
+            return add
+
+        def solve(i: Node, sums: list[Node]) -> None:
+            factor = Ldl(self.v_factor[i], store.family.dof)
+            finish(i, factor, factor.solve([select(held, 0.0, -x) for held, x in zip(factor.held(), sums)]))
+
+        joined = [visit for visit in store.layout.visits if visit.others]
+        store.layout.sum([self.real] * store.family.dof, summand, solve, joined)
+
+    def _multiply(self) -> None:
+        if p := self.p:
+            self._eliminate(lambda i, _, v: p.direction.__setitem__(i, v))
+        for store, part in self.kept.items():
+
+            def summand(i: Node, store: BlockStore = store) -> RowSum:
+                values, directions = (
+                    self._loader(store.values[i], "values"),
+                    self._loader(store.direction[i], "direction"),
+                )
+
+                def add(place: Place) -> Sequence[Node]:
+                    row = self._row(place, values, self.real)
+                    return row.pull(
+                        place.visit.slot, row.push({s: directions(place, s) for s in place.visit.term.slots})
+                    )
+
+                return add
+
+            def finish(i: Node, sums: list[Node], store: BlockStore = store, part: Part = part) -> None:
+                self.cg.receive(part, i, store.pull(i, sums))
+
+            store.layout.sum([self.real] * len(store.family.directions), summand, finish)
+
+    def try_step(self, interrupted: Callable[[], Node]) -> None:
+        if self.kept:
+            self.cg.solve(self._multiply, self.thorough, interrupted)
+        for store, part in self.kept.items():
+            with parallel(store.family.count) as i:
+                step = part.x[i]
+                store.trial[i] = store.hoist(store.limits.move(i, store.x[i], step))
+                store.publish(i, step)
+                self.predicted.add(0.5 * part.gain(i, step))
+                self.measure_step(step)
+        if self.p:
+            self._eliminate(self._try_eliminated)
+        for store in self.kept:
+            if visits := [visit for visit in store.layout.visits if self._counts(visit.slot)]:
+                store.layout.sum([], lambda i, store=store: self._trial_cost(store.trial[i]), None, visits)  # type: ignore[misc]
+
+    def _try_eliminated(self, i: Node, factor: Ldl, correction: list[Node]) -> None:
+        store = self.p
+        assert store is not None and isinstance(store.layout, Sliced)
+        step, damping = plus(self.y[i], correction), self.damping.node()
+        store.direction[i] = step
+        self.predicted.add(0.5 * damping / (1 + damping) * dot(factor.diagonal(), [x * x for x in step]))
+        self.measure_step(step)
+        moved = store.limits.move(i, store.x[i], [cast(x, F64) for x in step])
+        store.layout.over_rows(i, [], self._trial_cost(moved), store.layout.visits)
+
+    def _trial_cost(self, own: Vector) -> RowSum:
+        trial = self._loader(own, "trial")
+
+        def add(place: Place) -> Sequence[Node]:
+            self.trial_cost.add(self._row(place, trial, F64).cost)
+            return []
+
+        return add
+
+    def move(self, stepped: Callable[[], Node]) -> None:
+        for store in self.stores.values():
+            with (lanes if store is self.p else parallel)(store.family.count) as i:
+                step = self.kept[store].x[i] if store in self.kept else store.direction[i]
+                taken = stepped()
+                store.set(i, store.limits.move(i, store.x[i], [select(taken, cast(x, F64), 0.0) for x in step]))
+
+    def load(self, bound: Binding, start: Mapping[Any, np.ndarray]) -> None:
+        for store in self.stores.values():
+            store.load(bound, start)
+
+    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
+        return {symbol: x for store in self.stores.values() for symbol, x in store.fetch(bound).items()}
+
+
+def _damped(gram: Mapping[tuple[int, int], Node], diagonal: Vector, held: Vector, damping: Node) -> tuple[Ldl, Vector]:
+    """The factors of a block plus damping · D, and that shift. Entries that no row depends on are held."""
+    held = [h | (d <= 0) for h, d in zip(held, diagonal)]
+    shift = [select(h, 0.0, damping * d) for h, d in zip(held, diagonal)]
+    return Ldl.of([x + shift[a] if a == b else x for (a, b), x in gram.items()], held, shift), shift
+
+
+def _projected(jc: Sequence[Vector], jp: Sequence[Vector], factor: Ldl) -> Sequence[Vector]:
+    """(I - Jp V⁻¹ Jpᵀ) Jc for one row, multiplied in whichever order is cheaper."""
+    solved = transposed([factor.solve(r) for r in jp])
+    if len(jp) > 2 * factor.n:
+        return [minus(a, b) for a, b in zip(jc, times(jp, times(solved, jc)))]
+    inner = times(jp, solved)
+    return times([[float(a == b) - inner[max(a, b)][min(a, b)] for b in range(len(jp))] for a in range(len(jp))], jc)

@@ -1,0 +1,1 @@
+"""The staged language in which solvers are written, and its passes."""

@@ -1,0 +1,222 @@
+"""Staging: Python runs once and records a program.
+
+    with Program(lanes) as program:
+        total = Var()
+        with parallel(n) as i:
+            y[i] = 2 * x[i]
+            total.add(x[i])
+        with when(total > 0):
+            ...
+
+Code outside a parallel loop is uniform: one thread runs it. Values pass between the two levels through buffers and
+`Var`s only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from caspar.graph.integers import counter
+from caspar.graph.node import BOOL, DTYPES, F64, INT, Arithmetic, Node, Scalar, Type, cast, intern, node_of
+from caspar.program import statements as st
+
+_current: ContextVar[Program] = ContextVar("program")
+
+
+class Program:
+    """A program for a machine whose teams have `lanes` lanes."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.body: list[st.Statement] = []
+        self.buffers: list[Buffer] = []
+        self._open = [self.body]
+        self._reductions: dict[tuple[Any, ...], st.Reduction] = {}
+        with self:
+            self.state = Buffer("state", F64, 0)  # every `Var`
+
+    def __enter__(self) -> Program:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _current.reset(self._token)
+
+
+def current() -> Program:
+    return _current.get()
+
+
+def _emit(statement: st.Statement) -> None:
+    current()._open[-1].append(statement)
+
+
+def _pinned(op: str, args: tuple[Node, ...], type: Type, value: Any = None) -> Node:
+    """A value that depends on when it is taken, so it is shared with no other."""
+    node = Node(op, args, type, value)
+    _emit(st.Let(node))
+    return node
+
+
+@contextmanager
+def _block(block: st.Block) -> Iterator[None]:
+    _emit(block)
+    current()._open.append(block.body)
+    yield
+    current()._open.pop()
+
+
+class Buffer:
+    """An array whose size is a run-time argument. Integers are stored in 32 bits.
+
+    A `given` buffer is filled by the host and never written, so its loads can be shared and moved. A `mapped` one can
+    be read and written by the host while the program runs.
+    """
+
+    def __init__(self, name: str, type: Type, size: Scalar = 0, *, given: bool = False, mapped: bool = False) -> None:
+        self.name = f"{name}{len(current().buffers)}"
+        self.type, self.size, self.given, self.mapped = type, node_of(size), given, mapped
+        current().buffers.append(self)
+
+    @property
+    def dtype(self) -> Any:
+        return np.int32 if self.type == INT else DTYPES[self.type]
+
+    def __getitem__(self, index: Scalar) -> Node:
+        return (intern if self.given else _pinned)("load", (node_of(index),), self.type, self)
+
+    def __setitem__(self, index: Scalar, value: Scalar) -> None:
+        _emit(st.Store(self, node_of(index), (cast(value, self.type),)))
+
+    def quad(self, index: Node) -> list[Node]:
+        """Entries 4·index to 4·index + 3, in one wide load."""
+        loaded = _pinned("quad", (index,), self.type, self)
+        return [intern("field", (loaded,), self.type, k) for k in range(4)]
+
+    def set_quad(self, index: Node, values: Sequence[Scalar]) -> None:
+        _emit(st.Store(self, index, tuple(cast(value, self.type) for value in values)))
+
+    def set_lane_sums(self, index: Node, values: Sequence[Node]) -> None:
+        _emit(st.StoreSums(self, index, tuple(cast(value, self.type) for value in values)))
+
+    def reduce(self, index: Scalar, op: str, value: Scalar) -> None:
+        """Combine a value into an entry that is the same for the whole parallel loop. It arrives when the loop ends."""
+        key = (self, node_of(index), op)
+        _emit(st.Reduce(current()._reductions.setdefault(key, st.Reduction(*key)), cast(value, F64)))
+
+
+class Var(Arithmetic):
+    """A uniform variable. The host can set it before a run and read it afterwards."""
+
+    def __init__(self, type: Type = F64) -> None:
+        self.type, self.state = type, current().state
+        self.slot: int = self.state.size.value
+        self.state.size += 1
+
+    def node(self) -> Node:
+        return cast(self.state[self.slot], self.type)
+
+    def set(self, value: Scalar) -> None:
+        self.state[self.slot] = value
+
+    def add(self, value: Scalar) -> None:
+        """From inside a parallel loop: add the value of each active lane."""
+        self.state.reduce(self.slot, "add", value)
+
+    def raise_to(self, value: Scalar) -> None:
+        """From inside a parallel loop: keep the greatest value, or NaN if there is one."""
+        self.state.reduce(self.slot, "maximum", value)
+
+
+class Local(Arithmetic):
+    """A variable of one thread or lane."""
+
+    def __init__(self, type: Type, value: Scalar = 0) -> None:
+        self.type = type
+        _emit(st.Assign(self, cast(value, type), declares=True))
+
+    def node(self) -> Node:
+        return _pinned("get", (), self.type, self)
+
+    def set(self, value: Scalar) -> None:
+        _emit(st.Assign(self, cast(value, self.type)))
+
+
+def clock() -> Node:
+    """Seconds since some fixed moment."""
+    return _pinned("clock", (), F64)
+
+
+def lane_sum(value: Scalar) -> Node:
+    """The sum over a team, all of whose lanes must be active."""
+    value = node_of(value)
+    return _pinned("lane_sum", (value,), value.type)
+
+
+@contextmanager
+def when(condition: Scalar) -> Iterator[None]:
+    with _block(st.When(cast(condition, BOOL))):
+        yield
+
+
+@contextmanager
+def loop(condition: Callable[[], Scalar]) -> Iterator[None]:
+    """Uniform code and parallel loops, repeated while the condition holds."""
+    flag = Var(BOOL)
+    flag.set(condition())
+    with _block(st.While(flag)):
+        yield
+        flag.set(condition())
+
+
+@contextmanager
+def serial(start: Scalar, stop: Scalar) -> Iterator[Node]:
+    """A counted loop within one thread. In a team, all lanes must have the same ends."""
+    index = Node("step", (), INT, None)
+    with _block(st.Serial(index, node_of(start), node_of(stop))):
+        yield index
+
+
+@contextmanager
+def parallel(count: Scalar, rows: Scalar | None = None) -> Iterator[Node]:
+    """One thread for each item. `count` is made of sizes; `rows` counts the trips of inner loops, if there are any."""
+    index = counter()
+    with _block(st.Parallel(index, node_of(count), None, node_of(count if rows is None else rows))):
+        yield index
+
+
+@contextmanager
+def teams(count: Scalar, rows: Scalar) -> Iterator[tuple[Node, Node]]:
+    """One team for each item. Yields the item and the lane."""
+    index, lane = counter(), counter(current().lanes)
+    with _block(st.Parallel(index, node_of(count), lane, node_of(rows))):
+        yield index, lane
+
+
+def team_count(items: Scalar) -> Node:
+    """How many teams have one lane for each item."""
+    return (node_of(items) + current().lanes - 1) // current().lanes
+
+
+@contextmanager
+def lanes(count: Scalar) -> Iterator[Node]:
+    """One lane for each item: `parallel`, with SIMD on a CPU."""
+    with teams(team_count(count), count) as (team, lane):
+        index = team * current().lanes + lane
+        with when(index < count):
+            yield index
+
+
+@contextmanager
+def across(lane: Node, start: Scalar, stop: Scalar) -> Iterator[Node]:
+    """A range shared among the lanes of one team."""
+    start, stop = node_of(start), node_of(stop)
+    with serial(0, team_count(stop - start)) as trip:
+        index = start + trip * current().lanes + lane
+        with when(index < stop):
+            yield index

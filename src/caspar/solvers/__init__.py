@@ -1,0 +1,1 @@
+"""The methods, each written once in the staged language, around shared stopping tests."""

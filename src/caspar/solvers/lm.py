@@ -1,0 +1,88 @@
+"""Levenberg-Marquardt, with Nielsen's rule for the damping. Bounds are kept by projection, with an active set."""
+
+from __future__ import annotations
+
+from caspar.graph.node import BOOL, finite, maximum, minimum, select
+from caspar.linear.system import System
+from caspar.program.language import Var, loop, when
+from caspar.solvers.progress import Progress, Reason
+from caspar.solvers.stopping import Stopping
+
+FIRST_DAMPING, MOST_DAMPING = 1e-4, 1e32
+
+
+def levenberg_marquardt(system: System, progress: Progress, tests: Stopping) -> None:
+    damping, cost = system.damping, tests.cost
+    growth, accepted, counted, measured = Var(), Var(BOOL), Var(BOOL), Var(BOOL)
+
+    def begin() -> None:
+        damping.set(FIRST_DAMPING)
+        growth.set(2)
+        accepted.set(True)
+        counted.set(True)
+        tests.last_gradient.set(float("inf"))
+
+    def judge_step() -> None:
+        # At what looks like a solution, try once more with the least damping, and stop if that gains nothing either.
+        flat = tests.at_rounding_floor() | tests.vanished()
+        settled = (tests.within_tolerance() | flat) & ~tests.gained()
+        with when(settled & (damping <= system.least_damping) & system.thorough):
+            progress.stop(tests.within_tolerance(), Reason.STATIONARY)
+            progress.stop(system.gradient <= tests.tol_grad, Reason.ROUNDING)
+            progress.stop(True, Reason.STALLED)
+        progress.stop(~settled & (progress.nit >= progress.max_iter), Reason.MAX_ITERATIONS)
+        counted.set(progress.running() & ~settled)
+        # Within the noise the cost cannot tell a good step from a bad one, but the gradient still can.
+        gain, noise = cost - system.trial_cost, tests.noise()
+        unresolved = tests.below_noise() & (system.predicted <= noise) & (gain >= -noise)
+        accepted.set(counted & ((gain > 0) | unresolved))
+        with when(accepted):
+            agreement = select(unresolved | ~(system.predicted > 0), 1.0, gain / system.predicted)
+            damping.set(
+                maximum(
+                    damping * maximum(1 / 3, 1 - (2 * agreement - 1) ** 2 * (2 * agreement - 1)), system.least_damping
+                )
+            )
+            growth.set(2)
+            cost.set(minimum(cost, system.trial_cost))
+            tests.longest_step.set(maximum(tests.longest_step, system.step_length))
+        with when(counted & ~accepted):
+            damping.set(damping * growth)
+            growth.set(2 * growth)
+        with when(counted):
+            tests.last_gradient.set(system.scaled_gradient)
+            progress.count_step()
+        with when(settled):
+            damping.set(system.least_damping)
+        system.thorough.set(settled)
+
+    def judge_point() -> None:
+        with when(~progress.started):
+            cost.set(system.cost)
+            tests.initial_cost.set(system.cost)
+            progress.started.set(True)
+        with when(counted):
+            progress.record(cost=cost, optimality=tests.optimality(), damping=damping)
+        progress.stop(~finite(cost) | ~finite(system.scaled_gradient), Reason.NOT_FINITE)
+        progress.stop(damping > MOST_DAMPING, Reason.STALLED)
+        progress.stop_if_interrupted()
+
+    progress.resume()
+    with when(~progress.started):
+        begin()
+    with when(progress.started):  # the host may have cancelled during a pause
+        progress.stop_if_interrupted()
+    with loop(progress.going):
+        with when(~measured):
+            with when(accepted):
+                system.move(progress.started.node)
+            system.reset()
+            system.linearize()
+            judge_point()
+            measured.set(True)
+        with when(progress.going()):
+            system.try_step(progress.interrupted)
+            with when(progress.interrupted()):  # a solve that was cut short proves nothing
+                system.thorough.set(False)
+            judge_step()
+            measured.set(False)

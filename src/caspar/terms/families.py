@@ -1,0 +1,145 @@
+"""The unknowns as the solver sees them: families of equal blocks, each with one way to move."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import ModelError
+from caspar.graph import derive, walk
+from caspar.graph.node import FALSE, INT, ZERO, F64, Node, const, leaf, maximum, minimum, select
+from caspar.model.symbols import Manifold, Named, Symbol, named
+from caspar.program.language import Buffer
+from caspar.terms.lower import Lowering
+from caspar.terms.values import value_of
+from caspar.terms.setup import Binding, Setup
+from caspar.terms.stage import reread, runtime_size, spelled_out
+
+
+class Family:
+    """Symbols cut into blocks of `size` stored numbers with `dof` directions.
+
+    `entries` and `step` stand for one block and its step in the family's templates.
+    """
+
+    def __init__(self, symbols: Sequence[Symbol], size: int = 1) -> None:
+        self.symbols, self.manifold = list(symbols), symbols[0].manifold
+        self.size, self.dof = (self.manifold.size, self.manifold.dof) if self.manifold else (size, size)
+        self.blocks = sum(symbol.size for symbol in symbols) // self.size
+        self.count = runtime_size(self.blocks)
+        self.entries, self.step = [leaf() for _ in range(self.size)], [leaf() for _ in range(self.dof)]
+
+    def moved(self, entries: Sequence[Node], step: Sequence[Node]) -> list[Node]:
+        """A block after a step, in operations that can still be differentiated."""
+        return walk.substitute(self._moved, dict(zip([*self.entries, *self.step], [*entries, *step], strict=True)))
+
+    @cached_property
+    def _moved(self) -> list[Node]:
+        if self.manifold is None:
+            return [x + delta for x, delta in zip(self.entries, self.step)]
+        return _retraction(self.manifold, self.entries, self.step)
+
+    @cached_property
+    def tangents(self) -> list[Node]:
+        """How the entries start to move, as linear functions of `step`."""
+        offset = [leaf() for _ in self.step]
+        tangents = derive.forward(self.moved(self.entries, offset), dict(zip(offset, self.step)))
+        return walk.substitute(tangents, dict.fromkeys(offset, ZERO))
+
+    def scales(self, entries: Sequence[Node]) -> list[Node]:
+        """For each direction, the size of the numbers that it changes: their rounding limits the step's precision."""
+        if self.manifold is None:
+            return [abs(x) for x in entries]
+        rows = derive.Linear(self.tangents, self.step)
+        sizes = rows.transpose([abs(x) for x in self.entries])
+        return [abs(x) + 1 for x in spelled_out(walk.substitute(sizes, dict(zip(self.entries, entries))))]
+
+    def pack(self, values: Mapping[Any, np.ndarray]) -> np.ndarray:
+        """The symbols' values, a block in each row."""
+        arrays = [values[symbol].reshape(-1, self.size) for symbol in self.symbols]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+    def unpack(self, blocks: np.ndarray) -> dict[Symbol, np.ndarray]:
+        ends = np.cumsum([symbol.size for symbol in self.symbols])
+        parts = np.split(blocks.reshape(-1), ends[:-1])
+        return {symbol: part.reshape(symbol.shape) for symbol, part in zip(self.symbols, parts)}
+
+
+def _retraction(manifold: Manifold, entries: list[Node], step: list[Node]) -> list[Node]:
+    x, delta, lowering = Symbol("x", len(entries)), Symbol("step", len(step)), Lowering()
+    moved, leaves = manifold.move(x, delta), {lowering.source(x): entries, lowering.source(delta): step}
+
+    def as_leaf(read: Node) -> Node:
+        if read.value not in leaves or read.args[0].op != "const":
+            raise ModelError("A manifold's retract may use only its arguments and constants, and at most 32 entries")
+        return leaves[read.value][read.args[0].value]
+
+    return reread([lowering.entry(moved, (const(k),)) for k in range(len(entries))], as_leaf)
+
+
+def bounds_of(symbol: Symbol, values: Mapping[Any, Any]) -> tuple[Any, Any]:
+    """A symbol's lower and upper bounds, as arrays that broadcast to its shape."""
+    lower = -np.inf if symbol.lower is None else value_of(symbol.lower, values)
+    upper = np.inf if symbol.upper is None else value_of(symbol.upper, values)
+    if not np.all(lower <= upper):
+        entry = np.argwhere(np.atleast_1d(np.broadcast_to(~np.less_equal(lower, upper), symbol.shape)))[0]
+        raise ModelError(f"The lower bound of {symbol.name!r} is not below its upper bound, at entry {entry.tolist()}")
+    return lower, upper
+
+
+def bound_parameters(symbols: Sequence[Symbol]) -> list[Named]:
+    return named(bound for symbol in symbols for bound in (symbol.lower, symbol.upper) if bound is not None)
+
+
+class Limits:
+    """A family's fixed entries and bounds. A family with neither costs nothing.
+
+    If set-up reorders the blocks, it leaves their order in `notes[family]`.
+    """
+
+    def __init__(self, family: Family, setup: Setup) -> None:
+        self.family, symbols = family, family.symbols
+        self.fixed = self.lower = self.upper = None
+        if any(symbol.fixed is not None for symbol in symbols):
+            self.fixed = Buffer("fixed", INT, given=True)
+        if any(symbol.lower is not None or symbol.upper is not None for symbol in symbols):
+            self.lower, self.upper = Buffer("lower", F64, given=True), Buffer("upper", F64, given=True)
+        if self.fixed or self.lower:
+            setup.step(self._load, bound_parameters(symbols))
+
+    def _load(self, bound: Binding) -> None:
+        family, order = self.family, bound.notes.get(self.family, slice(None))
+        lower, upper = zip(*(bounds_of(symbol, bound.data.values) for symbol in family.symbols))
+        fixed = [False if symbol.fixed is None else symbol.fixed for symbol in family.symbols]
+        for buffer, arrays in ((self.fixed, fixed), (self.lower, lower), (self.upper, upper)):
+            if buffer is not None:
+                shapes = ([axis.length or 0 for axis in symbol.tangent_axes] for symbol in family.symbols)
+                flat = np.concatenate([np.broadcast_to(x, shape).ravel() for x, shape in zip(arrays, shapes)])
+                bound.space.put(buffer, flat.reshape(-1, family.dof)[order])
+
+    def held(self, i: Node, entries: Sequence[Node], gradient: Sequence[Node]) -> list[Node]:
+        """Which directions of block i stay put: the fixed, and those at a bound that the gradient pushes against."""
+        held = []
+        for k, (x, slope) in enumerate(zip(entries, gradient)):
+            at, stays = i * self.family.dof + k, FALSE
+            if self.lower and self.upper:
+                low, high = x <= self.lower[at], x >= self.upper[at]
+                stays = (low & (slope >= 0)) | (high & (slope <= 0)) | (low & high)
+            held.append(stays | ~self.fixed[at].eq(0) if self.fixed else stays)
+        return held
+
+    def move(self, i: Node, entries: Sequence[Node], step: Sequence[Node]) -> list[Node]:
+        """Block i after a step, within its bounds. A block that does not move keeps its bits."""
+        family = self.family
+        moved = spelled_out(family.moved(family.entries, family.step))
+        moved = walk.substitute(moved, dict(zip([*family.entries, *family.step], [*entries, *step])))
+        if family.manifold:
+            still = sum((abs(delta) for delta in step), start=ZERO).eq(0)
+            return [select(still, old, new) for old, new in zip(entries, moved)]
+        if self.lower and self.upper:
+            at = i * family.dof
+            return [minimum(maximum(x, self.lower[at + k]), self.upper[at + k]) for k, x in enumerate(moved)]
+        return moved

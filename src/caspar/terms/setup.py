@@ -1,0 +1,131 @@
+"""What the host does before a program runs: check indices, build tables, and fill the buffers that hold data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from caspar.backends.base import Backend, Executable, Workspace
+from caspar.graph import walk
+from caspar.graph.node import F64, INT, Node, Type, cast, leaf, select
+from caspar.model.symbols import Named
+from caspar.program.language import Buffer, Program
+from caspar.terms.data import Data
+from caspar.terms.stage import Input, Loop, Precomputed, Source, sources, upstream
+
+#: Below this many numbers, sorting on the host is quicker than launching the kernels that would sort on a GPU.
+SMALL = 1_000_000
+
+
+@dataclass
+class Binding:
+    """One set of data, loaded into a workspace. `notes` is where steps of set-up leave things for later ones."""
+
+    data: Data
+    space: Workspace
+    notes: dict[Any, Any] = field(default_factory=dict)
+
+    def set_size(self, size: Node, value: int) -> None:
+        self.data.values[size] = int(value)  # type: ignore[index]
+
+
+@dataclass
+class _Step:
+    run: Callable[[Binding], None]
+    needs: set[Named]
+    structural: bool
+
+
+def found_size() -> Node:
+    """A size that a step of set-up will find."""
+    return leaf(INT, None, "size")
+
+
+def named_in(roots: Iterable[Node]) -> set[Named]:
+    """The symbols and parameters whose values some nodes depend on."""
+    found, pending = set(), sources(roots)
+    while pending:
+        for source in upstream([pending.pop()]):
+            if isinstance(source, Precomputed):
+                pending.append(source.stage)
+            elif isinstance(source, Input) and isinstance(source.array, Named):
+                found.add(source.array)
+    return found
+
+
+class Setup:
+    """Collects steps while a program is staged, then carries them out, and repeats only those that a change affects."""
+
+    def __init__(self, equal_sizes: Iterable[tuple[Node, Node]]) -> None:
+        self._equal_sizes = equal_sizes
+        self._steps: list[_Step] = []
+        self._buffers: dict[tuple[Source, Type], Buffer] = {}
+        self._checked: set[Node] = set()
+        self.binding: Binding | None = None
+
+    def step(self, run: Callable[[Binding], None], needs: Iterable[Named] = (), structural: bool = False) -> None:
+        """Add a step. A `structural` one sets sizes, so a change in what it needs starts set-up afresh."""
+        self._steps.append(_Step(run, set(needs), structural))
+
+    def load(self, read: Node, real: Type = F64) -> Node:
+        """A read of the model's data, as a load. `real` is the precision in which to keep the numbers."""
+        source = read.value
+        key = (source, INT if source.type == INT else real)
+        if key not in self._buffers:
+            buffer = self._buffers[key] = Buffer("data", key[1], source.size, given=True)
+            self.step(lambda bound: bound.space.put(buffer, Data(bound.data.values).flat(source)), named_in([read]))
+        return self._buffers[key][read.args[0]]
+
+    def check_indices(self, roots: Sequence[Node], loops: Sequence[Loop]) -> None:
+        """Have set-up check the indices that come from parameters, as generated code does not."""
+        for node in walk.nodes(roots):
+            if node.op == "checked" and node not in self._checked:
+                self._checked.add(node)
+                used = set(walk.nodes([node]))
+                own = [loop for loop in loops if loop.index in used]
+
+                def check(bound: Binding, node: Node = node, own: list[Loop] = own) -> None:
+                    data = Data(bound.data.values)
+                    data.at_rows([node], own, np.arange(data.rows(own)))
+
+                self.step(check, named_in([node]))
+
+    def bind(self, program: Program, executable: Executable, backend: Backend, values: dict[Any, Any]) -> Binding:
+        """Load values, which must be arrays that never change: one that is passed again is not loaded again."""
+        bound, self.binding = self.binding, None  # a failure below leaves nothing half loaded
+        changed = {x for x, value in values.items() if bound is None or bound.data.values[x] is not value}
+        fresh = (
+            bound is None
+            or any(values[x].shape != bound.data.values[x].shape for x in changed)
+            or any(step.structural and _differ(step.needs & changed, values, bound) for step in self._steps)
+        )
+        if bound is None or fresh:
+            del bound
+            memory, data = backend.memory(), Data(dict(values))
+            data.check_sizes(self._equal_sizes)
+            bound = Binding(data, Workspace(program, memory, data.size))
+        bound.data.values.update(values)  # type: ignore[attr-defined]
+        with bound.space.memory.active():
+            for step in self._steps:
+                if fresh or (step.needs & changed and not step.structural):
+                    step.run(bound)
+            bound.data.forget()
+            if fresh:
+                bound.space.link(executable)
+        self.binding = bound
+        return bound
+
+
+def _differ(arrays: set[Named], values: dict[Any, Any], bound: Binding) -> bool:
+    return any(not np.array_equal(values[x], bound.data.values[x]) for x in arrays)
+
+
+def unchecked(node: Node) -> Node:
+    """An index that set-up has checked, as generated code computes it."""
+    if node.op != "checked":
+        return node
+    index, size = cast(node.args[0], INT), node.args[1]
+    return select(index < 0, index + size, index)

@@ -1,0 +1,175 @@
+"""Recognise an objective as ½ Σ ‖r‖², perhaps through losses, and split it into terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from caspar.errors import ModelError
+from caspar.graph import derive, walk
+from caspar.graph.like_terms import collect
+from caspar.graph.node import ONE, ZERO, Node, const, make, select, sqrt, total
+from caspar.model.expr import Expr
+from caspar.model.symbols import Symbol
+from caspar.terms.lower import Lowering
+from caspar.terms.setup import named_in
+from caspar.terms.stage import (
+    Loop,
+    Precomputed,
+    Rule,
+    Source,
+    Stage,
+    finish,
+    reread,
+    runtime_size,
+    sources,
+    stages,
+)
+
+Weighted = list[tuple[Node, Node]]  # (value, its factor)
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One template over many rows.
+
+    A loss ρ weighs the residuals by √ρ', which is not differentiated; so the gradient of `cost` is exactly Jᵀr.
+    `magnitude` is the squared size of the numbers whose differences the residuals are, and so of their rounding.
+    """
+
+    loops: tuple[Loop, ...]
+    cost: Node
+    magnitude: Node
+    residuals: tuple[Node, ...]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [self.cost, self.magnitude, *self.residuals]
+
+    def with_roots(self, roots: Sequence[Node]) -> Term:
+        return Term(self.loops, roots[0], roots[1], tuple(roots[2:]))
+
+
+class LeastSquares:
+    """An objective as `terms` plus `constant`, a stage with one entry that no unknown affects."""
+
+    def __init__(self, objective: Expr, variables: Sequence[Symbol]) -> None:
+        self.lowering, self.variables = Lowering(), list(variables)
+        self.unknown = {self.lowering.source(symbol): symbol for symbol in variables}
+        self._moving: set[Source] = set(self.unknown)
+        self._precomputed: dict[Source, Source] = {}
+        self._pieces: dict[tuple[Loop, ...], list[tuple[Node, Weighted]]] = {}
+        self._constants: list[Rule] = []
+        value = self.lowering.entry(objective)
+        self._separate_data(value)
+        self._add((), self._with_data([value])[0] * ONE, ONE)
+        self.terms = [self._term(loops, pieces) for loops, pieces in self._pieces.items()]
+        (self.constant,) = finish([Stage(runtime_size(1), self._constants)])
+        #: Whether residuals are joined by stages, such as a long sum, so that a row's unknowns are not its own few.
+        self.staged = any(isinstance(x, Stage) for term in self.terms for x in sources(term.roots))
+
+    def _separate_data(self, value: Node) -> None:
+        """Find the stages that move with the unknowns, and leave the others to set-up."""
+        for stage in stages(sources([value])):
+            roots = [x for rule in stage.rules for x in rule.roots]
+            if self._moving.isdisjoint(sources(roots)):
+                self._precomputed[stage] = Precomputed(stage.size, *finish([stage]))
+            else:
+                self._moving.add(stage)
+                stage.rules = [rule.with_roots(self._with_data(rule.roots)) for rule in stage.rules]
+
+    def _with_data(self, roots: Sequence[Node]) -> list[Node]:
+        for symbol in named_in(x for x in walk.nodes(roots) if x.op == "checked").intersection(self.variables):
+            raise ModelError(f"An index cannot depend on the unknown {symbol.name!r}. Make it a Parameter")
+        return reread(roots, lambda x: self._precomputed.get(x.value, x.value).read(x.args[0]))
+
+    def _mover(self, roots: Iterable[Node]) -> Callable[[Node], bool]:
+        return walk.dependents(walk.nodes(roots), lambda x: x.op == "read" and x.value in self._moving).__contains__
+
+    def _add(self, loops: tuple[Loop, ...], value: Node, weight: Node) -> None:
+        (value,) = collect([value])
+        moves = self._mover([value])
+        for part, factor in _summands(value, weight, moves):
+            stage = part.value if part.op == "read" else None
+            if not moves(part):
+                self._constants.append(Rule.of(loops, [(const(0), factor * part)]))
+            elif isinstance(stage, Stage) and not loops and _is_one_sum(stage):
+                for rule in stage.rules:
+                    self._add(rule.loops, total(rule.values), factor)
+            elif (residuals := self._residuals(part, factor, moves)) is not None:
+                self._pieces.setdefault(loops, []).append((factor * part, residuals))
+            else:
+                raise ModelError(
+                    "The objective is not a sum of squares with weights that are not negative, and only such problems "
+                    "can be solved. Write it as caspar.least_squares(r, loss=...) or as a sum of r**2"
+                )
+
+    def _residuals(self, value: Node, weight: Node, moves: Callable[[Node], bool]) -> Weighted | None:
+        """Residuals whose half squares add up to weight · value."""
+        if weight.op == "const" and weight.value < 0:
+            return None
+        if value.op != "robust":
+            root = self._root(value, moves)
+            return None if root is None else [(root, sqrt(2 * weight))]
+        s, rho = value.args
+        slope = make("freeze", derive.slopes([rho], [s])[0].get(s, ZERO))
+        parts = [(factor, self._root(part, moves)) for part, factor in _summands(s.args[0], ONE, moves) if moves(part)]
+        return [(root, sqrt(2 * weight * factor * slope)) for factor, root in parts if root is not None]
+
+    def _root(self, x: Node, moves: Callable[[Node], bool]) -> Node | None:
+        """Something whose square is x, if x is plainly a square."""
+        if not moves(x):
+            return None if x.op == "const" and x.value < 0 else sqrt(x)
+        if x.op == "square":
+            return x.args[0]
+        if x.op == "pow" and x.args[1].op == "const":
+            base, power = x.args[0], x.args[1].value
+            if power % 2 == 0 or (power > 2 and base.op in ("abs", "root", "hypot")):
+                return base ** (power / 2)
+            return None if power < 1 or (root := self._root(base, moves)) is None else abs(root) ** power
+        if x.op in ("mul", "div", "select"):
+            a, b = (self._root(arg, moves) for arg in x.args[-2:])
+            return None if a is None or b is None else select(x.args[0], a, b) if x.op == "select" else make(x.op, a, b)
+        if x.op == "add":
+            parts = [(part, ONE) for part in x.args]
+        elif x.op == "read" and isinstance(x.value, Stage) and not any(rule.direction for rule in x.value.rules):
+            parts = [(value, ONE) for rule in x.value.rules for value in rule.values]
+            moves = self._mover(value for value, _ in parts)
+        else:
+            return None
+        squares = (self._residuals(*pair, moves) for part in parts for pair in _summands(*part, moves))
+        return None if None in squares else make("root", x)
+
+    def _term(self, loops: tuple[Loop, ...], pieces: list[tuple[Node, Weighted]]) -> Term:
+        weighted = [pair for _, group in pieces for pair in group]
+        moves = self._mover(r for r, _ in weighted)
+        sizes = (w * total(abs(factor * part) for part, factor in _summands(r, ONE, moves)) for r, w in weighted)
+        cost, magnitude = total(cost for cost, _ in pieces), total(size**2 for size in sizes)
+        return Term(loops, cost * ONE, magnitude * ONE, tuple(w * r for r, w in weighted))
+
+
+def _is_one_sum(stage: Stage) -> bool:
+    return stage.combine == "add" and stage.size.value == 1 and not any(rule.direction for rule in stage.rules)
+
+
+def _summands(value: Node, weight: Node, moves: Callable[[Node], bool]) -> Weighted:
+    """weight · value as a list of (part, factor), where no factor moves."""
+    found, pending, opened = [], [(value, weight)], set()
+    while pending:
+        x, factor = pending.pop()
+        still = [arg for arg in x.args if not moves(arg)]
+        if not moves(x) or x in opened:  # opening a shared part again and again could take exponential time
+            found.append((x, factor))
+            continue
+        if x.op in ("add", "sub"):
+            opened.add(x)
+            pending += [(x.args[1], factor if x.op == "add" else -factor), (x.args[0], factor)]
+        elif x.op in ("neg", "opaque"):
+            pending.append((x.args[0], -factor if x.op == "neg" else factor))
+        elif x.op == "mul" and still:
+            pending.append((x.args[x.args[0] is still[0]], factor * still[0]))
+        elif x.op == "div" and not moves(x.args[1]):
+            pending.append((x.args[0], factor / x.args[1]))
+        else:
+            found.append((x, factor))
+    return found

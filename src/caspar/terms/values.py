@@ -1,0 +1,35 @@
+"""The value of an expression: lower it, and evaluate its stages with NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from caspar.graph.node import building
+from caspar.model.expr import Expr, is_condition
+from caspar.terms.data import Data
+from caspar.terms.lower import Lowering
+from caspar.terms.stage import finish
+
+
+@building()
+def value_of(e: Expr, values: Mapping[Any, np.ndarray]) -> Any:
+    lowering = Lowering()
+    (stage,) = finish([lowering.stage([e])])
+    data = Data(values)
+    data.check_sizes(lowering.equal_sizes)
+    return unpack(data.flat(stage), [e], data)[0]
+
+
+def unpack(flat: np.ndarray, expressions: Sequence[Expr], data: Data) -> list[Any]:
+    """The entries of `Lowering.stage`, as one array for each expression; scalars and conditions as in NumPy."""
+    arrays, start = [], 0
+    for e in expressions:
+        shape = [data.size(axis.size) for axis in e.axes]
+        stop = start + int(np.prod(shape))
+        array = flat[start:stop].reshape(shape)
+        arrays.append((array != 0 if is_condition(e) else array)[()])
+        start = stop
+    return arrays
