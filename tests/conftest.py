@@ -3,6 +3,44 @@ from pathlib import Path
 
 import pytest
 
+from caspar.backends import choose
+from caspar.backends.cuda import BLOCK, Cuda, driver
+from caspar.backends.cuda.source import source_of
+from caspar.backends.interpreter import Interpreter
+from caspar.errors import DeviceError
+from caspar.program.launches import kernels
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.get_closest_marker("cuda")]
+    try:
+        if on_gpu:
+            driver.start()
+    except DeviceError as error:
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason=str(error)))
+
+
+class Rehearsal(Interpreter):
+    """CUDA without a GPU: NVRTC compiles the kernels, and the interpreter runs the same launches in warps."""
+
+    lanes, trips = Cuda.lanes, Cuda.trips
+
+    def compile(self, program):
+        executable = super().compile(program)
+        driver.build(source_of(list(kernels(executable.launches)), BLOCK), "sm_90")
+        return executable
+
+
+@pytest.fixture(params=["numpy", "cpu", "nvrtc", pytest.param("cuda", marks=pytest.mark.cuda)])
+def target(request, monkeypatch):
+    """Each target's name. For "nvrtc" it is "numpy", which then rehearses the CUDA target."""
+    if request.param != "nvrtc":
+        return request.param
+    pytest.importorskip("cuda.bindings.nvrtc")
+    monkeypatch.setattr(choose, "Interpreter", Rehearsal)
+    return "numpy"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
