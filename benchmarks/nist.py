@@ -47,7 +47,8 @@ def main():
             ours.append((digits, ms))
             theirs.append((peer_digits, peer_ms))
             print(
-                f"{name:10}{k:<6}{result.status:15}{result.nit:5}{digits:8.1f}{ms:8.2f}{result.seconds.compile:11.2f}   "
+                f"{name:10}{k:<6}{result.status:15}{result.nit:5}{digits:8.1f}{ms:8.2f}"
+                f"{result.seconds.compile:11.2f}   "
                 f"{'converged' if peer.success else 'failed':10}{peer.nfev:5}{peer_digits:8.1f}{peer_ms:8.2f}",
                 flush=True,
             )
