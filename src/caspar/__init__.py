@@ -2,12 +2,13 @@
 
 __version__ = "0.1.0"
 
+from caspar import formats, logs
 from caspar.api.compiled_function import Function, function
 from caspar.api.evaluation import evaluate
 from caspar.api.problem import OptimizationProblem, Problem
 from caspar.api.result import Result, Status, Step
-from caspar.api.solver import Solver
 from caspar.api.simplification import simplify
+from caspar.api.solver import Solver
 from caspar.api.structure import sparsity
 from caspar.errors import (
     CasparError,
@@ -60,3 +61,5 @@ from caspar.model.reductions import Product, Sum, logsumexp, norm, segment_sum, 
 from caspar.model.shaping import concatenate, diff, stack, transpose
 from caspar.model.symbols import Manifold, Parameter, Symbol
 from caspar.model.vectorize import vmap
+
+logs.configure_logging()

@@ -1,0 +1,60 @@
+"""`caspar solve`."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Annotated
+
+import typer
+
+from caspar import formats
+from caspar.api.options import METHODS, check_method, precision, threshold
+from caspar.backends.choose import TARGETS
+from caspar.cli import flags, report
+from caspar.errors import unknown_name
+from caspar.formats.files import check_writable
+
+
+def solve(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A BAL problem: plain, .gz, .bz2 or .xz.")],
+    target: flags.Target = "auto",
+    dtype: flags.Dtype = "float64",
+    method: Annotated[str, typer.Option(metavar="M", help=f"One of: {', '.join(METHODS)}.")] = "auto",
+    max_iter: Annotated[int | None, typer.Option(metavar="N", min=0, help="Stop after this many iterations.")] = None,
+    tol: Annotated[float | None, typer.Option(metavar="X", help="The bound on the scaled optimality.")] = None,
+    time_limit: Annotated[float | None, typer.Option(metavar="S", help="Stop iterating after these seconds.")] = None,
+    loss: Annotated[str | None, typer.Option(metavar="NAME:SCALE", help=f"One of: {', '.join(flags.LOSSES)}.")] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="OUT", help="Write the last point here, converged or not.")
+    ] = None,
+    max_bytes: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The limit on FILE's decompressed size.")
+    ] = formats.MAX_BYTES,
+    as_json: flags.Json = False,
+) -> None:
+    """Solve the problem in a file. Exit status: 0 converged, 1 not converged, 2 bad input."""
+    # Reading and compiling can take a minute, so mistakes are looked for first.
+    if target not in TARGETS:
+        raise unknown_name("target", target, TARGETS)
+    precision(dtype)
+    check_method(method)
+    threshold(tol, "--tol", 0)
+    threshold(time_limit, "--time-limit", 0)
+    robust = None if loss is None else flags.parse_loss(loss)
+    if output is not None:
+        check_writable(output)
+
+    began = perf_counter()
+    model = formats.read(file, loss=robust, max_bytes=max_bytes)
+    read_seconds = perf_counter() - began
+    if not as_json:
+        print(f"{file}: {model}", flush=True)
+    solver = model.problem.compile(target=target, dtype=dtype, method=method)
+    result = solver.solve(max_iter=max_iter, tol=tol, time_limit=time_limit, verbose=report.wants_progress(as_json))
+    if output is not None:
+        model.write(output, result)
+    if as_json:
+        report.print_json(result, read_seconds)
+    else:
+        print(result)
+    raise typer.Exit(0 if result.success else 1)
