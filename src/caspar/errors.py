@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from types import FrameType
@@ -29,6 +30,13 @@ class CasparError(Exception):
 
 class CasparWarning(UserWarning):
     """Something works, but not as well as it should."""
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's code."""
+    frame = user_frame()
+    registry = frame.f_globals.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, CasparWarning, frame.f_code.co_filename, frame.f_lineno, registry=registry)
 
 
 class ModelError(CasparError, ValueError):

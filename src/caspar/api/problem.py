@@ -33,6 +33,9 @@ class Problem:
         for constraint in [constraints] if isinstance(constraints, Expr) else constraints:
             self.add_constraint(constraint)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}  # compiled code belongs to one process
+
     @property
     def objective(self) -> Expr:
         """What is minimised, penalties included."""
@@ -92,7 +95,7 @@ OptimizationProblem = Problem
 
 def _symbols(variables: Any) -> list[Symbol]:
     listed = [variables] if isinstance(variables, Expr | Wrapper) else list(variables)
-    symbols = [x.data if isinstance(x, Wrapper) else x for x in listed]
+    symbols: list[Any] = [x.data if isinstance(x, Wrapper) else x for x in listed]
     for x in symbols:
         if not isinstance(x, Symbol):
             raise ModelError(f"`variables` must list whole Symbols; got {x!r}. To hold some entries, use fixed=...")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -19,7 +20,7 @@ from caspar.backends.choose import backend_for
 from caspar.errors import ModelError
 from caspar.graph.node import F32, building
 from caspar.linear.choose import residual_count, system_for
-from caspar.model.expr import Array, Constant, Expr, walk
+from caspar.model.expr import Constant, Expr, walk
 from caspar.model.symbols import Named, Symbol, assign, named
 from caspar.program.language import Program
 from caspar.solvers.lm import levenberg_marquardt
@@ -72,6 +73,7 @@ class Solver:
             self._executable = self._backend.compile(self._program)
         self.method, self.target, self.dtype = "lm", self._backend.name, "float32" if real == F32 else "float64"
         self._lock, self._cancelled = threading.RLock(), threading.Event()
+        self._solving = False
         self._control: np.ndarray | None = None
         self._variant: Solver | None = None
         self._compile_seconds = perf_counter() - began
@@ -116,13 +118,25 @@ class Solver:
         if callback is not None and not callable(callback):
             raise ModelError(f"`callback` must be a function of one argument; got {callback!r}")
         solver._backend.check()
-        with solver._lock:
+        with solver._turn():
             began = perf_counter()
             solver._cancelled.clear()
             given = Data(assign(params, self._parameters, "params"))
             values = {x: given.array(x) for x in self._parameters}
             start = start_of(self.variables, x0, warm_start, values)
             return solver._solve(values, start, limits, callback, verbose, began)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """There is one workspace, so threads take turns, and a solve cannot start inside another."""
+        with self._lock:
+            if self._solving:
+                raise ModelError("A callback cannot use the solver that called it. Compile a second one")
+            self._solving = True
+            try:
+                yield
+            finally:
+                self._solving = False
 
     def _with_options(self, options: dict[str, Any]) -> Solver:
         if options == self.options:
@@ -155,7 +169,7 @@ class Solver:
 
         def point() -> dict[Named, np.ndarray]:
             with space.memory.active():
-                return {**values, **start, **system.fetch(bound)}
+                return dict([*values.items(), *start.items(), *system.fetch(bound).items()])
 
         def after_step(nit: int, row: np.ndarray) -> None:
             step = Step(
@@ -214,7 +228,7 @@ class Solver:
                 run_watched(space.run, self.cancel, lambda: show(len(rows), filled()))
                 new = filled()
                 show(len(rows), new)
-                rows += list(new)
+                rows.extend(new)
                 if after_step and len(new) and len(rows) > 1:
                     after_step(len(rows) - 1, rows[-1])
         return np.array(rows)

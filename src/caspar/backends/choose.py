@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from caspar.backends.base import Backend
 from caspar.backends.cpu import Cpu, toolchain
 from caspar.backends.cuda import Cuda, driver
 from caspar.backends.interpreter import Interpreter
-from caspar.errors import CasparWarning, DeviceError, unknown_name
+from caspar.errors import DeviceError, unknown_name, warn
 
 TARGETS = ("auto", "cpu", "cuda", "numpy")
 
@@ -22,8 +21,7 @@ def backend_for(target: str, device: int | str, options: Mapping[str, Any], larg
     if target == "auto":
         target = "cuda" if large and _has_gpu() else "cpu" if toolchain.find_compiler() else "numpy"
         if target == "numpy":
-            message = f"No C compiler was found, so the slow NumPy interpreter is used. {toolchain.ADVICE}"
-            warnings.warn(message, CasparWarning, stacklevel=4)
+            warn(f"No C compiler was found, so the slow NumPy interpreter is used. {toolchain.ADVICE}")
     limit = options.get("memory_limit")
     if target == "cuda":
         return Cuda(device, options.get("stream"), options.get("block_size"), options.get("max_registers"), limit)

@@ -10,7 +10,7 @@ from caspar.linear.direct import Cholesky, Qr
 from caspar.linear.matrix_free import MatrixFree
 from caspar.linear.schur import Schur
 from caspar.linear.system import System
-from caspar.terms.blocks import Blocks, eliminable, find_blocks
+from caspar.terms.blocks import Blocks, BlockTerm, eliminable, find_blocks
 from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares, Term
 from caspar.terms.stage import reads
@@ -26,7 +26,7 @@ NARROW = 16
 ASSUMED_ROWS = 20_000
 
 
-def rows_of(term: Term) -> int:
+def rows_of(term: Term | BlockTerm) -> int:
     return math.prod(ASSUMED_ROWS if loop.index.value is None else loop.index.value for loop in term.loops)
 
 
@@ -54,7 +54,7 @@ def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, i
     families, terms = structure
 
     def has_many_rows(family: Blocks) -> bool:
-        rows = sum(rows_of(term) for term, own in zip(problem.terms, terms) for s in own.slots if s.family is family)
+        rows = sum(rows_of(term) for term in terms for slot in term.slots if slot.family is family)
         return rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
 
     return Schur(families, terms, eliminated, has_many_rows, real, trips, setup)

@@ -26,7 +26,7 @@ class Loss:
                 raise ModelError(f"The scale of {type(self).__name__} must be positive and finite; got {self.scale}")
 
     def __call__(self, s: Any) -> Expr:
-        return self.rho(asexpr(s), asexpr(self.scale))
+        return _marked(lambda s: self.rho(s, asexpr(self.scale)), s)
 
     def rho(self, s: Expr, a: Expr) -> Expr:
         raise NotImplementedError
@@ -68,11 +68,16 @@ def least_squares(r: Any, loss: Callable[[Expr], Any] | None = None) -> Expr:
     rows = r.axes[0]
     if rows.role == Role.DATA and not rows.parts and not rows.factors:
         rows = Axis(rows.size, Role.ROWS)
-    # `opaque` and `robust` change no value; they let the solver find the residuals and the loss again.
     squares = Expr("apply", [r], "opaque", (rows, *r.axes[1:])) ** 2
     if loss is None:
         return 0.5 * Sum(squares)
     if isinstance(loss, type) or not callable(loss):
         raise ModelError(f"`loss` must be like caspar.Huber(1.0), or a function of the squared norm; got {loss!r}")
-    s = apply("opaque", reduce(squares, tuple(range(1, r.ndim)), "add", in_row=True))
-    return 0.5 * Sum(apply("robust", s, loss(s)))
+    s = reduce(squares, tuple(range(1, r.ndim)), "add", in_row=True)
+    return 0.5 * Sum(loss(s) if isinstance(loss, Loss) else _marked(loss, s))
+
+
+def _marked(rho: Callable[[Expr], Any], s: Any) -> Expr:
+    """ρ(s). `opaque` and `robust` change no value; they let the solver find the residuals and the loss again."""
+    s = apply("opaque", s)
+    return apply("robust", s, rho(s))

@@ -17,10 +17,10 @@ from caspar.graph.integers import linear
 from caspar.graph.like_terms import collect, share_divisors
 from caspar.graph.node import INT, REAL, ZERO, Node, Type, cast, leaf
 from caspar.model.symbols import Symbol
+from caspar.terms.families import Family
 from caspar.terms.setup import Setup, unchecked
 from caspar.terms.squares import LeastSquares, Term
 from caspar.terms.stage import at_zero, reads, reread
-from caspar.terms.families import Family
 
 #: Past these, code that goes over each row once for each of its blocks is too long.
 LARGEST_BLOCK, MOST_SLOTS, MOST_SLOTS_IN_ALL, MOST_RESIDUALS = 20, 12, 48, 64
@@ -82,7 +82,7 @@ class BlockTerm:
         """Differentiate and hoist. Nothing is hoisted for the family `plain`, whose blocks have few rows each."""
         steps = {slot: [leaf() for _ in slot.family.step] for slot in self.slots}
         own = {slot: [*self._entries[slot], *steps[slot]] for slot in self.slots}
-        seeds = {}
+        seeds: dict[Node, Node] = {}
         for slot in self.slots:
             family = slot.family
             tangents = walk.substitute(family.tangents, dict(zip([*family.entries, *family.step], own[slot])))
@@ -119,7 +119,7 @@ def _hoisted(roots: list[Node], entries: list[Node], step: list[Node]) -> tuple[
     cut = walk.frontier(roots, worth_storing)
     values, directions = [x for x in cut if x not in moving], [x for x in cut if x in moving]
     saved = sum(1 if x.op in CHEAP else 10 for x in walk.nodes(cut) if x in mine and x.args)
-    if len(cut) > MOST_HOISTED or saved <= 2 * max(len(cut) - len(own), 2):
+    if not directions or len(cut) > MOST_HOISTED or saved <= 2 * max(len(cut) - len(own), 2):
         return entries, step
     return values, directions
 
@@ -131,7 +131,7 @@ def find_blocks(problem: LeastSquares) -> tuple[list[Blocks], list[BlockTerm]] |
     indices: dict[object, list[Node]] = {source: [] for source in problem.unknown}
     for read in reads(x for term in problem.terms for x in term.roots):
         indices.get(read.value, []).append(read.args[0])
-    families = {}
+    families: dict[object, Blocks] = {}
     for source, symbol in problem.unknown.items():
         if indices[source] and symbol.size:
             if (size := _block_size(symbol, indices[source])) is None:
@@ -139,11 +139,20 @@ def find_blocks(problem: LeastSquares) -> tuple[list[Blocks], list[BlockTerm]] |
             families[source] = Blocks(symbol, size)
     if any(len(term.residuals) > MOST_RESIDUALS for term in problem.terms) or len(problem.terms) > MOST_SLOTS_IN_ALL:
         return None
-    terms = [BlockTerm(term, families) for term in problem.terms]
+    terms = [BlockTerm(part, families) for term in problem.terms for part in _by_blocks(problem, term, families)]
     slots = [len(term.slots) for term in terms]
     if not 0 < min(slots) <= max(slots) <= MOST_SLOTS or sum(slots) > MOST_SLOTS_IN_ALL:
         return None
     return list(families.values()), terms
+
+
+def _by_blocks(problem: LeastSquares, term: Term, families: Mapping[object, Blocks]) -> list[Term]:
+    """A lone row, cut where its squares read different blocks: priors on two points must not seem to join them."""
+
+    def blocks(roots: list[Node]) -> frozenset[tuple[object, Node]]:
+        return frozenset((x.value, x.args[0] // families[x.value].size) for x in reads(roots) if x.value in families)
+
+    return [term] if term.loops else problem.split(term.loops, blocks)
 
 
 def _block_size(symbol: Symbol, indices: Sequence[Node]) -> int | None:

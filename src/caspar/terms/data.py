@@ -80,19 +80,26 @@ class Data:
                 return np.int64(self.values[node])
             if node.op == "size":
                 return np.int64(node.value if isinstance(node.value, int) else len(self.array(node.value)))
-            return self.checked(node, *args) if node.op == "checked" else counters[node]
+            return self.checked(node, args[0], args[1], counters) if node.op == "checked" else counters[node]
 
         return walk.evaluate(roots, outside)
 
-    def checked(self, node: Node, index: Any, size: Any) -> Any:
+    def checked(self, node: Node, index: Any, size: Any, counters: Mapping[Node, Any]) -> Any:
         wrong = self.xp.asarray(~((-size <= index) & (index < size) & (index == np.floor(index))))
         if wrong.any():
-            row = int(wrong.argmax())
-            tables = [x.value.array for x in reads(node.args[:1]) if isinstance(x.value, Input)]
-            names = " and ".join(x.name if isinstance(x, Constant) else repr(x.name) for x in dict.fromkeys(tables))
-            number = float(self.xp.asarray(index).reshape(-1)[row])
+
+            def at_fault(values: Any) -> float:
+                values, faults = self.xp.broadcast_arrays(self.xp.asarray(values), wrong)
+                return float(values.reshape(-1)[int(faults.argmax())])
+
+            number, places = at_fault(index), []
+            for read in reads(node.args[:1]):
+                if isinstance(read.value, Input):
+                    table, entry = read.value.array, int(at_fault(self.evaluate(read.args, counters)[0]))
+                    name = table.name if isinstance(table, Constant) else repr(table.name)
+                    places.append(f"row {entry // math.prod(table.shape[1:])} of {name}" if table.ndim else name)
             raise ModelIndexError(
-                f"Index {number:.15g}{f' in row {row} of {names}' if names else ''} is "
+                f"Index {number:.15g}{' in ' if places else ''}{' and '.join(places[:3])} is "
                 f"{'out of range' if number == np.floor(number) else 'not a whole number'} for {node.value}"
             )
         return (index + size * (index < 0)).astype(np.int64)

@@ -27,7 +27,7 @@ from caspar.program.language import (
 )
 from caspar.terms.data import Data
 from caspar.terms.setup import Binding, Setup, named_in, unchecked
-from caspar.terms.stage import Loop, Rule, Source, Stage, row_count, sources, stages
+from caspar.terms.stage import Loop, Rule, Source, Stage, is_single, row_count, sources, stages
 
 Loader = Callable[[Node], Node]
 Rows = dict[Node, Node]
@@ -172,7 +172,7 @@ class Stages:
 
 
 def fill(buffer: Buffer, size: Node, value: float) -> None:
-    if size.op == "size" and size.value == 1:
+    if is_single(size):
         buffer[0] = value
     else:
         with lanes(size) as i:

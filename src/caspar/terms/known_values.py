@@ -43,10 +43,10 @@ class KnownValues:
                 if node.op == "checked" and not self._indexing:
                     (values[node],) = self._indices._evaluate([node], counters)
                 elif node not in values:
-                    values[node] = np.asarray(self._value(node, [values[arg] for arg in node.args]), float)
+                    values[node] = np.asarray(self._value(node, [values[x] for x in node.args], counters), float)
         return [values[root] for root in roots]
 
-    def _value(self, node: Node, args: list[Any]) -> Any:
+    def _value(self, node: Node, args: list[Any], counters: dict[Node, Any]) -> Any:
         if node.op in OPS:
             return _operate(node, args)
         if node.op in ("const", "size"):
@@ -56,7 +56,7 @@ class KnownValues:
         unknown = np.isnan(args[0])
         index = np.where(unknown, 0, args[0])
         if node.op == "checked":
-            return np.where(unknown, np.nan, self.data.checked(node, index, args[1]))
+            return np.where(unknown, np.nan, self.data.checked(node, index, args[1], counters))
         flat = self._contents(node.value)
         return np.where(unknown, np.nan, flat[index.astype(np.int64)]) if flat.size else 0
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from caspar.errors import ModelError
 from caspar.graph import derive, walk
 from caspar.graph.like_terms import collect
 from caspar.graph.node import ONE, ZERO, Node, const, make, select, sqrt, total
+from caspar.model.duplicates import merge_duplicates
 from caspar.model.expr import Expr
 from caspar.model.symbols import Symbol
 from caspar.terms.lower import Lowering
@@ -20,6 +21,7 @@ from caspar.terms.stage import (
     Source,
     Stage,
     finish,
+    is_single,
     reread,
     runtime_size,
     sources,
@@ -60,13 +62,20 @@ class LeastSquares:
         self._precomputed: dict[Source, Source] = {}
         self._pieces: dict[tuple[Loop, ...], list[tuple[Node, Weighted]]] = {}
         self._constants: list[Rule] = []
-        value = self.lowering.entry(objective)
+        value = self.lowering.entry(merge_duplicates(objective))
         self._separate_data(value)
         self._add((), self._with_data([value])[0] * ONE, ONE)
         self.terms = [self._term(loops, pieces) for loops, pieces in self._pieces.items()]
         (self.constant,) = finish([Stage(runtime_size(1), self._constants)])
         #: Whether residuals are joined by stages, such as a long sum, so that a row's unknowns are not its own few.
         self.staged = any(isinstance(x, Stage) for term in self.terms for x in sources(term.roots))
+
+    def split(self, loops: tuple[Loop, ...], key: Callable[[list[Node]], Hashable]) -> list[Term]:
+        """The term over some loops as several, in each of which the squares' residuals have the same key."""
+        groups: dict[Hashable, list[tuple[Node, Weighted]]] = {}
+        for cost, residuals in self._pieces[loops]:
+            groups.setdefault(key([r for r, _ in residuals]), []).append((cost, residuals))
+        return [self._term(loops, pieces) for pieces in groups.values()]
 
     def _separate_data(self, value: Node) -> None:
         """Find the stages that move with the unknowns, and leave the others to set-up."""
@@ -112,9 +121,12 @@ class LeastSquares:
             root = self._root(value, moves)
             return None if root is None else [(root, sqrt(2 * weight))]
         s, rho = value.args
+        if any(x.op == "read" and moves(x) for x in walk.nodes([rho], {s})):
+            raise ModelError("A loss may depend on the unknowns only through its argument. Make its scale a Parameter")
         slope = make("freeze", derive.slopes([rho], [s])[0].get(s, ZERO))
-        parts = [(factor, self._root(part, moves)) for part, factor in _summands(s.args[0], ONE, moves) if moves(part)]
-        return [(root, sqrt(2 * weight * factor * slope)) for factor, root in parts if root is not None]
+        squares = [(x, factor) for x, factor in _summands(s, ONE, moves) if moves(x)]
+        parts = [self._residuals(x, weight * factor * slope, moves) for x, factor in squares]
+        return None if None in parts else [pair for part in parts for pair in part or []]
 
     def _root(self, x: Node, moves: Callable[[Node], bool]) -> Node | None:
         """Something whose square is x, if x is plainly a square."""
@@ -149,7 +161,7 @@ class LeastSquares:
 
 
 def _is_one_sum(stage: Stage) -> bool:
-    return stage.combine == "add" and stage.size.value == 1 and not any(rule.direction for rule in stage.rules)
+    return stage.combine == "add" and is_single(stage.size) and not any(rule.direction for rule in stage.rules)
 
 
 def _summands(value: Node, weight: Node, moves: Callable[[Node], bool]) -> Weighted:

@@ -58,6 +58,11 @@ def runtime_size(size: Size) -> Node:
     return leaf(INT, size, "size") if isinstance(size, int) else size
 
 
+def is_single(size: Node) -> bool:
+    """Whether a size is one, whatever the parameters."""
+    return isinstance(size.value, int) and size.value == 1
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
     index: Node

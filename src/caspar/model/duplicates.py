@@ -1,0 +1,42 @@
+"""What a user wrote twice, as one expression: `(A @ x - b) @ (A @ x - b)` is then a square, and `x[i, 0]` and
+`x[i, 1]` are entries of one block.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from caspar.model.expr import Constant, Expr, walk
+
+#: Constants are compared in full only if they agree at about this many entries.
+SAMPLES = 1024
+
+
+def merge_duplicates(root: Expr) -> Expr:
+    merged: dict[Expr, Expr] = {}
+    formulas: dict[tuple[Any, ...], Expr] = {}
+    constants: dict[tuple[Any, ...], list[Constant]] = {}
+    for e in walk([root]):
+        if isinstance(e, Constant):
+            sample = e.value.flat[:: e.value.size // SAMPLES + 1].tobytes()
+            alike = constants.setdefault((e.shape, e.value.dtype, sample), [])
+            merged[e] = next((other for other in alike if _same_bits(other.value, e.value)), e)
+            alike += [e] if merged[e] is e else []
+        elif e.op == "number":
+            merged[e] = formulas.setdefault((repr(e.attr),), e)
+        elif e.op in ("array", "row"):
+            merged[e] = e
+        else:
+            args = [merged[arg] for arg in e.args]
+            key = (e.op, e.attr, e.axes, *args)
+            if key not in formulas:
+                unchanged = all(new is old for new, old in zip(args, e.args))
+                formulas[key] = e if unchanged else Expr(e.op, args, e.attr, e.axes)
+            merged[e] = formulas[key]
+    return merged[root]
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
