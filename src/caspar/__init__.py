@@ -2,64 +2,86 @@
 
 __version__ = "0.1.0"
 
-from caspar import formats, logs
-from caspar.api.compiled_function import Function, function
-from caspar.api.evaluation import evaluate
-from caspar.api.problem import OptimizationProblem, Problem
-from caspar.api.result import Result, Status, Step
-from caspar.api.simplification import simplify
-from caspar.api.solver import Solver
-from caspar.api.structure import sparsity
+# `x as x` tells type checkers that a name is public.
+from caspar import formats as formats, logs
+from caspar.api.compiled_function import Function as Function, function as function
+from caspar.api.evaluation import evaluate as evaluate
+from caspar.api.problem import OptimizationProblem as OptimizationProblem, Problem as Problem
+from caspar.api.result import Result as Result, Status as Status, Step as Step
+from caspar.api.simplification import simplify as simplify
+from caspar.api.solver import Solver as Solver
+from caspar.api.structure import sparsity as sparsity
 from caspar.errors import (
-    CasparError,
-    CasparWarning,
-    CompileError,
-    DeviceError,
-    FormatError,
-    ModelError,
-    SymbolicValueError,
+    CasparError as CasparError,
+    CasparWarning as CasparWarning,
+    CompileError as CompileError,
+    DeviceError as DeviceError,
+    FormatError as FormatError,
+    ModelError as ModelError,
+    SymbolicValueError as SymbolicValueError,
 )
 from caspar.model.elementwise import (
-    Piecewise,
-    abs,
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    ceil,
-    clip,
-    cos,
-    cosh,
-    erf,
-    exp,
-    expm1,
-    floor,
-    hypot,
-    log,
-    log1p,
-    log10,
-    maximum,
-    minimum,
-    round,
-    sign,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-    where,
+    Piecewise as Piecewise,
+    abs as abs,
+    acos as acos,
+    acosh as acosh,
+    asin as asin,
+    asinh as asinh,
+    atan as atan,
+    atan2 as atan2,
+    atanh as atanh,
+    ceil as ceil,
+    clip as clip,
+    cos as cos,
+    cosh as cosh,
+    erf as erf,
+    exp as exp,
+    expm1 as expm1,
+    floor as floor,
+    hypot as hypot,
+    log as log,
+    log1p as log1p,
+    log10 as log10,
+    maximum as maximum,
+    minimum as minimum,
+    round as round,
+    sign as sign,
+    sin as sin,
+    sinh as sinh,
+    sqrt as sqrt,
+    tan as tan,
+    tanh as tanh,
+    where as where,
 )
-from caspar.model.expr import Expr, asexpr
-from caspar.model.geometry import SE2, SE3, SO2, SO3, Sim3
-from caspar.model.linalg import cholesky, det, inv, linsolve, logdet
-from caspar.model.losses import Cauchy, Huber, SoftL1, Tukey, least_squares
-from caspar.model.products import cross, diag, dot, eye, matmul, outer, trace
-from caspar.model.reductions import Product, Sum, logsumexp, norm, segment_sum, softmax
-from caspar.model.shaping import concatenate, diff, stack, transpose
-from caspar.model.symbols import Manifold, Parameter, Symbol
-from caspar.model.vectorize import vmap
+from caspar.model.expr import Expr as Expr, asexpr as asexpr
+from caspar.model.geometry import SE2 as SE2, SE3 as SE3, SO2 as SO2, SO3 as SO3, Sim3 as Sim3
+from caspar.model.linalg import cholesky as cholesky, det as det, inv as inv, linsolve as linsolve, logdet as logdet
+from caspar.model.losses import (
+    Cauchy as Cauchy,
+    Huber as Huber,
+    SoftL1 as SoftL1,
+    Tukey as Tukey,
+    least_squares as least_squares,
+)
+from caspar.model.products import (
+    cross as cross,
+    diag as diag,
+    dot as dot,
+    eye as eye,
+    matmul as matmul,
+    outer as outer,
+    trace as trace,
+)
+from caspar.model.reductions import (
+    Product as Product,
+    Sum as Sum,
+    logsumexp as logsumexp,
+    norm as norm,
+    segment_sum as segment_sum,
+    softmax as softmax,
+)
+from caspar.model.shaping import concatenate as concatenate, diff as diff, stack as stack, transpose as transpose
+from caspar.model.symbols import Manifold as Manifold, Parameter as Parameter, Symbol as Symbol
+from caspar.model.vectorize import vmap as vmap
 
 logs.configure_logging()

@@ -90,13 +90,21 @@ class Cholesky(Direct):
 
     def _normal_equations(self) -> Stage:
         """Column j holds that of JᵀJ from the diagonal down, and then entry j of Jᵀr."""
+        rules = self._from_jacobian() if self.problem.staged else self._from_rows()
+        return Stage(self.n * (self.columns + 1), [rule for rule in rules if rule.values])
+
+    def _from_jacobian(self) -> list[Rule]:
+        """Rows that are joined by stages have no few unknowns of their own, so J is stored after all."""
+        n, jacobian = self.columns, self.derivatives.jacobian(self.residuals)
+        a, b, i = Loop.over(n), Loop.over(n), Loop.over(self.m)
+        slope, column = jacobian.read(i.index * n + a.index), a.index * (n + 1)
+        return [
+            Rule.of((a, b, i), [(column + b.index, slope * jacobian.read(i.index * n + b.index))]),
+            Rule.of((a, i), [(column + n, slope * self.residuals.read(i.index))]),
+        ]
+
+    def _from_rows(self) -> list[Rule]:
         n, rules = self.columns, []
-        if self.problem.staged:
-            jacobian, a, b, i = self.derivatives.jacobian(self.residuals), Loop.over(n), Loop.over(n), Loop.over(self.m)
-            slope, column = jacobian.read(i.index * n + a.index), a.index * (n + 1)
-            rules.append(Rule.of((a, b, i), [(column + b.index, slope * jacobian.read(i.index * n + b.index))]))
-            rules.append(Rule.of((a, i), [(column + n, slope * self.residuals.read(i.index))]))
-            return Stage(self.n * (n + 1), rules)
         for rule in self.residuals.rules:
             entries = []
             for r, row in zip(rule.values, self.derivatives.slopes(rule.values)):
@@ -105,7 +113,7 @@ class Cholesky(Direct):
                     entries.append((a * (n + 1) + n, x * r))
                     entries += [(a * (n + 1) + b, x * y) for b, y in slopes if (b < a) is not TRUE]
             rules.append(Rule.of(rule.loops, entries))
-        return Stage(self.n * (n + 1), [rule for rule in rules if rule.values])
+        return rules
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
         n, a = self.n, Buffer("damped", F64, self.n * (self.n + 1))

@@ -16,11 +16,11 @@ from caspar.linear.system import System
 from caspar.model.symbols import Symbol
 from caspar.program.language import Buffer, parallel
 from caspar.terms.chain import Derivatives
+from caspar.terms.families import Family, Limits
 from caspar.terms.kernels import Loader, Stages
 from caspar.terms.setup import Binding, Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Rule, Source, Stage, Zeros, finish, rewrite, row_count, runtime_size
-from caspar.terms.families import Family, Limits
 
 
 class _Segment:

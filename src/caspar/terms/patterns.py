@@ -11,8 +11,8 @@ from scipy import sparse
 from caspar.graph.node import Node
 from caspar.terms.chain import Derivatives
 from caspar.terms.data import Data
-from caspar.terms.stage import Loop, Source, Stage, stages
 from caspar.terms.known_values import KnownValues
+from caspar.terms.stage import Loop, Source, Stage, stages
 
 Pattern: TypeAlias = Any  # a boolean csr_array, in which + is "or"
 #: A derivative in a template, and the two places that it links, each an index into a source.

@@ -78,7 +78,8 @@ class SimdWriter(Writer):
             case "load" if self.consecutive(node.args[0]):
                 return f"load_{kind}({node.value.name} + {self.first(node.args[0])})"
             case "load" | "quad":
-                return f"{'gather' if node.op == 'load' else 'quads'}_{kind}({node.value.name}, {self.masked(node.args[0])})"
+                function = "gather" if node.op == "load" else "quads"
+                return f"{function}_{kind}({node.value.name}, {self.masked(node.args[0])})"
             case "field" | "get":
                 return self.expression(node)
             case "cast":
