@@ -14,6 +14,10 @@ from caspar.errors import DeviceError
 MARGIN = 128
 
 
+def on_host(array: Any) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
 class Memory:
     """Arrays on the host. `xp` is the array library that works on them."""
 
@@ -101,29 +105,12 @@ class DeviceMemory(Memory):
 
     def write(self, array: Any, values: Any) -> None:
         if isinstance(values, np.ndarray):
-            self._copy(array, np.ascontiguousarray(values, array.dtype), upload=True)
+            array.set(np.ascontiguousarray(values, array.dtype))
         else:
             array[...] = values
 
     def read(self, array: Any) -> np.ndarray:
-        host = np.empty(array.shape, array.dtype)
-        self._copy(array, host, upload=False)
-        return host
-
-    def _copy(self, array: Any, host: np.ndarray, upload: bool) -> None:
-        """Between the host and an array, or some adjacent columns of one, with no temporary and no kernel."""
-        if not host.size:
-            return
-        runtime, rows = self.xp.cuda.runtime, len(host) if array.ndim == 2 and not array.flags.c_contiguous else 1
-        width = host.nbytes // rows
-        ends = [(array.data.ptr, array.strides[0] if rows > 1 else width), (host.ctypes.data, width)]
-        to, source = ends if upload else ends[::-1]
-        if rows > 1:
-            runtime.memcpy2DAsync(*to, *source, width, rows, runtime.memcpyDefault, self.stream.ptr)
-        else:
-            runtime.memcpyAsync(to[0], source[0], width, runtime.memcpyDefault, self.stream.ptr)
-        if not upload:
-            self.stream.synchronize()
+        return array.get()
 
     def address(self, array: Any) -> int:
         return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr

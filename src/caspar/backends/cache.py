@@ -24,9 +24,11 @@ os.register_at_fork(after_in_child=lambda: _locks.__setitem__(slice(None), [thre
 
 
 def folder() -> Path:
+    if chosen := os.environ.get("CASPAR_CACHE_DIR"):
+        return Path(chosen)
     from platformdirs import user_cache_path
 
-    return Path(os.environ.get("CASPAR_CACHE_DIR") or user_cache_path("caspar"))
+    return user_cache_path("caspar")
 
 
 def entries() -> list[Path]:

@@ -14,7 +14,7 @@ INLINE i64 modulo_i64(i64 a, i64 b) { return a - b * floor_divide_i64(a, b); }
   typedef struct __attribute__((aligned(QUAD_ALIGNMENT(T)))) { T v[4]; } quad_##T; \
   INLINE T modulo_##T(T a, T b) {                                              \
     T m = fmod##F(a, b);                                                       \
-    return m == 0 ? copysign##F(0, b) : (m < 0) != (b < 0) ? m + b : m;        \
+    return m == 0 ? copysign##F((T)0, b) : (m < 0) != (b < 0) ? m + b : m;     \
   }                                                                            \
   INLINE T floor_divide_##T(T a, T b) {                                        \
     T m = fmod##F(a, b);                                                       \

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.graph.node import F64, Node, Type, cast, dot, finite, select, total
 from caspar.model.symbols import Symbol
 from caspar.program.records import Columns, records
@@ -66,18 +67,20 @@ class BlockStore:
             for column in transposed(self._slopes(i))
         ]
 
-    def _view(self, bound: Binding) -> Any:
-        table = bound.space.arrays[self.x.buffer].reshape(-1, self.x.stride)
-        return table[: self.family.blocks, self.x.offset : self.x.offset + self.x.width]
+    def _entries(self, bound: Binding, table: Any) -> tuple[Any, Any]:
+        """The columns of `x` in an array of its records, and the row that holds each of the user's blocks."""
+        columns = table.reshape(-1, self.x.stride)[:, self.x.offset : self.x.offset + self.x.width]
+        return columns, bound.notes.get(self.family, slice(self.family.blocks))
 
     def load(self, bound: Binding, start: Mapping[Any, np.ndarray]) -> None:
-        blocks, order = self.family.pack(start), bound.notes.get(self.family)
-        bound.space.memory.write(self._view(bound), blocks if order is None else blocks.take(order, axis=0))
+        xp, stored = bound.data.xp, bound.space.arrays[self.x.buffer]
+        table = stored if xp is bound.space.memory.xp else np.zeros(len(stored))
+        columns, rows = self._entries(bound, table)
+        columns[rows] = xp.asarray(self.family.pack(start))
+        if table is not stored:
+            bound.space.put(self.x.buffer, table)
 
     def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        blocks, order = bound.space.memory.read(self._view(bound)), bound.notes.get(self.family)
-        if order is not None:
-            number = np.empty_like(order)
-            number[order] = np.arange(len(order), dtype=order.dtype)
-            blocks = blocks.take(number, axis=0)
-        return self.family.unpack(blocks)
+        stored = bound.space.arrays[self.x.buffer]
+        columns, rows = self._entries(bound, on_host(stored) if bound.data.xp is np else stored)
+        return self.family.unpack(np.array(on_host(columns[rows])))

@@ -14,8 +14,9 @@ from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus,
 
 #: A solve ends when the preconditioned residual has shrunk by this much, or by the second near the solution.
 LOOSE, TIGHT = 1e-1, 1e-3
-#: The first limit on steps. Early linear models are not worth solving well; the limit grows while it is reached.
-FIRST_LIMIT, LAST_LIMIT, GROWTH = 20, 100_000, 1.25
+#: Early linear models are not worth solving well, so steps are limited. Each time the limit is reached it grows,
+#: slowly at first, and doubling from DOUBLING_LIMIT on. Near the solution it is multiplied by THOROUGH.
+FIRST_LIMIT, DOUBLING_LIMIT, LAST_LIMIT, THOROUGH = 12, 120, 100_000, 8
 STEPS_BETWEEN_POLLS = 8
 
 
@@ -42,7 +43,6 @@ class ConjugateGradients:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
         self.rz, self.zaz, self.limit = Var(), Var(), Var()
-        self.total_steps = Var()
 
     def reset(self) -> None:
         self.rz.set(0)
@@ -92,9 +92,8 @@ class ConjugateGradients:
                     part.p[i], part.ap[i], part.x[i] = p, ap, x
                     self._precondition(part, i, factor, r)
             steps.set(steps + 1)
-            self.total_steps.set(self.total_steps + 1)
-            going.set((self.rz > goal) & (alpha > 0) & (steps + 1 <= self.limit))
+            going.set((self.rz > goal) & (alpha > 0) & (steps + 1 <= self.limit * select(thorough, THOROUGH, 1)))
             with when((steps % STEPS_BETWEEN_POLLS).eq(0)):
                 going.set(going & ~interrupted())
         with when(steps + 1 > self.limit):
-            self.limit.set(minimum(self.limit * GROWTH, LAST_LIMIT))
+            self.limit.set(minimum(self.limit * minimum(1 + self.limit / DOUBLING_LIMIT, 2), LAST_LIMIT))

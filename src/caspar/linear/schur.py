@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.graph.node import F32, F64, ZERO, Node, Type, cast, dot, maximum, select
+from caspar.graph.node import F32, F64, ZERO, Node, Type, cast, dot, finite, maximum, select
 from caspar.linear.block_store import BlockStore
 from caspar.linear.pcg import ConjugateGradients, Part
 from caspar.linear.system import System
@@ -241,27 +241,48 @@ class Schur(System):
         if self.p:
             self._eliminate(self._try_eliminated)
         for store in self.kept:
-            if visits := [visit for visit in store.layout.visits if self._counts(visit.slot)]:
-                store.layout.sum([], lambda i, store=store: self._trial_cost(store.trial[i]), None, visits)  # type: ignore[misc]
+            self._try_other_terms(store)
+
+    def _try_other_terms(self, store: BlockStore) -> None:
+        """The trial cost of terms that read no eliminated block."""
+
+        def summand(i: Node) -> RowSum:
+            costs = self._trial_costs([store.trial[i]])
+
+            def add(place: Place) -> Sequence[Node]:
+                self.trial_cost.add(*costs(place))
+                return []
+
+            return add
+
+        if visits := [visit for visit in store.layout.visits if self._counts(visit.slot)]:
+            store.layout.sum([], summand, None, visits)
 
     def _try_eliminated(self, i: Node, factor: Ldl, correction: list[Node]) -> None:
+        """Each block takes its step or half of it, whichever costs less.
+
+        Among a million blocks some always overshoot, and would otherwise raise the damping for all.
+        """
         store = self.p
         assert store is not None and isinstance(store.layout, Sliced)
-        step, damping = plus(self.y[i], correction), self.damping.node()
-        store.direction[i] = step
-        self.predicted.add(0.5 * damping / (1 + damping) * dot(factor.diagonal(), [x * x for x in step]))
+        step, damping, x = plus(self.y[i], correction), self.damping.node(), store.x[i]
+        self.predicted.add(0.5 * damping / (1 + damping) * dot(factor.diagonal(), [v * v for v in step]))
         self.measure_step(step)
-        moved = store.limits.move(i, store.x[i], [cast(x, F64) for x in step])
-        store.layout.over_rows(i, [], self._trial_cost(moved), store.layout.visits)
+        steps = [step, [0.5 * v for v in step]]
+        ends = [store.limits.move(i, x, [cast(v, F64) for v in candidate]) for candidate in steps]
+        full, half = store.layout.over_rows(i, [F64, F64], self._trial_costs(ends), store.layout.visits)
+        halve = (half < full) | ~finite(full)
+        store.direction[i] = [select(halve, b, a) for a, b in zip(*steps)]
+        self.trial_cost.add(select(halve, half, full))
 
-    def _trial_cost(self, own: Vector) -> RowSum:
-        trial = self._loader(own, "trial")
+    def _trial_costs(self, ends: Sequence[Vector]) -> RowSum:
+        """A row's cost after the step, for each of some places where its own block may end."""
+        others = self._loader([], "trial")
 
-        def add(place: Place) -> Sequence[Node]:
-            self.trial_cost.add(self._row(place, trial, F64).cost)
-            return []
+        def cost(place: Place, end: Vector) -> Node:
+            return self._row(place, lambda _, slot: end if slot is place.visit.slot else others(place, slot), F64).cost
 
-        return add
+        return lambda place: [cost(place, end) for end in ends]
 
     def move(self, stepped: Callable[[], Node]) -> None:
         for store in self.stores.values():

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.errors import ModelError
 from caspar.graph import derive, walk
-from caspar.graph.node import FALSE, INT, ZERO, F64, Node, const, leaf, maximum, minimum, select
+from caspar.graph.node import F64, FALSE, INT, ZERO, Node, const, leaf, maximum, minimum, select
 from caspar.model.symbols import Manifold, Named, Symbol, named
 from caspar.program.language import Buffer
 from caspar.terms.lower import Lowering
-from caspar.terms.values import value_of
 from caspar.terms.setup import Binding, Setup
 from caspar.terms.stage import reread, runtime_size, spelled_out
+from caspar.terms.values import value_of
 
 
 class Family:
@@ -97,7 +98,7 @@ def bound_parameters(symbols: Sequence[Symbol]) -> list[Named]:
 class Limits:
     """A family's fixed entries and bounds. A family with neither costs nothing.
 
-    If set-up reorders the blocks, it leaves their order in `notes[family]`.
+    If set-up renumbers the blocks, it leaves their new numbers in `notes[family]`.
     """
 
     def __init__(self, family: Family, setup: Setup) -> None:
@@ -111,14 +112,15 @@ class Limits:
             setup.step(self._load, bound_parameters(symbols))
 
     def _load(self, bound: Binding) -> None:
-        family, order = self.family, bound.notes.get(self.family, slice(None))
+        family, number = self.family, bound.notes.get(self.family)
         lower, upper = zip(*(bounds_of(symbol, bound.data.values) for symbol in family.symbols))
         fixed = [False if symbol.fixed is None else symbol.fixed for symbol in family.symbols]
         for buffer, arrays in ((self.fixed, fixed), (self.lower, lower), (self.upper, upper)):
             if buffer is not None:
                 shapes = ([axis.length or 0 for axis in symbol.tangent_axes] for symbol in family.symbols)
                 flat = np.concatenate([np.broadcast_to(x, shape).ravel() for x, shape in zip(arrays, shapes)])
-                bound.space.put(buffer, flat.reshape(-1, family.dof)[order])
+                blocks = flat.reshape(-1, family.dof)
+                bound.space.put(buffer, blocks if number is None else blocks[np.argsort(on_host(number))])
 
     def held(self, i: Node, entries: Sequence[Node], gradient: Sequence[Node]) -> list[Node]:
         """Which directions of block i stay put: the fixed, and those at a bound that the gradient pushes against."""

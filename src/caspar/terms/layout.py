@@ -7,22 +7,26 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.graph import walk
 from caspar.graph.node import F32, F64, INT, Node, Type, maximum, total
-from caspar.program.language import Buffer, Local, across, current, parallel, serial, team_count, teams, when
+from caspar.program.language import Buffer, Local, across, current, lane_sum, parallel, serial, team_count, teams, when
 from caspar.terms.blocks import Blocks, BlockTerm, Slot
 from caspar.terms.data import BATCH
 from caspar.terms.setup import SMALL, Binding, Setup, found_size, named_in
 from caspar.terms.stage import row_count
 
-#: The most chunks of one block, since a single thread adds them up.
-MOST_CHUNKS = 512
+#: The most chunks of one block, since a single team adds them up.
+MOST_CHUNKS = 4096
+#: Teams of this many lanes are a GPU's.
+WIDE = 32
 #: About as many teams as keep a large GPU busy.
 ENOUGH_TEAMS = 8192
 
@@ -80,7 +84,8 @@ class Layout(ABC):
     def _sorted(self, visit: Visit, blocks: Mapping[Slot, Any], xp: Any) -> tuple[Any, Any]:
         """The rows by block, and within a block by their first other block; and how many each block has."""
         key = blocks[visit.slot].astype(np.int64)
-        degree = xp.bincount(key, minlength=self.family.blocks) if len(key) else xp.zeros(self.family.blocks, np.int64)
+        degree = xp.zeros(self.family.blocks, np.int32)
+        xp.add.at(degree, blocks[visit.slot], np.int32(1))  # CuPy's bincount would take gigabytes for as many bins
         for other in list(visit.others)[:1]:
             key *= other.family.blocks
             key += blocks[other]
@@ -135,7 +140,7 @@ class Sliced(Layout):
         groups = {visit: self._sorted(visit, blocks, xp) for visit in self.visits}
         # Blocks with the same first two neighbours go side by side, so that a team's gathers hit the same lines.
         main = max(self.visits, key=lambda visit: len(groups[visit][0]))
-        key, (rows, degree) = -sum(degree for _, degree in groups.values()), groups[main]
+        key, (rows, degree) = -sum(degree.astype(np.int64) for _, degree in groups.values()), groups[main]
         for other in list(main.others)[: min(len(rows), 1)]:
             if other.family is not self.family and other.family.blocks**2 * len(rows) < 2**62:
                 for k in (0, 1):
@@ -144,7 +149,7 @@ class Sliced(Layout):
         order = _argsort(key, xp)
         number = xp.empty_like(order)
         number[order] = xp.arange(n, dtype=np.int32)
-        bound.notes[self.family] = order if xp is np else order.get()
+        bound.notes[self.family] = number
         tables = {}
         for visit in self.visits:
             rows, degree = groups.pop(visit)
@@ -165,7 +170,7 @@ class Sliced(Layout):
 
 
 class Chunked(Layout):
-    """A team adds up one chunk of one block's rows; then a thread for each block adds up its chunks, in float64."""
+    """A team adds up one chunk of one block's rows; then each block adds up its chunks, in float64."""
 
     def __init__(self, family: Blocks, terms: Sequence[BlockTerm], trips: tuple[int, int]) -> None:
         super().__init__(family, terms)
@@ -191,21 +196,32 @@ class Chunked(Layout):
                     parts = self.partial[visit, type]
                     parts.size = maximum(parts.size, self.count[visit] * len(group))
                     parts.set_lane_sums(chunk * len(group), [sums[k].node() for k in group])
-        if finish:
+        if finish is None:
+            return
+
+        def add_chunks(own: Node, each: Callable[[Node, Node], AbstractContextManager[Node]]) -> list[Local]:
+            sums = [Local(F64) for _ in types]
+            for visit in visits:
+                with each(self.first[visit][own], self.first[visit][own + 1]) as chunk:
+                    for type, group in groups.items():
+                        loaded = [self.partial[visit, type][chunk * len(group) + k] for k in range(len(group))]
+                        _accumulate([sums[k] for k in group], loaded)
+            return sums
+
+        if self.lanes < WIDE:
             with parallel(self.family.count) as own:
-                sums = [Local(F64) for _ in types]
-                for visit in visits:
-                    with serial(self.first[visit][own], self.first[visit][own + 1]) as chunk:
-                        for type, group in groups.items():
-                            loaded = [self.partial[visit, type][chunk * len(group) + k] for k in range(len(group))]
-                            _accumulate([sums[k] for k in group], loaded)
-                finish(own, [x.node() for x in sums])
+                finish(own, [x.node() for x in add_chunks(own, serial)])
+        else:  # chunks are short and many, and one thread would wait for each in turn
+            with teams(self.family.count, self.family.count) as (own, lane):
+                totals = [lane_sum(x) for x in add_chunks(own, partial(across, lane))]
+                with when(lane.eq(0)):
+                    finish(own, totals)
 
     def arrange(self, bound: Binding, blocks: dict[Slot, Any]) -> dict[Visit, Any]:
         xp, tables = bound.data.xp, {}
         for visit in self.visits:
             tables[visit], degree = self._sorted(visit, blocks, xp)
-            rows, degree = len(tables[visit]), degree if xp is np else degree.get()
+            rows, degree = len(tables[visit]), on_host(degree)
             longest = self.lanes * int(np.clip(rows // (self.lanes * ENOUGH_TEAMS), *self.trips))
             chunks = np.minimum(-(-degree // longest), MOST_CHUNKS)
             first, owner = _starts(chunks, np), np.repeat(np.arange(len(degree)), chunks)
