@@ -135,6 +135,7 @@ def assert_refused(done, words):
         ("--loss=huber:0", "positive number"),
         ("--output=no/such/folder.txt", "no/such/folder.txt: No such file"),
         ("--output=.", "Is a directory"),
+        ("--output=results/", "Is a directory"),
     ],
 )
 def test_bad_flags_are_refused_before_the_file_is_opened(flag, words):

@@ -36,8 +36,9 @@ def _open(path: FileName, mode: str, **options: Any) -> TextIO:
 
 def read_chunks(path: FileName, max_bytes: float) -> Generator[str, None, None]:
     """The text, with every line ending as a newline. Bytes that are not UTF-8 become U+FFFD, for a parser to place."""
+    compressed, max_bytes = Path(path).suffix.lower() in COMPRESSORS, float(max_bytes)
     try:
-        size = 0 if Path(path).suffix.lower() in COMPRESSORS else os.path.getsize(path)
+        size = 0 if compressed else os.path.getsize(path)
         with _open(path, "rt", encoding="utf-8-sig", errors="replace") as text:
             while size <= max_bytes and (chunk := text.read(CHUNK)):
                 size = text.buffer.tell() if text.seekable() else size + len(chunk)
@@ -48,12 +49,12 @@ def read_chunks(path: FileName, max_bytes: float) -> Generator[str, None, None]:
     except Exception as error:  # each decompressor has its own kinds
         raise FormatError(path, None, getattr(error, "strerror", None) or f"cannot decompress: {error}") from error
     if size > max_bytes:
-        raise FormatError(path, None, f"the text is longer than the limit of {max_bytes:,} bytes; raise max_bytes")
+        raise FormatError(path, None, f"the text is longer than the limit of {max_bytes:,.0f} bytes (max_bytes)")
 
 
 def check_writable(path: FileName) -> None:
     """Raise now the OSError that writing would, as far as that can be foreseen."""
-    if os.path.isdir(path):
+    if os.path.isdir(path) or not os.path.basename(path):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     if os.path.exists(path) and not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
