@@ -34,7 +34,7 @@ from caspar.terms.squares import LeastSquares
 #: From this many residuals on, `auto` prefers a GPU.
 GPU_RESIDUALS = 50_000
 #: Default (max_iter, tol), for exact steps and for iterative ones.
-DEFAULTS = {True: (5000, 1e-9), False: (1000, 1e-6)}
+DEFAULTS = {True: (10_000, 1e-9), False: (1000, 1e-6)}
 
 
 class Solver:

@@ -29,7 +29,10 @@ def start_of(
         value = given.get(symbol, earlier.get(symbol, symbol.value))
         value = symbol.checked(0) if value is None else value
         if symbol.lower is not None or symbol.upper is not None:
-            value = np.asarray(np.clip(value, *bounds_of(symbol, parameters)))
+            inside = np.asarray(np.clip(value, *bounds_of(symbol, parameters)))
+            if symbol.fixed is not None and (symbol.fixed & (abs(inside - value) > 0)).any():
+                raise ModelError(f"An entry of {symbol.name!r} is fixed outside its bounds")
+            value = inside
         start[symbol] = value
     return start
 

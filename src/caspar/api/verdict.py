@@ -47,8 +47,8 @@ def message(reason: Reason, limits: Limits, optimality: float, gradient: float) 
         case Reason.CANCELLED:
             return f"Cancelled; {measured}. To go on, pass this result as warm_start."
     return (
-        f"No step lowers the cost, yet {measured}. The model may have a kink or the edge of a domain here: "
-        "smooth it, add bounds, or loosen the tolerance."
+        f"No step lowers the cost, yet {measured}. The model may have a kink, a plateau or the edge of a domain here: "
+        "smooth it, add bounds, start elsewhere, or use float64 if you have not."
     )
 
 

@@ -38,11 +38,8 @@ def levenberg_marquardt(system: System, progress: Progress, tests: Stopping) -> 
         accepted.set(counted & ((gain > 0) | unresolved))
         with when(accepted):
             agreement = select(unresolved | ~(system.predicted > 0), 1.0, gain / system.predicted)
-            damping.set(
-                maximum(
-                    damping * maximum(1 / 3, 1 - (2 * agreement - 1) ** 2 * (2 * agreement - 1)), system.least_damping
-                )
-            )
+            surplus = 2 * agreement - 1
+            damping.set(maximum(damping * maximum(1 / 3, 1 - surplus * surplus**2), system.least_damping))
             growth.set(2)
             cost.set(minimum(cost, system.trial_cost))
             tests.longest_step.set(maximum(tests.longest_step, system.step_length))
@@ -63,8 +60,8 @@ def levenberg_marquardt(system: System, progress: Progress, tests: Stopping) -> 
             progress.started.set(True)
         with when(counted):
             progress.record(cost=cost, optimality=tests.optimality(), damping=damping)
-        progress.stop(~finite(cost) | ~finite(system.scaled_gradient), Reason.NOT_FINITE)
-        progress.stop(damping > MOST_DAMPING, Reason.STALLED)
+        progress.stop(~finite(cost) | ~finite(system.gradient), Reason.NOT_FINITE)
+        progress.stop((damping > MOST_DAMPING) | ~finite(system.scaled_gradient), Reason.STALLED)
         progress.stop_if_interrupted()
 
     progress.resume()
