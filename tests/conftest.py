@@ -8,7 +8,6 @@ from caspar.backends.cuda import BLOCK, Cuda, driver
 from caspar.backends.cuda.source import source_of
 from caspar.backends.interpreter import Interpreter
 from caspar.errors import DeviceError
-from caspar.program.launches import kernels
 
 
 def pytest_collection_modifyitems(items):
@@ -28,7 +27,8 @@ class Rehearsal(Interpreter):
 
     def compile(self, program):
         executable = super().compile(program)
-        driver.build(source_of(list(kernels(executable.launches)), BLOCK), "sm_90")
+        for unit in executable.units:
+            driver.build(source_of(unit.kernels, BLOCK), "sm_90")
         return executable
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 
 from caspar.arrays import Memory
 from caspar.graph.node import Node
 from caspar.program.language import Buffer, Program, Var
-from caspar.program.launches import Kernel, Repeat
 
-Launches = Sequence[Kernel | Repeat]
+T = TypeVar("T")
 
 
 class Backend(ABC):
@@ -36,6 +38,13 @@ class Backend(ABC):
     def compile(self, program: Program) -> Executable: ...
 
 
+def build_all(build: Callable[[str], T], sources: Sequence[str]) -> list[T]:
+    """Compile the units of a program side by side, the longest first."""
+    with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
+        futures = {text: pool.submit(build, text) for text in sorted(set(sources), key=len, reverse=True)}
+    return [futures[text].result() for text in sources]
+
+
 class Executable(ABC):
     source = ""
 
@@ -48,7 +57,7 @@ class Workspace:
     """The arrays of one program. `size` gives the value of a node that is made of sizes."""
 
     def __init__(self, program: Program, memory: Memory, size: Callable[[Node], int]) -> None:
-        self.program, self.memory, self.size = program, memory, size
+        self.program, self.memory, self.size = program, memory, cache(size)
         self.arrays: dict[Buffer, Any] = {}
         self._state = np.zeros(program.state.size.value)
         self._run: Callable[[], None] | None = None

@@ -8,31 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends.base import Backend, Executable, Launches, Workspace
+from caspar.backends.base import Backend, Executable, Workspace
 from caspar.graph.node import DTYPES, OPS, Node
 from caspar.graph.walk import compute
 from caspar.program import statements as st
 from caspar.program.language import Program
-from caspar.program.launches import Kernel, Repeat, kernels, launches_of
+from caspar.program.launches import Kernel, Launch, Repeat, Unit, units_of
 
 
 class Interpreter(Backend):
     name, lanes, trips = "numpy", 64, (1, 1)
 
     def compile(self, program: Program) -> Executable:
-        return _Interpreted(launches_of(program))
+        return _Interpreted(units_of(program))
 
 
 class _Interpreted(Executable):
-    def __init__(self, launches: Launches) -> None:
-        self.launches = launches
+    def __init__(self, units: list[Unit]) -> None:
+        self.units = units
 
     def bind(self, space: Workspace) -> Callable[[], None]:
-        machine = _Machine(space, self.launches)
+        machine = _Machine(space, [kernel for unit in self.units for kernel in unit.kernels])
 
         def run() -> None:
             with np.errstate(all="ignore"):
-                machine.launch(self.launches)
+                machine.launch(self.units[-1].launches)
 
         return run
 
@@ -45,18 +45,21 @@ class _Values(dict[Any, Any]):
 class _Machine:
     """Values have the shape (items, lanes), or broadcast to it. `active` masks the lanes that a branch has left out."""
 
-    def __init__(self, space: Workspace, launches: Launches) -> None:
+    def __init__(self, space: Workspace, kernels: list[Kernel]) -> None:
         self.arrays, self.lanes = space.arrays, space.program.lanes
-        self.sizes = {size: np.int64(space.size(size)) for kernel in kernels(launches) for size in kernel.sizes}
-        self.counts = {kernel: space.size(kernel.loop.count) for kernel in kernels(launches) if kernel.loop}
-        self.signals: dict[int, bool] = {}
+        self.sizes = {size: np.int64(space.size(size)) for kernel in kernels for size in kernel.sizes}
+        self.counts = {kernel: space.size(kernel.loop.count) for kernel in kernels if kernel.loop}
+        self.signal = False  # each is used by the very next launch
         self.values = _Values()
 
-    def launch(self, launches: Launches) -> None:
+    def launch(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
             if isinstance(launch, Repeat):
-                while self.signals.get(launch.number):
+                while self.signal:
                     self.launch(launch.body)
+                    self.signal &= not launch.once
+            elif isinstance(launch, Unit):
+                self.launch(launch.launches)
             else:
                 self.kernel(launch)
 
@@ -94,7 +97,7 @@ class _Machine:
                 combine: Any = OPS[s.into.op].numpy
                 values[s.into] = combine.reduce(taken(values[s.value]), initial=values[s.into])
             elif isinstance(s, st.Signal):
-                self.signals[s.loop] = bool(values[s.value])
+                self.signal = bool(values[s.value])
             elif isinstance(s, st.When):
                 if (chosen := active & values[s.condition]).any():
                     self.block(s.body, chosen)

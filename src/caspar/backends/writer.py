@@ -22,14 +22,6 @@ def header(*path: str) -> str:
     return files("caspar.backends").joinpath(*path).read_text(encoding="utf-8")
 
 
-def pointer(buffer: Buffer, kernel: Kernel) -> str:
-    """The declaration of a buffer within a kernel."""
-    element = "int" if buffer.type == INT else TYPES[buffer.type]
-    if buffer.mapped:
-        return f"volatile {element} *{buffer.name}"
-    return f"{'' if buffer in kernel.written else 'const '}{element} *__restrict__ {buffer.name}"
-
-
 def operand_types(node: Node) -> list[Type]:
     if node.op == "select":
         return [BOOL, node.type, node.type]
@@ -68,6 +60,13 @@ class Writer:
         self.names[thing] = f"{prefix}{self._serial}"
         return self.names[thing]
 
+    def pointer(self, buffer: Buffer, kernel: Kernel) -> str:
+        """Declare a buffer within a kernel."""
+        element, name = "int" if buffer.type == INT else TYPES[buffer.type], self.new(buffer, buffer.name + "_")
+        if buffer.mapped:
+            return f"volatile {element} *{name}"
+        return f"{'' if buffer in kernel.written else 'const '}{element} *__restrict__ {name}"
+
     def value(self, node: Node, type: Type | None = None) -> str:
         type = node.type if type is None else type
         if node.op == "const":
@@ -98,9 +97,9 @@ class Writer:
     def expression(self, node: Node) -> str:
         match node.op:
             case "load":
-                return f"{node.value.name}[{self.value(node.args[0])}]"
+                return f"{self.names[node.value]}[{self.value(node.args[0])}]"
             case "quad":
-                return f"((const quad_{TYPES[node.type]} *){node.value.name})[{self.value(node.args[0])}]"
+                return f"((const quad_{TYPES[node.type]} *){self.names[node.value]})[{self.value(node.args[0])}]"
             case "field":
                 return f"{self.names[node.args[0]]}.v[{node.value}]"
             case "get":
@@ -124,9 +123,9 @@ class Writer:
 
     def put(self, buffer: Buffer, index: str, values: Sequence[str]) -> str:
         if len(values) == 1:
-            return f"{buffer.name}[{index}] = {values[0]};"
+            return f"{self.names[buffer]}[{index}] = {values[0]};"
         quad = f"quad_{TYPES[buffer.type]}"
-        return f"{{ const {quad} q = {{{{{', '.join(values)}}}}}; (({quad} *){buffer.name})[{index}] = q; }}"
+        return f"{{ const {quad} q = {{{{{', '.join(values)}}}}}; (({quad} *){self.names[buffer]})[{index}] = q; }}"
 
     def store(self, s: st.Store) -> None:
         self.line(self.put(s.buffer, self.value(s.index), [self.value(x, s.buffer.type) for x in s.values]))
@@ -145,4 +144,4 @@ class Writer:
             self.block(s.body)
 
     def guard(self, kernel: Kernel) -> str:
-        return " && ".join(f"{flag.state.name}[{flag.slot}] != 0" for flag in kernel.guards) or "1"
+        return " && ".join(f"{self.names[flag.state]}[{flag.slot}] != 0" for flag in kernel.guards) or "1"

@@ -38,7 +38,7 @@ class Program:
         self._open = [self.body]
         self._reductions: dict[tuple[Any, ...], st.Reduction] = {}
         with self:
-            self.state = Buffer("state", F64, 0)  # every `Var`
+            self.state = Buffer("state", F64, 0)  # every `Var` that is not a procedure's own
 
     def __enter__(self) -> Program:
         self._token = _current.set(self)
@@ -71,6 +71,30 @@ def _block(block: st.Block) -> Iterator[None]:
     current()._open.pop()
 
 
+class Procedure:
+    """Uniform code and parallel loops that are staged at their first call, and compiled apart from their callers.
+
+    So a solver that keeps the model in procedures is compiled once for all models. `Var`s that are made inside are
+    private: the host cannot see them, and they are not cleared between runs.
+    """
+
+    def __init__(self, stage: Callable[[], None]) -> None:
+        self._stage = stage
+        self.body: list[st.Statement] = []
+        self.state: Buffer | None = None
+
+    def __call__(self) -> None:
+        if self.state is None:
+            program = current()
+            outer, self.state = program.state, Buffer("state", F64, 0)
+            program.state = self.state
+            program._open.append(self.body)
+            self._stage()
+            program._open.pop()
+            program.state = outer
+        _emit(st.Call(self))
+
+
 class Buffer:
     """An array whose size is a run-time argument. Integers are stored in 32 bits.
 
@@ -79,7 +103,7 @@ class Buffer:
     """
 
     def __init__(self, name: str, type: Type, size: Scalar = 0, *, given: bool = False, mapped: bool = False) -> None:
-        self.name = f"{name}{len(current().buffers)}"
+        self.name = name
         self.type, self.size, self.given, self.mapped = type, node_of(size), given, mapped
         current().buffers.append(self)
 
@@ -113,8 +137,8 @@ class Buffer:
 class Var(Arithmetic):
     """A uniform variable. The host can set it before a run and read it afterwards."""
 
-    def __init__(self, type: Type = F64) -> None:
-        self.type, self.state = type, current().state
+    def __init__(self, type: Type = F64, state: Buffer | None = None) -> None:
+        self.type, self.state = type, state or current().state
         self.slot: int = self.state.size.value
         self.state.size += 1
 

@@ -1,19 +1,22 @@
 """A program as a sequence of kernels and repeats, which is what a CUDA graph can hold.
 
 Uniform code becomes the epilogue of the kernel before it, run by whichever thread finishes last. A `when` around
-kernels becomes a flag that each of them tests. So nothing ever returns to the host.
+plain kernels becomes a flag that each of them tests. So nothing ever returns to the host.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from caspar.graph.node import BOOL, F64, Node, cast, const, leaf, make
-from caspar.program.language import Buffer, Program, Var
+from caspar.graph.walk import postorder
+from caspar.program.language import Buffer, Procedure, Program, Var
 from caspar.program.schedule import schedule
 from caspar.program.statements import (
+    Call,
     Let,
     Parallel,
     Reduce,
@@ -58,72 +61,118 @@ class Kernel:
 
 @dataclass(eq=False)
 class Repeat:
-    """Runs its body for as long as its signal is on. The signal is off until a kernel sets it."""
+    """Runs its body for as long as its signal is on, or at most `once`. The kernel before it sets the signal."""
 
     number: int
-    body: list[Kernel | Repeat]
+    body: list[Launch]
+    once: bool
 
 
-def kernels(launches: Sequence[Kernel | Repeat]) -> Iterator[Kernel]:
-    for launch in launches:
-        yield from kernels(launch.body) if isinstance(launch, Repeat) else [launch]
+@dataclass(eq=False)
+class Unit:
+    """A program's main part or one of its procedures: what is compiled in one piece. As a launch, it is a call."""
+
+    launches: list[Launch] = field(default_factory=list)
+
+    @cached_property
+    def parts(self) -> list[Launch]:
+        return postorder(self.launches, lambda launch: launch.body if isinstance(launch, Repeat) else ())
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return [part for part in self.parts if isinstance(part, Kernel)]
 
 
-def launches_of(program: Program) -> list[Kernel | Repeat]:
-    repeats = iter(range(1 << 30))
+Launch = Kernel | Repeat | Unit
 
-    def load(buffer: Buffer, index: Node) -> Node:
-        return Node("load", (index,), buffer.type, buffer)
 
-    def uniform(out: list[Kernel | Repeat], code: list[Statement], guards: tuple[Var, ...]) -> None:
-        if not code:
-            return
-        for guard in reversed(guards):
-            flag = load(guard.state, const(guard.slot))
-            code = [Let(flag), When(cast(flag, BOOL), body=code)]
-        if not out or isinstance(out[-1], Repeat):
-            out.append(Kernel(None))
-        assert isinstance(out[-1], Kernel)
-        out[-1].epilogue += code
+def units_of(program: Program) -> list[Unit]:
+    """Each unit after those that it calls; the main one is last."""
+    units: dict[Procedure | Program, Unit] = {}
 
-    def signal(number: int, flag: Var) -> list[Statement]:
-        value = load(flag.state, const(flag.slot))
-        return [Let(value), Signal(number, cast(value, BOOL))]
+    def unit_of(owner: Procedure | Program) -> Unit:
+        if owner not in units:
+            assert owner.state is not None
+            units[owner] = _Splitter(owner.state, unit_of).unit(owner.body)
+        return units[owner]
 
-    def split(body: Sequence[Statement], out: list[Kernel | Repeat], guards: tuple[Var, ...]) -> None:
+    unit_of(program)
+    return list(units.values())
+
+
+def _load(buffer: Buffer, index: Node) -> Node:
+    return Node("load", (index,), buffer.type, buffer)
+
+
+def _holds(statement: Statement, *kinds: type) -> bool:
+    return any(isinstance(s, kinds) for s in nested([statement]))
+
+
+def _uniform(out: list[Launch], code: list[Statement], guards: tuple[Var, ...]) -> None:
+    if not code:
+        return
+    for guard in reversed(guards):
+        flag = _load(guard.state, const(guard.slot))
+        code = [Let(flag), When(cast(flag, BOOL), body=code)]
+    if not out or not isinstance(out[-1], Kernel):
+        out.append(Kernel(None))
+    assert isinstance(out[-1], Kernel)
+    out[-1].epilogue += code
+
+
+def _arrival(into: Reduction, total: Node) -> list[Statement]:
+    before = _load(into.buffer, into.index)
+    return [Let(before), Store(into.buffer, into.index, (cast(make(into.op, before, total), into.buffer.type),))]
+
+
+class _Splitter:
+    def __init__(self, state: Buffer, unit_of: Callable[[Procedure], Unit]) -> None:
+        self.state, self.unit_of, self.numbers = state, unit_of, itertools.count()
+
+    def unit(self, body: Sequence[Statement]) -> Unit:
+        unit = Unit()
+        self.split(body, unit.launches, ())
+        for kernel in unit.kernels:
+            if loop := kernel.loop:
+                bound = [loop.index] if loop.lane is None else [loop.index, loop.lane]
+                kernel.loop = replace(loop, body=schedule(loop.body, bound))
+            kernel.epilogue = schedule(kernel.epilogue, list(kernel.totals.values()))
+        return unit
+
+    def split(self, body: Sequence[Statement], out: list[Launch], guards: tuple[Var, ...]) -> None:
         code: list[Statement] = []
-        for statement in body:
-            if not any(isinstance(s, Parallel | While) for s in nested([statement])):
-                code.append(statement)
+        for s in body:
+            if not _holds(s, Parallel, While, Call):
+                code.append(s)
                 continue
-            if isinstance(statement, When):
-                flag = Var(BOOL)
-                uniform(out, [*code, Store(flag.state, const(flag.slot), (cast(statement.condition, F64),))], guards)
-                split(statement.body, out, (*guards, flag))
-            elif isinstance(statement, While):
-                repeat = Repeat(next(repeats), [])
-                uniform(out, code + signal(repeat.number, statement.flag), guards)
-                split(statement.body + signal(repeat.number, statement.flag), repeat.body, ())
-                out.append(repeat)
-            else:
-                assert isinstance(statement, Parallel), "only `loop` and `when` may hold parallel loops"
-                uniform(out, code, guards)
-                totals = {s.into: leaf(F64) for s in nested(statement.body) if isinstance(s, Reduce)}
-                out.append(Kernel(statement, guards, totals=totals))
-                uniform(out, [s for into, total in totals.items() for s in arrive(into, total)], guards)
+            if isinstance(s, When):
+                self.branch(s, code, out, guards)
+                code = []
+                continue
+            _uniform(out, code, guards)
             code = []
-        uniform(out, code, guards)
+            if isinstance(s, Parallel):
+                totals = {x.into: leaf(F64) for x in nested(s.body) if isinstance(x, Reduce)}
+                out.append(Kernel(s, guards, totals=totals))
+                _uniform(out, [x for into, total in totals.items() for x in _arrival(into, total)], guards)
+            elif isinstance(s, Call):
+                out.append(self.unit_of(s.procedure))
+            else:
+                assert isinstance(s, While), "only `loop` and `when` may hold parallel loops"
+                repeat, flag = Repeat(next(self.numbers), [], once=False), (s.flag.state, const(s.flag.slot))
+                first, again = ([Let(x), Signal(repeat.number, cast(x, BOOL))] for x in (_load(*flag), _load(*flag)))
+                _uniform(out, first, ())
+                self.split(s.body + again, repeat.body, ())
+                out.append(repeat)
+        _uniform(out, code, guards)
 
-    def arrive(into: Reduction, total: Node) -> list[Statement]:
-        before = load(into.buffer, into.index)
-        return [Let(before), Store(into.buffer, into.index, (cast(make(into.op, before, total), into.buffer.type),))]
-
-    result: list[Kernel | Repeat] = []
-    with program:
-        split(program.body, result, ())
-    for kernel in kernels(result):
-        if loop := kernel.loop:
-            bound = [loop.index] if loop.lane is None else [loop.index, loop.lane]
-            kernel.loop = replace(loop, body=schedule(loop.body, bound))
-        kernel.epilogue = schedule(kernel.epilogue, list(kernel.totals.values()))
-    return result
+    def branch(self, s: When, before: list[Statement], out: list[Launch], guards: tuple[Var, ...]) -> None:
+        if _holds(s, While, Call):
+            repeat = Repeat(next(self.numbers), [], once=True)
+            _uniform(out, [*before, Signal(repeat.number, s.condition)], ())
+            self.split(s.body, repeat.body, ())
+            out.append(repeat)
+        else:
+            flag = Var(BOOL, self.state)
+            _uniform(out, [*before, Store(flag.state, const(flag.slot), (cast(s.condition, F64),))], guards)
+            self.split(s.body, out, (*guards, flag))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from caspar.graph.node import Node
 
 if TYPE_CHECKING:
-    from caspar.program.language import Buffer, Local, Var
+    from caspar.program.language import Buffer, Local, Procedure, Var
 
 
 @dataclass(eq=False)
@@ -74,6 +74,11 @@ class Signal(Statement):
 
     loop: int
     value: Node
+
+
+@dataclass(eq=False)
+class Call(Statement):
+    procedure: Procedure
 
 
 @dataclass(eq=False, kw_only=True)

@@ -76,10 +76,10 @@ class SimdWriter(Writer):
         kind = _element(node.type)
         match node.op:
             case "load" if self.consecutive(node.args[0]):
-                return f"load_{kind}({node.value.name} + {self.first(node.args[0])})"
+                return f"load_{kind}({self.names[node.value]} + {self.first(node.args[0])})"
             case "load" | "quad":
                 function = "gather" if node.op == "load" else "quads"
-                return f"{function}_{kind}({node.value.name}, {self.masked(node.args[0])})"
+                return f"{function}_{kind}({self.names[node.value]}, {self.masked(node.args[0])})"
             case "field" | "get":
                 return self.expression(node)
             case "cast":
@@ -128,7 +128,7 @@ class SimdWriter(Writer):
         if len(s.values) > 1 or s.buffer.type == INT or not self.consecutive(s.index):
             return self.line(by_lane)
         kind = TYPES[s.buffer.type]
-        whole = f"*(v{kind} *)({s.buffer.name} + {self.first(s.index)}) = {self.vector(s.values[0], s.buffer.type)};"
+        whole = f"*(v{kind} *)({self.names[s.buffer]} + {self.first(s.index)}) = {self.vector(s.values[0], s.buffer.type)};"
         self.line(whole if self.mask is None else f"if (all({self.mask})) {whole} else {by_lane}")
 
     def storesums(self, s: st.StoreSums) -> None:

@@ -1,62 +1,69 @@
-"""A program as one C file: a function for each kernel's items, one for its epilogue, and `run` to order them."""
+"""A unit as one C file: for each kernel a function for its items and one for its epilogue, and `sequence` to order them.
+
+All that the code needs from outside is in its *frame*, an array of addresses and sizes. So its text does not depend on
+the rest of the program.
+"""
 
 from __future__ import annotations
 
-from caspar.backends.base import Launches
+from collections.abc import Sequence
+
 from caspar.backends.cpu.simd import SimdWriter
-from caspar.backends.writer import IDENTITY, Writer, header, pointer
+from caspar.backends.writer import IDENTITY, Writer, header
 from caspar.graph.node import Node
 from caspar.program import statements as st
-from caspar.program.language import Program
-from caspar.program.launches import Kernel, Repeat, kernels
+from caspar.program.language import Buffer
+from caspar.program.launches import Kernel, Launch, Repeat, Unit
 
 #: What a call into the maths library costs, in simple operations.
 CALL_COST = 60
 SIMPLE = ("add", "sub", "mul", "neg", "square", "field", "get", "load", "cast", "select", "lt", "le", "eq", "abs")
+SIMPLE += ("quad", "and", "or", "not", "maximum", "minimum")
+
+ENTRY = """
+void unit(Run *run, const i64 *frame) { sequence(run, frame); }
+
+void run(const i64 *frame, int threads) {
+  Run run = {.threads = threads};
+  sequence(&run, frame);
+  dismiss(&run);
+}
+"""
 
 
 class _ScalarWriter(Writer):
     def signal(self, s: st.Signal) -> None:
-        self.line(f"signals[{s.loop}] = {self.value(s.value)};")
+        self.line(f"signal = {self.value(s.value)};")
 
 
 class Source:
-    def __init__(self, program: Program, launches: Launches) -> None:
-        self._lanes = program.lanes
-        self._buffers = {buffer: k for k, buffer in enumerate(program.buffers)}
-        self._numbers = {kernel: k for k, kernel in enumerate(kernels(launches))}
-        #: What `run` expects in its second argument. Each use has its own place, even where two happen to be equal.
-        self.sizes: list[Node] = []
-        parts = [
-            f"#define LANES {program.lanes}",
-            header("cpu", "threads.h"),
-            header("scalar.h"),
-            header("cpu", "simd.h"),
-        ]
+    def __init__(self, unit: Unit, lanes: int) -> None:
+        self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
+        #: What the frame holds: a buffer's address, a size, or the address of a callee.
+        self.frame: list[Buffer | Node | Unit] = []
+        parts = [f"#define LANES {lanes}", header("cpu", "threads.h"), header("scalar.h"), header("cpu", "simd.h")]
         for kernel in self._numbers:
             parts += [self._items(kernel, kernel.loop)] if kernel.loop else []
             parts.append(self._kernel(kernel))
         out = Writer()
-        with out.braces("void run(void *const *buffers, const i64 *sizes, int threads)"):
-            out.line("Run run = {.buffers = buffers, .sizes = sizes, .threads = threads};")
-            out.line(f"int signals[{len(self._numbers) + 1}] = {{0}};")
-            self._sequence(out, launches)
-            out.line("dismiss(&run);")
-        self.text = "\n".join([*parts, *out.lines, ""])
+        with out.braces("static void sequence(Run *run, const i64 *frame)"):
+            out.line("int signal = 0;")
+            self._sequence(out, unit.launches)
+        self.text = "\n".join([*parts, *out.lines, ENTRY])
 
-    def _size(self, size: Node) -> str:
-        self.sizes.append(size)
-        return f"run->sizes[{len(self.sizes) - 1}]"
+    def _take(self, thing: Buffer | Node | Unit) -> str:
+        self.frame.append(thing)
+        return f"frame[{len(self.frame) - 1}]"
 
     def _declare(self, out: Writer, kernel: Kernel) -> None:
         for buffer in kernel.buffers:
-            out.line(f"{pointer(buffer, kernel)} = run->buffers[{self._buffers[buffer]}];")
+            out.line(f"{out.pointer(buffer, kernel)} = (void *){self._take(buffer)};")
         for size in kernel.sizes:
-            out.line(f"const i64 {out.new(size, 'n')} = {self._size(size)};")
+            out.line(f"const i64 {out.new(size, 'n')} = {self._take(size)};")
 
     def _items(self, kernel: Kernel, loop: st.Parallel) -> str:
         out = Writer() if loop.lane is None else SimdWriter(loop.lane)
-        with out.braces(f"static void items{self._numbers[kernel]}(const Run *run, i64 first, i64 last, f64 *totals)"):
+        with out.braces(f"static void items{self._numbers[kernel]}(const i64 *frame, i64 first, i64 last, f64 *totals)"):
             self._declare(out, kernel)
             if loop.lane is not None:
                 out.line(f"const vi64 {out.new(loop.lane, 'lane')} = LIST(LANE);")
@@ -74,38 +81,38 @@ class Source:
 
     def _kernel(self, kernel: Kernel) -> str:
         out, number, width = _ScalarWriter(), self._numbers[kernel], len(kernel.totals)
-        with out.braces(f"static __attribute__((noinline)) void kernel{number}(Run *run, int *signals)"):
+        with out.braces(f"static __attribute__((noinline)) int kernel{number}(Run *run, const i64 *frame)"):
+            out.line("int signal = 0;")
             for into, total in kernel.totals.items():
                 out.line(f"f64 {out.new(total, 'r')} = {IDENTITY[into.op]};")
             if loop := kernel.loop:
-                out.line("const f64 *state0 = run->buffers[0];")
-                with out.braces(f"if ({out.guard(kernel)})"):
-                    count, operations = self._size(loop.count), f"{self._size(loop.rows)} * {_cost(loop)}"
+                flags = [f"((f64 *){self._take(flag.state)})[{flag.slot}] != 0" for flag in kernel.guards]
+                with out.braces(f"if ({' && '.join(flags) or 1})"):
+                    work = f"{self._take(loop.count)}, {self._take(loop.rows)} * {_cost(loop)}"
                     out.line(f"f64 totals[MOST_TASKS * {max(width, 1)}];")
-                    out.line(f"const i64 tasks = share(run, items{number}, {count}, {operations}, totals, {width});")
+                    out.line(f"const i64 tasks = share(run, items{number}, frame, {work}, totals, {width});")
                     for k, (into, total) in enumerate(kernel.totals.items()):
-                        name = out.names[total]
-                        out.line(
-                            f"for (i64 t = 0; t < tasks; ++t) {name} = {into.op}({name}, totals[t * {width} + {k}]);"
-                        )
+                        name, part = out.names[total], f"totals[t * {width} + {k}]"
+                        out.line(f"for (i64 t = 0; t < tasks; ++t) {name} = {into.op}({name}, {part});")
             if kernel.epilogue:
                 with out.braces(""):
                     self._declare(out, kernel)
                     out.block(kernel.epilogue)
+            out.line("return signal;")
         return "\n".join(out.lines)
 
-    def _sequence(self, out: Writer, launches: Launches) -> None:
+    def _sequence(self, out: Writer, launches: Sequence[Launch]) -> None:
         for launch in launches:
             if isinstance(launch, Repeat):
-                with out.braces(f"while (signals[{launch.number}])"):
+                with out.braces(f"{'if' if launch.once else 'while'} (signal)"):
                     self._sequence(out, launch.body)
+            elif isinstance(launch, Unit):
+                out.line(f"call(run, (const i64 *){self._take(launch)});")
             else:
-                out.line(f"kernel{self._numbers[launch]}(&run, signals);")
+                out.line(f"signal = kernel{self._numbers[launch]}(run, frame);")
 
 
 def _cost(loop: st.Parallel) -> int:
     """A rough count of operations for each row, in the time of one lane's."""
-    nodes = [s.node for s in st.nested(loop.body) if isinstance(s, st.Let)]
-    return 1 + sum(
-        CALL_COST if node.op not in SIMPLE and node.op != "quad" else 4 if loop.lane is None else 1 for node in nodes
-    )
+    simple = 4 if loop.lane is None else 1
+    return 1 + sum(simple if s.node.op in SIMPLE else CALL_COST for s in st.nested(loop.body) if isinstance(s, st.Let))

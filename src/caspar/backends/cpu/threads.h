@@ -11,13 +11,12 @@
 enum { MOST_TASKS = 256, OPERATIONS_PER_TASK = 100000, SPINS_BEFORE_YIELD = 2000 };
 
 typedef struct Run Run;
-typedef void Body(const Run *, long long first, long long last, double *totals);
+typedef void Body(const long long *frame, long long first, long long last, double *totals);
 struct Run {
-  void *const *buffers;
-  const long long *sizes;
   int threads, workers;
   pthread_t worker[MOST_TASKS];
   Body *body;
+  const long long *frame;
   long long count, tasks, width;
   double *totals;
   _Alignas(64) atomic_llong waiting;  // tasks that nobody has taken; -1 ends the run
@@ -36,7 +35,8 @@ static long long take_task(Run *run) {
   long long waiting = atomic_load(&run->waiting);
   if (waiting > 0 && atomic_compare_exchange_strong(&run->waiting, &waiting, waiting - 1)) {
     long long task = run->tasks - waiting;
-    run->body(run, run->count * task / run->tasks, run->count * (task + 1) / run->tasks, run->totals + task * run->width);
+    long long first = run->count * task / run->tasks, last = run->count * (task + 1) / run->tasks;
+    run->body(run->frame, first, last, run->totals + task * run->width);
     atomic_fetch_add(&run->finished, 1);
   }
   return waiting;
@@ -50,20 +50,24 @@ static void *work(void *run) {
 }
 
 // Run a kernel's items. Task k leaves its `width` partial results at totals[k * width]. Returns the number of tasks.
-static long long share(Run *run, Body *body, long long count, long long operations, double *totals, int width) {
+static __attribute__((noinline)) long long share(
+    Run *run, Body *body, const long long *frame, long long count, long long operations, double *totals, int width) {
   long long tasks = operations / OPERATIONS_PER_TASK;
   if (tasks > MOST_TASKS) tasks = MOST_TASKS;
   if (tasks > count) tasks = count;
-  if (tasks < 2) return body(run, 0, count, totals), 1;
+  if (tasks < 2) return body(frame, 0, count, totals), 1;
   while (run->workers + 1 < run->threads && run->workers + 1 < tasks)
     if (pthread_create(&run->worker[run->workers], 0, work, run)) run->threads = 0; else ++run->workers;
-  run->body = body, run->count = count, run->tasks = tasks, run->totals = totals, run->width = width;
+  run->body = body, run->frame = frame, run->count = count, run->tasks = tasks, run->totals = totals, run->width = width;
   atomic_store(&run->finished, 0);
   atomic_store(&run->waiting, tasks);
   while (take_task(run)) {}
   for (int spins = 0; atomic_load(&run->finished) < tasks;) relax(&spins);
   return tasks;
 }
+
+// A callee is its function's address, followed by its frame.
+INLINE void call(Run *run, const long long *callee) { ((void (*)(Run *, const long long *))callee[0])(run, callee + 1); }
 
 static void dismiss(Run *run) {
   atomic_store(&run->waiting, -1);

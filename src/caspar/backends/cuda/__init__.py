@@ -1,22 +1,22 @@
-"""CUDA through NVRTC. A program is one graph, with a WHILE node for each repeat: one launch, and no read-back."""
+"""CUDA through NVRTC. A program is one graph, with a WHILE or IF node for each repeat: one launch, and no read-back."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from caspar.arrays import DeviceMemory, Memory
-from caspar.backends.base import Backend, Executable, Launches, Workspace
+from caspar.backends.base import Backend, Executable, Workspace, build_all
 from caspar.backends.cuda import driver
 from caspar.backends.cuda.driver import ok
 from caspar.backends.cuda.source import WARP, signals, source_of
 from caspar.program.language import Program
-from caspar.program.launches import Kernel, Repeat, kernels, launches_of
+from caspar.program.launches import Kernel, Launch, Repeat, Unit, units_of
 
 BLOCK = 128
 #: One block adds up the partial results of all, so kernels that have an epilogue keep their grid small.
@@ -50,7 +50,7 @@ class Cuda(Backend):
         driver.check_process()
 
     def compile(self, program: Program) -> Executable:
-        return _Module(launches_of(program), self)
+        return _Modules(units_of(program), self)
 
 
 def _as_stream(cupy: Any, stream: Any) -> Any:
@@ -65,40 +65,35 @@ def _release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> 
     weakref.finalize(owner, lambda: os.getpid() == process and release(handle)).atexit = False
 
 
-class _Module(Executable):
-    def __init__(self, launches: Launches, backend: Cuda) -> None:
-        self.launches, self.backend, cu = launches, backend, backend.cu
-        self.source = source_of(list(kernels(launches)), backend.block)
-        binary = driver.build(self.source, f"sm_{backend.device.compute_capability}", backend.max_registers)
+class _Modules(Executable):
+    def __init__(self, units: list[Unit], backend: Cuda) -> None:
+        self.main, self.backend, cu = units[-1], backend, backend.cu
+        texts, architecture = [source_of(unit.kernels, backend.block) for unit in units], backend.device.compute_capability
+        binaries = build_all(lambda text: driver.build(text, f"sm_{architecture}", backend.max_registers), texts)
+        self.source, self.functions = "\n".join(texts), {}
         with backend.device:
             ok(cu.cuCtxSetCurrent(backend.context))
-            module = ok(cu.cuModuleLoadData(binary))
-        _release_with(self, cu.cuModuleUnload, module)
-        self.functions = {
-            kernel: ok(cu.cuModuleGetFunction(module, f"kernel{k}".encode()))
-            for k, kernel in enumerate(kernels(launches))
-        }
+            for unit, binary in zip(units, binaries):
+                module = ok(cu.cuModuleLoadData(binary))
+                _release_with(self, cu.cuModuleUnload, module)
+                for k, kernel in enumerate(unit.kernels):
+                    self.functions[kernel] = ok(cu.cuModuleGetFunction(module, f"kernel{k}".encode()))
 
     def bind(self, space: Workspace) -> Callable[[], None]:
         return _Graph(self, space).run
 
 
 class _Graph:
-    def __init__(self, module: _Module, space: Workspace) -> None:
+    def __init__(self, module: _Modules, space: Workspace) -> None:
         self.module, self.backend = module, module.backend
         cu = self.cu = module.backend.cu
         ok(cu.cuCtxSetCurrent(self.backend.context))
         self.grids = {kernel: self._grid(kernel, space) for kernel in module.functions}
         widest = max((len(kernel.totals) * grid for kernel, grid in self.grids.items()), default=0)
         self.scratch = space.memory.zeros(widest + 1, np.float64)  # the ticket, then partial results
-        graph = ok(cu.cuGraphCreate(0))
+        graph = self._root = ok(cu.cuGraphCreate(0))
         try:
-            loops = sorted({number for kernel in module.functions for number in signals(kernel)})
-            off_at_launch = (0, cu.CU_GRAPH_COND_ASSIGN_DEFAULT)
-            self.signals = {
-                k: ok(cu.cuGraphConditionalHandleCreate(graph, self.backend.context, *off_at_launch)) for k in loops
-            }
-            self._add(graph, module.launches, space)
+            self._call(graph, [], module.main, space)
             self.graph = ok(cu.cuGraphInstantiate(graph, 0))
         finally:
             cu.cuGraphDestroy(graph)
@@ -110,34 +105,48 @@ class _Graph:
         threads = space.size(kernel.loop.count) * (1 if kernel.loop.lane is None else WARP)
         return min(max(-(-threads // self.backend.block), 1), MOST_REDUCING_BLOCKS if kernel.epilogue else 2**31 - 1)
 
-    def _add(self, graph: Any, launches: Launches, space: Workspace) -> None:
-        cu, last = self.cu, []
+    def _call(self, graph: Any, last: list[Any], unit: Unit, space: Workspace) -> list[Any]:
+        """Add a unit's nodes after the `last` ones. Each call has signals of its own."""
+        handles = {
+            part.number: ok(self.cu.cuGraphConditionalHandleCreate(self._root, self.backend.context, 0, 0))
+            for part in unit.parts
+            if isinstance(part, Repeat)
+        }
+        return self._add(graph, last, unit.launches, handles, space)
+
+    def _add(
+        self, graph: Any, last: list[Any], launches: Sequence[Launch], handles: dict[int, Any], space: Workspace
+    ) -> list[Any]:
+        cu = self.cu
         for launch in launches:
-            if isinstance(launch, Repeat):
-                node = cu.CUgraphNodeParams()
+            if isinstance(launch, Unit):
+                last = self._call(graph, last, launch, space)
+            elif isinstance(launch, Repeat):
+                node, kinds = cu.CUgraphNodeParams(), cu.CUgraphConditionalNodeType
                 node.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
-                node.conditional.type = cu.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
-                node.conditional.handle, node.conditional.size = self.signals[launch.number], 1
+                node.conditional.type = kinds.CU_GRAPH_COND_TYPE_IF if launch.once else kinds.CU_GRAPH_COND_TYPE_WHILE
+                node.conditional.handle, node.conditional.size = handles[launch.number], 1
                 node.conditional.ctx = self.backend.context
                 add_node = getattr(cu, "cuGraphAddNode_v2", cu.cuGraphAddNode)  # CUDA 13 dropped the suffix
                 last = [ok(add_node(graph, last, None, len(last), node))]
-                self._add(node.conditional.phGraph_out[0], launch.body, space)
+                self._add(node.conditional.phGraph_out[0], [], launch.body, handles, space)
             else:
-                arguments = np.array(self._arguments(launch, space), np.int64)
+                arguments = np.array(self._arguments(launch, handles, space), np.int64)
                 pointers = arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
                 node = cu.CUDA_KERNEL_NODE_PARAMS()
                 node.func, node.kernelParams = self.module.functions[launch], pointers.ctypes.data
                 node.gridDimX, node.blockDimX = self.grids[launch], self.backend.block if launch.loop else 1
                 node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
                 last = [ok(cu.cuGraphAddKernelNode(graph, last, len(last), node))]
+        return last
 
-    def _arguments(self, kernel: Kernel, space: Workspace) -> list[int]:
+    def _arguments(self, kernel: Kernel, handles: dict[int, Any], space: Workspace) -> list[int]:
         ticket = space.memory.address(self.scratch)
         return [
             *(space.memory.address(space.arrays[buffer]) for buffer in kernel.buffers),
             *map(space.size, kernel.sizes),
             *(space.size(kernel.loop.count) if kernel.loop else 0, ticket + 8, ticket),
-            *(ctypes.c_int64(int(self.signals[number])).value for number in signals(kernel)),
+            *(ctypes.c_int64(int(handles[number])).value for number in signals(kernel)),
         ]
 
     def run(self) -> None:

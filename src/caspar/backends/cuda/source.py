@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from caspar.backends.writer import IDENTITY, TYPES, Writer, header, pointer
+from caspar.backends.writer import IDENTITY, TYPES, Writer, header
 from caspar.program import statements as st
 from caspar.program.launches import Kernel
 
@@ -19,7 +19,7 @@ class _CudaWriter(Writer):
 
     def storesums(self, s: st.StoreSums) -> None:
         values = ", ".join(self.value(x, s.buffer.type) for x in s.values)
-        to = f"{s.buffer.name} + {self.value(s.index)}"
+        to = f"{self.names[s.buffer]} + {self.value(s.index)}"
         self.line(f"{{ const {TYPES[s.buffer.type]} v[] = {{{values}}}; store_lane_sums(v, {to}); }}")
 
 
@@ -31,7 +31,7 @@ def source_of(kernels: list[Kernel], block: int) -> str:
 def _kernel(kernel: Kernel, name: str) -> str:
     out, loop = _CudaWriter(), kernel.loop
     parameters = [
-        *(pointer(buffer, kernel) for buffer in kernel.buffers),
+        *(out.pointer(buffer, kernel) for buffer in kernel.buffers),
         *(f"i64 {out.new(size, 'n')}" for size in kernel.sizes),
         "i64 count, f64 *partial, unsigned *ticket",
         *(f"unsigned long long signal{number}" for number in signals(kernel)),
