@@ -130,7 +130,7 @@ def test_reductions_keep_nan_and_infinity(target):
 
 
 def test_float32_has_float32_error_and_float64_sums(target):
-    x, at = cp.Symbol("x", 300_000), np.random.default_rng(0).uniform(1, 2, 300_000)
+    x, at = cp.Symbol("x", 600_000), np.random.default_rng(0).uniform(1, 2, 600_000)
     rows, total = cp.function([x], [cp.exp(x) * cp.sin(x) / x, x.sum()], target=target, dtype=np.float32)(at)
     assert rows.dtype == np.float32
     assert_allclose(rows, np.exp(at) * np.sin(at) / at, rtol=1e-6)

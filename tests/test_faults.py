@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose
 
 import caspar as cp
 
-LINEAR_SOLVERS = pytest.mark.parametrize("linear_solver", ["qr", "cholesky", "pcg"])
-
 
 def test_values_and_derivatives_at_awkward_points(target):
     v, t, x = cp.Symbol("v", value=[3, -1]), cp.Symbol("t", value=0), cp.Symbol("x", value=-4)
@@ -93,7 +91,7 @@ def test_an_empty_term_and_an_unused_unknown(target, linear_solver):
     assert_allclose(result.x, [1, 7])
 
 
-@LINEAR_SOLVERS
+@pytest.mark.parametrize("linear_solver", ["qr", "cholesky", "pcg"])
 @pytest.mark.parametrize(
     "objective",
     [
@@ -123,6 +121,15 @@ def test_nan_in_the_data_is_named(target, linear_solver):
     result = solve(cp.least_squares(x - heights, cp.Tukey(1.0)), target, linear_solver)
     assert (result.status, result.x.tolist()) == ("not_finite", [0])
     assert "'heights'" in result.message and "row 17" in result.message
+
+
+def test_float32_says_when_it_cannot_resolve_a_model():
+    seen = 6400000 + 0.1 * np.random.default_rng(0).normal(size=(50, 2))
+    points, centre = cp.Symbol("points", value=seen + 0.05), cp.Symbol("centre", 2, value=6400000.3)
+    cost = cp.least_squares(cp.norm(points - centre, axis=1) - 0.1) + cp.least_squares(points - seen)
+    exact, rounded = (solve(cost, "numpy", dtype=dtype) for dtype in ("float64", "float32"))
+    assert exact.success
+    assert rounded.cost == pytest.approx(exact.cost, rel=1e-4) if rounded.success else "float64" in rounded.message
 
 
 @each_way

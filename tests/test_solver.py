@@ -141,6 +141,12 @@ def test_starts():
             solver.solve(x0)
 
 
+@pytest.mark.parametrize("name", ["fixed", "lower", "upper"])
+def test_limits_cannot_be_changed_behind_a_solver(name):
+    with pytest.raises(cp.ModelError, match="when the Symbol is made"):
+        setattr(cp.Symbol("x"), name, 1)
+
+
 def test_symbols_that_are_not_variables_act_as_parameters():
     x, y = cp.Symbol("x"), cp.Symbol("y", value=3)
     solver = cp.Problem((x - y) ** 2 + y**2, variables=[x]).compile(target="numpy")

@@ -1,5 +1,6 @@
 """Unknowns on manifolds, and bundle adjustment in the forms that people write it."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -256,6 +257,35 @@ def test_observations_that_change_between_solves(target):
         assert_allclose(result.cost, best, rtol=1e-5)
     with pytest.raises(cp.ModelError, match="Index 14 in row 0 of 'j'"):
         solver.solve(params=params | {"j": np.r_[14, s.j[1:]]})
+
+
+@pytest.mark.parametrize("linear_solver", ["qr", "pcg"])
+def test_a_symbol_for_each_pose(linear_solver):
+    poses = [cp.SE2.symbol(f"pose{k}", fixed=k == 0) for k in range(4)]
+    length, step = cp.Symbol("length"), cp.SE2([1, 0, np.pi / 2])
+    moves = sum(cp.least_squares((step.inverse() @ a.inverse() @ b).log()) for a, b in pairwise(poses))
+    result = solve(moves + (length - poses[2].translation[1]) ** 2, linear_solver=linear_solver)
+    assert_allclose([result[pose.translation] for pose in poses], [[0, 0], [1, 0], [1, 1], [0, 1]], atol=1e-8)
+    assert_allclose(result[length], 1)
+
+
+@pytest.mark.cuda
+def test_a_problem_large_enough_to_be_sorted_on_the_gpu():
+    import cupy
+
+    s = scene(8, 100_000)
+    fixed, upper = np.arange(100_000)[:, None] % 10 == 0, s.points + 0.1
+    cameras = cp.Symbol("cameras", value=s.cameras, fixed=LENS)
+    points = cp.Symbol("points", value=s.points, fixed=fixed, upper=upper)
+    problem = cp.Problem(cp.least_squares(errors(s, cameras, points), cp.Huber(1.0)))
+    expected = problem.solve(target="cpu", max_iter=4)
+    for options in ({}, {"block_size": 256, "max_registers": 128, "stream": cupy.cuda.Stream()}):
+        result, again = (problem.solve(target="cuda", max_iter=4, options=options) for _ in range(2))
+        assert_allclose(result.history.cost, expected.history.cost, rtol=1e-4)
+        assert_allclose(result[problem.objective], result.cost, rtol=1e-10)
+        assert_array_equal(result.x, again.x)
+        assert_array_equal(result[points][::10], s.points[::10])
+        assert (result[points] <= upper).all()
 
 
 def test_the_bits_do_not_depend_on_the_threads():

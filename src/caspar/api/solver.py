@@ -189,6 +189,8 @@ class Solver:
             message = verdict.not_finite_message(what, nit, arrays, values | start)
         else:
             message = verdict.message(reason, limits, optimality, space[system.gradient])
+        if self.dtype == "float32" and not system.direct and reason in (Reason.STALLED, Reason.NOT_FINITE):
+            message += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
         return Result(
             _variables=self.variables,
             _values=point(),

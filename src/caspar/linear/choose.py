@@ -6,22 +6,19 @@ import math
 
 from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import Type
-from caspar.linear.direct import Cholesky, Qr
+from caspar.linear.direct import WIDEST, Cholesky, Qr
 from caspar.linear.matrix_free import MatrixFree
 from caspar.linear.schur import Schur
 from caspar.linear.system import System
 from caspar.terms.blocks import Blocks, BlockTerm, eliminable, find_blocks
 from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares, Term
-from caspar.terms.stage import reads
 
 LINEAR_SOLVERS = ("auto", "qr", "cholesky", "pcg", "schur")
 #: Up to TINY unknowns are never eliminated, and up to DENSE are factorised if they cannot be.
 TINY, DENSE = 32, 500
 #: Entries of a stored Jacobian: QR is the first choice up to the one, and possible up to the other.
 SMALL_JACOBIAN, LARGE_JACOBIAN = 100_000, 20_000_000
-#: JᵀJ is added up in registers for rows with at most this many unknowns.
-NARROW = 16
 #: Rows assumed where a parameter sets their number.
 ASSUMED_ROWS = 20_000
 
@@ -65,7 +62,6 @@ def _without_elimination(problem: LeastSquares, n: int, entries: int) -> str:
         return "pcg"
     if entries <= SMALL_JACOBIAN:
         return "qr"
-    widths = (sum(x.value in problem.unknown for x in reads(term.residuals)) for term in problem.terms if term.loops)
-    if not problem.staged and max(widths, default=0) <= NARROW:
+    if problem.width <= WIDEST:
         return "cholesky"
     return "qr" if entries <= LARGE_JACOBIAN else "pcg"

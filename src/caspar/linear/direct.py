@@ -18,6 +18,8 @@ from caspar.terms.stage import Loop, Rule, Stage
 #: D remembers this much of itself at each iteration. An unknown whose column has just collapsed (an exponential that
 #: has died out) would otherwise be thrown far away; with a perfect memory, one that started steep could never move.
 MEMORY = 0.5
+#: The most unknowns in a row whose part of JᵀJ is written out entry by entry: the code grows as their square.
+WIDEST = 16
 
 
 class Direct(Flat):
@@ -79,7 +81,7 @@ class Qr(Direct):
 
 
 class Cholesky(Direct):
-    """Adds up JᵀJ and Jᵀr in one pass over the rows, and stores nothing for each row."""
+    """Adds up JᵀJ and Jᵀr in one pass over the rows, and stores nothing for a row that is narrow."""
 
     name, least_damping = "cholesky", 1e-14
 
@@ -90,11 +92,11 @@ class Cholesky(Direct):
 
     def _normal_equations(self) -> Stage:
         """Column j holds that of JᵀJ from the diagonal down, and then entry j of Jᵀr."""
-        rules = self._from_jacobian() if self.problem.staged else self._from_rows()
+        rules = self._from_rows() if self.problem.width <= WIDEST else self._from_jacobian()
         return Stage(self.n * (self.columns + 1), [rule for rule in rules if rule.values])
 
     def _from_jacobian(self) -> list[Rule]:
-        """Rows that are joined by stages have no few unknowns of their own, so J is stored after all."""
+        """For rows that depend on many unknowns, J is stored after all."""
         n, jacobian = self.columns, self.derivatives.jacobian(self.residuals)
         a, b, i = Loop.over(n), Loop.over(n), Loop.over(self.m)
         slope, column = jacobian.read(i.index * n + a.index), a.index * (n + 1)

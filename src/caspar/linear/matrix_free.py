@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
 
 from caspar.graph.node import F64, ONE, Node, select
 from caspar.linear.flat import Flat
 from caspar.linear.pcg import ConjugateGradients, Part
 from caspar.program.language import Buffer, parallel
 from caspar.program.small_matrices import Ldl
-from caspar.terms.setup import Binding, Setup
+from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Source
 

@@ -124,12 +124,14 @@ class Symbol(Named):
             raise ModelError(f"{name!r} lies on a manifold, so it cannot have bounds")
         self.value = value
         self.lower, self.upper = self._bound(lower, "lower"), self._bound(upper, "upper")
-        self.fixed: np.ndarray | None = None
-        if fixed is not None:
-            mask = real_array(fixed, f"`fixed` of {name!r}")
-            if not np.isin(mask, (0, 1)).all():
-                raise ModelError(f"`fixed` of {name!r} must be booleans, one for each entry, and not a list of indices")
-            self.fixed = self._spread(mask != 0, "fixed")
+        self.fixed = None if fixed is None else self._mask(fixed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Symbol.__slots__ and hasattr(self, name):  # compiled solvers would not see the change
+            raise ModelError(
+                f"`{name}` of {self.name!r} is set when the Symbol is made. For bounds that change, pass Parameters"
+            )
+        super().__setattr__(name, value)
 
     @classmethod
     def vector(cls, name: str | int, n: int | None = None, **options: Any) -> Symbol:
@@ -155,6 +157,13 @@ class Symbol(Named):
             return np.broadcast_to(array, shape)
         except ValueError:
             raise ModelError(f"`{what}` of {self.name!r} has shape {array.shape}, which does not fit {shape}") from None
+
+    def _mask(self, fixed: Any) -> np.ndarray:
+        what = f"`fixed` of {self.name!r}"
+        mask = real_array(fixed, what)
+        if not np.isin(mask, (0, 1)).all():
+            raise ModelError(f"{what} must be booleans, one for each entry, and not a list of indices")
+        return self._spread(mask != 0, "fixed")
 
     def _bound(self, bound: Any, what: str) -> Expr | None:
         if bound is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from caspar.terms.stage import (
     Stage,
     finish,
     is_single,
+    reads,
     reread,
     runtime_size,
     sources,
@@ -69,6 +71,12 @@ class LeastSquares:
         (self.constant,) = finish([Stage(runtime_size(1), self._constants)])
         #: Whether residuals are joined by stages, such as a long sum, so that a row's unknowns are not its own few.
         self.staged = any(isinstance(x, Stage) for term in self.terms for x in sources(term.roots))
+
+    @property
+    def width(self) -> float:
+        """The most unknowns that one row of a repeated term reads."""
+        widths = (sum(x.value in self.unknown for x in reads(term.residuals)) for term in self.terms if term.loops)
+        return math.inf if self.staged else max(widths, default=0)
 
     def split(self, loops: tuple[Loop, ...], key: Callable[[list[Node]], Hashable]) -> list[Term]:
         """The term over some loops as several, in each of which the squares' residuals have the same key."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, ClassVar, Self, overload
 
 import numpy as np
@@ -58,7 +59,7 @@ class Group(Wrapper):
                 f"The value of the {cls.__name__} {name!r} must have shape ({cls.size},) or (n, {cls.size}); "
                 f"got {shape}"
             )
-        return cls(Symbol(name, shape, value=value, fixed=fixed, manifold=GroupManifold(cls)))
+        return cls(Symbol(name, shape, value=value, fixed=fixed, manifold=_manifold_of(cls)))  # type: ignore[arg-type]
 
     @classmethod
     def exp(cls, tangent: Any) -> Self:
@@ -191,6 +192,10 @@ class GroupManifold(Manifold):
         length = where(squared_norm(unrolled(step)) > 0, sqrt(squared_norm(pack(*entries[at]))), 1)
         entries[at] = [entry / length for entry in entries[at]]
         return pack(*entries)
+
+
+#: One for each group, so that all its symbols share one copy of the generated code that moves them.
+_manifold_of = cache(GroupManifold)
 
 
 def require_positive(numbers: np.ndarray, kind: str, what: str) -> None:
