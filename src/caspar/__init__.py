@@ -20,6 +20,7 @@ from caspar.errors import (
     ModelError as ModelError,
     SymbolicValueError as SymbolicValueError,
 )
+from caspar.model.constraints import FiniteDifference, UnitQuaternionConstraint
 from caspar.model.elementwise import (
     Piecewise as Piecewise,
     abs as abs,

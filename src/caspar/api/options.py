@@ -13,7 +13,6 @@ from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import F32, F64, Type
 from caspar.linear.choose import LINEAR_SOLVERS
 
-METHODS = ("auto", "lm")
 #: Options that are whole numbers, with the least and the greatest value of each.
 COUNTS = {"threads": (1, 4096), "block_size": (32, 1024), "max_registers": (16, 255), "memory_limit": (1, math.inf)}
 OPTIONS = (*COUNTS, "stream", "linear_solver", "use_tensor_cores")
@@ -46,11 +45,6 @@ def threshold(value: Any, name: str, default: float) -> float:
     if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
         raise ModelError(f"{name} must be a number that is not negative; got {value!r}")
     return default if value is None else float(value)
-
-
-def check_method(method: str | None) -> None:
-    if method not in (None, *METHODS):
-        raise unknown_name("method", method, METHODS)
 
 
 def precision(dtype: Any) -> Type:

@@ -9,13 +9,15 @@ from caspar.api.options import checked_options
 from caspar.api.result import Result
 from caspar.api.solver import Solver
 from caspar.errors import ModelError
+from caspar.model.constraints import Constraint, comparisons
 from caspar.model.elementwise import maximum
 from caspar.model.expr import Expr, Wrapper, asexpr
 from caspar.model.symbols import Symbol, named
+from caspar.terms.bounds import formulate
 
 
 class Problem:
-    """Minimise a scalar objective.
+    """Minimise a scalar objective, subject to constraints.
 
     `variables` defaults to every Symbol in the problem, in order of creation. With a list, other symbols act as
     parameters.
@@ -29,6 +31,7 @@ class Problem:
             raise ModelError("The objective belongs to one row of a vmap, and was used outside it")
         self._objective = cost.reshape(()) if cost.ndim else cost
         self._variables = None if variables is None else _symbols(variables)
+        self._constraints: list[Constraint] = []
         self._latest: tuple[Any, Solver] | None = None
         for constraint in [constraints] if isinstance(constraints, Expr) else constraints:
             self.add_constraint(constraint)
@@ -45,19 +48,21 @@ class Problem:
     def variables(self) -> list[Symbol]:
         if self._variables is not None:
             return list(self._variables)
-        return [x for x in named([self._objective]) if isinstance(x, Symbol)]
+        return [x for x in named([self._objective, *self.constraints]) if isinstance(x, Symbol)]
 
-    def add_constraint(self, condition: Any, name: str | None = None, weight: Any = None) -> Expr:
-        """Add weight · Σ violation² to the objective, for a condition with <=, >= or ==. Returns the condition."""
-        if not isinstance(condition, Expr) or condition.op != "apply" or condition.attr not in ("le", "eq"):
-            raise ModelError("A constraint must compare expressions with <=, >= or ==")
-        if weight is None:
-            raise ModelError(
-                f"The constraint {name or condition!r} needs a weight, which makes it a penalty: exact constraints "
-                "are not supported. For bounds, use Symbol(..., lower=..., upper=...)"
-            )
-        gap = condition.args[0] - condition.args[1]
-        self._objective += (weight * (gap if condition.attr == "eq" else maximum(gap, 0)) ** 2).sum()
+    @property
+    def constraints(self) -> list[Expr]:
+        """The exact constraints' conditions."""
+        return [constraint.condition for constraint in self._constraints]
+
+    def add_constraint(self, condition: Any, name: str | None = None, weight: Any = None) -> Any:
+        """Require a condition with <=, >= or ==, and return it. With a weight, add weight · Σ violation² instead."""
+        for constraint in [Constraint(part, name) for part in comparisons(condition)]:
+            if weight is None:
+                self._constraints.append(constraint)
+            else:
+                violation = constraint.gap if constraint.equality else maximum(constraint.gap, 0)
+                self._objective += (weight * violation**2).sum()
         self._latest = None
         return condition
 
@@ -70,7 +75,9 @@ class Problem:
         options: Mapping[str, Any] | None = None,
     ) -> Solver:
         """A solver for this problem, on "cpu", "cuda", "numpy" or, by hardware and size, "auto"."""
-        return Solver(self._objective, self.variables, target, device, dtype, method, options)
+        return Solver(
+            formulate(self._objective, self.variables, self._constraints), target, device, dtype, method, options
+        )
 
     def solve(
         self,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
+from caspar.api.multipliers import Multipliers
 from caspar.model.expr import asexpr
 from caspar.model.symbols import Named, Symbol, find
 from caspar.terms.values import value_of
@@ -49,6 +50,8 @@ class Step:
     nit: int
     cost: float
     optimality: float
+    #: The most by which any constraint is broken, in its own units.
+    violation: float
     _variables: Sequence[Symbol]
     _values: Mapping[Named, np.ndarray]
 
@@ -76,17 +79,22 @@ class Result(Step):
     linear_solver: str
     target: str
     dtype: str
-    #: `cost`, `seconds`, `optimality` and `damping` at the start and after each iteration.
+    #: `cost`, `seconds`, `optimality`, `violation` and `damping` at the start and after each iteration.
     history: ByName[np.ndarray]
     #: `compile`, `setup` and `solve`.
     seconds: ByName[float]
     #: The peak on the target.
     memory_bytes: int
-    violation: float = field(default=0.0)
+    _memory: Mapping[str, np.ndarray]
+    _multipliers: Multipliers
 
     @property
     def success(self) -> bool:
         return self.status is Status.converged
+
+    def multiplier(self, constraint: Any) -> Any:
+        """λ in cost + λ·(left - right), in the constraint's shape. Give the condition itself, or its name."""
+        return self._multipliers.of(constraint)
 
     def __repr__(self) -> str:
         times = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -12,29 +12,22 @@ from typing import Any
 import numpy as np
 
 from caspar.api import verdict
-from caspar.api.options import check_method, checked_options, precision, threshold, whole_number
+from caspar.api.multipliers import Multipliers
+from caspar.api.options import checked_options, precision, threshold, whole_number
 from caspar.api.result import ByName, Result, Step
 from caspar.api.start import start_of
 from caspar.api.watch import live_display, run_watched
 from caspar.backends.choose import backend_for
 from caspar.errors import ModelError
 from caspar.graph.node import F32, building
-from caspar.linear.choose import residual_count, system_for
-from caspar.model.expr import Constant, Expr, walk
-from caspar.model.symbols import Named, Symbol, assign, named
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Constant, walk
+from caspar.model.symbols import Named, Symbol, assign
 from caspar.program.language import Program
-from caspar.solvers.lm import levenberg_marquardt
+from caspar.solvers.choose import check_method, method_for
 from caspar.solvers.progress import CANCEL, FILLED, TRACED, Progress, Reason
-from caspar.solvers.stopping import Stopping
 from caspar.terms.data import Data
-from caspar.terms.families import bound_parameters
 from caspar.terms.setup import Binding, Setup
-from caspar.terms.squares import LeastSquares
-
-#: From this many residuals on, `auto` prefers a GPU.
-GPU_RESIDUALS = 50_000
-#: Default (max_iter, tol), for exact steps and for iterative ones.
-DEFAULTS = {True: (10_000, 1e-9), False: (1000, 1e-6)}
 
 
 class Solver:
@@ -42,8 +35,7 @@ class Solver:
 
     def __init__(
         self,
-        objective: Expr,
-        variables: Sequence[Symbol],
+        problem: Formulation,
         target: str,
         device: int | str,
         dtype: Any,
@@ -52,30 +44,27 @@ class Solver:
     ) -> None:
         began, real = perf_counter(), precision(dtype)
         check_method(method)
-        if not any(symbol.size for symbol in variables):
-            raise ModelError("The problem has no unknowns: its objective needs a Symbol")
-        self.variables, self.options = list(variables), checked_options(options)
-        self._objective, self._device = objective, device
-        inputs, unknown = [*named([objective]), *bound_parameters(variables)], set(variables)
-        self._parameters = [x for x in dict.fromkeys(inputs) if x not in unknown]
-        for x in self._parameters:
+        if not any(symbol.size for symbol in problem.variables):
+            raise ModelError("The problem has no unknowns: it needs a Symbol")
+        for x in problem.parameters:
             if isinstance(x, Symbol) and x.value is None:
                 raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
+        self.variables, self.options = list(problem.variables), checked_options(options)
+        self._problem, self._device = problem, device
         with building():
-            self._model = LeastSquares(objective, variables)
-            self._backend = backend_for(target, device, self.options, residual_count(self._model) >= GPU_RESIDUALS)
-            self._setup = Setup(self._model.lowering.equal_sizes)
+            self._method = method_for(problem, method or "auto", self.options)
+            self._backend = backend_for(target, device, self.options, self._method.prefers_gpu())
+            self._setup = Setup(self._method.model.lowering.equal_sizes)
             with Program(self._backend.lanes) as self._program:
-                name = self.options.get("linear_solver", "auto")
-                self._system = system_for(self._model, name, real, self._backend.trips, self._setup)
-                self._progress, self._tests = Progress(), Stopping(self._system)
-                levenberg_marquardt(self._system, self._progress, self._tests)
+                self._progress = Progress()
+                self._method.stage(self._progress, self._setup, self._backend, real)
             self._executable = self._backend.compile(self._program)
-        self.method, self.target, self.dtype = "lm", self._backend.name, "float32" if real == F32 else "float64"
+        self.method, self.target = self._method.name, self._backend.name
+        self.dtype = "float32" if real == F32 else "float64"
         self._lock, self._cancelled = threading.RLock(), threading.Event()
         self._solving = False
         self._control: np.ndarray | None = None
-        self._variant: Solver | None = None
+        self._variants: dict[str, Solver] = {}
         self._compile_seconds = perf_counter() - began
 
     def cancel(self) -> None:
@@ -83,8 +72,8 @@ class Solver:
         self._cancelled.set()
         if (control := self._control) is not None:
             control[CANCEL] = 1
-        if self._variant:
-            self._variant.cancel()
+        for variant in list(self._variants.values()):
+            variant.cancel()
 
     def solve(
         self,
@@ -107,8 +96,10 @@ class Solver:
         `callback` sees each iteration, and cancels by returning True. `warm_start` is an earlier result to start from.
         """
         check_method(method)
-        solver = self._with_options(self.options | checked_options(options))
-        default_iterations, default_tol = DEFAULTS[solver._system.direct]
+        solver = self._variant(
+            self.method if method in (None, "auto") else method, self.options | checked_options(options)
+        )
+        default_iterations, default_tol = solver._method.defaults
         limits = verdict.Limits(
             default_iterations if max_iter is None else whole_number(max_iter, "max_iter", 0),
             threshold(tol, "tol", default_tol),
@@ -121,10 +112,11 @@ class Solver:
         with solver._turn():
             began = perf_counter()
             solver._cancelled.clear()
-            given = Data(assign(params, self._parameters, "params"))
-            values = {x: given.array(x) for x in self._parameters}
-            start = start_of(self.variables, x0, warm_start, values)
-            return solver._solve(values, start, limits, callback, verbose, began)
+            given = Data(assign(params, self._problem.parameters, "params"))
+            values = {x: given.array(x) for x in self._problem.parameters}
+            start = start_of(self.variables, solver._method.model.bounds, x0, warm_start, values)
+            memory = warm_start._memory if isinstance(warm_start, Result) else {}
+            return solver._solve(values, start, memory, limits, callback, verbose, began)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -138,42 +130,48 @@ class Solver:
             finally:
                 self._solving = False
 
-    def _with_options(self, options: dict[str, Any]) -> Solver:
-        if options == self.options:
-            return self
-        variant = self._variant
+    def _variant(self, method: Any, options: dict[str, Any]) -> Solver:
+        """The same problem by another method or with other options. The latest for each method is kept."""
+        variant = self if (method, options) == (self.method, self.options) else self._variants.get(method)
         if variant is None or variant.options != options:
-            variant = Solver(self._objective, self.variables, self.target, self._device, self.dtype, "lm", options)
-        self._variant = variant
+            variant = Solver(self._problem, self.target, self._device, self.dtype, method, options)
+            self._variants[method] = variant
         return variant
 
     def _solve(
         self,
         values: dict[Named, np.ndarray],
         start: dict[Named, np.ndarray],
+        memory: Mapping[str, np.ndarray],
         limits: verdict.Limits,
         callback: Callable[[Step], Any] | None,
         verbose: bool,
         began: float,
     ) -> Result:
         bound = self._setup.bind(self._program, self._executable, self._backend, values)
-        space, progress, system = bound.space, self._progress, self._system
+        space, progress, method = bound.space, self._progress, self._method
         space.clear_variables()
         space[progress.max_iter], space[progress.time_limit] = limits.max_iter, limits.time_limit
-        space[self._tests.tol], space[self._tests.tol_grad] = limits.tol, limits.tol_grad
+        space[progress.tol], space[progress.tol_grad] = limits.tol, limits.tol_grad
         space[progress.stepwise] = callback is not None
         with space.memory.active():
-            system.load(bound, start)
-        constant = float(Data(values).flat(self._model.constant)[0])
+            method.load(bound, start, memory)
+        constant = method.constant(values)
         ready = perf_counter()
 
         def point() -> dict[Named, np.ndarray]:
             with space.memory.active():
-                return dict([*values.items(), *start.items(), *system.fetch(bound).items()])
+                return dict([*values.items(), *start.items(), *method.fetch(bound).items()])
 
         def after_step(nit: int, row: np.ndarray) -> None:
+            cost, _, optimality, violation, _ = map(float, row)
             step = Step(
-                nit=nit, cost=float(row[0]), optimality=float(row[2]), _variables=self.variables, _values=point()
+                nit=nit,
+                cost=cost,
+                optimality=optimality,
+                violation=violation,
+                _variables=self.variables,
+                _values=point(),
             )
             if callback is not None and callback(step):
                 self.cancel()
@@ -183,17 +181,29 @@ class Solver:
         cost, nit = float(history["cost"][-1]), len(trace) - 1
         reason = Reason(int(space[progress.reason])) if math.isfinite(cost) else Reason.NOT_FINITE
         optimality = 0.0 if reason == Reason.ROUNDING else float(history["optimality"][-1])
+        violation, reached = float(history["violation"][-1]), point()
+        with space.memory.active():
+            memory = method.remember(bound)
+        multipliers = Multipliers(self._problem, reached, memory["multipliers"])
         if reason == Reason.NOT_FINITE:
-            arrays = [e for e in walk([self._objective]) if isinstance(e, Constant | Named)]
-            what = "gradient" if math.isfinite(cost) else "cost"
+            arrays = [e for e in walk(self._problem.formulas) if isinstance(e, Constant | Named)]
+            what = "cost" if not math.isfinite(cost) else "gradient" if math.isfinite(violation) else "constraint"
             message = verdict.not_finite_message(what, nit, arrays, values | start)
         else:
-            message = verdict.message(reason, limits, optimality, space[system.gradient])
-        if self.dtype == "float32" and not system.direct and reason in (Reason.STALLED, Reason.NOT_FINITE):
+            message = verdict.message(reason, limits, optimality, violation, space[progress.gradient])
+            message += f" Broken: {multipliers.conflict()}." if reason == Reason.INFEASIBLE else ""
+        if (
+            self.dtype == "float32"
+            and method.linear_solver in ("schur", "pcg")
+            and reason in (Reason.STALLED, Reason.NOT_FINITE)
+        ):
             message += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
         return Result(
             _variables=self.variables,
-            _values=point(),
+            _values=reached,
+            _memory=memory,
+            _multipliers=multipliers,
+            violation=violation,
             status=verdict.STATUS[reason],
             message=message,
             nit=nit,
@@ -201,7 +211,7 @@ class Solver:
             initial_cost=float(history["cost"][0]),
             optimality=optimality,
             method=self.method,
-            linear_solver=system.name,
+            linear_solver=method.linear_solver,
             target=self.target,
             dtype=self.dtype,
             history=history,
@@ -215,7 +225,7 @@ class Solver:
         """Run to the end, and return the trace. It is one launch, unless a callback or a full trace makes it pause."""
         space, progress = bound.space, self._progress
         control = self._control = space.arrays[progress.control]
-        table, offset = space.arrays[progress.trace].reshape(-1, len(TRACED)), [constant, 0, 0, 0]
+        table, offset = space.arrays[progress.trace].reshape(-1, len(TRACED)), constant * (np.array(TRACED) == "cost")
         control[CANCEL] = 0
         if self._cancelled.is_set():
             control[CANCEL] = 1

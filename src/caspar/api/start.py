@@ -11,11 +11,15 @@ from caspar.api.result import Step
 from caspar.errors import ModelError
 from caspar.model.expr import real_array
 from caspar.model.symbols import Named, Symbol, assign
-from caspar.terms.families import bounds_of
+from caspar.terms.bounds import Bounds
 
 
 def start_of(
-    variables: Sequence[Symbol], x0: Any, warm_start: Step | None, parameters: Mapping[Named, np.ndarray]
+    variables: Sequence[Symbol],
+    bounds: Bounds,
+    x0: Any,
+    warm_start: Step | None,
+    parameters: Mapping[Named, np.ndarray],
 ) -> dict[Named, np.ndarray]:
     """Each unknown from `x0`, else from the earlier result, else its own value, else zero; moved within its bounds."""
     if not isinstance(warm_start, Step | None):
@@ -28,8 +32,8 @@ def start_of(
     for symbol in variables:
         value = given.get(symbol, earlier.get(symbol, symbol.value))
         value = symbol.checked(0) if value is None else value
-        if symbol.lower is not None or symbol.upper is not None:
-            inside = np.asarray(np.clip(value, *bounds_of(symbol, parameters)))
+        if symbol in bounds:
+            inside = np.asarray(np.clip(value, *bounds.of(symbol, parameters)))
             if symbol.fixed is not None and (symbol.fixed & (abs(inside - value) > 0)).any():
                 raise ModelError(f"An entry of {symbol.name!r} is fixed outside its bounds")
             value = inside

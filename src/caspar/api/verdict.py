@@ -10,7 +10,7 @@ import numpy as np
 
 from caspar.api.result import Status
 from caspar.model.expr import Array, Constant
-from caspar.solvers.progress import Reason
+from caspar.solvers.progress import UNBOUNDED, Reason
 
 STATUS = {
     Reason.STATIONARY: Status.converged,
@@ -20,6 +20,9 @@ STATUS = {
     Reason.CANCELLED: Status.cancelled,
     Reason.STALLED: Status.stalled,
     Reason.NOT_FINITE: Status.not_finite,
+    Reason.INFEASIBLE: Status.infeasible,
+    Reason.UNBOUNDED: Status.unbounded,
+    Reason.SADDLE: Status.stalled,
 }
 
 
@@ -31,8 +34,9 @@ class Limits:
     time_limit: float
 
 
-def message(reason: Reason, limits: Limits, optimality: float, gradient: float) -> str:
-    measured = f"optimality is {optimality:.2g} (tol {limits.tol:.2g})"
+def message(reason: Reason, limits: Limits, optimality: float, violation: float, gradient: float) -> str:
+    broken = f", violation {violation:.2g}" if violation else ""
+    measured = f"optimality is {optimality:.2g}{broken} (tol {limits.tol:.2g})"
     if np.isfinite(limits.tol_grad):
         measured += f" and the gradient's largest entry is {gradient:.2g} (tol_grad {limits.tol_grad:.2g})"
     match reason:
@@ -44,6 +48,18 @@ def message(reason: Reason, limits: Limits, optimality: float, gradient: float) 
             return f"Stopped at max_iter = {limits.max_iter}; {measured}. Raise max_iter, or start nearer."
         case Reason.TIME_LIMIT:
             return f"Stopped at time_limit = {limits.time_limit:g} s; {measured}. Raise it, or go on with warm_start."
+        case Reason.INFEASIBLE:
+            return (
+                f"No point near here meets the constraints: the violation is at a minimum of {violation:.3g} "
+                f"(tol {limits.tol:.2g}). Relax those below or the bounds, or start elsewhere if they are not convex."
+            )
+        case Reason.UNBOUNDED:
+            return (
+                f"The cost has fallen past {-UNBOUNDED:g}, or an unknown has passed {UNBOUNDED:g} in size. "
+                "Add bounds or constraints, or check the objective's sign."
+            )
+        case Reason.SADDLE:
+            return f"Stopped at a saddle that no step could leave; {measured}. Start elsewhere."
         case Reason.CANCELLED:
             return f"Cancelled; {measured}. To go on, pass this result as warm_start."
     return (

@@ -51,14 +51,17 @@ def live_display(enabled: bool) -> Iterator[Callable[[int, np.ndarray], None]]:
     def show(first: int, rows: np.ndarray) -> None:
         nonlocal shown
         lines = [
-            f"{nit:9d}  {cost:15.8e}  {optimality:10.2e}  {damping:9.1e}  {seconds:9.4f}"
-            for nit, (cost, seconds, optimality, damping) in enumerate(rows, first)
+            f"{nit:9d}  {cost:15.8e}  {optimality:10.2e}  {violation:9.2e}  {damping:9.1e}  {seconds:9.4f}"
+            for nit, (cost, seconds, optimality, violation, damping) in enumerate(rows, first)
             if nit >= shown
         ]
         shown = max(shown, first + len(rows))
         if lines:
             console.print("\n".join(lines))
 
-    console.print(f"{'iteration':>9}  {'cost':>15}  {'optimality':>10}  {'damping':>9}  {'seconds':>9}", style="bold")
+    console.print(
+        f"{'iteration':>9}  {'cost':>15}  {'optimality':>10}  {'violation':>9}  {'damping':>9}  {'seconds':>9}",
+        style="bold",
+    )
     with console.status("solving"):
         yield show

@@ -8,18 +8,19 @@ from typing import Annotated
 import typer
 
 from caspar import formats
-from caspar.api.options import METHODS, check_method, precision, threshold
+from caspar.api.options import precision, threshold
 from caspar.backends.choose import TARGETS
 from caspar.cli import flags, report
 from caspar.errors import unknown_name
 from caspar.formats.files import check_writable
+from caspar.solvers.choose import METHODS, check_method
 
 
 def solve(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A BAL problem: plain, .gz, .bz2 or .xz.")],
     target: flags.Target = "auto",
     dtype: flags.Dtype = "float64",
-    method: Annotated[str, typer.Option(metavar="M", help=f"One of: {', '.join(METHODS)}.")] = "auto",
+    method: Annotated[str, typer.Option(metavar="M", help=f"One of: auto, {', '.join(METHODS)}.")] = "auto",
     max_iter: Annotated[int | None, typer.Option(metavar="N", min=0, help="Stop after this many iterations.")] = None,
     tol: Annotated[float | None, typer.Option(metavar="X", help="The bound on the scaled optimality.")] = None,
     time_limit: Annotated[float | None, typer.Option(metavar="S", help="Stop iterating after these seconds.")] = None,

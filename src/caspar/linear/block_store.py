@@ -13,9 +13,10 @@ from caspar.model.symbols import Symbol
 from caspar.program.records import Columns, records
 from caspar.program.small_matrices import Vector, transposed
 from caspar.terms.blocks import instantiate
+from caspar.terms.bounds import Bounds
+from caspar.terms.families import Limits
 from caspar.terms.layout import Layout
 from caspar.terms.setup import Binding, Setup
-from caspar.terms.families import Limits
 
 
 class BlockStore:
@@ -23,9 +24,9 @@ class BlockStore:
     `trial` at the step's end. `direction` shares a record with `values`, as products load both. Equal fields are one.
     """
 
-    def __init__(self, layout: Layout, real: Type, has_trial: bool, setup: Setup) -> None:
+    def __init__(self, layout: Layout, real: Type, has_trial: bool, bounds: Bounds, setup: Setup) -> None:
         family, count = layout.family, layout.capacity
-        self.layout, self.family, self.setup, self.limits = layout, family, setup, Limits(family, setup)
+        self.layout, self.family, self.setup, self.limits = layout, family, setup, Limits(family, bounds, setup)
         width = len(family.values)
         self.values, self.direction = records("block", real, count, width, len(family.directions))
         (self.exact,) = [self.values] if real == F64 else records("exact", F64, count, width)

@@ -54,7 +54,7 @@ def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, i
         rows = sum(rows_of(term) for term in terms for slot in term.slots if slot.family is family)
         return rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
 
-    return Schur(families, terms, eliminated, has_many_rows, real, trips, setup)
+    return Schur(families, terms, eliminated, has_many_rows, real, trips, problem.model.bounds, setup)
 
 
 def _without_elimination(problem: LeastSquares, n: int, entries: int) -> str:

@@ -55,7 +55,7 @@ class Qr(Direct):
 
     def linearize(self) -> None:
         targets = [self.totals, self.residuals, self.derivatives.jacobian(self.residuals)]
-        totals, self.r, self.jacobian = self.evaluate(targets)
+        totals, self.r, self.jacobian = self.point.evaluate(targets)
         sums = Buffer("sums", F64, 2 * self.n)
         with teams(self.n, self.m * self.n) as (j, lane):
             gradient, diagonal = Local(F64), Local(F64)
@@ -87,7 +87,7 @@ class Cholesky(Direct):
 
     def linearize(self) -> None:
         n = self.columns
-        totals, self.normal = self.evaluate([self.totals, self._normal_equations()])
+        totals, self.normal = self.point.evaluate([self.totals, self._normal_equations()])
         self.measure(totals, lambda j: (self.normal[j * (n + 1) + n], self.normal[j * (n + 2)]), self._keep)
 
     def _normal_equations(self) -> Stage:

@@ -29,7 +29,9 @@ class MatrixFree(Flat):
 
     def linearize(self) -> None:
         r, pull = self.residuals, self.derivatives.transposed
-        totals, gradient, diagonal = self.evaluate([self.totals, pull(r, r.read), pull(r, lambda i: ONE, squared=True)])
+        totals, gradient, diagonal = self.point.evaluate(
+            [self.totals, pull(r, r.read), pull(r, lambda i: ONE, squared=True)]
+        )
 
         def begin(j: Node, g: Node, d: Node, held: Node) -> None:
             shift = select(held, 0.0, self.damping * d)
@@ -40,7 +42,7 @@ class MatrixFree(Flat):
     def _multiply(self) -> None:
         v = Source(self.n)
         jv = self.derivatives.product(self.residuals, v.read)
-        (product,) = self.evaluate(
+        (product,) = self.point.evaluate(
             [self.derivatives.transposed(self.residuals, jv.read)], {v: self.direction.__getitem__}
         )
         with parallel(self.n) as j:

@@ -28,6 +28,7 @@ from caspar.program.language import lanes, parallel
 from caspar.program.records import Columns, records
 from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, times, transposed
 from caspar.terms.blocks import Blocks, BlockTerm, Row, Slot
+from caspar.terms.bounds import Bounds
 from caspar.terms.layout import Chunked, Place, Sliced, lay_out
 from caspar.terms.setup import Binding, Setup
 
@@ -47,6 +48,7 @@ class Schur(System):
         chunked: Callable[[Blocks], bool],
         real: Type,
         trips: tuple[int, int],
+        bounds: Bounds,
         setup: Setup,
     ) -> None:
         super().__init__()
@@ -57,7 +59,7 @@ class Schur(System):
             Chunked(f, terms, trips) if f is not eliminated and chunked(f) else Sliced(f, terms) for f in families
         ]
         lay_out(layouts, setup)
-        self.stores = {x.family: BlockStore(x, real, x.family is not eliminated, setup) for x in layouts}
+        self.stores = {x.family: BlockStore(x, real, x.family is not eliminated, bounds, setup) for x in layouts}
         self.p = self.stores[eliminated] if eliminated else None
         self.kept = {s: Part(s.family.count, s.family.dof, s.publish) for s in self.stores.values() if s is not self.p}
         self.cg = ConjugateGradients(list(self.kept.values()))

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from caspar.model.expr import Constant, Expr, walk
 SAMPLES = 1024
 
 
-def merge_duplicates(root: Expr) -> Expr:
+def merge_duplicates(roots: Sequence[Expr]) -> list[Expr]:
     merged: dict[Expr, Expr] = {}
     formulas: dict[tuple[Any, ...], Expr] = {}
     constants: dict[tuple[Any, ...], list[Constant]] = {}
-    for e in walk([root]):
+    for e in walk(roots):
         if isinstance(e, Constant):
             sample = e.value.flat[:: e.value.size // SAMPLES + 1].tobytes()
             alike = constants.setdefault((e.shape, e.value.dtype, sample), [])
@@ -35,7 +36,7 @@ def merge_duplicates(root: Expr) -> Expr:
                 unchanged = all(new is old for new, old in zip(args, e.args))
                 formulas[key] = e if unchanged else Expr(e.op, args, e.attr, e.axes)
             merged[e] = formulas[key]
-    return merged[root]
+    return [merged[root] for root in roots]
 
 
 def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:

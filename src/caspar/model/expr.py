@@ -202,7 +202,8 @@ class Expr:
         return apply("lt", other, self)
 
     def __ge__(self, other: Any) -> Expr:
-        return apply("le", other, self)
+        condition = apply("le", other, self)
+        return AtLeast(condition.op, condition.args, condition.attr, condition.axes)
 
     def __eq__(self, other: Any) -> Expr:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else apply("eq", self, other)
@@ -257,6 +258,12 @@ class Expr:
 
     def __repr__(self) -> str:
         return printing.show(self)
+
+
+class AtLeast(Expr):
+    """`a >= b`, held as `b <= a`. The sign of a constraint's multiplier depends on which way round it was written."""
+
+    __slots__ = ()
 
 
 class Array(Expr):

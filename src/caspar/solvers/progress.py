@@ -8,7 +8,9 @@ from caspar.graph.node import BOOL, F64, INT, Node, Scalar, select
 from caspar.program.language import Buffer, Var, clock, when
 
 #: What the trace holds for each iteration. When it is full, the program pauses so that the host can empty it.
-TRACED, TRACE_LENGTH = ("cost", "seconds", "optimality", "damping"), 1024
+TRACED, TRACE_LENGTH = ("cost", "seconds", "optimality", "violation", "damping"), 1024
+#: A problem is unbounded once its cost falls below minus this, or an unknown passes it.
+UNBOUNDED = 1e20
 #: Places in the `control` buffer: the host's request to stop, and how many rows of the trace are filled.
 CANCEL, FILLED = 0, 1
 
@@ -22,13 +24,18 @@ class Reason(IntEnum):
     CANCELLED = auto()
     STALLED = auto()
     NOT_FINITE = auto()
+    INFEASIBLE = auto()
+    UNBOUNDED = auto()
+    SADDLE = auto()
 
 
 class Progress:
-    """The host sets the limits, and clears the rest for a new solve. A program that has paused resumes when run again."""
+    """The host sets the limits, and clears the rest for a new solve. A paused program resumes when run again."""
 
     def __init__(self) -> None:
         self.max_iter, self.time_limit, self.stepwise = Var(), Var(), Var(BOOL)
+        #: `gradient` is the largest entry that `tol_grad` is compared with.
+        self.tol, self.tol_grad, self.gradient = Var(), Var(), Var()
         self.reason, self.nit, self.started, self.began = Var(INT), Var(INT), Var(BOOL), Var()
         self.filled, self.paused, self.reached = Var(INT), Var(BOOL), Var()
         self.control = Buffer("control", F64, 2, mapped=True)
@@ -59,9 +66,10 @@ class Progress:
         self.reached.set(clock() - self.began)
 
     def record(self, **values: Scalar) -> None:
+        """Add a row to the trace. What is not given is zero."""
         row = self.filled.node()
         for k, name in enumerate(TRACED):
-            self.trace[row * len(TRACED) + k] = (values | {"seconds": self.reached})[name]
+            self.trace[row * len(TRACED) + k] = (values | {"seconds": self.reached}).get(name, 0.0)
         self.filled.set(row + 1)
         self.control[FILLED] = row + 1
         self.paused.set((self.stepwise & (self.nit > 0)) | (row + 1 >= TRACE_LENGTH))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from caspar.graph.node import Node, maximum, select, sqrt
 from caspar.linear.system import System
 from caspar.program.language import Var
+from caspar.solvers.progress import Progress
 
 #: A few roundings, relative to the numbers that were rounded.
 ROUNDING = 4 * 2.0**-52
@@ -18,9 +19,8 @@ VANISHED = 1e-20
 
 
 class Stopping:
-    def __init__(self, system: System) -> None:
-        self.system = system
-        self.tol, self.tol_grad = Var(), Var()
+    def __init__(self, system: System, progress: Progress) -> None:
+        self.system, self.tol, self.tol_grad = system, progress.tol, progress.tol_grad
         self.cost, self.initial_cost, self.longest_step, self.last_gradient = Var(), Var(), Var(), Var()
 
     def optimality(self) -> Node:
@@ -46,6 +46,5 @@ class Stopping:
         small_step = self.system.step_length <= VANISHED**0.5 * self.longest_step
         return (abs(self.cost) <= VANISHED**2 * self.initial_cost) & small_step
 
-    def gained(self) -> Node:
-        """Whether the step just tried lowers the cost by an amount that matters."""
-        return self.cost - self.system.trial_cost > maximum(self.tol * abs(self.cost), self.noise())
+    def matters(self, gain: Node) -> Node:
+        return gain > maximum(self.tol * abs(self.cost), self.noise())

@@ -54,7 +54,11 @@ class Data:
         self._flat.clear()
 
     def size(self, size: Node | int) -> int:
-        return size if isinstance(size, int) else int(Data(self.values).evaluate([size], {})[0])
+        if isinstance(size, int) or isinstance(size.value, int):
+            return size if isinstance(size, int) else size.value
+        if size.linear:
+            return sum(factor * self.size(atom) for atom, factor in size.linear[0].items()) + size.linear[1]
+        return int(Data(self.values).evaluate([size], {})[0])
 
     def rows(self, loops: Sequence[Loop]) -> int:
         rows = math.prod(self.size(loop.count) for loop in loops)

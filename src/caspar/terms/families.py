@@ -12,12 +12,12 @@ from caspar.arrays import on_host
 from caspar.errors import ModelError
 from caspar.graph import derive, walk
 from caspar.graph.node import F64, FALSE, INT, ZERO, Node, const, leaf, maximum, minimum, select
-from caspar.model.symbols import Manifold, Named, Symbol, named
+from caspar.model.symbols import Manifold, Symbol
 from caspar.program.language import Buffer
+from caspar.terms.bounds import Bounds
 from caspar.terms.lower import Lowering
 from caspar.terms.setup import Binding, Setup
 from caspar.terms.stage import reread, runtime_size, spelled_out
-from caspar.terms.values import value_of
 
 
 class Family:
@@ -81,39 +81,25 @@ def _retraction(manifold: Manifold, entries: list[Node], step: list[Node]) -> li
     return reread([lowering.entry(moved, (const(k),)) for k in range(len(entries))], as_leaf)
 
 
-def bounds_of(symbol: Symbol, values: Mapping[Any, Any]) -> tuple[Any, Any]:
-    """A symbol's lower and upper bounds, as arrays that broadcast to its shape."""
-    lower = -np.inf if symbol.lower is None else value_of(symbol.lower, values)
-    upper = np.inf if symbol.upper is None else value_of(symbol.upper, values)
-    if not np.all(lower <= upper):
-        entry = np.argwhere(np.atleast_1d(np.broadcast_to(~np.less_equal(lower, upper), symbol.shape)))[0]
-        raise ModelError(f"The lower bound of {symbol.name!r} is not below its upper bound, at entry {entry.tolist()}")
-    return lower, upper
-
-
-def bound_parameters(symbols: Sequence[Symbol]) -> list[Named]:
-    return named(bound for symbol in symbols for bound in (symbol.lower, symbol.upper) if bound is not None)
-
-
 class Limits:
     """A family's fixed entries and bounds. A family with neither costs nothing.
 
     If set-up renumbers the blocks, it leaves their new numbers in `notes[family]`.
     """
 
-    def __init__(self, family: Family, setup: Setup) -> None:
-        self.family, symbols = family, family.symbols
+    def __init__(self, family: Family, bounds: Bounds, setup: Setup) -> None:
+        self.family, self.bounds, symbols = family, bounds, family.symbols
         self.fixed = self.lower = self.upper = None
         if any(symbol.fixed is not None for symbol in symbols):
             self.fixed = Buffer("fixed", INT, given=True)
-        if any(symbol.lower is not None or symbol.upper is not None for symbol in symbols):
+        if any(symbol in bounds for symbol in symbols):
             self.lower, self.upper = Buffer("lower", F64, given=True), Buffer("upper", F64, given=True)
         if self.fixed or self.lower:
-            setup.step(self._load, bound_parameters(symbols))
+            setup.step(self._load, bounds.parameters)
 
     def _load(self, bound: Binding) -> None:
         family, number = self.family, bound.notes.get(self.family)
-        lower, upper = zip(*(bounds_of(symbol, bound.data.values) for symbol in family.symbols))
+        lower, upper = zip(*(self.bounds.of(symbol, bound.data.values) for symbol in family.symbols))
         fixed = [False if symbol.fixed is None else symbol.fixed for symbol in family.symbols]
         for buffer, arrays in ((self.fixed, fixed), (self.lower, lower), (self.upper, upper)):
             if buffer is not None:

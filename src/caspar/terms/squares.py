@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from caspar.errors import ModelError
 from caspar.graph import derive, walk
 from caspar.graph.like_terms import collect
 from caspar.graph.node import ONE, ZERO, Node, const, make, select, sqrt, total
-from caspar.model.duplicates import merge_duplicates
-from caspar.model.expr import Expr
-from caspar.model.symbols import Symbol
-from caspar.terms.lower import Lowering
-from caspar.terms.setup import named_in
+from caspar.terms.lowered import Lowered
 from caspar.terms.stage import (
     Loop,
-    Precomputed,
     Rule,
-    Source,
     Stage,
     finish,
     is_single,
     reads,
-    reread,
     runtime_size,
     sources,
-    stages,
 )
 
 Weighted = list[tuple[Node, Node]]  # (value, its factor)
@@ -54,19 +46,18 @@ class Term:
         return Term(self.loops, roots[0], roots[1], tuple(roots[2:]))
 
 
+class NotLeastSquares(ModelError):
+    pass
+
+
 class LeastSquares:
     """An objective as `terms` plus `constant`, a stage with one entry that no unknown affects."""
 
-    def __init__(self, objective: Expr, variables: Sequence[Symbol]) -> None:
-        self.lowering, self.variables = Lowering(), list(variables)
-        self.unknown = {self.lowering.source(symbol): symbol for symbol in variables}
-        self._moving: set[Source] = set(self.unknown)
-        self._precomputed: dict[Source, Source] = {}
+    def __init__(self, model: Lowered, objective: Node) -> None:
+        self.model, self.variables, self.unknown, self._mover = model, model.variables, model.unknown, model.mover
         self._pieces: dict[tuple[Loop, ...], list[tuple[Node, Weighted]]] = {}
         self._constants: list[Rule] = []
-        value = self.lowering.entry(merge_duplicates(objective))
-        self._separate_data(value)
-        self._add((), self._with_data([value])[0] * ONE, ONE)
+        self._add((), objective, ONE)
         self.terms = [self._term(loops, pieces) for loops, pieces in self._pieces.items()]
         (self.constant,) = finish([Stage(runtime_size(1), self._constants)])
         #: Whether residuals are joined by stages, such as a long sum, so that a row's unknowns are not its own few.
@@ -85,24 +76,6 @@ class LeastSquares:
             groups.setdefault(key([r for r, _ in residuals]), []).append((cost, residuals))
         return [self._term(loops, pieces) for pieces in groups.values()]
 
-    def _separate_data(self, value: Node) -> None:
-        """Find the stages that move with the unknowns, and leave the others to set-up."""
-        for stage in stages(sources([value])):
-            roots = [x for rule in stage.rules for x in rule.roots]
-            if self._moving.isdisjoint(sources(roots)):
-                self._precomputed[stage] = Precomputed(stage.size, *finish([stage]))
-            else:
-                self._moving.add(stage)
-                stage.rules = [rule.with_roots(self._with_data(rule.roots)) for rule in stage.rules]
-
-    def _with_data(self, roots: Sequence[Node]) -> list[Node]:
-        for symbol in named_in(x for x in walk.nodes(roots) if x.op == "checked").intersection(self.variables):
-            raise ModelError(f"An index cannot depend on the unknown {symbol.name!r}. Make it a Parameter")
-        return reread(roots, lambda x: self._precomputed.get(x.value, x.value).read(x.args[0]))
-
-    def _mover(self, roots: Iterable[Node]) -> Callable[[Node], bool]:
-        return walk.dependents(walk.nodes(roots), lambda x: x.op == "read" and x.value in self._moving).__contains__
-
     def _add(self, loops: tuple[Loop, ...], value: Node, weight: Node) -> None:
         (value,) = collect([value])
         moves = self._mover([value])
@@ -116,9 +89,9 @@ class LeastSquares:
             elif (residuals := self._residuals(part, factor, moves)) is not None:
                 self._pieces.setdefault(loops, []).append((factor * part, residuals))
             else:
-                raise ModelError(
-                    "The objective is not a sum of squares with weights that are not negative, and only such problems "
-                    "can be solved. Write it as caspar.least_squares(r, loss=...) or as a sum of r**2"
+                raise NotLeastSquares(
+                    'method="lm" needs a sum of squares with weights that are not negative. Write the objective as '
+                    "caspar.least_squares(r, loss=...) or as a sum of r**2, or choose another method"
                 )
 
     def _residuals(self, value: Node, weight: Node, moves: Callable[[Node], bool]) -> Weighted | None:
@@ -130,7 +103,7 @@ class LeastSquares:
             return None if root is None else [(root, sqrt(2 * weight))]
         s, rho = value.args
         if any(x.op == "read" and moves(x) for x in walk.nodes([rho], {s})):
-            raise ModelError("A loss may depend on the unknowns only through its argument. Make its scale a Parameter")
+            return None  # the loss has unknowns of its own
         slope = make("freeze", derive.slopes([rho], [s])[0].get(s, ZERO))
         squares = [(x, factor) for x, factor in _summands(s, ONE, moves) if moves(x)]
         parts = [self._residuals(x, weight * factor * slope, moves) for x, factor in squares]

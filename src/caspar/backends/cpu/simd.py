@@ -128,7 +128,9 @@ class SimdWriter(Writer):
         if len(s.values) > 1 or s.buffer.type == INT or not self.consecutive(s.index):
             return self.line(by_lane)
         kind = TYPES[s.buffer.type]
-        whole = f"*(v{kind} *)({self.names[s.buffer]} + {self.first(s.index)}) = {self.vector(s.values[0], s.buffer.type)};"
+        whole = (
+            f"*(v{kind} *)({self.names[s.buffer]} + {self.first(s.index)}) = {self.vector(s.values[0], s.buffer.type)};"
+        )
         self.line(whole if self.mask is None else f"if (all({self.mask})) {whole} else {by_lane}")
 
     def storesums(self, s: st.StoreSums) -> None:

@@ -1,4 +1,4 @@
-"""A unit as one C file: for each kernel a function for its items and one for its epilogue, and `sequence` to order them.
+"""A unit as one C file: for each kernel a function for its items and one for its epilogue, then their sequence.
 
 All that the code needs from outside is in its *frame*, an array of addresses and sizes. So its text does not depend on
 the rest of the program.
@@ -63,7 +63,9 @@ class Source:
 
     def _items(self, kernel: Kernel, loop: st.Parallel) -> str:
         out = Writer() if loop.lane is None else SimdWriter(loop.lane)
-        with out.braces(f"static void items{self._numbers[kernel]}(const i64 *frame, i64 first, i64 last, f64 *totals)"):
+        with out.braces(
+            f"static void items{self._numbers[kernel]}(const i64 *frame, i64 first, i64 last, f64 *totals)"
+        ):
             self._declare(out, kernel)
             if loop.lane is not None:
                 out.line(f"const vi64 {out.new(loop.lane, 'lane')} = LIST(LANE);")

@@ -68,7 +68,10 @@ def _release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> 
 class _Modules(Executable):
     def __init__(self, units: list[Unit], backend: Cuda) -> None:
         self.main, self.backend, cu = units[-1], backend, backend.cu
-        texts, architecture = [source_of(unit.kernels, backend.block) for unit in units], backend.device.compute_capability
+        texts, architecture = (
+            [source_of(unit.kernels, backend.block) for unit in units],
+            backend.device.compute_capability,
+        )
         binaries = build_all(lambda text: driver.build(text, f"sm_{architecture}", backend.max_registers), texts)
         self.source, self.functions = "\n".join(texts), {}
         with backend.device:

@@ -1,0 +1,76 @@
+"""Multipliers and violations by constraint, from the flat vector that a method returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import ModelError
+from caspar.model.constraints import Bound, Constraint, Formulation
+from caspar.model.expr import Expr
+from caspar.terms.bounds import Bounds, limit_of
+from caspar.terms.data import Data
+from caspar.terms.values import value_of
+
+#: A constraint is named as part of a conflict if its violation is at least this share of the worst.
+CULPABLE, MOST_NAMED = 1e-4, 8
+
+
+class Multipliers:
+    def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], flat: np.ndarray) -> None:
+        self.problem, self.values, self.flat = problem, values, flat
+
+    @cached_property
+    def _general(self) -> dict[Constraint, np.ndarray]:
+        data, found, start = Data(self.values), {}, 0
+        for constraint in self.problem.constraints:
+            shape = [data.size(axis.size) for axis in constraint.gap.axes]
+            found[constraint] = self.flat[start : (start := start + math.prod(shape))].reshape(shape)
+        return found
+
+    def of(self, key: Any) -> Any:
+        """λ in cost + λ·(left - right), for a constraint given as its condition or its name."""
+        bounds = {bound.constraint: bound for bound in self.problem.bounds}
+        known = [*self.problem.constraints, *bounds]
+        matches = [c for c in known if c.condition is key or (isinstance(key, str) and c.name == key)]
+        if len({c.condition for c in matches}) != 1:
+            raise ModelError(
+                f"{key!r} is not one exact constraint of this problem. Pass the very object that was given to the "
+                "problem, or a name that only it has"
+            )
+        constraint = matches[0]
+        by_gap = self._of_bound(bounds[constraint]) if constraint in bounds else self._general[constraint]
+        return (constraint.sign * by_gap)[()]
+
+    def _of_bound(self, bound: Bound) -> np.ndarray:
+        """What is left of the Lagrangian's gradient is borne by the first of the tightest bounds."""
+        lagrangian: Expr = self.problem.objective + sum((y * c.gap).sum() for c, y in self._general.items())
+        left = np.array(value_of(lagrangian.grad(bound.symbol), self.values)).ravel()
+        bounds = Bounds(self.problem)
+        lower, upper = (np.ravel(x) for x in bounds.of(bound.symbol, self.values))
+        for other in bounds.written[bound.symbol]:
+            at, slope = other.entries, left[other.entries]
+            limit = limit_of(other.limit, self.values)
+            presses = ((slope < 0) & (limit == upper[at]) & (other.side >= 0)) | (
+                (slope > 0) & (limit == lower[at]) & (other.side <= 0)
+            )
+            if other is bound:
+                own_side_first = bound.constraint.condition.args[1] is bound.limit
+                return np.where(presses, -slope if own_side_first else slope, 0.0)
+            left[at[presses]] = 0
+        raise AssertionError("every bound is listed under its symbol")
+
+    def conflict(self) -> str:
+        """The constraints that the point breaks, worst first."""
+        broken = {}
+        for constraint in self.problem.constraints:
+            gap = value_of(constraint.gap, self.values)
+            broken[constraint] = float(np.max(abs(gap) if constraint.equality else gap, initial=0))
+        worst = sorted(broken, key=broken.__getitem__, reverse=True)
+        culprits = [c for c in worst if broken[c] > CULPABLE * broken[worst[0]]]
+        more = f"; and {len(culprits) - MOST_NAMED} more" if len(culprits) > MOST_NAMED else ""
+        return "; ".join(f"{c} (off by {broken[c]:.3g})" for c in culprits[:MOST_NAMED]) + more

@@ -1,0 +1,174 @@
+"""Constraints, and a whole problem as the solvers receive it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import ModelError, unknown_name
+from caspar.model.expr import AtLeast, Constant, Expr, asexpr, walk
+from caspar.model.symbols import Named, Symbol, named
+from caspar.model.vectorize import vmap
+
+
+@dataclass(frozen=True, eq=False)
+class Constraint:
+    """`lesser <= greater`, or `lesser == greater`, entry by entry."""
+
+    condition: Expr
+    name: str | None = None
+
+    @property
+    def equality(self) -> bool:
+        return self.condition.attr == "eq"
+
+    @property
+    def sign(self) -> int:
+        """The user's left - right is sign · gap."""
+        return -1 if isinstance(self.condition, AtLeast) else 1
+
+    @cached_property
+    def gap(self) -> Expr:
+        lesser, greater = self.condition.args
+        return lesser - greater
+
+    def __str__(self) -> str:
+        return repr(self.name) if self.name else str(self.condition)
+
+
+def comparisons(condition: Any) -> Iterator[Expr]:
+    """The comparisons in a condition, which may join several with & or list them."""
+    if isinstance(condition, list | tuple) or (isinstance(condition, Expr) and condition.attr == "and"):
+        for part in condition.args if isinstance(condition, Expr) else condition:
+            yield from comparisons(part)
+    elif isinstance(condition, Expr) and condition.op == "apply" and condition.attr in ("le", "eq"):
+        if condition.free:
+            raise ModelError("A constraint cannot be made inside vmap: return its two sides, and compare them outside")
+        yield condition
+    else:
+        raise ModelError(f"A constraint must compare expressions with <=, >= or ==; got {condition!r}")
+
+
+def UnitQuaternionConstraint(q: Any) -> Expr:
+    """Each quaternion along the last axis has length one."""
+    q = asexpr(q)
+    if q.shape[-1:] != (4,):
+        raise ModelError(f"UnitQuaternionConstraint needs a last axis of 4; got shape {q.shape}")
+    return (q**2).sum(-1) == 1
+
+
+def FiniteDifference(f: Callable[..., Any], states: Any, controls: Any, dt: Any, scheme: str = "rk4") -> Expr:
+    """The equalities that make states[k + 1] one step of dx/dt = f(x, u) from states[k], with u = controls[k].
+
+    `dt` is one step, or one for each; it may be unknown. With `controls=None`, f takes x alone.
+    """
+    x, h = asexpr(states), asexpr(dt)
+    u = None if controls is None else asexpr(controls)
+    if not x.ndim or len(x) < 2 or (u is not None and u.shape[:1] not in ((len(x) - 1,), (len(x),))):
+        shapes = [e.shape for e in (x, u) if e is not None]
+        raise ModelError(f"FiniteDifference needs N + 1 states and N controls; got shapes {shapes}")
+    if scheme not in _SLOPES:
+        raise unknown_name("scheme", scheme, _SLOPES)
+
+    def step(now: Expr, then: Expr, control: Expr | None, h: Expr) -> Expr:
+        def rate(state: Expr) -> Expr:
+            value = asexpr(f(state) if control is None else f(state, control))
+            if value.shape != now.shape:
+                raise ModelError(f"The dynamics must return the state's shape {now.shape}; got {value.shape}")
+            return value
+
+        return now + h * _SLOPES[scheme](rate, now, then, h)
+
+    rows = (0, 0, None if u is None else 0, 0 if h.ndim else None)
+    return x[1:] == vmap(step, rows)(x[:-1], x[1:], None if u is None else u[: len(x) - 1], h)
+
+
+def _runge_kutta(rate: Callable[[Expr], Expr], now: Expr, _: Expr, h: Expr) -> Expr:
+    k1 = rate(now)
+    k2 = rate(now + h / 2 * k1)
+    k3 = rate(now + h / 2 * k2)
+    return (k1 + 2 * k2 + 2 * k3 + rate(now + h * k3)) / 6
+
+
+#: The mean slope over a step, from (rate, state now, next state, step).
+_SLOPES: dict[str, Callable[..., Expr]] = {
+    "euler": lambda rate, now, then, h: rate(now),
+    "backward-euler": lambda rate, now, then, h: rate(then),
+    "midpoint": lambda rate, now, then, h: rate(now + h / 2 * rate(now)),
+    "trapezoid": lambda rate, now, then, h: (rate(now) + rate(then)) / 2,
+    "rk4": _runge_kutta,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A constraint that only limits some entries of one symbol: from above (side 1), below (-1), or both (0)."""
+
+    constraint: Constraint
+    symbol: Symbol
+    entries: np.ndarray  # flat positions, in the constraint's shape
+    limit: Expr
+    side: int
+
+
+def as_bound(constraint: Constraint, variables: Container[Expr]) -> Bound | None:
+    lesser, greater = constraint.condition.args
+    for own, limit, side in ((lesser, greater, 1), (greater, lesser, -1)):
+        found = _entries(own)
+        if found and found[0] in variables and not found[0].manifold and found[0].fixed is None:
+            symbol, entries = found
+            if None not in constraint.condition.shape and not any(e in variables for e in walk([limit])):
+                entries = np.broadcast_to(entries, constraint.condition.shape)
+                return Bound(constraint, symbol, entries, limit, 0 if constraint.equality else side)
+    return None
+
+
+def _entries(e: Expr) -> tuple[Symbol, np.ndarray] | None:
+    """The symbol of which e only picks entries, and their flat positions."""
+    chain = []
+    while e.op in ("view", "reshape", "take") and e.args[0].axes and None not in e.shape:
+        if not all(isinstance(index, Constant) or index.op == "number" for index in e.args[1:]):
+            return None
+        chain.append(e)
+        e = e.args[0]
+    if not isinstance(e, Symbol):
+        return None
+
+    def position(level: int, index: Sequence[Any]) -> Any:
+        if level == len(chain):
+            return np.ravel_multi_index(index, e.shape) if e.ndim else 0
+        link, inner = chain[level], chain[level].args[0]
+        if link.op == "view":
+            return position(level + 1, [start + (0 if k is None else step * index[k]) for k, start, step in link.attr])
+        if link.op == "reshape":
+            flat = np.ravel_multi_index(index, link.shape) if link.ndim else 0
+            return position(level + 1, np.unravel_index(flat, inner.shape))
+        rank = link.ndim - inner.ndim + len(link.args) - 1
+        tables = (np.broadcast_to(getattr(t, "value", t.attr), link.shape[:rank]) for t in link.args[1:])
+        return position(level + 1, [*(table[tuple(index[:rank])].astype(int) for table in tables), *index[rank:]])
+
+    shape = (chain[0] if chain else e).shape
+    return e, np.broadcast_to(position(0, tuple(np.indices(shape))), shape)
+
+
+class Formulation:
+    """Minimise `objective` over `variables`, within `bounds` and subject to the other `constraints`."""
+
+    def __init__(
+        self, objective: Expr, variables: Sequence[Symbol], constraints: Sequence[Constraint], bounds: Sequence[Bound]
+    ) -> None:
+        self.objective, self.variables = objective, list(variables)
+        self.constraints, self.bounds = list(constraints), list(bounds)
+        own = [limit for x in variables for limit in (x.lower, x.upper) if limit is not None]
+        #: What the bounds depend on.
+        self.limits = [*own, *(bound.limit for bound in bounds)]
+        self.formulas = [objective, *(constraint.gap for constraint in constraints), *self.limits]
+
+    @cached_property
+    def parameters(self) -> list[Named]:
+        unknown = set(self.variables)
+        return [x for x in named(self.formulas) if x not in unknown]
