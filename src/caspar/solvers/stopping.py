@@ -6,7 +6,7 @@ flat valley, so success also needs a nearly undamped step that gains nothing.
 
 from __future__ import annotations
 
-from caspar.graph.node import Node, maximum, select, sqrt
+from caspar.graph.node import Arithmetic, Node, maximum, select, sqrt
 from caspar.linear.system import System
 from caspar.program.language import Var
 from caspar.solvers.progress import Progress
@@ -46,5 +46,5 @@ class Stopping:
         small_step = self.system.step_length <= VANISHED**0.5 * self.longest_step
         return (abs(self.cost) <= VANISHED**2 * self.initial_cost) & small_step
 
-    def matters(self, gain: Node) -> Node:
+    def matters(self, gain: Arithmetic) -> Node:
         return gain > maximum(self.tol * abs(self.cost), self.noise())

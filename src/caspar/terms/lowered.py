@@ -26,7 +26,7 @@ class Lowered:
         self._precomputed: dict[Source, Source] = {}
 
     def scalar(self, e: Expr) -> Node:
-        value = self.lowering.entry(*merge_duplicates([e]))
+        value = self.lowering.entry(merge_duplicates([e])[0])
         self._separate(stages(sources([value])))
         return self._with_data([value])[0] * ONE
 

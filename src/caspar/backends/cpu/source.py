@@ -17,8 +17,7 @@ from caspar.program.launches import Kernel, Launch, Repeat, Unit
 
 #: What a call into the maths library costs, in simple operations.
 CALL_COST = 60
-SIMPLE = ("add", "sub", "mul", "neg", "square", "field", "get", "load", "cast", "select", "lt", "le", "eq", "abs")
-SIMPLE += ("quad", "and", "or", "not", "maximum", "minimum")
+SIMPLE = "add sub mul neg square abs maximum minimum select lt le eq and or not cast get load quad field"
 
 ENTRY = """
 void unit(Run *run, const i64 *frame) { sequence(run, frame); }
@@ -116,5 +115,5 @@ class Source:
 
 def _cost(loop: st.Parallel) -> int:
     """A rough count of operations for each row, in the time of one lane's."""
-    simple = 4 if loop.lane is None else 1
-    return 1 + sum(simple if s.node.op in SIMPLE else CALL_COST for s in st.nested(loop.body) if isinstance(s, st.Let))
+    names, simple = SIMPLE.split(), 4 if loop.lane is None else 1
+    return 1 + sum(simple if s.node.op in names else CALL_COST for s in st.nested(loop.body) if isinstance(s, st.Let))
