@@ -17,7 +17,9 @@ from caspar.solvers.choose import METHODS, check_method
 
 
 def solve(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A BAL problem: plain, .gz, .bz2 or .xz.")],
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A BAL, g2o or AMPL .nl problem: plain, .gz, .bz2 or .xz.")
+    ],
     target: flags.Target = "auto",
     dtype: flags.Dtype = "float64",
     method: Annotated[str, typer.Option(metavar="M", help=f"One of: auto, {', '.join(METHODS)}.")] = "auto",
@@ -25,6 +27,9 @@ def solve(
     tol: Annotated[float | None, typer.Option(metavar="X", help="The bound on the scaled optimality.")] = None,
     time_limit: Annotated[float | None, typer.Option(metavar="S", help="Stop iterating after these seconds.")] = None,
     loss: Annotated[str | None, typer.Option(metavar="NAME:SCALE", help=f"One of: {', '.join(flags.LOSSES)}.")] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="W", help="For g2o files, whose error to weigh: gtsam (the default) or g2o.")
+    ] = None,
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="OUT", help="Write the last point here, converged or not.")
     ] = None,
@@ -46,7 +51,7 @@ def solve(
         check_writable(output)
 
     began = perf_counter()
-    model = formats.read(file, loss=robust, max_bytes=max_bytes)
+    model = formats.read(file, loss=robust, weights=weights, max_bytes=max_bytes)
     read_seconds = perf_counter() - began
     if not as_json:
         print(f"{file}: {model}", flush=True)

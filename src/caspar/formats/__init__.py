@@ -9,34 +9,47 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from caspar.errors import FormatError
-from caspar.formats import bal
+from caspar.errors import FormatError, unknown_name
+from caspar.formats import bal, g2o
 from caspar.formats.bal import Bal
 from caspar.formats.files import FileName, read_chunks, text_suffix
+from caspar.formats.g2o import WEIGHTS, G2o
 
-__all__ = ["Bal", "read"]
+__all__ = ["Bal", "G2o", "read"]
 
 MAX_BYTES = 16 * 2**30
 #: Each format by name, with its suffix and how its text begins. BAL has neither, so it is what remains.
 SIGNS = {
     "Bundler": (".out", r"# Bundle file"),
-    "g2o": (".g2o", r"(VERTEX|EDGE)"),
+    "g2o": (".g2o", r"(#.*\s*)*+(VERTEX|EDGE|FIX|PARAMS|ROBOTLASER)"),
     "AMPL .nl": (".nl", r"[gb]\d+\s"),
 }
-READERS = {"BAL": bal.read}
 
 
-def read(path: FileName, *, loss: Callable[[Any], Any] | None = None, max_bytes: float = MAX_BYTES) -> Bal:
+def read(
+    path: FileName,
+    *,
+    loss: Callable[[Any], Any] | None = None,
+    weights: str | None = None,
+    max_bytes: float = MAX_BYTES,
+) -> Bal | G2o:
     """A problem file, plain or compressed (.gz, .bz2, .xz), as an object with `.problem` and `.write(path, result)`.
 
-    `loss` is as in `least_squares`. `max_bytes` limits the decompressed size. Any refusal is a FormatError.
+    `loss` is as in `least_squares`. `weights` says whose reading of a pose graph's information to follow: "gtsam" (the
+    default) or "g2o". `max_bytes` limits the decompressed size. Any refusal of the file is a FormatError.
     """
+    if weights is not None and weights not in WEIGHTS:
+        raise unknown_name("weights", weights, WEIGHTS)
     with closing(read_chunks(path, max_bytes)) as chunks:
         head = next(chunks, "")
-        name = _format_of(Path(path), head)
-        if name not in READERS:
-            raise FormatError(path, 1, f"{name} files are not supported; only {', '.join(READERS)} can be read")
-        return READERS[name](path, chain([head], chunks), loss)
+        name, text = _format_of(Path(path), head), chain([head], chunks)
+        if name == "g2o":
+            return g2o.read(path, text, loss, weights or "gtsam")
+        if name != "BAL":
+            raise FormatError(path, 1, f"{name} files are not supported; only BAL and g2o can be read")
+        if weights is not None:
+            raise FormatError(path, None, f"weights are an option for g2o files, and this is read as {name}")
+        return bal.read(path, text, loss)
 
 
 def _format_of(path: Path, head: str) -> str:

@@ -46,8 +46,8 @@ class Numbers:
     def refusal(self, place: int, cause: str) -> FormatError:
         """The error for one word; `cause` follows the word itself."""
         word = next(islice(re.finditer(r"\S+", self._text), self._start + place, None))
-        shown = word[0] if len(word[0]) <= 40 else f"{word[0][:40]}..."
-        return FormatError(self._file, self._first_line + self._text.count("\n", 0, word.start()), f"{shown!r} {cause}")
+        line = self._first_line + self._text.count("\n", 0, word.start())
+        return FormatError(self._file, line, f"{quoted(word[0])} {cause}")
 
     def _load(self, chunk: str) -> None:
         self._first_line += self._text.count("\n")
@@ -58,7 +58,7 @@ class Numbers:
         try:
             self._values = _parse(self._text)
         except ValueError:
-            place, cause = next((k, cause) for k, word in enumerate(self._text.split()) if (cause := _fault(word)))
+            place, cause = next((k, cause) for k, word in enumerate(self._text.split()) if (cause := fault(word)))
             raise self.refusal(place, cause) from None
         if len(last) > LONGEST_WORD:
             raise self.refusal(len(self._values) - 1, f"is longer than {LONGEST_WORD} characters")
@@ -68,11 +68,16 @@ class Numbers:
             self._last_line = self._first_line + self._text.rstrip().count("\n")
 
 
+def quoted(word: str) -> str:
+    """A word of a file, short enough for a message."""
+    return repr(word if len(word) <= 40 else f"{word[:40]}...")
+
+
 def _parse(text: str) -> np.ndarray:
     return np.loadtxt([text.replace("\n", " ")], comments=None, ndmin=1) if text.strip() else np.empty(0)
 
 
-def _fault(word: str) -> str | None:
+def fault(word: str) -> str | None:
     """Why a word is not a number, if it is not."""
     try:
         _parse(word)
