@@ -133,6 +133,9 @@ class Writer:
         name = self.names[s.into]
         self.line(f"{name} = {s.into.op}({name}, {self.value(s.value, F64)});")
 
+    def barrier(self, s: st.Barrier) -> None:
+        """The lanes of a register are never apart."""
+
     def when(self, s: st.When) -> None:
         with self.braces(f"if ({self.value(s.condition)})"):
             self.block(s.body)

@@ -182,6 +182,11 @@ def lane_sum(value: Scalar) -> Node:
     return _pinned("lane_sum", (value,), value.type)
 
 
+def barrier() -> None:
+    """Let each lane of a team see what the others have stored. All of them must be active."""
+    _emit(st.Barrier())
+
+
 @contextmanager
 def when(condition: Scalar) -> Iterator[None]:
     with _block(st.When(cast(condition, BOOL))):

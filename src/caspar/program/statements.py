@@ -77,6 +77,11 @@ class Signal(Statement):
 
 
 @dataclass(eq=False)
+class Barrier(Statement):
+    """The lanes of a team meet, and each then sees what the others have stored."""
+
+
+@dataclass(eq=False)
 class Call(Statement):
     procedure: Procedure
 

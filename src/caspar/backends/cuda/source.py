@@ -17,6 +17,9 @@ class _CudaWriter(Writer):
     def signal(self, s: st.Signal) -> None:
         self.line(f"cudaGraphSetConditional(signal{s.loop}, {self.value(s.value)});")
 
+    def barrier(self, s: st.Barrier) -> None:
+        self.line("__syncwarp();")
+
     def storesums(self, s: st.StoreSums) -> None:
         values = ", ".join(self.value(x, s.buffer.type) for x in s.values)
         to = f"{self.names[s.buffer]} + {self.value(s.index)}"

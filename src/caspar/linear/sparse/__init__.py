@@ -1,0 +1,10 @@
+"""Sparse LDLᵀ without pivoting, by the multifrontal method.
+
+The host orders the matrix (`ordering`), finds its dense fronts (`tree`, `fronts`), and decides which team works on
+which (`plan`). The staged code (`factor`, `substitute`, `ldl`) reads all of that from tables, so its text is the same
+for every matrix.
+"""
+
+from caspar.linear.sparse.ldl import Pattern, SparseLdl
+
+__all__ = ["Pattern", "SparseLdl"]

@@ -1,0 +1,89 @@
+"""Solving with the factors: up the tree of fronts with L, then down it with D Lᵀ.
+
+Each front has its own piece of a work vector. Every lane solves a panel's small triangle for itself, and the lanes
+share the rows below it. A column that is no pivot has 1/D = 0, so it changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from caspar.graph.node import F64, Node, dot, select
+from caspar.linear.sparse.fronts import PANEL
+from caspar.linear.sparse.tables import Front, Tables
+from caspar.linear.sparse.team import Jobs, aligned, scattered
+from caspar.program.language import Buffer, Local, barrier, lane_sum, serial
+
+
+def substitute(tables: Tables, jobs: Jobs, rhs: Buffer, found: Callable[[Node, Node], None]) -> None:
+    """`found` is given each row of the ordered matrix, with its entry of the solution."""
+    work = Buffer("work", F64, tables.slots)
+    with jobs.each() as ((first, last, _, _), lane), serial(first, last) as number:
+        front = tables.front(number)
+        with aligned(lane, 0, front.height) as i:
+            work[front.slot + i] = 0.0
+        barrier()
+        with scattered(lane, 0, front.pivots) as i:
+            work[front.slot + i] = rhs[front.start + i]
+        barrier()
+        with serial(*tables.child_spans.span(number)) as c:
+            child = tables.front(tables.children.at(c))
+            with scattered(lane, 0, child.border) as i:
+                work[front.slot + tables.in_parent.at(child.border_start + i)] += work[child.slot + child.pivots + i]
+            barrier()
+        with serial(0, _panels(front)) as panel:
+            _forward(tables, work, front, panel * PANEL, lane)
+
+    with jobs.each(backward=True) as ((first, last, _, _), lane), serial(0, last - first) as turn:
+        front = tables.front(last - 1 - turn)
+        with scattered(lane, 0, front.border) as i:
+            work[front.slot + front.pivots + i] = work[front.parent_slot + tables.in_parent.at(front.border_start + i)]
+        barrier()
+        with serial(0, _panels(front)) as panel:
+            _backward(tables, work, front, (_panels(front) - 1 - panel) * PANEL, lane)
+        with scattered(lane, 0, front.pivots) as i:
+            found(front.start + i, work[front.slot + i])
+
+
+def _panels(front: Front) -> Node:
+    return (front.pivots + PANEL - 1) // PANEL
+
+
+def _columns(front: Front, left: Node) -> list[Node]:
+    return [front.column(left) + j * front.height for j in range(PANEL)]
+
+
+def _store(work: Buffer, start: Node, entries: list[Node]) -> None:
+    barrier()  # every lane has read what it now overwrites
+    for j, entry in enumerate(entries):
+        work[start + j] = entry
+
+
+def _forward(tables: Tables, work: Buffer, front: Front, left: Node, lane: Node) -> None:
+    values, columns, start = tables.values, _columns(front, left), front.slot + left
+    entries, divided = [work[start + j] for j in range(PANEL)], []
+    for k, column in enumerate(columns):
+        divided.append(entries[k] * tables.inverses[start + k])
+        for j in range(k + 1, PANEL):
+            entries[j] -= values[column + left + j] * divided[k]
+    _store(work, start, entries)
+    with aligned(lane, left + PANEL, front.height) as i:
+        work[front.slot + i] -= dot([values[column + i] for column in columns], divided)
+    barrier()
+
+
+def _backward(tables: Tables, work: Buffer, front: Front, left: Node, lane: Node) -> None:
+    values, columns, start = tables.values, _columns(front, left), front.slot + left
+    known = [Local(F64) for _ in columns]
+    with aligned(lane, left + PANEL, front.height) as i:
+        x = work[front.slot + i]
+        for column, part in zip(columns, known):
+            part.set(part + values[column + i] * x)
+    entries = [work[start + j] for j in range(PANEL)]
+    for k in reversed(range(PANEL)):
+        rest = entries[k] - lane_sum(known[k])
+        for j in range(PANEL - 1, k, -1):
+            rest -= values[columns[k] + left + j] * entries[j]
+        entries[k] = select(left + k < front.pivots, rest * tables.inverses[start + k], entries[k])
+    _store(work, start, entries)
+    barrier()

@@ -1,0 +1,115 @@
+"""A matrix and its fronts, as the staged code sees them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from caspar.errors import ModelError
+from caspar.graph.node import F64, INT, Node
+from caspar.linear.sparse.fronts import PANEL, Fronts
+from caspar.linear.sparse.indices import Indices, changes, grouped, inverse, offsets, ranges, unpack
+from caspar.program.language import Buffer
+from caspar.terms.setup import Binding, found_size
+
+
+class Table:
+    """Records of integers, which set-up fills."""
+
+    def __init__(self, name: str, width: int = 1) -> None:
+        self.buffer, self.width = Buffer(name, INT, given=True), width
+
+    def load(self, bound: Binding, *columns: Indices) -> None:
+        bound.space.put(self.buffer, np.stack(columns, axis=1) if self.width > 1 else columns[0])
+
+    def __getitem__(self, i: Node) -> list[Node]:
+        return [self.buffer[i * self.width + k] for k in range(self.width)]
+
+    def at(self, i: Node) -> Node:
+        return self.buffer[i]
+
+    def span(self, i: Node) -> tuple[Node, Node]:
+        return self.buffer[i], self.buffer[i + 1]
+
+
+class Front(NamedTuple):
+    #: Where it starts in `values`, by columns of `height` entries, and in vectors that have an entry for each row.
+    base: Node
+    height: Node
+    slot: Node
+    #: The first pivot's row in the ordered matrix.
+    start: Node
+    pivots: Node
+    border: Node
+    #: Where `in_parent` has its border, and the parent's slot.
+    border_start: Node
+    parent_slot: Node
+
+    def column(self, j: Node) -> Node:
+        return self.base + j * self.height
+
+
+class Tables:
+    def __init__(self) -> None:
+        self.slots, self._values, self._entries = found_size(), found_size(), found_size()
+        #: The fronts, which end up holding the columns of L·D; and 1/D, with zeros in the slots of borders.
+        self.values, self.inverses = Buffer("fronts", F64, self._values), Buffer("inverses", F64, self.slots)
+        #: Both triangles of the ordered matrix by rows. Row i has two spans: left of the diagonal, then the rest.
+        self.matrix, self.spans = Buffer("matrix", F64, self._entries), Table("spans")
+        #: For each of its entries: the caller's entry, the column, and that column's position in the row's front.
+        self.sources, self.columns, self.positions = Table("sources"), Table("columns"), Table("positions")
+        #: For each of its rows: the caller's row, and the sign of the pivot.
+        self.order, self.signs = Table("order"), Table("signs")
+        self._fronts, self.in_parent = Table("front", len(Front._fields)), Table("in_parent")
+        self.children, self.child_spans = Table("children"), Table("child_spans")
+        #: For each panel, its front and its first column.
+        self.panels = Table("panels", 2)
+        #: Some columns of a child's Schur complement that go into one panel: their first diagonal entry, the child's
+        #: height, their number, their rows, and where `in_parent` has those.
+        self.updates, self.update_spans = Table("updates", 5), Table("update_spans")
+
+    def front(self, i: Node) -> Front:
+        return Front(*self._fronts[i])
+
+    def load(self, bound: Binding, fronts: Fronts, rows: Indices, columns: Indices, signs: np.ndarray) -> None:
+        self.order.load(bound, fronts.order)
+        self.signs.load(bound, signs[fronts.order])
+        self._load_fronts(bound, fronts)
+        place = inverse(fronts.order)
+        self._load_matrix(bound, fronts, place[rows], place[columns])
+
+    def _load_matrix(self, bound: Binding, fronts: Fronts, a: Indices, b: Indices) -> None:
+        low, high, mirrored = np.minimum(a, b), np.maximum(a, b), np.flatnonzero(a != b)
+        order, spans = grouped(np.concatenate([2 * low + 1, 2 * high[mirrored]]), 2 * len(fronts.order))
+        front = np.repeat(np.arange(len(fronts.pivots)), fronts.pivots)[low]
+        bound.set_size(self._entries, len(order))
+        self.spans.load(bound, spans)
+        self.sources.load(bound, np.concatenate([np.arange(len(a)), mirrored])[order])
+        self.columns.load(bound, np.concatenate([high, low[mirrored]])[order])
+        self.positions.load(bound, fronts.position(front, high).take(order, mode="clip"))
+
+    def _load_fronts(self, bound: Binding, fronts: Fronts) -> None:
+        count, pivots, heights = len(fronts.parent), fronts.pivots, PANEL * fronts.panels
+        bases, slots, borders = offsets(heights**2), offsets(heights), fronts.border_starts
+        if bases[-1] >= 2**31:
+            raise ModelError(f"The sparse factorisation would take {8 * bases[-1]:,} bytes, and can address 16 GiB")
+        bound.set_size(self._values, bases[-1])
+        bound.set_size(self.slots, slots[-1])
+        fields = (bases, heights, slots, fronts.starts, pivots, fronts.border, borders, slots[fronts.parent])
+        self._fronts.load(bound, *(field[:count] for field in fields))
+        for table, values in zip((self.children, self.child_spans), grouped(fronts.parent, count + 1)):
+            table.load(bound, values)
+        self.panels.load(bound, np.repeat(np.arange(count), fronts.panels), PANEL * ranges(0 * pivots, fronts.panels))
+
+        child, row = unpack(fronts.keys)
+        in_parent = fronts.position(fronts.parent[child], row)
+        self.in_parent.load(bound, in_parent)
+        panel = (slots[fronts.parent[child]] + in_parent) // PANEL
+        first = np.flatnonzero(changes(child) | changes(panel))
+        widths = np.diff(first, append=len(child))
+        order, spans = grouped(panel[first], slots[-1] // PANEL)
+        first, child = first[order], child[first[order]]
+        corner = bases[child] + (pivots[child] + first - borders[child]) * (heights[child] + 1)
+        self.updates.load(bound, corner, heights[child], widths[order], borders[child + 1] - first, first)
+        self.update_spans.load(bound, spans)
