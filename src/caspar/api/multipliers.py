@@ -44,7 +44,7 @@ class Multipliers:
             )
         constraint = matches[0]
         by_gap = self._of_bound(bounds[constraint]) if constraint in bounds else self._general[constraint]
-        return (constraint.sign * by_gap)[()]
+        return (self.problem.sign * constraint.sign * by_gap)[()]
 
     def _of_bound(self, bound: Bound) -> np.ndarray:
         """What is left of the Lagrangian's gradient is borne by the first of the tightest bounds."""
@@ -66,10 +66,14 @@ class Multipliers:
 
     def conflict(self) -> str:
         """The constraints that the point breaks, worst first."""
-        broken = {}
+        broken: dict[Constraint | str, float] = {}
         for constraint in self.problem.constraints:
             gap = value_of(constraint.gap, self.values)
-            broken[constraint] = float(np.max(abs(gap) if constraint.equality else gap, initial=0))
+            excess = np.ravel(abs(gap) if constraint.equality else gap)
+            if isinstance(constraint.name, tuple):
+                broken |= {repr(name): off for name, off in zip(constraint.name, excess.tolist()) if off > 0}
+            else:
+                broken[constraint] = float(excess.max(initial=0))
         worst = sorted(broken, key=broken.__getitem__, reverse=True)
         culprits = [c for c in worst if broken[c] > CULPABLE * broken[worst[0]]]
         more = f"; and {len(culprits) - MOST_NAMED} more" if len(culprits) > MOST_NAMED else ""

@@ -17,19 +17,22 @@ from caspar.terms.bounds import formulate
 
 
 class Problem:
-    """Minimise a scalar objective, subject to constraints.
+    """Minimise a scalar objective, or with `maximize` maximise it, subject to constraints.
 
     `variables` defaults to every Symbol in the problem, in order of creation. With a list, other symbols act as
     parameters.
     """
 
-    def __init__(self, objective: Any, constraints: Iterable[Any] = (), variables: Any = None) -> None:
+    def __init__(
+        self, objective: Any, constraints: Iterable[Any] = (), variables: Any = None, *, maximize: bool = False
+    ) -> None:
         cost = asexpr(objective)
         if any(n != 1 for n in cost.shape):
             raise ModelError(f"The objective must be one number, not of shape {cost.shape}. Use least_squares or Sum")
         if cost.free:
             raise ModelError("The objective belongs to one row of a vmap, and was used outside it")
         self._objective = cost.reshape(()) if cost.ndim else cost
+        self._sign = -1 if maximize else 1
         self._variables = None if variables is None else _symbols(variables)
         self._constraints: list[Constraint] = []
         self._latest: tuple[Any, Solver] | None = None
@@ -41,8 +44,12 @@ class Problem:
 
     @property
     def objective(self) -> Expr:
-        """What is minimised, penalties included."""
+        """What is minimised or maximised, penalties included."""
         return self._objective
+
+    @property
+    def maximize(self) -> bool:
+        return self._sign < 0
 
     @property
     def variables(self) -> list[Symbol]:
@@ -55,14 +62,21 @@ class Problem:
         """The exact constraints' conditions."""
         return [constraint.condition for constraint in self._constraints]
 
-    def add_constraint(self, condition: Any, name: str | None = None, weight: Any = None) -> Any:
-        """Require a condition with <=, >= or ==, and return it. With a weight, add weight · Σ violation² instead."""
+    def add_constraint(self, condition: Any, name: str | Iterable[str] | None = None, weight: Any = None) -> Any:
+        """Require a condition with <=, >= or ==, and return it. With a weight, add weight · Σ violation² instead.
+
+        `name` is for messages and `multiplier`. A list names each entry, for messages.
+        """
+        name = name if name is None or isinstance(name, str) else tuple(name)
         for constraint in [Constraint(part, name) for part in comparisons(condition)]:
+            if isinstance(name, tuple) and len(name) != constraint.condition.size:
+                raise ModelError(f"{len(name)} names do not fit a constraint of shape {constraint.condition.shape}")
             if weight is None:
                 self._constraints.append(constraint)
             else:
                 violation = constraint.gap if constraint.equality else maximum(constraint.gap, 0)
-                self._objective += (weight * violation**2).sum()
+                penalty = (weight * violation**2).sum()
+                self._objective += -penalty if self.maximize else penalty
         self._latest = None
         return condition
 
@@ -75,9 +89,9 @@ class Problem:
         options: Mapping[str, Any] | None = None,
     ) -> Solver:
         """A solver for this problem, on "cpu", "cuda", "numpy" or, by hardware and size, "auto"."""
-        return Solver(
-            formulate(self._objective, self.variables, self._constraints), target, device, dtype, method, options
-        )
+        problem = formulate(-self._objective if self.maximize else self._objective, self.variables, self._constraints)
+        problem.sign = self._sign
+        return Solver(problem, target, device, dtype, method, options)
 
     def solve(
         self,

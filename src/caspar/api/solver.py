@@ -225,14 +225,14 @@ class Solver:
         """Run to the end, and return the trace. It is one launch, unless a callback or a full trace makes it pause."""
         space, progress = bound.space, self._progress
         control = self._control = space.arrays[progress.control]
-        table, offset = space.arrays[progress.trace].reshape(-1, len(TRACED)), constant * (np.array(TRACED) == "cost")
+        table, is_cost = space.arrays[progress.trace].reshape(-1, len(TRACED)), np.array(TRACED) == "cost"
         control[CANCEL] = 0
         if self._cancelled.is_set():
             control[CANCEL] = 1
         rows: list[np.ndarray] = []
 
         def filled() -> np.ndarray:
-            return table[: int(control[FILLED])] + offset
+            return (table[: int(control[FILLED])] + constant * is_cost) * np.where(is_cost, self._problem.sign, 1)
 
         with live_display(verbose) as show:
             while space[progress.reason] == Reason.RUNNING:

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from caspar.errors import FormatError, unknown_name
-from caspar.formats import bal, g2o
+from caspar.formats import bal, g2o, nl
 from caspar.formats.bal import Bal
 from caspar.formats.files import FileName, read_chunks, text_suffix
 from caspar.formats.g2o import WEIGHTS, G2o
+from caspar.formats.nl import Nl
 
-__all__ = ["Bal", "G2o", "read"]
+__all__ = ["Bal", "G2o", "Nl", "read"]
 
 MAX_BYTES = 16 * 2**30
 #: Each format by name, with its suffix and how its text begins. BAL has neither, so it is what remains.
@@ -32,7 +33,7 @@ def read(
     loss: Callable[[Any], Any] | None = None,
     weights: str | None = None,
     max_bytes: float = MAX_BYTES,
-) -> Bal | G2o:
+) -> Bal | G2o | Nl:
     """A problem file, plain or compressed (.gz, .bz2, .xz), as an object with `.problem` and `.write(path, result)`.
 
     `loss` is as in `least_squares`. `weights` says whose reading of a pose graph's information to follow: "gtsam" (the
@@ -43,13 +44,17 @@ def read(
     with closing(read_chunks(path, max_bytes)) as chunks:
         head = next(chunks, "")
         name, text = _format_of(Path(path), head), chain([head], chunks)
+        if name == "Bundler":
+            raise FormatError(path, 1, "Bundler files are not supported; only BAL, g2o and AMPL .nl can be read")
         if name == "g2o":
             return g2o.read(path, text, loss, weights or "gtsam")
-        if name != "BAL":
-            raise FormatError(path, 1, f"{name} files are not supported; only BAL and g2o can be read")
         if weights is not None:
             raise FormatError(path, None, f"weights are an option for g2o files, and this is read as {name}")
-        return bal.read(path, text, loss)
+        if name == "BAL":
+            return bal.read(path, text, loss)
+        if loss is not None:
+            raise FormatError(path, None, "a loss needs residuals, as in BAL and g2o files; an .nl file has none")
+        return nl.read(path, text)
 
 
 def _format_of(path: Path, head: str) -> str:

@@ -107,7 +107,7 @@ def read(path: FileName, chunks: Iterable[str], loss: Callable[[Any], Any] | Non
 def _poses(group: PoseGroup, table: Table) -> SE2 | SE3:
     stored = table.numbers[:, : group.size]
     if group is SE3:
-        table.refuse(~stored[:, 3:].any(axis=1), "the quaternion is zero")
+        table.refuse(np.count_nonzero(stored[:, 3:], axis=1) == 0, "the quaternion is zero")
     return group(stored)
 
 
@@ -125,4 +125,4 @@ def _roots(group: PoseGroup, edges: Table) -> np.ndarray:
         ~(values[:, 0] >= -ROUNDING),
         "the information of the edge from {0} to {1} is indefinite. It must be the upper triangle, row by row",
     )
-    return np.linalg.qr(np.sqrt(values.clip(0))[:, :, None] * vectors.mT * scale, mode="r")
+    return np.linalg.qr(np.sqrt(values.clip(0))[:, :, None] * vectors.mT * scale).R

@@ -20,7 +20,8 @@ class Constraint:
     """`lesser <= greater`, or `lesser == greater`, entry by entry."""
 
     condition: Expr
-    name: str | None = None
+    #: One name, or one for each entry.
+    name: str | tuple[str, ...] | None = None
 
     @property
     def equality(self) -> bool:
@@ -37,7 +38,7 @@ class Constraint:
         return lesser - greater
 
     def __str__(self) -> str:
-        return repr(self.name) if self.name else str(self.condition)
+        return repr(self.name) if self.name and isinstance(self.name, str) else str(self.condition)
 
 
 def comparisons(condition: Any) -> Iterator[Expr]:
@@ -163,6 +164,8 @@ class Formulation:
     ) -> None:
         self.objective, self.variables = objective, list(variables)
         self.constraints, self.bounds = list(constraints), list(bounds)
+        #: The user's cost is sign · objective: -1 where it is maximised.
+        self.sign = 1
         own = [limit for x in variables for limit in (x.lower, x.upper) if limit is not None]
         #: What the bounds depend on.
         self.limits = [*own, *(bound.limit for bound in bounds)]
