@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 
 from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import Type
 from caspar.linear.direct import WIDEST, Cholesky, Qr
+from caspar.linear.fill import affordable
+from caspar.linear.flat import Flat
+from caspar.linear.ldlt import Ldlt
 from caspar.linear.matrix_free import MatrixFree
 from caspar.linear.schur import Schur
 from caspar.linear.system import System
+from caspar.model.symbols import Symbol
 from caspar.terms.blocks import Blocks, BlockTerm, eliminable, find_blocks
 from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares, Term
+from caspar.terms.stage import reads
 
-LINEAR_SOLVERS = ("auto", "qr", "cholesky", "pcg", "schur")
+LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
+DIRECT: dict[str, Callable[[LeastSquares, Setup], Flat]] = {"qr": Qr, "cholesky": Cholesky, "ldlt": Ldlt}
 #: Up to TINY unknowns are never eliminated, and up to DENSE are factorised if they cannot be.
 TINY, DENSE = 32, 500
 #: Entries of a stored Jacobian: QR is the first choice up to the one, and possible up to the other.
 SMALL_JACOBIAN, LARGE_JACOBIAN = 100_000, 20_000_000
+#: The sparse factorisation is for more unknowns than the one, and up to the other no fill can make it slow.
+SPARSE, ANY_FILL = 100, 1500
+#: It takes the products of two slopes one by one: at most so many in the code, and so many over all rows.
+PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
 #: Rows assumed where a parameter sets their number.
 ASSUMED_ROWS = 20_000
 
@@ -34,7 +45,7 @@ def residual_count(problem: LeastSquares) -> int:
 def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, int], setup: Setup) -> System:
     if name not in LINEAR_SOLVERS:
         raise unknown_name("linear_solver", name, LINEAR_SOLVERS)
-    n = sum(math.prod(axis.length or 0 for axis in symbol.tangent_axes) for symbol in problem.variables)
+    n = unknown_count(problem.variables)
     entries = n * residual_count(problem)
     structure = find_blocks(problem) if name in ("pcg", "schur") or (name == "auto" and n > TINY) else None
     eliminated = eliminable(*structure) if structure and name != "pcg" else None
@@ -42,10 +53,12 @@ def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, i
         raise ModelError(
             'linear_solver="schur" needs an array of unknowns of which each residual reads one row at most'
         )
+    if name == "auto" and _suits_ldlt(problem, n, structure, eliminated):
+        name = "ldlt"
     if name == "auto":
         name = "schur" if eliminated else _without_elimination(problem, n, entries)
-    if name in ("qr", "cholesky"):
-        return (Qr if name == "qr" else Cholesky)(problem, setup)
+    if name in DIRECT:
+        return DIRECT[name](problem, setup)
     if structure is None:
         return MatrixFree(problem, setup)
     families, terms = structure
@@ -55,6 +68,41 @@ def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, i
         return rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
 
     return Schur(families, terms, eliminated, has_many_rows, real, trips, problem.model.bounds, setup)
+
+
+def flat_system_for(problem: LeastSquares, name: str, setup: Setup) -> Flat:
+    """A system that keeps unknowns and rows in their order, so that a solver can change the rows' weights."""
+    if name == "schur":
+        raise ModelError('linear_solver="schur" takes no constraints but bounds. Leave it out, or use penalties')
+    n = unknown_count(problem.variables)
+    if name == "auto":
+        suits = _suits_ldlt(problem, n, None, None)
+        name = "ldlt" if suits else _without_elimination(problem, n, n * residual_count(problem))
+    return DIRECT.get(name, MatrixFree)(problem, setup)
+
+
+def unknown_count(variables: Iterable[Symbol]) -> int:
+    return sum(math.prod(axis.length or 0 for axis in symbol.tangent_axes) for symbol in variables)
+
+
+def _suits_ldlt(
+    problem: LeastSquares, n: int, structure: tuple[list[Blocks], list[BlockTerm]] | None, eliminated: Blocks | None
+) -> bool:
+    if n <= SPARSE or problem.staged or (structure and eliminated and not _chained(structure[1], eliminated)):
+        return False
+    in_code = in_all = 0
+    for term in problem.terms:
+        products = sum(sum(x.value in problem.unknown for x in reads([r])) ** 2 for r in term.residuals) // 2
+        in_code, in_all = in_code + products, in_all + products * rows_of(term)
+    if in_code > PRODUCTS_IN_CODE or in_all > (PRODUCTS_IN_ALL if n > DENSE else n**3 // 6):
+        return False
+    return n <= ANY_FILL or (structure is not None and affordable(*structure))
+
+
+def _chained(terms: list[BlockTerm], eliminated: Blocks) -> bool:
+    """Whether kept blocks are tied to their own kind, as poses are by odometry. Conjugate gradients then crawl."""
+    kinds = ([slot.family for slot in term.slots] for term in terms)
+    return any(eliminated not in families and len(set(families)) < len(families) for families in kinds)
 
 
 def _without_elimination(problem: LeastSquares, n: int, entries: int) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from caspar.graph.node import BOOL, Node, dot, finite, maximum, select, sqrt
+from caspar.graph.node import BOOL, Node, dot, finite, maximum, minimum, select, sqrt
 from caspar.model.symbols import Symbol
 from caspar.program.language import Var
 from caspar.terms.setup import Binding
@@ -25,6 +26,7 @@ class System(ABC):
     direct: bool
     #: Below this, rounding decides the step.
     least_damping: float
+    first_damping = 1e-4
 
     def __init__(self) -> None:
         self.damping = Var()
@@ -33,12 +35,14 @@ class System(ABC):
         # What `linearize` measures: the cost; the gradient's largest entry, plain and over its column's norm; and the
         # squared size of the numbers from which the residuals are computed.
         self.cost, self.gradient, self.scaled_gradient, self.magnitude = Var(), Var(), Var(), Var()
+        #: Positive if a column of J is zero, so that JᵀJ says nothing of the cost's curvature along it.
+        self.blind = Var()
         # What `try_step` measures: the decrease that the linear model promises, the cost there, and the largest entry.
         self.predicted, self.trial_cost, self.step_length = Var(), Var(), Var()
 
     def reset(self) -> None:
         """Clear the measurements, before `linearize`."""
-        at_point = (self.cost, self.gradient, self.scaled_gradient, self.magnitude)
+        at_point = (self.cost, self.gradient, self.scaled_gradient, self.magnitude, self.blind)
         for measurement in (*at_point, self.predicted, self.trial_cost, self.step_length):
             measurement.set(0)
 
@@ -75,6 +79,7 @@ class System(ABC):
             )
         self.gradient.raise_to(plain)
         self.scaled_gradient.raise_to(scaled)
+        self.blind.raise_to(reduce(minimum, diagonal).eq(0))
         self.magnitude.add(dot([select(h, 0.0, d) for d, h in zip(diagonal, held)], [x * x for x in scales]))
 
     def measure_step(self, step: Sequence[Node]) -> None:

@@ -48,18 +48,24 @@ class SparseLdl:
     """Fill `entries` in the pattern's order and call `factor`; then fill `rhs` and call `solve`, any number of times.
 
     `positive` and `negative` count the pivots. `residual` is the largest entry of the equilibrated residual, relative
-    to that of the right-hand side.
+    to that of the right-hand side. A definite matrix needs no refinement: if not `refined`, `residual` is not set.
     """
 
     def __init__(
-        self, size: Node, count: Node, setup: Setup, pattern: Callable[[Binding], Pattern], needs: Iterable[Named]
+        self,
+        size: Node,
+        count: Node,
+        setup: Setup,
+        pattern: Callable[[Binding], Pattern],
+        needs: Iterable[Named],
+        refined: bool = True,
     ) -> None:
         self.entries = Buffer("entries", F64, count)
         self.rhs, self.solution = Buffer("rhs", F64, size), Buffer("solution", F64, size)
         # A state of their own, and sizes of their own, keep the procedures' text the same in every program.
         self._state = Buffer("state", F64, 0)
         self.positive, self.negative, self.residual = (Var(type, self._state) for type in (INT, INT, F64))
-        self.factor, self.solve = Procedure(self._factor), Procedure(self._solve)
+        self.factor, self.solve = Procedure(self._factor), Procedure(self._solve if refined else self._substitute)
         self._size, self._count = found_size(), found_size()
         self._tables, self._factor_jobs, self._solve_jobs = Tables(), Jobs(), Jobs()
         self._scale = Buffer("scale", F64, self._size)
@@ -111,6 +117,16 @@ class SparseLdl:
             inverse = tables.inverses[i]
             self.positive.add(select(inverse > 0, 1.0, 0.0))
             self.negative.add(select(inverse < 0, 1.0, 0.0))
+
+    def _substitute(self) -> None:
+        order, scale, r = self._tables.order, self._scale, Buffer("r", F64, self._size)
+
+        def store(i: Node, x: Node) -> None:
+            self.solution[order.at(i)] = scale[i] * x
+
+        with parallel(self._size) as i:
+            r[i] = scale[i] * self.rhs[order.at(i)]
+        substitute(self._tables, self._solve_jobs, r, store)
 
     def _solve(self) -> None:
         tables, scale = self._tables, self._scale

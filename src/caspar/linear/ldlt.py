@@ -1,0 +1,119 @@
+"""Exact steps for sparse rows, in float64: each row stores its own part of JᵀJ, and the sparse LDLᵀ adds them up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from caspar.errors import ModelError
+from caspar.graph import walk
+from caspar.graph.integers import flatten
+from caspar.graph.node import F64, ZERO, Node, const, select
+from caspar.linear.direct import Direct
+from caspar.linear.sparse import Pattern, SparseLdl
+from caspar.linear.sparse.indices import grouped
+from caspar.linear.sparse.tables import Table
+from caspar.program.language import Buffer, Local, lanes, parallel, serial
+from caspar.terms.setup import Binding, Setup, named_in
+from caspar.terms.squares import LeastSquares
+from caspar.terms.stage import Loop, Rule, Stage, row_count
+
+
+class _Part(NamedTuple):
+    """What one row of a term adds: to Jᵀr and to the diagonal at each of its columns, and to JᵀJ at pairs of them."""
+
+    loops: tuple[Loop, ...]
+    columns: list[Node]
+    gradient: list[Node]
+    diagonal: list[Node]
+    products: dict[tuple[int, int], Node]
+
+
+class Ldlt(Direct):
+    name, least_damping = "ldlt", 1e-14
+    # A chain bends so easily that any more damping would hold back the very steps that it needs.
+    first_damping = 1e-10
+
+    def __init__(self, problem: LeastSquares, setup: Setup) -> None:
+        if problem.staged:
+            raise ModelError(
+                'linear_solver="ldlt" needs residuals that each read a few unknowns, with no long sum or matrix '
+                'product between them. Use "pcg" or "qr"'
+            )
+        super().__init__(problem, setup)
+        self._parts = [self._part(rule) for rule in self.residuals.rules]
+        # One stage holds all parts of the gradient, then those of the diagonal, then the products.
+        self._singles = sum((row_count(part.loops) * len(part.columns) for part in self._parts), const(0))
+        self._pairs = sum((row_count(part.loops) * len(part.products) for part in self._parts), const(0))
+        self._spans, self._sources, self._rows, self._columns = map(Table, ("spans", "sources", "rows", "columns"))
+        needs = named_in(column for part in self._parts for column in part.columns)
+        for rule in self.residuals.rules:
+            setup.check_indices(walk.expand(rule.roots), rule.loops)
+        self.ldl = SparseLdl(self.n, self._pairs + self.n, setup, self._pattern, needs, refined=False)
+        self.step = self.ldl.solution
+
+    def _part(self, rule: Rule) -> _Part:
+        rows = self.derivatives.slopes(rule.values)
+        place = {read: k for k, read in enumerate(dict.fromkeys(read for row in rows for read in row))}
+        part = _Part(rule.loops, [read.args[0] for read in place], [ZERO] * len(place), [ZERO] * len(place), {})
+        for residual, row in zip(rule.values, rows):
+            slopes = sorted((place[read], slope) for read, slope in row.items())
+            for a, x in slopes:
+                part.gradient[a] += x * residual
+                part.diagonal[a] += x * x
+            for (a, x), (b, y) in combinations(slopes, 2):
+                part.products[a, b] = part.products.get((a, b), ZERO) + x * y
+        return part
+
+    def _stage(self) -> Stage:
+        rules, single, pair = [], const(0), 2 * self._singles
+        for part in self._parts:
+            count = row_count(part.loops)
+            row = flatten([loop.index for loop in part.loops], [loop.count for loop in part.loops])
+            runs = (single, part.gradient), (single + self._singles, part.diagonal), (pair, [*part.products.values()])
+            indices = tuple(start + count * k + row for start, values in runs for k in range(len(values)))
+            rules.append(Rule(part.loops, indices, tuple(x for _, values in runs for x in values), part.loops))
+            single, pair = single + count * len(part.columns), pair + count * len(part.products)
+        return Stage(pair, [rule for rule in rules if rule.values], tiled=True)
+
+    def _pattern(self, bound: Binding) -> Pattern:
+        singles, rows, columns, diagonal = [], [], [], np.arange(self.columns)
+        for part in self._parts:
+            every = np.arange(bound.data.rows(part.loops))
+            singles += (own := bound.data.at_rows(walk.expand(part.columns), part.loops, every))
+            rows += [own[a] for a, _ in part.products]
+            columns += [own[b] for _, b in part.products]
+        pattern = np.concatenate([*rows, diagonal]), np.concatenate([*columns, diagonal])
+        tables = (*grouped(np.concatenate([*singles, diagonal[:0]]), self.columns), *pattern)
+        for table, values in zip((self._sources, self._spans, self._rows, self._columns), tables):
+            table.load(bound, values)
+        return Pattern(self.columns, *pattern, np.ones(self.columns))
+
+    def linearize(self) -> None:
+        totals, self._values = self.point.evaluate([self.totals, self._stage()])
+        gradient, self._diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
+        with parallel(self.n, self._singles) as j:
+            sums = Local(F64), Local(F64)
+            with serial(*self._spans.span(j)) as k:
+                for total, start in zip(sums, (0, self._singles)):
+                    total.set(total + self._values[start + self._sources.at(k)])
+            gradient[j], self._diagonal[j] = sums
+        self.measure(totals, lambda j: (gradient[j], self._diagonal[j]), self._keep)
+
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
+        ldl = self.ldl
+        with lanes(self._pairs) as e:
+            a, b, product = self._rows.at(e), self._columns.at(e), self._values[2 * self._singles + e]
+            ldl.entries[e] = self._scaled(a, self._scaled(b, product)) * select(
+                a.eq(b), 2.0, 1.0
+            )  # read twice by a row
+        with lanes(self.n) as j:
+            scaled = self._scaled(j, self._scaled(j, self._diagonal[j]))
+            ldl.entries[self._pairs + j] = select(self.unit[j].eq(0), 1.0, scaled + self.damping)
+            ldl.rhs[j] = -self.g[j] * self.unit[j]
+        ldl.factor()
+        ldl.solve()
+        return self._entry
