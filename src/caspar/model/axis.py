@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -36,6 +36,9 @@ class Axis:
     parts: tuple[Axis, ...] = ()  # the pieces that were joined end to end to make it
     factors: tuple[Axis, ...] = ()  # the axes that were flattened to make it
 
+    def __hash__(self) -> int:
+        return hash(self.size)
+
     @property
     def length(self) -> int | None:
         return self.size if isinstance(self.size, int) else None
@@ -60,15 +63,16 @@ class Axis:
         return list(accumulate([part.size for part in self.parts[:-1]], operator.add, initial=0))
 
 
-UNIT = Axis(1, Role.ENTRIES)
-
-
 def as_size(node: Node) -> Size:
     return node.value if node.op == "const" else node
 
 
+@cache
 def entries(size: int) -> Axis:
     return Axis(size, Role.ENTRIES if size <= SHORT else Role.DATA)
+
+
+UNIT = entries(1)
 
 
 def joined(axes: Sequence[Axis]) -> Axis:
@@ -108,7 +112,7 @@ def merge(a: Axis, b: Axis) -> Axis | None:
 
 
 def shape_of(axes: Sequence[Axis]) -> tuple[int | None, ...]:
-    return tuple(axis.length for axis in axes)
+    return tuple([axis.length for axis in axes])
 
 
 def broadcast(*shapes: tuple[Axis, ...]) -> tuple[Axis, ...]:

@@ -23,7 +23,7 @@ def merge_duplicates(roots: Sequence[Expr]) -> list[Expr]:
         if isinstance(e, Constant):
             sample = e.value.flat[:: e.value.size // SAMPLES + 1].tobytes()
             alike = constants.setdefault((e.shape, e.value.dtype, sample), [])
-            merged[e] = next((other for other in alike if _same_bits(other.value, e.value)), e)
+            merged[e] = next((other for other in alike if same_bits(other.value, e.value)), e)
             alike += [e] if merged[e] is e else []
         elif e.op == "number":
             merged[e] = formulas.setdefault((repr(e.attr),), e)
@@ -39,5 +39,5 @@ def merge_duplicates(roots: Sequence[Expr]) -> list[Expr]:
     return [merged[root] for root in roots]
 
 
-def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))

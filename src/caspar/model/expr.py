@@ -28,6 +28,7 @@ class Expr:
     row          the row number of a `vmap` over the axis `attr`
     apply        the scalar operation `attr`, elementwise with broadcasting
     view         for each axis of the argument, (the result's axis that steps along it or None, start, step)
+    shift        args[0] moved along the axis attr[0] by attr[1] · args[1]; a view of it stays within range
     reshape      the same entries in row-major order
     take         args[0] with its leading axes indexed by the other arguments; `attr` says which need checking
     concatenate  the arguments joined along the axis `attr`
@@ -49,7 +50,8 @@ class Expr:
         free: tuple[Expr, ...] = ()
         depth = 0
         for arg in args:
-            depth = max(depth, arg.depth + 1)
+            if arg.depth >= depth:
+                depth = arg.depth + 1
             if arg.free and arg.free is not free:
                 free = tuple(dict.fromkeys(free + arg.free)) if free else arg.free
         if depth > MAX_DEPTH:
@@ -63,7 +65,7 @@ class Expr:
     @property
     def shape(self) -> tuple[Any, ...]:
         """The length of each axis; None where a parameter sets it at run time."""
-        return shape_of(self.axes)
+        return shape_of(self.axes) if self.axes else ()
 
     @property
     def ndim(self) -> int:
@@ -312,8 +314,8 @@ def asexpr(x: Any) -> Expr:
     """An expression from a number, an array (copied) or a nested list of numbers and expressions."""
     if isinstance(x, Expr):
         return x
-    if isinstance(x, int | float):
-        return Expr("number", (), x if isinstance(x, bool) else float(x), ())
+    if isinstance(x, (int, float)):
+        return Expr("number", (), x if type(x) is bool else float(x), ())
     if isinstance(x, Wrapper):
         return x.data
     if isinstance(x, Iterator):
@@ -350,8 +352,14 @@ def real_array(x: Any, what: str) -> np.ndarray:
 
 def apply(op: str, *operands: Any) -> Expr:
     """A scalar operation of `caspar.graph.ops`, elementwise."""
-    args = [asexpr(x) for x in operands]
-    return Expr("apply", args, op, broadcast(*[arg.axes for arg in args]))
+    args = [x if type(x) is Expr else asexpr(x) for x in operands]
+    axes: tuple[Axis, ...] = ()
+    for arg in args:  # loops write millions of these, nearly all on scalars or on equal axes
+        if arg.axes and arg.axes != axes:
+            if axes:
+                return Expr("apply", args, op, broadcast(*[arg.axes for arg in args]))
+            axes = arg.axes
+    return Expr("apply", args, op, axes)
 
 
 def spelled(e: Expr, name: str, /, *args: Any, **options: Any) -> Expr:

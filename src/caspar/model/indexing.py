@@ -16,6 +16,8 @@ MAX_ROWS = 2**31 - 1
 
 
 def subscript(e: Expr, key: Any) -> Expr:
+    if type(key) is int and len(e.axes) == 1 and type(n := e.axes[0].size) is int and -n <= key < n:
+        return Expr("view", (e,), ((None, key % n, 0),), ())  # by far the commonest, in a model written as a loop
     items = _spelled_out(e, key if isinstance(key, tuple) else (key,))
     gathering = any(isinstance(item, np.ndarray | Expr) for item in items)
     mapping: list[tuple[int | None, Size, int]] = []
@@ -51,10 +53,10 @@ def _spelled_out(e: Expr, key: tuple[Any, ...]) -> list[Any]:
     for item in key:
         if item is None or item is Ellipsis or isinstance(item, slice):
             items.append(item)
-        elif is_symbolic(item):
-            items.append(asexpr(item))
         elif isinstance(item, int | np.integer) and not isinstance(item, bool):
             items.append(int(item))
+        elif is_symbolic(item):
+            items.append(asexpr(item))
         elif (array := _as_array(item)).dtype == bool and array.ndim:
             masks.update({len(items) + k: n for k, n in enumerate(array.shape)})
             items += array.nonzero()

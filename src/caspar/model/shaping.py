@@ -8,12 +8,14 @@ from typing import Any
 
 from caspar.errors import ModelError
 from caspar.graph.integers import product
-from caspar.model.axis import UNIT, Axis, Size, as_size, broadcast, entries, flattened, joined, merge, shape_of
+from caspar.model.axis import SHORT, UNIT, Axis, Size, as_size, broadcast, entries, flattened, joined, merge, shape_of
 from caspar.model.expr import AxisLike, Expr, apply, asexpr, spelled
 
 
 def positions(axis: AxisLike | Sequence[int], ndim: int) -> tuple[int, ...]:
     """Axis numbers counted from the front; all of them for None."""
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
     given = range(ndim) if axis is None else list(axis) if isinstance(axis, Iterable) else [axis]
     if not all(hasattr(k, "__index__") and -ndim <= k < ndim for k in given) or len({k % ndim for k in given}) < len(
         given
@@ -104,6 +106,10 @@ def concatenate(items: Iterable[Any], axis: int | None = 0) -> Expr:
 def stack(items: Iterable[Any], axis: int = 0) -> Expr:
     """Join expressions of one shape along a new axis."""
     parts = [asexpr(item) for item in items]
+    if parts and axis in (0, -1) and not any(part.axes for part in parts):  # scalars need none of the checks
+        units = [Expr("view", (part,), (), (UNIT,)) for part in parts]
+        along = entries(len(parts)) if len(parts) <= SHORT else joined([UNIT] * len(parts))
+        return spelled(Expr("concatenate", units, 0, (along,)), "stack", parts, axis=axis or None)
     lengths = zip(*{part.shape for part in parts})
     if len({part.ndim for part in parts}) != 1 or any(len(set(along) - {None}) > 1 for along in lengths):
         shapes = " and ".join(map(str, list(dict.fromkeys(part.shape for part in parts))[:2])) or "none"

@@ -14,6 +14,7 @@ from caspar.graph import walk
 from caspar.graph.node import INT, Node
 from caspar.model.expr import Array, Constant
 from caspar.model.indexing import MAX_ROWS
+from caspar.model.rolling.bundles import Bundle
 from caspar.terms.stage import Input, Loop, Precomputed, Rule, Source, Stage, reads, stages
 
 #: Rows evaluated at a time, which bounds the size of temporaries.
@@ -31,6 +32,8 @@ class Data:
         self._flat: dict[Source, Any] = {}
 
     def array(self, array: Array) -> np.ndarray:
+        if isinstance(array, Bundle):
+            return np.array([self.array(member) for member in array.members])
         value = self.values[array] if array in self.values else getattr(array, "value", None)
         if value is None:
             raise ModelError(f"{array.name!r} has no value. Give it one with value=..., or pass one in this call")

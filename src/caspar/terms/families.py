@@ -12,6 +12,7 @@ from caspar.arrays import on_host
 from caspar.errors import ModelError
 from caspar.graph import derive, walk
 from caspar.graph.node import F64, FALSE, INT, ZERO, Node, const, leaf, maximum, minimum, select
+from caspar.model.rolling.bundles import members_of
 from caspar.model.symbols import Manifold, Symbol
 from caspar.program.language import Buffer
 from caspar.terms.bounds import Bounds
@@ -27,7 +28,8 @@ class Family:
     """
 
     def __init__(self, symbols: Sequence[Symbol], size: int = 1) -> None:
-        self.symbols, self.manifold = list(symbols), symbols[0].manifold
+        self.symbols: list[Symbol] = [member for array in symbols for member in members_of(array)]
+        self.manifold = symbols[0].manifold
         self.size, self.dof = (self.manifold.size, self.manifold.dof) if self.manifold else (size, size)
         self.blocks = sum(symbol.size for symbol in symbols) // self.size
         self.count = runtime_size(self.blocks)
@@ -36,6 +38,12 @@ class Family:
     def moved(self, entries: Sequence[Node], step: Sequence[Node]) -> list[Node]:
         """A block after a step, in operations that can still be differentiated."""
         return walk.substitute(self._moved, dict(zip([*self.entries, *self.step], [*entries, *step], strict=True)))
+
+    def retract(self, entries: Sequence[Node], step: Sequence[Node]) -> list[Node]:
+        """`moved`, as generated code computes it. A block that does not move keeps its bits."""
+        moved = walk.substitute(spelled_out(self._moved), dict(zip([*self.entries, *self.step], [*entries, *step])))
+        still = sum((abs(delta) for delta in step), start=ZERO).eq(0)
+        return [select(still, old, new) for old, new in zip(entries, moved)] if self.manifold else moved
 
     @cached_property
     def _moved(self) -> list[Node]:
@@ -120,13 +128,8 @@ class Limits:
         return held
 
     def move(self, i: Node, entries: Sequence[Node], step: Sequence[Node]) -> list[Node]:
-        """Block i after a step, within its bounds. A block that does not move keeps its bits."""
-        family = self.family
-        moved = spelled_out(family.moved(family.entries, family.step))
-        moved = walk.substitute(moved, dict(zip([*family.entries, *family.step], [*entries, *step])))
-        if family.manifold:
-            still = sum((abs(delta) for delta in step), start=ZERO).eq(0)
-            return [select(still, old, new) for old, new in zip(entries, moved)]
+        """Block i after a step, within its bounds."""
+        family, moved = self.family, self.family.retract(entries, step)
         if self.lower and self.upper:
             at = i * family.dof
             return [minimum(maximum(x, self.lower[at + k]), self.upper[at + k]) for k, x in enumerate(moved)]

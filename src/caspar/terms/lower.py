@@ -7,8 +7,7 @@ a number (an unrolled axis) or depend on a loop (rows). Whatever must look at ma
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Generator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Generator, Sequence
 from functools import reduce
 from typing import Any, TypeAlias, TypeVar
 
@@ -32,8 +31,12 @@ from caspar.graph.node import (
     select,
 )
 from caspar.model.axis import SHORT, Axis, Role, Size, as_size, flattened
+from caspar.model.duplicates import merge_duplicates
 from caspar.model.expr import Array, Constant, Expr
-from caspar.model.symbols import Offset
+from caspar.model.rolling.bundles import bundled
+from caspar.model.rolling.reroll import Rolling
+from caspar.model.rolling.template import Places
+from caspar.model.symbols import Offset, Symbol
 from caspar.terms.chain import Derivatives
 from caspar.terms.cover import cover, every_entry
 from caspar.terms.stage import Input, Loop, Rule, Source, Stage, Zeros, runtime_size
@@ -63,7 +66,9 @@ def scalar(op: str, args: Sequence[Node]) -> Node:
 
 
 class Lowering:
-    def __init__(self) -> None:
+    def __init__(self, unknowns: Sequence[Symbol] = ()) -> None:
+        #: Unknowns that are many of a kind are read from one source, their bundle's.
+        self._unknowns, self.homes = set(unknowns), bundled(unknowns)
         self.sources: dict[Array, Source] = {}
         #: Sizes that must turn out equal at run time.
         self.equal_sizes: dict[tuple[Node, Node], None] = {}
@@ -85,23 +90,40 @@ class Lowering:
         return self.run(ask())
 
     @building()
+    def scalar(self, e: Expr) -> Node:
+        """A scalar, with its loops re-rolled and what was written twice merged."""
+        return self.entry(merge_duplicates(Rolling([e], self._unknowns, self.homes).inside([e]))[0])
+
+    @building()
     def stage(self, expressions: Sequence[Expr]) -> Stage:
         """A stage with all entries of the expressions, one after another. Those over the same rows share a rule."""
-        rules: dict[tuple[Any, ...], Rule] = {}
-        start = const(0)
-        for e in expressions:
-            if e.free:
-                raise ModelError("This expression belongs to one row of a vmap, and was used outside it")
-            patches = cover(e.axes)
+        if any(e.free for e in expressions):
+            raise ModelError("This expression belongs to one row of a vmap, and was used outside it")
+        rolling = Rolling(expressions, self._unknowns, self.homes)
+        placed = rolling.listed(expressions)
+        parts = rolling.inside([part.entries for part in placed] if placed else expressions)
+        rules: dict[tuple[Any, ...], tuple[tuple[Loop, ...], list[Node], list[Node]]] = {}
+        size = const(0)
+        for k, e in enumerate(merge_duplicates(parts)):
+            patches, place = cover(e.axes), self._placing(placed[k].start if placed else size, e)
             for patch in patches:
                 key = tuple(loop.index.value if loop.index.value is not None else loop.count for loop in patch.loops)
-                rule = rules.get(key, Rule(patch.loops, (), (), patch.loops))
-                entries = [_renamed(index, patch.loops, rule.loops) for index in patch.entries]
-                indices = [start + flatten(index, _sizes(e.axes)) for index in entries]
-                values = [_real(self.entry(e, index)) for index in entries]
-                rules[key] = replace(rule, indices=(*rule.indices, *indices), values=(*rule.values, *values))
-            start = start + (_count(e.axes) if any(patch.loops for patch in patches) else e.size)
-        return Stage(start, list(rules.values()), tiled=True)
+                loops, indices, values = rules.setdefault(key, (patch.loops, [], []))
+                entries = [_renamed(index, patch.loops, loops) for index in patch.entries]
+                indices += map(place, entries)
+                values += [_real(self.entry(e, index)) for index in entries]
+            size = size + (_count(e.axes) if any(patch.loops for patch in patches) else e.size)
+        if placed:
+            size = runtime_size(sum(e.size for e in expressions))
+        return Stage(size, [Rule(loops, (*i,), (*v,), loops) for loops, i, v in rules.values()], tiled=True)
+
+    def _placing(self, start: Size | Places, e: Expr) -> Callable[[Index], Node]:
+        """Where each entry of e goes in a stage."""
+        if not isinstance(start, Places):
+            return lambda index: flatten(index, _sizes(e.axes)) + start
+        first, stride, table = start
+        number = node_of if table is None else self.source(Constant(table)).read
+        return lambda index: number(index[0]) * stride + first + flatten(index[1:], _sizes(e.axes[1:]))
 
     def run(self, step: Step[T]) -> T:
         stack: list[tuple[Any, Step[Any]]] = [(None, step)]
@@ -123,6 +145,9 @@ class Lowering:
     def _leaf(self, e: Expr, index: Index, rows: Rows) -> Node:
         if isinstance(e, Constant) and all(i.op == "const" for i in index):
             return const(float(e.value[tuple(i.value for i in index)]))
+        if e in self.homes:
+            e, row = self.homes[e]
+            index = (const(row), *index)
         if isinstance(e, Array):
             return _real(self.source(e).read(flatten(index, _sizes(e.axes))))
         if e.op == "count":
@@ -160,6 +185,11 @@ class Lowering:
             for k, start, step in e.attr
         )
         return (yield e.args[0], inner, rows)
+
+    def _shift(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
+        k, stride = e.attr
+        moved = index[k] + stride * cast((yield e.args[1], (), rows), INT)
+        return (yield e.args[0], (*index[:k], moved, *index[k + 1 :]), rows)
 
     def _reshape(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         if None in e.args[0].shape:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from caspar.errors import ModelError
 from caspar.graph import walk
 from caspar.graph.node import ONE, Node
 from caspar.model.constraints import Formulation
-from caspar.model.duplicates import merge_duplicates
 from caspar.model.expr import Expr
+from caspar.model.rolling.bundles import members_of
+from caspar.model.symbols import Symbol
 from caspar.terms.bounds import Bounds
 from caspar.terms.lower import Lowering
 from caspar.terms.setup import named_in
@@ -20,19 +22,23 @@ class Lowered:
     """Stages that no unknown affects are left to set-up: every `Stage` that is still read does move."""
 
     def __init__(self, problem: Formulation) -> None:
-        self.lowering, self.variables, self.bounds = Lowering(), problem.variables, Bounds(problem)
-        self.unknown = {self.lowering.source(symbol): symbol for symbol in problem.variables}
+        self.lowering, self.bounds = Lowering(problem.variables), Bounds(problem)
+        arrays = dict.fromkeys(self.lowering.homes.get(x, (x,))[0] for x in problem.variables)
+        #: The symbol, or the bundle of symbols, that each source of unknowns holds.
+        self.unknown: dict[Source, Any] = {self.lowering.source(array): array for array in arrays}
+        #: The members of a bundle stand side by side.
+        self.variables: list[Symbol] = [x for array in arrays for x in members_of(array)]
         self._moving: set[Source] = set(self.unknown)
         self._precomputed: dict[Source, Source] = {}
 
     def scalar(self, e: Expr) -> Node:
-        value = self.lowering.entry(merge_duplicates([e])[0])
+        value = self.lowering.scalar(e)
         self._separate(stages(sources([value])))
         return self._with_data([value])[0] * ONE
 
     def stage(self, expressions: Sequence[Expr]) -> Stage:
         """All entries of the expressions, one after another."""
-        stage = self.lowering.stage(merge_duplicates(expressions))
+        stage = self.lowering.stage(expressions)
         self._separate(stages([stage])[:-1])
         stage.rules = [rule.with_roots(self._with_data(rule.roots)) for rule in stage.rules]
         return stage

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from caspar.graph.node import F64, Node, select, total
+from caspar.model.rolling.bundles import members_of
 from caspar.model.symbols import Symbol
 from caspar.program.language import Buffer, parallel
 from caspar.terms.chain import Derivatives
@@ -62,9 +63,9 @@ class Point:
         self.derivatives = Derivatives(self.offset, self.columns)
 
     def _homes(self) -> Iterator[tuple[Source, Segment, int]]:
+        sources = {members_of(array)[0]: source for source, array in self.model.unknown.items()}
         for segment in self.segments:
-            for symbol, offset in segment.offsets.items():
-                yield self.model.lowering.source(symbol), segment, offset
+            yield from ((sources[x], segment, offset) for x, offset in segment.offsets.items() if x in sources)
 
     def perturbed(self, targets: Sequence[Stage]) -> list[Stage]:
         """Copies in which the unknowns are moved by a step of zero."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from caspar.backends.base import Backend, Executable, Workspace
 from caspar.graph import walk
 from caspar.graph.node import F64, INT, Node, Type, cast, leaf, select
+from caspar.model.rolling.bundles import members_of
 from caspar.model.symbols import Named
 from caspar.program.language import Buffer, Program
 from caspar.terms.data import Data
@@ -46,13 +47,14 @@ def found_size() -> Node:
 
 def named_in(roots: Iterable[Node]) -> set[Named]:
     """The symbols and parameters whose values some nodes depend on."""
-    found, pending = set(), sources(roots)
+    found: set[Named] = set()
+    pending = sources(roots)
     while pending:
         for source in upstream([pending.pop()]):
             if isinstance(source, Precomputed):
                 pending.append(source.stage)
-            elif isinstance(source, Input) and isinstance(source.array, Named):
-                found.add(source.array)
+            elif isinstance(source, Input):
+                found.update(x for x in members_of(source.array) if isinstance(x, Named))
     return found
 
 
@@ -78,6 +80,10 @@ class Setup:
             buffer = self._buffers[key] = Buffer("data", key[1], source.size, given=True)
             self.step(lambda bound: bound.space.put(buffer, Data(bound.data.values).flat(source)), named_in([read]))
         return self._buffers[key][read.args[0]]
+
+    def provide(self, buffers: Mapping[Source, Buffer]) -> None:
+        """Have templates read some sources from buffers that the program itself writes."""
+        self._buffers |= {(source, F64): buffer for source, buffer in buffers.items()}
 
     def check_indices(self, roots: Sequence[Node], loops: Sequence[Loop]) -> None:
         """Have set-up check the indices that come from parameters, as generated code does not."""

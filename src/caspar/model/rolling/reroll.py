@@ -1,0 +1,186 @@
+"""Find the loops: like terms of a sum, like parts of a concatenation, and like members of a list of results."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from caspar.errors import warn
+from caspar.graph.walk import postorder
+from caspar.model.expr import Expr, asexpr, walk
+from caspar.model.reductions import UNROLLED, Sum, reduce
+from caspar.model.rolling.bundles import FEWEST, Homes, bundled
+from caspar.model.rolling.pieces import pieces
+from caspar.model.rolling.signatures import Signatures, is_sum
+from caspar.model.rolling.template import Places, Template
+from caspar.model.symbols import Named
+
+#: A loop is a kernel of its own, which is as much code as about this many operations.
+WORTH_A_LOOP = 128
+#: The most items of one signature that one trip of a loop is taken to have made.
+PERIOD = 16
+#: The rewrites for log Σ exp and for √Σ x² see this many terms.
+STABILISED = 64
+MANY_NODES = 1_000_000
+
+
+class Group(NamedTuple):
+    """The items at some positions of a list, as one formula."""
+
+    positions: list[int]
+    template: Template
+    formula: Expr
+
+
+class Placed(NamedTuple):
+    """Some of a list's entries: all in a run from `start`, or each row from its own start."""
+
+    entries: Expr
+    start: int | Places
+
+
+class Rolling:
+    """Re-rolls some expressions. The `unknowns` are bundled as `homes` says, and other arrays as they come."""
+
+    def __init__(self, roots: Sequence[Expr], unknowns: Container[Expr], homes: Homes) -> None:
+        order = walk(roots)
+        if len(order) > MANY_NODES:
+            warn(f"This model has over {MANY_NODES:,} nodes, so it is slow to build. Write its loops with caspar.vmap")
+        others = [x for x in order if isinstance(x, Named) and x not in unknowns]
+        self._signs = Signatures(order, homes | bundled(sorted(others, key=lambda x: x.serial)))
+        self._templates: dict[Hashable, Template] = {}
+        self._settled: set[Expr] = set()
+        self._stabilised: set[Expr] = set()
+
+    def listed(self, items: Sequence[Expr]) -> list[Placed] | None:
+        """The entries of all items, one after another, if some of them form a loop."""
+        if any(None in e.shape for e in items):
+            return None
+        groups, rest = self._grouped(items)
+        parts = {k: own for k in rest if (own := pieces(items[k])) and self._grouped(own)[0]}
+        if parts:
+            items = [part for k, e in enumerate(items) for part in parts.get(k, [e])]
+            groups, rest = self._grouped(items)
+        starts = list(accumulate((e.size for e in items), initial=0))
+        loops = [Placed(g.template.over(g.formula), Places.of([starts[k] for k in g.positions])) for g in groups]
+        return [*loops, *(Placed(items[k], starts[k]) for k in rest)] if groups else None
+
+    def inside(self, roots: Sequence[Expr]) -> list[Expr]:
+        """The same values, with the loops inside them rolled. Outer loops go first."""
+        self._signs.add(roots)
+        rolled: dict[Expr, Expr] = {}
+
+        def arguments(e: Expr) -> Sequence[Expr]:
+            rolled[e] = new = self._rolled(e) if e.args and e not in self._settled else e
+            if new is not e:
+                self._signs.add([new])
+            return new.args
+
+        for e in postorder(roots, arguments):
+            new = rolled[e]
+            if any(rolled[arg] is not arg for arg in new.args):
+                rolled[e] = Expr(new.op, [rolled[arg] for arg in new.args], new.attr, new.axes)
+        return [rolled[root] for root in roots]
+
+    def _rolled(self, e: Expr) -> Expr:
+        if is_sum(e):
+            # In a row, a sum of a moderate length is better written out than made a stage.
+            fewest = UNROLLED if e.free else STABILISED + 1 if e in self._stabilised else FEWEST
+            return self._summed(e, self._terms(e), fewest) if self._signs.addends(e) >= FEWEST else e
+        if e.op == "apply" and e.attr in ("log", "sqrt"):
+            self._stabilised.add(e.args[0])
+        elif e.op == "reduce" and e.attr[1] == "add" and not e.free and e.attr[0][0] == 0:
+            whole = not e.axes or e.args[0].op != "reshape"
+            parts = pieces(e.args[0]) if whole else []
+            axes = e.attr[0] if e.axes else None
+            return self._summed(e, [(reduce(part, axes, "add"), 1) for part in parts], FEWEST)
+        elif e.op == "concatenate" and len(e.args) >= FEWEST and not e.free and e.attr == 0:
+            groups, rest = self._grouped(e.args)
+            if len(groups) == 1 and not rest:
+                return Expr("reshape", [groups[0].template.over(groups[0].formula)], None, e.axes)
+        return e
+
+    def _terms(self, e: Expr) -> list[tuple[Expr, int]]:
+        """The terms of a sum, with their signs. A short sum that has many copies is one trip of the loop."""
+        terms, pending, signs = [], [(e, 1)], self._signs
+        while pending:
+            x, sign = pending.pop()
+            if x is e or (is_sum(x) and signs.uses[x] <= 1 and signs.copies(x) < max(FEWEST, signs.addends(x))):
+                self._settled.add(x)
+                pending += [(x.args[1], sign if x.attr == "add" else -sign), (x.args[0], sign)]
+            else:
+                terms.append((x, sign))
+        return terms
+
+    def _summed(self, e: Expr, terms: list[tuple[Expr, int]], fewest: int) -> Expr:
+        """e, which is the sum of the terms."""
+        groups, rest = self._grouped([x for x, _ in terms], [sign for _, sign in terms], fewest)
+        if not groups:
+            return e
+        rows: dict[Template, list[tuple[Expr, int]]] = {}
+        sums = []
+        for positions, template, formula in groups:
+            sign = terms[positions[0]][1]
+            if (inner := _long_sum(formula)) is not None:
+                sums.append((Sum(template.over(inner)), sign))
+            else:
+                rows.setdefault(template, []).append((formula, sign))
+        for template, formulas in rows.items():
+            sums.append((Sum(template.over(self._total(formulas)), 0), 1))
+        self._settled.update(x for x, _ in sums)
+        total = self._total([*(terms[k] for k in rest), *sums])
+        return Expr(total.op, total.args, total.attr, e.axes)
+
+    def _total(self, terms: list[tuple[Expr, int]]) -> Expr:
+        total = asexpr(0)
+        for x, sign in terms:
+            total = total + x if sign > 0 else total - x
+            self._settled.add(total)
+        return total
+
+    def _grouped(
+        self, items: Sequence[Expr], labels: Sequence[int] | None = None, fewest: int = FEWEST
+    ) -> tuple[list[Group], list[int]]:
+        """Groups of items with one signature and one label, and the positions of the other items."""
+        self._signs.add(items)
+        kinds: dict[Hashable, list[int]] = {}
+        for k, e in enumerate(items):
+            kinds.setdefault((self._signs.of[e], labels and labels[k], frozenset(e.free)), []).append(k)
+        groups = []
+        for alike in kinds.values():
+            if len(alike) >= fewest and None not in items[alike[0]].shape:
+                groups += [group for places in _by_trip(alike) if (group := self._group(items, places))]
+        grouped = {k for group in groups for k in group.positions}
+        return groups, [k for k in range(len(items)) if k not in grouped]
+
+    def _group(self, items: Sequence[Expr], positions: list[int]) -> Group | None:
+        key = (len(positions), frozenset(items[positions[0]].free))
+        if key not in self._templates:
+            self._templates[key] = Template(len(positions), self._signs.homes)
+        template = self._templates[key]
+        # Items that share their work with their neighbours can make a formula as large as all of them.
+        formula = template.of(tuple(items[k] for k in positions), len(self._signs.of) // 2)
+        if formula is None:
+            return None
+        operations = postorder([formula], lambda x: [arg for arg in x.args if arg.free])
+        work = len(positions) * sum(x.op != "shift" and x.op != "row" for x in operations) * max(formula.size, 1)
+        return Group(positions, template, formula) if work >= WORTH_A_LOOP else None
+
+
+def _by_trip(positions: list[int]) -> Iterator[list[int]]:
+    """If each trip of a loop made several of these items, the first of each trip, the second of each, and so on."""
+    gaps, n = np.diff(positions), len(positions)
+    periods = (p for p in range(1, min(PERIOD, n // FEWEST) + 1) if n % p == 0 and (gaps[p:] == gaps[:-p]).all())
+    period = next(periods, 1)
+    return (positions[k::period] for k in range(period))
+
+
+def _long_sum(e: Expr) -> Expr | None:
+    """The terms of e, if it is a multiple of a sum over rows: they and the loop around them then make one sum."""
+    factor = asexpr(1)
+    while e.op == "apply" and e.attr == "mul" and e.args[0].depth <= 1 and not e.axes:
+        factor, e = factor * e.args[0], e.args[1]
+    return factor * e.args[0] if e.op == "reduce" and e.attr[1:] == ("add", False) and not e.axes else None
