@@ -37,6 +37,9 @@ def _literal(value: Any, type: Type) -> str:
 class Writer:
     """Writes the statements of one kernel. Names are numbered in order of appearance, so equal kernels read alike."""
 
+    #: Whether the lanes of a team are threads of their own.
+    lanes_diverge = False
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[Any, str] = {}
@@ -64,6 +67,12 @@ class Writer:
         element, name = "int" if buffer.type == INT else TYPES[buffer.type], self.new(buffer, buffer.name + "_")
         if buffer.mapped:
             return f"volatile {element} *{name}"
+        if (
+            buffer in kernel.written
+            and self.lanes_diverge
+            and any(isinstance(s, st.Barrier) for s in kernel.statements)
+        ):
+            return f"{element} *{name}"  # `restrict` would let a lane keep what it loaded before a barrier
         return f"{'' if buffer in kernel.written else 'const '}{element} *__restrict__ {name}"
 
     def value(self, node: Node, type: Type | None = None) -> str:

@@ -14,6 +14,8 @@ def signals(kernel: Kernel) -> list[int]:
 
 
 class _CudaWriter(Writer):
+    lanes_diverge = True
+
     def signal(self, s: st.Signal) -> None:
         self.line(f"cudaGraphSetConditional(signal{s.loop}, {self.value(s.value)});")
 

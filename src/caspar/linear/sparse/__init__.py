@@ -1,7 +1,7 @@
 """Sparse LDLᵀ without pivoting, by the multifrontal method.
 
-The host orders the matrix (`ordering`), finds its dense fronts (`tree`, `fronts`), and decides which team works on
-which (`plan`). The staged code (`factor`, `substitute`, `ldl`) reads all of that from tables, so its text is the same
+The host orders the matrix (`analysis`), finds its dense fronts (`fronts`), and decides which team works on which
+(`plan`). The staged code (`factor`, `substitute`, `ldl`) reads all of that from tables, so its text is the same
 for every matrix.
 """
 

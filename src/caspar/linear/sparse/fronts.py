@@ -21,6 +21,8 @@ from caspar.linear.sparse.ordering import Graph, ordered
 PANEL = 8
 #: The time that a front takes, and each of its entries, counted in the multiplications of an update.
 FRONT_COST, ENTRY_COST = 3000, 12
+#: A whole subtree that fits in a front of this size gets one.
+TWIG = 2 * PANEL
 
 Count = TypeVar("Count", int, Indices)
 
@@ -75,7 +77,7 @@ def find_fronts(graph: Graph, vertex_of_row: Indices, method: Callable[[Graph], 
     later, parent, first = tree.postorder(tree.elimination_tree(graph.renumbered(place)))
     place = later[place]
     graph = graph.renumbered(place)
-    front, parent, first = _amalgamate(parent, graph.weights, tree.column_counts(graph, parent, first))
+    front, parent, first = _amalgamate(parent, first, graph.weights, tree.column_counts(graph, parent, first))
     count = len(parent)
     order, _ = grouped((later := inverse(grouped(front, count)[0]))[place[vertex_of_row]], graph.size)
     weights = graph.weights[inverse(later)]
@@ -87,11 +89,12 @@ def find_fronts(graph: Graph, vertex_of_row: Indices, method: Callable[[Graph], 
     return Fronts(order, parent, first, pivots, np.bincount(keys >> 32, minlength=count), keys)
 
 
-def _amalgamate(parent: Indices, weights: Indices, below: Indices) -> tuple[Indices, Indices, Indices]:
+def _amalgamate(parent: Indices, first: Indices, weights: Indices, below: Indices) -> tuple[Indices, Indices, Indices]:
     """The front of each vertex, and the tree of fronts. A child joins its parent if the zeros cost less than it did."""
     n = len(parent)
-    ends = np.ones(n, bool)  # of supernodes: chains of columns with one pattern
+    ends = np.ones(n, bool)  # of supernodes: chains of columns with one pattern, and small subtrees
     ends[:-1] = (parent[:-1] != np.arange(1, n)) | (below[:-1] != below[1:] + weights[1:])
+    ends &= np.append(tree.subtree_sums(first, weights) + below > TWIG, True)[parent]
     supernode = np.append(offsets(ends)[:-1], count := int(ends.sum()))
     above = supernode[parent[ends]]
     pivots, border = np.bincount(supernode[:-1], weights).astype(np.int64).tolist(), below[ends].tolist()

@@ -9,6 +9,7 @@ import numpy as np
 
 from caspar.graph.node import BOOL, F64, INT, Node, const, select, sqrt
 from caspar.linear.sparse import plan
+from caspar.linear.sparse.analysis import analyse
 from caspar.linear.sparse.factor import factorise
 from caspar.linear.sparse.substitute import substitute
 from caspar.linear.sparse.tables import Tables
@@ -74,7 +75,7 @@ class SparseLdl:
 
     def _analyse(self, bound: Binding, pattern: Pattern) -> None:
         rows, columns = (np.asarray(x, np.int64) for x in (pattern.rows, pattern.columns))
-        fronts = plan.analyse(pattern.size, rows, columns, self._machine)
+        fronts = analyse(pattern.size, rows, columns, self._machine)
         bound.set_size(self._size, pattern.size)
         bound.set_size(self._count, len(rows))
         self._tables.load(bound, fronts, rows, columns, np.asarray(pattern.signs))

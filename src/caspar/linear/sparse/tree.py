@@ -11,8 +11,12 @@ from caspar.linear.sparse.indices import Indices, offsets
 from caspar.linear.sparse.ordering import Graph
 
 
-def elimination_tree(graph: Graph) -> Indices:
-    """Liu's algorithm, on a spanning forest: the one whose edges end earliest has the same tree as the graph."""
+#: A graph with no more edges than this, and one for each vertex, is not worth thinning out.
+FEW_EDGES = 5000
+
+
+def _spanning_forest(graph: Graph) -> Graph:
+    """The forest whose edges end earliest, which has the same elimination tree as the graph."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import minimum_spanning_tree
 
@@ -20,11 +24,19 @@ def elimination_tree(graph: Graph) -> Indices:
     starts = offsets(np.bincount(graph.high, minlength=n)).astype(np.int32)
     edges = csr_array((graph.high.astype(float), graph.low.astype(np.int32), starts), (n, n))
     forest = minimum_spanning_tree(edges, overwrite=True)
+    return Graph(np.repeat(np.arange(n), np.diff(forest.indptr)), forest.indices, graph.weights)
+
+
+def elimination_tree(graph: Graph) -> Indices:
+    """Liu's algorithm, with path compression."""
+    n = graph.size
+    graph = _spanning_forest(graph) if len(graph.high) > FEW_EDGES + n else graph
     parent, ancestor = [n] * n, [n] * n
-    for high, low in zip(np.repeat(np.arange(n), np.diff(forest.indptr)).tolist(), forest.indices.tolist()):
-        while (above := ancestor[low]) < n:
+    for high, low in zip(graph.high.tolist(), graph.low.tolist()):
+        while (above := ancestor[low]) < high:
             ancestor[low], low = high, above
-        parent[low] = ancestor[low] = high
+        if above == n:
+            parent[low] = ancestor[low] = high
     return np.array(parent, np.int64)
 
 
