@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from caspar.errors import unknown_name
+from caspar.linear.choose import unknown_count
 from caspar.model.constraints import Formulation
+from caspar.solvers.interior_point import InteriorPoint
+from caspar.solvers.lbfgs import Lbfgs
 from caspar.solvers.lm import LevenbergMarquardt
 from caspar.solvers.method import Method
+from caspar.solvers.trust_region import TrustRegion
 from caspar.terms.squares import NotLeastSquares
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (LevenbergMarquardt,)}
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (LevenbergMarquardt, Lbfgs, TrustRegion, InteriorPoint)
+}
+#: With so many unknowns, and so many operations for each, Hessian products cost more than they save.
+MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
 
 
 def check_method(name: str | None) -> None:
@@ -22,9 +31,9 @@ def check_method(name: str | None) -> None:
 def method_for(problem: Formulation, name: str, options: Mapping[str, Any]) -> Method:
     if name != "auto":
         return METHODS[name](problem, options)
-    if not problem.constraints:
-        try:
-            return LevenbergMarquardt(problem, options)
-        except NotLeastSquares:
-            pass
-    return METHODS["interior-point"](problem, options)
+    if problem.constraints:
+        return InteriorPoint(problem, options)
+    with suppress(NotLeastSquares):
+        return LevenbergMarquardt(problem, options)
+    newton, n = TrustRegion(problem, options), unknown_count(problem.variables)
+    return Lbfgs(problem, options) if n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n else newton

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -33,6 +33,8 @@ Loader = Callable[[Node], Node]
 Rows = dict[Node, Node]
 #: A loop this short wastes lanes if it is the one that they share.
 FEW = 24
+#: A stencil of up to this many entries is added up in one pass for each, with no table.
+STENCIL = 4
 
 
 class Stages:
@@ -43,6 +45,7 @@ class Stages:
         self._spare: list[Buffer] = []
         self._loaders: dict[Source, Loader] = {}
         self._exact: set[Named] = set()
+        self._tables: dict[Hashable, tuple[Buffer, Buffer]] = {}
 
     def run(self, targets: Sequence[Stage], loaders: Mapping[Source, Loader]) -> list[Buffer]:
         """The buffers that hold the targets. `loaders` says how to load the sources that are not the model's data."""
@@ -95,7 +98,7 @@ class Stages:
 
         used = set(walk.nodes(rule.indices))
         placing = [loop for loop in rule.loops if loop.index in used]
-        apart = placing if not rule.direction and _one_to_one(rule.indices, placing) else list(rule.apart)
+        apart = placing if not rule.direction and one_to_one(rule.indices, placing) else list(rule.apart)
         rest = [loop for loop in rule.loops if loop not in apart]
         if not rest:
             each_row(apart, write_row)
@@ -154,21 +157,37 @@ class Stages:
         if not sent.tiled:
             fill(values, sent.size, 0.0)
         self._rule(sent, Rule(rule.loops, places, rule.values, tuple(placing)), values)
-        first, order = Buffer("first", INT, given=True), Buffer("order", INT, given=True)
+        if len(places) <= STENCIL and all(one_to_one([index], placing) for index in rule.indices):
+            for index, place in zip(rule.indices, places):
 
-        def sort(bound: Binding) -> None:
-            data = Data(bound.data.values)
-            targets = np.concatenate(data.at_rows(rule.indices, placing, np.arange(data.rows(placing))))
-            bound.space.put(order, np.argsort(targets, kind="stable"))
-            bound.space.put(first, np.r_[0, np.bincount(targets, minlength=data.size(stage.size)).cumsum()])
+                def add(rows: Rows, roots: Sequence[Node] = (index, place)) -> None:
+                    to, origin = self._at(roots, rows)
+                    out[to] = out[to] + values[origin]
 
-        self.setup.step(sort, named_in(rule.indices))
-        with parallel(stage.size, stage.size + sent.size) as i:
-            total = Local(F64, out[i])
-            with serial(first[i], first[i + 1]) as k:
-                total.set(total + values[order[k]])
-            out[i] = total
+                each_row(placing, add)
+        else:
+            first, order = self._sorted(rule.indices, tuple(placing), stage.size)
+            with parallel(stage.size, stage.size + sent.size) as i:
+                total = Local(F64, out[i])
+                with serial(first[i], first[i + 1]) as k:
+                    total.set(total + values[order[k]])
+                out[i] = total
         self._spare.append(values)
+
+    def _sorted(self, indices: tuple[Node, ...], placing: tuple[Loop, ...], size: Node) -> tuple[Buffer, Buffer]:
+        """Where each entry's values start, and their order. Derivatives of one stage scatter alike, and share these."""
+        key = (indices, placing, size)
+        if key not in self._tables:
+            first, order = self._tables[key] = Buffer("first", INT, given=True), Buffer("order", INT, given=True)
+
+            def sort(bound: Binding) -> None:
+                data = Data(bound.data.values)
+                targets = np.concatenate(data.at_rows(indices, placing, np.arange(data.rows(placing))))
+                bound.space.put(order, np.argsort(targets, kind="stable"))
+                bound.space.put(first, np.r_[0, np.bincount(targets, minlength=data.size(size)).cumsum()])
+
+            self.setup.step(sort, named_in(indices))
+        return self._tables[key]
 
 
 def fill(buffer: Buffer, size: Node, value: float) -> None:
@@ -198,7 +217,7 @@ def each_row(loops: Sequence[Loop], body: Callable[[Rows], None]) -> None:
             body(_rows(outer, team // across_last) | {last.index: i})
 
 
-def _one_to_one(indices: Sequence[Node], loops: Sequence[Loop]) -> bool:
+def one_to_one(indices: Sequence[Node], loops: Sequence[Loop]) -> bool:
     """Whether different rows surely write different entries: the loops are the digits of one mixed-radix number."""
     forms = [linear(index) for index in indices]
     if not forms or any(atoms != forms[0][0] for atoms, _ in forms):

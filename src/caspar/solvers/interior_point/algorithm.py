@@ -1,0 +1,225 @@
+"""The main loop: a barrier parameter that only falls, a funnel line search, and restoration when that is stuck.
+
+The funnel is one number, the greatest ‖c‖ allowed. A step that promises enough must lower the barrier objective and
+stay within it; any other must come a little inside it, and narrows it.
+"""
+
+from __future__ import annotations
+
+from caspar.graph.node import BOOL, Node, finite, maximum, minimum, select, sqrt
+from caspar.program.language import Var, loop, parallel, serial, when
+from caspar.solvers.interior_point.iterate import EPS, Iterate, Values
+from caspar.solvers.interior_point.newton import FIRST_SHIFT, MOST_SHIFT, RESTORATION_WEIGHT, Newton
+from caspar.solvers.interior_point.start import FIRST_MULTIPLIER, GRADIENT, start
+from caspar.solvers.progress import UNBOUNDED, Progress, Reason
+
+FUNNEL_START, FUNNEL_KEEP = 1e4, 0.5
+#: Restoration begins after this many steps in a row shorter than SHORT_STEP, and ends at RESTORED times the first ‖c‖.
+SHORT_STEPS, SHORT_STEP, RESTORED, FIRST_DAMPING = 5, 1e-2, 0.1, 100.0
+#: Whatever the scaling, no success has a constraint off by more than this, or 100 · tol, beyond rounding.
+FEASIBLE = 1e-6
+#: Within tolerance, the Newton step must be this small too, unless that has gone on for PATIENCE iterations.
+SETTLED, PATIENCE = 1e-4, 8
+#: A saddle is left by a step of this relative length. A point that comes back after KICKS of them is none.
+KICK, KICKS = 0.05, 2
+#: An objective whose slope and curvature have both shrunk below this is scaled up again, at most RESCALES times.
+FADED, RESCALES = 1e-3, 3
+FAR = 1e8
+
+
+class InteriorPointLoop:
+    def __init__(self, it: Iterate, newton: Newton, progress: Progress) -> None:
+        self.it, self.newton, self.progress, self.warm, self.given = it, newton, progress, Var(BOOL), Values()
+        self.funnel, self.widest, self.short_steps, self.saved_mu, self.entry_theta = (Var() for _ in range(5))
+        self.error, self.optimality, self.near_steps, self.kicks, self.kicked_cost = (Var() for _ in range(5))
+        self.rescales, self.longest, self.stride = Var(), Var(), Var()
+        self.near, self.tiny, self.kicking, self.accepted, self.descending = (Var(BOOL) for _ in range(5))
+
+    def stage(self) -> None:
+        it, progress, measured = self.it, self.progress, Var(BOOL)
+        progress.resume()
+        with when(progress.started):  # the host may have cancelled during a pause
+            progress.stop_if_interrupted()
+        with when(~progress.started):
+            start(it, self.newton, self.warm, self.given)
+            self.widest.set(FUNNEL_START * maximum(it.here.theta, 1))
+            self.funnel.set(self.widest)
+            progress.started.set(True)
+        with loop(progress.going):
+            with when(~measured):
+                self.measure()
+                measured.set(True)
+            with when(progress.going()):
+                self.lower_barrier()
+                self.find_step()
+                self.judge()
+                with when(progress.running()):
+                    self.search()
+                    self.switch_mode()
+                    progress.count_step()
+                measured.set(False)
+
+    def cost_unit(self) -> Node:
+        """Complementarity must also be small against the cost as written."""
+        return minimum(self.it.cost_scale * maximum(abs(self.it.here.cost), 1), 1)
+
+    def measure(self) -> None:
+        it, model, progress, here = self.it, self.it.model, self.progress, self.it.here
+        model.differentiate()
+        with when(it.restoring), parallel(model.constraints) as i:
+            it.y[i] = RESTORATION_WEIGHT * it.c[i] / here.theta
+        it.measure()
+        with when((it.cost_scale > 1) & (it.slope > 100 * GRADIENT) & finite(it.slope)):  # the start was only flat
+            it.rescaling.set(maximum(1 / it.cost_scale, GRADIENT / it.slope))
+            self.newton.last_shift.set(self.newton.last_shift * it.rescaling)
+            it.rescale()
+        dual = maximum(it.dual - 10 * EPS * self.newton.curvature * it.reach, 0) / it.dual_unit()
+        self.error.set(select(it.restoring, it.dual / RESTORATION_WEIGHT, maximum(dual, here.worst)))
+        unit = select(it.restoring, RESTORATION_WEIGHT, self.cost_unit())
+        self.optimality.set(maximum(self.error, it.complementarity(0.0) / unit))
+        progress.gradient.set(it.dual / it.cost_scale)
+        first = progress.nit.eq(0)  # the point that the host holds is still the one that it gave
+        progress.record(
+            cost=select(first, self.given.cost, here.cost),
+            violation=select(first, self.given.violation, here.violation),
+            optimality=self.optimality,
+            damping=self.newton.shift,
+        )
+        progress.stop(~it.is_finite(), Reason.NOT_FINITE)
+        fallen = (here.cost < -UNBOUNDED) & (here.worst <= FEASIBLE * maximum(it.reach, 1))
+        progress.stop(fallen | (it.reach > UNBOUNDED), Reason.UNBOUNDED)
+        progress.stop_if_interrupted()
+
+    def lower_barrier(self) -> None:
+        it, mu = self.it, self.it.mu
+        least = self.progress.tol * self.cost_unit() / 100
+        with serial(0, 16), when((mu > least) & (self.tiny | (maximum(self.error, it.complementarity(mu)) <= 10 * mu))):
+            mu.set(maximum(least, minimum(0.2 * mu, mu * sqrt(mu))))
+            self.tiny.set(False)
+            self.funnel.set(select(it.restoring, self.funnel, self.widest))
+
+    def find_step(self) -> None:
+        it, newton, progress, here, first_shift = self.it, self.newton, self.progress, self.it.here, Var()
+        feasible = (here.worst_unscaled <= maximum(FEASIBLE, 100 * progress.tol)) | (
+            here.worst <= 500 * EPS * maximum(it.reach, 1)
+        )
+        within = (self.optimality <= progress.tol) & (progress.gradient <= progress.tol_grad)
+        self.near.set(~it.restoring & feasible & within)
+        newton.assemble()
+        size = maximum(it.slope, newton.curvature)
+        with when(self.near & (size > 0) & (size < FADED) & (self.rescales < RESCALES) & (it.cost_scale < 1e20)):
+            it.rescaling.set(1 / maximum(it.slope, newton.curvature))
+            it.mu.set(minimum(it.mu * it.rescaling, 0.1))
+            self.rescales.set(self.rescales + 1)
+            self.near.set(False)
+            it.rescale()
+            newton.assemble()
+        first_shift.set(select(self.near, FIRST_SHIFT * it.dual_unit(), newton.usual_shift()))
+        newton.solve(first_shift)
+        newton.describe()
+
+    def judge(self) -> None:
+        """Stop, or decide to step off a saddle of the cost or of the violation."""
+        it, newton, progress, here, length = self.it, self.newton, self.progress, self.it.here, Var()
+        self.near_steps.set(select(self.near, self.near_steps + 1, 0.0))
+        stuck = it.restoring & (self.optimality <= 1e-6) & (here.theta > 1e-6)
+        saddle = self.near & (newton.shift > 1.01 * FIRST_SHIFT * it.dual_unit())
+        level = select(it.restoring, here.theta, here.cost)
+        with when(saddle | stuck):
+            progressed = level < self.kicked_cost - 1e-6 * abs(self.kicked_cost)
+            self.kicks.set(select(progressed, 1.0, self.kicks + 1))
+            self.kicked_cost.set(level)
+        self.kicking.set((saddle & (self.kicks <= KICKS)) | (stuck & (self.kicks <= 1)))
+        # The size of Newton's step does not depend on units, as the gradient's does.
+        small = abs(newton.decrement) <= 100 * progress.tol * maximum(abs(it.cost_scale * here.cost), self.cost_unit())
+        settled = (small & (newton.length <= maximum(SETTLED, sqrt(progress.tol)))) | (self.near_steps >= PATIENCE)
+        moved = (progress.nit > 0) | self.given.cost.eq(here.cost) & it.bounds.eq(0)
+        progress.stop(self.near & settled & moved & ~self.kicking, Reason.STATIONARY)
+        progress.stop(stuck & ~self.kicking, Reason.INFEASIBLE)
+        progress.stop(newton.shift > MOST_SHIFT, Reason.NOT_FINITE)
+        progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
+        with when(self.kicking & progress.running()):
+            length.set(KICK * maximum(it.reach, 1) * select(self.kicks > 1, -1.0, 1.0))
+            newton.follow_least_curvature(length)
+            it.mu.set(maximum(it.mu, 1e-4))
+            newton.describe()
+
+    def merit(self, values: Values) -> Node:
+        it = self.it
+        return (
+            select(it.restoring, RESTORATION_WEIGHT * values.theta, it.cost_scale * values.cost)
+            + it.mu * values.barrier
+        )
+
+    def search(self) -> None:
+        """Halve the step, from just short of the nearest bound, until it is accepted."""
+        it, newton, here, there, alpha, searching = (
+            self.it,
+            self.newton,
+            self.it.here,
+            self.it.there,
+            self.it.alpha,
+            Var(BOOL),
+        )
+        tau = maximum(1 - it.mu, 0.99)
+        self.longest.set(1 / maximum(newton.toward_w / tau, select(self.stride > 1, 1 / self.stride, 1.0)))
+        it.alpha_z.set(select(self.kicking, 0.0, 1 / maximum(newton.toward_z / tau, 1)))
+        alpha.set(self.longest)
+        self.tiny.set(newton.length < 10 * EPS)
+        searching.set(True)
+        with loop(lambda: searching):
+            it.try_step()
+            barrier = it.mu * here.barrier
+            ceiling = self.merit(here) + 10 * EPS * (abs(self.merit(here) - barrier) + abs(barrier))
+            self.descending.set(it.restoring | (-alpha * newton.slope > 0.999 * here.theta**2))
+            lower = self.merit(there) <= ceiling + select(it.restoring, 0.1, 1e-8) * alpha * newton.slope
+            good = select(
+                self.descending,
+                lower & (it.restoring | (there.theta <= self.funnel)),
+                there.theta <= 0.9999 * self.funnel,
+            )
+            self.accepted.set((good | self.tiny | self.kicking) & finite(there.cost + there.theta))
+            shortest = select((here.theta > self.progress.tol) & ~it.restoring, 1e-8, 1e-14)
+            searching.set(~self.accepted & (alpha / 2 >= shortest))
+            alpha.set(select(searching, alpha / 2, alpha))
+        # Far out on a ray along which the cost is linear, the matrix is singular and steps stop growing by themselves.
+        linear = self.merit(there) - self.merit(here) <= 0.999 * alpha * newton.slope
+        on_ray = self.descending & ~it.restoring & linear & (alpha >= 1) & (it.reach > FAR)
+        self.stride.set(select(on_ray, 4 * alpha, 1.0))
+        with when(self.accepted):
+            self.funnel.set(
+                select(self.descending, self.funnel, FUNNEL_KEEP * self.funnel + (1 - FUNNEL_KEEP) * there.theta)
+            )
+            it.accept()
+            it.model.accept()
+        with when(~self.accepted):
+            alpha.set(0)
+            it.try_step()  # the model works at the trial point
+
+    def switch_mode(self) -> None:
+        """Enter or leave restoration, which minimises ‖c‖ with the same matrix and line search."""
+        it, model, progress, here, damping = self.it, self.it.model, self.progress, self.it.here, self.newton.damping
+        entering, leaving = Var(BOOL), Var(BOOL)
+        failed = ~self.accepted & (it.restoring | (here.theta <= progress.tol))
+        progress.stop(failed & self.near, Reason.STATIONARY)
+        progress.stop(failed & it.restoring & (self.optimality <= 1e-3) & (here.theta > 1e-6), Reason.INFEASIBLE)
+        progress.stop(failed, Reason.STALLED)
+        damping.set(damping * select(it.alpha.eq(self.longest), 0.25, 2 * self.longest / it.alpha))
+        self.short_steps.set(select(~it.restoring & (it.alpha < SHORT_STEP), self.short_steps + 1, 0.0))
+        crawling = (self.short_steps >= SHORT_STEPS) & (here.theta > 1e-6)
+        leaving.set(it.restoring & (here.theta <= maximum(RESTORED * self.entry_theta, progress.tol)))
+        entering.set(~it.restoring & (~self.accepted | crawling) & progress.running())
+        with when(entering):
+            self.saved_mu.set(it.mu)
+            self.entry_theta.set(here.theta)
+            damping.set(FIRST_DAMPING)
+            it.mu.set(maximum(it.mu, here.worst))
+        with when(leaving):
+            it.mu.set(self.saved_mu)
+        with when(entering | leaving):
+            it.restoring.set(entering)
+            with parallel(it.size) as j:
+                for z in (it.z_lower, it.z_upper):
+                    z[j] = select(z[j] > RESTORATION_WEIGHT, select(entering, RESTORATION_WEIGHT, 1.0), z[j])
+                with when(j >= model.n):
+                    it.y[j - model.n] = FIRST_MULTIPLIER * it.z_upper[j]

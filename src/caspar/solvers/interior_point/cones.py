@@ -1,0 +1,65 @@
+"""`norm(a) <= b` in a form that is smooth wherever the method goes, and that has the cone's apex on its boundary.
+
+With a new unknown t > 0 it becomes t <= b and ‖a‖²/t <= t. Both are convex, and their barriers add up to the cone's
+own, -log(t² - ‖a‖²). The multiplier of t <= b is that of the constraint as written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from caspar.model.constraints import Constraint, Formulation
+from caspar.model.expr import Expr, apply
+from caspar.model.shaping import concatenate
+from caspar.model.symbols import Symbol
+from caspar.terms.values import value_of
+
+
+def _square_of_norm(e: Expr) -> Expr | None:
+    if e.op == "apply" and e.attr == "hypot":
+        return e.args[0] ** 2 + e.args[1] ** 2
+    if e.op == "apply" and (e.attr == "root" or (e.attr == "sqrt" and _is_squares(e.args[0]))):
+        return e.args[0]
+    return None
+
+
+def _is_squares(e: Expr) -> bool:
+    pending = [e]
+    while pending:
+        part = pending.pop()
+        if (part.op, part.attr) == ("apply", "add") or (part.op == "reduce" and part.attr[1] == "add"):
+            pending += part.args
+        elif part.op != "apply" or part.attr != "pow" or part.args[1].attr != 2:
+            return False
+    return True
+
+
+class Cones:
+    """`problem` is the smooth form. Its constraints are the original's, in order, and then one more for each cone."""
+
+    def __init__(self, original: Formulation) -> None:
+        squares = {}
+        for constraint in original.constraints:
+            lesser = constraint.condition.args[0]
+            if not constraint.equality and None not in lesser.shape and (square := _square_of_norm(lesser)) is not None:
+                squares[constraint] = square
+        self.problem, self._norms = original, None
+        if not squares:
+            return
+        self._norms = apply("root", concatenate([square.ravel() for square in squares.values()]))
+        self._t = Symbol("cone", self._norms.shape, lower=0)
+        ends = np.cumsum([square.size for square in squares.values()]).tolist()
+        t = {
+            c: self._t[end - square.size : end].reshape(square.shape) for (c, square), end in zip(squares.items(), ends)
+        }
+        constraints = [Constraint(t[c] <= c.condition.args[1]) if c in t else c for c in original.constraints]
+        constraints += [Constraint(square / t[c] <= t[c]) for c, square in squares.items()]
+        self.problem = Formulation(original.objective, [*original.variables, self._t], constraints, original.bounds)
+
+    def start(self, values: Mapping[Any, np.ndarray], warm: bool) -> dict[Symbol, np.ndarray]:
+        if self._norms is None:
+            return {}
+        return {self._t: value_of(self._norms, values) + (0.0 if warm else 1.0)}

@@ -1,0 +1,114 @@
+"""An objective and constraints as rows that each depend on few unknowns, whatever stages the model has.
+
+A stage that is only added into a row (a long sum, a balance of flows) sends its rules there directly. Any other is
+*lifted*: its entries become further unknowns, with rows `Σ rules - entry = 0`. So a long sum inside a nonlinear
+function has a sparse Hessian, where eliminating the sum would give a dense one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from caspar.graph import derive, walk
+from caspar.graph.node import ZERO, Node, const, is_number
+from caspar.model.expr import Expr
+from caspar.terms.kernels import one_to_one
+from caspar.terms.lowered import Lowered
+from caspar.terms.point import Point
+from caspar.terms.stage import Loop, Rule, Source, Stage, reads, reread, runtime_size, sources, stages
+
+
+class Functions:
+    """`objective` and `gaps` as stages, and the stages under them that are to be lifted."""
+
+    def __init__(self, model: Lowered, objective: Expr, gaps: Sequence[Expr]) -> None:
+        self.model, self.gaps = model, model.stage(gaps)
+        self.objective = Stage(runtime_size(1), [Rule.of((), [(const(0), model.scalar(objective))])])
+        while any(self._absorb(target) for target in (self.objective, self.gaps)):
+            pass
+        below = [stage for stage in stages([self.objective, self.gaps]) if stage not in (self.objective, self.gaps)]
+        self.lifted = [stage for stage in below if stage.combine == "add"]
+
+    def _absorb(self, target: Stage) -> bool:
+        """Move in the rules of the stages that one rule alone reads, entry for entry and times a constant."""
+        order = stages([self.objective, self.gaps])
+        readers = Counter(source for stage in order for rule in stage.rules for source in sources(rule.roots))
+        rules, before = [], len(target.rules)
+        for rule in target.rules:
+            summed = [x for x in reads(rule.values) if isinstance(x.value, Stage) and readers[x.value] == 1]
+            uses: dict[Stage, list[tuple[Node, Node, Node]]] = {}
+            for index, row in zip(rule.indices, derive.slopes(rule.values, summed) if summed else []):
+                for read, slope in row.items():
+                    uses.setdefault(read.value, []).append((read, index - read.args[0], slope))
+            for stage, found in uses.items():
+                if self._is_plain_copy(stage, rule, found):
+                    _, shift, slope = found[0]
+                    rule = rule.with_roots(walk.substitute(rule.roots, {read: ZERO for read, _, _ in found}))
+                    rules += [
+                        Rule.of(own.loops, [(i + shift, slope * x) for i, x in zip(own.indices, own.values)], own.apart)
+                        for own in stage.rules
+                    ]
+            rules.append(rule)
+        target.rules, target.tiled = rules, target.tiled and len(rules) == before
+        return len(rules) > before
+
+    def _is_plain_copy(self, stage: Stage, rule: Rule, uses: list[tuple[Node, Node, Node]]) -> bool:
+        _, shift, slope = uses[0]
+        own = [read for read, _, _ in uses]
+        counts = [loop.index.value for loop in rule.loops]
+        return (
+            stage.combine == "add"
+            and not any(inner.direction for inner in stage.rules)
+            and all(other is shift and factor is slope for _, other, factor in uses)
+            and not self.model.mover([slope])(slope)
+            and {loop.index for loop in rule.loops}.isdisjoint(walk.nodes([shift, slope]))
+            and None not in counts
+            and math.prod(counts) * len(set(own)) == math.prod(counts) * len(own) == stage.size.value
+            and (not rule.loops or one_to_one([read.args[0] for read in own], rule.loops))
+            and self._is_linear(rule, own)
+        )
+
+    @staticmethod
+    def _is_linear(rule: Rule, own: list[Node]) -> bool:
+        """A constant slope is not enough: `floor` has none, and may also read the stage."""
+        stage = own[0].value
+        users = walk.dependents(walk.nodes(rule.roots), lambda x: x.op == "read" and x.value is stage)
+        return all(x in own or x.op in ("add", "sub", "neg", "mul", "div", "opaque") for x in users)
+
+
+class Rows:
+    """The rules of all rows, ready to be differentiated by `point.offset`.
+
+    Columns are the step's entries, then the lifted ones, which are read from `entries`. Rows are the constraints,
+    then those of the lifted stages, then the objective.
+    """
+
+    def __init__(self, functions: Functions, point: Point) -> None:
+        objective, gaps, *lifted = point.perturbed([functions.objective, functions.gaps, *functions.lifted])
+        self.starts, self.lifted_count = [], const(0)
+        for stage in lifted:
+            self.starts.append(self.lifted_count)
+            self.lifted_count += stage.size
+        self.entries, start_of = Source(self.lifted_count), dict(zip(lifted, self.starts))
+
+        def entry(position: Node) -> Node:
+            return self.entries.read(position) + point.offset.read(point.n + position)
+
+        def lift(read: Node) -> Node:
+            return entry(start_of[read.value] + read.args[0]) if read.value in start_of else read
+
+        for stage in stages([objective, gaps, *lifted]):
+            stage.rules = [rule.with_roots(reread(rule.roots, lift)) for rule in stage.rules]
+        first_rows = {gaps: const(0), objective: gaps.size + self.lifted_count}
+        first_rows |= {stage: gaps.size + start for stage, start in start_of.items()}
+        self.rules = [
+            replace(rule, indices=tuple(first + index for index in rule.indices))
+            for stage, first in first_rows.items()
+            for rule in stage.rules
+        ]
+        if not is_number(self.lifted_count, 0):
+            loop = Loop.over(self.lifted_count)
+            self.rules.append(Rule((loop,), (gaps.size + loop.index,), (-entry(loop.index),)))
