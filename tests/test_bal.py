@@ -117,18 +117,9 @@ def test_refusals_give_file_line_and_cause(read, any_chunk, tmp_path, case):
     assert cause in caught.value.cause
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "format"),
-    [
-        ("scene.txt", "# Bundle file v0.3\n1 1\n500 0 0\n", "Bundler"),
-        ("graph.txt", "VERTEX_SE2 0 0 0 0\n", "g2o"),
-        ("graph.g2o", "# a comment\nFIX 0\n", "g2o"),
-        ("model.nl", "g3 1 1 0\t# problem\n", "AMPL"),
-    ],
-)
-def test_other_formats_are_refused_by_name(read, name, text, format):
-    with pytest.raises(cp.FormatError, match=format):
-        read(text, name)
+def test_a_bundler_file_is_refused_by_name(read):
+    with pytest.raises(cp.FormatError, match="Bundler"):
+        read("# Bundle file v0.3\n1 1\n500 0 0\n")
 
 
 def test_what_is_not_a_file_is_refused(tmp_path):

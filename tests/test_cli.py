@@ -150,6 +150,32 @@ def test_bad_files_and_missing_targets_are_refused(scene, tmp_path):
     assert_refused(run("solve", scene, "--json", "--target=cuda", CUDA_VISIBLE_DEVICES=""), "")
 
 
+def test_a_pose_graph_with_a_loss_and_either_weights(tmp_path):
+    file, out = tmp_path / "graph.g2o", tmp_path / "out.g2o.gz"
+    file.write_text("VERTEX_SE2 0 0 0 0\nVERTEX_SE2 1 3 0 1\nEDGE_SE2 0 1 0 0 0 1 0 0 1 0 1\n")
+    for flags, initial in (
+        ([], (9 * (0.5 / np.sin(0.5)) ** 2 + 1) / 2),
+        (["--weights=g2o", "--loss=cauchy"], np.log1p(10) / 2),
+    ):
+        result = summary(run("solve", file, "--target=numpy", "--json", "-o", out, *flags))
+        assert (result["initial_cost"], result["cost"]) == pytest.approx((initial, 0))
+    assert cp.formats.read(out).poses.value == pytest.approx(np.zeros((2, 3)), abs=1e-6)
+    assert_refused(run("solve", file, "--weights=toro"), "Unknown weights 'toro'")
+
+
+def test_an_nl_file_that_maximises_its_first_objective(tmp_path):
+    file, out = tmp_path / "model.nl", tmp_path / "model.sol"
+    header = "g3 1 1 0\n1 0 2 0 0\n0 1\n0 0\n0 1 0\n0 0 0 1\n0 0 0 0 0\n0 0\n0 0\n0 0 0 0 0\n"
+    file.write_text(header + "\n".join(["O0 1", "o1", "n7", "o5", "o1", "v0", "n2", "n2", "O1 0", "n0", "b", "3"]))
+    done = run("solve", file, "--target=numpy", "--method=lm", "--json", "-o", out)
+    result = summary(done)
+    assert (result["initial_cost"], result["cost"], result["history"]["cost"][-1]) == pytest.approx((3, 7, 7))
+    assert done.stderr.startswith("caspar: warning: ") and "2 objectives" in done.stderr
+    assert out.read_text().endswith("objno 0 0\n")
+    assert_refused(run("solve", file, "--loss=huber"), "a loss needs residuals")
+    assert_refused(run("solve", file, "--weights=g2o"), "an option for g2o files")
+
+
 def test_plain_output_keeps_the_path_and_shows_no_progress(scene):
     done = run("solve", scene, "--target=cpu")
     assert (done.returncode, done.stderr) == (0, "")

@@ -34,6 +34,7 @@ def test_on_data_of_its_own(run, monkeypatch, name):
         ("bundle_adjustment.py", "expected about 13344.24"),
         ("curve_fitting.py", "NIST Thurber"),
         ("curve_fitting.py Nelson", "NIST Nelson"),  # two predictors
+        ("pose_graph.py", "GTSAM reaches 22.5021"),
         ("registration.py", "from the reference transform"),
     ],
 )

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from caspar.api.multipliers import Multipliers
+from caspar.errors import warn
 from caspar.model.expr import asexpr
 from caspar.model.symbols import Named, Symbol, find
 from caspar.terms.values import value_of
@@ -56,8 +57,11 @@ class Step:
     _values: Mapping[Named, np.ndarray]
 
     def __getitem__(self, e: Any) -> Any:
-        e = find(e, list(self._values), "result[...]") if isinstance(e, str) else asexpr(e)
+        e = self._expression(e, "result[...]")
         return np.array(self._values[e])[()] if e in self._values else value_of(e, self._values)
+
+    def _expression(self, e: Any, what: str) -> Any:
+        return find(e, list(self._values), what) if isinstance(e, str) else asexpr(e)
 
     @cached_property
     def x(self) -> np.ndarray:
@@ -95,6 +99,25 @@ class Result(Step):
     def multiplier(self, constraint: Any) -> Any:
         """λ in cost + λ·(left - right), in the constraint's shape. Give the condition itself, or its name."""
         return self._multipliers.of(constraint)
+
+    def covariance(self, symbol: Any) -> Any:
+        """The block of (JᵀJ)⁻¹ for a symbol, a part of one or any expression, in its (tangent's) shape twice.
+
+        For a cost other than least squares, it is the inverse Hessian. It is not scaled by the residuals' variance.
+        What is fixed, or held by a bound or a constraint, does not vary. A rank-deficient problem raises.
+        """
+        if not self.success:
+            warn(f"The solve ended as {self.status}, so this covariance is not that of a solution")
+        return self._covariance.of(self._expression(symbol, "covariance"))
+
+    @cached_property
+    def _covariance(self) -> Any:
+        from caspar.api.covariance import Covariance  # SciPy is slow to import
+
+        return Covariance(self._multipliers.problem, self._values, self._multipliers.flat)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_covariance"}  # factors do not pickle
 
     def __repr__(self) -> str:
         times = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items())

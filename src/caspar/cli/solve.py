@@ -24,14 +24,17 @@ def solve(
     dtype: flags.Dtype = "float64",
     method: Annotated[str, typer.Option(metavar="M", help=f"One of: auto, {', '.join(METHODS)}.")] = "auto",
     max_iter: Annotated[int | None, typer.Option(metavar="N", min=0, help="Stop after this many iterations.")] = None,
-    tol: Annotated[float | None, typer.Option(metavar="X", help="The bound on the scaled optimality.")] = None,
+    tol: Annotated[float | None, typer.Option(metavar="X", help="Bounds scaled optimality and violation.")] = None,
     time_limit: Annotated[float | None, typer.Option(metavar="S", help="Stop iterating after these seconds.")] = None,
-    loss: Annotated[str | None, typer.Option(metavar="NAME:SCALE", help=f"One of: {', '.join(flags.LOSSES)}.")] = None,
+    loss: Annotated[
+        str | None, typer.Option(metavar="NAME:SCALE", help=f"For BAL and g2o files: {', '.join(flags.LOSSES)}.")
+    ] = None,
     weights: Annotated[
         str | None, typer.Option(metavar="W", help="For g2o files, whose error to weigh: gtsam (the default) or g2o.")
     ] = None,
     output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="OUT", help="Write the last point here, converged or not.")
+        str | None,
+        typer.Option("--output", "-o", metavar="OUT", help="Write the last point, converged or not; for .nl, as .sol."),
     ] = None,
     max_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="The limit on FILE's decompressed size.")

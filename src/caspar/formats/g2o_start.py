@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from caspar.api.evaluation import evaluate
@@ -41,6 +43,6 @@ def completed(
     placed = steps[edges[np.searchsorted(keys, parent.astype(int) * (world + 1) + np.arange(world))]]
     # Each pose is relative to its parent. Skipping to the grandparent halves the depth of the tree.
     while len(below := np.flatnonzero(parent != world)):
-        above = parent[below]
-        placed[below], parent[below] = evaluate((group(placed[above]) @ group(placed[below])).data), parent[above]
+        outer: Any = group(placed[parent[below]])
+        placed[below], parent[below] = evaluate((outer @ group(placed[below])).data), parent[parent[below]]
     return placed

@@ -45,8 +45,8 @@ _BINARY = {
     30: operator.ne, 48: f.atan2, 57: _rounded,
 }  # fmt: skip
 OPERATORS: dict[int, Operator] = {
-    **{code: Operator(1, function) for code, function in _UNARY.items()},  # type: ignore[arg-type]
-    **{code: Operator(2, function) for code, function in _BINARY.items()},  # type: ignore[arg-type]
+    **{code: Operator(1, function) for code, function in _UNARY.items()},
+    **{code: Operator(2, function) for code, function in _BINARY.items()},
     4: Operator(2, lambda a, b: a - b * _truncated(a / b)),  # mod, with the sign of a as in C
     6: Operator(2, lambda a, b: f.maximum(a - b, 0)),  # less
     11: _folded(f.minimum),

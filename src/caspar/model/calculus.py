@@ -19,7 +19,7 @@ def perturbed(e: Expr, x: Any) -> tuple[Expr, Offset]:
     x = asexpr(x)
     if None in x.shape:
         raise ModelError(f"Cannot differentiate by an array whose shape {x.shape} is not known yet")
-    manifold = _manifold(x)
+    manifold = manifold_of(x)
     step = Offset("step", (*x.axes[:-1], entries(manifold.dof)) if manifold else x.axes)
     bases = [part for part in postorder([x], _rearranged) if not _rearranged(part) and not _is_constant(part)]
     computed = {base for base in bases if not isinstance(base, Named) and not _is_row(base)}
@@ -47,7 +47,7 @@ def _rearranged(e: Expr) -> tuple[Expr, ...]:
     return e.args[:1] if e.op in ("view", "reshape", "take") and not _is_row(e) else ()
 
 
-def _manifold(x: Expr) -> Manifold | None:
+def manifold_of(x: Expr) -> Manifold | None:
     """The manifold, if x is whole points of a symbol that lies on one."""
     while x.ndim and x.op in ("view", "take") and x.args[0].shape[-1:] == x.shape[-1:]:
         if x.attr[-1] != (x.ndim - 1, 0, 1) if x.op == "view" else len(x.args) > x.args[0].ndim:

@@ -1,0 +1,169 @@
+"""The covariance of a solution: the inverse of the cost's curvature there, along what is free to move."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from caspar.api.sparse_inverse import NotDefinite, SparseInverse
+from caspar.errors import ModelError
+from caspar.graph.integers import flatten
+from caspar.graph.node import building
+from caspar.model.axis import Axis, shape_of
+from caspar.model.calculus import manifold_of
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Constant, Expr, replace
+from caspar.model.symbols import Offset, Symbol, named
+from caspar.terms.chain import Derivatives
+from caspar.terms.data import Data
+from caspar.terms.host_jacobian import sparse_jacobian
+from caspar.terms.lowered import Lowered
+from caspar.terms.squares import LeastSquares, NotLeastSquares, Term
+from caspar.terms.stage import Rule, Stage, row_count
+from caspar.terms.values import value_of
+
+MOST_ENTRIES, COLUMNS_AT_ONCE = 20_000, 64
+#: Along a symmetry, an exact Hessian is only as near to zero as the gradient is. A Jacobian has no such error.
+FLATTEST = 1e-7
+#: A point's turns and shifts have like units, so curvatures this far apart are rounding.
+NOISE = 1e-28
+
+
+class Covariance:
+    """Factorised once. Columns are the entries of a step: each variable's tangent, flat, one after another."""
+
+    @building()
+    def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], multipliers: np.ndarray) -> None:
+        self._problem, self._values, self._model, self._data = problem, values, Lowered(problem), Data(values)
+        shapes = [shape_of(x.tangent_axes) for x in problem.variables]
+        *starts, n = accumulate(map(math.prod, shapes), initial=0)
+        step = Offset("step", (Axis(n),))
+        self._derivatives = Derivatives(self._model.lowering.source(step), n)
+        self._columns: dict[Symbol, np.ndarray] = {}
+        self._moved: dict[Expr, Expr] = {}
+        for x, start, shape in zip(problem.variables, starts, shapes):
+            self._columns[x] = start + np.arange(math.prod(shape)).reshape(shape)
+            own = step[start : start + math.prod(shape)].reshape(shape)
+            self._moved[x] = x.manifold.move(x, own) if x.manifold else x + own
+        self._factorise(multipliers)
+
+    @building()
+    def of(self, e: Expr) -> Any:
+        """Of whole points on a manifold, in their tangents; of anything else, to first order."""
+        if not (unknowns := [x for x in named([e]) if isinstance(x, Symbol) and x in self._columns]):
+            raise ModelError(f"{e} depends on no unknown of this problem, so it has no covariance")
+        if manifold := manifold_of(e):
+            symbol = unknowns[0]
+            first = np.broadcast_to(self._columns[symbol][..., :1], symbol.shape).astype(float)
+            columns = value_of(e, {**self._values, symbol: first})[..., :1].astype(int) + np.arange(manifold.dof)
+            shape, slopes = columns.shape, sparse.eye_array(self._derivatives.columns, format="csr")[columns.ravel()]
+        else:
+            shape, slopes = tuple(self._data.size(axis.size) for axis in e.axes), self._jacobian(self._stage([e]))
+        if (size := math.prod(shape)) > MOST_ENTRIES:
+            raise ModelError(
+                f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
+                "result.covariance(points[5])"
+            )
+        slopes, matrix = slopes @ self._scaling, np.zeros((size, size))
+        for start in range(0, size if self._inverse else 0, COLUMNS_AT_ONCE):
+            part = slice(start, start + COLUMNS_AT_ONCE)
+            matrix[:, part] = slopes @ self._solve(slopes[part].T.toarray())
+        matrix = (matrix + matrix.T) / 2
+        np.fill_diagonal(matrix, matrix.diagonal().clip(0))  # what constraints hold can be below zero by rounding
+        return matrix.reshape(shape * 2)[()]
+
+    def _solve(self, right: np.ndarray) -> np.ndarray:
+        assert self._inverse
+        try:
+            return self._inverse.solve(right)
+        except NotDefinite as error:
+            raise self._refusal(error.column) from None
+
+    def _stage(self, expressions: Sequence[Expr]) -> Stage:
+        return self._model.stage(replace(expressions, self._moved))
+
+    def _jacobian(self, stage: Stage) -> Any:
+        jacobian = sparse_jacobian(stage, self._derivatives, self._data)
+        if not np.isfinite(jacobian.data).all():
+            raise ModelError("There is no covariance at this point: a derivative there is not finite")
+        return jacobian
+
+    def _factorise(self, multipliers: np.ndarray) -> None:
+        problem, root, hessian = self._problem, self._residual_slopes(), None
+        rows = self._stage([problem.objective, *(constraint.gap for constraint in problem.constraints)])
+        if root is None:
+            weights = self._model.lowering.source(Constant(np.r_[1.0, multipliers]))
+            hessian = self._jacobian(self._derivatives.transposed(rows, weights.read))
+        curvature = abs(hessian.diagonal()) if hessian is not None else (root * root).sum(axis=0)
+        for x, columns in self._columns.items():
+            if x.manifold:
+                curvature[columns] *= curvature[columns] > NOISE * curvature[columns].max(axis=-1, keepdims=True)
+        scale = 1 / np.sqrt(np.where(curvature > 0, curvature, 1))
+
+        held, active = np.zeros(len(scale), bool), sparse.csr_array((0, len(scale)))
+        if problem.constraints or self._model.bounds.written:
+            held, active = self._active(self._jacobian(rows), multipliers, scale)
+        for x, columns in self._columns.items():
+            if x.fixed is not None:
+                held[columns[x.fixed]] = True
+        self._free = np.flatnonzero(~held)
+        #: From the free entries, scaled to unit curvature, to the whole step.
+        scaling = self._scaling = sparse.diags_array(scale, format="csc")[:, self._free]
+        active = active @ scaling
+        lengths = np.sqrt((active * active).sum(axis=1))
+        active = sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ active
+        self._inverse: SparseInverse | None = None
+        try:
+            if len(self._free) and root is None:
+                self._inverse = SparseInverse(None, scaling.T @ hessian @ scaling, active, FLATTEST)
+            elif len(self._free):
+                self._inverse = SparseInverse(root @ scaling, None, active, 0)
+        except NotDefinite as error:
+            raise self._refusal(error.column) from None
+
+    def _residual_slopes(self) -> Any:
+        """J, if the cost is ½‖r‖²."""
+        (objective,) = replace([self._problem.objective], self._moved)
+        try:
+            terms = LeastSquares(self._model, self._model.scalar(objective)).terms
+        except NotLeastSquares:
+            return None
+        return sparse.vstack([self._jacobian(_residuals(term)) for term in terms], "csr") if terms else None
+
+    def _active(self, slopes: Any, multipliers: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The entries that bounds hold, and the active constraints' Jacobian.
+
+        An interior point stops short of its limits. One is active if its force, once let go, would carry the point
+        past it: a test that depends on no units.
+        """
+        held, push = np.zeros(len(scale), bool), -(np.r_[1.0, multipliers] @ slopes) * scale**2
+        for x in self._model.bounds.written:
+            lower, upper = self._model.bounds.of(x, self._values)
+            here, columns = self._values[x], self._columns[x]
+            there = here + push[columns]
+            held[columns] = (np.minimum(here, there) <= lower) | (np.maximum(here, there) >= upper)
+        normals, constraints = slopes[1:], self._problem.constraints
+        gaps = [np.ravel(value_of(c.gap, self._values)) for c in constraints]
+        slack = np.concatenate([[], *(0 * gap if c.equality else -gap for c, gap in zip(constraints, gaps))])
+        return held, normals[np.flatnonzero(slack <= abs(multipliers) * ((normals * normals) @ scale**2))]
+
+    def _refusal(self, free_column: int) -> ModelError:
+        x, at = next((x, at) for x, own in self._columns.items() for at in np.argwhere(own == self._free[free_column]))
+        return ModelError(
+            "There is no covariance, as the problem is rank-deficient or this point is no minimum: the cost does not "
+            f"rise along a direction that moves {x.name}{at.tolist() or ''}. Remove any free gauge with fixed=... or "
+            "a prior, and drop unknowns that nothing observes"
+        )
+
+
+def _residuals(term: Term) -> Stage:
+    width = len(term.residuals)
+    first = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops]) * width
+    return Stage(
+        row_count(term.loops) * width, [Rule(term.loops, tuple(first + k for k in range(width)), term.residuals)]
+    )
