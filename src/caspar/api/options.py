@@ -14,7 +14,13 @@ from caspar.graph.node import F32, F64, Type
 from caspar.linear.choose import LINEAR_SOLVERS
 
 #: Options that are whole numbers, with the least and the greatest value of each.
-COUNTS = {"threads": (1, 4096), "block_size": (32, 1024), "max_registers": (16, 255), "memory_limit": (1, math.inf)}
+COUNTS = {
+    "threads": (1, 4096),
+    "block_size": (32, 1024),
+    "max_registers": (16, 255),
+    "memory_limit": (1, math.inf),
+    "history": (1, 1000),
+}
 OPTIONS = (*COUNTS, "stream", "linear_solver", "use_tensor_cores")
 
 

@@ -243,4 +243,5 @@ class Solver:
                 rows.extend(new)
                 if after_step and len(new) and len(rows) > 1:
                     after_step(len(rows) - 1, rows[-1])
+                self._method.reconsider(bound)
         return np.array(rows)

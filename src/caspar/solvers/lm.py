@@ -82,9 +82,8 @@ class LevenbergMarquardt(Method):
         if self._probe or space[progress.reason] not in (Reason.STATIONARY, Reason.ROUNDING):
             return
         self._descended |= space[tests.longest_step] > 0
-        if (self._descended and not space[self.system.blind]) or space[tests.cost] <= VANISHED * space[
-            tests.initial_cost
-        ]:
+        perfect = space[tests.cost] <= VANISHED * space[tests.initial_cost]
+        if perfect or (self._descended and not space[self.system.blind]):
             return
         with space.memory.active():
             point = {**self._start, **self.fetch(bound)}

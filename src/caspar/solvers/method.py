@@ -44,6 +44,9 @@ class Method(ABC):
     def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
         """The last accepted point. Symbols that nothing reads may be missing."""
 
+    def reconsider(self, bound: Binding) -> None:  # noqa: B027
+        """After each run of the program: a chance for the host to take back a stop, and have it run on."""
+
     def remember(self, bound: Binding) -> dict[str, np.ndarray]:
         """Under "multipliers", λ in cost + λ·gap for all constraints' entries; and what else helps a warm start."""
         return {"multipliers": np.zeros(0)}

@@ -9,7 +9,7 @@ from __future__ import annotations
 from caspar.graph.node import Arithmetic, Node, maximum, select, sqrt
 from caspar.linear.system import System
 from caspar.program.language import Var
-from caspar.solvers.progress import Progress
+from caspar.solvers.course import Course
 
 #: A few roundings, relative to the numbers that were rounded.
 ROUNDING = 4 * 2.0**-52
@@ -19,8 +19,8 @@ VANISHED = 1e-20
 
 
 class Stopping:
-    def __init__(self, system: System, progress: Progress) -> None:
-        self.system, self.tol, self.tol_grad = system, progress.tol, progress.tol_grad
+    def __init__(self, system: System, course: Course) -> None:
+        self.system, self.tol, self.tol_grad = system, course.tol, course.progress.tol_grad
         self.cost, self.initial_cost, self.longest_step, self.last_gradient = Var(), Var(), Var(), Var()
 
     def optimality(self) -> Node:

@@ -53,12 +53,12 @@ class NotLeastSquares(ModelError):
 class LeastSquares:
     """An objective as `terms` plus `constant`, a stage with one entry that no unknown affects."""
 
-    def __init__(self, model: Lowered, objective: Node) -> None:
+    def __init__(self, model: Lowered, objective: Node, more: Sequence[Term] = ()) -> None:
         self.model, self.variables, self.unknown, self._mover = model, model.variables, model.unknown, model.mover
         self._pieces: dict[tuple[Loop, ...], list[tuple[Node, Weighted]]] = {}
         self._constants: list[Rule] = []
         self._add((), objective, ONE)
-        self.terms = [self._term(loops, pieces) for loops, pieces in self._pieces.items()]
+        self.terms = [*(self._term(loops, pieces) for loops, pieces in self._pieces.items()), *more]
         (self.constant,) = finish([Stage(runtime_size(1), self._constants)])
         #: Whether residuals are joined by stages, such as a long sum, so that a row's unknowns are not its own few.
         self.staged = any(isinstance(x, Stage) for term in self.terms for x in sources(term.roots))

@@ -1,0 +1,62 @@
+"""What a method minimises: the problem itself, or one function after another on the way to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from caspar.graph.node import BOOL, Node, Scalar
+from caspar.program.language import Var, when
+from caspar.solvers.progress import Progress, Reason
+from caspar.terms.setup import Binding
+
+
+class Course:
+    """The plain course: one minimisation, to the user's tolerance."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress, self.tol = progress, progress.tol
+        #: The point or the function was changed from outside, so the method must begin again. That is an iteration.
+        self.changed = Var(BOOL)
+
+    def run(self, minimise: Callable[[], None]) -> None:
+        """`minimise` stages a method that runs until it stops or pauses."""
+        self.resume()
+        minimise()
+
+    def resume(self) -> None:
+        self.progress.resume()
+        with when(~self.fresh()):  # the host may have cancelled during a pause
+            self.progress.stop_if_interrupted()
+
+    def fresh(self) -> Node:
+        return ~self.progress.started | self.changed
+
+    def ended(self, *reasons: Reason) -> Node:
+        return reduce(or_, (self.progress.reason.eq(reason) for reason in reasons))
+
+    def begun(self) -> None:
+        """The method has measured a fresh point."""
+        with when(self.changed):
+            self.progress.count_step()
+        self.progress.started.set(True)
+        self.changed.set(False)
+
+    def record(self, **values: Scalar) -> None:
+        self.progress.record(**values)
+
+    def load(self, bound: Binding, memory: Mapping[str, np.ndarray]) -> None:
+        """Take what an earlier solve remembered."""
+
+    def remember(self, bound: Binding) -> dict[str, np.ndarray]:
+        return {"multipliers": np.zeros(0)}
+
+    def begin_again(self) -> None:
+        """Take back a stop, if another iteration is allowed."""
+        progress = self.progress
+        progress.reason.set(Reason.RUNNING)
+        progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
+        self.changed.set(progress.running())

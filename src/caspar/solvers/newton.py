@@ -1,0 +1,114 @@
+"""Newton steps within a trust region and the bounds, by Steihaug's conjugate gradients on exact Hessian products."""
+
+from __future__ import annotations
+
+from caspar.graph.node import BOOL, F64, INT, Node, Scalar, cast, make, maximum, minimum, select, sqrt
+from caspar.program.language import Procedure, Var, lanes, loop, when
+from caspar.solvers.objective import Objective
+from caspar.solvers.progress import Progress
+
+#: How many times the unknowns that crossed a bound are pinned to it, and the rest solved for again.
+ROUNDS = 5
+#: The size of the made-up gradient in a search for curvature, relative to the radius. Curvature below about this,
+#: relative to the diagonal, counts as none.
+NUDGE = 1e-9
+
+
+class Newton:
+    """Leaves in the objective's `step` an s that lowers g·s + ½ sᵀHs, with sᵀDs at most radius²."""
+
+    def __init__(self, objective: Objective, progress: Progress) -> None:
+        self.f, self._progress = objective, progress
+        #: g·s, sᵀHs and sᵀDs; and whether the step was stopped by the radius.
+        self.slope, self.bend, self.squared_length, self.on_edge = Var(), Var(), Var(), Var(BOOL)
+        self._radius, self._forcing, self._limit, self._nudged = Var(), Var(), Var(), Var(BOOL)
+        self._residual, self._free = objective.vector("residual"), objective.vector("unpinned")
+        self._solve = Procedure(self._projected)
+
+    def solve(self, radius: Scalar, forcing: Scalar, limit: Scalar, nudged: Scalar = False) -> None:
+        """Shrink the residual by `forcing`, in at most `limit` products.
+
+        `nudged` replaces the gradient by a tiny irregular one, and ignores the bounds. The step then reaches the edge
+        only along a direction whose curvature is not positive.
+        """
+        self._radius.set(radius)
+        self._forcing.set(forcing)
+        self._limit.set(limit)
+        self._nudged.set(nudged)
+        self._solve()
+
+    def promised(self, length: Scalar = 1.0) -> Node:
+        return -(self.slope + 0.5 * self.bend * length) * length
+
+    def _projected(self) -> None:
+        f, r, free = self.f, self._residual, self._free
+        rounds, pinned, again = Var(INT), Var(), Var(BOOL)
+        rounds.set(0)
+        pinned.set(0)
+        again.set(True)
+        self.on_edge.set(False)
+        with lanes(f.n) as j:
+            share = minimum(self._radius / sqrt(f.decrements), 1.0)
+            step = select(self._nudged | f.pull[j].eq(0), 0.0, f.clipped(j, share * f.pull[j]))
+            f.step[j], f.direction[j], r[j], free[j] = step, step, f.gradient[j], f.free[j]
+            pinned.raise_to(abs(step))
+        with when(self._nudged), lanes(f.n) as j:
+            r[j] = NUDGE * self._radius * sqrt(f.metric[j] / f.n) * make("sin", cast(j + 1, F64) ** 2)
+        with loop(lambda: again):
+            with when(pinned > 0):
+                f.multiply()
+                with lanes(f.n) as j:
+                    r[j] = f.gradient[j] + f.product[j]
+            again.set(rounds < ROUNDS)
+            with when(again):
+                self._conjugate_gradients()
+                pinned.set(0)
+                with when(~self._nudged), lanes(f.n) as j:
+                    step = f.step[j]
+                    inside = f.clipped(j, step)
+                    f.step[j], f.direction[j], free[j] = inside, inside, select(inside.eq(step), free[j], 0.0)
+                    pinned.raise_to(abs(step - inside))
+                again.set(pinned > 0)
+                rounds.set(rounds + 1)
+        for measurement in (self.slope, self.bend, self.squared_length):
+            measurement.set(0)
+        with lanes(f.n) as j:
+            s, g = f.step[j], select(self._nudged, 0.0, f.gradient[j])
+            self.slope.add(s * g)
+            self.bend.add(s * (r[j] - g))
+            self.squared_length.add(f.metric[j] * s * s)
+
+    def _conjugate_gradients(self) -> None:
+        """Go on from the step so far, whose residual is g + H s, over the unknowns that are not pinned."""
+        f, r, free = self.f, self._residual, self._free
+        rz, last_rz, goal, alpha, steps, going = Var(), Var(), Var(), Var(), Var(), Var(BOOL)
+        php, pp, sp, ss = products = Var(), Var(), Var(), Var()
+        rz.set(0)
+        steps.set(0)
+        with lanes(f.n) as j:
+            z = free[j] * r[j]
+            f.direction[j] = -z
+            rz.add(r[j] * z)
+        goal.set(rz * self._forcing**2)
+        going.set(rz > 0)
+        with loop(lambda: going):
+            f.multiply()
+            for product in products:
+                product.set(0)
+            with lanes(f.n) as j:
+                p, s, d = f.direction[j], f.step[j], f.metric[j]
+                for product, term in zip(products, (p * f.product[j], d * p * p, d * s * p, d * s * s)):
+                    product.add(term)
+            to_edge = sqrt((sp / pp) ** 2 + maximum(self._radius**2 - ss, 0.0) / pp) - sp / pp
+            self.on_edge.set(~(php > 0) | (rz / php >= to_edge))
+            alpha.set(select(pp > 0, select(self.on_edge, to_edge, rz / php), 0.0))
+            last_rz.set(rz)
+            rz.set(0)
+            with lanes(f.n) as j:
+                residual = r[j] + alpha * f.product[j]
+                f.step[j], r[j] = f.step[j] + alpha * f.direction[j], residual
+                rz.add(free[j] * residual * residual)
+            with lanes(f.n) as j:
+                f.direction[j] = rz / last_rz * f.direction[j] - free[j] * r[j]
+            steps.set(steps + 1)
+            going.set(~self.on_edge & (rz > goal) & (steps < self._limit) & ~self._progress.interrupted())

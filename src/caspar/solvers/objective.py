@@ -1,0 +1,155 @@
+"""A smooth function as the methods see it: plain vectors, and three procedures that hold all of the model."""
+
+from __future__ import annotations
+
+import math
+
+from caspar.graph.node import F64, ONE, Node, Scalar, const, finite, maximum, minimum, select, sqrt
+from caspar.program.language import Buffer, Procedure, Var, lanes
+from caspar.solvers.stopping import ROUNDING
+from caspar.terms.point import Point, Segment
+from caspar.terms.scales import curvature_and_magnitude
+from caspar.terms.stage import Rule, Source, Stage, runtime_size
+
+#: The least metric whose inverse is safely finite.
+TINY = 1e-300
+
+
+def as_stage(value: Node) -> Stage:
+    return Stage(runtime_size(1), [Rule((), (const(0),), (value,))], tiled=True)
+
+
+class Objective:
+    """A cost at the current point, and at the trial point that lies `step` from there.
+
+    D, the size of the Hessian's diagonal, is the metric of steps and tests. An unknown is *binding* if the step -g/D
+    would cross a bound: it takes that step, and the rest are free to take a better one (Bertsekas's two metrics).
+    """
+
+    def __init__(self, point: Point, cost: Stage) -> None:
+        self.point, self.n = point, point.n
+        self.gradient, self.trial_gradient, self.step = map(self.vector, ("gradient", "trial_gradient", "step"))
+        #: D; 1/D, or zero for a binding unknown; and the step of a binding unknown, or zero.
+        self.metric, self.free, self.pull = map(self.vector, ("metric", "free", "pull"))
+        #: The least and the greatest step, and the size of the numbers that a step changes.
+        self.below, self.above, self.size = map(self.vector, ("below", "above", "size"))
+        self.direction, self.product = map(self.vector, ("direction", "product"))
+        # At the current point: the size of the numbers that the cost adds up, Σ D x², and the largest unknown.
+        self.cost, self.magnitude, self.extent, self.largest = Var(), Var(), Var(), Var()
+        # The projected gradient's largest entry; and the greatest and the sum of the g²/D, cut short at the bounds.
+        self.steepest, self.decrement, self.decrements = Var(), Var(), Var()
+        #: The most that the cost changes as one unknown moves by its own size, or by one.
+        self.swing = Var()
+        # For the trial step s: g·s at both ends, the same over the unknowns that met no bound, and its largest entry.
+        self.trial_cost, self.slope, self.trial_slope = Var(), Var(), Var()
+        self.open_slope, self.open_trial_slope, self.step_length, self._length = Var(), Var(), Var(), Var()
+
+        self._cost, (self._moved,) = cost, point.perturbed([cost])
+        self._gradient = point.derivatives.transposed(self._moved, lambda _: ONE)
+        self._attempt = Procedure(self._evaluate_trial)
+        #: Make the trial point the current one.
+        self.advance = Procedure(self._advance)
+        #: product = H · direction.
+        self.multiply = Procedure(self._multiply)
+
+    def vector(self, name: str) -> Buffer:
+        return Buffer(name, F64, self.n)
+
+    def attempt(self, length: Scalar) -> None:
+        """Evaluate at length · step, projected on the bounds."""
+        self._length.set(length)
+        self._attempt()
+
+    def clipped(self, j: Node, step: Node) -> Node:
+        return minimum(maximum(step, self.below[j]), self.above[j])
+
+    def noise(self) -> Node:
+        """How far rounding can move the cost."""
+        return ROUNDING * (self.magnitude + ROUNDING * self.extent)
+
+    def gain(self) -> Node:
+        """The trial's decrease; -∞ if it is not finite. Where rounding hides it, the trapezoid rule still gives it."""
+        gain, estimate = self.cost - self.trial_cost, -0.5 * (self.slope + self.trial_slope)
+        hidden = (abs(gain) <= self.noise()) & (abs(estimate) <= 4 * self.noise())
+        return select(finite(gain) & finite(estimate), select(hidden, estimate, gain), -math.inf)
+
+    def _evaluate_trial(self) -> None:
+        def taken(j: Node) -> tuple[Node, Node]:
+            """The step's entry, and whether it stays off the bounds."""
+            step = select(self._length.eq(0), 0.0, self.clipped(j, self._length * self.step[j]))
+            return step, (step > self.below[j]) & (step < self.above[j])
+
+        for segment in self.point.segments:
+            with lanes(segment.family.count) as i:  # x + (bound - x) could miss the bound, so overshoot it
+                step = [select(inside, s, 2 * s) for s, inside in map(taken, segment.columns(i))]
+                segment.set_trial(i, segment.limits.move(i, segment.entries(i), step))
+        cost, gradient = self.point.evaluate([self._cost, self._gradient], trial=True)
+        self.trial_cost.set(cost[0])
+        for measurement in (self.slope, self.trial_slope, self.open_slope, self.open_trial_slope, self.step_length):
+            measurement.set(0)
+        with lanes(self.n) as j:
+            (s, inside), g = taken(j), gradient[j]
+            before, after = (select(s.eq(0), 0.0, s * slope) for slope in (self.gradient[j], g))
+            self.trial_gradient[j] = g
+            self.slope.add(before)
+            self.trial_slope.add(after)
+            self.open_slope.add(select(inside, before, 0.0))
+            self.open_trial_slope.add(select(inside, after, 0.0))
+            self.step_length.raise_to(abs(s))
+
+    def _advance(self) -> None:
+        for segment in self.point.segments:
+            with lanes(segment.family.count * segment.family.size) as i:
+                segment.x[i] = segment.trial[i]
+        diagonal, magnitude = self.point.evaluate(curvature_and_magnitude(self.point.derivatives, self._moved))
+        self.cost.set(self.trial_cost)
+        self.magnitude.set(select(finite(magnitude[0]), maximum(magnitude[0], abs(self.cost)), abs(self.cost)))
+        for measurement in (self.extent, self.largest, self.steepest, self.decrement, self.decrements, self.swing):
+            measurement.set(0)
+        for segment in self.point.segments:
+            with lanes(segment.family.count) as i:
+                x = segment.entries(i)
+                for j, size, room in zip(segment.columns(i), segment.family.scales(x), _room(segment, i, x)):
+                    self._measure(j, diagonal[j], size, *room)
+
+    def _measure(self, j: Node, diagonal: Node, size: Node, below: Node, above: Node) -> None:
+        g, diagonal, reach = self.trial_gradient[j], select(finite(diagonal), diagonal, 0.0), maximum(size, 1.0)
+        held = (below.eq(0) & (g > 0)) | (above.eq(0) & (g < 0)) | below.eq(above)
+        slope = select(held, 0.0, g)
+        # With little curvature, a step is as long as the unknown. With no slope either, any metric will do.
+        d = maximum(diagonal, abs(slope) / reach)
+        d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) / reach**2, d)
+        inverse = 1 / d
+        step = -slope * inverse
+        binding, decrement = held | (step < below) | (step > above), -slope * minimum(maximum(step, below), above)
+        self.gradient[j], self.metric[j] = select(held & ~finite(g), 0.0, g), d
+        self.free[j], self.pull[j] = select(binding, 0.0, inverse), select(binding, step, 0.0)
+        self.below[j], self.above[j], self.size[j] = below, above, size
+        self.extent.add(select(held, 0.0, diagonal * size**2))
+        self.swing.raise_to(select(below.eq(above) | ~finite(g), 0.0, reach * (abs(g) + diagonal * reach / 2)))
+        self.largest.raise_to(size)
+        self.steepest.raise_to(abs(slope))
+        self.decrement.raise_to(decrement)
+        self.decrements.add(decrement)
+
+    def _multiply(self) -> None:
+        v = Source(self.n)
+        stage = self.point.derivatives.product(self._gradient, v.read)
+        (product,) = self.point.evaluate([stage], {v: self.direction.__getitem__})
+        with lanes(self.n) as j:  # curvature may be infinite at the edge of a domain
+            self.product[j] = select(finite(product[j]), product[j], 0.0)
+
+    def scaled_gradient(self) -> Node:
+        return sqrt(abs(self.decrement))
+
+
+def _room(segment: Segment, i: Node, x: list[Node]) -> list[tuple[Node, Node]]:
+    """The least and the greatest step in each direction of block i."""
+    limits, dof, room = segment.limits, segment.family.dof, []
+    for k in range(dof):
+        at, below, above = i * dof + k, const(-math.inf), const(math.inf)
+        if limits.lower and limits.upper:
+            below, above = limits.lower[at] - x[k], limits.upper[at] - x[k]
+        moves = limits.fixed[at].eq(0) if limits.fixed else True
+        room.append((select(moves, below, 0.0), select(moves, above, 0.0)))
+    return room

@@ -1,0 +1,49 @@
+"""Projected Newton-CG within a trust region."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from caspar.graph.node import INT, maximum, minimum, select, sqrt
+from caspar.program.language import Var, loop
+from caspar.solvers.course import Course
+from caspar.solvers.descent import Descent
+from caspar.solvers.probe import Probe
+from caspar.solvers.smooth import SmoothMethod
+
+#: Up to FEW unknowns, an exact Newton step costs little more than a rough one.
+FEW, TIGHT, LOOSE = 100, 1e-8, 0.1
+MOST_REJECTIONS = 40
+
+
+class TrustRegion(SmoothMethod):
+    name, linear_solver, defaults = "trust-region", "cg", (10_000, 1e-8)
+
+    def descent(self, probe: Probe, course: Course, options: Mapping[str, Any]) -> Descent:
+        return _NewtonSteps(probe, course)
+
+
+class _NewtonSteps(Descent):
+    def __init__(self, probe: Probe, course: Course) -> None:
+        super().__init__(probe, course)
+        self._radius = Var()
+
+    def forget(self) -> None:
+        self._radius.set(0)
+
+    def step(self) -> None:
+        f, newton, radius, found, trials = self.f, self.probe.newton, self._radius, self.found, Var(INT)
+        radius.set(select(radius > 0, radius, sqrt(f.decrements)))
+        trials.set(0)
+        with loop(lambda: ~found & (trials < MOST_REJECTIONS) & ((trials < 1) | ~self.progress.interrupted())):
+            # Solving more exactly as the gradient shrinks makes convergence superlinear.
+            forcing = select(f.n <= FEW, TIGHT, minimum(sqrt(f.scaled_gradient() / self.initial_gradient), LOOSE))
+            newton.solve(radius, forcing, 2 * f.n + 20)
+            f.attempt(1)
+            agreement = select(newton.promised() > 0, f.gain() / newton.promised(), 0.0)
+            length = minimum(sqrt(newton.squared_length), radius)
+            found.set(agreement > 1e-4)
+            grown = select(agreement > 0.75, maximum(radius, 3 * length), radius)
+            radius.set(select(agreement > 0.25, grown, select(length > 0, length, radius) / 4))
+            trials.set(trials + 1)
