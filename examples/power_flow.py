@@ -84,7 +84,7 @@ def model(grid):
     def within(name, limits, start=0.0):
         return cp.Symbol(name, value=np.full(len(limits[0]), start), lower=limits[0], upper=limits[1])
 
-    n, near, far, own, mutual = len(grid.demand), grid.near, grid.far, grid.own, grid.mutual
+    n, near, far, own, mutual = len(grid.shunt), grid.near, grid.far, grid.own, grid.mutual
     angle, voltage = cp.Symbol.vector("angle", n), within("voltage", grid.voltage_limits, 1.0)
     pg, qg = within("pg", grid.active_limits), within("qg", grid.reactive_limits)
     p, q = within("p", (-grid.rating, grid.rating)), within("q", (-grid.rating, grid.rating))
@@ -135,6 +135,7 @@ def draw(path, grid, voltage, pg, loading, prices):
     dispatch.stairs(grid.base * grid.active_limits[1, order], fill=True, color="0.85", label="capacity")
     dispatch.stairs(grid.base * pg[order], fill=True, label="output")
     dispatch.set(title="Dispatch", xlabel="generator, cheapest first", ylabel="MW")
+    dispatch.locator_params(axis="x", integer=True)
     dispatch.legend()
     market.plot(prices, ".")
     market.set(title="Price of power: the balance's multipliers", xlabel="bus", ylabel="$/MWh")
