@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import caspar as cp
-from caspar.model.linalg import MAX_SIZE
+from caspar.model.linalg import UNROLLED
 
 
 def close(e, expected, tol=1e-11):
@@ -40,14 +40,16 @@ FUNCTIONS = [
 
 
 @pytest.mark.parametrize(("f", "oracle", "make"), FUNCTIONS)
-@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (50, 3, 3), (2, 3, 4, 4), (40, 5, 5), (10, 10)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (2, 2), (50, 3, 3), (2, 3, 4, 4), (40, 5, 5), (10, 10), (2, 3, 7, 7), (50, 50)]
+)
 def test_values(f, oracle, make, shape):
     a = make(*shape)
     close(f(cp.Symbol("a", value=a)), oracle(a))
 
 
 @pytest.mark.parametrize(("f", "oracle", "make"), FUNCTIONS)
-@pytest.mark.parametrize("n", [3, 5])
+@pytest.mark.parametrize("n", [3, 5, 8])
 def test_slopes(f, oracle, make, n):
     a = cp.Symbol("a", value=make(n, n))
     close(f(a).jacobian(a), differences(oracle, a.value), 1e-6)
@@ -95,14 +97,66 @@ def test_logdet_does_not_overflow(scale):
     close(cp.logdet(cp.Parameter("a", value=scale * a)), np.linalg.slogdet(a)[1] + 4 * np.log(scale))
 
 
+@pytest.mark.parametrize(
+    ("a", "expected"),
+    [(1e-4 * np.eye(100), -921.034037197617), (-np.eye(2), 0), (1e200 * np.eye(8)[::-1], 1600 * np.log(10))],
+)
+def test_log_of_det(a, expected):
+    close(cp.log(cp.det(cp.Parameter("a", value=a))), expected)
+
+
+@pytest.mark.parametrize("n", [2, 9])
+def test_log_of_det_outside_its_domain(n):
+    a = cp.Symbol("a", value=np.diag([-1.0, *[2] * (n - 1)]))
+    assert np.isnan(cp.evaluate(cp.log(cp.det(a))))
+    assert cp.evaluate(cp.log(cp.det(a)), {a: a.value * np.arange(n)[::-1]}) == -np.inf
+    close(cp.log(cp.det(a @ a)).grad(a), 2 * np.linalg.inv(a.value).T)
+
+
+def test_logdet_of_a_large_small_matrix():
+    a = cp.Symbol("a", (100, 100))
+    assert_allclose(cp.function([a], cp.logdet(a), target="cpu")(1e-4 * np.eye(100)), -921.034037197617, rtol=1e-14)
+
+
+def test_large_matrices_in_rows(target):
+    a, b = cp.Parameter("a", (None, 7, 7), value=general(3, 7, 7) * (1 - np.eye(7))), general(3, 7)
+    results = cp.function([], [cp.vmap(cp.linsolve)(a, b), cp.det(a), cp.linsolve(a[0], b[..., None])], target=target)()
+    solve = np.linalg.solve
+    expected = [solve(a.value, b[..., None])[..., 0], np.linalg.det(a.value), solve(a.value[0], b[..., None])]
+    for result, oracle in zip(results, expected):
+        assert_allclose(result, oracle, rtol=1e-10)
+
+
+def test_large_singular_matrices():
+    a = cp.Parameter("a", value=general(8, 8) * (np.arange(8) != 2))
+    assert cp.evaluate(cp.det(a)) == 0 and not np.isfinite(cp.evaluate(cp.inv(a))).all()
+    assert np.isnan(cp.evaluate(cp.det(a * np.nan)))
+
+
+def test_curvature_of_a_large_solve():
+    t, a, b = cp.Symbol("t", value=0.0), general(9, 9), general(9)
+    inverse = np.linalg.inv(a)
+    close(cp.linsolve(a + t * np.eye(9), b).hessian(t), 2 * inverse @ inverse @ inverse @ b, 1e-9)
+
+
+def test_the_derivatives_of_a_design_problem():
+    v, r, w = general(20, 40), general(40), cp.Symbol("w", value=np.full(40, 1 / 40))
+    cost = -r @ w - 0.01 * cp.logdet(v @ cp.diag(w) @ v.T)
+    gradient, hessian = cp.function([], [cost.grad(w), cost.hessian(w)], target="cpu")()
+    leverage = v.T @ np.linalg.solve(v @ v.T / 40, v)
+    assert_allclose(gradient, -r - 0.01 * np.diag(leverage), rtol=1e-10)
+    assert_allclose(hessian, 0.01 * leverage**2, rtol=1e-8, atol=1e-10)
+
+
 def test_outside_the_domain():
     a = cp.Parameter("a", value=-np.eye(2))
     assert np.isnan(cp.evaluate(cp.logdet(a))) and np.isnan(cp.evaluate(cp.cholesky(a))).any()
     assert not np.isfinite(cp.evaluate(cp.inv(a + np.eye(2)))).any()
 
 
-def test_the_largest_size_with_an_axis_as_a_loop():
-    a, rows = cp.Symbol("a", value=general(MAX_SIZE, MAX_SIZE)), np.arange(50) % MAX_SIZE
+@pytest.mark.parametrize("n", [UNROLLED, 24])
+def test_a_solution_with_an_axis_as_a_loop(n):
+    a, rows = cp.Symbol("a", value=general(n, n)), np.arange(50) % n
     close(cp.linsolve(a, a[0])[cp.Parameter("rows", value=rows)], np.linalg.solve(a.value, a.value[0])[rows])
 
 
@@ -112,7 +166,6 @@ def test_the_largest_size_with_an_axis_as_a_loop():
         (lambda: cp.det(np.ones((2, 3))), r"square.*\(2, 3\)"),
         (lambda: cp.inv([1, 2]), r"square.*\(2,\)"),
         (lambda: cp.cholesky(np.ones((0, 0))), "n >= 1"),
-        (lambda: cp.logdet(np.eye(MAX_SIZE + 1)), f"at most {MAX_SIZE}"),
         (lambda: cp.linsolve(np.eye(2), [1, 2, 3]), r"\(2,\).*got \(3,\)"),
         (lambda: cp.linsolve(np.ones((5, 2, 2)), np.ones((5, 2))), r"b\[\.\.\., None\]"),
     ],

@@ -108,7 +108,24 @@ def slopes(n):
     return [cost.grad(x), cost.hessian(x)]
 
 
+def shooting(n):
+    start, u = symbol("x", 4), symbol("uu", n, 2)
+    x, cost = start, 0
+    for k in range(n):
+        x = step(x, u[k], 0.01 + k / 1e4)
+        cost += cp.Sum(x**2) + u[k] @ u[k]
+    return [cost, x, cost.grad(u), cost.hessian(start)]
+
+
+def two_back(n):
+    x = [symbol("x", 2), symbol("yy", 2)]
+    for k in range(4 * n):
+        x.append(1.9 * x[-1] - x[-2] - 0.01 * cp.sin(x[-1] + k))
+    return [cp.stack(x[2:]), x[-1].jacobian(x[0])]
+
+
 MODELS = {
+    "two back": two_back,
     "gaps": gaps,
     "interleaved": interleaved,
     "irregular": irregular,
@@ -136,9 +153,10 @@ def flat(values):
 
 def as_written(expressions):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reroll.Rolling, "listed", lambda self, items: None)
+        patch.setattr(reroll.Rolling, "listed", lambda self: None)
+        patch.setattr(reroll, "rolled_chain", lambda roots, homes: None)
         patch.setattr(reroll.Rolling, "inside", lambda self, roots: roots)
-        return flat(cp.function([], expressions, target="numpy")())
+        return cp.evaluate(cp.concatenate(expressions, axis=None))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -155,6 +173,19 @@ def test_values_are_kept(name):
 def test_on_every_target(target):
     model = [*interleaved(20), *irregular(40), *springs(20), *separate(20)]
     assert_allclose(flat(cp.function([], model, target=target)()), as_written(model), rtol=1e-11, atol=1e-11)
+
+
+def test_single_shooting(target):
+    assert code_size(shooting(60)[:2]) <= 1.1 * code_size(shooting(30)[:2])
+    model = shooting(30)
+    assert_allclose(flat(cp.function([], model, target=target)()), as_written(model), rtol=1e-10, atol=1e-10)
+
+
+def test_a_long_chain_compiles_to_a_loop():
+    y = x = cp.Symbol("x")
+    for _ in range(100_000):
+        y = cp.sin(y)
+    assert_allclose(cp.function([x], [y, y.grad(x)], target="cpu")(1), [0.00547696985405864, 1.25501359861726e-7])
 
 
 def test_rows_share_one_rule_and_need_no_table():

@@ -9,7 +9,7 @@ import numpy as np
 
 from caspar.errors import ModelError
 from caspar.model import reductions
-from caspar.model.expr import Expr, apply, asexpr
+from caspar.model.expr import Expr, apply, asexpr, spelled
 
 
 def _unary(op: str) -> Callable[[Any], Expr]:
@@ -34,6 +34,10 @@ def _summand(e: Expr) -> Expr | None:
 def log(x: Any) -> Expr:
     """The natural logarithm of each entry."""
     x = asexpr(x)
+    if x.spelling and x.spelling[0] == "det":
+        from caspar.model.linalg import log_of_det  # which is built on this module
+
+        return spelled(log_of_det(*x.spelling[1]), "log", x)
     term = _summand(x)
     if term is not None and (term.op, term.attr) == ("apply", "exp"):
         return reductions.logsumexp(term.args[0], x.attr[0] if x.ndim else None)

@@ -35,6 +35,10 @@ class Expr:
     reduce       (axes, "add" or "maximum", the most entries that may be unrolled)
     scan         (axis, "add" or "mul"): running sums or products
     segment_sum  the rows of args[0] added into the rows that args[1] names
+    eliminate    the matrices after Gaussian elimination with no pivoting
+    substitute   args[0] after forward substitution with the unit lower triangles of args[1]
+    pivot_rows   the order in which partial pivoting takes the matrices' rows
+    iterate      the first rows, then those of args[-1], which reads the earlier rows as the `states` in `attr`
     buffer       the argument, computed once and stored
     map          the argument for each value of the row number `attr`
     derivative   the argument's slopes by the `Offset` in `attr`, along new trailing axes

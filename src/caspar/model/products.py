@@ -73,10 +73,11 @@ def diag(e: Any) -> Expr:
         return spelled(Expr("apply", [k[:, None] == k, e, asexpr(0)], "select", (e.axes[0], e.axes[0])), "diag", e)
     if e.ndim != 2 or None in e.shape:
         raise ModelError(f"diag needs a vector or a matrix; got shape {e.shape}")
-    return _diagonal(e)
+    return diagonal(e)
 
 
-def _diagonal(e: Expr) -> Expr:
+def diagonal(e: Expr) -> Expr:
+    """The diagonal of the last two axes."""
     lead = e.ndim - 2
     shorter = min(e.axes[-2:], key=lambda axis: (axis.length, -axis.role))
     return Expr("view", [e], (*((k, 0, 1) for k in range(lead + 1)), (lead, 0, 1)), (*e.axes[:lead], shorter))
@@ -87,4 +88,4 @@ def trace(e: Any) -> Expr:
     e = asexpr(e)
     if e.ndim < 2 or None in e.shape[-2:]:
         raise ModelError(f"trace needs a matrix; got shape {e.shape}")
-    return spelled(reductions.Sum(_diagonal(e), -1), "trace", e)
+    return spelled(reductions.Sum(diagonal(e), -1), "trace", e)

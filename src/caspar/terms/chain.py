@@ -31,10 +31,10 @@ class Derivatives:
         self._gradients: dict[Node, Stage] = {}
 
     def moves(self, source: Source) -> bool:
-        """Whether a source has a derivative that is not zero. A maximum has none: see `reductions.greatest`."""
+        """Whether a source has a derivative that is not zero."""
 
         def inputs(x: Source) -> list[Source]:
-            rules = x.rules if isinstance(x, Stage) and x.combine == "add" and x not in self._moves else []
+            rules = x.rules if isinstance(x, Stage) and x.smooth and x not in self._moves else []
             return sources(value for rule in rules for value in rule.values)
 
         for earlier in () if source in self._moves else postorder([source], inputs):

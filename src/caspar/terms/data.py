@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -121,28 +120,51 @@ class Data:
     def _run(self, stage: Stage) -> None:
         adding = stage.combine == "add"
         out = self._flat[stage] = self.xp.full(self.size(stage.size), 0.0 if adding else -np.inf)
+        combine = (np.add if adding else np.maximum).at
         for rule in stage.rules:
             for counters in self._batches(rule):
-                results = self.evaluate(rule.roots, counters)
                 shape = np.broadcast_shapes(*(np.shape(x) for x in counters.values()))
+                if rule.direction:
+                    self._recur(stage, rule, counters, shape)
+                    continue
+                results = self.evaluate(rule.roots, counters)
                 for index, value in zip(results, results[len(rule.indices) :]):
                     index, value = np.broadcast_to(index, shape), np.broadcast_to(value, shape)
                     if stage.tiled:
                         out[index] = value
                     else:
                         with np.errstate(all="ignore"):
-                            (np.add if adding else np.maximum).at(out, index.ravel(), value.ravel())
+                            combine(out, index.ravel(), value.ravel())
+
+    def _recur(self, stage: Stage, rule: Rule, counters: Mapping[Node, Any], shape: tuple[int, ...]) -> None:
+        """Steps along the first axis. What does not depend on the stage itself is evaluated for all steps at once."""
+        out, order = self._flat[stage], walk.nodes(rule.roots)
+        own = walk.dependents(order, lambda x: x.op == "read" and x.value is stage)
+        known = walk.frontier(rule.roots, lambda x: x not in own)
+        tables = [np.broadcast_to(x, (shape[0], *np.shape(x)[1:])) for x in self.evaluate(known, counters)]
+        steps = [x for x in order if x in own]
+        with np.errstate(all="ignore"):
+            for row in zip(*tables):
+                values = dict(zip(known, row))
+                for x in steps:
+                    args = [values[arg] for arg in x.args]
+                    values[x] = out[args[0]] if x.op == "read" else walk.compute(x, args)
+                for index, value in zip(rule.indices, rule.values):
+                    if len(shape) == 1:
+                        out[values[index]] += values[value]
+                    else:
+                        np.add.at(out, *(np.broadcast_to(values[x], shape[1:]).ravel() for x in (index, value)))
 
     def _batches(self, rule: Rule) -> Iterator[dict[Node, Any]]:
-        """Grids of rows. A recurrence goes one step at a time, over all its lanes."""
-        steps = [loop for loop in rule.loops if loop not in rule.apart] if rule.direction else []
-        lanes = [loop for loop in rule.loops if loop not in steps]
-        counts = [self.size(loop.count) for loop in lanes]
+        """Grids of rows. The steps of a recurrence go along the first axis, in their order."""
+        steps = [loop for loop in rule.loops if loop not in rule.apart][:1] if rule.direction else []
+        loops = [*steps, *(loop for loop in rule.loops if loop not in steps)]
+        counts = [self.size(loop.count) for loop in loops]
         if 0 in counts:
             return
         stride = max(1, BATCH // math.prod(counts[1:]))
-        for start in range(0, counts[0] if lanes else 1, stride):
+        for start in range(0, counts[0] if loops else 1, stride):
             ranges = [np.arange(start, min(start + stride, n)) for n in counts[:1]] + [*map(np.arange, counts[1:])]
-            grid = dict(zip((loop.index for loop in lanes), np.ix_(*ranges)))
-            for step in itertools.product(*(range(self.size(loop.count))[:: rule.direction] for loop in steps)):
-                yield grid | {loop.index: np.int64(i) for loop, i in zip(steps, step)}
+            if rule.direction < 0:
+                ranges[0] = counts[0] - 1 - ranges[0]
+            yield dict(zip((loop.index for loop in loops), np.ix_(*ranges)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeAlias, TypeVar
 
@@ -37,6 +38,7 @@ from caspar.model.rolling.bundles import bundled
 from caspar.model.rolling.reroll import Rolling
 from caspar.model.rolling.template import Places
 from caspar.model.symbols import Offset, Symbol
+from caspar.terms import recurrences
 from caspar.terms.chain import Derivatives
 from caspar.terms.cover import cover, every_entry
 from caspar.terms.stage import Input, Loop, Rule, Source, Stage, Zeros, runtime_size
@@ -92,7 +94,8 @@ class Lowering:
     @building()
     def scalar(self, e: Expr) -> Node:
         """A scalar, with its loops re-rolled and what was written twice merged."""
-        return self.entry(merge_duplicates(Rolling([e], self._unknowns, self.homes).inside([e]))[0])
+        rolling = Rolling([e], self._unknowns, self.homes)
+        return self.entry(merge_duplicates(rolling.inside(rolling.roots))[0])
 
     @building()
     def stage(self, expressions: Sequence[Expr]) -> Stage:
@@ -100,8 +103,8 @@ class Lowering:
         if any(e.free for e in expressions):
             raise ModelError("This expression belongs to one row of a vmap, and was used outside it")
         rolling = Rolling(expressions, self._unknowns, self.homes)
-        placed = rolling.listed(expressions)
-        parts = rolling.inside([part.entries for part in placed] if placed else expressions)
+        placed = rolling.listed()
+        parts = rolling.inside([part.entries for part in placed] if placed else rolling.roots)
         rules: dict[tuple[Any, ...], tuple[tuple[Loop, ...], list[Node], list[Node]]] = {}
         size = const(0)
         for k, e in enumerate(merge_duplicates(parts)):
@@ -150,6 +153,8 @@ class Lowering:
             index = (const(row), *index)
         if isinstance(e, Array):
             return _real(self.source(e).read(flatten(index, _sizes(e.axes))))
+        if e.op == "states":
+            return self._read(e, index, rows)
         if e.op == "count":
             return _real(runtime_size(as_size(e.attr)))
         return const(e.attr) if e.op == "number" else _real(rows[e])
@@ -310,6 +315,44 @@ class Lowering:
             ]
         return self._read(e, index, rows)
 
+    def _iterate(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
+        (*given, following), states = e.args, e.attr
+        if states not in self._stages:
+            stage, step, start, later = self._new_stage(states, []), Loop.over(following.axes[0].size), [], []
+            for inner in every_entry(e.axes[1:]):
+                for k, state in enumerate(given):
+                    start.append((_place(e, (const(k), *inner), {}), _real((yield state, inner, {}))))
+                value = yield following, (step.index, *inner), {}
+                later.append((_place(e, (step.index + len(given), *inner), {}), _real(value)))
+            stage.rules = [Rule.of((), start), replace(Rule.of((step,), later), direction=1)]
+        return self._read(states, index, {})
+
+    def _eliminate(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
+        if e not in self._stages:
+            stage = self._new_stage(e, (yield from self._fill(e, e.args[0], range(e.ndim))))
+            stage.rules.append(recurrences.eliminate(stage, *_lanes(e), e.shape[-1]))
+        return self._read(e, index, rows)
+
+    def _substitute(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
+        if e not in self._stages:
+            stage = self._new_stage(e, (yield from self._fill(e, e.args[0], range(e.ndim))))
+            (lanes, at), lower = _lanes(e), e.args[1]
+            k, i, j = (Loop.over(e.axes[axis].size) for axis in (-2, -2, -1))
+            outer = [lane.index for lane in lanes]
+            full = (*outer[len(e.free) :], i.index, k.index)
+            factor = yield lower, self._broadcast(lower, e.axes[:-2] + lower.axes[-2:], full), dict(zip(e.free, outer))
+            stage.rules.append(recurrences.substitute(stage, lanes, at, (k, i, j), factor))
+        return self._read(e, index, rows)
+
+    def _pivot_rows(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
+        (matrix,), n = e.args, e.shape[-1]
+        work = Expr("buffer", [matrix], None, (*matrix.axes[:-2], Axis(n + recurrences.NOTES), Axis(n)))
+        if e not in self._stages:
+            rules = yield from self._fill(work, matrix, range(work.ndim))
+            stage = self._stages[e] = self._new_stage(work, rules, discrete=True)
+            stage.rules.append(recurrences.search(stage, *_lanes(work), n))
+        return self._stages[e].read(_place(work, (*index[:-1], const(n + recurrences.ORDER), index[-1]), rows))
+
     def _segment_sum(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         if e not in self._stages:
             (arg, targets), rules, lead = e.args, [], len(e.free)
@@ -335,6 +378,13 @@ class Lowering:
 
 def _place(e: Expr, index: Index, rows: Rows) -> Node:
     return flatten([*(rows[row] for row in e.free), *index], _sizes([*(row.attr for row in e.free), *e.axes]))
+
+
+def _lanes(e: Expr) -> tuple[tuple[Loop, ...], recurrences.Place]:
+    """Loops over the matrices of a stage, and the places of one matrix's entries."""
+    axes = [*(row.attr for row in e.free), *e.axes]
+    lanes = tuple(Loop.over(axis.size) for axis in axes[:-2])
+    return lanes, lambda i, j: flatten([*(lane.index for lane in lanes), i, j], _sizes(axes))
 
 
 def _piece(axis: Axis) -> Axis:

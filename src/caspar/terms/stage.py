@@ -86,7 +86,8 @@ class Rule:
     values: tuple[Node, ...]
     #: Rows that differ in one of these loops never add to the same entry, so they can run side by side.
     apart: tuple[Loop, ...] = ()
-    #: A recurrence reads its own stage: its other loops run in order (1) or in reverse (-1).
+    #: A recurrence reads its own stage: its other loops run in order (1) or in reverse (-1). The first of them counts
+    #: the steps, and a row needs only what earlier steps wrote.
     direction: int = 0
 
     @classmethod
@@ -114,6 +115,13 @@ class Stage(Source):
     combine: str = "add"
     #: Each entry is written exactly once, so nothing needs clearing.
     tiled: bool = False
+    #: Whether the entries are choices, such as an order of rows, which have no derivative.
+    discrete: bool = False
+
+    @property
+    def smooth(self) -> bool:
+        """A maximum has no derivative of its own either: see `reductions.greatest`."""
+        return self.combine == "add" and not self.discrete
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from caspar.graph.walk import postorder
 from caspar.model.expr import Expr, asexpr, walk
 from caspar.model.reductions import UNROLLED, Sum, reduce
 from caspar.model.rolling.bundles import FEWEST, Homes, bundled
+from caspar.model.rolling.chains import rolled_chain
 from caspar.model.rolling.pieces import pieces
 from caspar.model.rolling.signatures import Signatures, is_sum
 from caspar.model.rolling.template import Places, Template
@@ -43,20 +44,26 @@ class Placed(NamedTuple):
 
 
 class Rolling:
-    """Re-rolls some expressions. The `unknowns` are bundled as `homes` says, and other arrays as they come."""
+    """Re-rolls `roots`. The `unknowns` are bundled as `homes` says, and other arrays as they come."""
 
     def __init__(self, roots: Sequence[Expr], unknowns: Container[Expr], homes: Homes) -> None:
         order = walk(roots)
         if len(order) > MANY_NODES:
             warn(f"This model has over {MANY_NODES:,} nodes, so it is slow to build. Write its loops with caspar.vmap")
         others = [x for x in order if isinstance(x, Named) and x not in unknowns]
-        self._signs = Signatures(order, homes | bundled(sorted(others, key=lambda x: x.serial)))
+        homes = homes | bundled(sorted(others, key=lambda x: x.serial))
+        self.roots = list(roots)
+        while (shorter := rolled_chain(self.roots, homes)) is not None:
+            self.roots = shorter
+            order = walk(shorter)
+        self._signs = Signatures(order, homes)
         self._templates: dict[Hashable, Template] = {}
         self._settled: set[Expr] = set()
         self._stabilised: set[Expr] = set()
 
-    def listed(self, items: Sequence[Expr]) -> list[Placed] | None:
-        """The entries of all items, one after another, if some of them form a loop."""
+    def listed(self) -> list[Placed] | None:
+        """The entries of all roots, one after another, if some of them form a loop."""
+        items = self.roots
         if any(None in e.shape for e in items):
             return None
         groups, rest = self._grouped(items)

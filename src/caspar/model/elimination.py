@@ -1,0 +1,77 @@
+"""Gaussian elimination as loops, over any leading axes: the code does not grow with the matrix."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from caspar.model.axis import Axis, Role, broadcast
+from caspar.model.elementwise import sqrt, where
+from caspar.model.expr import Expr, asexpr
+from caspar.model.products import diagonal
+from caspar.model.reductions import Sum
+from caspar.model.shaping import spread
+
+
+def pivots(a: Expr) -> Expr:
+    """The pivots of elimination in the given order."""
+    return diagonal(_factors(a))
+
+
+def signed_pivots(a: Expr) -> tuple[Expr, Expr]:
+    """The pivots of partial pivoting, and the sign of its permutation."""
+    order, k = _pivot_rows(a), _numbers(a.shape[-1])
+    inversions = Sum((k[:, None] < k) & (order[..., None, :] < order[..., None]), (-2, -1))
+    return pivots(_permuted(a, order)), 1 - 2 * (inversions % 2)
+
+
+def solve(a: Expr, b: Expr) -> Expr:
+    order = _pivot_rows(a)
+    factors = _factors(_permuted(a, order))
+    pivot = diagonal(factors)
+    y = _substituted(factors / pivot[..., None, :], _permuted(b, order))
+    # An upper triangle with both axes reversed is a lower one.
+    upper = (factors / pivot[..., None])[..., ::-1, ::-1]
+    return _substituted(upper, (y / pivot[..., None])[..., ::-1, :])[..., ::-1, :]
+
+
+def cholesky(a: Expr) -> Expr:
+    a, k = _looped(a), _numbers(a.shape[-1])
+    below = k <= k[:, None]
+    factors = _factors(where(below, a, a.transpose([*range(a.ndim - 2), -1, -2])))
+    return where(below, factors / sqrt(diagonal(factors))[..., None, :], 0)
+
+
+def _factors(a: Expr) -> Expr:
+    """U on and above the diagonal, and below it L with each column times its pivot."""
+    a = _looped(a)
+    return Expr("eliminate", [a], None, a.axes)
+
+
+def _substituted(lower: Expr, b: Expr) -> Expr:
+    """x with L @ x = b, where L has ones on its diagonal and `lower` below it."""
+    axes = (*broadcast(lower.axes[:-2], b.axes[:-2]), *b.axes[-2:])
+    b = _looped(spread(b, axes))
+    return Expr("substitute", [b, lower], None, b.axes)
+
+
+def _pivot_rows(a: Expr) -> Expr:
+    """The row that partial pivoting takes at each step."""
+    a = _looped(a)
+    return Expr("pivot_rows", [a], None, a.axes[:-1])
+
+
+def _permuted(a: Expr, order: Expr) -> Expr:
+    """a[order], as a sum: an index that depends on unknowns would need its own table for each derivative."""
+    taken = order[..., None] == _numbers(a.shape[-2])
+    return Sum(where(taken[..., None], _looped(a)[..., None, :, :], 0), -2)
+
+
+def _numbers(n: int) -> Expr:
+    return Expr("view", [asexpr(np.arange(n))], ((0, 0, 1),), (Axis(n, Role.ROWS),))
+
+
+def _looped(a: Expr) -> Expr:
+    """a, with loops for its last two axes. Entries that were stacked are stored, or every trip would compute all."""
+    stored = Expr("buffer", [a], None, a.axes) if a.op == "concatenate" else a
+    axes = (*a.axes[:-2], *(Axis(axis.size, Role.ROWS) for axis in a.axes[-2:]))
+    return Expr("view", [stored], tuple((k, 0, 1) for k in range(a.ndim)), axes)
