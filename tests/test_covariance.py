@@ -144,7 +144,7 @@ def test_nist_certified_deviations(data, name):
 def test_gtsam_marginals(data, tmp_path, name, order):
     gtsam = pytest.importorskip("gtsam")
     model, flat = cp.formats.read(data / "g2o" / f"{name}.g2o.xz"), len(order) == 3
-    result = model.problem.solve(target="numpy", max_iter=0)
+    result = model.problem.solve(target="cpu", max_iter=0)
     model.write(tmp_path / "graph.g2o", result)
     graph, values = gtsam.readG2o(str(tmp_path / "graph.g2o"), not flat)
     held = gtsam.noiseModel.Isotropic.Sigma(len(order), 1e-6)

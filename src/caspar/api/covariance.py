@@ -40,7 +40,7 @@ class Covariance:
     @building()
     def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], multipliers: np.ndarray) -> None:
         self._problem, self._values, self._model, self._data = problem, values, Lowered(problem), Data(values)
-        shapes = [shape_of(x.tangent_axes) for x in problem.variables]
+        shapes: list[Any] = [shape_of(x.tangent_axes) for x in problem.variables]
         *starts, n = accumulate(map(math.prod, shapes), initial=0)
         step = Offset("step", (Axis(n),))
         self._derivatives = Derivatives(self._model.lowering.source(step), n)
@@ -105,7 +105,8 @@ class Covariance:
                 curvature[columns] *= curvature[columns] > NOISE * curvature[columns].max(axis=-1, keepdims=True)
         scale = 1 / np.sqrt(np.where(curvature > 0, curvature, 1))
 
-        held, active = np.zeros(len(scale), bool), sparse.csr_array((0, len(scale)))
+        held = np.zeros(len(scale), bool)
+        active: Any = sparse.csr_array((0, len(scale)))
         if problem.constraints or self._model.bounds.written:
             held, active = self._active(self._jacobian(rows), multipliers, scale)
         for x, columns in self._columns.items():
@@ -119,7 +120,7 @@ class Covariance:
         active = sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ active
         self._inverse: SparseInverse | None = None
         try:
-            if len(self._free) and root is None:
+            if len(self._free) and hessian is not None:
                 self._inverse = SparseInverse(None, scaling.T @ hessian @ scaling, active, FLATTEST)
             elif len(self._free):
                 self._inverse = SparseInverse(root @ scaling, None, active, 0)

@@ -36,7 +36,7 @@ class SparseInverse:
         shifted = hessian + PRIMAL_SHIFT * sparse.eye_array(n)
         matrix = sparse.block_array([[shifted, constraints.T], [constraints, -DUAL_SHIFT * sparse.eye_array(m)]])
         # With no constraints there is no need to pivot, and the pivots' signs are those of the eigenvalues.
-        symmetric = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
+        symmetric: Any = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
         try:
             self._factors = splu(matrix.tocsc(), **({} if m else symmetric))
         except RuntimeError:

@@ -43,6 +43,6 @@ def _local(moving: list[Stage], derivatives: Derivatives, data: Data) -> list[di
 
     def gathered(stage: Stage, source: Source) -> Any:
         i, j, slopes = map(np.concatenate, zip(*found[stage][source]))
-        return sparse.csr_array((slopes, (i, j)), (data.size(stage.size), data.size(source.size)), float)
+        return sparse.csr_array((slopes, (i, j)), shape=(data.size(stage.size), data.size(source.size)), dtype=float)
 
     return [{source: gathered(stage, source) for source in found[stage]} for stage in moving]
