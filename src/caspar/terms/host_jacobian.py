@@ -42,7 +42,8 @@ def _local(moving: list[Stage], derivatives: Derivatives, data: Data) -> list[di
             found[stage].setdefault(read.value, []).append([x[slope != 0] for x in (i, j, slope)])
 
     def gathered(stage: Stage, source: Source) -> Any:
-        i, j, slopes = map(np.concatenate, zip(*found[stage][source]))
+        columns: list[Any] = [*map(np.concatenate, zip(*found[stage][source]))]
+        i, j, slopes = columns
         return sparse.csr_array((slopes, (i, j)), shape=(data.size(stage.size), data.size(source.size)), dtype=float)
 
     return [{source: gathered(stage, source) for source in found[stage]} for stage in moving]
