@@ -50,7 +50,9 @@ def main():
     print(f"{'Caspar':8}{ours.nit:8}{ours.cost:10.1e}{abs(ours.x - 1).max():10.1e}{ours.seconds.solve:10.3f}", end="")
     print(f"{ours.seconds.setup:10.3f}{ours.seconds.compile:11.2f}   {ours.status}")
     warm = ours.seconds.setup + ours.seconds.solve
-    print(f"Caspar is {seconds / warm:.1f} times as fast; {seconds / (warm + ours.seconds.compile):.1f} with compiling.")
+    print(
+        f"Caspar is {seconds / warm:.1f} times as fast; {seconds / (warm + ours.seconds.compile):.1f} with compiling."
+    )
 
 
 if __name__ == "__main__":

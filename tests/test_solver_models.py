@@ -204,8 +204,8 @@ def test_each_linear_solver_on_each_target(name, linear_solver, target):
     ],
 )
 def test_other_objectives_are_refused(objective):
-    with pytest.raises(cp.ModelError, match="not a sum of squares"):
-        cp.Problem(objective(cp.Symbol("x", value=[1, 2]))).solve(target="numpy")
+    with pytest.raises(cp.ModelError, match="needs a sum of squares"):
+        cp.Problem(objective(cp.Symbol("x", value=[1, 2]))).solve(target="numpy", method="lm")
 
 
 def test_a_loss_cannot_hide_an_unknown():

@@ -14,6 +14,8 @@ from caspar.model.symbols import Symbol
 from caspar.program.language import Var
 from caspar.terms.setup import Binding
 
+NO_SLOPE, NO_COLUMN = 1, 2
+
 
 class System(ABC):
     """Holds the current point x, and stages the step δ that minimises ‖r + J δ‖² + damping · δᵀ D δ.
@@ -35,7 +37,7 @@ class System(ABC):
         # What `linearize` measures: the cost; the gradient's largest entry, plain and over its column's norm; and the
         # squared size of the numbers from which the residuals are computed.
         self.cost, self.gradient, self.scaled_gradient, self.magnitude = Var(), Var(), Var(), Var()
-        #: Positive if a column of J is zero, so that JᵀJ says nothing of the cost's curvature along it.
+        #: NO_COLUMN or NO_SLOPE if some unknown has none, and else zero.
         self.blind = Var()
         # What `try_step` measures: the decrease that the linear model promises, the cost there, and the largest entry.
         self.predicted, self.trial_cost, self.step_length = Var(), Var(), Var()
@@ -79,7 +81,8 @@ class System(ABC):
             )
         self.gradient.raise_to(plain)
         self.scaled_gradient.raise_to(scaled)
-        self.blind.raise_to(reduce(minimum, diagonal).eq(0))
+        no_column, no_slope = (reduce(minimum, map(abs, entries)).eq(0) for entries in (diagonal, gradient))
+        self.blind.raise_to(select(no_column, NO_COLUMN, select(no_slope, NO_SLOPE, 0)))
         self.magnitude.add(dot([select(h, 0.0, d) for d, h in zip(diagonal, held)], [x * x for x in scales]))
 
     def measure_step(self, step: Sequence[Node]) -> None:

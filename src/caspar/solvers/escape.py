@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,14 +39,14 @@ class Escape:
             self._executable = backend.compile(self._program)
 
     def lower_than(
-        self, point: Mapping[Any, np.ndarray], values: Mapping[Any, np.ndarray], tol: float
+        self, point: Mapping[Any, np.ndarray], values: Mapping[Any, np.ndarray], tol: float, seconds: float
     ) -> dict[Symbol, np.ndarray] | None:
         """A point whose cost is lower by more than the share `tol`, if second derivatives lead to one."""
         parameters = {x: values[x] for x in self._problem.parameters}
         bound = self._setup.bind(self._program, self._executable, self._backend, parameters)
         space = bound.space
         space.clear_variables()
-        space[self._progress.tol], space[self._progress.time_limit] = tol, math.inf
+        space[self._progress.tol], space[self._progress.time_limit] = tol, seconds
         with space.memory.active():
             self._point.load(bound, point)
             space.run()

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from caspar.backends.base import Backend
 from caspar.backends.interpreter import Interpreter
+from caspar.graph import walk
 from caspar.graph.node import BOOL, Type, finite, maximum, minimum, select
 from caspar.linear.choose import flat_system_for, residual_count, system_for
-from caspar.linear.system import System
+from caspar.linear.system import NO_COLUMN, System
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 from caspar.program.language import Var, loop, when
@@ -49,7 +51,7 @@ class LevenbergMarquardt(Method):
         return residual_count(self.squares) >= GPU_RESIDUALS
 
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
-        self._backend = backend
+        self._backend, self._small = backend, residual_count(self.squares) <= INTERPRETED_RESIDUALS
         if self._penalty:
             flat = flat_system_for(self.squares, self._linear_solver, setup)
             course = AugmentedLagrangian(progress, flat.point, self._cost, self._penalty, setup)
@@ -77,28 +79,40 @@ class LevenbergMarquardt(Method):
                     probe.f.advance()
 
     def reconsider(self, bound: Binding) -> None:
-        """Steps that descend seldom end at a saddle, unless they were blind to a direction. Otherwise, probe."""
-        space, progress, tests = bound.space, self._course.progress, self._tests
+        space, progress = bound.space, self._course.progress
         if self._probe or space[progress.reason] not in (Reason.STATIONARY, Reason.ROUNDING):
             return
-        self._descended |= space[tests.longest_step] > 0
-        perfect = space[tests.cost] <= VANISHED * space[tests.initial_cost]
-        if perfect or (self._descended and not space[self.system.blind]):
+        self._descended |= space[self._tests.longest_step] > 0
+        if not self._may_be_saddle(bound):
             return
         with space.memory.active():
             point = {**self._start, **self.fetch(bound)}
-        lower = self._escape.lower_than(point, bound.data.values, space[progress.tol])
-        if lower is not None and space[progress.nit] >= space[progress.max_iter]:
+        escape, seconds, began = self._escape, space[progress.time_limit] - space[progress.reached], perf_counter()
+        lower = escape.lower_than(point, bound.data.values, space[progress.tol], seconds)
+        if lower is None and perf_counter() - began >= seconds:  # a search that was cut short proves nothing
+            space[progress.reason] = Reason.TIME_LIMIT
+        elif lower is not None and space[progress.nit] >= space[progress.max_iter]:
             space[progress.reason] = Reason.MAX_ITERATIONS
         elif lower is not None:
             with space.memory.active():
                 self.system.load(bound, lower)
             space[progress.reason], space[self._course.changed] = Reason.RUNNING, True
 
+    def _may_be_saddle(self, bound: Binding) -> bool:
+        """Descent ends at a saddle only if it never began, or if it was blind to a direction."""
+        space, tests = bound.space, self._tests
+        if space[tests.cost] <= VANISHED * space[tests.initial_cost]:
+            return False
+        if not self._descended or not space[self.system.blind]:
+            return not self._descended
+        if space[self.system.blind] == NO_COLUMN:  # but a loss that rejects outliers empties columns of its own accord
+            return self._small or all(x.op != "robust" for x in walk.nodes(term.cost for term in self.squares.terms))
+        with space.memory.active():  # an unknown that a symmetry holds has never moved
+            return any((x == self._start[symbol]).any() for symbol, x in self.fetch(bound).items())
+
     @cached_property
     def _escape(self) -> Escape:
-        small = residual_count(self.squares) <= INTERPRETED_RESIDUALS
-        return Escape(self._problem, Interpreter() if small else self._backend)
+        return Escape(self._problem, Interpreter() if self._small else self._backend)
 
     def load(self, bound: Binding, start: Mapping[Any, np.ndarray], memory: Mapping[str, np.ndarray]) -> None:
         self._start, self._descended = start, bool(memory.get("descended", False))

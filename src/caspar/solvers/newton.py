@@ -28,8 +28,8 @@ class Newton:
     def solve(self, radius: Scalar, forcing: Scalar, limit: Scalar, nudged: Scalar = False) -> None:
         """Shrink the residual by `forcing`, in at most `limit` products.
 
-        `nudged` replaces the gradient by a tiny irregular one, and ignores the bounds. The step then reaches the edge
-        only along a direction whose curvature is not positive.
+        `nudged` replaces the gradient by a tiny irregular one that leads off the bounds, and does not project. The
+        step then reaches the edge only along a direction whose curvature is not positive.
         """
         self._radius.set(radius)
         self._forcing.set(forcing)
@@ -53,7 +53,8 @@ class Newton:
             f.step[j], f.direction[j], r[j], free[j] = step, step, f.gradient[j], f.free[j]
             pinned.raise_to(abs(step))
         with when(self._nudged), lanes(f.n) as j:
-            r[j] = NUDGE * self._radius * sqrt(f.metric[j] / f.n) * make("sin", cast(j + 1, F64) ** 2)
+            nudge = NUDGE * self._radius * sqrt(f.metric[j] / f.n) * make("sin", cast(j + 1, F64) ** 2)
+            r[j] = select(f.below[j].eq(0), -abs(nudge), select(f.above[j].eq(0), abs(nudge), nudge))
         with loop(lambda: again):
             with when(pinned > 0):
                 f.multiply()

@@ -1,0 +1,125 @@
+"""Problems on which optimizers report success wrongly, or fail to report it, by each method that is not a barrier."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import caspar as cp
+
+SMOOTH = ("lbfgs", "trust-region")
+ALL = ("lm", *SMOOTH)
+
+
+def solved(solver, *x0, **arguments):
+    result = solver.solve(*x0, **arguments)
+    assert result.status == "converged", result.message
+    return result
+
+
+@pytest.mark.parametrize("method", ALL)
+def test_units_change_no_verdict(target, method):
+    x, units = cp.Symbol("x", 2), cp.Parameter("units", 3)
+    cost = (units[0] * (x[0] / units[1] - 2)) ** 2 + (units[0] * (x[1] / units[2] + 1)) ** 2
+    solver = cp.Problem(cost).compile(target, method=method)
+    for scales in ([1e-6, 1, 1], [1e15, 1, 1], [1, 1e-9, 1e9]):
+        assert_allclose(solved(solver, params={units: scales}).x / scales[1:], [2, -1], rtol=1e-7)
+
+
+@pytest.mark.parametrize("method", (*ALL, "auto"))
+def test_a_saddle_is_left(target, method):
+    x, y, tie = cp.Symbol("x"), cp.Symbol("y"), cp.Parameter("tie", value=0.0)
+    solver = cp.Problem((x**2 - 1) ** 2 + y**2 + (tie * x) ** 2).compile(target, method=method)
+    for start in ([0, 0], [0, 1]):
+        result = solved(solver, start)
+        assert_allclose(abs(result.x), [1, 0], atol=1e-7)
+        assert len(result.history.cost) == result.nit + 1
+    assert_allclose(abs(solved(solver, [0, 1], params={tie: 1}).x), [0.5**0.5, 0], atol=1e-6)
+    assert solver.solve([0, 0], max_iter=0).status == "max_iterations"
+
+
+@pytest.mark.parametrize("method", ALL)
+def test_a_root_and_a_maximum_at_a_bound(target, method):
+    x, a, b = cp.Symbol("x", lower=0), cp.Parameter("a", value=1.0), cp.Parameter("b", value=2.0)
+    solver = cp.Problem(cp.least_squares(a * x**2 + (1 - a) * x - b)).compile(target, method=method)
+    assert_allclose(solved(solver, [1]).x, 2**0.5, rtol=1e-14)
+    assert_allclose(solved(solver, [0], params={b: 4}).x, 2)
+    assert_allclose(solved(solver, [0], params={a: 0, b: 5}).x, 5)
+
+
+@pytest.mark.parametrize("method", SMOOTH)
+def test_a_steep_start_or_a_large_constant_loosens_nothing(target, method):
+    x, constant = cp.Symbol("x"), cp.Parameter("constant", value=0.0)
+    solver = cp.Problem(cp.cosh(x - 1) + constant).compile(target, method=method)
+    assert_allclose(solved(solver, [40]).x, 1, rtol=1e-7)
+    assert_allclose(solved(solver, [0], params={constant: 1e20}).x, 1, rtol=1e-7)
+    assert_allclose(solved(solver, [3], params={constant: -1}).x, 1, rtol=1e-7)
+
+
+@pytest.mark.parametrize("method", SMOOTH)
+def test_unbounded(target, method):
+    x, y = cp.Symbol("x"), cp.Symbol("y")
+    result = cp.Problem(-(x**2) - y).solve(target=target, method=method)
+    assert result.status == "unbounded"
+    assert "1e+20" in result.message
+
+
+@pytest.mark.parametrize("method", SMOOTH)
+def test_awkward_points(method):
+    x = cp.Symbol("x", 3, lower=0, upper=1)
+    assert_allclose(solved(cp.Problem(-x[0] * x[1] * x[2]), target="numpy", method=method).x, 1)
+    y = cp.Symbol("y", 2)
+    assert solved(cp.Problem(cp.Sum(y**4)), [1, 2], target="numpy", method=method).nit < 100
+    kinked = cp.Problem(abs(y[0] - 1) + (y[1] - y[0]) ** 2).solve([3.3, 0], target="numpy", method=method)
+    assert kinked.status == "stalled" or kinked.cost < 1e-12
+    assert cp.Problem(cp.log(y[0]) + y[1]).solve([-1, 0], target="numpy", method=method).status == "not_finite"
+
+
+@pytest.mark.parametrize("method", ALL)
+def test_equal_bounds(target, method):
+    x, y = cp.Symbol("x"), cp.Symbol("y", lower=1, upper=1)
+    assert_allclose(solved(cp.Problem((x - y) ** 2 + (x - 4) ** 2), target=target, method=method).x, [2.5, 1])
+
+
+@pytest.mark.parametrize("method", SMOOTH)
+def test_a_bound_at_the_edge_of_the_domain(target, method):
+    x = cp.Symbol("x", value=1, lower=0)
+    assert solved(cp.Problem(x + x**1.5), target=target, method=method).x == 0
+
+
+@pytest.mark.parametrize("method", ALL)
+def test_a_cone(target, method):
+    w, a = cp.Symbol("w", 3), cp.Parameter("a", value=[3.0, 4, 1])
+    solver = cp.Problem(cp.Sum((w - a) ** 2), [cp.norm(w[:2]) <= w[2] / 2]).compile(target, method=method)
+    result = solved(solver, [0, 0, 1])
+    assert_allclose([*result.x, result.cost], [0.84, 1.12, 2.8, 16.2], rtol=1e-6)
+    if target != "numpy":  # the apex is a kink, where the solve is slow, and may stall
+        apex = solver.solve([0.1, 0.1, 1], params={a: [1, 0, -2]})
+        assert not apex.success or np.allclose([*apex.x, apex.cost], [0, 0, 0, 5], atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ALL)
+def test_redundant_and_infeasible_constraints(target, method):
+    x, y, radius = cp.Symbol("x"), cp.Symbol("y"), cp.Parameter("radius", value=2.0)
+    problem = cp.Problem(x**2 + y**2, [2 * x + 2 * y == 4, 3 * x + 3 * y == 6])
+    problem.add_constraint(x + y == 2, "line")
+    problem.add_constraint(x**2 + y**2 <= radius**2, "disc")
+    solver = problem.compile(target, method=method)
+    assert_allclose(solved(solver).x, [1, 1], rtol=1e-7)
+    result = solver.solve(params={radius: 1})
+    assert result.status == "infeasible"
+    assert "'line'" in result.message
+    assert "'disc'" in result.message
+
+
+@pytest.mark.parametrize("method", ALL)
+def test_a_stationary_violation_that_is_no_minimum(method):
+    x, y = cp.Symbol("x"), cp.Symbol("y")
+    result = solved(cp.Problem(x**2 + 2 * y**2, [x**2 + y**2 == 1]), target="numpy", method=method)
+    assert_allclose(abs(result.x), [1, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("method", SMOOTH)
+def test_divergence_counts_only_where_feasible(method):
+    x, y = cp.Symbol("x", value=1), cp.Symbol("y")
+    assert cp.Problem(-x - y, [x == 2 * y]).solve(target="numpy", method=method).status == "unbounded"
+    assert_allclose(solved(cp.Problem(-(x**5), [2 * x <= 20]), target="numpy", method=method).x, 10)
