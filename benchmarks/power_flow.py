@@ -8,7 +8,6 @@ and, in brackets, over its set-up and solve. Caspar's answer is checked again in
 
 import argparse
 import os
-import tempfile
 from pathlib import Path
 
 from benchmarks.trajectories import run_caspar, run_peer, show
@@ -41,8 +40,7 @@ def main():
     args = parser.parse_args()
     for buses in args.buses:
         path = case_path(args.data, buses) or parser.error(f"{args.data} has no case of {buses} buses")
-        with tempfile.TemporaryDirectory() as os.environ["CASPAR_CACHE_DIR"]:  # so that the compile is cold
-            compare(path, args.target, args.peers)
+        compare(path, args.target, args.peers)
 
 
 if __name__ == "__main__":

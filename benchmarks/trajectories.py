@@ -18,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -66,17 +67,26 @@ def show(label, figures):
     return figures
 
 
+@contextmanager
+def empty_cache():
+    with tempfile.TemporaryDirectory() as os.environ["CASPAR_CACHE_DIR"]:
+        yield
+    del os.environ["CASPAR_CACHE_DIR"]
+
+
 def run_caspar(label, build, target):
-    """The figures, and a result. The first solve pays for set-up, and the later ones reuse it."""
+    """The figures, and a result. The first solver meets an empty cache, and the second a warm one."""
     began = perf_counter()
     problem = build()
-    built = perf_counter() - began
-    solver = problem.compile(target=target)
-    runs = [solver.solve(tol=1e-8) for _ in range(REPEATS)]
-    first = runs[0]
-    figures = {"build": built, "compile": first.seconds.compile, "set-up": first.seconds.setup}
-    figures["solve"] = statistics.median(run.seconds.setup + run.seconds.solve for run in runs[1:])
-    return show(label, figures | {"iterations": first.nit, "cost": first.cost, "status": first.status}), first
+    figures = {"build": perf_counter() - began}
+    with empty_cache():
+        for prefix in ("cold ", ""):
+            solver = problem.compile(target=target)
+            result = solver.solve(tol=1e-8)
+            figures |= {f"{prefix}compile": result.seconds.compile, f"{prefix}set-up": result.seconds.setup}
+        runs = [solver.solve(tol=1e-8).seconds for _ in range(REPEATS)]
+    figures["solve"] = statistics.median(seconds.setup + seconds.solve for seconds in runs)
+    return show(label, figures | {"iterations": result.nit, "cost": result.cost, "status": result.status}), result
 
 
 def run_peer(label, peer, ours, repeats=REPEATS):
@@ -159,12 +169,10 @@ def answer_by_ipopt(symbols, barrier):
     assert Peer.ipopt(*trajectory(models.quadrotor, symbols), barrier).solve()["success"]
 
 
-def in_fresh_process(function, *arguments, **environment):
+def in_fresh_process(function, *arguments):
     began = perf_counter()
     script = f"from benchmarks.trajectories import {function.__name__} as f; f(*{arguments!r})"
-    subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], env=os.environ | environment, check=True
-    )
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
     return perf_counter() - began
 
 
@@ -172,8 +180,8 @@ def first_answer(args):
     print("Quadrotor as a loop, N = 100: from script start to first answer")
     pairs = []
     for _ in range(3):
-        with tempfile.TemporaryDirectory() as cache:
-            pairs.append([in_fresh_process(answer_by_caspar, args.target, CASPAR_CACHE_DIR=cache) for _ in range(2)])
+        with empty_cache():
+            pairs.append([in_fresh_process(answer_by_caspar, args.target) for _ in range(2)])
     cold, warm = np.median(pairs, axis=0)
     show("Caspar", {"cold cache": cold, "warm cache": warm})
     for setting in [("SX", "monotone"), ("SX", "adaptive"), ("MX", "adaptive")] if args.peers else []:
@@ -196,8 +204,7 @@ def main():
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     for part in args.parts or PARTS:
-        with tempfile.TemporaryDirectory() as os.environ["CASPAR_CACHE_DIR"]:  # so that the first compile is cold
-            PARTS[part](args)
+        PARTS[part](args)
 
 
 if __name__ == "__main__":

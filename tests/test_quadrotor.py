@@ -1,14 +1,18 @@
 """The quadrotor, in each form that users write."""
 
 import runpy
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import caspar as cp
+from caspar.program.launches import units_of
 
 quadrotor = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "quadrotor.py")))
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 def with_one_constraint(n):
@@ -27,6 +31,36 @@ def with_one_constraint(n):
     return cp.Problem(cost, [*constraints, defect <= 1e-6], variables=[x, u]), x, u
 
 
+FORMS = {"arrays": quadrotor.on_arrays, "loop": quadrotor.as_loop, "one constraint": with_one_constraint}
+
+
+@cache
+def compiled(form, target, n=100):
+    return FORMS[form](n)[0].compile(target=target)
+
+
+def kernel_count(solver):
+    return sum(len(unit.kernels) for unit in units_of(solver._program))
+
+
+def flight_of(result):
+    return result["x"].reshape(-1, 13), result["u"].reshape(-1, 4)
+
+
+def defects(states, controls):
+    h = quadrotor.HORIZON / len(controls)
+    return states[1:] - [quadrotor.step(x, u, h) for x, u in zip(states, controls)]
+
+
+def assert_feasible(result, defect=1e-7):
+    """In NumPy, so that it does not rest on the solver's own measure."""
+    states, controls = flight_of(result)
+    assert np.abs(states[0] - quadrotor.START).max() < 1e-8
+    assert np.abs(defects(states, controls)).max() < defect
+    assert np.linalg.norm(states[:, :3] - quadrotor.CENTRE, axis=1).min() > quadrotor.RADIUS - 1e-7
+    assert np.array_equal(controls, np.clip(controls, quadrotor.LOWER, quadrotor.UPPER))
+
+
 def test_one_step_gives_casadis_values():
     x = cp.Symbol("x", value=[1, 2, 3, 0.1, 0.2, 0.3, 0.8, 0.2, -0.4, 0.4, 0.3, -0.2, 0.1])
     u = cp.Symbol("u", value=[10, 1e-4, -2e-4, 3e-4])
@@ -37,3 +71,63 @@ def test_one_step_gives_casadis_values():
     assert np.abs(cp.evaluate(left - right)).max() < 1e-10
     assert np.abs(cp.evaluate(quadrotor.step(x, u, 0.1)) - expected).max() < 1e-10
     assert np.abs(quadrotor.step(x.value, u.value, 0.1) - expected).max() < 1e-10
+
+
+@pytest.mark.parametrize("target", ["cpu", CUDA])
+@pytest.mark.parametrize("form", ["arrays", "loop"])
+def test_reaches_the_optimum(form, target):
+    result = compiled(form, target).solve()
+    assert result.success and result.method == "interior-point", result
+    assert result.cost == pytest.approx(0.062510328887, rel=1e-5)
+    assert_feasible(result)
+    states, controls = flight_of(result)
+    assert states[50, :3] == pytest.approx([2.399754, 2.076190, 1.978865], abs=1e-3)
+    assert controls[0] == pytest.approx([9.928962, -3e-4, 3e-4, 2.49e-6], rel=1e-4, abs=1e-7)
+
+
+@pytest.mark.parametrize("target", ["cpu", CUDA])
+def test_the_obstacle_pushes_at_two_nodes(target):
+    expected = np.zeros(100)
+    expected[58:60] = -2.256e-3, -2.030e-3
+    assert compiled("arrays", target).solve().multiplier("obstacle") == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("target", ["cpu", CUDA])
+@pytest.mark.parametrize("seed", range(3))
+def test_from_a_random_start(seed, target):
+    result = compiled("arrays", target).solve(quadrotor.flat_guess(100, seed))
+    assert result.success, result
+    assert result.cost == pytest.approx(0.062510328887, rel=1e-3)  # there are other minima close above
+    assert_feasible(result)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("form", ["arrays", "loop"])
+def test_a_thousand_steps(form):
+    result = compiled(form, "cuda", 1000).solve()
+    assert result.success, result
+    assert result.cost == pytest.approx(0.06254313, rel=1e-5)
+    assert_feasible(result)
+
+
+def test_a_loop_needs_no_more_kernels_than_arrays():
+    assert kernel_count(compiled("loop", "cpu")) <= kernel_count(compiled("arrays", "cpu"))
+
+
+def test_a_sum_made_in_a_loop_needs_no_more_kernels_than_one_on_arrays():
+    problem = quadrotor.on_arrays(100)[0]
+    start, dynamics, obstacle = problem.constraints
+    left, right = dynamics.args
+    on_arrays = cp.Problem(problem.objective, [start, obstacle, cp.Sum((left - right) ** 2) <= 1e-6])
+    assert kernel_count(compiled("one constraint", "cpu")) <= kernel_count(on_arrays.compile(target="cpu"))
+
+
+@pytest.mark.parametrize("target", ["cpu", CUDA])
+def test_dynamics_as_one_constraint_solve_or_say_why(target):
+    result = compiled("one constraint", target).solve(max_iter=300)
+    if result.success:
+        assert_feasible(result, defect=1e-3)
+        assert np.sum(defects(*flight_of(result)) ** 2) < 1.01e-6
+        assert result.cost < 0.062510328887  # this form allows small defects
+    else:
+        assert result.status in ("max_iterations", "stalled") and result.message, result
