@@ -124,7 +124,26 @@ def two_back(n):
     return [cp.stack(x[2:]), x[-1].jacobian(x[0])]
 
 
+def balances(n):
+    angle, flows = symbol("x", 8 * n), [float(k) for k in range(8 * n)]
+    for k, (i, j) in enumerate(edges(8 * n)):
+        flow = k * cp.sin(angle[i] - angle[j])
+        flows[i], flows[j] = flows[i] + flow, flows[j] - flow
+    return [angle[:2] * 3, *flows]
+
+
+def running(n):
+    u, totals = symbol("u", 8 * n), [0]
+    for k in range(8 * n):
+        totals.append(totals[-1] + u[k] ** 2)
+    return [total - 1 for total in totals[1:]]
+
+
 MODELS = {
+    "balances": balances,
+    "running": running,
+    "differences": lambda n: [cp.diff(cp.stack([np.ones(4), *gaps(n)]), axis=0).max()],
+    "columns": lambda n: [cp.stack(gaps(n), axis=1).T @ normal(4, 2)],
     "two back": two_back,
     "gaps": gaps,
     "interleaved": interleaved,
@@ -154,7 +173,7 @@ def flat(values):
 def as_written(expressions):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reroll.Rolling, "listed", lambda self: None)
-        patch.setattr(reroll, "rolled_chain", lambda roots, homes: None)
+        patch.setattr(reroll, "rolled_chain", lambda *args: None)
         patch.setattr(reroll.Rolling, "inside", lambda self, roots: roots)
         return cp.evaluate(cp.concatenate(expressions, axis=None))
 
@@ -171,7 +190,7 @@ def test_values_are_kept(name):
 
 
 def test_on_every_target(target):
-    model = [*interleaved(20), *irregular(40), *springs(20), *separate(20)]
+    model = [*interleaved(20), *irregular(40), *springs(20), *separate(20), *balances(20)]
     assert_allclose(flat(cp.function([], model, target=target)()), as_written(model), rtol=1e-11, atol=1e-11)
 
 
@@ -213,6 +232,13 @@ def test_a_symbol_for_each_step(linear_solver):
     assert_allclose(solver.solve()[x[-1]], [812, 58], rtol=1e-5)
     moves[3].value = [0, 0]
     assert_allclose(solver.solve()[x[-1]], [806, 56], rtol=1e-5)
+
+
+def test_a_negative_weight_makes_no_least_squares():
+    x = symbol("x", 50)
+    cost = sum((k - 1.0) * (x[k] - 1) ** 2 for k in range(50))
+    with pytest.raises(cp.ModelError, match="not negative"):
+        cp.Problem(cost).compile(method="lm")
 
 
 def test_stable_forms_survive():

@@ -95,6 +95,15 @@ def flattened(axes: Sequence[Axis]) -> Axis:
     return Axis(as_size(product(factor.size for factor in factors)), factors=factors)
 
 
+def as_rows(axis: Axis) -> Axis:
+    """An axis that was joined from many equal parts, as rows of such a part."""
+    if axis.factors:
+        return flattened([as_rows(factor) for factor in axis.factors])
+    if len(axis.parts) > SHORT and all(part == axis.parts[0] for part in axis.parts):
+        return flattened([Axis(len(axis.parts), Role.ROWS), axis.parts[0]])
+    return axis
+
+
 def merge(a: Axis, b: Axis) -> Axis | None:
     """The axis that two broadcast to, or None. Row counts that are not known yet are compared at run time."""
     if a is b or b.size == 1:

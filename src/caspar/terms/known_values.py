@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from caspar.graph import walk
-from caspar.graph.node import BOOL, OPS, Node
+from caspar.graph.node import BOOL, OPS, Node, const
 from caspar.model.expr import Constant
 from caspar.model.symbols import Parameter
 from caspar.terms.data import Data
@@ -84,6 +84,19 @@ class KnownValues:
                     return
                 with np.errstate(all="ignore"):
                     combine.at(out, index.astype(np.int64), value)
+
+
+def is_negative(x: Node) -> bool:
+    """Whether the model's constants alone make x negative in some row."""
+    if x.op == "const":
+        return x.value < 0
+    order = walk.nodes([x])
+    arrays = [getattr(node.value, "array", None) for node in order if node.op == "read"]
+    leaves = [node for node in order if node.op in ("counter", "size")]
+    if not all(isinstance(array, Constant) for array in arrays) or not all(type(y.value) is int for y in leaves):
+        return False
+    loops = [Loop(node, const(node.value)) for node in leaves if node.op == "counter"]
+    return any((values < 0).any() for (values,) in KnownValues(Data({})).rows([x], loops))
 
 
 def _operate(node: Node, args: list[Any]) -> Any:

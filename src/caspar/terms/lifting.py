@@ -30,7 +30,7 @@ class Functions:
         while any(self._absorb(target) for target in (self.objective, self.gaps)):
             pass
         below = [stage for stage in stages([self.objective, self.gaps]) if stage not in (self.objective, self.gaps)]
-        self.lifted = [stage for stage in below if stage.combine == "add"]
+        self.lifted = [stage for stage in below if stage.smooth]
 
     def _absorb(self, target: Stage) -> bool:
         """Move in the rules of the stages that one rule alone reads, entry for entry and times a constant."""

@@ -105,20 +105,25 @@ class Lowering:
         rolling = Rolling(expressions, self._unknowns, self.homes)
         placed = rolling.listed()
         parts = rolling.inside([part.entries for part in placed] if placed else rolling.roots)
-        rules: dict[tuple[Any, ...], tuple[tuple[Loop, ...], list[Node], list[Node]]] = {}
+        rules: dict[tuple[Any, ...], tuple[tuple[Loop, ...], list[tuple[Node, Node]]]] = {}
         size = const(0)
         for k, e in enumerate(merge_duplicates(parts)):
             patches, place = cover(e.axes), self._placing(placed[k].start if placed else size, e)
             for patch in patches:
                 key = tuple(loop.index.value if loop.index.value is not None else loop.count for loop in patch.loops)
-                loops, indices, values = rules.setdefault(key, (patch.loops, [], []))
+                loops, pairs = rules.setdefault((bool(placed and placed[k].partial), *key), (patch.loops, []))
                 entries = [_renamed(index, patch.loops, loops) for index in patch.entries]
-                indices += map(place, entries)
-                values += [_real(self.entry(e, index)) for index in entries]
+                pairs += [(place(index), _real(self.entry(e, index))) for index in entries]
             size = size + (_count(e.axes) if any(patch.loops for patch in patches) else e.size)
         if placed:
             size = runtime_size(sum(e.size for e in expressions))
-        return Stage(size, [Rule(loops, (*i,), (*v,), loops) for loops, i, v in rules.values()], tiled=True)
+        whole = [
+            Rule(loops, tuple(i for i, _ in pairs), tuple(x for _, x in pairs), loops)
+            for (partial, *_), (loops, pairs) in rules.items()
+            if not partial
+        ]
+        terms = [Rule.of(*rule) for (partial, *_), rule in rules.items() if partial]
+        return Stage(size, whole + [rule for rule in terms if rule.values], tiled=not terms)
 
     def _placing(self, start: Size | Places, e: Expr) -> Callable[[Index], Node]:
         """Where each entry of e goes in a stage."""

@@ -10,6 +10,7 @@ from caspar.errors import ModelError
 from caspar.graph import derive, walk
 from caspar.graph.like_terms import collect
 from caspar.graph.node import ONE, ZERO, Node, const, make, select, sqrt, total
+from caspar.terms.known_values import is_negative
 from caspar.terms.lowered import Lowered
 from caspar.terms.stage import (
     Loop,
@@ -96,7 +97,7 @@ class LeastSquares:
 
     def _residuals(self, value: Node, weight: Node, moves: Callable[[Node], bool]) -> Weighted | None:
         """Residuals whose half squares add up to weight · value."""
-        if weight.op == "const" and weight.value < 0:
+        if is_negative(weight):
             return None
         if value.op != "robust":
             root = self._root(value, moves)
@@ -112,7 +113,7 @@ class LeastSquares:
     def _root(self, x: Node, moves: Callable[[Node], bool]) -> Node | None:
         """Something whose square is x, if x is plainly a square."""
         if not moves(x):
-            return None if x.op == "const" and x.value < 0 else sqrt(x)
+            return None if is_negative(x) else sqrt(x)
         if x.op == "square":
             return x.args[0]
         if x.op == "pow" and x.args[1].op == "const":

@@ -28,9 +28,12 @@ INLINE = ("apply", "view", "shift", "reshape", "take", "map", "concatenate", "re
 _depth = attrgetter("depth")
 
 
-def rolled_chain(roots: Sequence[Expr], homes: Homes) -> list[Expr] | None:
-    """The roots, with the states of their deepest chain read from one recurrence; None if there is none."""
-    states = _states(max(roots, key=_depth)) if roots else []
+def rolled_chain(roots: Sequence[Expr], order: Sequence[Expr], homes: Homes) -> list[Expr] | None:
+    """The roots, with the states of their deepest chain read from one recurrence; None if there is none.
+
+    `order` lists all that is under the roots.
+    """
+    states = _states(max(roots, key=_depth), order) if roots else []
     if not states:
         return None
     steps, stored = _steps(states, 1)
@@ -52,17 +55,18 @@ def rolled_chain(roots: Sequence[Expr], homes: Homes) -> list[Expr] | None:
     return replace(roots, {x: _row(chain, k) for k, x in enumerate(states)})
 
 
-def _states(root: Expr) -> list[Expr]:
+def _states(root: Expr, order: Sequence[Expr]) -> list[Expr]:
     """From each period of the deepest path, in order, the one expression through which the past is passed on."""
     path = [root]
     while root.depth >= DEPTH and path[-1].args:
         path.append(max(path[-1].args, key=_depth))
     path.reverse()
     period, start, stop = _repeat(path)
-    # A plain sum is a reduction, which runs in parallel.
-    if not period or all(map(is_sum, path[start : start + period])):
-        return []
     middle, on_path = (start + stop) // 2, set(path)
+    # A sum whose partial sums have no other use is a reduction, which runs in parallel.
+    one = set(path[middle : middle + period])
+    if not period or (all(map(is_sum, one)) and sum(not one.isdisjoint(e.args) for e in order) == period):
+        return []
 
     def passes_all_on(k: int) -> bool:
         step = postorder([path[k + period]], lambda e: () if e in on_path and e.depth <= k else e.args)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from caspar.errors import warn
 from caspar.graph.walk import postorder
+from caspar.model.axis import as_rows, flattened
 from caspar.model.expr import Expr, asexpr, walk
 from caspar.model.reductions import UNROLLED, Sum, reduce
 from caspar.model.rolling.bundles import FEWEST, Homes, bundled
@@ -21,6 +22,8 @@ from caspar.model.symbols import Named
 
 #: A loop is a kernel of its own, which is as much code as about this many operations.
 WORTH_A_LOOP = 128
+#: The fewest terms of unlike sums that are worth sorting into their sums at set-up.
+WORTH_A_SCATTER = 512
 #: The most items of one signature that one trip of a loop is taken to have made.
 PERIOD = 16
 #: The rewrites for log Σ exp and for √Σ x² see this many terms.
@@ -41,6 +44,8 @@ class Placed(NamedTuple):
 
     entries: Expr
     start: int | Places
+    #: Whether these are only terms, to which other rows add.
+    partial: bool = False
 
 
 class Rolling:
@@ -53,13 +58,15 @@ class Rolling:
         others = [x for x in order if isinstance(x, Named) and x not in unknowns]
         homes = homes | bundled(sorted(others, key=lambda x: x.serial))
         self.roots = list(roots)
-        while (shorter := rolled_chain(self.roots, homes)) is not None:
+        while (shorter := rolled_chain(self.roots, order, homes)) is not None:
             self.roots = shorter
             order = walk(shorter)
         self._signs = Signatures(order, homes)
         self._templates: dict[Hashable, Template] = {}
         self._settled: set[Expr] = set()
         self._stabilised: set[Expr] = set()
+        #: Concatenations that were rolled, and the arrays made from them: their axes still list the parts one by one.
+        self._stacks: set[Expr] = set()
 
     def listed(self) -> list[Placed] | None:
         """The entries of all roots, one after another, if some of them form a loop."""
@@ -72,8 +79,31 @@ class Rolling:
             items = [part for k, e in enumerate(items) for part in parts.get(k, [e])]
             groups, rest = self._grouped(items)
         starts = list(accumulate((e.size for e in items), initial=0))
-        loops = [Placed(g.template.over(g.formula), Places.of([starts[k] for k in g.positions])) for g in groups]
-        return [*loops, *(Placed(items[k], starts[k]) for k in rest)] if groups else None
+        scattered, sums = self._scattered(items, starts, groups, rest)
+        groups, rest = [g for g in groups if g.positions[0] not in sums], [k for k in rest if k not in sums]
+        return [*_placed(items, starts, groups, rest), *scattered] if groups or scattered else None
+
+    def _scattered(
+        self, items: Sequence[Expr], starts: list[int], groups: list[Group], rest: list[int]
+    ) -> tuple[list[Placed], set[int]]:
+        """Sums that differ in length but have like terms, as the balances of a network do: their terms, and which."""
+
+        def opened(k: int) -> list[tuple[Expr, int]]:
+            return _terms(items[k], lambda x: self._signs.uses[x] <= 1)
+
+        sums = {k: opened(k) for k in rest if is_sum(items[k]) and not items[k].axes}
+        if len(sums) < FEWEST:
+            return [], set()
+        kinds = {self._signs.of[x] for terms in sums.values() for x, _ in terms}
+        for positions, _, formula in groups:
+            if not formula.axes and all(self._signs.of[x] in kinds for x, _ in opened(positions[0])):
+                sums |= {k: opened(k) for k in positions}
+        terms = [x if sign > 0 else -x for k in sorted(sums) for x, sign in sums[k]]
+        groups, rest = self._grouped(terms) if len(terms) >= WORTH_A_SCATTER else ([], [])
+        if not groups or 4 * len(rest) > len(terms):
+            return [], set()
+        places = [starts[k] for k in sorted(sums) for _ in sums[k]]
+        return [part._replace(partial=True) for part in _placed(terms, places, groups, rest)], set(sums)
 
     def inside(self, roots: Sequence[Expr]) -> list[Expr]:
         """The same values, with the loops inside them rolled. Outer loops go first."""
@@ -89,38 +119,49 @@ class Rolling:
         for e in postorder(roots, arguments):
             new = rolled[e]
             if any(rolled[arg] is not arg for arg in new.args):
-                rolled[e] = Expr(new.op, [rolled[arg] for arg in new.args], new.attr, new.axes)
+                rolled[e] = new = Expr(new.op, [rolled[arg] for arg in new.args], new.attr, new.axes)
+            if e.axes and (e in self._stacks or not self._stacks.isdisjoint(e.args)):
+                self._stacks.add(e)
+                rolled[e] = Expr(new.op, new.args, new.attr, tuple(map(as_rows, new.axes)))
         return [rolled[root] for root in roots]
 
     def _rolled(self, e: Expr) -> Expr:
         if is_sum(e):
             # In a row, a sum of a moderate length is better written out than made a stage.
             fewest = UNROLLED if e.free else STABILISED + 1 if e in self._stabilised else FEWEST
-            return self._summed(e, self._terms(e), fewest) if self._signs.addends(e) >= FEWEST else e
-        if e.op == "apply" and e.attr in ("log", "sqrt"):
+            if self._signs.addends(e) >= FEWEST:
+                self._settled.update(postorder([e], lambda x: [y for y in x.args if is_sum(y) and self._opens(y)]))
+                return self._summed(e, _terms(e, self._opens), fewest)
+        elif e.op == "apply" and e.attr in ("log", "sqrt"):
             self._stabilised.add(e.args[0])
         elif e.op == "reduce" and e.attr[1] == "add" and not e.free and e.attr[0][0] == 0:
             whole = not e.axes or e.args[0].op != "reshape"
             parts = pieces(e.args[0]) if whole else []
             axes = e.attr[0] if e.axes else None
             return self._summed(e, [(reduce(part, axes, "add"), 1) for part in parts], FEWEST)
-        elif e.op == "concatenate" and len(e.args) >= FEWEST and not e.free and e.attr == 0:
-            groups, rest = self._grouped(e.args)
-            if len(groups) == 1 and not rest:
-                return Expr("reshape", [groups[0].template.over(groups[0].formula)], None, e.axes)
+        elif e.op == "concatenate" and len(e.args) >= FEWEST and not e.free and None not in e.shape:
+            return self._joined(e)
         return e
 
-    def _terms(self, e: Expr) -> list[tuple[Expr, int]]:
-        """The terms of a sum, with their signs. A short sum that has many copies is one trip of the loop."""
-        terms, pending, signs = [], [(e, 1)], self._signs
-        while pending:
-            x, sign = pending.pop()
-            if x is e or (is_sum(x) and signs.uses[x] <= 1 and signs.copies(x) < max(FEWEST, signs.addends(x))):
-                self._settled.add(x)
-                pending += [(x.args[1], sign if x.attr == "add" else -sign), (x.args[0], sign)]
-            else:
-                terms.append((x, sign))
-        return terms
+    def _opens(self, e: Expr) -> bool:
+        """Whether a sum is only a part of a longer one. A short sum that has many copies is one trip of the loop."""
+        signs = self._signs
+        return signs.uses[e] <= 1 and signs.copies(e) < max(FEWEST, signs.addends(e))
+
+    def _joined(self, e: Expr) -> Expr:
+        """A concatenation, if it is made of a few runs of like parts."""
+        groups, rest = self._grouped(e.args)
+        if len(groups) + len(rest) >= FEWEST or any(
+            g.positions[-1] - g.positions[0] >= len(g.positions) for g in groups
+        ):
+            return e
+        k, parts = e.attr, {position: e.args[position] for position in rest}
+        for positions, template, formula in groups:
+            rows = template.over(formula).transpose([*range(1, k + 1), 0, *range(k + 1, e.ndim + 1)])
+            axes = (*formula.axes[:k], flattened(rows.axes[k : k + 2]), *formula.axes[k + 1 :])
+            parts[positions[0]] = Expr("reshape", [rows], None, axes)
+        self._stacks.add(e)
+        return Expr(e.op, [parts[position] for position in sorted(parts)], k, e.axes)
 
     def _summed(self, e: Expr, terms: list[tuple[Expr, int]], fewest: int) -> Expr:
         """e, which is the sum of the terms."""
@@ -175,6 +216,23 @@ class Rolling:
         operations = postorder([formula], lambda x: [arg for arg in x.args if arg.free])
         work = len(positions) * sum(x.op != "shift" and x.op != "row" for x in operations) * max(formula.size, 1)
         return Group(positions, template, formula) if work >= WORTH_A_LOOP else None
+
+
+def _placed(items: Sequence[Expr], starts: list[int], groups: list[Group], rest: list[int]) -> list[Placed]:
+    loops = [Placed(g.template.over(g.formula), Places.of([starts[k] for k in g.positions])) for g in groups]
+    return [*loops, *(Placed(items[k], starts[k]) for k in rest)]
+
+
+def _terms(e: Expr, opens: Callable[[Expr], bool]) -> list[tuple[Expr, int]]:
+    """The terms of a sum, with their signs."""
+    terms, pending = [], [(e, 1)]
+    while pending:
+        x, sign = pending.pop()
+        if is_sum(x) and (x is e or opens(x)):
+            pending += [(x.args[1], sign if x.attr == "add" else -sign), (x.args[0], sign)]
+        else:
+            terms.append((x, sign))
+    return terms
 
 
 def _by_trip(positions: list[int]) -> Iterator[list[int]]:
