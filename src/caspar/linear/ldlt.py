@@ -15,6 +15,7 @@ from caspar.graph.node import F64, ZERO, Node, const, select
 from caspar.linear.direct import Direct
 from caspar.linear.sparse import Pattern, SparseLdl
 from caspar.linear.sparse.indices import grouped
+from caspar.linear.sparse.ordering import classes
 from caspar.linear.sparse.tables import Table
 from caspar.program.language import Buffer, Local, lanes, parallel, serial
 from caspar.terms.setup import Binding, Setup, named_in
@@ -52,7 +53,7 @@ class Ldlt(Direct):
         needs = named_in(column for part in self._parts for column in part.columns)
         for rule in self.residuals.rules:
             setup.check_indices(walk.expand(rule.roots), rule.loops)
-        self.ldl = SparseLdl(self.n, self._pairs + self.n, setup, self._pattern, needs, refined=False)
+        self.ldl = SparseLdl(self.n, self._pairs + self.n, setup, self._pattern, needs, definite=True)
         self.step = self.ldl.solution
 
     def _part(self, rule: Rule) -> _Part:
@@ -81,16 +82,23 @@ class Ldlt(Direct):
 
     def _pattern(self, bound: Binding) -> Pattern:
         singles, rows, columns, diagonal = [], [], [], np.arange(self.columns)
+        # Each row adds a random number to its unknowns, so those that are in the same rows end with equal sums.
+        random, sums = np.random.default_rng(0), np.zeros(self.columns, np.int64)
         for part in self._parts:
             every = np.arange(bound.data.rows(part.loops))
             singles += (own := bound.data.at_rows(walk.expand(part.columns), part.loops, every))
+            dense = 4 * len(part.products) >= len(own) * (len(own) - 1)  # or else its unknowns are not alike
+            shared = random.integers(2**63, size=len(every))
+            for column in own:
+                np.add.at(sums, column, shared if dense else random.integers(2**63, size=len(every)))
             rows += [own[a] for a, _ in part.products]
             columns += [own[b] for _, b in part.products]
         pattern = np.concatenate([*rows, diagonal]), np.concatenate([*columns, diagonal])
         tables = (*grouped(np.concatenate([*singles, diagonal[:0]]), self.columns), *pattern)
         for table, values in zip((self._sources, self._spans, self._rows, self._columns), tables):
             table.load(bound, values)
-        return Pattern(self.columns, *pattern, np.ones(self.columns))
+        blocks = classes(np.where(sums == 0, diagonal, sums))
+        return Pattern(self.columns, *pattern, np.ones(self.columns), blocks)
 
     def linearize(self) -> None:
         totals, self._values = self.point.evaluate([self.totals, self._stage()])

@@ -5,22 +5,25 @@ Only the lower triangle of a front means anything. What lands above the diagonal
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from caspar.graph.node import F64, Node, maximum, minimum, select
 from caspar.linear.sparse.fronts import PANEL
 from caspar.linear.sparse.tables import Tables
 from caspar.linear.sparse.team import Jobs, aligned, in_registers, scattered
-from caspar.program.language import Buffer, Local, barrier, serial, when
+from caspar.program.language import Local, barrier, serial, when
 
 #: A pivot below ZERO becomes REPLACEMENT. One below GROWTH times its column's largest entry (or 1) is raised to that.
 ZERO, REPLACEMENT, GROWTH = 1e-14, 1e-8, 1e-9
+#: Loads the matrix, given a row and one of its entries.
+Entry = Callable[[Node, Node], Node]
 
 
-def factorise(tables: Tables, jobs: Jobs, scale: Buffer) -> None:
-    """Factorise the matrix, scaled on both sides."""
+def factorise(tables: Tables, jobs: Jobs, entry: Entry) -> None:
     with jobs.each() as ((first, last, since, until), lane), serial(first, last) as number:
         panel = _Panel(tables, number, lane)
         with when(since < 0):
-            panel.assemble(scale)
+            panel.assemble(entry)
         panel.update(maximum(since, 0), minimum(minimum(until, panel.left), panel.front.pivots))
         with when(panel.left <= until), serial(panel.left, panel.last_pivot) as k:
             panel.eliminate(k)
@@ -34,7 +37,7 @@ class _Panel:
         self.last_pivot = minimum(self.left + PANEL, self.front.pivots)
         self.columns = [self.front.column(self.left) + j * self.front.height for j in range(PANEL)]
 
-    def assemble(self, scale: Buffer) -> None:
+    def assemble(self, entry: Entry) -> None:
         """The matrix's own entries, plus the Schur complements of the children."""
         tables, values, front = self.tables, self.values, self.front
         with aligned(self.lane, self.left, front.height) as i:
@@ -43,9 +46,8 @@ class _Panel:
         barrier()
         with scattered(self.lane, self.left, self.last_pivot) as k:  # a column has one lane, as entries may repeat
             row = front.start + k
-            own = scale[row]
             with serial(*tables.spans.span(2 * row + 1)) as e:
-                values[front.column(k) + tables.positions.at(e)] += tables.matrix[e] * own * scale[tables.columns.at(e)]
+                values[front.column(k) + tables.positions.at(e)] += entry(row, e)
         barrier()
         with serial(*tables.update_spans.span(self.number)) as update:
             self._extend_add(*tables.updates[update])

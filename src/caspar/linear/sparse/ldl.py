@@ -43,13 +43,17 @@ class Pattern(NamedTuple):
     columns: np.ndarray
     #: +1 or -1 for each row: the sign of a pivot that has to be replaced.
     signs: np.ndarray
+    #: Perhaps a number for each row, the same for rows that have the same pattern. It saves searching for those.
+    blocks: np.ndarray | None = None
 
 
 class SparseLdl:
     """Fill `entries` in the pattern's order and call `factor`; then fill `rhs` and call `solve`, any number of times.
 
     `positive` and `negative` count the pivots. `residual` is the largest entry of the equilibrated residual, relative
-    to that of the right-hand side. A definite matrix needs no refinement: if not `refined`, `residual` is not set.
+    to that of the right-hand side.
+
+    A `definite` matrix, with a diagonal near 1, is neither equilibrated nor refined against, and sets none of those.
     """
 
     def __init__(
@@ -59,40 +63,52 @@ class SparseLdl:
         setup: Setup,
         pattern: Callable[[Binding], Pattern],
         needs: Iterable[Named],
-        refined: bool = True,
+        definite: bool = False,
     ) -> None:
         self.entries = Buffer("entries", F64, count)
         self.rhs, self.solution = Buffer("rhs", F64, size), Buffer("solution", F64, size)
         # A state of their own, and sizes of their own, keep the procedures' text the same in every program.
         self._state = Buffer("state", F64, 0)
         self.positive, self.negative, self.residual = (Var(type, self._state) for type in (INT, INT, F64))
-        self.factor, self.solve = Procedure(self._factor), Procedure(self._solve if refined else self._substitute)
-        self._size, self._count = found_size(), found_size()
-        self._tables, self._factor_jobs, self._solve_jobs = Tables(), Jobs(), Jobs()
+        self.factor = Procedure(self._factor_definite if definite else self._factor)
+        self.solve = Procedure(self._solve_definite if definite else self._solve)
+        self._size = found_size()
+        self._tables, self._factor_jobs, self._solve_jobs = Tables(mirrored=not definite), Jobs(), Jobs()
         self._scale = Buffer("scale", F64, self._size)
+        self._matrix = Buffer("matrix", F64, 0 if definite else self._tables.entries)
         self._machine = plan.THREADS if in_registers() else plan.WARPS
         setup.step(lambda bound: self._analyse(bound, pattern(bound)), needs, structural=True)
 
     def _analyse(self, bound: Binding, pattern: Pattern) -> None:
         rows, columns = (np.asarray(x, np.int64) for x in (pattern.rows, pattern.columns))
-        fronts = analyse(pattern.size, rows, columns, self._machine)
+        fronts = analyse(pattern.size, rows, columns, pattern.blocks, self._machine)
         bound.set_size(self._size, pattern.size)
-        bound.set_size(self._count, len(rows))
         self._tables.load(bound, fronts, rows, columns, np.asarray(pattern.signs))
         for jobs, chosen in zip((self._factor_jobs, self._solve_jobs), plan.plans(fronts, self._machine)):
             jobs.load(bound, chosen)
+
+    def _factor_definite(self) -> None:
+        factorise(self._tables, self._factor_jobs, lambda _, e: self.entries[self._tables.sources.at(e)])
+
+    def _solve_definite(self) -> None:
+        order = self._tables.order
+
+        def store(i: Node, x: Node) -> None:
+            self.solution[order.at(i)] = x
+
+        substitute(self._tables, self._solve_jobs, lambda i: self.rhs[order.at(i)], store)
 
     def _row_sums(self, term: Callable[[Node], Node], then: Callable[[Node, Node], None]) -> None:
         """Add up a term over the entries of each row of the ordered matrix, and pass on the row and the sum."""
         spans = self._tables.spans
         if in_registers():
-            with parallel(self._size, self._count) as i:
+            with parallel(self._size, self._tables.entries) as i:
                 total = Local(F64)
                 with serial(spans.at(2 * i), spans.at(2 * i + 2)) as e:
                     total.set(total + term(e))
                 then(i, total.node())
         else:
-            with teams(self._size, self._count) as (i, lane):
+            with teams(self._size, self._tables.entries) as (i, lane):
                 total = Local(F64)
                 with across(lane, spans.at(2 * i), spans.at(2 * i + 2)) as e:
                     total.set(total + term(e))
@@ -101,33 +117,23 @@ class SparseLdl:
                     then(i, whole)
 
     def _factor(self) -> None:
-        tables = self._tables
+        tables, scale = self._tables, self._scale
 
         def copy(e: Node) -> Node:
-            tables.matrix[e] = entry = self.entries[tables.sources.at(e)]
+            self._matrix[e] = entry = self.entries[tables.sources.at(e)]
             return abs(entry)
 
         def equilibrate(i: Node, total: Node) -> None:
-            self._scale[i] = 1 / sqrt(select(total > 0, total, 1.0))
+            scale[i] = 1 / sqrt(select(total > 0, total, 1.0))
 
         self._row_sums(copy, equilibrate)
-        factorise(tables, self._factor_jobs, self._scale)
+        factorise(tables, self._factor_jobs, lambda i, e: self._matrix[e] * scale[i] * scale[tables.columns.at(e)])
         self.positive.set(0)
         self.negative.set(0)
         with lanes(tables.slots) as i:
             inverse = tables.inverses[i]
             self.positive.add(select(inverse > 0, 1.0, 0.0))
             self.negative.add(select(inverse < 0, 1.0, 0.0))
-
-    def _substitute(self) -> None:
-        order, scale, r = self._tables.order, self._scale, Buffer("r", F64, self._size)
-
-        def store(i: Node, x: Node) -> None:
-            self.solution[order.at(i)] = scale[i] * x
-
-        with parallel(self._size) as i:
-            r[i] = scale[i] * self.rhs[order.at(i)]
-        substitute(self._tables, self._solve_jobs, r, store)
 
     def _solve(self) -> None:
         tables, scale = self._tables, self._scale
@@ -149,9 +155,9 @@ class SparseLdl:
         rounds.set(0)
         going.set(True)
         with loop(going.node):
-            substitute(tables, self._solve_jobs, r, correct)
+            substitute(tables, self._solve_jobs, r.__getitem__, correct)
             left.set(0)
-            self._row_sums(lambda e: tables.matrix[e] * x[tables.columns.at(e)], measure)
+            self._row_sums(lambda e: self._matrix[e] * x[tables.columns.at(e)], measure)
             relative = select(left.eq(0), 0.0, left / start)
             better = rounds.eq(0) | (relative < PROGRESS * self.residual)
             self.residual.set(select(better, relative, self.residual))

@@ -35,19 +35,22 @@ class Graph(NamedTuple):
         return Graph(place[self.high[edges]], place[self.low[edges]], self.weights[kept])
 
 
+def classes(sums: Indices) -> Indices:
+    """A number for each distinct sum, in order of first appearance, by which minimum degree breaks ties."""
+    order = np.argsort(sums)
+    new = changes(sums[order])
+    return inverse(np.argsort(np.minimum.reduceat(order, np.flatnonzero(new))))[np.cumsum(new) - 1][inverse(order)]
+
+
 def compressed(graph: Graph) -> tuple[Graph, Indices]:
     """One vertex for each set of rows with the same pattern, and the vertex of each row."""
-    high, low, weights = graph
-    # Patterns are told apart by sums of random numbers. The result is right even if two collide, with more fill.
-    marks = np.random.default_rng(0).integers(0, 2**63, graph.size)
-    sums = marks.copy()
-    np.add.at(sums, high, marks[low])
-    np.add.at(sums, low, marks[high])
-    order = np.argsort(sums, kind="stable")
-    new = changes(sums[order])
-    # Vertices keep the order of their first rows, which minimum degree uses to break ties.
-    vertex = inverse(np.argsort(order[new]))[np.cumsum(new) - 1][inverse(order)]
-    return Graph.of(vertex[high], vertex[low], np.bincount(vertex, weights).astype(np.int64)), vertex
+    # Patterns are told apart by sums of random numbers. If two should collide, there is merely more fill.
+    high, low, own = graph.high, graph.low, np.random.default_rng(0).integers(2**63, size=graph.size)
+    sums = own.copy()
+    np.add.at(sums, high, own[low])
+    np.add.at(sums, low, own[high])
+    vertex = classes(sums)
+    return Graph.of(vertex[high], vertex[low], np.bincount(vertex)), vertex
 
 
 def minimum_degree(graph: Graph) -> Indices:

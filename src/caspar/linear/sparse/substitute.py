@@ -15,8 +15,8 @@ from caspar.linear.sparse.team import Jobs, aligned, scattered
 from caspar.program.language import Buffer, Local, barrier, lane_sum, serial
 
 
-def substitute(tables: Tables, jobs: Jobs, rhs: Buffer, found: Callable[[Node, Node], None]) -> None:
-    """`found` is given each row of the ordered matrix, with its entry of the solution."""
+def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: Callable[[Node, Node], None]) -> None:
+    """`rhs` loads a row of the ordered system, and `found` is given each row with its entry of the solution."""
     work = Buffer("work", F64, tables.slots)
     with jobs.each() as ((first, last, _, _), lane), serial(first, last) as number:
         front = tables.front(number)
@@ -24,7 +24,7 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Buffer, found: Callable[[Node, N
             work[front.slot + i] = 0.0
         barrier()
         with scattered(lane, 0, front.pivots) as i:
-            work[front.slot + i] = rhs[front.start + i]
+            work[front.slot + i] = rhs(front.start + i)
         barrier()
         with serial(*tables.child_spans.span(number)) as c:
             child = tables.front(tables.children.at(c))

@@ -51,12 +51,13 @@ class Front(NamedTuple):
 
 
 class Tables:
-    def __init__(self) -> None:
-        self.slots, self._values, self._entries = found_size(), found_size(), found_size()
+    def __init__(self, mirrored: bool) -> None:
+        self._mirrored = mirrored
+        self.slots, self._values, self.entries = found_size(), found_size(), found_size()
         #: The fronts, which end up holding the columns of L·D; and 1/D, with zeros in the slots of borders.
         self.values, self.inverses = Buffer("fronts", F64, self._values), Buffer("inverses", F64, self.slots)
-        #: Both triangles of the ordered matrix by rows. Row i has two spans: left of the diagonal, then the rest.
-        self.matrix, self.spans = Buffer("matrix", F64, self._entries), Table("spans")
+        #: The ordered matrix by rows. Each has two spans: left of the diagonal, if `mirrored`, and then the rest.
+        self.spans = Table("spans")
         #: For each of its entries: the caller's entry, the column, and that column's position in the row's front.
         self.sources, self.columns, self.positions = Table("sources"), Table("columns"), Table("positions")
         #: For each of its rows: the caller's row, and the sign of the pivot.
@@ -80,14 +81,19 @@ class Tables:
         self._load_matrix(bound, fronts, place[rows], place[columns])
 
     def _load_matrix(self, bound: Binding, fronts: Fronts, a: Indices, b: Indices) -> None:
-        low, high, mirrored = np.minimum(a, b), np.maximum(a, b), np.flatnonzero(a != b)
-        order, spans = grouped(np.concatenate([2 * low + 1, 2 * high[mirrored]]), 2 * len(fronts.order))
-        front = np.repeat(np.arange(len(fronts.pivots)), fronts.pivots)[low]
-        bound.set_size(self._entries, len(order))
+        low, high = np.minimum(a, b), np.maximum(a, b)
+        positions = fronts.position(np.repeat(np.arange(len(fronts.pivots)), fronts.pivots)[low], high)
+        if self._mirrored:
+            twice = np.flatnonzero(a != b)
+            order, spans = grouped(np.concatenate([2 * low + 1, 2 * high[twice]]), 2 * len(fronts.order))
+            sources = np.concatenate([np.arange(len(a)), twice])[order]
+            self.columns.load(bound, np.concatenate([high, low[twice]])[order])
+        else:
+            sources, spans = grouped(2 * low + 1, 2 * len(fronts.order))
+        bound.set_size(self.entries, len(sources))
         self.spans.load(bound, spans)
-        self.sources.load(bound, np.concatenate([np.arange(len(a)), mirrored])[order])
-        self.columns.load(bound, np.concatenate([high, low[mirrored]])[order])
-        self.positions.load(bound, fronts.position(front, high).take(order, mode="clip"))
+        self.sources.load(bound, sources)
+        self.positions.load(bound, positions[sources])
 
     def _load_fronts(self, bound: Binding, fronts: Fronts) -> None:
         count, pivots, heights = len(fronts.parent), fronts.pivots, PANEL * fronts.panels
