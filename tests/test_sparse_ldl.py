@@ -1,10 +1,12 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 from caspar.backends import choose
-from caspar.backends.cpu import Cpu
-from caspar.linear.sparse import Pattern, SparseLdl
+from caspar.backends.cpu import Cpu, toolchain
+from caspar.linear.sparse import Pattern, SparseLdl, analysis, fronts, ordering, plan
 from caspar.program.language import Program, Var
 from caspar.terms.setup import Setup
 from caspar.terms.stage import runtime_size
@@ -77,14 +79,27 @@ def arrow(n):
     return matrix.tocsr(), np.r_[-1, np.ones(n - 1)]
 
 
+def trajectory(stages):
+    """Stages of four states and two controls, tied by equalities with no regularisation."""
+    rng = np.random.default_rng(0)
+    dynamics = sp.kron(sp.eye(stages, stages + 1), 0.3 * rng.normal(size=(4, 6)))
+    jacobian = dynamics + sp.kron(sp.eye(stages, stages + 1, 1), sp.eye(4, 6))
+    hessian = sp.kron(sp.eye(stages + 1), np.eye(6) + 0.2)
+    matrix = sp.bmat([[hessian, jacobian.T], [jacobian, None]], "csr")
+    matrix.eliminate_zeros()
+    return matrix, np.r_[np.ones(hessian.shape[0]), -np.ones(4 * stages)]
+
+
 MATRICES = {
     "one": lambda: (sp.csr_matrix([[2.0]]), np.ones(1)),
     "diagonal": lambda: (sp.diags([1.0, -2.0, 3.0]).tocsr(), np.array([1, -1, 1])),
     "tiny": lambda: kkt(2, 1, 0.5),
     "dense": lambda: kkt(30, 13, 1.0),
     "sparse": lambda: kkt(120, 70, 0.02),
-    "zero block": lambda: kkt(60, 30, 0.03, dual=0.0),
     "grid": lambda: grid(12, 3),
+    "trajectory": lambda: trajectory(20),
+    "separate parts": lambda: (sp.kron(sp.eye(9), grid(2)[0], "csr"), np.ones(36)),
+    "zero pivots": lambda: (-kkt(150, 120, 0.02, dual=0.0)[0][::-1, ::-1], np.r_[np.ones(120), -np.ones(150)]),
     "arrow": lambda: arrow(400),
 }
 
@@ -97,3 +112,75 @@ def test_solves_and_counts_the_inertia(backend, name):
     np.testing.assert_allclose(ldl.solve(entries, rhs), np.linalg.solve(matrix.toarray(), rhs), rtol=1e-8, atol=1e-9)
     assert (ldl.positive, ldl.negative) == ((signs > 0).sum(), (signs < 0).sum())
     assert ldl.residual < 1e-11
+
+
+def test_the_inertia_is_that_of_the_matrix_and_not_of_the_signs(backend):
+    matrix, signs = kkt(20, 8, 0.2)
+    matrix = (matrix - 2 * sp.diags((signs > 0) * 1.0)).tocsr()
+    pattern, entries = split(matrix, signs)
+    ldl, eigenvalues = Factorisation(backend, pattern), np.linalg.eigvalsh(matrix.toarray())
+    ldl.solve(entries, signs)
+    assert (ldl.positive, ldl.negative) == ((eigenvalues > 0).sum(), (eigenvalues < 0).sum()) != (20, 8)
+
+
+def test_nan_is_no_pivot_and_leaves_no_trace(backend):
+    matrix, signs = kkt(40, 15, 0.05)
+    pattern, entries = split(matrix, signs)
+    ldl = Factorisation(backend, pattern)
+    before = ldl.solve(entries, signs)
+    ldl.solve(np.r_[np.nan, entries[1:]], signs)
+    assert ldl.positive + ldl.negative < 55 and not ldl.residual < 1
+    assert np.array_equal(ldl.solve(entries, signs), before)
+    assert not ldl.solve(entries, 0 * signs).any() and ldl.residual == 0
+
+
+def test_a_singular_matrix_shows_in_the_residual(backend):
+    pattern, entries = split(sp.csr_matrix([[1.0, 1, 1], [1, 0, 0], [1, 0, 0]]), np.array([1, -1, -1]))
+    ldl = Factorisation(backend, pattern)
+    ldl.solve(entries, [1, 2, 2])
+    assert ldl.residual < 1e-12 and (ldl.positive, ldl.negative) == (1, 2)
+    ldl.solve(entries, [1, 2, 3])
+    assert ldl.residual > 0.01
+
+
+def test_the_code_is_the_same_for_every_matrix():
+    first, second = (Factorisation(Cpu(), split(*MATRICES[name]())[0]) for name in ("tiny", "grid"))
+    assert first.executable.source == second.executable.source
+
+
+def test_the_bits_do_not_depend_on_how_the_work_is_shared(monkeypatch):
+    matrix, signs = grid(16, 3)
+    pattern, entries = split(matrix, signs)
+    alone = Factorisation(Cpu(1), pattern).solve(entries, signs)
+    monkeypatch.setattr(plan, "THREADS", plan.THREADS._replace(grain=1.0, large=1.0))
+    factor, _ = plan.plans(analysis.analyse(*pattern[:3], None, plan.THREADS), plan.THREADS)
+    assert factor.teams > 1 and (factor.jobs[:, 2] >= 0).any()
+    assert np.array_equal(Factorisation(Cpu(3), pattern).solve(entries, signs), alone)
+
+
+def test_four_lanes(monkeypatch):
+    monkeypatch.setattr(toolchain, "simd_lanes", lambda: 4)
+    matrix, signs = MATRICES["sparse"]()
+    pattern, entries = split(matrix, signs)
+    np.testing.assert_allclose(matrix @ Factorisation(Cpu(), pattern).solve(entries, signs), signs)
+
+
+@pytest.mark.parametrize("method", [ordering.minimum_degree, ordering.nested_dissection])
+@pytest.mark.parametrize("matrix", [grid(9, 2), arrow(300), kkt(200, 100, 0.005), kkt(150, 50, 0.1)])
+def test_fronts_hold_every_entry_of_the_factor(method, matrix):
+    pattern, _ = split(*matrix)
+    graph = ordering.Graph.of(pattern.rows, pattern.columns, np.ones(pattern.size, int))
+    found = fronts.find_fronts(*ordering.compressed(graph), method)
+    filled, held = matrix[0].toarray()[np.ix_(found.order, found.order)] != 0, np.zeros(matrix[0].shape, bool)
+    for k in range(pattern.size):
+        filled[k:, k:] |= np.outer(filled[k:, k], filled[k:, k])
+    for front, (start, stop) in enumerate(pairwise(found.starts)):
+        held[np.r_[start:stop, found.keys[found.keys >> 32 == front] % 2**32], start:stop] = True
+    assert sorted(found.order) == list(range(pattern.size))
+    assert not (np.tril(filled) & ~held).any()
+
+
+@pytest.mark.parametrize("matrix", [trajectory(500), arrow(20_000)])
+def test_a_long_chain_gets_a_low_tree_on_a_gpu(matrix):
+    pattern, _ = split(*matrix)
+    assert plan.depth(analysis.analyse(*pattern[:3], None, plan.WARPS), plan.WARPS) < 20

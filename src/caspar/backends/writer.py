@@ -150,7 +150,7 @@ class Writer:
             self.block(s.body)
 
     def serial(self, s: st.Serial) -> None:
-        i = self.new(s.index, "i")
+        i = self.new(s.index, "k")
         with self.braces(f"for (i64 {i} = {self.value(s.start)}; {i} < {self.value(s.stop)}; ++{i})"):
             self.block(s.body)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from caspar.backends.cpu.pieces import PieceWriter
 from caspar.backends.cpu.simd import SimdWriter
 from caspar.backends.writer import IDENTITY, Writer, header
 from caspar.graph.node import Node
@@ -30,7 +31,7 @@ void run(const i64 *frame, int threads) {
 """
 
 
-class _ScalarWriter(Writer):
+class _ScalarWriter(PieceWriter):
     def signal(self, s: st.Signal) -> None:
         self.line(f"signal = {self.value(s.value)};")
 
@@ -71,7 +72,7 @@ class Source:
             for into in kernel.totals:
                 name, start = out.new(into, "r"), IDENTITY[into.op]
                 out.line(f"f64 {name} = {start};" if loop.lane is None else f"vf64 {name} = splat_f64({start});")
-            i = out.new(loop.index, "i")
+            i = out.new(loop.index, "k")
             with out.braces(f"for (i64 {i} = first; {i} < last; ++{i})"):
                 out.block(loop.body)
             for k, into in enumerate(kernel.totals):
@@ -81,7 +82,8 @@ class Source:
         return "\n".join(out.lines)
 
     def _kernel(self, kernel: Kernel) -> str:
-        out, number, width = _ScalarWriter(), self._numbers[kernel], len(kernel.totals)
+        number, width = self._numbers[kernel], len(kernel.totals)
+        out = _ScalarWriter(f"piece{number}")
         with out.braces(f"static __attribute__((noinline)) int kernel{number}(Run *run, const i64 *frame)"):
             out.line("int signal = 0;")
             for into, total in kernel.totals.items():
@@ -100,7 +102,7 @@ class Source:
                     self._declare(out, kernel)
                     out.block(kernel.epilogue)
             out.line("return signal;")
-        return "\n".join(out.lines)
+        return "\n".join([*out.functions, *out.lines])
 
     def _sequence(self, out: Writer, launches: Sequence[Launch]) -> None:
         for launch in launches:

@@ -49,7 +49,7 @@ def _kernel(kernel: Kernel, name: str) -> str:
                 out.names[into] = out.names[kernel.totals[into]] = f"totals[{k}]"
             if loop.lane is not None:
                 out.line(f"const i64 {out.new(loop.lane, 'lane')} = threadIdx.x % {WARP};")
-            i, threads = out.new(loop.index, "i"), 1 if loop.lane is None else WARP
+            i, threads = out.new(loop.index, "k"), 1 if loop.lane is None else WARP
             first, stride = f"(i64)blockIdx.x * (BLOCK / {threads}) + threadIdx.x / {threads}", f"BLOCK / {threads}"
             out.line(f"if ({out.guard(kernel)})")
             out.line("#pragma unroll 1")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caspar.graph.node import BOOL, F64, INT, Node, const, select, sqrt
+from caspar.graph.node import BOOL, F64, INT, Node, const, maximum, select, sqrt
 from caspar.linear.sparse import plan
 from caspar.linear.sparse.analysis import analyse
 from caspar.linear.sparse.factor import factorise
@@ -32,7 +32,7 @@ from caspar.program.language import (
 from caspar.terms.setup import Binding, Setup, found_size
 
 #: Refinement goes on this often at most, down to this relative residual, while each round leaves less than this share.
-REFINEMENTS, ACCURACY, PROGRESS = 10, 1e-12, 0.9
+REFINEMENTS, ACCURACY, PROGRESS = 10, 1e-12, 0.5
 
 
 class Pattern(NamedTuple):
@@ -70,6 +70,8 @@ class SparseLdl:
         # A state of their own, and sizes of their own, keep the procedures' text the same in every program.
         self._state = Buffer("state", F64, 0)
         self.positive, self.negative, self.residual = (Var(type, self._state) for type in (INT, INT, F64))
+        #: A caller that can do with a larger residual than ACCURACY says so here.
+        self.enough = Var(F64, self._state)
         self.factor = Procedure(self._factor_definite if definite else self._factor)
         self.solve = Procedure(self._solve_definite if definite else self._solve)
         self._size = found_size()
@@ -161,7 +163,7 @@ class SparseLdl:
             relative = select(left.eq(0), 0.0, left / start)
             better = rounds.eq(0) | (relative < PROGRESS * self.residual)
             self.residual.set(select(better, relative, self.residual))
-            going.set(better & (relative > ACCURACY) & (rounds < REFINEMENTS))
+            going.set(better & (relative > maximum(self.enough, ACCURACY)) & (rounds < REFINEMENTS))
             rounds.set(rounds + 1)
             with when(better), parallel(self._size) as i:
                 self.solution[tables.order.at(i)] = x[i]

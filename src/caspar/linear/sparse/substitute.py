@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from caspar.graph.node import F64, Node, dot, select
 from caspar.linear.sparse.fronts import PANEL
-from caspar.linear.sparse.tables import Front, Tables
-from caspar.linear.sparse.team import Jobs, aligned, scattered
+from caspar.linear.sparse.tables import Front, Tables, band_offset
+from caspar.linear.sparse.team import Jobs, rows_of, scattered
 from caspar.program.language import Buffer, Local, barrier, lane_sum, serial
 
 
@@ -20,7 +20,7 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
     work = Buffer("work", F64, tables.slots)
     with jobs.each() as ((first, last, _, _), lane), serial(first, last) as number:
         front = tables.front(number)
-        with aligned(lane, 0, front.height) as i:
+        with rows_of(front, lane) as (i, _):
             work[front.slot + i] = 0.0
         barrier()
         with scattered(lane, 0, front.pivots) as i:
@@ -32,7 +32,7 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
                 work[front.slot + tables.in_parent.at(child.border_start + i)] += work[child.slot + child.pivots + i]
             barrier()
         with serial(0, _panels(front)) as panel:
-            _forward(tables, work, front, panel * PANEL, lane)
+            _forward(tables, work, front, panel, lane)
 
     with jobs.each(backward=True) as ((first, last, _, _), lane), serial(0, last - first) as turn:
         front = tables.front(last - 1 - turn)
@@ -40,7 +40,7 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
             work[front.slot + front.pivots + i] = work[front.parent_slot + tables.in_parent.at(front.border_start + i)]
         barrier()
         with serial(0, _panels(front)) as panel:
-            _backward(tables, work, front, (_panels(front) - 1 - panel) * PANEL, lane)
+            _backward(tables, work, front, _panels(front) - 1 - panel, lane)
         with scattered(lane, 0, front.pivots) as i:
             found(front.start + i, work[front.slot + i])
 
@@ -49,8 +49,8 @@ def _panels(front: Front) -> Node:
     return (front.pivots + PANEL - 1) // PANEL
 
 
-def _columns(front: Front, left: Node) -> list[Node]:
-    return [front.column(left) + j * front.height for j in range(PANEL)]
+def _columns(front: Front, panel: Node) -> list[Node]:
+    return [front.column(PANEL * panel + j) for j in range(PANEL)]
 
 
 def _store(work: Buffer, start: Node, entries: list[Node]) -> None:
@@ -59,31 +59,31 @@ def _store(work: Buffer, start: Node, entries: list[Node]) -> None:
         work[start + j] = entry
 
 
-def _forward(tables: Tables, work: Buffer, front: Front, left: Node, lane: Node) -> None:
-    values, columns, start = tables.values, _columns(front, left), front.slot + left
+def _forward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node) -> None:
+    values, columns, start = tables.values, _columns(front, panel), front.slot + PANEL * panel
     entries, divided = [work[start + j] for j in range(PANEL)], []
     for k, column in enumerate(columns):
         divided.append(entries[k] * tables.inverses[start + k])
         for j in range(k + 1, PANEL):
-            entries[j] -= values[column + left + j] * divided[k]
+            entries[j] -= values[column + band_offset(panel) + j] * divided[k]
     _store(work, start, entries)
-    with aligned(lane, left + PANEL, front.height) as i:
-        work[front.slot + i] -= dot([values[column + i] for column in columns], divided)
+    with rows_of(front, lane, panel + 1) as (i, offset):
+        work[front.slot + i] -= dot([values[column + offset] for column in columns], divided)
     barrier()
 
 
-def _backward(tables: Tables, work: Buffer, front: Front, left: Node, lane: Node) -> None:
-    values, columns, start = tables.values, _columns(front, left), front.slot + left
+def _backward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node) -> None:
+    values, columns, start = tables.values, _columns(front, panel), front.slot + PANEL * panel
     known = [Local(F64) for _ in columns]
-    with aligned(lane, left + PANEL, front.height) as i:
+    with rows_of(front, lane, panel + 1) as (i, offset):
         x = work[front.slot + i]
         for column, part in zip(columns, known):
-            part.set(part + values[column + i] * x)
+            part.set(part + values[column + offset] * x)
     entries = [work[start + j] for j in range(PANEL)]
     for k in reversed(range(PANEL)):
         rest = entries[k] - lane_sum(known[k])
         for j in range(PANEL - 1, k, -1):
-            rest -= values[columns[k] + left + j] * entries[j]
-        entries[k] = select(left + k < front.pivots, rest * tables.inverses[start + k], entries[k])
+            rest -= values[columns[k] + band_offset(panel) + j] * entries[j]
+        entries[k] = select(PANEL * panel + k < front.pivots, rest * tables.inverses[start + k], entries[k])
     _store(work, start, entries)
     barrier()

@@ -1,8 +1,12 @@
-"""A matrix and its fronts, as the staged code sees them."""
+"""A matrix and its fronts, as the staged code sees them.
+
+A front is cut into *bands* of PANEL rows. Each is stored column by column, as far as the diagonal, so an update reads
+two bands straight through. Entry (i, j) is at `base + row_offset(i) + PANEL * j`.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +16,16 @@ from caspar.linear.sparse.fronts import PANEL, Fronts
 from caspar.linear.sparse.indices import Indices, changes, grouped, inverse, offsets, ranges, unpack
 from caspar.program.language import Buffer
 from caspar.terms.setup import Binding, found_size
+
+Index = TypeVar("Index", Node, Indices)
+
+
+def band_offset(band: Index) -> Index:
+    return band * (band + 1) * (PANEL * PANEL // 2)
+
+
+def row_offset(i: Index) -> Index:
+    return band_offset(i // PANEL) + i % PANEL
 
 
 class Table:
@@ -34,9 +48,9 @@ class Table:
 
 
 class Front(NamedTuple):
-    #: Where it starts in `values`, by columns of `height` entries, and in vectors that have an entry for each row.
+    #: Where it starts in `values`, how many bands it has, and where it starts in vectors with an entry for each row.
     base: Node
-    height: Node
+    bands: Node
     slot: Node
     #: The first pivot's row in the ordered matrix.
     start: Node
@@ -47,7 +61,7 @@ class Front(NamedTuple):
     parent_slot: Node
 
     def column(self, j: Node) -> Node:
-        return self.base + j * self.height
+        return self.base + PANEL * j
 
 
 class Tables:
@@ -58,17 +72,19 @@ class Tables:
         self.values, self.inverses = Buffer("fronts", F64, self._values), Buffer("inverses", F64, self.slots)
         #: The ordered matrix by rows. Each has two spans: left of the diagonal, if `mirrored`, and then the rest.
         self.spans = Table("spans")
-        #: For each of its entries: the caller's entry, the column, and that column's position in the row's front.
+        #: For each of its entries: the caller's entry, the column, and the offset of that row in this one's front.
         self.sources, self.columns, self.positions = Table("sources"), Table("columns"), Table("positions")
         #: For each of its rows: the caller's row, and the sign of the pivot.
         self.order, self.signs = Table("order"), Table("signs")
         self._fronts, self.in_parent = Table("front", len(Front._fields)), Table("in_parent")
+        #: For each row of a border, its offset in its own front and in the parent.
+        self.moves = Table("moves", 2)
         self.children, self.child_spans = Table("children"), Table("child_spans")
-        #: For each panel, its front and its first column.
+        #: For each panel, its front and its place in that.
         self.panels = Table("panels", 2)
-        #: Some columns of a child's Schur complement that go into one panel: their first diagonal entry, the child's
-        #: height, their number, their rows, and where `in_parent` has those.
-        self.updates, self.update_spans = Table("updates", 5), Table("update_spans")
+        #: Some columns of a child's Schur complement that go into one panel: where the first starts, their number,
+        #: and the range of their rows in `in_parent` and `moves`.
+        self.updates, self.update_spans = Table("updates", 4), Table("update_spans")
 
     def front(self, i: Node) -> Front:
         return Front(*self._fronts[i])
@@ -81,41 +97,43 @@ class Tables:
         self._load_matrix(bound, fronts, place[rows], place[columns])
 
     def _load_matrix(self, bound: Binding, fronts: Fronts, a: Indices, b: Indices) -> None:
-        low, high = np.minimum(a, b), np.maximum(a, b)
+        size, low, high = len(fronts.order), np.minimum(a, b), np.maximum(a, b)
+        sources, spans = grouped(low, size)
+        low, high = np.repeat(np.arange(size), np.diff(spans)), high[sources]
         positions = fronts.position(np.repeat(np.arange(len(fronts.pivots)), fronts.pivots)[low], high)
+        positions, spans = row_offset(np.arange(positions.max() + 1))[positions], np.repeat(spans, 2)[:-1]
         if self._mirrored:
-            twice = np.flatnonzero(a != b)
-            order, spans = grouped(np.concatenate([2 * low + 1, 2 * high[twice]]), 2 * len(fronts.order))
-            sources = np.concatenate([np.arange(len(a)), twice])[order]
+            twice = np.flatnonzero(low != high)
+            order, spans = grouped(np.concatenate([2 * low + 1, 2 * high[twice]]), 2 * size)
+            sources, positions = np.concatenate([sources, sources[twice]])[order], positions.take(order, mode="clip")
             self.columns.load(bound, np.concatenate([high, low[twice]])[order])
-        else:
-            sources, spans = grouped(2 * low + 1, 2 * len(fronts.order))
         bound.set_size(self.entries, len(sources))
         self.spans.load(bound, spans)
         self.sources.load(bound, sources)
-        self.positions.load(bound, positions[sources])
+        self.positions.load(bound, positions)
 
     def _load_fronts(self, bound: Binding, fronts: Fronts) -> None:
-        count, pivots, heights = len(fronts.parent), fronts.pivots, PANEL * fronts.panels
-        bases, slots, borders = offsets(heights**2), offsets(heights), fronts.border_starts
+        count, pivots, bands = len(fronts.parent), fronts.pivots, fronts.panels
+        bases, slots, borders = offsets(band_offset(bands)), offsets(PANEL * bands), fronts.border_starts
         if bases[-1] >= 2**31:
             raise ModelError(f"The sparse factorisation would take {8 * bases[-1]:,} bytes, and can address 16 GiB")
         bound.set_size(self._values, bases[-1])
         bound.set_size(self.slots, slots[-1])
-        fields = (bases, heights, slots, fronts.starts, pivots, fronts.border, borders, slots[fronts.parent])
+        fields = (bases, bands, slots, fronts.starts, pivots, fronts.border, borders, slots[fronts.parent])
         self._fronts.load(bound, *(field[:count] for field in fields))
         for table, values in zip((self.children, self.child_spans), grouped(fronts.parent, count + 1)):
             table.load(bound, values)
-        self.panels.load(bound, np.repeat(np.arange(count), fronts.panels), PANEL * ranges(0 * pivots, fronts.panels))
+        self.panels.load(bound, np.repeat(np.arange(count), bands), ranges(0 * bands, bands))
 
         child, row = unpack(fronts.keys)
         in_parent = fronts.position(fronts.parent[child], row)
         self.in_parent.load(bound, in_parent)
+        own = ranges(pivots, fronts.border)
+        self.moves.load(bound, row_offset(own), row_offset(in_parent))
         panel = (slots[fronts.parent[child]] + in_parent) // PANEL
         first = np.flatnonzero(changes(child) | changes(panel))
         widths = np.diff(first, append=len(child))
         order, spans = grouped(panel[first], slots[-1] // PANEL)
         first, child = first[order], child[first[order]]
-        corner = bases[child] + (pivots[child] + first - borders[child]) * (heights[child] + 1)
-        self.updates.load(bound, corner, heights[child], widths[order], borders[child + 1] - first, first)
+        self.updates.load(bound, bases[child] + PANEL * own[first], widths[order], first, borders[child + 1])
         self.update_spans.load(bound, spans)

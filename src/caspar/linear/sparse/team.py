@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from caspar.graph.node import INT, Node, Scalar, node_of
+from caspar.graph.node import INT, Node, Scalar
 from caspar.linear.sparse.fronts import PANEL
 from caspar.linear.sparse.plan import Plan
-from caspar.linear.sparse.tables import Table
-from caspar.program.language import Var, across, current, loop, serial, teams
+from caspar.linear.sparse.tables import Front, Table, band_offset
+from caspar.program.language import Var, across, current, loop, serial, team_count, teams, when
 from caspar.terms.setup import Binding, found_size
 
 
@@ -19,14 +19,17 @@ def in_registers() -> bool:
 
 
 @contextmanager
-def aligned(lane: Node, start: Scalar, stop: Scalar) -> Iterator[Node]:
-    """`across` whole panels, for which a register needs no mask."""
+def rows_of(front: Front, lane: Node, band: Scalar = 0) -> Iterator[tuple[Node, Node]]:
+    """`across` a front's rows from some band on, for which a register needs no mask. Yields a row and its offset."""
     if in_registers():
-        with serial(0, (node_of(stop) - start) // current().lanes) as trip:
-            yield start + trip * current().lanes + lane
+        with serial(band, front.bands) as b, serial(0, PANEL // current().lanes) as part:
+            within = part * current().lanes + lane
+            yield PANEL * b + within, band_offset(b) + within
     else:
-        with across(lane, start, stop) as index:
-            yield index
+        with serial(0, team_count(PANEL * (front.bands - band))) as trip:
+            b = band + trip * (current().lanes // PANEL) + lane // PANEL
+            with when(b < front.bands):
+                yield PANEL * b + lane % PANEL, band_offset(b) + lane % PANEL
 
 
 @contextmanager

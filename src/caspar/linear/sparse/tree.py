@@ -10,7 +10,6 @@ import numpy as np
 from caspar.linear.sparse.indices import Indices, offsets
 from caspar.linear.sparse.ordering import Graph
 
-
 #: A graph with no more edges than this, and one for each vertex, is not worth thinning out.
 FEW_EDGES = 5000
 
