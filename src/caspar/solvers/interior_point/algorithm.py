@@ -24,7 +24,8 @@ SETTLED, PATIENCE = 1e-4, 8
 KICK, KICKS = 0.05, 2
 #: An objective whose slope and curvature have both shrunk below this is scaled up again, at most RESCALES times.
 FADED, RESCALES = 1e-3, 3
-FAR = 1e8
+#: Unknowns past this are far out; multipliers past this, at an infeasible point, say that no step meets the rows.
+FAR, EXPLODED = 1e8, 1e8
 
 
 class InteriorPointLoop:
@@ -204,9 +205,10 @@ class InteriorPointLoop:
         progress.stop(failed & self.near, Reason.STATIONARY)
         progress.stop(failed & it.restoring & (self.optimality <= 1e-3) & (here.theta > 1e-6), Reason.INFEASIBLE)
         progress.stop(failed, Reason.STALLED)
-        damping.set(damping * select(it.alpha.eq(self.longest), 0.25, 2 * self.longest / it.alpha))
+        damping.set(damping * select(it.alpha.eq(self.longest), 0.25, minimum(2 * self.longest / it.alpha, 1e3)))
         self.short_steps.set(select(~it.restoring & (it.alpha < SHORT_STEP), self.short_steps + 1, 0.0))
         crawling = (self.short_steps >= SHORT_STEPS) & (here.theta > 1e-6)
+        crawling |= (it.most_y > EXPLODED) & (here.theta > 1e-3)
         leaving.set(it.restoring & (here.theta <= maximum(RESTORED * self.entry_theta, progress.tol)))
         entering.set(~it.restoring & (~self.accepted | crawling) & progress.running())
         with when(entering):

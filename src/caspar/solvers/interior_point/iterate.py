@@ -64,7 +64,7 @@ class Iterate:
         self.alpha, self.alpha_z, self.margin = Var(), Var(), Var()
         # Set by `measure`: largest entries, sums, and the extremes of gap · z.
         self.slope, self.dual, self.reach, self.most_product, self.minus_least_product = (Var() for _ in range(5))
-        self.sum_y, self.sum_z, self.bounds = Var(), Var(), Var()
+        self.most_y, self.sum_y, self.sum_z, self.bounds = Var(), Var(), Var(), Var()
         self.try_step, self.accept = Procedure(self._try_step), Procedure(self._accept)
         self.measure, self.rescale = Procedure(self._measure), Procedure(self._rescale)
 
@@ -130,12 +130,14 @@ class Iterate:
         model = self.model
         for variable in (self.slope, self.dual, self.reach, self.most_product, self.sum_y, self.sum_z, self.bounds):
             variable.set(0)
+        self.most_y.set(0)
         self.minus_least_product.set(-INF)
         with parallel(model.m + 1) as i:
             model.weights[i] = select(self.restoring, 0.0, self.cost_scale)
             with when(i < model.m):
                 model.weights[i] = self.y[i] * self.row_scale[i]
                 self.sum_y.add(abs(self.y[i]))
+                self.most_y.raise_to(abs(self.y[i]))
         with parallel(self.size, self.size + model.slopes) as j:
             gradient, total = Local(F64), Local(F64)
             with when(self.free(j) & (j < model.n)), serial(model.column_first[j], model.column_first[j + 1]) as k:

@@ -9,15 +9,15 @@ In restoration H is a Levenberg-Marquardt damping, and δc makes the rows soft.
 
 from __future__ import annotations
 
-from caspar.graph.node import BOOL, Node, make, maximum, select, sqrt
+from caspar.graph.node import BOOL, F64, Node, make, maximum, minimum, select, sqrt
 from caspar.linear.sparse import SparseLdl
-from caspar.program.language import Procedure, Var, loop, parallel, when
+from caspar.program.language import Local, Procedure, Var, loop, parallel, serial, when
 from caspar.solvers.interior_point.iterate import Iterate
 from caspar.terms.setup import Setup
 
 #: Restoration minimises this times ‖c‖, plus the barrier.
 RESTORATION_WEIGHT = 1e3
-FIRST_SHIFT, MOST_SHIFT = 1e-4, 1e40
+FIRST_SHIFT, MOST_SHIFT, REGULAR = 1e-4, 1e40, 1e-8
 #: A solve that refinement leaves worse than this had a singular matrix.
 SINGULAR = 1e-3
 INVERSE_ITERATIONS = 8
@@ -59,10 +59,17 @@ class Newton:
     def _inverse(self, j: Node, diagonal: Node) -> Node:
         return select(self.it.free(j), 1 / maximum(diagonal, 1e-100), 0.0)
 
+    def _softness(self, j: Node) -> Node:
+        """δc, which leaves each row off by δc · dy, and so shrinks as y grows. The rows of lifted stages stay hard."""
+        it, model = self.it, self.model
+        soft = select(it.restoring & (j < model.n + model.constraints), it.here.theta / RESTORATION_WEIGHT, 0.0)
+        return soft + select(self.shift > 0, REGULAR * sqrt(sqrt(it.mu)) / maximum(it.most_y / 1e3, 1), 0.0)
+
     def solve(self, first_shift: Node | Var) -> None:
         """Find dw and dy. Unless `shift` has passed MOST_SHIFT, they are those of a convex problem."""
         it, model, ldl, searching = self.it, self.model, self.ldl, Var(BOOL)
         self.shift.set(0)
+        ldl.enough.set(minimum(1e-2 * it.mu, 1e-8))  # Newton's method is no better than μ yet
         searching.set(True)
         with loop(lambda: searching):
             with parallel(it.size) as j:
@@ -73,10 +80,8 @@ class Newton:
                     with when((self.shift > 0) & it.free(j)):
                         ldl.rhs[j] += RIPPLE * it.dual * make("sin", 1.0 + j)
                 with when(j >= model.n):
-                    soft = select(it.restoring & (j < model.n + model.constraints), it.here.theta, 0.0)
-                    regular = select(self.shift > 0, 1e-8 * sqrt(sqrt(it.mu)), 0.0)
                     inverse = self._inverse(j, diagonal)
-                    ldl.entries[j] = -(soft / RESTORATION_WEIGHT + regular + inverse)
+                    ldl.entries[j] = -(self._softness(j) + inverse)
                     ldl.rhs[j] = -(select(it.restoring, 0.0, it.c[j - model.n]) + inverse * gradient)
             ldl.factor()
             searching.set(~(ldl.positive.eq(model.n) & ldl.negative.eq(model.m)))
@@ -88,19 +93,28 @@ class Newton:
                 self.shift.set(select(self.shift > 0, growth * self.shift, first_shift))
                 searching.set(self.shift <= MOST_SHIFT)
         self.last_shift.set(select(self.shift > 0, self.shift, self.last_shift))
-        self._take_solution(1.0)
+        self._take_solution()
 
     def usual_shift(self) -> Node:
         return select(self.last_shift > 0, maximum(self.last_shift / 3, 1e-20), FIRST_SHIFT)
 
-    def _take_solution(self, barrier: float) -> None:
-        it, model = self.it, self.model
-        with parallel(it.size) as j:
-            solved = self.ldl.solution[j]
+    def _take_solution(self) -> None:
+        """A slack's step follows from either of its two equations. Each loses digits where the other does not."""
+        it, model, ldl = self.it, self.model, self.ldl
+        with parallel(it.size, it.size + model.slopes) as j:
+            solved, i = ldl.solution[j], j - model.n
             it.dw[j] = select(it.free(j), solved, 0.0)
             with when(j >= model.n):
                 diagonal, gradient = self._terms(j)
-                it.dy[j - model.n], it.dw[j] = solved, self._inverse(j, diagonal) * (solved - barrier * gradient)
+                inverse = self._inverse(j, diagonal)
+                it.dy[i], step = solved, Local(F64, inverse * (solved - gradient))
+                with when(inverse > 1):
+                    step.set(select(it.restoring, 0.0, it.c[i]) - self._softness(j) * solved)
+                    with serial(model.row_first[i], model.row_first[i + 1]) as k:
+                        step.set(
+                            step + ldl.entries[it.size + model.curvatures + k] * ldl.solution[model.slope_column[k]]
+                        )
+                it.dw[j] = step
 
     def follow_least_curvature(self, length: Node | Var) -> None:
         """After `solve`: step where the curvature along the constraints is least, found by inverse iteration."""
@@ -118,10 +132,9 @@ class Newton:
                 largest.raise_to(abs(ldl.solution[j]))
             trips.set(trips + 1)
         with parallel(it.size) as j:
-            ldl.solution[j] *= length / largest
-        self._take_solution(0.0)
-        with parallel(self.model.m) as i:
-            it.dy[i] = 0.0
+            it.dw[j] = select(it.free(j) & (j < self.model.n), ldl.solution[j] * length / largest, 0.0)
+            with when(j >= self.model.n):
+                it.dy[j - self.model.n] = 0.0
 
     def _describe(self) -> None:
         it = self.it
