@@ -84,7 +84,7 @@ def run_caspar(label, build, target):
             solver = problem.compile(target=target)
             result = solver.solve(tol=1e-8)
             figures |= {f"{prefix}compile": result.seconds.compile, f"{prefix}set-up": result.seconds.setup}
-        runs = [solver.solve(tol=1e-8).seconds for _ in range(REPEATS)]
+        runs = [solver.solve(tol=1e-8).seconds for _ in range(REPEATS if result.seconds.solve < 2 else 1)]
     figures["solve"] = statistics.median(seconds.setup + seconds.solve for seconds in runs)
     return show(label, figures | {"iterations": result.nit, "cost": result.cost, "status": result.status}), result
 

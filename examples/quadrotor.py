@@ -18,7 +18,7 @@ START, GOAL = np.array([0.0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0]), np.array([8.0
 CENTRE, RADIUS = np.array([4.12, 2.84, 2.05]), 0.5
 HOVER = np.array([MASS * GRAVITY, 0, 0, 0])
 LOWER, UPPER = np.array([2, -3e-4, -3e-4, -3e-4]), np.array([15, 3e-4, 3e-4, 3e-4])
-#: Ipopt's optimal cost, by the number of steps.
+#: Ipopt's optimal cost, by the number of steps. At 1000 it stopped 2e-5 (relative) above the minimum.
 OPTIMA = {100: 0.062510328887, 1000: 0.06254313}
 
 
@@ -139,7 +139,7 @@ def main():
     assert result.success and drift < 1e-3 and clearance > RADIUS - 1e-3
     if args.steps in OPTIMA:
         print(f"Ipopt's cost is {OPTIMA[args.steps]:.9f}")
-        assert abs(result.cost / OPTIMA[args.steps] - 1) < (1e-5 if args.seed is None else 1e-2)
+        assert -3e-5 < result.cost / OPTIMA[args.steps] - 1 < (1e-5 if args.seed is None else 1e-2)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def test_from_a_random_start(seed, target):
 def test_a_thousand_steps(form):
     result = compiled(form, "cuda", 1000).solve()
     assert result.success, result
-    assert result.cost == pytest.approx(0.06254313, rel=1e-5)
+    assert -3e-5 < result.cost / 0.06254313 - 1 < 1e-5  # Ipopt's cost, which is 2e-5 above the minimum
     assert_feasible(result)
 
 
