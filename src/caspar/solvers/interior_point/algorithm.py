@@ -11,7 +11,7 @@ from caspar.program.language import Var, loop, parallel, serial, when
 from caspar.solvers.interior_point.iterate import EPS, Iterate, Values
 from caspar.solvers.interior_point.newton import FIRST_SHIFT, MOST_SHIFT, RESTORATION_WEIGHT, Newton
 from caspar.solvers.interior_point.start import FIRST_MULTIPLIER, GRADIENT, start
-from caspar.solvers.progress import UNBOUNDED, Progress, Reason
+from caspar.solvers.progress import RAY, UNBOUNDED, Progress, Reason
 
 FUNNEL_START, FUNNEL_KEEP = 1e4, 0.5
 #: Restoration begins after this many steps in a row shorter than SHORT_STEP, and ends at RESTORED times the first ‖c‖.
@@ -87,8 +87,9 @@ class InteriorPointLoop:
             damping=self.newton.shift,
         )
         progress.stop(~it.is_finite(), Reason.NOT_FINITE)
-        fallen = (here.cost < -UNBOUNDED) & (here.worst <= FEASIBLE * maximum(it.reach, 1))
-        progress.stop(fallen | (it.reach > UNBOUNDED), Reason.UNBOUNDED)
+        fallen = (here.cost < -UNBOUNDED) | ((self.stride > 4) & (it.reach > RAY) & (model.m > 0))
+        feasible = here.worst <= FEASIBLE * maximum(it.reach, 1)
+        progress.stop((fallen & feasible) | (it.reach > UNBOUNDED), Reason.UNBOUNDED)
         progress.stop_if_interrupted()
 
     def lower_barrier(self) -> None:
