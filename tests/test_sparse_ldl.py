@@ -6,7 +6,7 @@ import scipy.sparse as sp
 
 from caspar.backends import choose
 from caspar.backends.cpu import Cpu, toolchain
-from caspar.linear.sparse import Pattern, SparseLdl, analysis, fronts, ordering, plan
+from caspar.linear.sparse import Pattern, SparseLdl, analysis, fronts, ordering, plan, twigs
 from caspar.program.language import Program, Var
 from caspar.terms.setup import Setup
 from caspar.terms.stage import runtime_size
@@ -170,7 +170,8 @@ def test_four_lanes(monkeypatch):
 def test_fronts_hold_every_entry_of_the_factor(method, matrix):
     pattern, _ = split(*matrix)
     graph = ordering.Graph.of(pattern.rows, pattern.columns, np.ones(pattern.size, int))
-    found = fronts.find_fronts(*ordering.compressed(graph), method)
+    graph, vertex = ordering.compressed(graph)
+    found = fronts.find_fronts(graph, vertex, ordering.ordered(graph, method))
     filled, held = matrix[0].toarray()[np.ix_(found.order, found.order)] != 0, np.zeros(matrix[0].shape, bool)
     for k in range(pattern.size):
         filled[k:, k:] |= np.outer(filled[k:, k], filled[k:, k])
@@ -184,3 +185,18 @@ def test_fronts_hold_every_entry_of_the_factor(method, matrix):
 def test_a_long_chain_gets_a_low_tree_on_a_gpu(matrix):
     pattern, _ = split(*matrix)
     assert plan.depth(analysis.analyse(*pattern[:3], None, plan.WARPS), plan.WARPS) < 20
+
+
+def test_a_network_is_ordered_by_its_core():
+    """A flow on each edge of a grid, with an equation that ties it to the potentials at its ends."""
+    line, eye = sp.diags([1.0, -1.0], [0, 1], (39, 40)), sp.eye(40)
+    edges = sp.vstack([sp.kron(line, eye), sp.kron(eye, line)])
+    jacobian = sp.hstack([edges, sp.eye(edges.shape[0])])
+    hessian = sp.block_diag([grid(40)[0], sp.eye(edges.shape[0], format="csr")])
+    matrix = sp.bmat([[hessian, jacobian.T], [jacobian, None]], "csr")
+    matrix.eliminate_zeros()
+    signs = np.r_[np.ones(jacobian.shape[1]), -np.ones(jacobian.shape[0])]
+    pattern, entries = split(matrix, signs)
+    core, _ = twigs.without_twigs(ordering.Graph.of(pattern.rows, pattern.columns, np.ones(pattern.size, int)))
+    assert core.size <= 1600
+    np.testing.assert_allclose(matrix @ Factorisation(Cpu(), pattern).solve(entries, signs), signs)

@@ -10,7 +10,7 @@ import numpy as np
 from caspar.errors import ModelError
 from caspar.graph import walk
 from caspar.linear.sparse.fronts import find_fronts
-from caspar.linear.sparse.ordering import Graph, minimum_degree
+from caspar.linear.sparse.ordering import Graph, minimum_degree, ordered
 from caspar.terms.blocks import Blocks, BlockTerm
 from caspar.terms.data import Data
 
@@ -36,5 +36,5 @@ def affordable(families: Sequence[Blocks], terms: Sequence[BlockTerm]) -> bool:
     graph = Graph.of(a, b, weights)
     if graph.size > MANY_BLOCKS and len(graph.high) > MESH_EDGES * graph.size:
         return False
-    fronts = find_fronts(graph, np.arange(graph.size), minimum_degree)
+    fronts = find_fronts(graph, np.arange(graph.size), ordered(graph, minimum_degree))
     return bool(fronts.costs.sum() <= BUDGET + BUDGET_EACH * weights.sum())

@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 
 from caspar.linear.sparse.indices import Indices, changes, inverse, offsets, pack, ranges
-from caspar.linear.sparse.ordering import Graph
 
 #: The search gives up at a level this wide, or after so many levels and one more for each of so many entries.
 WIDEST, LEVELS, ENTRIES_PER_LEVEL = 96, 500, 100
@@ -36,11 +35,7 @@ def levels(size: int, rows: Indices, columns: Indices) -> Indices | None:
     return level
 
 
-def in_sequence(graph: Graph) -> Indices:
-    return np.arange(graph.size)
-
-
-def by_bisection(graph: Graph) -> Indices:
+def by_bisection(count: int) -> Indices:
     """Nested dissection of a path: a vertex comes the later, the higher the power of two that divides its number."""
-    number = np.arange(1, graph.size + 1)
+    number = np.arange(1, count + 1)
     return inverse(np.argsort(np.maximum(number & -number, RUN // 2), kind="stable"))

@@ -6,7 +6,6 @@ A *front* has some consecutive rows of the ordered matrix as its pivots, and the
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -15,7 +14,7 @@ import numpy as np
 
 from caspar.linear.sparse import tree
 from caspar.linear.sparse.indices import Indices, distinct_pairs, grouped, inverse, offsets, pack, ranges
-from caspar.linear.sparse.ordering import Graph, ordered
+from caspar.linear.sparse.ordering import Graph
 
 #: Columns are updated this many at a time, in registers. Fronts are padded with zeros to whole panels.
 PANEL = 8
@@ -71,19 +70,19 @@ class Fronts:
         return result
 
 
-def find_fronts(graph: Graph, vertex_of_row: Indices, method: Callable[[Graph], Indices]) -> Fronts:
-    """The fronts of a compressed graph, in the order that a method finds."""
-    place = ordered(graph, method)
+def find_fronts(graph: Graph, vertex_of_row: Indices, place: Indices) -> Fronts:
+    """The fronts of a compressed graph, given each vertex's place in the order of elimination."""
     later, parent, first = tree.postorder(tree.elimination_tree(graph.renumbered(place)))
     place = later[place]
     graph = graph.renumbered(place)
     front, parent, first = _amalgamate(parent, first, graph.weights, tree.column_counts(graph, parent, first))
     count = len(parent)
-    order, _ = grouped((later := inverse(grouped(front, count)[0]))[place[vertex_of_row]], graph.size)
-    weights = graph.weights[inverse(later)]
+    by_front, _ = grouped(front, count)
+    later, weights = inverse(by_front), graph.weights[by_front]
+    order, _ = grouped(later[place][vertex_of_row], graph.size)
 
     rows, starts = distinct_pairs(later[graph.high], front[graph.low])
-    fronts, rows = distinct_pairs(*tree.paths(parent, rows, starts, np.sort(front)[rows]))
+    fronts, rows = distinct_pairs(*tree.paths(parent, rows, starts, front[by_front][rows]))
     keys = ranges(pack(fronts, offsets(weights)[rows]), weights[rows])
     pivots = np.bincount(front, graph.weights, count).astype(np.int64)
     return Fronts(order, parent, first, pivots, np.bincount(keys >> 32, minlength=count), keys)

@@ -19,13 +19,19 @@ class Graph(NamedTuple):
 
     @staticmethod
     def of(a: Indices, b: Indices, weights: Indices) -> Graph:
-        high, low = distinct_pairs(np.maximum(a, b), np.minimum(a, b))
-        apart = high != low
-        return Graph(high[apart], low[apart], weights)
+        apart = a != b
+        a, b = a[apart], b[apart]
+        return Graph(*distinct_pairs(np.maximum(a, b), np.minimum(a, b)), weights)
 
     @property
     def size(self) -> int:
         return len(self.weights)
+
+    def degrees(self) -> Indices:
+        return np.bincount(self.high, minlength=self.size) + np.bincount(self.low, minlength=self.size)
+
+    def merged(self, vertex: Indices) -> Graph:
+        return Graph.of(vertex[self.high], vertex[self.low], np.bincount(vertex))
 
     def renumbered(self, place: Indices) -> Graph:
         return Graph.of(place[self.high], place[self.low], self.weights[inverse(place)])
@@ -50,7 +56,7 @@ def compressed(graph: Graph) -> tuple[Graph, Indices]:
     np.add.at(sums, high, own[low])
     np.add.at(sums, low, own[high])
     vertex = classes(sums)
-    return Graph.of(vertex[high], vertex[low], np.bincount(vertex)), vertex
+    return graph.merged(vertex), vertex
 
 
 def minimum_degree(graph: Graph) -> Indices:
@@ -77,8 +83,7 @@ def nested_dissection(graph: Graph) -> Indices:
 
 def ordered(graph: Graph, method: Callable[[Graph], Indices]) -> Indices:
     """The place of each vertex. Dense rows, which would take either method quadratic time, go last."""
-    degrees = np.bincount(graph.high, minlength=graph.size) + np.bincount(graph.low, minlength=graph.size)
-    sparse = degrees <= 10 * graph.size**0.5
+    sparse = graph.degrees() <= 10 * graph.size**0.5
     rest = graph if sparse.all() else graph.within(sparse)
     place = np.empty(graph.size, np.int64)
     place[sparse] = method(rest) if len(rest.high) > 1 else np.arange(rest.size)
