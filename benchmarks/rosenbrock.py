@@ -49,10 +49,11 @@ def main():
     print(f"{'SciPy':8}{theirs.nit:8}{theirs.fun:10.1e}{abs(theirs.x - 1).max():10.1e}{seconds:10.3f}")
     print(f"{'Caspar':8}{ours.nit:8}{ours.cost:10.1e}{abs(ours.x - 1).max():10.1e}{ours.seconds.solve:10.3f}", end="")
     print(f"{ours.seconds.setup:10.3f}{ours.seconds.compile:11.2f}   {ours.status}")
+    if (reached := ours.history.seconds[ours.history.cost <= theirs.fun]).size:
+        print(f"Caspar passes SciPy's cost after {reached[0]:.3f} s: {seconds / reached[0]:.1f} times as fast.")
     warm = ours.seconds.setup + ours.seconds.solve
-    print(
-        f"Caspar is {seconds / warm:.1f} times as fast; {seconds / (warm + ours.seconds.compile):.1f} with compiling."
-    )
+    cold = warm + ours.seconds.compile
+    print(f"To its own end, with setup: {seconds / warm:.1f} times as fast; with compiling too: {seconds / cold:.1f}.")
 
 
 if __name__ == "__main__":

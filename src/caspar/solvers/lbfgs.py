@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from caspar.graph.node import F64, INT, Node, finite, maximum, minimum, select
-from caspar.program.language import Buffer, Var, lanes, loop, when
+from caspar.graph.node import BOOL, F64, INT, Node, Scalar, finite, maximum, minimum, select
+from caspar.program.language import Buffer, Var, lanes, loop
 from caspar.solvers.course import Course
 from caspar.solvers.descent import Descent
 from caspar.solvers.probe import Probe
@@ -36,13 +36,13 @@ class _QuasiNewtonSteps(Descent):
         super().__init__(probe, course)
         self._history, self._count, self._newest = history, Var(INT), Var(INT)
         self._s, self._y = (Buffer(name, F64, history * self.f.n) for name in "sy")
-        self._rho, self._alpha = (Buffer(name, F64, history) for name in ("rho", "alpha"))
+        self._sy, self._rho, self._alpha = (Buffer(name, F64, history) for name in ("sy", "rho", "alpha"))
 
     def forget(self) -> None:
         self._count.set(0)
 
     def step(self) -> None:
-        f, tries, length = self.f, Var(INT), Var()
+        f, tries, length, sy = self.f, Var(INT), Var(), Var()
         tries.set(select(self._count > 0, 2, 1))
         with loop(lambda: ~self.found & (tries > 0)):
             self._direction()
@@ -51,59 +51,77 @@ class _QuasiNewtonSteps(Descent):
             tries.set(tries - 1)
         self._newest.set((self._newest + 1) % self._history)
         self._count.set(minimum(self._count + 1, self._history))
+        sy.set(0)
         with lanes(f.n) as j:
-            at, y = self._newest * f.n + j, f.trial_gradient[j] - f.gradient[j]
-            self._s[at], self._y[at] = f.clipped(j, length * f.step[j]), select(finite(y), y, 0.0)
+            at, s, y = self._newest * f.n + j, f.clipped(j, length * f.step[j]), f.trial_gradient[j] - f.gradient[j]
+            s, y = (select(self.found & finite(x), x, 0.0) for x in (s, y))
+            self._s[at], self._y[at] = s, y
+            sy.add(s * y)
+        self._sy[self._newest] = sy
+
+    def _slot(self, age: Scalar) -> Node:
+        return (self._newest - age + self._history) % self._history
+
+    def _first_matrix(self) -> Callable[[Node], Node]:
+        """The diagonal that the recursion starts from, scaled to fit the newest pair; D⁻¹ if there is none to fit."""
+        f, gamma, plain = self.f, Var(), Var(BOOL)
+        sy, yy, weighted_yy, stiffest, softest = measurements = [Var() for _ in range(5)]
+        for measurement in measurements:
+            measurement.set(0)
+        with lanes(f.n) as j:
+            free, at = f.is_free(j), self._newest * f.n + j
+            y = select(free, self._y[at], 0.0)
+            f.step[j] = select(free, -f.gradient[j], 0.0)
+            sy.add(self._s[at] * y)
+            yy.add(y * y)
+            weighted_yy.add(f.free[j] * y * y)
+            stiffest.raise_to(select(free, f.metric[j], 0.0))
+            softest.raise_to(f.free[j])
+        even = stiffest * softest <= BADLY_SCALED
+        fit = sy / select(even, yy, weighted_yy)
+        fits = (self._count > 0) & (fit > 0) & finite(fit)
+        gamma.set(select(fits, fit, 1.0))
+        plain.set(fits & even)
+        return lambda j: gamma * select(plain, 1.0, f.free[j])
 
     def _direction(self) -> None:
         """The two loops. Each pass over q also takes the product that the next one needs."""
         f, s, y, q, rho, alpha = self.f, self._s, self._y, self.f.step, self._rho, self._alpha
-        age, this, then = Var(INT), Var(INT), Var(INT)
-        weight, gamma, product, sy, yy, stiffest, softest = (Var() for _ in range(7))
-
-        def start_of(age: Node) -> Node:
-            return (self._newest - age + self._history) % self._history * f.n
-
-        def first_matrix(j: Node) -> Node:
-            return select((f.free[j] > 0) & (stiffest * softest <= BADLY_SCALED), softest, f.free[j])
-
-        for variable in (age, then, weight, gamma, stiffest, softest):
+        age, this, then, weight, product, sy = Var(INT), Var(INT), Var(INT), Var(), Var(), Var()
+        first_matrix = self._first_matrix()
+        for variable in (age, then, weight):
             variable.set(0)
-        with lanes(f.n) as j:
-            q[j] = select(f.free[j] > 0, -f.gradient[j], 0.0)
-            stiffest.raise_to(select(f.free[j] > 0, f.metric[j], 0.0))
-            softest.raise_to(f.free[j])
         with loop(lambda: age < self._count):
             this.set(then)
-            then.set(start_of(age.node()))
-            for variable in (product, sy, yy):
-                variable.set(0)
+            then.set(self._slot(age) * f.n)
+            product.set(0)
+            sy.set(0 if f.bounded else self._sy[self._slot(age)])
             with lanes(f.n) as j:
-                free, step, change = f.free[j], s[then + j], y[then + j]
-                q[j] = entry = select(free > 0, q[j] - weight * y[this + j], 0.0)
+                free, step = f.is_free(j), s[then + j]
+                q[j] = entry = select(free, q[j] - weight * y[this + j], 0.0)
                 product.add(step * entry)
-                sy.add(select(free > 0, step * change, 0.0))
-                yy.add(first_matrix(j) * change * change)
-            usable = (sy > 0) & finite(1 / sy) & finite(sy / yy)  # others would make the matrix indefinite
-            weight.set(select(usable, product / sy, 0.0))
-            rho[age], alpha[age] = select(usable, 1 / sy, 0.0), weight
-            gamma.set(select(usable & gamma.eq(0), sy / yy, gamma))
+                if f.bounded:  # which unknowns are free has changed since the pair was stored
+                    sy.add(select(free, step * y[then + j], 0.0))
+            inverse = select((sy > 0) & finite(1 / sy), 1 / sy, 0.0)  # other pairs would make the matrix indefinite
+            weight.set(inverse * product)
+            rho[age], alpha[age] = inverse, weight
             age.set(age + 1)
         product.set(0)
         with lanes(f.n) as j:
-            q[j] = entry = select(gamma > 0, gamma * first_matrix(j), f.free[j]) * (q[j] - weight * y[then + j])
+            free = f.is_free(j)
+            entry = select(free, first_matrix(j) * (q[j] - weight * y[then + j]), 0.0)
+            q[j] = select(free, entry, f.pull[j])
             product.add(y[then + j] * entry)
         with loop(lambda: age > 0):
             age.set(age - 1)
             weight.set(alpha[age] - rho[age] * product)
             this.set(then)
-            then.set(start_of(maximum(age - 1, 0)))
+            then.set(self._slot(maximum(age - 1, 0)) * f.n)
             product.set(0)
             with lanes(f.n) as j:
-                q[j] = entry = select(f.free[j] > 0, q[j] + weight * s[this + j], f.pull[j])
-                product.add(y[then + j] * entry)
-        with when(self._count.eq(0)), lanes(f.n) as j:
-            q[j] = q[j] + f.pull[j]
+                free, before = f.is_free(j), q[j]
+                q[j] = entry = select(free, before + weight * s[this + j], before)
+                product.add(select(free, y[then + j] * entry, 0.0))
 
     def _search(self, length: Var) -> None:
         """Lengthen while the slope stays steep; once a step has been too long, take the first that gains enough."""

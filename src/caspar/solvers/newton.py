@@ -7,6 +7,8 @@ from caspar.program.language import Procedure, Var, lanes, loop, when
 from caspar.solvers.objective import Objective
 from caspar.solvers.progress import Progress
 
+#: Up to FEW unknowns, a step that is solved to TIGHT costs little more than a rough one.
+FEW, TIGHT = 100, 1e-8
 #: How many times the unknowns that crossed a bound are pinned to it, and the rest solved for again.
 ROUNDS = 5
 #: The size of the made-up gradient in a search for curvature, relative to the radius. Curvature below about this,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from caspar.graph.node import F64, ONE, Node, Scalar, const, finite, maximum, minimum, select, sqrt
+from caspar.graph.node import F64, FALSE, ONE, TRUE, Node, Scalar, const, finite, maximum, minimum, select, sqrt
 from caspar.program.language import Buffer, Procedure, Var, lanes
 from caspar.solvers.stopping import ROUNDING
 from caspar.terms.point import Point, Segment
@@ -19,6 +19,19 @@ def as_stage(value: Node) -> Stage:
     return Stage(runtime_size(1), [Rule((), (const(0),), (value,))], tiled=True)
 
 
+class _Everywhere:
+    """A vector whose entries are all known, so that a problem without bounds loads none."""
+
+    def __init__(self, value: float) -> None:
+        self._value = const(value)
+
+    def __getitem__(self, index: Node) -> Node:
+        return self._value
+
+    def __setitem__(self, index: Node, value: Node) -> None:
+        pass
+
+
 class Objective:
     """A cost at the current point, and at the trial point that lies `step` from there.
 
@@ -29,10 +42,14 @@ class Objective:
     def __init__(self, point: Point, cost: Stage) -> None:
         self.point, self.n = point, point.n
         self.gradient, self.trial_gradient, self.step = map(self.vector, ("gradient", "trial_gradient", "step"))
-        #: D; 1/D, or zero for a binding unknown; and the step of a binding unknown, or zero.
-        self.metric, self.free, self.pull = map(self.vector, ("metric", "free", "pull"))
-        #: The least and the greatest step, and the size of the numbers that a step changes.
-        self.below, self.above, self.size = map(self.vector, ("below", "above", "size"))
+        self.bounded = any(segment.limits.lower or segment.limits.fixed for segment in point.segments)
+        #: D; and 1/D, or zero for a binding unknown.
+        self.metric, self.free = self.vector("metric"), self.vector("free")
+        #: The least and the greatest step; and the step of a binding unknown, or zero.
+        self.below, self.above, self.pull = (
+            self.vector(name) if self.bounded else _Everywhere(value)
+            for name, value in (("below", -math.inf), ("above", math.inf), ("pull", 0.0))
+        )
         self.direction, self.product = map(self.vector, ("direction", "product"))
         # At the current point: the size of the numbers that the cost adds up, Σ D x², and the largest unknown.
         self.cost, self.magnitude, self.extent, self.largest = Var(), Var(), Var(), Var()
@@ -61,7 +78,10 @@ class Objective:
         self._attempt()
 
     def clipped(self, j: Node, step: Node) -> Node:
-        return minimum(maximum(step, self.below[j]), self.above[j])
+        return minimum(maximum(step, self.below[j]), self.above[j]) if self.bounded else step
+
+    def is_free(self, j: Node) -> Node:
+        return self.free[j] > 0 if self.bounded else TRUE
 
     def noise(self) -> Node:
         """How far rounding can move the cost."""
@@ -77,7 +97,7 @@ class Objective:
         def taken(j: Node) -> tuple[Node, Node]:
             """The step's entry, and whether it stays off the bounds."""
             step = select(self._length.eq(0), 0.0, self.clipped(j, self._length * self.step[j]))
-            return step, (step > self.below[j]) & (step < self.above[j])
+            return step, (step > self.below[j]) & (step < self.above[j]) if self.bounded else TRUE
 
         for segment in self.point.segments:
             with lanes(segment.family.count) as i:  # x + (bound - x) could miss the bound, so overshoot it
@@ -114,19 +134,22 @@ class Objective:
 
     def _measure(self, j: Node, diagonal: Node, size: Node, below: Node, above: Node) -> None:
         g, diagonal, reach = self.trial_gradient[j], select(finite(diagonal), diagonal, 0.0), maximum(size, 1.0)
-        held = (below.eq(0) & (g > 0)) | (above.eq(0) & (g < 0)) | below.eq(above)
-        slope = select(held, 0.0, g)
+        fixed = below.eq(above)
+        held = (below.eq(0) & (g > 0)) | (above.eq(0) & (g < 0)) | fixed if self.bounded else FALSE
+        slope, per_reach = select(held, 0.0, g), 1 / reach
         # With little curvature, a step is as long as the unknown. With no slope either, any metric will do.
-        d = maximum(diagonal, abs(slope) / reach)
-        d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) / reach**2, d)
+        least = abs(slope) * per_reach
+        d = select(diagonal > least, diagonal, least)
+        d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) * per_reach**2, d)
         inverse = 1 / d
         step = -slope * inverse
-        binding, decrement = held | (step < below) | (step > above), -slope * minimum(maximum(step, below), above)
+        self.below[j], self.above[j] = below, above
+        binding = held | (step < below) | (step > above) if self.bounded else FALSE
+        decrement = -slope * self.clipped(j, step)
         self.gradient[j], self.metric[j] = select(held & ~finite(g), 0.0, g), d
         self.free[j], self.pull[j] = select(binding, 0.0, inverse), select(binding, step, 0.0)
-        self.below[j], self.above[j], self.size[j] = below, above, size
         self.extent.add(select(held, 0.0, diagonal * size**2))
-        self.swing.raise_to(select(below.eq(above) | ~finite(g), 0.0, reach * (abs(g) + diagonal * reach / 2)))
+        self.swing.raise_to(select(fixed | (held & ~finite(g)), 0.0, reach * (abs(g) + 0.5 * diagonal * reach)))
         self.largest.raise_to(size)
         self.steepest.raise_to(abs(slope))
         self.decrement.raise_to(decrement)

@@ -34,7 +34,7 @@ class Penalty:
     def value(self) -> Node:
         row = Loop.over(self.m)
         c, lam, rho, floor = (x.read(row.index) for x in (self.gaps, self.multiplier, self.weight, self.floor))
-        value = select(lam + rho * c < floor, -0.5 * lam * lam / rho, c * (lam + 0.5 * rho * c))
+        value = select(lam + rho * c <= floor, -0.5 * lam * lam / rho, c * (lam + 0.5 * rho * c))
         return Stage(runtime_size(1), [Rule((row,), (const(0),), (value,))]).read(0)
 
     def terms(self) -> list[Term]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from caspar.graph.node import BOOL, INT, Scalar, maximum, minimum, select, sqrt
 from caspar.program.language import Procedure, Var, loop, when
-from caspar.solvers.newton import Newton
+from caspar.solvers.newton import FEW, TIGHT, Newton
 from caspar.solvers.objective import Objective
 from caspar.solvers.progress import Progress
 
-FORCING, MOST_PRODUCTS = 1e-8, 300
+#: Conjugate gradients cannot shrink the residual's part along negative curvature without finding it. That part is about
+#: 1/√n of an irregular vector, so on many unknowns it is enough to go well below that.
+SHARE, MOST_PRODUCTS = 1e-2, 300
 #: Trials along a direction: at least so many of a flat one, as higher derivatives may lead down, and at most of any.
 LEAST_TRIALS, MOST_TRIALS = 8, 60
 
@@ -35,7 +37,8 @@ class Probe:
         stage.set(0)
         with loop(lambda: (stage < 2) & ~found):
             scale = f.magnitude + f.extent + f.decrements
-            newton.solve(sqrt(select(scale > 0, scale, 1.0)), FORCING, minimum(5 * f.n + 20, MOST_PRODUCTS), stage > 0)
+            forcing = select(f.n <= FEW, TIGHT, SHARE / sqrt(f.n))
+            newton.solve(sqrt(select(scale > 0, scale, 1.0)), forcing, minimum(5 * f.n + 20, MOST_PRODUCTS), stage > 0)
             trials.set(select((stage > 0) & ~newton.on_edge, MOST_TRIALS, 0))
             length.set(1)
 

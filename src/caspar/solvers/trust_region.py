@@ -9,12 +9,11 @@ from caspar.graph.node import INT, maximum, minimum, select, sqrt
 from caspar.program.language import Var, loop
 from caspar.solvers.course import Course
 from caspar.solvers.descent import Descent
+from caspar.solvers.newton import FEW, TIGHT
 from caspar.solvers.probe import Probe
 from caspar.solvers.smooth import SmoothMethod
 
-#: Up to FEW unknowns, an exact Newton step costs little more than a rough one.
-FEW, TIGHT, LOOSE = 100, 1e-8, 0.1
-MOST_REJECTIONS = 40
+LOOSE, MOST_REJECTIONS = 0.1, 40
 
 
 class TrustRegion(SmoothMethod):
