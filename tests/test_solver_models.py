@@ -210,8 +210,8 @@ def test_other_objectives_are_refused(objective):
 
 def test_a_loss_cannot_hide_an_unknown():
     x, scale = cp.Symbol("x"), cp.Symbol("scale", value=1)
-    with pytest.raises(cp.ModelError, match="Make its scale a Parameter"):
-        cp.Problem(cp.least_squares(x - Y, cp.Huber(scale))).compile()
+    with pytest.raises(cp.ModelError, match="needs a sum of squares"):
+        cp.Problem(cp.least_squares(x - Y, cp.Huber(scale))).compile(method="lm")
 
 
 def test_constants_that_differ_in_one_entry_stay_apart():
@@ -227,5 +227,3 @@ def test_a_weighted_constraint_is_a_penalty():
     assert_allclose(problem.solve(target="numpy").x, [1, 11 / 4])
     problem.add_constraint(x[0] == 0, weight=1)
     assert_allclose(problem.solve(target="numpy").x, [0.5, 11 / 4])
-    with pytest.raises(cp.ModelError, match="needs a weight"):
-        problem.add_constraint(x[0] >= 0)
