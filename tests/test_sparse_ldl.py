@@ -153,7 +153,7 @@ def test_the_bits_do_not_depend_on_how_the_work_is_shared(monkeypatch):
     pattern, entries = split(matrix, signs)
     alone = Factorisation(Cpu(1), pattern).solve(entries, signs)
     monkeypatch.setattr(plan, "THREADS", plan.THREADS._replace(grain=1.0, large=1.0))
-    factor, _ = plan.plans(analysis.analyse(*pattern[:3], None, plan.THREADS), plan.THREADS)
+    factor, _, _ = plan.plans(analysis.analyse(*pattern[:3], None, plan.THREADS), plan.THREADS)
     assert factor.teams > 1 and (factor.jobs[:, 2] >= 0).any()
     assert np.array_equal(Factorisation(Cpu(3), pattern).solve(entries, signs), alone)
 

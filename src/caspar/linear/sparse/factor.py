@@ -13,10 +13,8 @@ from caspar.linear.sparse.tables import Tables, band_offset, row_offset
 from caspar.linear.sparse.team import Jobs, in_registers, rows_of, scattered
 from caspar.program.language import Local, barrier, serial, when
 
-#: A pivot is raised to GROWTH · c², where c is its column's largest entry, taken between FAINT and 1. That bounds the
-#: update c² / pivot whatever the row's scale, and disturbs a faint row less than a fixed floor, which refinement then
-#: fails to undo. A pivot whose whole column is below ZERO belongs to a redundant row, and becomes REPLACEMENT.
-ZERO, REPLACEMENT, GROWTH, FAINT = 1e-14, 1e-8, 1e-9, 1e-3
+#: A pivot below ZERO becomes REPLACEMENT. One below GROWTH times its column's largest entry (or 1) is raised to that.
+ZERO, REPLACEMENT, GROWTH = 1e-14, 1e-8, 1e-9
 #: Loads the matrix, given a row and one of its entries.
 Entry = Callable[[Node, Node], Node]
 
@@ -27,8 +25,10 @@ def factorise(tables: Tables, jobs: Jobs, entry: Entry) -> None:
         with when(since < 0):
             panel.assemble(entry)
         panel.update(maximum(since, 0), minimum(minimum(until, panel.left), panel.front.pivots))
-        with when(panel.left <= until), serial(panel.left, panel.last_pivot) as k:
-            panel.eliminate(k)
+        with when((panel.left <= until) & (panel.left < panel.front.pivots)):
+            with serial(panel.left, panel.last_pivot) as k:
+                panel.eliminate(k)
+            panel.keep()
 
 
 class _Panel:
@@ -44,9 +44,9 @@ class _Panel:
     def assemble(self, entry: Entry) -> None:
         """The matrix's own entries, plus the Schur complements of the children."""
         tables, values, front = self.tables, self.values, self.front
-        with rows_of(front, self.lane, self.band) as (_, i):
+        with rows_of(front, self.lane, self.band) as i:
             for column in self.columns:
-                values[column + i] = 0.0
+                values[column + i.offset] = 0.0
         barrier()
         with scattered(self.lane, self.left, self.last_pivot) as k:  # a column has one lane, as entries may repeat
             row = front.start + k
@@ -63,8 +63,8 @@ class _Panel:
         with serial(0, (width + group - 1) // group) as turn:
             chosen = [minimum(turn * group + j, width - 1) for j in range(group)]
             targets = [self.front.column(tables.in_parent.at(first + j)) for j in chosen]
-            with scattered(self.lane, first + turn * group, last) as i:
-                there, here = tables.moves[i]
+            with scattered(self.lane, first + turn * group, last) as row:
+                there, here = tables.moves[row]
                 sums = [values[to + here] + values[source + PANEL * j + there] for j, to in zip(chosen, targets)]
                 for to, value in zip(targets, sums):
                     values[to + here] = value
@@ -73,14 +73,14 @@ class _Panel:
         """Subtract the outer products of some earlier columns. Each lane keeps a row of the panel in registers."""
         values, front = self.values, self.front
         with when(start < stop):
-            with rows_of(front, self.lane, self.band) as (_, i):
-                row = [Local(F64, values[column + i]) for column in self.columns]
+            with rows_of(front, self.lane, self.band) as i:
+                row = [Local(F64, values[column + i.offset]) for column in self.columns]
                 with serial(start, stop) as k:
-                    multiplier = values[front.column(k) + i] * self.tables.inverses[front.slot + k]
+                    multiplier = values[front.column(k) + i.offset] * self.tables.inverses[front.slot + k]
                     for j, entry in zip(self.rows, row):
                         entry.set(entry - multiplier * values[front.column(k) + j])
                 for column, entry in zip(self.columns, row):
-                    values[column + i] = entry
+                    values[column + i.offset] = entry
             barrier()
 
     def eliminate(self, k: Node) -> None:
@@ -91,20 +91,26 @@ class _Panel:
         inverse = 1 / values[pivot]
         self.tables.inverses[front.slot + k] = inverse
         shares = [select(self.left + j > k, values[own + self.rows[j]], 0.0) for j in range(1, PANEL)]
-        with rows_of(front, self.lane, self.band) as (number, i):
-            multiplier = select(number > k, values[own + i] * inverse, 0.0)
-            row = [values[column + i] - multiplier * share for column, share in zip(self.columns[1:], shares)]
+        with rows_of(front, self.lane, self.band) as i:
+            multiplier = select(i.number > k, values[own + i.offset] * inverse, 0.0)
+            row = [values[column + i.offset] - multiplier * share for column, share in zip(self.columns[1:], shares)]
             for column, entry in zip(self.columns[1:], row):
-                values[column + i] = entry
+                values[column + i.offset] = entry
         barrier()
+
+    def keep(self) -> None:
+        with rows_of(self.front, self.lane, self.band) as i:
+            row = [self.values[column + i.offset] for column in self.columns]
+            for column, entry in zip(self.front.kept_columns(self.band), row):
+                self.tables.factors[column + i.kept] = entry
 
     def _replace_pivot(self, k: Node, at: Node) -> None:
         pivot, sign, largest = self.values[at], self.tables.signs.at(self.front.start + k), Local(F64)
-        with serial(k + 1, PANEL * self.front.bands) as i:
+        with when(abs(pivot) >= ZERO), serial(k + 1, PANEL * self.front.bands) as i:
             largest.set(maximum(largest, abs(self.values[self.front.column(k) + row_offset(i)])))
-        floor = GROWTH * minimum(maximum(largest, FAINT), 1.0) ** 2
+        floor = GROWTH * minimum(largest, 1.0)
         barrier()
         with when(self.lane.eq(0)):
             raised = select(abs(pivot) < floor, sign * floor, pivot)
-            self.values[at] = select(abs(pivot) + largest < ZERO, sign * REPLACEMENT, raised)
+            self.values[at] = select(abs(pivot) < ZERO, sign * REPLACEMENT, raised)
         barrier()

@@ -85,9 +85,11 @@ class SparseLdl:
         rows, columns = (np.asarray(x, np.int64) for x in (pattern.rows, pattern.columns))
         fronts = analyse(pattern.size, rows, columns, pattern.blocks, self._machine)
         bound.set_size(self._size, pattern.size)
-        self._tables.load(bound, fronts, rows, columns, np.asarray(pattern.signs))
-        for jobs, chosen in zip((self._factor_jobs, self._solve_jobs), plan.plans(fronts, self._machine)):
-            jobs.load(bound, chosen)
+        factor, solve, forest = plan.plans(fronts, self._machine)
+        self._factor_jobs.load(bound, factor)
+        self._solve_jobs.load(bound, solve)
+        self._tables.load_fronts(bound, fronts, forest)
+        self._tables.load_matrix(bound, fronts, rows, columns, np.asarray(pattern.signs))
 
     def _factor_definite(self) -> None:
         factorise(self._tables, self._factor_jobs, lambda _, e: self.entries[self._tables.sources.at(e)])

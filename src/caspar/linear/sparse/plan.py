@@ -47,17 +47,19 @@ def depth(fronts: Fronts, machine: Machine) -> int:
     return int(_schedule(fronts, np.ones_like(fronts.parent), machine.grain)[2].max()) + 1
 
 
-def plans(fronts: Fronts, machine: Machine) -> tuple[Plan, Plan]:
-    """For the factorisation, and for a substitution."""
-    total = fronts.costs.sum()
+def plans(fronts: Fronts, machine: Machine) -> tuple[Plan, Plan, Indices]:
+    """One for the factorisation, one for a substitution, and the tree of fronts cut between jobs."""
+    count, total = len(fronts.parent), fronts.costs.sum()
     grain = max(machine.grain, total / (4 * machine.teams) if machine.threads else 0)
     if total > 2 * grain:
         factor = _by_panels(fronts, machine, grain)
         if not machine.threads or total > 4 * machine.grain * len(factor.steps):
             first, last, step = _schedule(fronts, np.ones_like(fronts.parent), grain)
-            return factor, _plan(step, np.stack([first, last + 1, 0 * last, 0 * last], axis=1), machine)
-    panels, count = [[0, fronts.panels.sum(), -PANEL, ALL]], [[0, len(fronts.parent), 0, 0]]
-    return Plan(np.arange(2), np.array(panels), 1), Plan(np.arange(2), np.array(count), 1)
+            forest = fronts.parent.copy()
+            forest[last] = count
+            return factor, _plan(step, np.stack([first, last + 1, 0 * last, 0 * last], axis=1), machine), forest
+    every_panel, every_front = np.array([[0, fronts.panels.sum(), -PANEL, ALL]]), np.array([[0, count, 0, 0]])
+    return Plan(np.arange(2), every_panel, 1), Plan(np.arange(2), every_front, 1), fronts.parent
 
 
 def _by_panels(fronts: Fronts, machine: Machine, grain: float) -> Plan:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from caspar.graph.node import F64, Node, dot, select
 from caspar.linear.sparse.fronts import PANEL
-from caspar.linear.sparse.tables import Front, Tables, band_offset
+from caspar.linear.sparse.tables import Front, Tables
 from caspar.linear.sparse.team import Jobs, rows_of, scattered
 from caspar.program.language import Buffer, Local, barrier, lane_sum, serial
 
@@ -20,8 +20,8 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
     work = Buffer("work", F64, tables.slots)
     with jobs.each() as ((first, last, _, _), lane), serial(first, last) as number:
         front = tables.front(number)
-        with rows_of(front, lane) as (i, _):
-            work[front.slot + i] = 0.0
+        with rows_of(front, lane) as row:
+            work[front.slot + row.number] = 0.0
         barrier()
         with scattered(lane, 0, front.pivots) as i:
             work[front.slot + i] = rhs(front.start + i)
@@ -49,10 +49,6 @@ def _panels(front: Front) -> Node:
     return (front.pivots + PANEL - 1) // PANEL
 
 
-def _columns(front: Front, panel: Node) -> list[Node]:
-    return [front.column(PANEL * panel + j) for j in range(PANEL)]
-
-
 def _store(work: Buffer, start: Node, entries: list[Node]) -> None:
     barrier()  # every lane has read what it now overwrites
     for j, entry in enumerate(entries):
@@ -60,30 +56,30 @@ def _store(work: Buffer, start: Node, entries: list[Node]) -> None:
 
 
 def _forward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node) -> None:
-    values, columns, start = tables.values, _columns(front, panel), front.slot + PANEL * panel
+    factors, columns, start = tables.factors, front.kept_columns(panel), front.slot + PANEL * panel
     entries, divided = [work[start + j] for j in range(PANEL)], []
     for k, column in enumerate(columns):
         divided.append(entries[k] * tables.inverses[start + k])
         for j in range(k + 1, PANEL):
-            entries[j] -= values[column + band_offset(panel) + j] * divided[k]
+            entries[j] -= factors[column + PANEL * PANEL * panel + j] * divided[k]
     _store(work, start, entries)
-    with rows_of(front, lane, panel + 1) as (i, offset):
-        work[front.slot + i] -= dot([values[column + offset] for column in columns], divided)
+    with rows_of(front, lane, panel + 1) as i:
+        work[front.slot + i.number] -= dot([factors[column + i.kept] for column in columns], divided)
     barrier()
 
 
 def _backward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node) -> None:
-    values, columns, start = tables.values, _columns(front, panel), front.slot + PANEL * panel
+    factors, columns, start = tables.factors, front.kept_columns(panel), front.slot + PANEL * panel
     known = [Local(F64) for _ in columns]
-    with rows_of(front, lane, panel + 1) as (i, offset):
-        x = work[front.slot + i]
+    with rows_of(front, lane, panel + 1) as i:
+        x = work[front.slot + i.number]
         for column, part in zip(columns, known):
-            part.set(part + values[column + offset] * x)
+            part.set(part + factors[column + i.kept] * x)
     entries = [work[start + j] for j in range(PANEL)]
     for k in reversed(range(PANEL)):
         rest = entries[k] - lane_sum(known[k])
         for j in range(PANEL - 1, k, -1):
-            rest -= values[columns[k] + band_offset(panel) + j] * entries[j]
+            rest -= factors[columns[k] + PANEL * PANEL * panel + j] * entries[j]
         entries[k] = select(PANEL * panel + k < front.pivots, rest * tables.inverses[start + k], entries[k])
     _store(work, start, entries)
     barrier()

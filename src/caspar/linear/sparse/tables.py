@@ -1,7 +1,8 @@
 """A matrix and its fronts, as the staged code sees them.
 
 A front is cut into *bands* of PANEL rows. Each is stored column by column, as far as the diagonal, so an update reads
-two bands straight through. Entry (i, j) is at `base + row_offset(i) + PANEL * j`.
+two bands straight through. Entry (i, j) is at `base + row_offset(i) + PANEL * j`. Finished panels are copied out
+one after another, so a substitution reads straight through too.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from caspar.errors import ModelError
 from caspar.graph.node import F64, INT, Node
 from caspar.linear.sparse.fronts import PANEL, Fronts
 from caspar.linear.sparse.indices import Indices, changes, grouped, inverse, offsets, ranges, unpack
+from caspar.linear.sparse.stacks import stacked
 from caspar.program.language import Buffer
 from caspar.terms.setup import Binding, found_size
 
@@ -47,9 +49,27 @@ class Table:
         return self.buffer[i], self.buffer[i + 1]
 
 
+class Row(NamedTuple):
+    band: Node
+    within: Node
+
+    @property
+    def number(self) -> Node:
+        return PANEL * self.band + self.within
+
+    @property
+    def offset(self) -> Node:
+        return band_offset(self.band) + self.within
+
+    @property
+    def kept(self) -> Node:
+        return PANEL * PANEL * self.band + self.within
+
+
 class Front(NamedTuple):
-    #: Where it starts in `values`, how many bands it has, and where it starts in vectors with an entry for each row.
+    #: Where it starts in `values` and in `factors`, its bands, and where it starts in vectors that have all their rows.
     base: Node
+    kept: Node
     bands: Node
     slot: Node
     #: The first pivot's row in the ordered matrix.
@@ -63,13 +83,19 @@ class Front(NamedTuple):
     def column(self, j: Node) -> Node:
         return self.base + PANEL * j
 
+    def kept_columns(self, panel: Node) -> list[Node]:
+        """Where `factors` would have row 0 of a panel's columns. Bands are PANEL² apart there."""
+        start = self.kept + PANEL * PANEL * panel * self.bands - band_offset(panel)
+        return [start + PANEL * j for j in range(PANEL)]
+
 
 class Tables:
     def __init__(self, mirrored: bool) -> None:
         self._mirrored = mirrored
-        self.slots, self._values, self.entries = found_size(), found_size(), found_size()
-        #: The fronts, which end up holding the columns of L·D; and 1/D, with zeros in the slots of borders.
-        self.values, self.inverses = Buffer("fronts", F64, self._values), Buffer("inverses", F64, self.slots)
+        self.slots, self._values, self._factors, self.entries = (found_size() for _ in range(4))
+        self.values = Buffer("fronts", F64, self._values)
+        #: The columns of L·D; and 1/D, with zeros in the slots of borders.
+        self.factors, self.inverses = Buffer("factors", F64, self._factors), Buffer("inverses", F64, self.slots)
         #: The ordered matrix by rows. Each has two spans: left of the diagonal, if `mirrored`, and then the rest.
         self.spans = Table("spans")
         #: For each of its entries: the caller's entry, the column, and the offset of that row in this one's front.
@@ -89,14 +115,11 @@ class Tables:
     def front(self, i: Node) -> Front:
         return Front(*self._fronts[i])
 
-    def load(self, bound: Binding, fronts: Fronts, rows: Indices, columns: Indices, signs: np.ndarray) -> None:
+    def load_matrix(self, bound: Binding, fronts: Fronts, rows: Indices, columns: Indices, signs: np.ndarray) -> None:
         self.order.load(bound, fronts.order)
         self.signs.load(bound, signs[fronts.order])
-        self._load_fronts(bound, fronts)
-        place = inverse(fronts.order)
-        self._load_matrix(bound, fronts, place[rows], place[columns])
-
-    def _load_matrix(self, bound: Binding, fronts: Fronts, a: Indices, b: Indices) -> None:
+        place = inverse(fronts.order).astype(np.int32)
+        a, b = place[rows], place[columns]
         size, low, high = len(fronts.order), np.minimum(a, b), np.maximum(a, b)
         sources, spans = grouped(low, size)
         low, high = np.repeat(np.arange(size), np.diff(spans)), high[sources]
@@ -112,14 +135,17 @@ class Tables:
         self.sources.load(bound, sources)
         self.positions.load(bound, positions)
 
-    def _load_fronts(self, bound: Binding, fronts: Fronts) -> None:
+    def load_fronts(self, bound: Binding, fronts: Fronts, forest: Indices) -> None:
         count, pivots, bands = len(fronts.parent), fronts.pivots, fronts.panels
-        bases, slots, borders = offsets(band_offset(bands)), offsets(PANEL * bands), fronts.border_starts
-        if bases[-1] >= 2**31:
-            raise ModelError(f"The sparse factorisation would take {8 * bases[-1]:,} bytes, and can address 16 GiB")
-        bound.set_size(self._values, bases[-1])
+        (bases, room), panels = stacked(forest, band_offset(bands)), (pivots + PANEL - 1) // PANEL
+        kept = offsets(PANEL * PANEL * panels * (bands + 1) - band_offset(panels))
+        slots, borders = offsets(PANEL * bands), fronts.border_starts
+        if (most := max(room, kept[-1])) >= 2**31:
+            raise ModelError(f"The sparse factorisation needs over {8 * most:,} bytes, and can address 16 GiB")
+        bound.set_size(self._values, room)
+        bound.set_size(self._factors, kept[-1])
         bound.set_size(self.slots, slots[-1])
-        fields = (bases, bands, slots, fronts.starts, pivots, fronts.border, borders, slots[fronts.parent])
+        fields = (bases, kept, bands, slots, fronts.starts, pivots, fronts.border, borders, slots[fronts.parent])
         self._fronts.load(bound, *(field[:count] for field in fields))
         for table, values in zip((self.children, self.child_spans), grouped(fronts.parent, count + 1)):
             table.load(bound, values)

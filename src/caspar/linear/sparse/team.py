@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from caspar.graph.node import INT, Node, Scalar
 from caspar.linear.sparse.fronts import PANEL
 from caspar.linear.sparse.plan import Plan
-from caspar.linear.sparse.tables import Front, Table, band_offset
+from caspar.linear.sparse.tables import Front, Row, Table
 from caspar.program.language import Var, across, current, loop, serial, team_count, teams, when
 from caspar.terms.setup import Binding, found_size
 
@@ -19,17 +19,16 @@ def in_registers() -> bool:
 
 
 @contextmanager
-def rows_of(front: Front, lane: Node, band: Scalar = 0) -> Iterator[tuple[Node, Node]]:
-    """`across` a front's rows from some band on, for which a register needs no mask. Yields a row and its offset."""
+def rows_of(front: Front, lane: Node, band: Scalar = 0) -> Iterator[Row]:
+    """`across` a front's rows from some band on, for which a register needs no mask."""
     if in_registers():
         with serial(band, front.bands) as b, serial(0, PANEL // current().lanes) as part:
-            within = part * current().lanes + lane
-            yield PANEL * b + within, band_offset(b) + within
+            yield Row(b, part * current().lanes + lane)
     else:
         with serial(0, team_count(PANEL * (front.bands - band))) as trip:
             b = band + trip * (current().lanes // PANEL) + lane // PANEL
             with when(b < front.bands):
-                yield PANEL * b + lane % PANEL, band_offset(b) + lane % PANEL
+                yield Row(b, lane % PANEL)
 
 
 @contextmanager
