@@ -110,16 +110,9 @@ def test_a_thousand_steps(form):
     assert_feasible(result)
 
 
-def test_a_loop_needs_no_more_kernels_than_arrays():
-    assert kernel_count(compiled("loop", "cpu")) <= kernel_count(compiled("arrays", "cpu"))
-
-
-def test_a_sum_made_in_a_loop_needs_no_more_kernels_than_one_on_arrays():
-    problem = quadrotor.on_arrays(100)[0]
-    start, dynamics, obstacle = problem.constraints
-    left, right = dynamics.args
-    on_arrays = cp.Problem(problem.objective, [start, obstacle, cp.Sum((left - right) ** 2) <= 1e-6])
-    assert kernel_count(compiled("one constraint", "cpu")) <= kernel_count(on_arrays.compile(target="cpu"))
+@pytest.mark.parametrize("form", ["loop", "one constraint"])
+def test_loops_need_no_more_kernels_than_arrays(form):
+    assert kernel_count(compiled(form, "cpu")) <= kernel_count(compiled("arrays", "cpu"))
 
 
 @pytest.mark.parametrize("target", ["cpu", CUDA])
@@ -130,4 +123,4 @@ def test_dynamics_as_one_constraint_solve_or_say_why(target):
         assert np.sum(defects(*flight_of(result)) ** 2) < 1.01e-6
         assert result.cost < 0.062510328887  # this form allows small defects
     else:
-        assert result.status in ("max_iterations", "stalled") and result.message, result
+        assert result.status in ("max_iterations", "stalled") and "as equalities" in result.message, result

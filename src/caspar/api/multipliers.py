@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.model.constraints import Bound, Constraint, Formulation
+from caspar.model.constraints import Bound, Constraint, Formulation, is_squares
 from caspar.model.expr import Expr
 from caspar.terms.bounds import Bounds, limit_of
 from caspar.terms.data import Data
@@ -18,6 +18,7 @@ from caspar.terms.values import value_of
 
 #: A constraint is named as part of a conflict if its violation is at least this share of the worst.
 CULPABLE, MOST_NAMED = 1e-4, 8
+NEARLY_ZERO = 1e-3
 
 
 class Multipliers:
@@ -77,4 +78,12 @@ class Multipliers:
         worst = sorted(broken, key=broken.__getitem__, reverse=True)
         culprits = [c for c in worst if broken[c] > CULPABLE * broken[worst[0]]]
         more = f"; and {len(culprits) - MOST_NAMED} more" if len(culprits) > MOST_NAMED else ""
-        return "; ".join(f"{c} (off by {broken[c]:.3g})" for c in culprits[:MOST_NAMED]) + more
+        text = "; ".join(f"{c} (off by {broken[c]:.3g})" for c in culprits[:MOST_NAMED]) + more + "."
+        if any(isinstance(c, Constraint) and _pins_squares(c) for c in culprits):
+            text += " A sum of squares that must be nearly zero has no slope left there: write its terms as equalities."
+        return text
+
+
+def _pins_squares(constraint: Constraint) -> bool:
+    lesser, greater = constraint.condition.args
+    return greater.op == "number" and 0 <= greater.attr <= NEARLY_ZERO and is_squares(lesser)

@@ -191,7 +191,8 @@ class Solver:
             message = verdict.not_finite_message(what, nit, arrays, values | start)
         else:
             message = verdict.message(reason, limits, optimality, violation, space[progress.gradient])
-            message += f" Broken: {multipliers.conflict()}." if reason == Reason.INFEASIBLE else ""
+            if reason in (Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS) and violation > limits.tol:
+                message += f" Broken: {multipliers.conflict()}"
         if (
             self.dtype == "float32"
             and method.linear_solver in ("schur", "pcg")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError, unknown_name
-from caspar.model.expr import AtLeast, Constant, Expr, asexpr, walk
+from caspar.model.expr import AtLeast, Constant, Expr, apply, asexpr
 from caspar.model.symbols import Named, Symbol, named
 from caspar.model.vectorize import vmap
 
@@ -35,15 +35,35 @@ class Constraint:
     @cached_property
     def gap(self) -> Expr:
         lesser, greater = self.condition.args
+        for limit, infinity in ((greater, np.inf), (lesser, -np.inf)):  # such an entry holds whatever the unknowns are
+            value = limit.value if isinstance(limit, Constant) else limit.attr if limit.op == "number" else 0
+            if not self.equality and np.any(value == infinity):
+                return apply("select", limit == infinity, -1.0, lesser - greater)
         return lesser - greater
 
     def __str__(self) -> str:
         return repr(self.name) if self.name and isinstance(self.name, str) else str(self.condition)
 
 
+def is_squares(e: Expr) -> bool:
+    pending = [e]
+    while pending:
+        part = pending.pop()
+        if (part.op, part.attr) == ("apply", "add") or (part.op == "reduce" and part.attr[1] == "add"):
+            pending += part.args
+        elif (part.op, part.attr) != ("number", 0) and (part.attr != "pow" or part.args[1].attr != 2):
+            return False
+    return True
+
+
 def comparisons(condition: Any) -> Iterator[Expr]:
     """The comparisons in a condition, which may join several with & or list them."""
-    if isinstance(condition, list | tuple) or (isinstance(condition, Expr) and condition.attr == "and"):
+    if isinstance(condition, np.ndarray) and condition.dtype == object:
+        condition = list(condition.flat)
+    if isinstance(condition, bool | np.bool_ | np.ndarray) and np.asarray(condition).dtype == bool:
+        if not np.all(condition):  # one that holds is harmless: a sum over an empty list gives such
+            raise ModelError("A constraint compares plain numbers and is false, so no point can meet it")
+    elif isinstance(condition, list | tuple | Iterator) or (isinstance(condition, Expr) and condition.attr == "and"):
         for part in condition.args if isinstance(condition, Expr) else condition:
             yield from comparisons(part)
     elif isinstance(condition, Expr) and condition.op == "apply" and condition.attr in ("le", "eq"):
@@ -122,10 +142,22 @@ def as_bound(constraint: Constraint, variables: Container[Expr]) -> Bound | None
         found = _entries(own)
         if found and found[0] in variables and not found[0].manifold and found[0].fixed is None:
             symbol, entries = found
-            if None not in constraint.condition.shape and not any(e in variables for e in walk([limit])):
+            if None not in constraint.condition.shape and not _reads_any(limit, variables):
                 entries = np.broadcast_to(entries, constraint.condition.shape)
                 return Bound(constraint, symbol, entries, limit, 0 if constraint.equality else side)
     return None
+
+
+def _reads_any(e: Expr, arrays: Container[Expr]) -> bool:
+    """Depth first, so that a long formula of the unknowns is known as one after a few steps."""
+    pending, seen = [e], {e}
+    while pending:
+        part = pending.pop()
+        if part in arrays:
+            return True
+        pending += [arg for arg in part.args if arg not in seen]
+        seen.update(part.args)
+    return False
 
 
 def _entries(e: Expr) -> tuple[Symbol, np.ndarray] | None:

@@ -18,6 +18,7 @@ from caspar.solvers.stopping import VANISHED
 
 #: So many iterations in a row that lower neither the cost, beyond its rounding, nor the gradient are the end.
 PATIENCE = 8
+SPENT = 1e-9
 
 
 class Descent(ABC):
@@ -80,7 +81,11 @@ class Descent(ABC):
         self.forget()
         with when(~self.found):
             progress.stop_if_interrupted()  # a search that was cut short proves nothing
-            at_floor = (0.5 * f.decrement <= f.noise()) | self._vanished()
+            # A singular cost that is zero at the origin ends in noise of its own size, which nothing else measures.
+            spent = (f.scaled_gradient() <= SPENT * self.initial_gradient) & (
+                abs(f.cost) <= SPENT**3 * self.initial_cost
+            )
+            at_floor = (0.5 * f.decrement <= f.noise()) | self._vanished() | spent
             progress.stop(self._within_tolerance(), Reason.STATIONARY)
             progress.stop(at_floor & (f.steepest <= progress.tol_grad), Reason.ROUNDING)
             progress.stop(True, Reason.STALLED)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from caspar.arrays import on_host
 from caspar.errors import ModelError
 from caspar.graph import derive, walk
-from caspar.graph.node import F64, FALSE, INT, ZERO, Node, const, leaf, maximum, minimum, select
+from caspar.graph.node import F64, FALSE, INT, ZERO, Node, const, finite, leaf, maximum, minimum, select
 from caspar.model.rolling.bundles import members_of
 from caspar.model.symbols import Manifold, Symbol
 from caspar.program.language import Buffer
@@ -19,6 +19,9 @@ from caspar.terms.bounds import Bounds
 from caspar.terms.lower import Lowering
 from caspar.terms.setup import Binding, Setup
 from caspar.terms.stage import reread, runtime_size, spelled_out
+
+#: A column this much shorter than another of its block is rounding error.
+COLUMN_NOISE = 16 * 2.0**-52
 
 
 class Family:
@@ -65,6 +68,17 @@ class Family:
         rows = derive.Linear(self.tangents, self.step)
         sizes = rows.transpose([abs(x) for x in self.entries])
         return [abs(x) + 1 for x in spelled_out(walk.substitute(sizes, dict(zip(self.entries, entries))))]
+
+    def unseen(self, diagonal: Sequence[Node]) -> list[Node]:
+        """Which of a block's columns of J are only rounding error, given their squared norms.
+
+        A manifold's directions are mixtures of the same entries, so one that changes nothing (a turn about the line
+        that all the points are on) is left with the others' rounding. Scaled by its own norm, it would look real.
+        """
+        if self.manifold is None or self.dof == 1:
+            return [FALSE] * self.dof
+        noise = COLUMN_NOISE**2 * reduce(maximum, diagonal)
+        return [(d < noise) & finite(noise) for d in diagonal]
 
     def pack(self, values: Mapping[Any, np.ndarray]) -> np.ndarray:
         """The symbols' values, a block in each row."""

@@ -93,8 +93,11 @@ class Stages:
 
         def write_row(rows: Rows) -> None:
             computed = self._at(rule.roots, rows)
-            for index, value in zip(computed, computed[len(rule.indices) :]):
-                write(index, value)
+            for template, index, value in zip(rule.indices, computed, computed[len(rule.indices) :]):
+                if rows and not rest and rows.keys().isdisjoint(walk.nodes([template])):
+                    out.reduce(index, stage.combine, value)
+                else:
+                    write(index, value)
 
         used = set(walk.nodes(rule.indices))
         placing = [loop for loop in rule.loops if loop.index in used]

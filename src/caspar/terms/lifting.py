@@ -11,9 +11,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
+from typing import Any
 
 from caspar.graph import derive, walk
-from caspar.graph.node import ZERO, Node, const, is_number
+from caspar.graph.node import ZERO, Node, const, is_number, total
 from caspar.model.expr import Expr
 from caspar.terms.kernels import one_to_one
 from caspar.terms.lowered import Lowered
@@ -22,7 +24,7 @@ from caspar.terms.stage import Loop, Rule, Source, Stage, reads, reread, runtime
 
 
 class Functions:
-    """`objective` and `gaps` as stages, and the stages under them that are to be lifted."""
+    """`values` has a row for each constraint, an empty one for each entry of the `lifted` stages, and the objective."""
 
     def __init__(self, model: Lowered, objective: Expr, gaps: Sequence[Expr]) -> None:
         self.model, self.gaps = model, model.stage(gaps)
@@ -31,6 +33,9 @@ class Functions:
             pass
         below = [stage for stage in stages([self.objective, self.gaps]) if stage not in (self.objective, self.gaps)]
         self.lifted = [stage for stage in below if stage.smooth]
+        last = self.gaps.size + total(stage.size for stage in self.lifted)
+        costs = [replace(rule, indices=(last,) * len(rule.indices)) for rule in self.objective.rules]
+        self.values = Stage(last + 1, _fused([*self.gaps.rules, *costs]))
 
     def _absorb(self, target: Stage) -> bool:
         """Move in the rules of the stages that one rule alone reads, entry for entry and times a constant."""
@@ -79,6 +84,28 @@ class Functions:
         return all(x in own or x.op in ("add", "sub", "neg", "mul", "div", "opaque") for x in users)
 
 
+def _fused(rules: Sequence[Rule]) -> list[Rule]:
+    """Each plain sum joins a rule over as many rows, if there is one: a kernel fewer, and intermediates are shared."""
+
+    def counts(rule: Rule) -> list[Any]:
+        return [loop.count if loop.index.value is None else loop.index.value for loop in rule.loops]
+
+    def is_sum(rule: Rule) -> bool:
+        return {loop.index for loop in rule.loops}.isdisjoint(walk.nodes(rule.indices))
+
+    fused = [rule for rule in rules if not is_sum(rule)]
+    for rule in filter(is_sum, rules):
+        hosts = (k for k, host in enumerate(fused) if len(host.apart) == len(host.loops) or is_sum(host))
+        k = next((k for k in hosts if counts(fused[k]) == counts(rule)), None)
+        if k is None:
+            fused.append(rule)
+        else:
+            host = fused[k]
+            values = walk.substitute(rule.values, {a.index: b.index for a, b in zip(rule.loops, host.loops)})
+            fused[k] = Rule.of(host.loops, zip((*host.indices, *rule.indices), (*host.values, *values)), host.apart)
+    return fused
+
+
 class Rows:
     """The rules of all rows, ready to be differentiated by `point.offset`.
 
@@ -87,11 +114,9 @@ class Rows:
     """
 
     def __init__(self, functions: Functions, point: Point) -> None:
-        objective, gaps, *lifted = point.perturbed([functions.objective, functions.gaps, *functions.lifted])
-        self.starts, self.lifted_count = [], const(0)
-        for stage in lifted:
-            self.starts.append(self.lifted_count)
-            self.lifted_count += stage.size
+        values, *lifted = point.perturbed([functions.values, *functions.lifted])
+        *self.starts, self.lifted_count = accumulate((stage.size for stage in lifted), initial=const(0))
+        gaps = functions.gaps
         self.entries, start_of = Source(self.lifted_count), dict(zip(lifted, self.starts))
 
         def entry(position: Node) -> Node:
@@ -100,10 +125,9 @@ class Rows:
         def lift(read: Node) -> Node:
             return entry(start_of[read.value] + read.args[0]) if read.value in start_of else read
 
-        for stage in stages([objective, gaps, *lifted]):
+        for stage in stages([values, *lifted]):
             stage.rules = [rule.with_roots(reread(rule.roots, lift)) for rule in stage.rules]
-        first_rows = {gaps: const(0), objective: gaps.size + self.lifted_count}
-        first_rows |= {stage: gaps.size + start for stage, start in start_of.items()}
+        first_rows = {values: const(0)} | {stage: gaps.size + start for stage, start in start_of.items()}
         self.rules = [
             replace(rule, indices=tuple(first + index for index in rule.indices))
             for stage, first in first_rows.items()

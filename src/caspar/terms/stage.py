@@ -85,6 +85,7 @@ class Rule:
     indices: tuple[Node, ...]
     values: tuple[Node, ...]
     #: Rows that differ in one of these loops never add to the same entry, so they can run side by side.
+    #: If all loops are apart, there may also be entries to which every row adds.
     apart: tuple[Loop, ...] = ()
     #: A recurrence reads its own stage: its other loops run in order (1) or in reverse (-1). The first of them counts
     #: the steps, and a row needs only what earlier steps wrote.

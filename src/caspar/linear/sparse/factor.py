@@ -13,8 +13,10 @@ from caspar.linear.sparse.tables import Tables, band_offset, row_offset
 from caspar.linear.sparse.team import Jobs, in_registers, rows_of, scattered
 from caspar.program.language import Local, barrier, serial, when
 
-#: A pivot below ZERO becomes REPLACEMENT. One below GROWTH times its column's largest entry (or 1) is raised to that.
-ZERO, REPLACEMENT, GROWTH = 1e-14, 1e-8, 1e-9
+#: A pivot is raised to GROWTH · c², where c is its column's largest entry, taken between FAINT and 1. That bounds the
+#: update c² / pivot whatever the row's scale, and disturbs a faint row less than a fixed floor, which refinement then
+#: fails to undo. A pivot whose whole column is below ZERO belongs to a redundant row, and becomes REPLACEMENT.
+ZERO, REPLACEMENT, GROWTH, FAINT = 1e-14, 1e-8, 1e-9, 1e-3
 #: Loads the matrix, given a row and one of its entries.
 Entry = Callable[[Node, Node], Node]
 
@@ -106,11 +108,11 @@ class _Panel:
 
     def _replace_pivot(self, k: Node, at: Node) -> None:
         pivot, sign, largest = self.values[at], self.tables.signs.at(self.front.start + k), Local(F64)
-        with when(abs(pivot) >= ZERO), serial(k + 1, PANEL * self.front.bands) as i:
+        with serial(k + 1, PANEL * self.front.bands) as i:
             largest.set(maximum(largest, abs(self.values[self.front.column(k) + row_offset(i)])))
-        floor = GROWTH * minimum(largest, 1.0)
+        floor = GROWTH * minimum(maximum(largest, FAINT), 1.0) ** 2
         barrier()
         with when(self.lane.eq(0)):
             raised = select(abs(pivot) < floor, sign * floor, pivot)
-            self.values[at] = select(abs(pivot) < ZERO, sign * REPLACEMENT, raised)
+            self.values[at] = select(abs(pivot) + largest < ZERO, sign * REPLACEMENT, raised)
         barrier()

@@ -1,7 +1,8 @@
 """`norm(a) <= b` in a form that is smooth wherever the method goes, and that has the cone's apex on its boundary.
 
 With a new unknown t > 0 it becomes t <= b and ‖a‖²/t <= t. Both are convex, and their barriers add up to the cone's
-own, -log(t² - ‖a‖²). The multiplier of t <= b is that of the constraint as written.
+own, -log(t² - ‖a‖²). The multiplier of t <= b is that of the constraint as written. Likewise t stands
+for a norm or an absolute value in any sum that is bounded from above.
 """
 
 from __future__ import annotations
@@ -11,41 +12,33 @@ from typing import Any
 
 import numpy as np
 
-from caspar.model.constraints import Constraint, Formulation
+from caspar.model.constraints import Constraint, Formulation, is_squares
 from caspar.model.expr import Expr, apply
+from caspar.model.monotone import UpperBounded
 from caspar.model.shaping import concatenate
 from caspar.model.symbols import Symbol
 from caspar.terms.values import value_of
 
 
 def _square_of_norm(e: Expr) -> Expr | None:
+    if None in e.shape:
+        return None
+    if e.op == "apply" and e.attr == "abs":
+        return e.args[0] ** 2
     if e.op == "apply" and e.attr == "hypot":
         return e.args[0] ** 2 + e.args[1] ** 2
-    if e.op == "apply" and (e.attr == "root" or (e.attr == "sqrt" and _is_squares(e.args[0]))):
+    if e.op == "apply" and (e.attr == "root" or (e.attr == "sqrt" and is_squares(e.args[0]))):
         return e.args[0]
     return None
-
-
-def _is_squares(e: Expr) -> bool:
-    pending = [e]
-    while pending:
-        part = pending.pop()
-        if (part.op, part.attr) == ("apply", "add") or (part.op == "reduce" and part.attr[1] == "add"):
-            pending += part.args
-        elif part.op != "apply" or part.attr != "pow" or part.args[1].attr != 2:
-            return False
-    return True
 
 
 class Cones:
     """`problem` is the smooth form. Its constraints are the original's, in order, and then one more for each cone."""
 
     def __init__(self, original: Formulation) -> None:
-        squares = {}
-        for constraint in original.constraints:
-            lesser = constraint.condition.args[0]
-            if not constraint.equality and None not in lesser.shape and (square := _square_of_norm(lesser)) is not None:
-                squares[constraint] = square
+        gaps = [c.gap for c in original.constraints if not c.equality]
+        bounded = UpperBounded(gaps, lambda e: _square_of_norm(e) is not None)
+        squares = {e: square for e in bounded.terms if (square := _square_of_norm(e)) is not None}
         self.problem, self._norms = original, None
         if not squares:
             return
@@ -55,7 +48,8 @@ class Cones:
         t = {
             c: self._t[end - square.size : end].reshape(square.shape) for (c, square), end in zip(squares.items(), ends)
         }
-        constraints = [Constraint(t[c] <= c.condition.args[1]) if c in t else c for c in original.constraints]
+        smooth = bounded.replaced(t)
+        constraints = [Constraint(smooth[c.gap] <= 0) if c.gap in smooth else c for c in original.constraints]
         constraints += [Constraint(square / t[c] <= t[c]) for c, square in squares.items()]
         self.problem = Formulation(original.objective, [*original.variables, self._t], constraints, original.bounds)
 

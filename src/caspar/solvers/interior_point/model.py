@@ -36,7 +36,7 @@ class Model:
         self.plain, self.steps, self.n, self.constraints, self.m, self.curvatures, self.slopes = (
             found_size() for _ in range(7)
         )
-        self.trial, self.gaps, self.cost = Buffer("trial", F64, self.n + self.m), Buffer("gaps", F64, self.m), Var()
+        self.trial, self.cost = Buffer("trial", F64, self.n + self.m), Var()
         #: The weight of each row in the Hessian, and last the objective's.
         self.weights, weights = Buffer("weights", F64, self.m + 1), Source(self.m + 1)
         self._loaders = self.point.loaders(trial=True) | {
@@ -65,10 +65,8 @@ class Model:
                 if family.manifold:
                     moved = family.retract(segment.entries(i), moved)
                 segment.set_trial(i, moved)
-        cost, gaps, *lifted = self._run([self.functions.objective, self.functions.gaps, *self.functions.lifted])
-        self.cost.set(cost[0])
-        with parallel(self.constraints) as i:
-            self.gaps[i] = gaps[i]
+        self.gaps, *lifted = self._run([self.functions.values, *self.functions.lifted])
+        self.cost.set(self.gaps[self.m])
         for stage, buffer, start in zip(self.functions.lifted, lifted, self._rows.starts):
             with parallel(stage.size) as i:
                 self.trial[self.steps + start + i] = buffer[i]
