@@ -18,7 +18,7 @@ from caspar.program.launches import Kernel, Launch, Repeat, Unit
 
 #: What a call into the maths library costs, in simple operations.
 CALL_COST = 60
-SIMPLE = "add sub mul neg square abs maximum minimum select lt le eq and or not cast get load quad field"
+SIMPLE = "add sub mul div reciprocal neg square abs maximum minimum select lt le eq and or not cast get load quad field"
 
 ENTRY = """
 void unit(Run *run, const i64 *frame) { sequence(run, frame); }

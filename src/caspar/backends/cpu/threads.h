@@ -8,7 +8,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define QUAD_ALIGNMENT(T) sizeof(T)
-enum { MOST_TASKS = 256, OPERATIONS_PER_TASK = 100000, SPINS_BEFORE_YIELD = 2000 };
+enum { MOST_TASKS = 256, OPERATIONS_PER_TASK = 100000, LEAST_SHARED = 400000, SPINS_BEFORE_YIELD = 2000 };
 
 typedef struct Run Run;
 typedef void Body(const long long *frame, long long first, long long last, double *totals);
@@ -52,7 +52,7 @@ static void *work(void *run) {
 // Run a kernel's items. Task k leaves its `width` partial results at totals[k * width]. Returns the number of tasks.
 static __attribute__((noinline)) long long share(
     Run *run, Body *body, const long long *frame, long long count, long long operations, double *totals, int width) {
-  long long tasks = operations / OPERATIONS_PER_TASK;
+  long long tasks = operations < LEAST_SHARED ? 1 : operations / OPERATIONS_PER_TASK;
   if (tasks > MOST_TASKS) tasks = MOST_TASKS;
   if (tasks > count) tasks = count;
   if (tasks < 2) return body(frame, 0, count, totals), 1;
