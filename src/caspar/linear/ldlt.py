@@ -106,7 +106,7 @@ class Ldlt(Direct):
         with parallel(self.n, self._singles) as j:
             sums = Local(F64), Local(F64)
             with serial(*self._spans.span(j)) as k:
-                for total, start in zip(sums, (0, self._singles)):
+                for total, start in zip(sums, (const(0), self._singles)):
                     total.set(total + self._values[start + self._sources.at(k)])
             gradient[j], self._diagonal[j] = sums
         self.measure(totals, lambda j: (gradient[j], self._diagonal[j]), self._keep)

@@ -71,9 +71,9 @@ def _forward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node
 def _backward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node) -> None:
     factors, columns, start = tables.factors, front.kept_columns(panel), front.slot + PANEL * panel
     known = [Local(F64) for _ in columns]
-    with rows_of(front, lane, panel + 1) as i:
+    with rows_of(front, lane, panel + 1, backward=True) as i:
         x = work[front.slot + i.number]
-        for column, part in zip(columns, known):
+        for column, part in zip(columns[::-1], known[::-1]):
             part.set(part + factors[column + i.kept] * x)
     entries = [work[start + j] for j in range(PANEL)]
     for k in reversed(range(PANEL)):

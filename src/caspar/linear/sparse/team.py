@@ -19,11 +19,14 @@ def in_registers() -> bool:
 
 
 @contextmanager
-def rows_of(front: Front, lane: Node, band: Scalar = 0) -> Iterator[Row]:
-    """`across` a front's rows from some band on, for which a register needs no mask."""
+def rows_of(front: Front, lane: Node, band: Scalar = 0, backward: bool = False) -> Iterator[Row]:
+    """`across` a front's rows from some band on, for which a register needs no mask.
+
+    A CPU fetches ahead only while addresses go one way, so it takes the bands `backward` if it takes the panels so.
+    """
     if in_registers():
         with serial(band, front.bands) as b, serial(0, PANEL // current().lanes) as part:
-            yield Row(b, part * current().lanes + lane)
+            yield Row(band + front.bands - 1 - b if backward else b, part * current().lanes + lane)
     else:
         with serial(0, team_count(PANEL * (front.bands - band))) as trip:
             b = band + trip * (current().lanes // PANEL) + lane // PANEL
