@@ -86,10 +86,7 @@ def compare(name, bal, path, best, target):
     ceres = run_ceres(path, best) if target == "cpu" else None
     for dtype in ("float32", "float64"):
         ours, peer = run_caspar(bal, best, target, dtype), ceres or run_by_hand(bal, best, dtype)
-        if ceres:
-            speed = ceres["set-up + to 1%"] / (ours["set-up"] + ours["to 1%"])
-        else:
-            speed = peer["to 1%"] / ours["to 1%"]
+        speed = ceres["set-up + to 1%"] / (ours["set-up"] + ours["to 1%"]) if ceres else peer["to 1%"] / ours["to 1%"]
         print(f"{name}, {dtype}: {speed:.2f} times the peer's speed")
         for label, figures in (("Caspar", ours), ("Ceres" if ceres else "By hand", peer)):
             texts = (f"{key} {x:.4g}" if isinstance(x, float) else f"{key} {x}" for key, x in figures.items())
