@@ -24,7 +24,7 @@ BEST = {
     "CSAIL": 20.2754417,
     "kitti_00": 49.1610691,
 }
-REPEATS = 3
+REPEATS = 5
 
 
 def run_caspar(graph, target):
