@@ -51,6 +51,8 @@ class Multipliers:
         """What is left of the Lagrangian's gradient is borne by the first of the tightest bounds."""
         lagrangian: Expr = self.problem.objective + sum((y * c.gap).sum() for c, y in self._general.items())
         left = np.array(value_of(lagrangian.grad(bound.symbol), self.values)).ravel()
+        if bound.symbol.fixed is not None:
+            left[np.broadcast_to(bound.symbol.fixed, bound.symbol.shape).ravel()] = 0
         bounds = Bounds(self.problem)
         lower, upper = (np.ravel(x) for x in bounds.of(bound.symbol, self.values))
         for other in bounds.written[bound.symbol]:

@@ -52,10 +52,10 @@ class Flat(System):
             with parallel(segment.family.count) as i:
                 x, columns = segment.entries(i), segment.columns(i)
                 gradient, diagonal = zip(*map(column, columns))
-                held = segment.limits.held(i, x, gradient)
+                held = [a | b for a, b in zip(segment.limits.held(i, x, gradient), segment.family.unseen(diagonal))]
                 self.measure_gradient(gradient, diagonal, held, segment.family.scales(x))
-                for j, g, d, h in zip(columns, gradient, diagonal, held):
-                    then(j, select(h, 0.0, g), d, h | (d <= 0))
+                for j, g, d, metric, h in zip(columns, gradient, diagonal, segment.family.evened(diagonal), held):
+                    then(j, select(h, 0.0, g), metric, h | (d <= 0))
 
     @abstractmethod
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:

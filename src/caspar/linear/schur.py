@@ -172,14 +172,14 @@ class Schur(System):
             diagonal, wy = rest[:dof], rest[dof:]
             held = self._measure(store, i, gradient, diagonal)
             damping = maximum(self.damping, FLOAT32_DAMPING if self.real == F32 else 0.0)
-            factor, shift = _damped(gram, diagonal, held, damping)
+            factor, shift = _damped(gram, store.family.evened(diagonal), held, damping)
             self.cg.begin(part, i, factor, shift, [select(h, 0.0, -(g + w)) for h, g, w in zip(held, gradient, wy)])
 
         store.layout.sum([F64] * width + [self.real] * (len(pairs) + (2 * dof if self.p else 0)), summand, finish)
 
     def _measure(self, store: BlockStore, i: Node, gradient: Vector, diagonal: Vector) -> list[Node]:
         x = store.x[i]
-        held = store.limits.held(i, x, gradient)
+        held = [a | b for a, b in zip(store.limits.held(i, x, gradient), store.family.unseen(diagonal))]
         self.measure_gradient(gradient, diagonal, held, store.family.scales(x))
         return held
 

@@ -140,7 +140,7 @@ def as_bound(constraint: Constraint, variables: Container[Expr]) -> Bound | None
     lesser, greater = constraint.condition.args
     for own, limit, side in ((lesser, greater, 1), (greater, lesser, -1)):
         found = _entries(own)
-        if found and found[0] in variables and not found[0].manifold and found[0].fixed is None:
+        if found and found[0] in variables and not found[0].manifold:
             symbol, entries = found
             if None not in constraint.condition.shape and not _reads_any(limit, variables):
                 entries = np.broadcast_to(entries, constraint.condition.shape)

@@ -30,7 +30,7 @@ def _slopes(e: Expr) -> tuple[int, ...]:
             return _sign(e.args[1]), _sign(e.args[0])
         case "apply", "div":
             return _sign(e.args[1]), 0
-        case "reduce", (_, "add", _):
+        case ("reduce", (_, "add", _)) | ("map", _):
             return (1,)
     return ()
 

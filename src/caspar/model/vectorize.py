@@ -34,6 +34,20 @@ def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] | None = 0) 
     return mapped
 
 
+def in_all_rows(e: Expr) -> Expr:
+    """A part of a mapped function, with a leading axis for each `vmap` on which it depends."""
+    for row in reversed(e.free):
+        e = _over(row, e)
+    return e
+
+
+def in_rows_of(e: Expr, array: Expr) -> Expr:
+    """The part of an array like `in_all_rows(e)` that corresponds to e."""
+    for row in e.free:
+        array = Expr("take", (array, row), (None,), array.axes[1:])
+    return array
+
+
 def _leading(arg: Any, axis: int, k: int) -> Expr:
     e = asexpr(arg)
     rank = e.ndim - isinstance(arg, Wrapper)

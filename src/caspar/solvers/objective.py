@@ -129,8 +129,10 @@ class Objective:
         for segment in self.point.segments:
             with lanes(segment.family.count) as i:
                 x = segment.entries(i)
-                for j, size, room in zip(segment.columns(i), segment.family.scales(x), _room(segment, i, x)):
-                    self._measure(j, diagonal[j], size, *room)
+                columns = segment.columns(i)
+                curvatures = segment.family.denoised([diagonal[j] for j in columns])
+                for j, d, size, room in zip(columns, curvatures, segment.family.scales(x), _room(segment, i, x)):
+                    self._measure(j, d, size, *room)
 
     def _measure(self, j: Node, diagonal: Node, size: Node, below: Node, above: Node) -> None:
         g, diagonal, reach = self.trial_gradient[j], select(finite(diagonal), diagonal, 0.0), maximum(size, 1.0)

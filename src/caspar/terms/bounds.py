@@ -43,8 +43,12 @@ def formulate(objective: Expr, variables: Sequence[Symbol], constraints: Sequenc
     for symbol, own in by_symbol.items():
         inputs = named([*(bound.limit for bound in own), *(e for e in (symbol.lower, symbol.upper) if e is not None)])
         if all(x.value is not None for x in inputs):
-            crossed = np.greater(*_tightest(symbol, own, {})).ravel()
-            own = [bound for bound in own if not crossed[bound.entries].any()]
+            lower, upper = _tightest(symbol, own, {})
+            crossed = lower > upper
+            if symbol.fixed is not None:
+                start = 0 if symbol.value is None else symbol.value
+                crossed = crossed | (symbol.fixed & ((start < lower) | (start > upper)))
+            own = [bound for bound in own if not np.ravel(crossed)[bound.entries].any()]
         bounds += own
     taken = {bound.constraint for bound in bounds}
     return Formulation(objective, variables, [c for c in constraints if c not in taken], bounds)

@@ -22,6 +22,8 @@ from caspar.terms.stage import reread, runtime_size, spelled_out
 
 #: A column this much shorter than another of its block is rounding error.
 COLUMN_NOISE = 16 * 2.0**-52
+#: No direction of a manifold is damped by less than this share of another with the same units.
+EVENNESS = 1e-3
 
 
 class Family:
@@ -75,10 +77,29 @@ class Family:
         A manifold's directions are mixtures of the same entries, so one that changes nothing (a turn about the line
         that all the points are on) is left with the others' rounding. Scaled by its own norm, it would look real.
         """
-        if self.manifold is None or self.dof == 1:
+        if self.manifold is None:
             return [FALSE] * self.dof
-        noise = COLUMN_NOISE**2 * reduce(maximum, diagonal)
-        return [(d < noise) & finite(noise) for d in diagonal]
+        return [(d < COLUMN_NOISE**2 * top) & finite(top) for d, top in zip(diagonal, self._greatest(diagonal))]
+
+    def evened(self, diagonal: Sequence[Node]) -> list[Node]:
+        """A metric for steps. Without a floor, a turn that the cost barely sees would be many revolutions long."""
+        if self.manifold is None:
+            return list(diagonal)
+        return [maximum(d, EVENNESS * top) for d, top in zip(diagonal, self._greatest(diagonal))]
+
+    def denoised(self, curvatures: Sequence[Node]) -> list[Node]:
+        """A Hessian's diagonal, with those entries that are only rounding error replaced by their neighbours'."""
+        if self.manifold is None:
+            return list(curvatures)
+        return [select(d < COLUMN_NOISE * top, top, d) for d, top in zip(curvatures, self._greatest(curvatures))]
+
+    def _greatest(self, values: Sequence[Node]) -> list[Node]:
+        """For each direction, the greatest value among those that move one of its entries, and so share its units."""
+        movers = [set(walk.nodes([tangent])) for tangent in self.tangents]
+        return [
+            reduce(maximum, (x for b, x in zip(self.step, values) if any(a in m and b in m for m in movers)), own)
+            for a, own in zip(self.step, values)
+        ]
 
     def pack(self, values: Mapping[Any, np.ndarray]) -> np.ndarray:
         """The symbols' values, a block in each row."""

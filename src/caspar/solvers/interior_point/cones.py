@@ -17,11 +17,12 @@ from caspar.model.expr import Expr, apply
 from caspar.model.monotone import UpperBounded
 from caspar.model.shaping import concatenate
 from caspar.model.symbols import Symbol
+from caspar.model.vectorize import in_all_rows, in_rows_of
 from caspar.terms.values import value_of
 
 
 def _square_of_norm(e: Expr) -> Expr | None:
-    if None in e.shape:
+    if None in e.shape or any(row.attr.length is None for row in e.free):
         return None
     if e.op == "apply" and e.attr == "abs":
         return e.args[0] ** 2
@@ -33,12 +34,12 @@ def _square_of_norm(e: Expr) -> Expr | None:
 
 
 class Cones:
-    """`problem` is the smooth form. Its constraints are the original's, in order, and then one more for each cone."""
+    """`problem` is the smooth form. Its constraints are the original's, in order, and then those of the cones."""
 
     def __init__(self, original: Formulation) -> None:
         gaps = [c.gap for c in original.constraints if not c.equality]
         bounded = UpperBounded(gaps, lambda e: _square_of_norm(e) is not None)
-        squares = {e: square for e in bounded.terms if (square := _square_of_norm(e)) is not None}
+        squares = {e: in_all_rows(square) for e in bounded.terms if (square := _square_of_norm(e)) is not None}
         self.problem, self._norms = original, None
         if not squares:
             return
@@ -48,9 +49,11 @@ class Cones:
         t = {
             c: self._t[end - square.size : end].reshape(square.shape) for (c, square), end in zip(squares.items(), ends)
         }
-        smooth = bounded.replaced(t)
+        smooth = bounded.replaced({e: in_rows_of(e, t[e]) for e in t})
         constraints = [Constraint(smooth[c.gap] <= 0) if c.gap in smooth else c for c in original.constraints]
-        constraints += [Constraint(square / t[c] <= t[c]) for c, square in squares.items()]
+        for e, square in squares.items():  # an absolute value needs no curvature
+            below = [in_all_rows(sign * e.args[0]) for sign in (1, -1)] if e.attr == "abs" else [square / t[e]]
+            constraints += [Constraint(lesser <= t[e]) for lesser in below]
         self.problem = Formulation(original.objective, [*original.variables, self._t], constraints, original.bounds)
 
     def start(self, values: Mapping[Any, np.ndarray], warm: bool) -> dict[Symbol, np.ndarray]:

@@ -57,7 +57,8 @@ def start(it: Iterate, newton: Newton, warm: Var, given: Values) -> None:
             largest.set(maximum(largest, select(it.free(model.slope_column[k]), slope, 0.0)))
         it.row_scale[i] = scale = _scale_for(largest)
         # An inequality's easing must be negligible both as a distance and in the row's own units.
-        it.upper[j] *= minimum(select(largest > 0, minimum(largest, 1), 1.0), 100 * scale)
+        unit = maximum(largest, abs(model.gaps[i]))
+        it.upper[j] *= minimum(select(unit > 0, minimum(unit, 1), 1.0), 100 * scale)
         it.w[j] = _inside(it, j, scale * model.gaps[i], warm)
         it.y[i] = select(warm, it.y[i] / scale, select(it.free(j), FIRST_MULTIPLIER, 0.0))
         it.z_upper[j] = it.y[i]
