@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.optimize import linprog
 
 import caspar as cp
 
@@ -83,3 +84,33 @@ def test_a_rotation_that_is_seen_through_one_vector(method):
     result = cp.Problem(cp.Sum((v - [0, 0.66, 0.88]) ** 2)).solve(target="numpy", method=method, max_iter=40)
     assert result.success
     np.testing.assert_allclose(result[v], [0, 0.6, 0.8], atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["lm", "lbfgs", "trust-region", "interior-point"])
+def test_unit_vectors_on_a_sphere(method):
+    goals = np.random.default_rng(0).normal(size=(40, 3))
+    v = cp.Symbol("v", (40, 3), manifold=cp.Sphere(3))
+    result = cp.Problem(cp.least_squares(v - goals)).solve(target="numpy", method=method)
+    assert result.success and v.tangent_axes[-1].size == 2
+    np.testing.assert_allclose(result[v], goals / np.linalg.norm(goals, axis=1, keepdims=True), atol=1e-4)
+
+
+def test_faint_equalities_still_count():
+    x = cp.Symbol.vector("x", 2)
+    first, second = (1e-9 * x.sum() == total for total in (2e-9, 3e-9))
+    assert cp.Problem(cp.Sum(x**2), [first, second]).solve(target="numpy").status == "infeasible"
+    np.testing.assert_allclose(cp.Problem(cp.Sum(x**2), [first]).solve(target="numpy").x, [1, 1], atol=1e-7)
+
+
+def test_linear_programs_agree_with_highs_from_any_warm_start():
+    rng, x = np.random.default_rng(1), cp.Symbol("x", 8, lower=0)
+    a, b, c = cp.Parameter("a", (12, 8)), cp.Parameter("b", 12), cp.Parameter("c", 8)
+    solver, earlier = cp.Problem(c @ x, [a @ x <= b]).compile(target="cpu"), None
+    for _ in range(200):
+        units = 10 ** rng.uniform(-3, 3, 12)
+        given = {a: rng.normal(size=(12, 8)) * units[:, None], b: rng.normal(0.7, 1, 12) * units, c: rng.normal(size=8)}
+        ours, theirs = solver.solve(params=given, warm_start=earlier), linprog(given[c], given[a], given[b])
+        assert ours.success == theirs.success
+        if ours.success:
+            assert ours.cost == pytest.approx(theirs.fun, rel=1e-6, abs=1e-6)
+            earlier = ours

@@ -34,6 +34,7 @@ class InteriorPointLoop:
         self.funnel, self.widest, self.short_steps, self.saved_mu, self.entry_theta = (Var() for _ in range(5))
         self.error, self.optimality, self.near_steps, self.kicks, self.kicked_cost = (Var() for _ in range(5))
         self.rescales, self.longest, self.stride = Var(), Var(), Var()
+        self.restarting, self.restarted = Var(BOOL), Var(BOOL)
         self.near, self.tiny, self.kicking, self.accepted, self.descending = (Var(BOOL) for _ in range(5))
 
     def stage(self) -> None:
@@ -41,12 +42,15 @@ class InteriorPointLoop:
         progress.resume()
         with when(progress.started):  # the host may have cancelled during a pause
             progress.stop_if_interrupted()
-        with when(~progress.started):
-            start(it, self.newton, self.warm, self.given)
-            self.widest.set(FUNNEL_START * maximum(it.here.theta, 1))
-            self.funnel.set(self.widest)
-            progress.started.set(True)
         with loop(progress.going):
+            with when(~progress.started | self.restarting):
+                start(it, self.newton, self.warm, self.given)
+                with when(self.restarting):
+                    it.model.accept()
+                self.widest.set(FUNNEL_START * maximum(it.here.theta, 1))
+                self.funnel.set(self.widest)
+                self.restarting.set(False)
+                progress.started.set(True)
             with when(~measured):
                 self.measure()
                 measured.set(True)
@@ -205,7 +209,12 @@ class InteriorPointLoop:
         failed = ~self.accepted & (it.restoring | (here.theta <= progress.tol))
         progress.stop(failed & self.near, Reason.STATIONARY)
         progress.stop(failed & it.restoring & (self.optimality <= 1e-3) & (here.theta > 1e-6), Reason.INFEASIBLE)
-        progress.stop(failed, Reason.STALLED)
+        # A warm start that is too far off jams against its bounds, and so can restoration. Then start afresh, once.
+        jammed = (failed & (here.theta > 1e-6)) | (self.warm & (failed | (it.alpha < SHORT_STEP**2)))
+        self.restarting.set(jammed & ~self.restarted)
+        self.restarted.set(self.restarted | self.restarting)
+        self.warm.set(self.warm & ~self.restarting)
+        progress.stop(failed & ~self.restarting, Reason.STALLED)
         damping.set(damping * select(it.alpha.eq(self.longest), 0.25, minimum(2 * self.longest / it.alpha, 1e3)))
         self.short_steps.set(select(~it.restoring & (it.alpha < SHORT_STEP), self.short_steps + 1, 0.0))
         crawling = (self.short_steps >= SHORT_STEPS) & (here.theta > 1e-6)

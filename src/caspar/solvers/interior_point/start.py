@@ -9,6 +9,8 @@ from caspar.solvers.interior_point.newton import Newton
 
 #: Gradients are scaled down to this, but by no more than LEAST_SCALE.
 GRADIENT, LEAST_SCALE = 100.0, 1e-8
+#: A row whose value and slopes are all below this is scaled up.
+FAINT = 1e-5
 #: (μ, the share of its range by which an entry is moved off a bound), for a cold start and for a warm one.
 COLD, WARM = (0.1, 1e-2), (1e-6, 1e-5)
 #: Inequalities' multipliers start at this. With zero, the first Hessian would know nothing of them.
@@ -31,6 +33,8 @@ def _inside(it: Iterate, j: Node, w: Node, warm: Var) -> Node:
 def start(it: Iterate, newton: Newton, warm: Var, given: Values) -> None:
     """The host has loaded w, and for a warm start y and z, unscaled. `given` receives the values at w as it was."""
     model, tries, usable = it.model, Var(), Var(BOOL)
+    for variable in (tries, usable, it.alpha, it.alpha_z, it.restoring, newton.last_shift):
+        variable.set(0)
     it.cost_scale.set(1)
     it.mu.set(select(warm, WARM[0], COLD[0]))
     it.try_step()
@@ -55,10 +59,11 @@ def start(it: Iterate, newton: Newton, warm: Var, given: Values) -> None:
         with serial(model.row_first[i], model.row_first[i + 1]) as k:
             slope = abs(model.jacobian[model.slope_place[k]])
             largest.set(maximum(largest, select(it.free(model.slope_column[k]), slope, 0.0)))
-        it.row_scale[i] = scale = _scale_for(largest)
-        # An inequality's easing must be negligible both as a distance and in the row's own units.
         unit = maximum(largest, abs(model.gaps[i]))
-        it.upper[j] *= minimum(select(unit > 0, minimum(unit, 1), 1.0), 100 * scale)
+        faint = (unit > 0) & (unit < FAINT)  # such a row would pass any test
+        it.row_scale[i] = scale = select(faint, minimum(1 / unit, 1e20), _scale_for(largest))
+        # An inequality's easing must be negligible both as a distance and in the row's own units.
+        it.upper[j] *= minimum(select(unit > 0, minimum(scale * unit, 1), 1.0), 100 * scale)
         it.w[j] = _inside(it, j, scale * model.gaps[i], warm)
         it.y[i] = select(warm, it.y[i] / scale, select(it.free(j), FIRST_MULTIPLIER, 0.0))
         it.z_upper[j] = it.y[i]
