@@ -10,7 +10,7 @@ import numpy as np
 
 from caspar.api.result import Status
 from caspar.model.expr import Array, Constant
-from caspar.solvers.progress import RAY, UNBOUNDED, Reason
+from caspar.solvers.progress import FAR, UNBOUNDED, Reason
 
 STATUS = {
     Reason.STATIONARY: Status.converged,
@@ -56,7 +56,7 @@ def message(reason: Reason, limits: Limits, optimality: float, violation: float,
         case Reason.UNBOUNDED:
             return (
                 f"The cost has fallen past {-UNBOUNDED:g}, or an unknown has passed {UNBOUNDED:g} in size "
-                f"({RAY:g} on a straight ray within constraints). Add bounds, or check the objective's sign."
+                f"({FAR:g}, where constraints can be held no further out). Add bounds, or check the objective's sign."
             )
         case Reason.SADDLE:
             return f"Stopped at a saddle that no step could leave; {measured}. Start elsewhere."

@@ -11,8 +11,8 @@ from caspar.program.language import Buffer, Var, clock, when
 TRACED, TRACE_LENGTH = ("cost", "seconds", "optimality", "violation", "damping"), 1024
 #: A problem is unbounded once its cost falls below minus this, or an unknown passes it.
 UNBOUNDED = 1e20
-#: Along a straight ray within constraints the threshold is lower, as float64 could not hold them much further out.
-RAY = 1e11
+#: Within constraints the threshold is lower, as float64 cannot hold them much further out.
+FAR = 1e8
 #: Places in the `control` buffer: the host's request to stop, and how many rows of the trace are filled.
 CANCEL, FILLED = 0, 1
 

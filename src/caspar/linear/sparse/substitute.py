@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from caspar.graph.node import F64, Node, dot, select
+from caspar.graph.node import F64, Node, dot, minimum, select
 from caspar.linear.sparse.fronts import PANEL
 from caspar.linear.sparse.tables import Front, Tables
-from caspar.linear.sparse.team import Jobs, rows_of, scattered
-from caspar.program.language import Buffer, Local, barrier, lane_sum, serial
+from caspar.linear.sparse.team import Jobs, in_registers, rows_of, scattered
+from caspar.program.language import Buffer, Local, barrier, lane_sum, serial, when
 
 
 def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: Callable[[Node, Node], None]) -> None:
@@ -20,17 +20,13 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
     work = Buffer("work", F64, tables.slots)
     with jobs.each() as ((first, last, _, _), lane), serial(first, last) as number:
         front = tables.front(number)
-        with rows_of(front, lane) as row:
-            work[front.slot + row.number] = 0.0
+        with scattered(lane, 0, PANEL * front.bands) as i:
+            total = Local(F64)
+            with when(i < front.pivots):
+                total.set(rhs(front.start + i))
+            _add_feeders(tables, work, front.slot + i, total)
+            work[front.slot + i] = total
         barrier()
-        with scattered(lane, 0, front.pivots) as i:
-            work[front.slot + i] = rhs(front.start + i)
-        barrier()
-        with serial(*tables.child_spans.span(number)) as c:
-            child = tables.front(tables.children.at(c))
-            with scattered(lane, 0, child.border) as i:
-                work[front.slot + tables.in_parent.at(child.border_start + i)] += work[child.slot + child.pivots + i]
-            barrier()
         with serial(0, _panels(front)) as panel:
             _forward(tables, work, front, panel, lane)
 
@@ -43,6 +39,15 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
             _backward(tables, work, front, _panels(front) - 1 - panel, lane)
         with scattered(lane, 0, front.pivots) as i:
             found(front.start + i, work[front.slot + i])
+
+
+def _add_feeders(tables: Tables, work: Buffer, slot: Node, total: Local) -> None:
+    """A front may have hundreds of children. A GPU's lane loads from several at once, so that it waits but once."""
+    (first, last), group = tables.feeder_spans.span(slot), 1 if in_registers() else 4
+    with serial(0, (last - first + group - 1) // group) as turn:
+        places = [first + turn * group + j for j in range(group)]
+        for k, x in [(k, work[tables.feeders.at(minimum(k, last - 1))]) for k in places]:
+            total.set(total + select(k < last, x, 0.0))
 
 
 def _panels(front: Front) -> Node:

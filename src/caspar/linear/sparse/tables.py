@@ -105,7 +105,8 @@ class Tables:
         self._fronts, self.in_parent = Table("front", len(Front._fields)), Table("in_parent")
         #: For each row of a border, its offset in its own front and in the parent.
         self.moves = Table("moves", 2)
-        self.children, self.child_spans = Table("children"), Table("child_spans")
+        #: For each slot, the slots of children's borders that stand for the same row.
+        self.feeders, self.feeder_spans = Table("feeders"), Table("feeder_spans")
         #: For each panel, its front and its place in that.
         self.panels = Table("panels", 2)
         #: Some columns of a child's Schur complement that go into one panel: where the first starts, their number,
@@ -147,8 +148,6 @@ class Tables:
         bound.set_size(self.slots, slots[-1])
         fields = (bases, kept, bands, slots, fronts.starts, pivots, fronts.border, borders, slots[fronts.parent])
         self._fronts.load(bound, *(field[:count] for field in fields))
-        for table, values in zip((self.children, self.child_spans), grouped(fronts.parent, count + 1)):
-            table.load(bound, values)
         self.panels.load(bound, np.repeat(np.arange(count), bands), ranges(0 * bands, bands))
 
         child, row = unpack(fronts.keys)
@@ -156,7 +155,11 @@ class Tables:
         self.in_parent.load(bound, in_parent)
         own = ranges(pivots, fronts.border)
         self.moves.load(bound, row_offset(own), row_offset(in_parent))
-        panel = (slots[fronts.parent[child]] + in_parent) // PANEL
+        fed = slots[fronts.parent[child]] + in_parent
+        order, spans = grouped(fed, slots[-1])
+        self.feeders.load(bound, (slots[child] + own)[order])
+        self.feeder_spans.load(bound, spans)
+        panel = fed // PANEL
         first = np.flatnonzero(changes(child) | changes(panel))
         widths = np.diff(first, append=len(child))
         order, spans = grouped(panel[first], slots[-1] // PANEL)

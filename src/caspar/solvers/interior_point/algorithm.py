@@ -11,7 +11,7 @@ from caspar.program.language import Var, loop, parallel, serial, when
 from caspar.solvers.interior_point.iterate import EPS, Iterate, Values
 from caspar.solvers.interior_point.newton import FIRST_SHIFT, MOST_SHIFT, RESTORATION_WEIGHT, Newton
 from caspar.solvers.interior_point.start import FIRST_MULTIPLIER, GRADIENT, start
-from caspar.solvers.progress import RAY, UNBOUNDED, Progress, Reason
+from caspar.solvers.progress import FAR, UNBOUNDED, Progress, Reason
 
 FUNNEL_START, FUNNEL_KEEP = 1e4, 0.5
 #: Restoration begins after this many steps in a row shorter than SHORT_STEP, and ends at RESTORED times the first ‖c‖.
@@ -24,8 +24,8 @@ SETTLED, PATIENCE = 1e-4, 8
 KICK, KICKS = 0.05, 2
 #: An objective whose slope and curvature have both shrunk below this is scaled up again, at most RESCALES times.
 FADED, RESCALES = 1e-3, 3
-#: Unknowns past this are far out; multipliers past this, at an infeasible point, say that no step meets the rows.
-FAR, EXPLODED = 1e8, 1e8
+#: Multipliers past this, at an infeasible point, say that no step meets the rows.
+EXPLODED = 1e8
 
 
 class InteriorPointLoop:
@@ -33,7 +33,7 @@ class InteriorPointLoop:
         self.it, self.newton, self.progress, self.warm, self.given = it, newton, progress, Var(BOOL), Values()
         self.funnel, self.widest, self.short_steps, self.saved_mu, self.entry_theta = (Var() for _ in range(5))
         self.error, self.optimality, self.near_steps, self.kicks, self.kicked_cost = (Var() for _ in range(5))
-        self.rescales, self.longest, self.stride = Var(), Var(), Var()
+        self.rescales, self.longest, self.stride, self.first_reach = (Var() for _ in range(4))
         self.restarting, self.restarted = Var(BOOL), Var(BOOL)
         self.near, self.tiny, self.kicking, self.accepted, self.descending = (Var(BOOL) for _ in range(5))
 
@@ -49,6 +49,7 @@ class InteriorPointLoop:
                     it.model.accept()
                 self.widest.set(FUNNEL_START * maximum(it.here.theta, 1))
                 self.funnel.set(self.widest)
+                self.first_reach.set(select(progress.started, self.first_reach, it.reach))
                 self.restarting.set(False)
                 progress.started.set(True)
             with when(~measured):
@@ -91,7 +92,7 @@ class InteriorPointLoop:
             damping=self.newton.shift,
         )
         progress.stop(~it.is_finite(), Reason.NOT_FINITE)
-        fallen = (here.cost < -UNBOUNDED) | ((self.stride > 4) & (it.reach > RAY) & (model.m > 0))
+        fallen = (here.cost < -UNBOUNDED) | ((self.stride > 4) & (it.reach > 1e3 * FAR) & (model.m > 0))
         feasible = here.worst <= FEASIBLE * maximum(it.reach, 1)
         progress.stop((fallen & feasible) | (it.reach > UNBOUNDED), Reason.UNBOUNDED)
         progress.stop_if_interrupted()
@@ -206,7 +207,7 @@ class InteriorPointLoop:
         """Enter or leave restoration, which minimises ‖c‖ with the same matrix and line search."""
         it, model, progress, here, damping = self.it, self.it.model, self.progress, self.it.here, self.newton.damping
         entering, leaving = Var(BOOL), Var(BOOL)
-        failed = ~self.accepted & (it.restoring | (here.theta <= progress.tol))
+        failed = (~self.accepted | (damping > MOST_SHIFT)) & (it.restoring | (here.theta <= progress.tol))
         progress.stop(failed & self.near, Reason.STATIONARY)
         progress.stop(failed & it.restoring & (self.optimality <= 1e-3) & (here.theta > 1e-6), Reason.INFEASIBLE)
         # A warm start that is too far off jams against its bounds, and so can restoration. Then start afresh, once.
@@ -215,10 +216,16 @@ class InteriorPointLoop:
         self.restarted.set(self.restarted | self.restarting)
         self.warm.set(self.warm & ~self.restarting)
         progress.stop(failed & ~self.restarting, Reason.STALLED)
-        damping.set(damping * select(it.alpha.eq(self.longest), 0.25, minimum(2 * self.longest / it.alpha, 1e3)))
+        damping.set(
+            select(it.restoring, damping, 0.0)
+            * select(it.alpha.eq(self.longest), 0.25, minimum(2 * self.longest / it.alpha, 1e3))
+        )
         self.short_steps.set(select(~it.restoring & (it.alpha < SHORT_STEP), self.short_steps + 1, 0.0))
         crawling = (self.short_steps >= SHORT_STEPS) & (here.theta > 1e-6)
         crawling |= (it.most_y > EXPLODED) & (here.theta > 1e-3)
+        # Stuck far out, still falling, and feasible to all its digits.
+        far = (it.reach > FAR * maximum(self.first_reach, 1)) & (here.cost < -abs(self.given.cost))
+        progress.stop((crawling | ~self.accepted) & far & (here.worst <= 1e-10 * it.reach), Reason.UNBOUNDED)
         leaving.set(it.restoring & (here.theta <= maximum(RESTORED * self.entry_theta, progress.tol)))
         entering.set(~it.restoring & (~self.accepted | crawling) & progress.running())
         with when(entering):

@@ -33,7 +33,7 @@ def _inside(it: Iterate, j: Node, w: Node, warm: Var) -> Node:
 def start(it: Iterate, newton: Newton, warm: Var, given: Values) -> None:
     """The host has loaded w, and for a warm start y and z, unscaled. `given` receives the values at w as it was."""
     model, tries, usable = it.model, Var(), Var(BOOL)
-    for variable in (tries, usable, it.alpha, it.alpha_z, it.restoring, newton.last_shift):
+    for variable in (tries, usable, it.alpha, it.alpha_z, it.restoring, newton.last_shift, newton.damping):
         variable.set(0)
     it.cost_scale.set(1)
     it.mu.set(select(warm, WARM[0], COLD[0]))
