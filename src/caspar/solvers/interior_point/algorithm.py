@@ -185,6 +185,9 @@ class InteriorPointLoop:
                 lower & (it.restoring | (there.theta <= self.funnel)),
                 there.theta <= 0.9999 * self.funnel,
             )
+            # Far from feasible, a step that keeps half its promise for ‖c‖ is good whatever it does to the cost.
+            nearer = there.theta <= (1 - minimum(alpha, 1) / 2) * here.theta
+            good |= ~it.restoring & (here.theta > 1e-8 * self.widest) & nearer
             self.accepted.set((good | self.tiny | self.kicking) & finite(there.cost + there.theta))
             shortest = select((here.theta > self.progress.tol) & ~it.restoring, 1e-8, 1e-14)
             searching.set(~self.accepted & (alpha / 2 >= shortest))
