@@ -1,19 +1,15 @@
-"""The main loop: a barrier parameter that only falls, a funnel line search, and restoration when that is stuck.
-
-The funnel is one number, the greatest ‖c‖ allowed. A step that promises enough must lower the barrier objective and
-stay within it; any other must come a little inside it, and narrows it.
-"""
+"""The main loop: a barrier parameter that only falls, Newton steps, and restoration when the line search is stuck."""
 
 from __future__ import annotations
 
 from caspar.graph.node import BOOL, Node, finite, maximum, minimum, select, sqrt
 from caspar.program.language import Var, loop, parallel, serial, when
 from caspar.solvers.interior_point.iterate import EPS, Iterate, Values
+from caspar.solvers.interior_point.line_search import LineSearch
 from caspar.solvers.interior_point.newton import FIRST_SHIFT, MOST_SHIFT, RESTORATION_WEIGHT, Newton
 from caspar.solvers.interior_point.start import FIRST_MULTIPLIER, GRADIENT, start
 from caspar.solvers.progress import FAR, UNBOUNDED, Progress, Reason
 
-FUNNEL_START, FUNNEL_KEEP = 1e4, 0.5
 #: Restoration begins after this many steps in a row shorter than SHORT_STEP, and ends at RESTORED times the first ‖c‖.
 SHORT_STEPS, SHORT_STEP, RESTORED, FIRST_DAMPING = 5, 1e-2, 0.1, 100.0
 #: Whatever the scaling, no success has a constraint off by more than this, or 100 · tol, beyond rounding.
@@ -31,11 +27,12 @@ EXPLODED = 1e8
 class InteriorPointLoop:
     def __init__(self, it: Iterate, newton: Newton, progress: Progress) -> None:
         self.it, self.newton, self.progress, self.warm, self.given = it, newton, progress, Var(BOOL), Values()
-        self.funnel, self.widest, self.short_steps, self.saved_mu, self.entry_theta = (Var() for _ in range(5))
-        self.error, self.optimality, self.near_steps, self.kicks, self.kicked_cost = (Var() for _ in range(5))
-        self.rescales, self.longest, self.stride, self.first_reach = (Var() for _ in range(4))
-        self.restarting, self.restarted = Var(BOOL), Var(BOOL)
-        self.near, self.tiny, self.kicking, self.accepted, self.descending = (Var(BOOL) for _ in range(5))
+        self.line = LineSearch(it, newton, progress.tol)
+        #: `error` leaves out complementarity. `near` says that every test but the last few is passed.
+        self.error, self.optimality, self.near, self.near_steps = Var(), Var(), Var(BOOL), Var()
+        self.kicking, self.kicks, self.kicked_cost = self.line.forced, Var(), Var()
+        self.short_steps, self.saved_mu, self.entry_theta, self.rescales = Var(), Var(), Var(), Var()
+        self.restarting, self.restarted, self.first_reach = Var(BOOL), Var(BOOL), Var()
 
     def stage(self) -> None:
         it, progress, measured = self.it, self.progress, Var(BOOL)
@@ -47,8 +44,7 @@ class InteriorPointLoop:
                 start(it, self.newton, self.warm, self.given)
                 with when(self.restarting):
                     it.model.accept()
-                self.widest.set(FUNNEL_START * maximum(it.here.theta, 1))
-                self.funnel.set(self.widest)
+                self.line.begin()
                 self.first_reach.set(select(progress.started, self.first_reach, it.reach))
                 self.restarting.set(False)
                 progress.started.set(True)
@@ -60,7 +56,7 @@ class InteriorPointLoop:
                 self.find_step()
                 self.judge()
                 with when(progress.running()):
-                    self.search()
+                    self.line.search()
                     self.switch_mode()
                     progress.count_step()
                 measured.set(False)
@@ -92,7 +88,7 @@ class InteriorPointLoop:
             damping=self.newton.shift,
         )
         progress.stop(~it.is_finite(), Reason.NOT_FINITE)
-        fallen = (here.cost < -UNBOUNDED) | ((self.stride > 4) & (it.reach > 1e3 * FAR) & (model.m > 0))
+        fallen = (here.cost < -UNBOUNDED) | ((self.line.stride > 4) & (it.reach > 1e3 * FAR) & (model.m > 0))
         feasible = here.worst <= FEASIBLE * maximum(it.reach, 1)
         progress.stop((fallen & feasible) | (it.reach > UNBOUNDED), Reason.UNBOUNDED)
         progress.stop_if_interrupted()
@@ -100,10 +96,12 @@ class InteriorPointLoop:
     def lower_barrier(self) -> None:
         it, mu = self.it, self.it.mu
         least = self.progress.tol * self.cost_unit() / 100
-        with serial(0, 16), when((mu > least) & (self.tiny | (maximum(self.error, it.complementarity(mu)) <= 10 * mu))):
-            mu.set(maximum(least, minimum(0.2 * mu, mu * sqrt(mu))))
-            self.tiny.set(False)
-            self.funnel.set(select(it.restoring, self.funnel, self.widest))
+        with serial(0, 16):
+            solved = self.line.tiny | (maximum(self.error, it.complementarity(mu)) <= 10 * mu)
+            with when((mu > least) & solved):
+                mu.set(maximum(least, minimum(0.2 * mu, mu * sqrt(mu))))
+                self.line.tiny.set(False)
+                self.line.funnel.set(select(it.restoring, self.line.funnel, self.line.widest))
 
     def find_step(self) -> None:
         it, newton, progress, here, first_shift = self.it, self.newton, self.progress, self.it.here, Var()
@@ -139,7 +137,7 @@ class InteriorPointLoop:
         self.kicking.set((saddle & (self.kicks <= KICKS)) | (stuck & (self.kicks <= 1)))
         # The size of Newton's step does not depend on units, as the gradient's does.
         small = abs(newton.decrement) <= 100 * progress.tol * maximum(abs(it.cost_scale * here.cost), self.cost_unit())
-        settled = (small & (newton.length <= maximum(SETTLED, sqrt(progress.tol)))) | (self.near_steps >= PATIENCE)
+        settled = small & ((newton.length <= maximum(SETTLED, sqrt(progress.tol))) | (self.near_steps >= PATIENCE))
         moved = (progress.nit > 0) | self.given.cost.eq(here.cost) & it.bounds.eq(0)
         progress.stop(self.near & settled & moved & ~self.kicking, Reason.STATIONARY)
         progress.stop(stuck & ~self.kicking, Reason.INFEASIBLE)
@@ -151,66 +149,11 @@ class InteriorPointLoop:
             it.mu.set(maximum(it.mu, 1e-4))
             newton.describe()
 
-    def merit(self, values: Values) -> Node:
-        it = self.it
-        return (
-            select(it.restoring, RESTORATION_WEIGHT * values.theta, it.cost_scale * values.cost)
-            + it.mu * values.barrier
-        )
-
-    def search(self) -> None:
-        """Halve the step, from just short of the nearest bound, until it is accepted."""
-        it, newton, here, there, alpha, searching = (
-            self.it,
-            self.newton,
-            self.it.here,
-            self.it.there,
-            self.it.alpha,
-            Var(BOOL),
-        )
-        tau = maximum(1 - it.mu, 0.99)
-        self.longest.set(1 / maximum(newton.toward_w / tau, select(self.stride > 1, 1 / self.stride, 1.0)))
-        it.alpha_z.set(select(self.kicking, 0.0, 1 / maximum(newton.toward_z / tau, 1)))
-        alpha.set(self.longest)
-        self.tiny.set(newton.length < 10 * EPS)
-        searching.set(True)
-        with loop(lambda: searching):
-            it.try_step()
-            barrier = it.mu * here.barrier
-            ceiling = self.merit(here) + 10 * EPS * (abs(self.merit(here) - barrier) + abs(barrier))
-            self.descending.set(it.restoring | (-alpha * newton.slope > 0.999 * here.theta**2))
-            lower = self.merit(there) <= ceiling + select(it.restoring, 0.1, 1e-8) * alpha * newton.slope
-            good = select(
-                self.descending,
-                lower & (it.restoring | (there.theta <= self.funnel)),
-                there.theta <= 0.9999 * self.funnel,
-            )
-            # Far from feasible, a step that keeps half its promise for ‖c‖ is good whatever it does to the cost.
-            nearer = there.theta <= (1 - minimum(alpha, 1) / 2) * here.theta
-            good |= ~it.restoring & (here.theta > 1e-8 * self.widest) & nearer
-            self.accepted.set((good | self.tiny | self.kicking) & finite(there.cost + there.theta))
-            shortest = select((here.theta > self.progress.tol) & ~it.restoring, 1e-8, 1e-14)
-            searching.set(~self.accepted & (alpha / 2 >= shortest))
-            alpha.set(select(searching, alpha / 2, alpha))
-        # Far out on a ray along which the cost is linear, the matrix is singular and steps stop growing by themselves.
-        linear = self.merit(there) - self.merit(here) <= 0.999 * alpha * newton.slope
-        on_ray = self.descending & ~it.restoring & linear & (alpha >= 1) & (it.reach > FAR)
-        self.stride.set(select(on_ray, 4 * alpha, 1.0))
-        with when(self.accepted):
-            self.funnel.set(
-                select(self.descending, self.funnel, FUNNEL_KEEP * self.funnel + (1 - FUNNEL_KEEP) * there.theta)
-            )
-            it.accept()
-            it.model.accept()
-        with when(~self.accepted):
-            alpha.set(0)
-            it.try_step()  # the model works at the trial point
-
     def switch_mode(self) -> None:
         """Enter or leave restoration, which minimises ‖c‖ with the same matrix and line search."""
         it, model, progress, here, damping = self.it, self.it.model, self.progress, self.it.here, self.newton.damping
         entering, leaving = Var(BOOL), Var(BOOL)
-        failed = (~self.accepted | (damping > MOST_SHIFT)) & (it.restoring | (here.theta <= progress.tol))
+        failed = (~self.line.accepted | (damping > MOST_SHIFT)) & (it.restoring | (here.theta <= progress.tol))
         progress.stop(failed & self.near, Reason.STATIONARY)
         progress.stop(failed & it.restoring & (self.optimality <= 1e-3) & (here.theta > 1e-6), Reason.INFEASIBLE)
         # A warm start that is too far off jams against its bounds, and so can restoration. Then start afresh, once.
@@ -219,18 +162,16 @@ class InteriorPointLoop:
         self.restarted.set(self.restarted | self.restarting)
         self.warm.set(self.warm & ~self.restarting)
         progress.stop(failed & ~self.restarting, Reason.STALLED)
-        damping.set(
-            select(it.restoring, damping, 0.0)
-            * select(it.alpha.eq(self.longest), 0.25, minimum(2 * self.longest / it.alpha, 1e3))
-        )
+        change = select(it.alpha.eq(self.line.longest), 0.25, minimum(2 * self.line.longest / it.alpha, 1e3))
+        damping.set(select(it.restoring, damping * change, 0.0))
         self.short_steps.set(select(~it.restoring & (it.alpha < SHORT_STEP), self.short_steps + 1, 0.0))
         crawling = (self.short_steps >= SHORT_STEPS) & (here.theta > 1e-6)
         crawling |= (it.most_y > EXPLODED) & (here.theta > 1e-3)
         # Stuck far out, still falling, and feasible to all its digits.
         far = (it.reach > FAR * maximum(self.first_reach, 1)) & (here.cost < -abs(self.given.cost))
-        progress.stop((crawling | ~self.accepted) & far & (here.worst <= 1e-10 * it.reach), Reason.UNBOUNDED)
+        progress.stop((crawling | ~self.line.accepted) & far & (here.worst <= 1e-10 * it.reach), Reason.UNBOUNDED)
         leaving.set(it.restoring & (here.theta <= maximum(RESTORED * self.entry_theta, progress.tol)))
-        entering.set(~it.restoring & (~self.accepted | crawling) & progress.running())
+        entering.set(~it.restoring & (~self.line.accepted | crawling) & progress.running())
         with when(entering):
             self.saved_mu.set(it.mu)
             self.entry_theta.set(here.theta)
