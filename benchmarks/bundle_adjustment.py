@@ -101,6 +101,7 @@ def main():
     parser.add_argument("--json", type=Path, help="write the figures here too")
     args = parser.parse_args()
     rows = []
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
     with tempfile.TemporaryDirectory() as os.environ["CASPAR_CACHE_DIR"]:  # so that the first compile is cold
         for name, (file, best, best_inflated) in PROBLEMS.items():
             path = shared() / "data" / "bal" / file

@@ -12,7 +12,7 @@ import numpy as np
 from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import INT, leaf
 from caspar.model.axis import Axis, entries
-from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array, walk
+from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array
 from caspar.model.vectorize import vmap
 
 _serials = itertools.count()
@@ -183,7 +183,11 @@ class Offset(Array):
 
 def named(roots: Iterable[Expr]) -> list[Named]:
     """The symbols and parameters under some expressions, in order of creation."""
-    return sorted((e for e in walk(roots) if isinstance(e, Named)), key=lambda e: e.serial)
+    seen = level = set(roots)
+    while level:  # no order is needed, and sets of whole levels are several times quicker than a walk
+        level = {arg for e in level for arg in e.args} - seen
+        seen |= level
+    return sorted((e for e in seen if isinstance(e, Named)), key=lambda e: e.serial)
 
 
 def assign(given: Mapping[Any, Any] | None, known: Iterable[Named], what: str) -> dict[Named, np.ndarray]:
