@@ -30,10 +30,17 @@ class Function:
     """Call it with a value for each input, in order or by name. An input that is left out uses its own value."""
 
     def __init__(
-        self, inputs: list[Named], outputs: list[Expr], single: bool, updates: dict[Parameter, Expr], **where: Any
+        self,
+        inputs: list[Named],
+        outputs: list[Expr],
+        single: bool,
+        updates: dict[Parameter, Expr],
+        target: str,
+        device: int | str,
+        dtype: Any,
     ) -> None:
         self.inputs, self._single, self._updated = inputs, single, list(updates)
-        self._results, real = [*outputs, *updates.values()], precision(where["dtype"])
+        self._results, real = [*outputs, *updates.values()], precision(dtype)
         self._arrays = named(self._results)
         for x in set(self._arrays) - set(inputs):
             if x.value is None and not isinstance(x, Parameter):
@@ -42,7 +49,7 @@ class Function:
             lowering = Lowering()
             (stage,) = finish([lowering.stage(self._results)])
             rows = (math.prod(x.index.value or 1 for x in rule.loops) for s in stages([stage]) for rule in s.rules)
-            self._backend = backend_for(where["target"], where["device"], {}, sum(rows) >= GPU_ROWS)
+            self._backend = backend_for(target, device, {}, sum(rows) >= GPU_ROWS)
             self._setup = Setup(lowering.equal_sizes)
             with Program(self._backend.lanes) as self._program:
                 (self._out,) = Stages(self._setup, real).run([stage], {})
@@ -93,9 +100,7 @@ def function(
     count = len(results)
     results += [_fitted(new, old, "update") for old, new in changes.items()]
     results = replace(results, {asexpr(x): _fitted(new, asexpr(x), "given") for x, new in dict(givens or {}).items()})
-    return Function(
-        arrays, results[:count], single, dict(zip(changes, results[count:])), target=target, device=device, dtype=dtype
-    )
+    return Function(arrays, results[:count], single, dict(zip(changes, results[count:])), target, device, dtype)
 
 
 def _fitted(new: Any, old: Expr, what: str) -> Expr:

@@ -7,8 +7,6 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import F32, F64, Type
 from caspar.linear.choose import LINEAR_SOLVERS
@@ -57,7 +55,7 @@ def precision(dtype: Any) -> Type:
     """From "float32" or "float64", or NumPy's types of those names."""
     types = {"float32": F32, "float64": F64}
     name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
-    if dtype is float or dtype is np.double:
+    if dtype is float:
         return F64
     if name not in types:
         raise unknown_name("dtype", name, types)

@@ -103,8 +103,10 @@ class LevenbergMarquardt(Method):
         space, tests = bound.space, self._tests
         if space[tests.cost] <= VANISHED * space[tests.initial_cost]:
             return False
-        if not self._descended or not space[self.system.blind]:
-            return not self._descended
+        if not self._descended:
+            return True
+        if not space[self.system.blind]:
+            return False
         if space[self.system.blind] == NO_COLUMN:  # but a loss that rejects outliers empties columns of its own accord
             return self._small or all(x.op != "robust" for x in walk.nodes(term.cost for term in self.squares.terms))
         with space.memory.active():  # an unknown that a symmetry holds has never moved
