@@ -14,8 +14,8 @@ from caspar.program.records import Columns, records
 from caspar.program.small_matrices import Vector, transposed
 from caspar.terms.blocks import instantiate
 from caspar.terms.bounds import Bounds
-from caspar.terms.families import Limits
 from caspar.terms.layout import Layout
+from caspar.terms.limits import Limits
 from caspar.terms.setup import Binding, Setup
 
 

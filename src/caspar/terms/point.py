@@ -14,8 +14,9 @@ from caspar.model.rolling.bundles import members_of
 from caspar.model.symbols import Symbol
 from caspar.program.language import Buffer, parallel
 from caspar.terms.chain import Derivatives
-from caspar.terms.families import Family, Limits
+from caspar.terms.families import Family
 from caspar.terms.kernels import Loader, Stages
+from caspar.terms.limits import Limits
 from caspar.terms.lowered import Lowered
 from caspar.terms.setup import Binding, Setup
 from caspar.terms.stage import Source, Stage, Zeros, finish, rewrite, runtime_size
