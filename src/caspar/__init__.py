@@ -4,6 +4,7 @@ __version__ = "0.1.0"
 
 # `x as x` tells type checkers that a name is public.
 from caspar import formats as formats, logs
+from caspar.api.batch_result import BatchResult as BatchResult
 from caspar.api.compiled_function import Function as Function, function as function
 from caspar.api.evaluation import evaluate as evaluate
 from caspar.api.problem import OptimizationProblem as OptimizationProblem, Problem as Problem

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.errors import ModelError
 from caspar.model.constraints import Bound, Constraint, Formulation, is_squares
 from caspar.model.expr import Expr
@@ -23,29 +24,40 @@ NEARLY_ZERO = 1e-3
 
 class Multipliers:
     def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], flat: np.ndarray) -> None:
+        """`flat` may go on past the problem's constraints, with those that a method has added."""
         self.problem, self.values, self.flat = problem, values, flat
+
+    def of_constraints(self) -> np.ndarray:
+        return np.concatenate([[], *(y.ravel() for y in self._general.values())])
 
     @cached_property
     def _general(self) -> dict[Constraint, np.ndarray]:
-        data, found, start = Data(self.values), {}, 0
+        flat, found, start = np.asarray(on_host(self.flat)), {}, 0
+        data = Data({x: value[0] if value.ndim > x.ndim else value for x, value in self.values.items()})
         for constraint in self.problem.constraints:
-            shape = [data.size(axis.size) for axis in constraint.gap.axes]
-            found[constraint] = self.flat[start : (start := start + math.prod(shape))].reshape(shape)
+            shape = tuple(data.size(axis.size) for axis in constraint.gap.axes)
+            found[constraint] = flat[..., start : (start := start + math.prod(shape))].reshape(flat.shape[:-1] + shape)
         return found
 
-    def of(self, key: Any) -> Any:
-        """λ in cost + λ·(left - right), for a constraint given as its condition or its name."""
-        bounds = {bound.constraint: bound for bound in self.problem.bounds}
-        known = [*self.problem.constraints, *bounds]
+    def _find(self, key: Any) -> Constraint:
+        known = [*self.problem.constraints, *(bound.constraint for bound in self.problem.bounds)]
         matches = [c for c in known if c.condition is key or (isinstance(key, str) and c.name == key)]
         if len({c.condition for c in matches}) != 1:
             raise ModelError(
                 f"{key!r} is not one exact constraint of this problem. Pass the very object that was given to the "
                 "problem, or a name that only it has"
             )
-        constraint = matches[0]
+        return matches[0]
+
+    def of(self, key: Any) -> Any:
+        """λ in cost + λ·(left - right), for a constraint given as its condition or its name."""
+        constraint, bounds = self._find(key), {bound.constraint: bound for bound in self.problem.bounds}
         by_gap = self._of_bound(bounds[constraint]) if constraint in bounds else self._general[constraint]
         return (self.problem.sign * constraint.sign * by_gap)[()]
+
+    def of_rows(self, key: Any) -> np.ndarray | None:
+        """`of` for all members of a batch at once, unless it is a bound."""
+        return self.of(key) if self._find(key) in self._general else None
 
     def _of_bound(self, bound: Bound) -> np.ndarray:
         """What is left of the Lagrangian's gradient is borne by the first of the tightest bounds."""

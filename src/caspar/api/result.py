@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from caspar.api.multipliers import Multipliers
+from caspar.arrays import Kind, on_host
 from caspar.errors import warn
 from caspar.model.expr import asexpr
-from caspar.model.symbols import Named, Symbol, find
+from caspar.model.symbols import Named, Symbol, find, in_terms_of
+from caspar.terms.packing import join
 from caspar.terms.values import value_of
+
+if TYPE_CHECKING:
+    from caspar.api.origin import Origin
 
 T = TypeVar("T")
 
@@ -54,19 +59,27 @@ class Step:
     #: The most by which any constraint is broken, in its own units.
     violation: float
     _variables: Sequence[Symbol]
-    _values: Mapping[Named, np.ndarray]
+    #: Arrays of NumPy, or of CuPy if they are to go back as some `_kind` of array on a GPU.
+    _values: Mapping[Named, Any]
+    _kind: Kind | None = None
+    _memory: Mapping[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, e: Any) -> Any:
         e = self._expression(e, "result[...]")
-        return np.array(self._values[e])[()] if e in self._values else value_of(e, self._values)
+        return self._exported(self._values[e] if e in self._values else value_of(e, self._values))
 
     def _expression(self, e: Any, what: str) -> Any:
-        return find(e, list(self._values), what) if isinstance(e, str) else asexpr(e)
+        return find(e, list(self._values), what) if isinstance(e, str) else in_terms_of(asexpr(e), self._values)
+
+    def _exported(self, array: Any) -> Any:
+        """A copy for the caller."""
+        return self._kind.exported(array) if self._kind else np.array(array)[()]
 
     @cached_property
-    def x(self) -> np.ndarray:
+    def x(self) -> Any:
         """All unknowns as one flat array, in the order of the problem's `variables`."""
-        return np.concatenate([self._values[symbol].ravel() for symbol in self._variables])
+        parts = [self._values[x] for x in self._variables]
+        return self._exported(join(parts, self._variables, self._kind and self._kind.gpu))
 
     def __repr__(self) -> str:
         return f"Step(nit={self.nit}, cost={self.cost:.9g}, optimality={self.optimality:.2g})"
@@ -89,8 +102,8 @@ class Result(Step):
     seconds: ByName[float]
     #: The peak on the target.
     memory_bytes: int
-    _memory: Mapping[str, np.ndarray]
     _multipliers: Multipliers
+    _origin: Origin
 
     @property
     def success(self) -> bool:
@@ -98,7 +111,7 @@ class Result(Step):
 
     def multiplier(self, constraint: Any) -> Any:
         """λ in cost + λ·(left - right), in the constraint's shape. Give the condition itself, or its name."""
-        return self._multipliers.of(constraint)
+        return self._exported(self._multipliers.of(constraint))
 
     def covariance(self, symbol: Any) -> Any:
         """The block of (JᵀJ)⁻¹ for a symbol, a part of one or any expression, in its (tangent's) shape twice.
@@ -108,21 +121,22 @@ class Result(Step):
         """
         if not self.success:
             warn(f"The solve ended as {self.status}, so this covariance is not that of a solution")
-        return self._covariance.of(self._expression(symbol, "covariance"))
+        return self._exported(self._covariance.of(self._expression(symbol, "covariance")))
 
     @cached_property
     def _covariance(self) -> Any:
         from caspar.api.covariance import Covariance  # SciPy is slow to import
 
-        return Covariance(self._multipliers.problem, self._values, self._multipliers.flat)
+        values = {x: on_host(value) for x, value in self._values.items()}
+        return Covariance(self._multipliers.problem, values, self._multipliers.of_constraints())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_covariance"}  # factors do not pickle
 
-    def __repr__(self) -> str:
+    def _how(self) -> str:
         times = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items())
-        return (
-            f"{self.status}: cost {self.initial_cost:.9g} -> {self.cost:.9g} in {self.nit} iterations\n"
-            f"{self.message}\n"
-            f"{self.method} with {self.linear_solver} on {self.target} in {self.dtype}; {times}"
-        )
+        return f"{self.method} with {self.linear_solver} on {self.target} in {self.dtype}; {times}"
+
+    def __repr__(self) -> str:
+        costs = f"cost {self.initial_cost:.9g} -> {self.cost:.9g} in {self.nit} iterations"
+        return f"{self.status}: {costs}\n{self.message}\n{self._how()}"

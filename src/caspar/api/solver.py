@@ -1,37 +1,41 @@
-"""`Solver`: the whole pipeline, from an objective to a compiled program, and from data to a result."""
+"""`Solver`: the front door, from a formulation to a compiled program, and from arguments to a result."""
 
 from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import uuid
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from caspar.api import verdict
-from caspar.api.multipliers import Multipliers
+from caspar.api.batch_result import BatchResult
+from caspar.api.batches import Batches
+from caspar.api.compiled import Compiled
+from caspar.api.executors import spread_over
+from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
 from caspar.api.options import checked_options, precision, threshold, whole_number
-from caspar.api.result import ByName, Result, Step
-from caspar.api.start import start_of
-from caspar.api.watch import live_display, run_watched
-from caspar.backends.choose import backend_for
+from caspar.api.origin import Origin
+from caspar.api.result import Result, Step
+from caspar.api.single import Single
+from caspar.api.verdict import Limits
+from caspar.api.watch import Interrupt
+from caspar.backends.choose import backend_for, has_gpu
 from caspar.errors import ModelError
 from caspar.graph.node import F32, building
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Constant, walk
-from caspar.model.symbols import Named, Symbol, assign
-from caspar.program.language import Program
+from caspar.model.symbols import Symbol
 from caspar.solvers.choose import check_method, method_for
-from caspar.solvers.progress import CANCEL, FILLED, TRACED, Progress, Reason
-from caspar.terms.data import Data
-from caspar.terms.setup import Binding, Setup
+
+#: From so many unknowns in all members on, `auto` takes a GPU for a batch.
+GPU_BATCH = 200_000
 
 
 class Solver:
-    """A compiled problem; see `Problem.compile`. It can be solved again and again with new starts and parameters."""
+    """A compiled problem; see `Problem.compile`. It can be solved again and again with new starts and parameters.
+
+    It pickles as its model and settings, and is compiled again where it is loaded.
+    """
 
     def __init__(
         self,
@@ -50,28 +54,25 @@ class Solver:
             if isinstance(x, Symbol) and x.value is None:
                 raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
         self.variables, self.options = list(problem.variables), checked_options(options)
-        self._problem, self._device = problem, device
         with building():
-            self._method = method_for(problem, method or "auto", self.options)
-            self._backend = backend_for(target, device, self.options, self._method.prefers_gpu())
-            self._setup = Setup(self._method.model.lowering.equal_sizes)
-            with Program(self._backend.lanes) as self._program:
-                self._progress = Progress()
-                self._method.stage(self._progress, self._setup, self._backend, real)
-            self._executable = self._backend.compile(self._program)
-        self.method, self.target = self._method.name, self._backend.name
-        self.dtype = "float32" if real == F32 else "float64"
-        self._lock, self._cancelled = threading.RLock(), threading.Event()
-        self._solving = False
-        self._control: np.ndarray | None = None
-        self._variants: dict[str, Solver] = {}
-        self._compile_seconds = perf_counter() - began
+            chosen = method_for(problem, method or "auto", self.options)
+            backend = backend_for(target, device, self.options, chosen.prefers_gpu())
+            self._compiled = Compiled(chosen, backend, real, attended=True)
+        self.method, self.target, self.dtype = chosen.name, backend.name, "float32" if real == F32 else "float64"
+        settings = self.method, chosen.linear_solver, self.target, device, self.dtype, self.options
+        self._origin = Origin(problem, chosen.problem, *settings, perf_counter() - began)
+        self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
+        self._single = Single(self._compiled, self._origin, self._interrupt)
+        self._batches = Batches(self._single)
+        self._variants: dict[tuple[str, str], Solver] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = {name: value for name, value in self.options.items() if name != "stream"}
+        return Solver, (self._origin.problem, self._asked, self._origin.device, self.dtype, self.method, options)
 
     def cancel(self) -> None:
-        """From another thread: end the running solve at its last accepted point."""
-        self._cancelled.set()
-        if (control := self._control) is not None:
-            control[CANCEL] = 1
+        """From another thread: end the running solve or batch at the last accepted points."""
+        self._interrupt.cancel()
         for variant in list(self._variants.values()):
             variant.cancel()
 
@@ -95,154 +96,101 @@ class Solver:
         `tol` bounds the scaled optimality, and `tol_grad` also requires a small gradient. `time_limit` is in seconds.
         `callback` sees each iteration, and cancels by returning True. `warm_start` is an earlier result to start from.
         """
-        check_method(method)
-        solver = self._variant(
-            self.method if method in (None, "auto") else method, self.options | checked_options(options)
+        solver = self._variant(method, self.target, options) if method is not None or options is not None else self
+        limits, backend = solver._limits(max_iter, tol, tol_grad, time_limit, callback), solver._compiled.backend
+        backend.check()
+        with solver._turn:
+            began = perf_counter()
+            solver._interrupt.clear()
+            inputs = read_inputs(self._origin.problem, x0, params, warm_start, backend.gpu, batch=False)
+            return solver._single.solve(inputs, limits, callback, verbose, began)
+
+    def solve_batch(
+        self,
+        x0: Any = None,
+        *,
+        params: Mapping[Any, Any] | None = None,
+        executor: Any = None,
+        history: bool = False,
+        method: str | None = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        tol_grad: float | None = None,
+        time_limit: float | None = None,
+        callback: Callable[[BatchResult], Any] | None = None,
+        warm_start: Result | None = None,
+        verbose: bool = False,
+        options: Mapping[str, Any] | None = None,
+    ) -> BatchResult:
+        """Solve many problems at once. A value with one more leading axis than its symbol varies; others are shared.
+
+        `executor` is a Dask client or a `concurrent.futures.Executor`, whose workers share out the members. `history`
+        keeps each one's iterations. `time_limit` is for the whole batch, and `callback` sees each chunk of members.
+        """
+        began, problem, gpu = perf_counter(), self._origin.problem, self._compiled.backend.gpu
+        self._compiled.backend.check()
+        if gpu is None and self._asked == "auto" and on_a_gpu(x0, params, warm_start) and has_gpu():
+            gpu = self._variant(method, "cuda", options)._compiled.backend.gpu
+        inputs = read_inputs(problem, x0, params, warm_start, gpu, batch=True)
+        solver = (
+            self._for_batch(method, options, inputs)
+            if executor is None
+            else self._variant(method, self.target, options)
         )
-        default_iterations, default_tol = solver._method.defaults
-        limits = verdict.Limits(
+        limits, batches = solver._limits(max_iter, tol, tol_grad, time_limit, callback), solver._batches
+        with solver._turn:
+            solver._interrupt.clear()
+            if not inputs.count():
+                return batches.empty(inputs, limits, history)
+            if executor is None:
+                chunks = batches.plan(inputs, limits, history, callback is not None)
+            else:
+                chunks = spread_over(executor, solver, inputs, limits, history)
+            return batches.collect(chunks, inputs, limits, callback, verbose, began)
+
+    def _for_batch(self, method: Any, options: Mapping[str, Any] | None, inputs: Inputs) -> Solver:
+        large = inputs.kind or inputs.count() * sum(x.size for x in self.variables) >= GPU_BATCH
+        return self._variant(method, "cuda" if self._asked == "auto" and large and has_gpu() else self.target, options)
+
+    def _limits(self, max_iter: Any, tol: Any, tol_grad: Any, time_limit: Any, callback: Any) -> Limits:
+        if callback is not None and not callable(callback):
+            raise ModelError(f"`callback` must be a function of one argument; got {callback!r}")
+        default_iterations, default_tol = self._compiled.method.defaults
+        return Limits(
             default_iterations if max_iter is None else whole_number(max_iter, "max_iter", 0),
             threshold(tol, "tol", default_tol),
             threshold(tol_grad, "tol_grad", math.inf),
             threshold(time_limit, "time_limit", math.inf),
         )
-        if callback is not None and not callable(callback):
-            raise ModelError(f"`callback` must be a function of one argument; got {callback!r}")
-        solver._backend.check()
-        with solver._turn():
-            began = perf_counter()
-            solver._cancelled.clear()
-            given = Data(assign(params, self._problem.parameters, "params"))
-            values = {x: given.array(x) for x in self._problem.parameters}
-            start = start_of(self.variables, solver._method.model.bounds, x0, warm_start, values)
-            memory = warm_start._memory if isinstance(warm_start, Result) else {}
-            return solver._solve(values, start, memory, limits, callback, verbose, began)
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """There is one workspace, so threads take turns, and a solve cannot start inside another."""
-        with self._lock:
-            if self._solving:
-                raise ModelError("A callback cannot use the solver that called it. Compile a second one")
-            self._solving = True
-            try:
-                yield
-            finally:
-                self._solving = False
-
-    def _variant(self, method: Any, options: dict[str, Any]) -> Solver:
-        """The same problem by another method or with other options. The latest for each method is kept."""
-        variant = self if (method, options) == (self.method, self.options) else self._variants.get(method)
+    def _variant(self, method: Any, target: str, options: Mapping[str, Any] | None) -> Solver:
+        """The same problem with other settings. The latest for each method and target is kept."""
+        check_method(method)
+        key, options = (
+            (self.method if method in (None, "auto") else method, target),
+            self.options | checked_options(options),
+        )
+        variant = self if (key, options) == ((self.method, self.target), self.options) else self._variants.get(key)
         if variant is None or variant.options != options:
-            variant = Solver(self._problem, self.target, self._device, self.dtype, method, options)
-            self._variants[method] = variant
+            variant = Solver(self._origin.problem, target, self._origin.device, self.dtype, key[0], options)
+            variant._asked = self._asked if target == self.target else target
+            self._variants[key] = variant
         return variant
 
-    def _solve(
-        self,
-        values: dict[Named, np.ndarray],
-        start: dict[Named, np.ndarray],
-        memory: Mapping[str, np.ndarray],
-        limits: verdict.Limits,
-        callback: Callable[[Step], Any] | None,
-        verbose: bool,
-        began: float,
-    ) -> Result:
-        bound = self._setup.bind(self._program, self._executable, self._backend, values)
-        space, progress, method = bound.space, self._progress, self._method
-        space.clear_variables()
-        space[progress.max_iter], space[progress.time_limit] = limits.max_iter, limits.time_limit
-        space[progress.tol], space[progress.tol_grad] = limits.tol, limits.tol_grad
-        space[progress.stepwise] = callback is not None
-        with space.memory.active():
-            method.load(bound, start, memory)
-        constant = method.constant(values)
-        ready = perf_counter()
 
-        def point() -> dict[Named, np.ndarray]:
-            with space.memory.active():
-                return dict([*values.items(), *start.items(), *method.fetch(bound).items()])
+class _Turn:
+    """There is one workspace, so threads take turns, and a solve cannot start inside another."""
 
-        def after_step(nit: int, row: np.ndarray) -> None:
-            cost, _, optimality, violation, _ = map(float, row)
-            step = Step(
-                nit=nit,
-                cost=cost,
-                optimality=optimality,
-                violation=violation,
-                _variables=self.variables,
-                _values=point(),
-            )
-            if callback is not None and callback(step):
-                self.cancel()
+    def __init__(self) -> None:
+        self._lock, self._taken = threading.RLock(), False
 
-        trace = self._iterate(bound, constant, after_step if callback else None, verbose)
-        history = ByName(zip(TRACED, trace.T.copy()))
-        cost, nit = float(history["cost"][-1]), len(trace) - 1
-        reason = Reason(int(space[progress.reason])) if math.isfinite(cost) else Reason.NOT_FINITE
-        optimality = 0.0 if reason == Reason.ROUNDING else float(history["optimality"][-1])
-        violation, reached = float(history["violation"][-1]), point()
-        with space.memory.active():
-            memory = method.remember(bound)
-        multipliers = Multipliers(self._problem, reached, memory["multipliers"])
-        if reason == Reason.NOT_FINITE:
-            arrays = [e for e in walk(self._problem.formulas) if isinstance(e, Constant | Named)]
-            what = "cost" if not math.isfinite(cost) else "gradient" if math.isfinite(violation) else "constraint"
-            message = verdict.not_finite_message(what, nit, arrays, values | start)
-        else:
-            message = verdict.message(reason, limits, optimality, violation, space[progress.gradient])
-            if reason in (Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS) and violation > limits.tol:
-                message += f" Broken: {multipliers.conflict()}"
-        if (
-            self.dtype == "float32"
-            and method.linear_solver in ("schur", "pcg")
-            and reason in (Reason.STALLED, Reason.NOT_FINITE)
-        ):
-            message += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
-        return Result(
-            _variables=self.variables,
-            _values=reached,
-            _memory=memory,
-            _multipliers=multipliers,
-            violation=violation,
-            status=verdict.STATUS[reason],
-            message=message,
-            nit=nit,
-            cost=cost,
-            initial_cost=float(history["cost"][0]),
-            optimality=optimality,
-            method=self.method,
-            linear_solver=method.linear_solver,
-            target=self.target,
-            dtype=self.dtype,
-            history=history,
-            seconds=ByName(compile=self._compile_seconds, setup=ready - began, solve=perf_counter() - ready),
-            memory_bytes=space.memory.peak,
-        )
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._taken:
+            self._lock.release()
+            raise ModelError("A callback cannot use the solver that called it. Compile a second one")
+        self._taken = True
 
-    def _iterate(
-        self, bound: Binding, constant: float, after_step: Callable[[int, np.ndarray], None] | None, verbose: bool
-    ) -> np.ndarray:
-        """Run to the end, and return the trace. It is one launch, unless a callback or a full trace makes it pause."""
-        space, progress = bound.space, self._progress
-        control = self._control = space.arrays[progress.control]
-        table, is_cost = space.arrays[progress.trace].reshape(-1, len(TRACED)), np.array(TRACED) == "cost"
-        control[CANCEL] = 0
-        if self._cancelled.is_set():
-            control[CANCEL] = 1
-        rows: list[np.ndarray] = []
-
-        def filled() -> np.ndarray:
-            return (table[: int(control[FILLED])] + constant * is_cost) * np.where(is_cost, self._problem.sign, 1)
-
-        with live_display(verbose) as show:
-            while space[progress.reason] == Reason.RUNNING:
-                control[FILLED] = 0
-                run_watched(space.run, self.cancel, lambda: show(len(rows), filled()))
-                new = filled()
-                show(len(rows), new)
-                rows.extend(new)
-                if after_step and len(new) and len(rows) > 1:
-                    after_step(len(rows) - 1, rows[-1])
-                self._method.reconsider(bound)
-        return np.array(rows)
+    def __exit__(self, *error: object) -> None:
+        self._taken = False
+        self._lock.release()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,11 +22,11 @@ STATUS = {
     Reason.INFEASIBLE: Status.infeasible,
     Reason.UNBOUNDED: Status.unbounded,
     Reason.SADDLE: Status.stalled,
+    Reason.CROSSED: Status.infeasible,
 }
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     max_iter: int
     tol: float
     tol_grad: float
@@ -60,6 +59,8 @@ def message(reason: Reason, limits: Limits, optimality: float, violation: float,
             )
         case Reason.SADDLE:
             return f"Stopped at a saddle that no step could leave; {measured}. Start elsewhere."
+        case Reason.CROSSED:
+            return "A lower bound lies above its upper bound, or an entry is fixed outside its bounds."
         case Reason.CANCELLED:
             return f"Cancelled; {measured}. To go on, pass this result as warm_start."
     return (

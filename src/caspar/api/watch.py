@@ -8,7 +8,30 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from caspar.solvers.progress import Reason
+
 POLL_SECONDS = 0.05
+
+
+class Interrupt:
+    """A request to stop, from any thread. It reaches the program that is running, or the next one to run."""
+
+    def __init__(self) -> None:
+        self.reason = Reason.RUNNING
+        self._signal: Callable[[float], None] | None = None
+
+    def clear(self) -> None:
+        self.reason, self._signal = Reason.RUNNING, None
+
+    def connect(self, signal: Callable[[float], None]) -> None:
+        self._signal = signal
+        if self.reason:
+            signal(self.reason)
+
+    def cancel(self, reason: Reason = Reason.CANCELLED) -> None:
+        self.reason = self.reason or reason
+        if signal := self._signal:
+            signal(self.reason)
 
 
 def run_watched(run: Callable[[], None], cancel: Callable[[], None], poll: Callable[[], None]) -> None:
@@ -65,3 +88,17 @@ def live_display(enabled: bool) -> Iterator[Callable[[int, np.ndarray], None]]:
     )
     with console.status("solving"):
         yield show
+
+
+@contextmanager
+def progress_bar(enabled: bool, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields `show(done)`."""
+    if not enabled:
+        yield lambda done: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
+        task = bar.add_task("solving", total=total)
+        yield lambda done: bar.update(task, completed=done)

@@ -12,18 +12,25 @@ from typing import Any, TypeVar
 import numpy as np
 
 from caspar.arrays import Memory
+from caspar.backends.batch import Batch, Ports
 from caspar.graph.node import Node
 from caspar.program.language import Buffer, Program, Var
+from caspar.program.launches import Unit
 
 T = TypeVar("T")
 
 
 class Backend(ABC):
     name: str
-    #: The lanes of a team.
+    #: The lanes of a team; and how many teams a program has, if not all of the device's.
     lanes: int
+    teams: int | None = None
     #: The least and the most trips that a team should make over one piece of a long sum.
     trips: tuple[int, int] = (64, 64)
+    #: Whether the members of a batch should pause after each step, so that those in lockstep can be replaced.
+    stepwise = False
+    #: The number of the GPU, if it is one.
+    gpu: int | None = None
 
     def __init__(self, memory_limit: int | None = None) -> None:
         self.memory_limit = memory_limit
@@ -34,8 +41,18 @@ class Backend(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise if this process cannot run on the back end."""
 
+    def await_caller(self) -> None:  # noqa: B027
+        """Have what follows wait for the work that the caller has queued on the device."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Wait for the work that this back end has queued on the device."""
+
     @abstractmethod
     def compile(self, program: Program) -> Executable: ...
+
+    def for_batches(self, member_bytes: int, count: int) -> Backend:
+        """The back end for a program that each of `count` members runs, in about so much memory of its own."""
+        return self
 
 
 def build_all(build: Callable[[str], T], sources: Sequence[str]) -> list[T]:
@@ -46,11 +63,16 @@ def build_all(build: Callable[[str], T], sources: Sequence[str]) -> list[T]:
 
 
 class Executable(ABC):
+    units: list[Unit]
     source = ""
 
     @abstractmethod
     def bind(self, space: Workspace) -> Callable[[], None]:
         """A call that runs the program on the workspace's arrays, and returns when it has ended."""
+
+    def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
+        """Members start as the workspace stands when they run, but for their inputs."""
+        raise NotImplementedError
 
 
 class Workspace:
@@ -69,8 +91,23 @@ class Workspace:
         else:
             self.arrays[buffer] = self.memory.adopt(values.reshape(-1), buffer.dtype)
 
+    def fill(self, buffer: Buffer, parts: Sequence[Any]) -> None:
+        """Copy some arrays into a buffer, one after another."""
+        if buffer not in self.arrays:
+            self.arrays[buffer] = self.memory.zeros(sum(part.size for part in parts), buffer.dtype)
+        array, start = self.arrays[buffer], 0
+        for part in parts:
+            self.memory.write(array[start : (start := start + part.size)], part.reshape(-1))
+
     def get(self, buffer: Buffer) -> np.ndarray:
         return self.memory.read(self.arrays[buffer])
+
+    def copy(self, buffer: Buffer) -> Any:
+        """As `get`, but it stays on the device, and outside the memory that is counted."""
+        return self.memory.copy(self.arrays[buffer])
+
+    def first_variables(self, count: int) -> list[float]:
+        return self._state[:count].tolist()
 
     def __getitem__(self, variable: Var) -> float:
         return float(self._state[variable.slot])
@@ -79,7 +116,7 @@ class Workspace:
         self._state[variable.slot] = value
 
     def clear_variables(self) -> None:
-        self._state[:] = 0
+        self._state.fill(0)
 
     def link(self, executable: Executable) -> None:
         """Allocate what has not been filled, and tie the program to the arrays."""
@@ -90,9 +127,12 @@ class Workspace:
                 self.arrays[buffer] = allocate(self.size(buffer.size), buffer.dtype)
         self._run = executable.bind(self)
 
+    def store_variables(self) -> None:
+        self.memory.write(self.arrays[self.program.state], self._state)
+
     def run(self) -> None:
         assert self._run is not None
         with self.memory.active():
-            self.put(self.program.state, self._state)
+            self.store_variables()
             self._run()
             self._state = self.get(self.program.state)

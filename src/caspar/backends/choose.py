@@ -19,7 +19,7 @@ def backend_for(target: str, device: int | str, options: Mapping[str, Any], larg
     if target not in TARGETS:
         raise unknown_name("target", target, TARGETS)
     if target == "auto":
-        target = "cuda" if large and _has_gpu() else "cpu" if toolchain.find_compiler() else "numpy"
+        target = "cuda" if large and has_gpu() else "cpu" if toolchain.find_compiler() else "numpy"
         if target == "numpy":
             warn(f"No C compiler was found, so the slow NumPy interpreter is used. {toolchain.ADVICE}")
     limit = options.get("memory_limit")
@@ -28,7 +28,7 @@ def backend_for(target: str, device: int | str, options: Mapping[str, Any], larg
     return Cpu(options.get("threads"), limit) if target == "cpu" else Interpreter(limit)
 
 
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     try:
         return bool(driver.device_names())
     except DeviceError:

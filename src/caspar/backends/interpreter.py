@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from caspar.backends.base import Backend, Executable, Workspace
+from caspar.backends.batch import Arena, Batch, Ports
 from caspar.graph.node import DTYPES, OPS, Node
 from caspar.graph.walk import compute
 from caspar.program import statements as st
@@ -35,6 +37,34 @@ class _Interpreted(Executable):
                 machine.launch(self.units[-1].launches)
 
         return run
+
+    def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
+        return _OneAfterAnother(self, space, ports)
+
+
+class _OneAfterAnother(Batch):
+    def __init__(self, program: _Interpreted, space: Workspace, ports: Ports) -> None:
+        super().__init__(space, ports)
+        self._arena, own, self._begun = Arena(program.units, space, ports, 8), copy.copy(space), 0
+        self._raw = space.memory.zeros(self._arena.bytes, np.uint8)
+        own.arrays = self._arrays = space.arrays | self._arena.views(self._raw)
+        self._run = program.bind(own)
+
+    def run(self, count: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        arrays, done = self._arrays, self.ports.done
+        for self._begun in range(count):
+            self._raw.fill(0)
+            self._arena.fill(self._raw, self.space)
+            for buffer, rows in zip(self.ports.inputs, inputs):
+                arrays[buffer][:] = rows[self._begun]
+            self._run()
+            while done is not None and not arrays[done.state][done.slot]:
+                self._run()
+            for (buffer, length), rows in zip(self.ports.outputs, outputs):
+                rows[self._begun] = arrays[buffer][:length]
+
+    def begun(self) -> int:
+        return self._begun
 
 
 class _Values(dict[Any, Any]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ import numpy as np
 from caspar.arrays import on_host
 from caspar.graph.node import F64, Node, Type, cast, dot, finite, select, total
 from caspar.model.symbols import Symbol
+from caspar.program.language import Buffer
 from caspar.program.records import Columns, records
 from caspar.program.small_matrices import Vector, transposed
 from caspar.terms.blocks import instantiate
 from caspar.terms.bounds import Bounds
 from caspar.terms.layout import Layout
-from caspar.terms.limits import Limits
+from caspar.terms.limits import HostLimits
+from caspar.terms.packing import split
 from caspar.terms.setup import Binding, Setup
 
 
@@ -26,7 +28,7 @@ class BlockStore:
 
     def __init__(self, layout: Layout, real: Type, has_trial: bool, bounds: Bounds, setup: Setup) -> None:
         family, count = layout.family, layout.capacity
-        self.layout, self.family, self.setup, self.limits = layout, family, setup, Limits(family, bounds, setup)
+        self.layout, self.family, self.setup, self.limits = layout, family, setup, HostLimits(family, bounds, setup)
         width = len(family.values)
         self.values, self.direction = records("block", real, count, width, len(family.directions))
         (self.exact,) = [self.values] if real == F64 else records("exact", F64, count, width)
@@ -71,17 +73,18 @@ class BlockStore:
     def _entries(self, bound: Binding, table: Any) -> tuple[Any, Any]:
         """The columns of `x` in an array of its records, and the row that holds each of the user's blocks."""
         columns = table.reshape(-1, self.x.stride)[:, self.x.offset : self.x.offset + self.x.width]
-        return columns, bound.notes.get(self.family, slice(self.family.blocks))
+        rows = bound.notes.get(self.family, slice(self.family.blocks))
+        return columns, on_host(rows) if isinstance(table, np.ndarray) else rows
 
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray]) -> None:
-        xp, stored = bound.data.xp, bound.space.arrays[self.x.buffer]
+    def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        stored, parts = bound.space.arrays[self.x.buffer], [start[x] for x in self.family.symbols]
+        xp = bound.data.xp if all(isinstance(part, np.ndarray) for part in parts) else bound.space.memory.xp
         table = stored if xp is bound.space.memory.xp else np.zeros(len(stored))
         columns, rows = self._entries(bound, table)
-        columns[rows] = xp.asarray(self.family.pack(start))
+        columns[rows] = xp.concatenate([xp.asarray(part).reshape(-1, self.family.size) for part in parts])
         if table is not stored:
             bound.space.put(self.x.buffer, table)
 
-    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        stored = bound.space.arrays[self.x.buffer]
-        columns, rows = self._entries(bound, on_host(stored) if bound.data.xp is np else stored)
-        return self.family.unpack(np.array(on_host(columns[rows])))
+    def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
+        columns, rows = self._entries(bound, read(self.x.buffer))
+        return dict(split(columns[rows].reshape(-1), self.family.symbols))

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
 
 from caspar.graph.node import F64, TRUE, Node, maximum, select, sqrt
 from caspar.linear.flat import Flat
 from caspar.program.dense import solve_by_cholesky, solve_by_qr
-from caspar.program.language import Buffer, Local, across, lane_sum, teams, when
-from caspar.terms.setup import Binding, Setup
+from caspar.program.language import Buffer, Local, across, lane_sum, parallel, teams, when
+from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Loop, Rule, Stage
 
@@ -30,9 +27,9 @@ class Direct(Flat):
         # The free gradient, D, and D^-½ or zero where an unknown is held. The step is found in those units.
         self.g, self.d, self.unit, self.step = (Buffer(name, F64, self.n) for name in ("g", "d", "unit", "step"))
 
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray]) -> None:
-        super().load(bound, start)
-        bound.space.put(self.d, np.zeros(self.columns))
+    def forget(self) -> None:
+        with parallel(self.n) as j:
+            self.d[j] = 0.0
 
     def _keep(self, j: Node, gradient: Node, diagonal: Node, held: Node) -> None:
         d = select(held, 0.0, maximum(diagonal, MEMORY * self.d[j]))

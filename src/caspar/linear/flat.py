@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
 
 from caspar.graph.integers import flatten
 from caspar.graph.node import Node, const, select, total
 from caspar.linear.system import System
-from caspar.model.symbols import Symbol
 from caspar.program.language import Buffer, parallel
 from caspar.terms.point import Point
-from caspar.terms.setup import Binding, Setup
+from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Rule, Stage, row_count, runtime_size
 
@@ -73,9 +69,3 @@ class Flat(System):
 
     def move(self, stepped: Callable[[], Node]) -> None:
         self.point.accept(stepped)
-
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray]) -> None:
-        self.point.load(bound, start)
-
-    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        return self.point.fetch(bound)

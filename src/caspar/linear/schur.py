@@ -17,14 +17,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from caspar.graph.node import F32, F64, ZERO, Node, Type, cast, dot, finite, maximum, select
 from caspar.linear.block_store import BlockStore
 from caspar.linear.pcg import ConjugateGradients, Part
 from caspar.linear.system import System
 from caspar.model.symbols import Symbol
-from caspar.program.language import lanes, parallel
+from caspar.program.language import Buffer, lanes, parallel
 from caspar.program.records import Columns, records
 from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, times, transposed
 from caspar.terms.blocks import Blocks, BlockTerm, Row, Slot
@@ -293,12 +291,13 @@ class Schur(System):
                 taken = stepped()
                 store.set(i, store.limits.move(i, store.x[i], [select(taken, cast(x, F64), 0.0) for x in step]))
 
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray]) -> None:
+    def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
         for store in self.stores.values():
             store.load(bound, start)
 
-    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        return {symbol: x for store in self.stores.values() for symbol, x in store.fetch(bound).items()}
+    def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
+        """Symbols that no residual reads are missing."""
+        return {symbol: x for store in self.stores.values() for symbol, x in store.fetch(bound, read).items()}
 
 
 def _damped(gram: Mapping[tuple[int, int], Node], diagonal: Vector, held: Vector, damping: Node) -> tuple[Ldl, Vector]:

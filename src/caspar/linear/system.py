@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
-
-import numpy as np
 
 from caspar.graph.node import BOOL, Node, dot, finite, maximum, minimum, select, sqrt
-from caspar.model.symbols import Symbol
 from caspar.program.language import Var
-from caspar.terms.setup import Binding
 
 NO_SLOPE, NO_COLUMN = 1, 2
 
@@ -48,6 +43,9 @@ class System(ABC):
         for measurement in (*at_point, self.predicted, self.trial_cost, self.step_length):
             measurement.set(0)
 
+    def forget(self) -> None:  # noqa: B027
+        """Drop what an earlier solve has left."""
+
     @abstractmethod
     def linearize(self) -> None:
         """Measure the current point, and prepare to solve with the current damping."""
@@ -59,13 +57,6 @@ class System(ABC):
     @abstractmethod
     def move(self, stepped: Callable[[], Node]) -> None:
         """Make the step's end the current point; or, if not `stepped`, the point that the host has loaded."""
-
-    @abstractmethod
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray]) -> None: ...
-
-    @abstractmethod
-    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        """The current point. Symbols that no residual reads may be missing."""
 
     def measure_gradient(
         self, gradient: Sequence[Node], diagonal: Sequence[Node], held: Sequence[Node], scales: Sequence[Node]

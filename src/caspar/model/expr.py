@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.errors import ModelError, SymbolicValueError, user_frame
 from caspar.graph.walk import postorder
 from caspar.model.axis import Axis, broadcast, shape_of
@@ -345,6 +346,7 @@ def is_symbolic(x: Any) -> bool:
 def real_array(x: Any, what: str) -> np.ndarray:
     """A read-only float64 copy."""
     try:
+        x = on_host(x)
         if x is None or isinstance(x, str) or np.iscomplexobj(x):
             raise TypeError(f"got {type(x).__name__}")
         value = np.array(x, dtype=np.float64, order="C")

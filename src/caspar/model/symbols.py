@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import INT, leaf
 from caspar.model.axis import Axis, entries
-from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array
+from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array, replace
 from caspar.model.vectorize import vmap
 
-_serials = itertools.count()
+#: Serials give the order of creation. They start apart in each process, so that they also tell an array's copies.
+_serials, _unnamed = itertools.count(time.time_ns()), itertools.count()
 
 
 class Manifold:
@@ -69,6 +71,10 @@ class Named(Array):
         size = operator.index(sizes[k])
         return Axis(size) if k == 0 and len(sizes) > 1 else entries(size)
 
+    def stands_for(self, other: Any) -> bool:
+        """Whether the two are one array, or copies of one, as pickling makes."""
+        return isinstance(other, Named) and other.serial == self.serial and other.name == self.name
+
     @property
     def value(self) -> Any:
         """A read-only array, or None. Assign to change it."""
@@ -85,9 +91,13 @@ class Named(Array):
             return np.broadcast_to(array, self.shape)
         if array.shape == (0,) and self.shape[:1] == (None,):
             return array.reshape(0, *self.shape[1:])
-        if array.ndim != self.ndim or any(n not in (None, got) for n, got in zip(self.shape, array.shape)):
+        if not self.fits(array.shape):
             raise ModelError(f"{self.name!r} has shape {self.shape}, but its value has shape {array.shape}")
         return array
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        own = self.shape
+        return shape == own or (len(shape) == len(own) and all(n in (None, got) for n, got in zip(own, shape)))
 
 
 class Parameter(Named):
@@ -136,7 +146,7 @@ class Symbol(Named):
     @classmethod
     def vector(cls, name: str | int, n: int | None = None, **options: Any) -> Symbol:
         if not isinstance(name, str):
-            return cls(f"x{next(_serials)}", name, **options)
+            return cls(f"x{next(_unnamed)}", name, **options)
         return cls(name, n, **options)
 
     @classmethod
@@ -191,24 +201,32 @@ def named(roots: Iterable[Expr]) -> list[Named]:
 
 
 def assign(given: Mapping[Any, Any] | None, known: Iterable[Named], what: str) -> dict[Named, np.ndarray]:
-    """Checked values from a user's dictionary, whose keys are arrays or their names."""
+    """Checked values from a user's dictionary."""
+    return {array: array.checked(value) for array, value in keyed(given, list(known), what)}
+
+
+def keyed(given: Mapping[Any, Any] | None, known: Sequence[Named], what: str) -> list[tuple[Named, Any]]:
+    """The entries of a user's dictionary, whose keys are arrays or their names."""
     if given is None:
-        return {}
-    if not isinstance(given, Mapping):
+        return []
+    if not isinstance(given, (dict, Mapping)):
         raise ModelError(f"`{what}` must be a dictionary from symbols, parameters or their names to values")
-    values = {}
-    known = list(known)
-    for key, value in given.items():
-        array = find(key, known, what)
-        values[array] = array.checked(value)
-    return values
+    return [(find(key, known, what), value) for key, value in given.items()]
 
 
-def find(key: Any, known: list[Named], what: str) -> Named:
+def find(key: Any, known: Sequence[Named], what: str) -> Named:
     key = key.data if isinstance(key, Wrapper) else key
-    matches = [x for x in known if x is key or (isinstance(key, str) and x.name == key)]
+    matches = [x for x in known if (x.name == key if isinstance(key, str) else x is key)]
+    matches = matches or [x for x in known if x.stands_for(key)]
     if len(matches) > 1:
         raise ModelError(f"Several arrays are named {key!r}: use the object itself as the key in `{what}`")
     if not matches:
         raise unknown_name(f"key in `{what}`:", key, [x.name for x in known])
     return matches[0]
+
+
+def in_terms_of(e: Expr, known: Collection[Named]) -> Expr:
+    """e, with each array that is a copy of a known one replaced by that."""
+    if e in known:
+        return e
+    return replace([e], {x: own for x in named([e]) if x not in known for own in known if own.stands_for(x)})[0]

@@ -29,10 +29,10 @@ _current: ContextVar[Program] = ContextVar("program")
 
 
 class Program:
-    """A program for a machine whose teams have `lanes` lanes."""
+    """A program for a machine whose teams have `lanes` lanes. It has so many `teams` to itself, or a whole device."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, teams: int | None = None) -> None:
+        self.lanes, self.teams = lanes, teams
         self.body: list[st.Statement] = []
         self.buffers: list[Buffer] = []
         self._open = [self.body]
@@ -69,6 +69,16 @@ def _block(block: st.Block) -> Iterator[None]:
     current()._open.append(block.body)
     yield
     current()._open.pop()
+
+
+@contextmanager
+def at_start() -> Iterator[None]:
+    """Code that runs before all that the open block has so far: for what that has turned out to need."""
+    blocks = current()._open
+    blocks.append([])
+    yield
+    first = blocks.pop()
+    blocks[-1][:0] = first
 
 
 class Procedure:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import reduce
 from operator import or_
 
-import numpy as np
-
 from caspar.graph.node import BOOL, Node, Scalar
-from caspar.program.language import Var, when
+from caspar.program.language import Buffer, Var, when
 from caspar.solvers.progress import Progress, Reason
-from caspar.terms.setup import Binding
 
 
 class Course:
@@ -21,6 +18,7 @@ class Course:
         self.progress, self.tol = progress, progress.tol
         #: The point or the function was changed from outside, so the method must begin again. That is an iteration.
         self.changed = Var(BOOL)
+        self.memory: dict[str, Buffer] = {}
 
     def run(self, minimise: Callable[[], None]) -> None:
         """`minimise` stages a method that runs until it stops or pauses."""
@@ -48,11 +46,11 @@ class Course:
     def record(self, **values: Scalar) -> None:
         self.progress.record(**values)
 
-    def load(self, bound: Binding, memory: Mapping[str, np.ndarray]) -> None:
-        """Take what an earlier solve remembered."""
+    def prepare(self) -> None:
+        """Take what an earlier solve left in the memory."""
 
-    def remember(self, bound: Binding) -> dict[str, np.ndarray]:
-        return {"multipliers": np.zeros(0)}
+    def remember(self) -> None:
+        """Fill the memory."""
 
     def begin_again(self) -> None:
         """Take back a stop, if another iteration is allowed."""

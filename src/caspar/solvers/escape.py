@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.backends.base import Backend
-from caspar.graph.node import building
+from caspar.graph.node import TRUE, building
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
-from caspar.program.language import Program, when
+from caspar.program.language import Program, Var, when
 from caspar.solvers.objective import Objective, as_stage
 from caspar.solvers.probe import Probe
 from caspar.solvers.progress import Progress
+from caspar.terms.intake import move_inside, take_in
 from caspar.terms.lowered import Lowered
+from caspar.terms.packing import split
 from caspar.terms.point import Point
 from caspar.terms.setup import Setup
 
@@ -36,18 +40,23 @@ class Escape:
                 self._probe(self._progress.tol * abs(f.cost))
                 with when(self._probe.found):
                     f.advance()
+                take_in(self._setup, lambda: TRUE, lambda: move_inside(self._point, Var()))
             self._executable = backend.compile(self._program)
 
     def lower_than(
         self, point: Mapping[Any, np.ndarray], values: Mapping[Any, np.ndarray], tol: float, seconds: float
     ) -> dict[Symbol, np.ndarray] | None:
         """A point whose cost is lower by more than the share `tol`, if second derivatives lead to one."""
-        parameters = {x: values[x] for x in self._problem.parameters}
+        parameters = {
+            x: values[x] if self._backend.gpu is not None else on_host(values[x]) for x in self._problem.parameters
+        }
         bound = self._setup.bind(self._program, self._executable, self._backend, parameters)
         space = bound.space
         space.clear_variables()
         space[self._progress.tol], space[self._progress.time_limit] = tol, seconds
         with space.memory.active():
-            self._point.load(bound, point)
+            for segment in self._point.segments:
+                space.fill(segment.x, [on_host(point[x]) for x in segment.family.symbols])
             space.run()
-            return self._point.fetch(bound) if space[self._probe.found] else None
+            found = (split(space.get(segment.x), segment.family.symbols) for segment in self._point.segments)
+            return dict(chain(*found)) if space[self._probe.found] else None

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping
-
-import numpy as np
+from collections.abc import Callable
 
 from caspar.graph.node import BOOL, F64, Node, Scalar, finite, make, maximum, minimum, select, sqrt
 from caspar.program.language import Buffer, Procedure, Var, lanes, loop, when
@@ -22,7 +20,7 @@ from caspar.solvers.stopping import ROUNDING
 from caspar.terms.kernels import Stages
 from caspar.terms.point import Point
 from caspar.terms.scales import variance
-from caspar.terms.setup import Binding, Setup
+from caspar.terms.setup import Setup
 from caspar.terms.stage import Source, runtime_size
 
 #: ρ grows whenever a round has left more than the share PROGRESS of the error.
@@ -32,16 +30,24 @@ FIRST_TOLERANCE = 1e-3
 OVERWHELMING = 1e8
 
 
+def with_own_stages(point: Point, setup: Setup) -> Point:
+    """The same unknowns for a second user: a method may be keeping results in the buffers of the first."""
+    twin = copy.copy(point)
+    twin.stages = Stages(setup)
+    return twin
+
+
 class AugmentedLagrangian(Course):
     def __init__(self, progress: Progress, point: Point, cost: Node, penalty: Penalty, setup: Setup) -> None:
         super().__init__(progress)
-        self.point = copy.copy(point)
-        self.point.stages = Stages(setup)  # a method may be keeping results in the buffers of its own
+        self.point = with_own_stages(point, setup)
         self.tol, self._penalty, self._cost, self._m = Var(), penalty, as_stage(cost), penalty.m
         names = "multiplier", "weight", "floor", "gap", "spread", "resolution"
         self._multiplier, self._weight, self._floor, self._gap, self._spread, self._resolution = (
             Buffer(name, F64, penalty.m) for name in names
         )
+        self.memory = {"multipliers": Buffer("multipliers", F64, penalty.m)}
+        setup.step(lambda bound: bound.space.put(self._floor, penalty.floors(bound.data)))
         switch, self._penalised = Source(runtime_size(1)), Buffer("penalised", F64, 1)
         setup.provide({penalty.multiplier: self._multiplier, penalty.weight: self._weight})
         setup.provide({penalty.floor: self._floor, switch: self._penalised})
@@ -52,20 +58,22 @@ class AugmentedLagrangian(Course):
         self._evaluate, self._survey = Procedure(self._evaluate_gaps), Procedure(self._survey_gaps)
         self._keep, self._restore = Procedure(lambda: self._copy(False)), Procedure(lambda: self._copy(True))
 
-    def load(self, bound: Binding, memory: Mapping[str, np.ndarray]) -> None:
-        floors, earlier = self._penalty.floors(bound.data), memory.get("multipliers", np.zeros(0))
-        usable = earlier.shape == floors.shape and np.isfinite(earlier).all()
-        bound.space.put(self._floor, floors)
-        bound.space.put(self._weight, np.ones_like(floors))
-        bound.space.put(self._multiplier, np.maximum(earlier, floors) if usable else np.zeros_like(floors))
-        bound.space[self._rho], bound.space[self._due] = FIRST_RHO, True
-        bound.space[self._last_error] = bound.space[self._last_broken] = math.inf
-        bound.space[self.tol] = max(bound.space[self.progress.tol], 0 if usable else FIRST_TOLERANCE)
+    def prepare(self) -> None:
+        earlier, cold = self.memory["multipliers"], Var()
+        cold.set(0)
+        with lanes(self._m) as i:
+            cold.raise_to(~finite(earlier[i]))
+        with lanes(self._m) as i:
+            self._multiplier[i], self._weight[i] = select(cold > 0, 0.0, maximum(earlier[i], self._floor[i])), 1.0
+        self._rho.set(FIRST_RHO)
+        self._due.set(True)
+        self._last_error.set(math.inf)
+        self._last_broken.set(math.inf)
+        self.tol.set(maximum(self.progress.tol, cold * FIRST_TOLERANCE))
 
-    def remember(self, bound: Binding) -> dict[str, np.ndarray]:
-        lam, rho, c, floor = map(bound.space.get, (self._multiplier, self._weight, self._gap, self._floor))
-        with np.errstate(all="ignore"):
-            return {"multipliers": np.maximum(lam + rho * c, floor)}
+    def remember(self) -> None:
+        with lanes(self._m) as i:
+            self.memory["multipliers"][i] = self._next_multiplier(i)
 
     def record(self, **values: Scalar) -> None:
         self._evaluate()

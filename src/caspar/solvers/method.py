@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from caspar.backends.base import Backend
 from caspar.graph.node import Type
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
+from caspar.program.language import Buffer
 from caspar.solvers.progress import Progress
 from caspar.terms.lowered import Lowered
+from caspar.terms.packing import split
+from caspar.terms.point import Point
 from caspar.terms.setup import Binding, Setup
 
 
@@ -21,10 +23,16 @@ class Method(ABC):
     """Making one lowers the problem; `stage` then records its program, once the target has been chosen."""
 
     name: str
+    #: The problem as the method takes it, which may have more unknowns and constraints than it was given.
+    problem: Formulation
     model: Lowered
     #: Known after `stage`: how steps are found, and the defaults of `max_iter` and `tol`.
     linear_solver: str
     defaults: tuple[int, float]
+    #: The unknowns, unless set-up lays them out. Then the method has its own `load` and `fetch`.
+    point: Point | None
+    #: What one solve leaves for the next; NaN where it left nothing. "multipliers" is λ in cost + λ·gap.
+    memory: dict[str, Buffer]
 
     @abstractmethod
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None: ...
@@ -37,20 +45,25 @@ class Method(ABC):
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None: ...
 
     @abstractmethod
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray], memory: Mapping[str, np.ndarray]) -> None:
-        """Put in the start. `memory` is what `remember` gave for a warm start, perhaps by another method, or empty."""
+    def prepare(self) -> None:
+        """Stage what comes before the first iteration, given the start within its bounds, and the memory."""
 
     @abstractmethod
-    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        """The last accepted point. Symbols that nothing reads may be missing."""
+    def remember(self) -> None:
+        """Stage the filling of the memory, after the last iteration."""
 
-    def reconsider(self, bound: Binding) -> None:  # noqa: B027
+    @cached_property
+    def unknowns(self) -> dict[Buffer, list[Symbol]]:
+        """The buffers that take the start and hold the last accepted point, each for some symbols end to end."""
+        return {segment.x: segment.family.symbols for segment in self.point.segments} if self.point else {}
+
+    def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        for buffer, symbols in self.unknowns.items():
+            bound.space.fill(buffer, [start[x] for x in symbols])
+
+    def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
+        """The last accepted point, through copies that `read` makes. Symbols that nothing reads may be missing."""
+        return {x: part for buffer, symbols in self.unknowns.items() for x, part in split(read(buffer), symbols)}
+
+    def reconsider(self, bound: Binding, start: Mapping[Any, Any]) -> None:  # noqa: B027
         """After each run of the program: a chance for the host to take back a stop, and have it run on."""
-
-    def remember(self, bound: Binding) -> dict[str, np.ndarray]:
-        """Under "multipliers", λ in cost + λ·gap for all constraints' entries; and what else helps a warm start."""
-        return {"multipliers": np.zeros(0)}
-
-    def constant(self, values: Mapping[Any, np.ndarray]) -> float:
-        """The part of the objective that the program leaves out of its cost."""
-        return 0.0

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from enum import IntEnum, auto
 
-from caspar.graph.node import BOOL, F64, INT, Node, Scalar, select
+from caspar.graph.node import BOOL, F64, FALSE, INT, Node, Scalar, cast, finite, select
 from caspar.program.language import Buffer, Var, clock, when
 
-#: What the trace holds for each iteration. When it is full, the program pauses so that the host can empty it.
+#: What the trace holds for each iteration, after the number of its rows. It pauses the program when it is full.
 TRACED, TRACE_LENGTH = ("cost", "seconds", "optimality", "violation", "damping"), 1024
+#: A program's first variables, which say how it ended. `gradient` is the largest entry, which `tol_grad` bounds.
+OUTCOME = ("reason", "nit", "cost", "initial_cost", "optimality", "violation", "gradient")
 #: A problem is unbounded once its cost falls below minus this, or an unknown passes it.
 UNBOUNDED = 1e20
 #: Within constraints the threshold is lower, as float64 cannot hold them much further out.
 FAR = 1e8
-#: Places in the `control` buffer: the host's request to stop, and how many rows of the trace are filled.
-CANCEL, FILLED = 0, 1
 
 
 class Reason(IntEnum):
@@ -29,24 +29,31 @@ class Reason(IntEnum):
     INFEASIBLE = auto()
     UNBOUNDED = auto()
     SADDLE = auto()
+    CROSSED = auto()
 
 
 class Progress:
     """The host sets the limits, and clears the rest for a new solve. A paused program resumes when run again."""
 
-    def __init__(self) -> None:
-        self.max_iter, self.time_limit, self.stepwise = Var(), Var(), Var(BOOL)
-        #: `gradient` is the largest entry that `tol_grad` is compared with.
-        self.tol, self.tol_grad, self.gradient = Var(), Var(), Var()
-        self.reason, self.nit, self.started, self.began = Var(INT), Var(INT), Var(BOOL), Var()
-        self.filled, self.paused, self.reached = Var(INT), Var(BOOL), Var()
-        self.control = Buffer("control", F64, 2, mapped=True)
-        self.trace = Buffer("trace", F64, TRACE_LENGTH * len(TRACED), mapped=True)
+    def __init__(self, attended: bool = True) -> None:
+        #: Whether a host looks at each stop. None does for the members of a batch.
+        self.attended = attended
+        self.reason, self.nit = Var(INT), Var(INT)
+        self.cost, self.initial_cost, self.optimality, self.violation, self.gradient = (Var() for _ in OUTCOME[2:])
+        self.max_iter, self.time_limit, self.tol, self.tol_grad = Var(), Var(), Var(), Var()
+        #: The user's cost is sign · (the method's + offset).
+        self.sign, self.offset = Var(), Var()
+        #: It pauses after each step, or once so many rows are `filled`, or after so many seconds in all.
+        self.stepwise, self.pause_at_row, self.pause_at_time = Var(BOOL), Var(), Var()
+        self.started, self.paused, self.began, self.reached = Var(BOOL), Var(BOOL), Var(), Var()
+        self.filled, self.room = Var(INT), Var(INT)
+        #: Zero, or the reason for which the host asks the program to stop.
+        self.request = Buffer("request", F64, 1, mapped=True)
+        self.trace = Buffer("trace", F64, 1 + TRACE_LENGTH * len(TRACED), mapped=True)
 
     def resume(self) -> None:
-        with when(~self.started):
+        with when(~self.started & (self.room > 0)):
             self.began.set(clock())
-        self.filled.set(0)
         self.paused.set(False)
 
     def running(self) -> Node:
@@ -55,27 +62,44 @@ class Progress:
     def going(self) -> Node:
         return self.running() & ~self.paused
 
-    def stop(self, condition: Scalar, reason: Reason) -> None:
+    def stop(self, condition: Scalar, reason: Scalar) -> None:
         """The first reason given stands."""
         self.reason.set(select(self.running() & condition, reason, self.reason))
 
     def interrupted(self) -> Node:
-        return (self.control[CANCEL] > 0) | (clock() - self.began >= self.time_limit)
+        return (self.request[0] > 0) | self._overdue()
+
+    def _overdue(self) -> Node:
+        """A batch's time limit is the host's to keep, by a request."""
+        return clock() - self.began >= self.time_limit if self.attended else FALSE
 
     def count_step(self) -> None:
         """An iteration has reached its point. It is recorded once that point has been measured."""
         self.nit.set(self.nit + 1)
-        self.reached.set(clock() - self.began)
+        with when(self.room > 0):
+            self.reached.set(clock() - self.began)
 
     def record(self, **values: Scalar) -> None:
-        """Add a row to the trace. What is not given is zero."""
+        """Add a row to the trace, if it has room. What is not given is zero."""
         row = self.filled.node()
-        for k, name in enumerate(TRACED):
-            self.trace[row * len(TRACED) + k] = (values | {"seconds": self.reached}).get(name, 0.0)
+        values |= {"cost": self.sign * (self.offset + values["cost"]), "seconds": self.reached}
+        for name in ("cost", "optimality", "violation"):
+            getattr(self, name).set(values.get(name, 0.0))
+        self.initial_cost.set(select(self.nit.eq(0), self.cost, self.initial_cost))
+        with when(row < self.room):
+            for k, name in enumerate(TRACED):
+                self.trace[1 + row * len(TRACED) + k] = values.get(name, 0.0)
+            self.trace[0] = row + 1
         self.filled.set(row + 1)
-        self.control[FILLED] = row + 1
-        self.paused.set((self.stepwise & (self.nit > 0)) | (row + 1 >= TRACE_LENGTH))
+        due = self.stepwise | (self.reached >= self.pause_at_time)
+        self.paused.set((due & (self.nit > 0)) | (row + 1 >= self.pause_at_row))
 
     def stop_if_interrupted(self) -> None:
-        self.stop(self.control[CANCEL] > 0, Reason.CANCELLED)
-        self.stop(clock() - self.began >= self.time_limit, Reason.TIME_LIMIT)
+        request = self.request[0]
+        self.stop(request > 0, cast(request, INT))
+        self.stop(self._overdue(), Reason.TIME_LIMIT)
+
+    def settle(self) -> None:
+        """Put the outcome as the user is to see it."""
+        self.reason.set(select(finite(self.cost), self.reason, Reason.NOT_FINITE))
+        self.optimality.set(select(self.reason.eq(Reason.ROUNDING), 0.0, self.optimality))

@@ -7,14 +7,11 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from caspar.backends.base import Backend
 from caspar.graph import walk
 from caspar.graph.node import Type
 from caspar.linear.choose import ASSUMED_ROWS
 from caspar.model.constraints import Formulation
-from caspar.model.symbols import Symbol
 from caspar.solvers.course import Course
 from caspar.solvers.descent import Descent
 from caspar.solvers.lagrangian import AugmentedLagrangian
@@ -25,7 +22,7 @@ from caspar.solvers.probe import Probe
 from caspar.solvers.progress import Progress
 from caspar.terms.lowered import Lowered
 from caspar.terms.point import Point
-from caspar.terms.setup import Binding, Setup
+from caspar.terms.setup import Setup
 from caspar.terms.stage import Stage, stages
 
 #: From this many operations in one evaluation on, a GPU is quicker.
@@ -43,7 +40,7 @@ def operations(targets: list[Stage]) -> int:
 
 class SmoothMethod(Method):
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
-        self.model, self._options = Lowered(problem), options
+        self.problem, self.model, self._options = problem, Lowered(problem), options
         self._cost = self.model.scalar(problem.objective)
         self._penalty = Penalty(self.model, problem) if problem.constraints else None
 
@@ -57,20 +54,17 @@ class SmoothMethod(Method):
         return self.operations() >= GPU_OPERATIONS
 
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
-        self._point = Point(self.model, setup)
+        point = self.point = Point(self.model, setup)
         if self._penalty:
-            self._course: Course = AugmentedLagrangian(progress, self._point, self._cost, self._penalty, setup)
+            self._course: Course = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
             objective = self._course.objective
         else:
-            self._course, objective = Course(progress), Objective(self._point, as_stage(self._cost))
+            self._course, objective = Course(progress), Objective(point, as_stage(self._cost))
+        self.memory = self._course.memory
         self._course.run(self.descent(Probe(objective, progress), self._course, self._options).minimise)
 
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray], memory: Mapping[str, np.ndarray]) -> None:
-        self._point.load(bound, start)
-        self._course.load(bound, memory)
+    def prepare(self) -> None:
+        self._course.prepare()
 
-    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        return self._point.fetch(bound)
-
-    def remember(self, bound: Binding) -> dict[str, np.ndarray]:
-        return self._course.remember(bound)
+    def remember(self) -> None:
+        self._course.remember()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.errors import ModelError, ModelIndexError
 from caspar.graph import walk
 from caspar.graph.node import INT, Node
@@ -30,13 +31,17 @@ class Data:
         self.values, self.xp = values, xp
         self._flat: dict[Source, Any] = {}
 
-    def array(self, array: Array) -> np.ndarray:
-        if isinstance(array, Bundle):
-            return np.array([self.array(member) for member in array.members])
+    def stored(self, array: Array) -> Any:
+        """An array's value where it lies, which may be on a GPU."""
         value = self.values[array] if array in self.values else getattr(array, "value", None)
         if value is None:
             raise ModelError(f"{array.name!r} has no value. Give it one with value=..., or pass one in this call")
         return value
+
+    def array(self, array: Array) -> Any:
+        if isinstance(array, Bundle):
+            return np.array([on_host(self.stored(member)) for member in array.members])
+        return on_host(self.stored(array)) if self.xp is np else self.stored(array)
 
     def flat(self, source: Source) -> Any:
         if source not in self._flat:
@@ -85,7 +90,7 @@ class Data:
             if node.op == "size" and node.value is None:
                 return np.int64(self.values[node])
             if node.op == "size":
-                return np.int64(node.value if isinstance(node.value, int) else len(self.array(node.value)))
+                return np.int64(node.value if isinstance(node.value, int) else len(self.stored(node.value)))
             return self.checked(node, args[0], args[1], counters) if node.op == "checked" else counters[node]
 
         return walk.evaluate(roots, outside)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property, reduce
-from typing import Any
-
-import numpy as np
 
 from caspar.errors import ModelError
 from caspar.graph import derive, walk
@@ -96,16 +93,6 @@ class Family:
             reduce(maximum, (x for b, x in zip(self.step, values) if any(a in m and b in m for m in movers)), own)
             for a, own in zip(self.step, values)
         ]
-
-    def pack(self, values: Mapping[Any, np.ndarray]) -> np.ndarray:
-        """The symbols' values, a block in each row."""
-        arrays = [values[symbol].reshape(-1, self.size) for symbol in self.symbols]
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-
-    def unpack(self, blocks: np.ndarray) -> dict[Symbol, np.ndarray]:
-        ends = np.cumsum([symbol.size for symbol in self.symbols])
-        parts = np.split(blocks.reshape(-1), ends[:-1])
-        return {symbol: part.reshape(symbol.shape) for symbol, part in zip(self.symbols, parts)}
 
 
 def _retraction(manifold: Manifold, entries: list[Node], step: list[Node]) -> list[Node]:

@@ -7,8 +7,6 @@ from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from caspar.graph.node import F64, Node, select, total
 from caspar.model.rolling.bundles import members_of
 from caspar.model.symbols import Symbol
@@ -18,7 +16,7 @@ from caspar.terms.families import Family
 from caspar.terms.kernels import Loader, Stages
 from caspar.terms.limits import Limits
 from caspar.terms.lowered import Lowered
-from caspar.terms.setup import Binding, Setup
+from caspar.terms.setup import Setup
 from caspar.terms.stage import Source, Stage, Zeros, finish, rewrite, runtime_size
 
 
@@ -105,10 +103,3 @@ class Point:
         for segment in self.segments:
             with parallel(segment.family.count * segment.family.size) as i:
                 segment.x[i] = select(condition(), segment.trial[i], segment.x[i])
-
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray]) -> None:
-        for segment in self.segments:
-            bound.space.put(segment.x, segment.family.pack(start))
-
-    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        return {symbol: x for s in self.segments for symbol, x in s.family.unpack(bound.space.get(s.x)).items()}

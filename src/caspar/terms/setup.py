@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.backends.base import Backend, Executable, Workspace
 from caspar.graph import walk
 from caspar.graph.node import F64, INT, Node, Type, cast, leaf, select
@@ -67,10 +68,17 @@ class Setup:
         self._buffers: dict[tuple[Source, Type], Buffer] = {}
         self._checked: set[Node] = set()
         self.binding: Binding | None = None
+        #: The buffers that hold parameters as they are given, one after another.
+        self.inputs: dict[Buffer, tuple[Named, ...]] = {}
+        #: Those that hold what follows from parameters alone, until `intake` has seen to them.
+        self.derived: dict[Buffer, Precomputed] = {}
+        #: The parameters that the host works on. A program takes in all others by itself.
+        self.host_needs: set[Named] = set()
 
     def step(self, run: Callable[[Binding], None], needs: Iterable[Named] = (), structural: bool = False) -> None:
         """Add a step. A `structural` one sets sizes, so a change in what it needs starts set-up afresh."""
         self._steps.append(_Step(run, set(needs), structural))
+        self.host_needs |= self._steps[-1].needs
 
     def load(self, read: Node, real: Type = F64) -> Node:
         """A read of the model's data, as a load. `real` is the precision in which to keep the numbers."""
@@ -78,8 +86,17 @@ class Setup:
         key = (source, INT if source.type == INT else real)
         if key not in self._buffers:
             buffer = self._buffers[key] = Buffer("data", key[1], source.size, given=True)
-            self.step(lambda bound: bound.space.put(buffer, Data(bound.data.values).flat(source)), named_in([read]))
+            if not (needs := named_in([read])):
+                self.compute(buffer, source, needs)
+            elif isinstance(source, Precomputed):
+                self.derived[buffer] = source
+            else:
+                self.inputs[buffer] = members_of(source.array)
         return self._buffers[key][read.args[0]]
+
+    def compute(self, buffer: Buffer, source: Source, needs: Iterable[Named]) -> None:
+        """Have the host fill a buffer."""
+        self.step(lambda bound: bound.space.put(buffer, Data(bound.data.values).flat(source)), needs)
 
     def provide(self, buffers: Mapping[Source, Buffer]) -> None:
         """Have templates read some sources from buffers that the program itself writes."""
@@ -99,14 +116,16 @@ class Setup:
 
                 self.step(check, named_in([node]))
 
-    def bind(self, program: Program, executable: Executable, backend: Backend, values: dict[Any, Any]) -> Binding:
+    def bind(self, program: Program, executable: Executable, backend: Backend, values: Mapping[Any, Any]) -> Binding:
         """Load values, which must be arrays that never change: one that is passed again is not loaded again."""
         bound, self.binding = self.binding, None  # a failure below leaves nothing half loaded
         changed = {x for x, value in values.items() if bound is None or bound.data.values[x] is not value}
+        touched = bound is not None and not changed.isdisjoint(self.host_needs)
+        due = [step for step in self._steps if not changed.isdisjoint(step.needs)] if touched else []
         fresh = (
             bound is None
             or any(values[x].shape != bound.data.values[x].shape for x in changed)
-            or any(step.structural and _differ(step.needs & changed, values, bound) for step in self._steps)
+            or any(step.structural and _differ(step.needs & changed, values, bound) for step in due)
         )
         if bound is None or fresh:
             del bound
@@ -115,8 +134,11 @@ class Setup:
             bound = Binding(data, Workspace(program, memory, data.size))
         bound.data.values.update(values)  # type: ignore[attr-defined]
         with bound.space.memory.active():
-            for step in self._steps:
-                if fresh or (step.needs & changed and not step.structural):
+            for buffer, members in self.inputs.items():
+                if fresh or not changed.isdisjoint(members):
+                    bound.space.fill(buffer, [bound.data.stored(x) for x in members])
+            for step in self._steps if fresh else due:
+                if fresh or not step.structural:
                     step.run(bound)
             bound.data.forget()
             if fresh:
@@ -125,8 +147,8 @@ class Setup:
         return bound
 
 
-def _differ(arrays: set[Named], values: dict[Any, Any], bound: Binding) -> bool:
-    return any(not np.array_equal(values[x], bound.data.values[x]) for x in arrays)
+def _differ(arrays: set[Named], values: Mapping[Any, Any], bound: Binding) -> bool:
+    return any(not np.array_equal(on_host(values[x]), on_host(bound.data.values[x])) for x in arrays)
 
 
 def unchecked(node: Node) -> Node:

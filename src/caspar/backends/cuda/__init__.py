@@ -39,6 +39,7 @@ class Cuda(Backend):
         import cupy
 
         self.device, self.block, self.max_registers = cupy.cuda.Device(self.index), block_size or BLOCK, max_registers
+        self.gpu, self._cupy = self.index, cupy
         with self.device:
             self.stream = cupy.cuda.Stream(non_blocking=True) if stream is None else _as_stream(cupy, stream)
             self.context = ok(self.cu.cuCtxGetCurrent())
@@ -48,6 +49,14 @@ class Cuda(Backend):
 
     def check(self) -> None:
         driver.check_process()
+
+    def await_caller(self) -> None:
+        with self.device:
+            if (current := self._cupy.cuda.get_current_stream()).ptr != self.stream.ptr:
+                self.stream.wait_event(current.record())
+
+    def finish(self) -> None:
+        self.stream.synchronize()
 
     def compile(self, program: Program) -> Executable:
         return _Modules(units_of(program), self)
@@ -67,7 +76,7 @@ def _release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> 
 
 class _Modules(Executable):
     def __init__(self, units: list[Unit], backend: Cuda) -> None:
-        self.main, self.backend, cu = units[-1], backend, backend.cu
+        self.units, self.main, self.backend, cu = units, units[-1], backend, backend.cu
         texts, architecture = (
             [source_of(unit.kernels, backend.block) for unit in units],
             backend.device.compute_capability,

@@ -6,22 +6,20 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from caspar.backends.base import Backend
-from caspar.graph.node import Type
+from caspar.graph.node import F64, Type, finite, select
 from caspar.model.constraints import Formulation
-from caspar.model.symbols import Symbol
+from caspar.program.language import Buffer, Var, parallel, when
 from caspar.solvers.interior_point.algorithm import InteriorPointLoop
 from caspar.solvers.interior_point.cones import Cones
-from caspar.solvers.interior_point.iterate import Iterate
+from caspar.solvers.interior_point.iterate import INF, Iterate
 from caspar.solvers.interior_point.model import Model
 from caspar.solvers.interior_point.newton import Newton
 from caspar.solvers.method import Method
 from caspar.solvers.progress import Progress
 from caspar.terms.lifting import Functions
 from caspar.terms.lowered import Lowered
-from caspar.terms.setup import Binding, Setup
+from caspar.terms.setup import Setup
 
 #: From this many unknowns on, a GPU is quicker.
 GPU_UNKNOWNS = 50_000
@@ -41,40 +39,46 @@ class InteriorPoint(Method):
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
-        self.iterate = Iterate(Model(self.functions, setup))
-        self.loop = InteriorPointLoop(self.iterate, Newton(self.iterate, setup), progress)
-        setup.step(self._mark_inequalities)
+        it = self.iterate = Iterate(Model(self.functions, self.problem.constraints, setup))
+        self.loop, self.point = InteriorPointLoop(it, Newton(it, setup), progress), it.model.point
+        self.memory = {
+            "multipliers": Buffer("multipliers", F64, it.model.m),
+            "bounds": Buffer("z", F64, 2 * it.model.n),
+        }
         self.loop.stage()
 
-    def _mark_inequalities(self, bound: Binding) -> None:
-        data = bound.data
-        counts = [math.prod(data.size(axis.size) for axis in c.gap.axes) for c in self.problem.constraints]
-        bound.notes[self] = np.repeat(np.array([not c.equality for c in self.problem.constraints], bool), counts)
+    def prepare(self) -> None:
+        """Fill w and its bounds; and y and z, unscaled, if the memory has them all."""
+        it, model, warm, cold = self.iterate, self.iterate.model, self.loop.warm, Var()
+        y, z = self.memory.values()
+        cold.set(0)
+        for earlier in (y, z):
+            with parallel(earlier.size) as i:
+                cold.raise_to(~finite(earlier[i]))
+        warm.set(cold.eq(0))
+        self.cones.start(model.point, warm)
+        with parallel(it.size) as j:
+            it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -INF, INF, 0.0, 0.0
+            with when(warm & (j < model.n)):
+                it.z_lower[j], it.z_upper[j] = z[j], z[model.n + j]
+            with when(j >= model.n):
+                i = j - model.n
+                inequality = model.inequality[i] > 0
+                it.lower[j], it.upper[j] = select(inequality, -INF, 0.0), select(inequality, EASING, 0.0)
+                it.y[i], it.row_scale[i] = select(warm, y[i], 0.0), 1.0
+        for segment in model.point.segments:
+            family, limits = segment.family, segment.limits
+            with parallel(family.count * family.dof) as k:
+                x = 0.0 if family.manifold else segment.x[k]
+                fixed = limits.fixed[k] > 0 if limits.fixed else False
+                it.w[segment.start + k] = x
+                for end, own, default in ((it.lower, limits.lower, -INF), (it.upper, limits.upper, INF)):
+                    end[segment.start + k] = select(fixed, x, own[k] if own else default)
 
-    def load(self, bound: Binding, start: Mapping[Any, np.ndarray], memory: Mapping[str, np.ndarray]) -> None:
-        it, model, space, inequality = self.iterate, self.iterate.model, bound.space, bound.notes[self]
-        n, m, values = space.size(model.n), space.size(model.m), bound.data.values
-        multipliers, z = memory.get("multipliers", np.zeros(0)), memory.get("bounds", np.zeros((2, 0)))
-        warm = space[self.loop.warm] = len(multipliers) == m and z.shape[1] == n
-        start = {**start, **self.cones.start({**values, **start}, warm)}
-        model.point.load(bound, start)
-        w, lower, upper = table = np.zeros((3, n + m))
-        lower[:n], upper[:n] = -np.inf, np.inf
-        table[:, : model.point.columns] = model.start(start, values)
-        slacks = n + np.flatnonzero(inequality)
-        lower[slacks], upper[slacks] = -np.inf, EASING
-        z_lower, z_upper = np.pad(z, ((0, 0), (0, m))) if warm else np.zeros((2, n + m))
-        loads = {it.w: w, it.lower: lower, it.upper: upper, it.z_lower: z_lower, it.z_upper: z_upper}
-        for buffer, array in (loads | {it.y: multipliers if warm else np.zeros(m), it.row_scale: np.ones(m)}).items():
-            space.put(buffer, array)
-
-    def fetch(self, bound: Binding) -> dict[Symbol, np.ndarray]:
-        return self.iterate.model.point.fetch(bound)
-
-    def remember(self, bound: Binding) -> dict[str, np.ndarray]:
-        it, space = self.iterate, bound.space
-        unit, n = 1 / (space[it.cost_scale] or 1), space.size(it.model.n)
-        memory = {"multipliers": space.get(it.y) * space.get(it.row_scale) * unit}
-        if not space[it.restoring]:  # then they are the multipliers of another problem
-            memory["bounds"] = np.array([space.get(z)[:n] * unit for z in (it.z_lower, it.z_upper)])
-        return memory
+    def remember(self) -> None:
+        it, n, (y, z) = self.iterate, self.iterate.model.n, self.memory.values()
+        with parallel(it.model.m) as i:
+            y[i] = it.y[i] * it.row_scale[i] / it.cost_scale
+        with parallel(n) as j:  # in restoration they are the multipliers of another problem
+            unit = select(it.restoring, math.nan, 1 / it.cost_scale)
+            z[j], z[n + j] = it.z_lower[j] * unit, it.z_upper[j] * unit

@@ -7,18 +7,18 @@ for a norm or an absolute value in any sum that is bounded from above.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
+from caspar.graph.node import select
 from caspar.model.constraints import Constraint, Formulation, is_squares
 from caspar.model.expr import Expr, apply
 from caspar.model.monotone import UpperBounded
 from caspar.model.shaping import concatenate
 from caspar.model.symbols import Symbol
 from caspar.model.vectorize import in_all_rows, in_rows_of
-from caspar.terms.values import value_of
+from caspar.program.language import Var, parallel
+from caspar.terms.point import Point
+from caspar.terms.stage import runtime_size
 
 
 def _square_of_norm(e: Expr) -> Expr | None:
@@ -56,7 +56,9 @@ class Cones:
             constraints += [Constraint(lesser <= t[e]) for lesser in below]
         self.problem = Formulation(original.objective, [*original.variables, self._t], constraints, original.bounds)
 
-    def start(self, values: Mapping[Any, np.ndarray], warm: bool) -> dict[Symbol, np.ndarray]:
-        if self._norms is None:
-            return {}
-        return {self._t: value_of(self._norms, values) + (0.0 if warm else 1.0)}
+    def start(self, point: Point, warm: Var) -> None:
+        """Put each t on its cone for a warm start, and else inside."""
+        if self._norms is not None:
+            (norms,), plain = point.evaluate([point.model.stage([self._norms])]), point.segments[0]
+            with parallel(runtime_size(self._t.size)) as i:
+                plain.x[plain.offsets[self._t] + i] = norms[i] + select(warm, 0.0, 1.0)

@@ -6,13 +6,14 @@ part is a step from the current point. The procedures work at the trial point.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from caspar.graph.node import F64, INT, TRUE
 from caspar.linear.sparse import Pattern
+from caspar.model.constraints import Constraint
 from caspar.program.language import Buffer, Procedure, Var, parallel
 from caspar.terms.data import Data
 from caspar.terms.kernels import Stages
@@ -28,7 +29,8 @@ def _tables(*names: str) -> list[Buffer]:
 
 
 class Model:
-    def __init__(self, functions: Functions, setup: Setup) -> None:
+    def __init__(self, functions: Functions, constraints: Sequence[Constraint], setup: Setup) -> None:
+        self._constraints = constraints
         self.functions, self.setup, self.point = functions, setup, Point(functions.model, setup)
         self._rows = Rows(functions, self.point)
         #: Columns: those before `plain` are plain unknowns, and those from `steps` to `n` are lifted. Rows: those from
@@ -50,6 +52,8 @@ class Model:
         self.column_first, self.column_row, self.column_place = _tables("first", "row", "place")
         self.row_first, self.slope_row, self.slope_column, self.slope_place = _tables("first", "row", "column", "place")
         self.curvature_row, self.curvature_column, self.curvature_place = _tables("row", "column", "place")
+        #: Whether each row is an inequality.
+        (self.inequality,) = _tables("inequality")
         setup.step(self._arrange, self.needs, structural=True)
         self.evaluate, self.differentiate, self.curve = map(Procedure, (self._values, self._first, self._second))
         self.accept = Procedure(lambda: self.point.accept(lambda: TRUE))
@@ -94,6 +98,8 @@ class Model:
         )
         for buffer, table in zip((*slopes, *curvatures), (*jacobian, *hessian)):
             put(buffer, table)
+        counts = [math.prod(data.size(axis.size) for axis in c.gap.axes) for c in self._constraints]
+        put(self.inequality, np.repeat([*(not c.equality for c in self._constraints), False], [*counts, lifted]))
         plain = sum(s.family.blocks for s in point.segments if not s.family.manifold)
         sizes = {self.plain: plain, self.steps: point.columns, self.n: n, self.constraints: constraints, self.m: m}
         for size, value in (sizes | {self.curvatures: hessian.shape[1], self.slopes: jacobian.shape[1]}).items():
@@ -105,12 +111,3 @@ class Model:
     def pattern(self, bound: Binding) -> Pattern:
         """The KKT matrix: its diagonal, then the Hessian's entries, then the Jacobian's."""
         return bound.notes.pop(self)
-
-    def start(self, start: Mapping[Any, np.ndarray], values: Mapping[Any, np.ndarray]) -> np.ndarray:
-        """Three rows over the step's entries: the start, the lower bounds and the upper. A fixed entry's are equal."""
-        parts = []
-        for symbol in (symbol for segment in self.point.segments for symbol in segment.family.symbols):
-            x = np.zeros([axis.length or 0 for axis in symbol.tangent_axes]) if symbol.manifold else start[symbol]
-            part = np.array(np.broadcast_arrays(x, *self.functions.model.bounds.of(symbol, values)))
-            parts.append((part if symbol.fixed is None else np.where(symbol.fixed, x, part)).reshape(3, -1))
-        return np.concatenate(parts, axis=1)

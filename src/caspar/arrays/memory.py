@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,7 @@ from caspar.errors import DeviceError
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128
-
-
-def on_host(array: Any) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.get()
+_ANYWHERE = nullcontext()
 
 
 class Memory:
@@ -31,10 +29,9 @@ class Memory:
             raise DeviceError(f"The problem needs at least {total:,} bytes, and memory_limit is {self.limit:,}")
         self.peak = max(self.peak, total)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[None]:
         """The scope in which `xp` allocates from this memory."""
-        yield
+        return _ANYWHERE
 
     def zeros(self, count: int, dtype: Any) -> Any:
         size = count * np.dtype(dtype).itemsize
@@ -57,10 +54,17 @@ class Memory:
         array[...] = values
 
     def read(self, array: Any) -> np.ndarray:
-        return np.array(array)
+        return array.copy()
+
+    def copy(self, array: Any) -> Any:
+        return array.copy()
 
     def address(self, array: Any) -> int:
         return array.ctypes.data
+
+    def free(self) -> float:
+        """How many more bytes may be allocated."""
+        return math.inf if self.limit is None else self.limit - self.peak
 
     def trim(self) -> None:
         """Give back what temporaries have left behind."""
@@ -111,6 +115,14 @@ class DeviceMemory(Memory):
 
     def read(self, array: Any) -> np.ndarray:
         return array.get()
+
+    def copy(self, array: Any) -> Any:
+        with self.xp.cuda.using_allocator(self.xp.get_default_memory_pool().malloc):
+            return array.copy()
+
+    def free(self) -> float:
+        unused = self.device.mem_info[0] + self._pool.free_bytes()
+        return unused if self.limit is None else min(unused, self.limit - self._pool.used_bytes())
 
     def address(self, array: Any) -> int:
         return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr

@@ -1,0 +1,50 @@
+"""A method, staged and built for one back end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from caspar.api.inputs import Inputs
+from caspar.api.verdict import Limits
+from caspar.backends.base import Backend
+from caspar.graph.node import Type, building
+from caspar.program.language import Program
+from caspar.solvers.method import Method
+from caspar.solvers.progress import Progress, Reason
+from caspar.solvers.whole import stage_solve
+from caspar.terms.setup import Binding, Setup
+
+
+class Compiled:
+    @building()
+    def __init__(self, method: Method, backend: Backend, real: Type, attended: bool) -> None:
+        self.method, self.backend, self.setup = method, backend, Setup(method.model.lowering.equal_sizes)
+        with Program(backend.lanes, backend.teams) as self.program:
+            self.progress = Progress(attended)
+            stage_solve(method, self.progress, self.setup, backend, real)
+        self.executable = backend.compile(self.program)
+        #: For the start of any unknowns that the method has added.
+        self.added = {x: np.zeros(x.shape) for x in method.problem.variables}
+
+    def bind(self, parameters: Mapping[Any, Any]) -> Binding:
+        self.backend.await_caller()
+        return self.setup.bind(self.program, self.executable, self.backend, parameters)
+
+    def load(self, inputs: Inputs, limits: Limits, sign: int) -> Binding:
+        """Make the workspace ready for a new solve that never pauses and keeps no trace."""
+        bound, progress = self.bind(inputs.parameters), self.progress
+        space = bound.space
+        space.clear_variables()
+        space[progress.max_iter], space[progress.tol], space[progress.tol_grad], space[progress.time_limit] = limits
+        space[progress.sign], space[progress.pause_at_row], space[progress.pause_at_time] = sign, math.inf, math.inf
+        space.arrays[progress.request][0] = Reason.RUNNING
+        with space.memory.active():
+            self.method.load(bound, self.added | inputs.start)
+            for name, buffer in self.method.memory.items():
+                earlier, array = inputs.memory.get(name), space.arrays[buffer]
+                space.memory.write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)
+        return bound

@@ -1,0 +1,102 @@
+"""A batch over the workers of a Dask client or of any `concurrent.futures` executor.
+
+Each task carries all that it needs, so it can be run again anywhere. A worker compiles a solver once, and keeps it.
+"""
+
+from __future__ import annotations
+
+import math
+import pickle
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Future, wait
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from caspar.api.batch import joined
+from caspar.api.batch_result import Rows
+from caspar.api.batches import Chunks
+from caspar.api.inputs import Inputs
+from caspar.api.verdict import Limits
+from caspar.api.watch import POLL_SECONDS
+from caspar.arrays import on_host
+from caspar.backends.cuda.claims import claimed_gpu
+from caspar.errors import ModelError, warn
+
+if TYPE_CHECKING:
+    from caspar.api.solver import Solver
+
+#: Enough tasks for each worker that a slow or lost one costs little; and the most bytes that one should carry.
+TASKS_PER_WORKER, LEAST_TASKS, TASK_BYTES = 4, 32, 1 << 28
+
+_worker = threading.local()
+
+
+def spread_over(executor: Any, solver: Solver, inputs: Inputs, limits: Limits, history: bool) -> Chunks:
+    if not hasattr(executor, "submit"):
+        raise ModelError(f"`executor` must be a Dask client or a concurrent.futures.Executor; got {executor!r}")
+    count, tasks = inputs.count(), max(LEAST_TASKS, sum(x.nbytes for x in inputs.varying.values()) / TASK_BYTES)
+    if hasattr(executor, "get_executor"):
+        tasks = max(tasks, TASKS_PER_WORKER * sum(executor.nthreads().values()))
+        executor = executor.get_executor(pure=False)
+    size, recipe = math.ceil(count / tasks), pickle.dumps(solver.__reduce__()[1])
+
+    def submit(first: int) -> Future[tuple[Rows, str, int]]:
+        part = inputs[first : first + size].changed(on_host, on_host)
+        arrays = {x.serial: value for x, value in (part.parameters | part.start).items()}
+        try:
+            return executor.submit(_work, type(solver), solver._token, recipe, arrays, part.memory, limits, history)
+        except BrokenExecutor as error:
+            (future := Future[Any]()).set_exception(error)
+            return future
+
+    def chunks(poll: Callable[[int], None]) -> Iterator[Rows]:
+        futures, batches, warned = {first: submit(first) for first in range(0, count, size)}, solver._batches, False
+        try:
+            for first, future in futures.items():
+                while not solver._interrupt.reason and not wait([future], POLL_SECONDS).done:
+                    poll(size * sum(other.done() for other in futures.values()))
+                if future.done() and not _lost(future):
+                    rows, linear_solver, batches.peak = future.result()
+                    batches.origin = replace(solver._origin, linear_solver=linear_solver)
+                    yield rows
+                    continue
+                if not (solver._interrupt.reason or warned):
+                    warn("The executor has lost a worker for good, so this process solves what is missing")
+                future.cancel()
+                warned = True
+                here = batches.plan(inputs[first : first + size], limits, history, watched=False)
+                yield from here(lambda begun: poll(first + begun))  # noqa: B023
+        finally:
+            for future in futures.values():
+                future.cancel()
+
+    return chunks
+
+
+def _lost(future: Future[Any]) -> bool:
+    """Dask sends a lost task elsewhere by itself, but gives up on one that has seen too many workers die."""
+    error = CancelledError() if future.cancelled() else future.exception()
+    return isinstance(error, BrokenExecutor | CancelledError) or type(error).__name__ == "KilledWorker"
+
+
+def _work(
+    make: type[Solver],
+    token: uuid.UUID,
+    recipe: bytes,
+    arrays: dict[int, Any],
+    memory: Any,
+    limits: Limits,
+    history: bool,
+) -> tuple[Rows, str, int]:
+    if getattr(_worker, "token", None) != token:
+        _worker.token = _worker.solver = None  # its memory goes first
+        problem, target, device, *settings = pickle.loads(recipe)
+        _worker.solver, _worker.token = make(problem, target, claimed_gpu(target, device), *settings), token
+    problem = _worker.solver._origin.problem
+    parameters, start = ({x: arrays[x.serial] for x in own} for own in (problem.parameters, problem.variables))
+    inputs = Inputs(parameters, start, memory)
+    batches = _worker.solver._for_batch(None, None, inputs)._batches
+    rows = joined(list(batches.plan(inputs, limits, history, watched=False)(lambda begun: None)), None)
+    return rows, batches.origin.linear_solver, batches.peak

@@ -1,0 +1,142 @@
+"""What a solve is given: parameters, a start, and what an earlier solve has left."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from caspar.api.result import Step
+from caspar.arrays import Kind, gpu_of, imported, on_host
+from caspar.errors import ModelError
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Wrapper, real_array
+from caspar.model.symbols import Named, Symbol, keyed
+from caspar.terms.data import Data
+from caspar.terms.packing import split
+
+
+@dataclass(slots=True)
+class Inputs:
+    """Arrays of NumPy, or of CuPy on the solver's GPU. In a batch, those that vary have one more leading axis."""
+
+    parameters: dict[Named, Any]
+    start: dict[Named, Any]
+    memory: Mapping[str, Any]
+    #: Where results go back to, if not to NumPy.
+    kind: Kind | None = None
+
+    @property
+    def varying(self) -> dict[Named, Any]:
+        return {x: value for x, value in (self.parameters | self.start).items() if value.ndim > x.ndim}
+
+    def count(self) -> int:
+        """The number of members."""
+        counts = {x.name: len(value) for x, value in self.varying.items()}
+        for rows in self.memory.values():
+            counts |= {"warm_start": len(rows)} if rows.ndim > 1 else {}
+        if not counts:
+            raise ModelError(
+                "Nothing varies in this batch. Give x0 or a parameter one more leading axis than its symbol has"
+            )
+        if len(set(counts.values())) > 1:
+            found = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
+            raise ModelError(f"All that varies in a batch must have the same number of rows, but {found}")
+        return counts.popitem()[1]
+
+    def changed(self, shared: Callable[[Any], Any], varying: Callable[[Any], Any]) -> Inputs:
+        parameters, start = (
+            {x: varying(value) if value.ndim > x.ndim else shared(value) for x, value in values.items()}
+            for values in (self.parameters, self.start)
+        )
+        memory = {name: varying(rows) if rows.ndim > 1 else shared(rows) for name, rows in self.memory.items()}
+        return Inputs(parameters, start, memory, self.kind)
+
+    def __getitem__(self, members: int | slice) -> Inputs:
+        return self.changed(lambda value: value, lambda rows: rows[members, ...])
+
+
+def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu: int | None, batch: bool) -> Inputs:
+    """Each unknown is from `x0`, else from the earlier result, else its own value, else zero."""
+    if warm_start is not None and not isinstance(warm_start, Step):
+        raise ModelError("`warm_start` must be the result of an earlier solve. For plain numbers, use x0")
+    reader, variables = _Reader(gpu, batch), problem.variables
+    parameters = {x: reader.value(x, value) for x, value in keyed(params, problem.parameters, "params")}
+    for x in problem.parameters:
+        if x not in parameters:
+            parameters[x] = Data({}).stored(x)
+    given = keyed(x0, variables, "x0") if x0 is None or isinstance(x0, Mapping) else reader.split(x0, variables)
+    start = {x: reader.value(x, value) for x, value in given}
+    memory = {}
+    if warm_start is not None:
+        start = reader.earlier(warm_start, variables) | start
+        memory = {name: reader.here(value) for name, value in warm_start._memory.items()}
+    for x in variables:
+        if x not in start:
+            start[x] = x.checked(0) if x.value is None else x.value
+    return Inputs(parameters, start, memory, reader.kind)
+
+
+def on_a_gpu(*arguments: Any) -> bool:
+    """Whether a caller's `x0`, `params` or `warm_start` holds an array on a GPU."""
+    arrays = (x for given in arguments for x in (given.values() if isinstance(given, Mapping) else [given]))
+    return any(x._kind if isinstance(x, Step) else gpu_of(x) is not None for x in arrays)
+
+
+class _Reader:
+    """Arrays on the solver's GPU stay there, and all others are copied to the host."""
+
+    def __init__(self, gpu: int | None, batch: bool) -> None:
+        self.gpu, self.batch = gpu, batch
+        self.kind: Kind | None = None
+
+    def here(self, value: Any) -> Any:
+        return value if type(value) is np.ndarray or gpu_of(value) == self.gpu else on_host(value)
+
+    def _array(self, value: Any, what: str) -> Any:
+        """A batch reads a GPU's array in place. A single solve keeps a copy, to know later what has changed."""
+        array = imported(value, self.gpu, copy=not self.batch)
+        if array is None:
+            return real_array(value.numbers() if isinstance(value, Wrapper) else value, what)
+        self.kind = self.kind or Kind.of(value)
+        return array
+
+    def value(self, x: Named, value: Any) -> Any:
+        if self.gpu is None and not self.batch:
+            return x.checked(value)
+        array = self._array(value, f"The value of {x.name!r}")
+        varies = self.batch and array.ndim == x.ndim + 1
+        if not x.fits(array.shape[varies:]):
+            if varies:
+                raise ModelError(f"{x.name!r} has shape {x.shape}, but each row of its value has {array.shape[1:]}")
+            return x.checked(array)
+        if isinstance(x, Symbol) and x.manifold:
+            return x.manifold.project(on_host(array), x.name)
+        return array
+
+    def split(self, x0: Any, variables: Sequence[Symbol]) -> list[tuple[Named, Any]]:
+        flat, sizes, first = self._array(x0, "x0"), [x.size for x in variables], variables[0]
+        if len(variables) == 1 and flat.shape != (1,) and first.shape in (flat.shape, flat.shape[self.batch :]):
+            return [(first, flat)]
+        rows = flat.shape[:1] if self.batch and flat.ndim == 2 else ()
+        if (flat.shape or (1,)) != (*rows, sum(sizes)):
+            listed = ", ".join(f"{x.size} for {x.name!r}" for x in variables[:10])
+            each = ", or a row of them for each member" if self.batch else ""
+            raise ModelError(
+                f"x0 must be a flat array of {sum(sizes)} numbers ({listed}){each}; got shape {flat.shape}"
+            )
+        return list(split(flat.reshape(*rows, sum(sizes)), variables))
+
+    def earlier(self, result: Step, variables: Sequence[Symbol]) -> dict[Named, Any]:
+        values = result._values
+        found = {x: values[x] for x in variables if x in values}
+        found = found or {x: values[twin] for x in variables for twin in values if twin.stands_for(x)}
+        if not found:
+            raise ModelError("`warm_start` is the result of a problem with other unknowns")
+        if not self.batch and any(value.ndim > x.ndim for x, value in found.items()):
+            raise ModelError("`warm_start` is the result of a batch. Use solve_batch, or pass result.member(k)")
+        if result._kind and result._kind.gpu == self.gpu:
+            self.kind = self.kind or result._kind
+        return {x: self.here(value) for x, value in found.items()}

@@ -1,0 +1,83 @@
+"""What all the results of one solver share, and how a program's outcome becomes one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from caspar.api import verdict
+from caspar.api.multipliers import Multipliers
+from caspar.api.result import Result
+from caspar.arrays import Kind, on_host
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Constant, walk
+from caspar.model.symbols import Named
+from caspar.solvers.progress import Reason
+
+_REASONS, _BROKEN = list(Reason), (Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS)
+
+
+@dataclass(eq=False)
+class Origin:
+    """It holds no compiled solver, so a result keeps none of its memory."""
+
+    problem: Formulation
+    #: The problem as the method takes it, to which a result's values and memory belong.
+    smooth: Formulation
+    method: str
+    linear_solver: str
+    target: str
+    device: int | str
+    dtype: str
+    options: Mapping[str, Any]
+    compile_seconds: float
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"options": {name: x for name, x in self.options.items() if name != "stream"}}
+
+    def result(
+        self,
+        outcome: Sequence[float],
+        values: Mapping[Named, Any],
+        memory: Mapping[str, Any],
+        start: Mapping[Named, Any],
+        limits: verdict.Limits,
+        kind: Kind | None,
+        **measured: Any,
+    ) -> Result:
+        number, nit, cost, initial_cost, optimality, violation, gradient = outcome
+        reason, multipliers = _REASONS[int(number)], Multipliers(self.problem, values, memory.get("multipliers", ()))
+        if reason == Reason.NOT_FINITE:
+            arrays = [e for e in walk(self.problem.formulas) if isinstance(e, Constant | Named)]
+            what = "cost" if not math.isfinite(cost) else "gradient" if math.isfinite(violation) else "constraint"
+            given = {x: on_host(value) for x, value in {**values, **start}.items()}
+            message = verdict.not_finite_message(what, int(nit), arrays, given)
+        else:
+            message = verdict.message(reason, limits, optimality, violation, gradient)
+            if violation > limits.tol and reason in _BROKEN:
+                message += f" Broken: {multipliers.conflict()}"
+        single = self.dtype == "float32" and self.linear_solver in ("schur", "pcg")
+        if single and reason in (Reason.STALLED, Reason.NOT_FINITE):
+            message += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
+        return Result(
+            nit=int(nit),
+            cost=cost,
+            initial_cost=initial_cost,
+            optimality=optimality,
+            violation=violation,
+            status=verdict.STATUS[reason],
+            message=message,
+            method=self.method,
+            linear_solver=self.linear_solver,
+            target=self.target,
+            dtype=self.dtype,
+            _variables=self.problem.variables,
+            _values=values,
+            _memory=memory,
+            _kind=kind,
+            _multipliers=multipliers,
+            _origin=self,
+            **measured,
+        )

@@ -1,0 +1,74 @@
+"""Arrays of PyTorch, CuPy and JAX, in and out through DLPack. Inside, an array on a GPU is always CuPy's.
+
+Imports are ordered on CuPy's current stream, for which a solver's stream then waits. Exports are complete.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+#: DLPack's numbers for memory that a GPU owns, and for managed memory.
+_ON_GPU = (2, 13)
+#: The module whose `from_dlpack` makes each library's arrays.
+_MAKERS = {"torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
+
+
+def gpu_of(x: Any) -> int | None:
+    """The number of the GPU that holds x, if one does."""
+    if type(x) is np.ndarray or not hasattr(x, "__dlpack_device__"):
+        return None
+    kind, number = x.__dlpack_device__()
+    return int(number) if kind in _ON_GPU else None
+
+
+def on_host(x: Any) -> Any:
+    """x, or a copy that NumPy can read."""
+    if type(x) is np.ndarray:
+        return x
+    if hasattr(x, "detach"):  # PyTorch; NumPy has no bfloat16
+        return (x.detach().double() if x.is_floating_point() else x.detach()).cpu().numpy()
+    return x.get() if hasattr(x, "__cuda_array_interface__") and hasattr(x, "get") else x
+
+
+@contextmanager
+def library_of(gpu: int | None) -> Iterator[Any]:
+    """NumPy, or CuPy with this GPU as its current one."""
+    if gpu is None:
+        yield np
+        return
+    import cupy
+
+    with cupy.cuda.Device(gpu):
+        yield cupy
+
+
+def imported(x: Any, gpu: int | None, copy: bool = False) -> Any:
+    """x as a contiguous float64 array of CuPy, if it is real and lies on this GPU. Else None."""
+    if gpu is None or gpu_of(x) != gpu or "complex" in str(x.dtype):
+        return None
+    with library_of(gpu) as cupy:
+        return cupy.from_dlpack(x.detach().double() if hasattr(x, "detach") else x).astype(float, "C", copy=copy)
+
+
+class Kind(NamedTuple):
+    """Where results go back to: a GPU, and the module of the library whose arrays came in."""
+
+    gpu: int
+    module: str
+
+    @classmethod
+    def of(cls, x: Any) -> Kind | None:
+        gpu, libraries = gpu_of(x), (base.__module__.partition(".")[0] for base in type(x).__mro__)
+        return None if gpu is None else cls(gpu, next(filter(None, map(_MAKERS.get, libraries)), "cupy"))
+
+    def exported(self, array: Any) -> Any:
+        """A copy in memory that no pool recycles, since its last reader may be on a stream that we know nothing of."""
+        with library_of(self.gpu) as cupy, cupy.cuda.using_allocator(None):
+            own = cupy.array(array, order="C")
+            cupy.cuda.get_current_stream().synchronize()
+            return own if self.module == "cupy" else importlib.import_module(self.module).from_dlpack(own)
