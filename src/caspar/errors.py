@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_GO_BETWEENS = ("numpy", "scipy", "torch", "contextlib", "functools")
 
 
 def user_frame() -> FrameType:
@@ -18,7 +19,7 @@ def user_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__", "").partition(".")[0] in ("numpy", "scipy", "contextlib", "functools")
+        or frame.f_globals.get("__name__", "").partition(".")[0] in _GO_BETWEENS
     ):
         frame = frame.f_back
     return frame

@@ -263,6 +263,10 @@ class Expr:
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, options: Any) -> Any:
         return from_numpy.call(function, args, options)
 
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return from_torch.call(function, args, kwargs or {})
+
     def __repr__(self) -> str:
         return printing.show(self)
 
@@ -329,9 +333,10 @@ def asexpr(x: Any) -> Expr:
         return shaping.stack(list(x)) if not isinstance(x, np.ndarray) or x.ndim else asexpr(x.item())
     if hasattr(x, "tocoo"):
         raise ModelError("A sparse matrix can only meet an expression in `@`. For anything else, use its toarray()")
-    value = real_array(x, "A formula's constant")
+    numbers = from_torch.as_numpy(x)
+    value = real_array(numbers, "A formula's constant")
     e = Constant(value, x) if value.ndim else asexpr(float(value))
-    return ~apply("eq", e, 0) if getattr(x, "dtype", None) == np.bool_ else e
+    return ~apply("eq", e, 0) if getattr(numbers, "dtype", None) == np.bool_ else e
 
 
 def is_symbolic(x: Any) -> bool:
@@ -402,4 +407,4 @@ def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Ex
 
 
 # Last, since these need `Expr` while its methods need them only when called.
-from caspar.model import calculus, from_numpy, indexing, printing, products, reductions, shaping  # noqa: E402
+from caspar.model import calculus, from_numpy, from_torch, indexing, printing, products, reductions, shaping  # noqa: E402

@@ -29,11 +29,15 @@ _OPERATIONS = (
 def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """The expression for `function(*args, **options)`."""
     name = _name(function)
+    return call_as(name, functions().get(name), args, options)
+
+
+def call_as(name: str, ours: Callable[..., Any] | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Call ours in place of another library's function, or say why it cannot be."""
     if options.get("out") is not None:
         raise SymbolicValueError(
             f"{name} cannot store an expression in an array. Write `a = a + e` for `a += e`, and leave out `out=`"
         )
-    ours = _functions().get(name)
     if ours is None:
         raise SymbolicValueError(
             f"{name} does not work on a symbolic expression. Write it with Caspar's functions (caspar.where, "
@@ -65,9 +69,16 @@ def _arguments(function: Callable[..., Any]) -> str:
 def _norm(x: Any, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Expr:
     x = asexpr(x)
     of_vectors = len(shaping.positions(axis, x.ndim)) == 1
-    if ord in (None, 2 if of_vectors else "fro"):
+    if ord is not None and (ord == "fro") == of_vectors:
+        raise SymbolicValueError(f"linalg.norm of an expression of shape {x.shape} does not support ord={ord!r}")
+    return vector_norm(x, 2 if ord is None else ord, axis, keepdims)
+
+
+def vector_norm(x: Expr, ord: Any, axis: AxisLike, keepdims: bool) -> Expr:
+    """The norm of the entries along any number of axes, as one vector."""
+    if ord in (2, "fro"):
         return reductions.norm(x, axis, keepdims=keepdims)
-    if not of_vectors or isinstance(ord, str) or ord == 0:
+    if isinstance(ord, str) or ord == 0:
         raise SymbolicValueError(f"linalg.norm of an expression of shape {x.shape} does not support ord={ord!r}")
     if math.isinf(ord):
         return (Expr.max if ord > 0 else Expr.min)(abs(x), axis, keepdims=keepdims)
@@ -146,7 +157,7 @@ def _operation(op: str) -> Callable[..., Expr]:
 
 
 @cache
-def _functions() -> dict[str, Callable[..., Any]]:
+def functions() -> dict[str, Callable[..., Any]]:
     """Ours, by NumPy's name. Made on first use, since these modules import one another."""
     reducing: dict[str, Callable[..., Expr]] = {
         "add": reductions.Sum,

@@ -9,6 +9,7 @@ import numpy as np
 
 from caspar.errors import ModelError, ModelIndexError
 from caspar.graph.node import maximum, minimum
+from caspar.model import from_torch
 from caspar.model.axis import SHORT, UNIT, Axis, Role, Size, as_size, broadcast, entries
 from caspar.model.expr import Array, Constant, Expr, asexpr, is_condition, is_symbolic, spelled
 
@@ -86,7 +87,7 @@ def _text(items: list[Any]) -> str:
 
 def _as_array(item: Any) -> np.ndarray:
     try:
-        return np.asarray(item)
+        return np.asarray(from_torch.as_numpy(item))
     except ValueError:
         raise ModelIndexError("Indices must form a regular array; these lists differ in length") from None
 
