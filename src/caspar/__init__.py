@@ -56,7 +56,15 @@ from caspar.model.elementwise import (
     where as where,
 )
 from caspar.model.expr import Expr as Expr, asexpr as asexpr
-from caspar.model.geometry import SE2 as SE2, SE3 as SE3, SO2 as SO2, SO3 as SO3, Sim3 as Sim3, Sphere as Sphere
+from caspar.model.geometry import (
+    SE2 as SE2,
+    SE3 as SE3,
+    SO2 as SO2,
+    SO3 as SO3,
+    Sim3 as Sim3,
+    Sphere as Sphere,
+    Stiefel as Stiefel,
+)
 from caspar.model.linalg import cholesky as cholesky, det as det, inv as inv, linsolve as linsolve, logdet as logdet
 from caspar.model.losses import (
     Cauchy as Cauchy,

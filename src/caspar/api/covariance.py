@@ -15,7 +15,7 @@ from caspar.errors import ModelError
 from caspar.graph.integers import flatten
 from caspar.graph.node import building
 from caspar.model.axis import Axis, shape_of
-from caspar.model.calculus import manifold_of
+from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, Expr, replace
 from caspar.model.symbols import Offset, Symbol, named
@@ -43,24 +43,25 @@ class Covariance:
         shapes: list[Any] = [shape_of(x.tangent_axes) for x in problem.variables]
         *starts, n = accumulate(map(math.prod, shapes), initial=0)
         step = Offset("step", (Axis(n),))
-        self._derivatives = Derivatives(self._model.lowering.source(step), n)
+        self._derivatives = Derivatives(self._model.step(step), n)
         self._columns: dict[Symbol, np.ndarray] = {}
         self._moved: dict[Expr, Expr] = {}
         for x, start, shape in zip(problem.variables, starts, shapes):
             self._columns[x] = start + np.arange(math.prod(shape)).reshape(shape)
             own = step[start : start + math.prod(shape)].reshape(shape)
-            self._moved[x] = x.manifold.move(x, own) if x.manifold else x + own
+            self._moved[x] = x.manifold.nudge(x, own) if x.manifold else x + own
         self._factorise(multipliers)
 
     @building()
     def of(self, e: Expr) -> Any:
         """Of whole points on a manifold, in their tangents; of anything else, to first order."""
-        if not (unknowns := [x for x in named([e]) if isinstance(x, Symbol) and x in self._columns]):
+        if not any(x in self._columns for x in named([e])):
             raise ModelError(f"{e} depends on no unknown of this problem, so it has no covariance")
-        if manifold := manifold_of(e):
-            symbol = unknowns[0]
-            first = np.broadcast_to(self._columns[symbol][..., :1], symbol.shape).astype(float)
-            columns = value_of(e, {**self._values, symbol: first})[..., :1].astype(int) + np.arange(manifold.dof)
+        if (symbol := symbol_on_manifold(e)) is not None and symbol in self._columns:
+            own, corner = self._columns[symbol], (..., *[0] * symbol.point_ndim)
+            first = np.broadcast_to(own[..., 0][(..., *[None] * symbol.point_ndim)], symbol.shape).astype(float)
+            columns = value_of(e, {**self._values, symbol: first})[corner].astype(int)[..., None]
+            columns = columns + np.arange(own.shape[-1])
             shape, slopes = columns.shape, sparse.eye_array(self._derivatives.columns, format="csr")[columns.ravel()]
         else:
             shape, slopes = tuple(self._data.size(axis.size) for axis in e.axes), self._jacobian(self._stage([e]))

@@ -24,6 +24,8 @@ LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
 DIRECT: dict[str, Callable[[LeastSquares, Setup], Flat]] = {"qr": Qr, "cholesky": Cholesky, "ldlt": Ldlt}
 #: Up to TINY unknowns are never eliminated, and up to DENSE are factorised if they cannot be.
 TINY, DENSE = 32, 500
+#: A retraction of stages is run once for each column of a stored Jacobian, so fewer are factorised.
+DENSE_STAGED = 100
 #: Entries of a stored Jacobian: QR is the first choice up to the one, and possible up to the other.
 SMALL_JACOBIAN, LARGE_JACOBIAN = 100_000, 20_000_000
 #: The sparse factorisation is for more unknowns than the one, and up to the other no fill can make it slow.
@@ -106,7 +108,7 @@ def _chained(terms: list[BlockTerm], eliminated: Blocks) -> bool:
 
 
 def _without_elimination(problem: LeastSquares, n: int, entries: int) -> str:
-    if n > DENSE:
+    if n > (DENSE_STAGED if problem.moves_by_stages else DENSE):
         return "pcg"
     if entries <= SMALL_JACOBIAN:
         return "qr"

@@ -45,12 +45,13 @@ class Flat(System):
         self.cost.set(totals[0])
         self.magnitude.set(totals[1])
         for segment in self.point.segments:
-            with parallel(segment.family.count) as i:
-                x, columns = segment.entries(i), segment.columns(i)
+            family, scales, greatest = segment.family, segment.scales(), segment.greatest(lambda j: column(j)[1])
+            with parallel(segment.count) as i:
+                columns, tops = segment.columns(i), greatest(i)
                 gradient, diagonal = zip(*map(column, columns))
-                held = [a | b for a, b in zip(segment.limits.held(i, x, gradient), segment.family.unseen(diagonal))]
-                self.measure_gradient(gradient, diagonal, held, segment.family.scales(x))
-                for j, g, d, metric, h in zip(columns, gradient, diagonal, segment.family.evened(diagonal), held):
+                held = [a | b for a, b in zip(segment.held(i, gradient), family.unseen(diagonal, tops))]
+                self.measure_gradient(gradient, diagonal, held, scales(i))
+                for j, g, d, metric, h in zip(columns, gradient, diagonal, family.evened(diagonal, tops), held):
                     then(j, select(h, 0.0, g), metric, h | (d <= 0))
 
     @abstractmethod
@@ -60,11 +61,12 @@ class Flat(System):
     def try_step(self, interrupted: Callable[[], Node]) -> None:
         entry = self.solve(interrupted)
         for segment in self.point.segments:
-            with parallel(segment.family.count) as i:
+            with parallel(segment.count) as i:
                 step, gains = zip(*map(entry, segment.columns(i)))
-                segment.set_trial(i, segment.limits.move(i, segment.entries(i), step))
+                segment.set_step(i, step)
                 self.predicted.add(0.5 * total(gains))
                 self.measure_step(step)
+            segment.retract()
         self.trial_cost.set(self.point.evaluate([self.cost_only], trial=True)[0][0])
 
     def move(self, stepped: Callable[[], Node]) -> None:

@@ -10,7 +10,7 @@ from caspar.graph.node import building
 from caspar.graph.walk import postorder
 from caspar.model.axis import Axis, entries
 from caspar.model.expr import Constant, Expr, asexpr, replace, spelled, walk
-from caspar.model.symbols import Manifold, Named, Offset, Symbol
+from caspar.model.symbols import Named, Offset, Symbol
 
 
 @building()
@@ -19,15 +19,16 @@ def perturbed(e: Expr, x: Any) -> tuple[Expr, Offset]:
     x = asexpr(x)
     if None in x.shape:
         raise ModelError(f"Cannot differentiate by an array whose shape {x.shape} is not known yet")
-    manifold = manifold_of(x)
-    step = Offset("step", (*x.axes[:-1], entries(manifold.dof)) if manifold else x.axes)
+    symbol = symbol_on_manifold(x)
+    manifold = None if symbol is None else symbol.manifold
+    step = Offset("step", _tangent_axes(x, symbol))
     bases = [part for part in postorder([x], _rearranged) if not _rearranged(part) and not _is_constant(part)]
     computed = {base for base in bases if not isinstance(base, Named) and not _is_row(base)}
     if not bases or (computed and not computed <= set(walk([e]))):
         raise ModelError("Can only differentiate by a symbol, entries of symbols, or a subexpression")
     # Each entry of x names one entry of a base, which e may also reach in other ways.
-    steps = [step] if bases[0] is x else _carried(step, x, bases, step.axes[-1] if manifold else None)
-    moved = {base: manifold.move(base, own) if manifold else base + own for base, own in zip(bases, steps)}
+    steps = [step] if bases[0] is x else _carried(step, x, bases, symbol)
+    moved = {base: manifold.nudge(base, own) if manifold else base + own for base, own in zip(bases, steps)}
     return replace([e], moved)[0], step
 
 
@@ -47,20 +48,32 @@ def _rearranged(e: Expr) -> tuple[Expr, ...]:
     return e.args[:1] if e.op in ("view", "reshape", "take") and not _is_row(e) else ()
 
 
-def manifold_of(x: Expr) -> Manifold | None:
-    """The manifold, if x is whole points of a symbol that lies on one."""
-    while x.ndim and x.op in ("view", "take") and x.args[0].shape[-1:] == x.shape[-1:]:
-        if x.attr[-1] != (x.ndim - 1, 0, 1) if x.op == "view" else len(x.args) > x.args[0].ndim:
-            break
+def symbol_on_manifold(x: Expr) -> Symbol | None:
+    """The symbol, if it lies on a manifold and x is whole points of it."""
+    picks = []
+    while x.op in ("view", "take"):
+        picks.append(x)
         x = x.args[0]
-    return x.manifold if isinstance(x, Symbol) else None
+    if not isinstance(x, Symbol) or not x.manifold:
+        return None
+    return x if all(_keeps_last(pick, x.point_ndim) for pick in picks) else None
 
 
-def _carried(step: Offset, x: Expr, bases: list[Expr], tangent: Axis | None) -> list[Expr]:
+def _keeps_last(e: Expr, n: int) -> bool:
+    """Whether a view or a gather leaves the last n axes as they are."""
+    if e.ndim < n or e.args[0].shape[-n:] != e.shape[-n:]:
+        return False
+    if e.op == "view":
+        return e.attr[-n:] == tuple((k, 0, 1) for k in range(e.ndim - n, e.ndim))
+    return len(e.args) - 1 <= e.args[0].ndim - n
+
+
+def _tangent_axes(e: Expr, symbol: Symbol | None) -> tuple[Axis, ...]:
+    return e.axes if symbol is None else (*e.axes[: -symbol.point_ndim], symbol.tangent_axes[-1])
+
+
+def _carried(step: Offset, x: Expr, bases: list[Expr], symbol: Symbol | None) -> list[Expr]:
     """The step, carried back to each base through the rearrangement that made x: the transpose of that linear map."""
-
-    def axes(e: Expr) -> tuple[Axis, ...]:
-        return (*e.axes[:-1], tangent) if tangent else e.axes
 
     def split(whole: Expr) -> list[Expr]:
         if len(bases) == 1:
@@ -69,12 +82,13 @@ def _carried(step: Offset, x: Expr, bases: list[Expr], tangent: Axis | None) -> 
 
     # Several bases lie end to end, so that one sweep serves them all.
     ends = [0, *accumulate(base.size for base in bases)]
-    inner = Offset("entries", axes(bases[0]) if len(bases) == 1 else (entries(ends[-1]),))
+    inner = Offset("entries", _tangent_axes(bases[0], symbol) if len(bases) == 1 else (entries(ends[-1]),))
     linear = dict(zip(bases, split(inner)))
     for part in postorder([x], _rearranged):
         if _rearranged(part):
             args = [linear.get(arg, arg) for arg in _rearranged(part)]
-            linear[part] = Expr(part.op, [*args, *part.args[len(args) :]], part.attr, axes(part))
+            attr = part.attr[: args[0].ndim] if part.op == "view" else part.attr  # a tangent is one axis
+            linear[part] = Expr(part.op, [*args, *part.args[len(args) :]], attr, _tangent_axes(part, symbol))
     return split(_slopes((linear[x] * step).sum(), inner))
 
 

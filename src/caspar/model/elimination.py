@@ -11,6 +11,9 @@ from caspar.model.products import diagonal
 from caspar.model.reductions import Sum
 from caspar.model.shaping import spread
 
+#: `solve_with_signs` takes -1 for a pivot below this. Zero is too common a pivot for the choice to jump there.
+TURNING = -0.45
+
 
 def pivots(a: Expr) -> Expr:
     """The pivots of elimination in the given order."""
@@ -19,58 +22,74 @@ def pivots(a: Expr) -> Expr:
 
 def signed_pivots(a: Expr) -> tuple[Expr, Expr]:
     """The pivots of partial pivoting, and the sign of its permutation."""
-    order, k = _pivot_rows(a), _numbers(a.shape[-1])
+    order, k = _pivot_rows(a), numbers(a.shape[-1])
     inversions = Sum((k[:, None] < k) & (order[..., None, :] < order[..., None]), (-2, -1))
     return pivots(_permuted(a, order)), 1 - 2 * (inversions % 2)
 
 
 def solve(a: Expr, b: Expr) -> Expr:
     order = _pivot_rows(a)
-    factors = _factors(_permuted(a, order))
-    pivot = diagonal(factors)
-    y = _substituted(factors / pivot[..., None, :], _permuted(b, order))
+    return solve_in_order(_permuted(a, order), _permuted(b, order))
+
+
+def solve_in_order(a: Expr, b: Expr) -> Expr:
+    """With no pivoting, which is safe if a + aᵀ is positive definite."""
+    factors = _factors(a)
+    return _solved(factors, diagonal(factors), b)
+
+
+def solve_with_signs(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """x with (a + diag(s)) @ x = b, and the signs s, each of which is chosen to keep its pivot away from zero."""
+    factors = _factors(a, signed=True)
+    signs = where(diagonal(factors) < TURNING, -1, 1)
+    return _solved(factors, diagonal(factors) + signs, b), signs
+
+
+def _solved(factors: Expr, pivot: Expr, b: Expr) -> Expr:
+    y = _substituted(factors / pivot[..., None, :], b)
     # An upper triangle with both axes reversed is a lower one.
     upper = (factors / pivot[..., None])[..., ::-1, ::-1]
     return _substituted(upper, (y / pivot[..., None])[..., ::-1, :])[..., ::-1, :]
 
 
 def cholesky(a: Expr) -> Expr:
-    a, k = _looped(a), _numbers(a.shape[-1])
+    a, k = looped(a), numbers(a.shape[-1])
     below = k <= k[:, None]
     factors = _factors(where(below, a, a.transpose([*range(a.ndim - 2), -1, -2])))
     return where(below, factors / sqrt(diagonal(factors))[..., None, :], 0)
 
 
-def _factors(a: Expr) -> Expr:
+def _factors(a: Expr, signed: bool = False) -> Expr:
     """U on and above the diagonal, and below it L with each column times its pivot."""
-    a = _looped(a)
-    return Expr("eliminate", [a], None, a.axes)
+    a = looped(a)
+    return Expr("eliminate", [a], TURNING if signed else None, a.axes)
 
 
 def _substituted(lower: Expr, b: Expr) -> Expr:
     """x with L @ x = b, where L has ones on its diagonal and `lower` below it."""
     axes = (*broadcast(lower.axes[:-2], b.axes[:-2]), *b.axes[-2:])
-    b = _looped(spread(b, axes))
+    b = looped(spread(b, axes))
     return Expr("substitute", [b, lower], None, b.axes)
 
 
 def _pivot_rows(a: Expr) -> Expr:
     """The row that partial pivoting takes at each step."""
-    a = _looped(a)
+    a = looped(a)
     return Expr("pivot_rows", [a], None, a.axes[:-1])
 
 
 def _permuted(a: Expr, order: Expr) -> Expr:
     """a[order], as a sum: an index that depends on unknowns would need its own table for each derivative."""
-    taken = order[..., None] == _numbers(a.shape[-2])
-    return Sum(where(taken[..., None], _looped(a)[..., None, :, :], 0), -2)
+    taken = order[..., None] == numbers(a.shape[-2])
+    return Sum(where(taken[..., None], looped(a)[..., None, :, :], 0), -2)
 
 
-def _numbers(n: int) -> Expr:
+def numbers(n: int) -> Expr:
+    """0 to n - 1, along a loop."""
     return Expr("view", [asexpr(np.arange(n))], ((0, 0, 1),), (Axis(n, Role.ROWS),))
 
 
-def _looped(a: Expr) -> Expr:
+def looped(a: Expr) -> Expr:
     """a, with loops for its last two axes. Entries that were stacked are stored, or every trip would compute all."""
     stored = Expr("buffer", [a], None, a.axes) if a.op == "concatenate" else a
     axes = (*a.axes[:-2], *(Axis(axis.size, Role.ROWS) for axis in a.axes[-2:]))

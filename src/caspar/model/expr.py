@@ -36,7 +36,8 @@ class Expr:
     reduce       (axes, "add" or "maximum", the most entries that may be unrolled)
     scan         (axis, "add" or "mul"): running sums or products
     segment_sum  the rows of args[0] added into the rows that args[1] names
-    eliminate    the matrices after Gaussian elimination with no pivoting
+    eliminate    the matrices after Gaussian elimination with no pivoting; with a number in `attr`, a pivot below it
+                 counts as 1 less, and any other as 1 more
     substitute   args[0] after forward substitution with the unit lower triangles of args[1]
     pivot_rows   the order in which partial pivoting takes the matrices' rows
     iterate      the first rows, then those of args[-1], which reads the earlier rows as the `states` in `attr`

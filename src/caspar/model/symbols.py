@@ -12,7 +12,7 @@ import numpy as np
 
 from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import INT, leaf
-from caspar.model.axis import Axis, entries
+from caspar.model.axis import SHORT, Axis, Role, entries, flattened
 from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array, replace
 from caspar.model.vectorize import vmap
 
@@ -30,6 +30,8 @@ class Manifold:
         if not 0 < dof <= size:
             raise ModelError(f"A manifold needs 0 < dof <= size; got size {size} and dof {dof}")
         self.size, self.dof, self.retract = size, dof, retract
+        #: The shape of one point. A symbol may also hold it flat.
+        self.shape: tuple[int, ...] = (size,)
 
     def project(self, value: np.ndarray, name: str) -> np.ndarray:
         """A start for the symbol `name`, put on the manifold if it is near. Subclasses know how; this leaves it."""
@@ -43,6 +45,10 @@ class Manifold:
         if moved.shape != (self.size,):
             raise ModelError(f"retract must return {self.size} numbers; it returned shape {moved.shape}")
         return moved
+
+    def nudge(self, x: Expr, step: Expr) -> Expr:
+        """`move`, for derivatives at a step of zero. A subclass may give a cheaper formula, equal to second order."""
+        return self.move(x, step)
 
 
 class Named(Array):
@@ -126,10 +132,16 @@ class Symbol(Named):
         fixed: Any = None,
         manifold: Manifold | None = None,
     ) -> None:
-        super().__init__(name, manifold.size if manifold and shape is None and value is None else shape, value)
+        super().__init__(name, manifold.shape if manifold and shape is None and value is None else shape, value)
         self.manifold = manifold
-        if manifold and self.shape[-1:] != (manifold.size,):
-            raise ModelError(f"{name!r} needs a last axis of {manifold.size} for its manifold; got shape {self.shape}")
+        if manifold and self.shape[-self.point_ndim :] not in (manifold.shape, (manifold.size,)):
+            whole = f"last axes of {manifold.shape} or " if len(manifold.shape) > 1 else ""
+            raise ModelError(
+                f"{name!r} needs {whole}a last axis of {manifold.size} for its manifold; got shape {self.shape}"
+            )
+        if manifold and len(manifold.shape) > 1 and manifold.size > SHORT:  # so that formulas on it loop, not unroll
+            point = tuple(Axis(size, Role.ROWS) if size > 1 else entries(1) for size in manifold.shape)
+            self.axes = (*self.axes[: -self.point_ndim], *(point if self.point_ndim > 1 else [flattened(point)]))
         if manifold and (lower is not None or upper is not None):
             raise ModelError(f"{name!r} lies on a manifold, so it cannot have bounds")
         self.value = value
@@ -154,8 +166,14 @@ class Symbol(Named):
         return cls(name, (rows, columns), **options)
 
     @property
+    def point_ndim(self) -> int:
+        """How many of the last axes hold one point of the manifold."""
+        shape = self.manifold.shape if self.manifold else ()
+        return len(shape) if self.shape[self.ndim - len(shape) :] == shape else 1
+
+    @property
     def tangent_axes(self) -> tuple[Axis, ...]:
-        return (*self.axes[:-1], entries(self.manifold.dof)) if self.manifold else self.axes
+        return (*self.axes[: -self.point_ndim], entries(self.manifold.dof)) if self.manifold else self.axes
 
     def checked(self, value: Any) -> np.ndarray:
         array = super().checked(value)

@@ -14,6 +14,7 @@ from caspar.solvers.lbfgs import Lbfgs
 from caspar.solvers.lm import LevenbergMarquardt
 from caspar.solvers.method import Method
 from caspar.solvers.trust_region import TrustRegion
+from caspar.terms.retractions import any_staged
 from caspar.terms.squares import NotLeastSquares
 
 METHODS: dict[str, type[Method]] = {
@@ -33,7 +34,9 @@ def method_for(problem: Formulation, name: str, options: Mapping[str, Any]) -> M
         return METHODS[name](problem, options)
     if problem.constraints:
         return InteriorPoint(problem, options)
-    with suppress(NotLeastSquares):
-        return LevenbergMarquardt(problem, options)
+    # Gauss-Newton misses a manifold's own curvature, and its conjugate gradients would be no cheaper than Newton's.
+    if not any_staged(problem.variables):
+        with suppress(NotLeastSquares):
+            return LevenbergMarquardt(problem, options)
     newton, n = TrustRegion(problem, options), unknown_count(problem.variables)
     return Lbfgs(problem, options) if n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n else newton

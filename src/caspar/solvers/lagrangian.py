@@ -170,8 +170,9 @@ class AugmentedLagrangian(Course):
         with loop(lambda: passes < 2):
             least.set(passes)
             for segment in point.segments:
-                with lanes(segment.family.count) as i:
-                    for j, size in zip(segment.columns(i), segment.family.scales(segment.entries(i))):
+                scales = segment.scales()
+                with lanes(segment.count) as i:
+                    for j, size in zip(segment.columns(i), scales(i)):
                         sizes[j] = maximum(size, least) ** 2
             stage = variance(point.derivatives, point.perturbed([self._penalty.gaps])[0], squares.read)
             (moved,) = point.evaluate([stage], {squares: sizes.__getitem__})

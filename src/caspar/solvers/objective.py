@@ -7,8 +7,9 @@ import math
 from caspar.graph.node import F64, FALSE, ONE, TRUE, Node, Scalar, const, finite, maximum, minimum, select, sqrt
 from caspar.program.language import Buffer, Procedure, Var, lanes
 from caspar.solvers.stopping import ROUNDING
-from caspar.terms.point import Point, Segment
+from caspar.terms.point import Point
 from caspar.terms.scales import curvature_and_magnitude
+from caspar.terms.segments import Segment
 from caspar.terms.stage import Rule, Source, Stage, runtime_size
 
 #: The least metric whose inverse is safely finite.
@@ -100,9 +101,10 @@ class Objective:
             return step, (step > self.below[j]) & (step < self.above[j]) if self.bounded else TRUE
 
         for segment in self.point.segments:
-            with lanes(segment.family.count) as i:  # x + (bound - x) could miss the bound, so overshoot it
+            with lanes(segment.count) as i:  # x + (bound - x) could miss the bound, so overshoot it
                 step = [select(inside, s, 2 * s) for s, inside in map(taken, segment.columns(i))]
-                segment.set_trial(i, segment.limits.move(i, segment.entries(i), step))
+                segment.set_step(i, step)
+            segment.retract()
         cost, gradient = self.point.evaluate([self._cost, self._gradient], trial=True)
         self.trial_cost.set(cost[0])
         for measurement in (self.slope, self.trial_slope, self.open_slope, self.open_trial_slope, self.step_length):
@@ -127,11 +129,11 @@ class Objective:
         for measurement in (self.extent, self.largest, self.steepest, self.decrement, self.decrements, self.swing):
             measurement.set(0)
         for segment in self.point.segments:
-            with lanes(segment.family.count) as i:
-                x = segment.entries(i)
+            scales, greatest = segment.scales(), segment.greatest(diagonal.__getitem__)
+            with lanes(segment.count) as i:
                 columns = segment.columns(i)
-                curvatures = segment.family.denoised([diagonal[j] for j in columns])
-                for j, d, size, room in zip(columns, curvatures, segment.family.scales(x), _room(segment, i, x)):
+                curvatures = segment.family.denoised([diagonal[j] for j in columns], greatest(i))
+                for j, d, size, room in zip(columns, curvatures, scales(i), _room(segment, i)):
                     self._measure(j, d, size, *room)
 
     def _measure(self, j: Node, diagonal: Node, size: Node, below: Node, above: Node) -> None:
@@ -168,13 +170,13 @@ class Objective:
         return sqrt(abs(self.decrement))
 
 
-def _room(segment: Segment, i: Node, x: list[Node]) -> list[tuple[Node, Node]]:
-    """The least and the greatest step in each direction of block i."""
-    limits, dof, room = segment.limits, segment.family.dof, []
+def _room(segment: Segment, i: Node) -> list[tuple[Node, Node]]:
+    """The least and the greatest step in each direction of group i."""
+    limits, dof, room = segment.limits, segment.width, []
     for k in range(dof):
         at, below, above = i * dof + k, const(-math.inf), const(math.inf)
         if limits.lower and limits.upper:
-            below, above = limits.lower[at] - x[k], limits.upper[at] - x[k]
+            below, above = limits.lower[at] - segment.x[at], limits.upper[at] - segment.x[at]
         moves = limits.fixed[at].eq(0) if limits.fixed else True
         room.append((select(moves, below, 0.0), select(moves, above, 0.0)))
     return room

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property, reduce
 
-from caspar.errors import ModelError
 from caspar.graph import derive, walk
-from caspar.graph.node import FALSE, ZERO, Node, const, finite, leaf, maximum, select
+from caspar.graph.node import FALSE, ZERO, Node, finite, leaf, maximum, select
 from caspar.model.rolling.bundles import members_of
-from caspar.model.symbols import Manifold, Symbol
-from caspar.terms.lower import Lowering
-from caspar.terms.stage import reread, runtime_size, spelled_out
+from caspar.model.symbols import Symbol
+from caspar.terms.retractions import template
+from caspar.terms.stage import runtime_size, spelled_out
 
 #: A column this much shorter than another of its block is rounding error.
 COLUMN_NOISE = 16 * 2.0**-52
@@ -22,7 +21,8 @@ EVENNESS = 1e-3
 class Family:
     """Symbols cut into blocks of `size` stored numbers with `dof` directions.
 
-    `entries` and `step` stand for one block and its step in the family's templates.
+    `entries` and `step` stand for one block and its step in the family's templates. Where a method takes `tops`, they
+    are the `greatest` of its values.
     """
 
     def __init__(self, symbols: Sequence[Symbol], size: int = 1) -> None:
@@ -32,6 +32,12 @@ class Family:
         self.blocks = sum(symbol.size for symbol in symbols) // self.size
         self.count = runtime_size(self.blocks)
         self.entries, self.step = [leaf() for _ in range(self.size)], [leaf() for _ in range(self.dof)]
+        if self.manifold:
+            self._moved = template(self.manifold, self.entries, self.step) or []
+        else:
+            self._moved = [x + delta for x, delta in zip(self.entries, self.step)]
+        #: Whether there is no template for a step, so that `retractions.Retraction` must move the blocks.
+        self.staged = not self._moved
 
     def moved(self, entries: Sequence[Node], step: Sequence[Node]) -> list[Node]:
         """A block after a step, in operations that can still be differentiated."""
@@ -42,12 +48,6 @@ class Family:
         moved = walk.substitute(spelled_out(self._moved), dict(zip([*self.entries, *self.step], [*entries, *step])))
         still = sum((abs(delta) for delta in step), start=ZERO).eq(0)
         return [select(still, old, new) for old, new in zip(entries, moved)] if self.manifold else moved
-
-    @cached_property
-    def _moved(self) -> list[Node]:
-        if self.manifold is None:
-            return [x + delta for x, delta in zip(self.entries, self.step)]
-        return _retraction(self.manifold, self.entries, self.step)
 
     @cached_property
     def tangents(self) -> list[Node]:
@@ -64,7 +64,7 @@ class Family:
         sizes = rows.transpose([abs(x) for x in self.entries])
         return [abs(x) + 1 for x in spelled_out(walk.substitute(sizes, dict(zip(self.entries, entries))))]
 
-    def unseen(self, diagonal: Sequence[Node]) -> list[Node]:
+    def unseen(self, diagonal: Sequence[Node], tops: Sequence[Node] = ()) -> list[Node]:
         """Which of a block's columns of J are only rounding error, given their squared norms.
 
         A manifold's directions are mixtures of the same entries, so one that changes nothing (a turn about the line
@@ -72,36 +72,24 @@ class Family:
         """
         if self.manifold is None:
             return [FALSE] * self.dof
-        return [(d < COLUMN_NOISE**2 * top) & finite(top) for d, top in zip(diagonal, self._greatest(diagonal))]
+        return [(d < COLUMN_NOISE**2 * top) & finite(top) for d, top in zip(diagonal, tops or self.greatest(diagonal))]
 
-    def evened(self, diagonal: Sequence[Node]) -> list[Node]:
+    def evened(self, diagonal: Sequence[Node], tops: Sequence[Node] = ()) -> list[Node]:
         """A metric for steps. Without a floor, a turn that the cost barely sees would be many revolutions long."""
         if self.manifold is None:
             return list(diagonal)
-        return [maximum(d, EVENNESS * top) for d, top in zip(diagonal, self._greatest(diagonal))]
+        return [maximum(d, EVENNESS * top) for d, top in zip(diagonal, tops or self.greatest(diagonal))]
 
-    def denoised(self, curvatures: Sequence[Node]) -> list[Node]:
+    def denoised(self, curvatures: Sequence[Node], tops: Sequence[Node]) -> list[Node]:
         """A Hessian's diagonal, with those entries that are only rounding error replaced by their neighbours'."""
         if self.manifold is None:
             return list(curvatures)
-        return [select(d < COLUMN_NOISE * top, top, d) for d, top in zip(curvatures, self._greatest(curvatures))]
+        return [select(d < COLUMN_NOISE * top, top, d) for d, top in zip(curvatures, tops)]
 
-    def _greatest(self, values: Sequence[Node]) -> list[Node]:
+    def greatest(self, values: Sequence[Node]) -> list[Node]:
         """For each direction, the greatest value among those that move one of its entries, and so share its units."""
         movers = [set(walk.nodes([tangent])) for tangent in self.tangents]
         return [
             reduce(maximum, (x for b, x in zip(self.step, values) if any(a in m and b in m for m in movers)), own)
             for a, own in zip(self.step, values)
         ]
-
-
-def _retraction(manifold: Manifold, entries: list[Node], step: list[Node]) -> list[Node]:
-    x, delta, lowering = Symbol("x", len(entries)), Symbol("step", len(step)), Lowering()
-    moved, leaves = manifold.move(x, delta), {lowering.source(x): entries, lowering.source(delta): step}
-
-    def as_leaf(read: Node) -> Node:
-        if read.value not in leaves or read.args[0].op != "const":
-            raise ModelError("A manifold's retract may use only its arguments and constants, and at most 32 entries")
-        return leaves[read.value][read.args[0].value]
-
-    return reread([lowering.entry(moved, (const(k),)) for k in range(len(entries))], as_leaf)

@@ -12,9 +12,11 @@ from caspar.graph import walk
 from caspar.graph.integers import linear, unflatten
 from caspar.graph.node import F64, INT, REAL, Node, Type, cast, const, make, maximum
 from caspar.model.symbols import Named
+from caspar.program import language
 from caspar.program.language import (
     Buffer,
     Local,
+    Var,
     across,
     current,
     lane_sum,
@@ -105,6 +107,8 @@ class Stages:
         rest = [loop for loop in rule.loops if loop not in apart]
         if not rest:
             each_row(apart, write_row)
+        elif rule.direction and _has_wide_steps(rule.indices, apart, rest):
+            self._step_by_step(apart, rest, rule.direction, write_row)
         elif rule.direction or (apart and len(apart) < len(placing)):
             self._in_order(apart, rest, rule.direction, write_row)
         elif not placing:
@@ -127,6 +131,15 @@ class Stages:
                 step = nest.enter_context(serial(0, loop.count))
                 rows[loop.index] = step if direction >= 0 else loop.count - 1 - step
             body(rows)
+
+    def _step_by_step(self, apart: list[Loop], rest: list[Loop], direction: int, body: Callable[[Rows], None]) -> None:
+        """A kernel for each step of a recurrence."""
+        steps, done = rest[0], Var(INT)
+        done.set(0)
+        with language.loop(lambda: done < steps.count):
+            step = done.node() if direction > 0 else steps.count - 1 - done
+            each_row([*apart, *rest[1:]], lambda rows: body(rows | {steps.index: step}))
+            done.set(done + 1)
 
     def _sums(
         self, op: str, rule: Rule, apart: list[Loop], rest: list[Loop], write: Callable[[Node, Node], None]
@@ -193,6 +206,12 @@ class Stages:
         return self._tables[key]
 
 
+def _has_wide_steps(indices: Sequence[Node], apart: Sequence[Loop], rest: Sequence[Loop]) -> bool:
+    """Whether one step of a recurrence writes each entry once, and more entries than there are lanes to share."""
+    lanes, width = (math.prod(loop.index.value or math.inf for loop in loops) for loops in (apart, rest[1:]))
+    return len(indices) == 1 and width > max(lanes, FEW) and one_to_one(indices, [*apart, *rest[1:]])
+
+
 def fill(buffer: Buffer, size: Node, value: float) -> None:
     if is_single(size):
         buffer[0] = value
@@ -226,7 +245,7 @@ def one_to_one(indices: Sequence[Node], loops: Sequence[Loop]) -> bool:
     if not forms or any(atoms != forms[0][0] for atoms, _ in forms):
         return False
     atoms, counters = forms[0][0], {loop.index for loop in loops}
-    if not counters.isdisjoint(walk.nodes(set(atoms) - counters)):
+    if not counters <= set(atoms) or not counters.isdisjoint(walk.nodes(set(atoms) - counters)):
         return False
     span: float = max(offset for _, offset in forms) - min(offset for _, offset in forms) + 1
     for counter in sorted(counters, key=lambda counter: abs(atoms[counter])):

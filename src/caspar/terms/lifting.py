@@ -15,16 +15,16 @@ from itertools import accumulate
 from typing import Any
 
 from caspar.graph import derive, walk
-from caspar.graph.node import ZERO, Node, const, is_number, total
+from caspar.graph.node import ZERO, Node, const, is_number
 from caspar.model.expr import Expr
 from caspar.terms.kernels import one_to_one
 from caspar.terms.lowered import Lowered
 from caspar.terms.point import Point
-from caspar.terms.stage import Loop, Rule, Source, Stage, reads, reread, runtime_size, sources, stages
+from caspar.terms.stage import Loop, Rule, Source, Stage, at_zero, reads, reread, rewrite, runtime_size, sources, stages
 
 
 class Functions:
-    """`values` has a row for each constraint, an empty one for each entry of the `lifted` stages, and the objective."""
+    """The stages of the constraints and of the objective, and those under them that are `lifted`."""
 
     def __init__(self, model: Lowered, objective: Expr, gaps: Sequence[Expr]) -> None:
         self.model, self.gaps = model, model.stage(gaps)
@@ -33,9 +33,12 @@ class Functions:
             pass
         below = [stage for stage in stages([self.objective, self.gaps]) if stage not in (self.objective, self.gaps)]
         self.lifted = [stage for stage in below if stage.smooth]
-        last = self.gaps.size + total(stage.size for stage in self.lifted)
+
+    def values(self, empty: Node) -> Stage:
+        """A row for each constraint, some empty ones, and the objective."""
+        last = self.gaps.size + empty
         costs = [replace(rule, indices=(last,) * len(rule.indices)) for rule in self.objective.rules]
-        self.values = Stage(last + 1, _fused([*self.gaps.rules, *costs]))
+        return Stage(last + 1, _fused([*self.gaps.rules, *costs]))
 
     def _absorb(self, target: Stage) -> bool:
         """Move in the rules of the stages that one rule alone reads, entry for entry and times a constant."""
@@ -110,12 +113,17 @@ class Rows:
     """The rules of all rows, ready to be differentiated by `point.offset`.
 
     Columns are the step's entries, then the lifted ones, which are read from `entries`. Rows are the constraints,
-    then those of the lifted stages, then the objective.
+    then those of the lifted stages, then the objective. The stages of a large retraction are lifted too.
     """
 
     def __init__(self, functions: Functions, point: Point) -> None:
-        values, *lifted = point.perturbed([functions.values, *functions.lifted])
-        *self.starts, self.lifted_count = accumulate((stage.size for stage in lifted), initial=const(0))
+        nudged = point.nudged()
+        retracting = [stage for stage in stages(nudged.values()) if point.derivatives.moves(stage)]
+        #: `lifted` and `values` are what a trial point evaluates.
+        self.lifted = [*functions.lifted, *rewrite(retracting, at_zero)]
+        *self.starts, self.lifted_count = accumulate((stage.size for stage in self.lifted), initial=const(0))
+        self.values = functions.values(self.lifted_count)
+        values, *lifted = [*point.perturbed([self.values, *functions.lifted], nudged), *retracting]
         gaps = functions.gaps
         self.entries, start_of = Source(self.lifted_count), dict(zip(lifted, self.starts))
 

@@ -335,7 +335,7 @@ class Lowering:
     def _eliminate(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         if e not in self._stages:
             stage = self._new_stage(e, (yield from self._fill(e, e.args[0], range(e.ndim))))
-            stage.rules.append(recurrences.eliminate(stage, *_lanes(e), e.shape[-1]))
+            stage.rules.append(recurrences.eliminate(stage, *_lanes(e), e.shape[-1], e.attr))
         return self._read(e, index, rows)
 
     def _substitute(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:

@@ -11,7 +11,7 @@ from caspar.graph.node import ONE, Node
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
 from caspar.model.rolling.bundles import members_of
-from caspar.model.symbols import Symbol
+from caspar.model.symbols import Offset, Symbol
 from caspar.terms.bounds import Bounds
 from caspar.terms.lower import Lowering
 from caspar.terms.setup import named_in
@@ -30,6 +30,12 @@ class Lowered:
         self.variables: list[Symbol] = [x for array in arrays for x in members_of(array)]
         self._moving: set[Source] = set(self.unknown)
         self._precomputed: dict[Source, Source] = {}
+
+    def step(self, offset: Offset) -> Source:
+        """The source of a step of the unknowns. What reads it moves, so it is never left to set-up."""
+        source = self.lowering.source(offset)
+        self._moving.add(source)
+        return source
 
     def scalar(self, e: Expr) -> Node:
         value = self.lowering.scalar(e)

@@ -15,11 +15,16 @@ from caspar.terms.stage import Loop, Rule, Stage
 Place: TypeAlias = Callable[[Scalar, Scalar], Node]
 
 
-def eliminate(stage: Stage, lanes: tuple[Loop, ...], at: Place, n: int) -> Rule:
-    """Step k takes row k and column k, which are final by then, out of the rest."""
+def eliminate(stage: Stage, lanes: tuple[Loop, ...], at: Place, n: int, turning: float | None = None) -> Rule:
+    """Step k takes row k and column k, which are final by then, out of the rest.
+
+    With `turning`, a pivot below it counts as 1 less, and any other as 1 more.
+    """
     loops = tuple(Loop.over(n) for _ in range(3))
     k, i, j = (loop.index for loop in loops)
-    update = select((k < i) & (k < j), -_factor(stage, at(i, k), at(k, k)) * stage.read(at(k, j)), 0.0)
+    pivot = stage.read(at(k, k))
+    pivot = pivot if turning is None else pivot + select(pivot < turning, -1.0, 1.0)
+    update = select((k < i) & (k < j), -_factor(stage.read(at(i, k)), pivot) * stage.read(at(k, j)), 0.0)
     return Rule((*lanes, *loops), (at(i, j),), (update,), lanes, direction=1)
 
 
@@ -51,7 +56,7 @@ def search(stage: Stage, lanes: tuple[Loop, ...], at: Place, n: int) -> Rule:
     beaten = stage.read(at(n + BEATEN, i))
     wins = phase.eq(1) & j.eq(0) & free(i) & beaten.eq(0)
     pivot = minimum(cast(stage.read(at(n + ORDER, k)), INT), n - 1)
-    update = -_factor(stage, at(i, k), at(pivot, k)) * stage.read(at(pivot, j))
+    update = -_factor(stage.read(at(i, k)), stage.read(at(pivot, k))) * stage.read(at(pivot, j))
     entries = {
         at(n + BEATEN, i): select(phase.eq(0) & beats, ONE, select(phase.eq(2) & j.eq(0), -beaten, 0.0)),
         at(n + ORDER, k): select(wins, i * ONE, 0.0),
@@ -61,7 +66,6 @@ def search(stage: Stage, lanes: tuple[Loop, ...], at: Place, n: int) -> Rule:
     return Rule((*lanes, *loops), tuple(entries), tuple(entries.values()), lanes, direction=1)
 
 
-def _factor(stage: Stage, entry: Node, pivot: Node) -> Node:
+def _factor(entry: Node, pivot: Node) -> Node:
     """A pivot of zero spoils no others. Regrouped as a·b/p, (a/p)·b could overflow."""
-    p = stage.read(pivot)
-    return make("opaque", stage.read(entry) / select(p.eq(0), 1.0, p))
+    return make("opaque", entry / select(pivot.eq(0), 1.0, pivot))

@@ -12,6 +12,7 @@ from caspar.graph.like_terms import collect
 from caspar.graph.node import ONE, ZERO, Node, const, make, select, sqrt, total
 from caspar.terms.known_values import is_negative
 from caspar.terms.lowered import Lowered
+from caspar.terms.retractions import any_staged
 from caspar.terms.stage import (
     Loop,
     Rule,
@@ -63,6 +64,9 @@ class LeastSquares:
         (self.constant,) = finish([Stage(runtime_size(1), self._constants)])
         #: Whether residuals are joined by stages, such as a long sum, so that a row's unknowns are not its own few.
         self.staged = any(isinstance(x, Stage) for term in self.terms for x in sources(term.roots))
+        #: Whether the unknowns themselves move by stages, which joins the rows too.
+        self.moves_by_stages = any_staged(self.variables)
+        self.staged |= self.moves_by_stages
 
     @property
     def width(self) -> float:

@@ -186,6 +186,21 @@ def spelled_out(roots: Sequence[Node]) -> list[Node]:
     return roots
 
 
+def without_zeros(targets: Sequence[Stage]) -> list[Stage]:
+    """Finished stages, changed so that none reads a stage of zeros, such as a product with a step of zero."""
+    zeros: set[Source] = set()
+    for stage in stages(targets):
+        if zeros and not zeros.isdisjoint(sources(x for rule in stage.rules for x in rule.roots)):
+            stage.rules = [
+                rule.with_roots(reread(rule.roots, lambda x: ZERO if x.value in zeros else x)) for rule in stage.rules
+            ]
+        if stage.combine == "add" and not stage.tiled:
+            stage.rules = [rule for rule in stage.rules if not all(is_number(x, 0) for x in rule.values)]
+        if stage.combine == "add" and all(is_number(x, 0) for rule in stage.rules for x in rule.values):
+            zeros.add(stage)
+    return list(targets)
+
+
 def finish(targets: Sequence[Stage]) -> list[Stage]:
     """The stages as they are run: no more derivatives can be taken."""
     return rewrite(targets, at_zero, spelled_out)

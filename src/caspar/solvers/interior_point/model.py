@@ -64,14 +64,14 @@ class Model:
     def _values(self) -> None:
         """The cost and the gaps. Lifted entries are set to what their stages give, so their rows always hold."""
         for segment in self.point.segments:
-            with parallel(segment.family.count) as i:
-                family, moved = segment.family, [self.trial[j] for j in segment.columns(i)]
-                if family.manifold:
-                    moved = family.retract(segment.entries(i), moved)
-                segment.set_trial(i, moved)
-        self.gaps, *lifted = self._run([self.functions.values, *self.functions.lifted])
+            with parallel(segment.count) as i:
+                (segment.set_step if segment.family.manifold else segment.set_trial)(
+                    i, [self.trial[j] for j in segment.columns(i)]
+                )
+            segment.retract()
+        self.gaps, *lifted = self._run([self._rows.values, *self._rows.lifted])
         self.cost.set(self.gaps[self.m])
-        for stage, buffer, start in zip(self.functions.lifted, lifted, self._rows.starts):
+        for stage, buffer, start in zip(self._rows.lifted, lifted, self._rows.starts):
             with parallel(stage.size) as i:
                 self.trial[self.steps + start + i] = buffer[i]
 
