@@ -44,17 +44,17 @@ def effort(u):
     return (u[0] - MASS * GRAVITY) ** 2 + 1e4 * cp.Sum(u[1:] ** 2)
 
 
-def miss(x):
-    return 100 * cp.Sum((x[:3] - GOAL) ** 2) + 10 * cp.Sum(x[3:6] ** 2) + 10 * cp.Sum(x[7:] ** 2)
+def miss(x, goal=GOAL):
+    return 100 * cp.Sum((x[:3] - goal) ** 2) + 10 * cp.Sum(x[3:6] ** 2) + 10 * cp.Sum(x[7:] ** 2)
 
 
-def guess(n, seed=None):
+def guess(n, seed=None, goal=GOAL):
     """States and controls: hovering along the straight line or, with a seed, random numbers."""
     if seed is not None:
         rows = np.random.default_rng(seed).standard_normal((n + 1, 17))
         return rows[:, :13], rows[:-1, 13:]
     states = np.tile(START, (n + 1, 1))
-    states[:, :3] = np.linspace(START[:3], GOAL, n + 1)
+    states[:, :3] = np.linspace(START[:3], goal, n + 1)
     return states, np.tile(HOVER, (n, 1))
 
 
@@ -63,10 +63,10 @@ def flat_guess(n, seed=None):
     return np.concatenate(guess(n, seed), axis=None)
 
 
-def on_arrays(n):
+def on_arrays(n, goal=GOAL):
     h, (states, controls) = HORIZON / n, guess(n)
     x, u = cp.Symbol("x", value=states), cp.Symbol("u", value=controls, lower=LOWER, upper=UPPER)
-    problem = cp.Problem(h * cp.vmap(effort)(u).sum() + miss(x[-1]))
+    problem = cp.Problem(h * cp.vmap(effort)(u).sum() + miss(x[-1], goal))
     problem.add_constraint(x[0] == START, "start")
     problem.add_constraint(cp.FiniteDifference(dynamics, x, u, h), "dynamics")
     problem.add_constraint(cp.Sum((x[1:, :3] - CENTRE) ** 2, axis=1) >= RADIUS**2, "obstacle")
