@@ -5,6 +5,7 @@ import pytest
 
 from caspar.backends import choose
 from caspar.backends.cuda import BLOCK, Cuda, driver
+from caspar.backends.cuda.batch import source_for, threads_for
 from caspar.backends.cuda.source import source_of
 from caspar.backends.interpreter import Interpreter
 from caspar.errors import DeviceError
@@ -27,9 +28,21 @@ class Rehearsal(Interpreter):
 
     def compile(self, program):
         executable = super().compile(program)
-        for unit in executable.units:
+        bind_batch = executable.bind_batch
+
+        def build_and_bind(space, ports):
+            driver.build(source_for(executable.units, space, ports)[1].text, "sm_90")
+            return bind_batch(space, ports)
+
+        executable.bind_batch = build_and_bind
+        for unit in [] if self.teams else executable.units:
             driver.build(source_of(unit.kernels, BLOCK), "sm_90")
         return executable
+
+    def for_batches(self, member_bytes, count):
+        backend, threads = Rehearsal(self.memory_limit), threads_for(member_bytes)
+        backend.lanes, backend.teams, backend.stepwise = min(threads, 32), max(threads // 32, 1), threads == 1
+        return backend
 
 
 @pytest.fixture(params=["numpy", "cpu", "nvrtc", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -1,5 +1,8 @@
 // Scalar functions with NumPy's values, for C and CUDA alike. The includer defines INLINE.
-typedef long long i64;
+#ifndef INDEX  // a member of a batch is small enough for 32 bits, which a GPU prefers
+#define INDEX long long
+#endif
+typedef INDEX i64;
 typedef float f32;
 typedef double f64;
 

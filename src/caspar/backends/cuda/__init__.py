@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import os
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 from caspar.arrays import DeviceMemory, Memory
 from caspar.backends.base import Backend, Executable, Workspace, build_all
 from caspar.backends.cuda import driver
+from caspar.backends.cuda.batch import OneKernel, threads_for
 from caspar.backends.cuda.driver import ok
 from caspar.backends.cuda.source import WARP, signals, source_of
 from caspar.program.language import Program
@@ -39,7 +41,7 @@ class Cuda(Backend):
         import cupy
 
         self.device, self.block, self.max_registers = cupy.cuda.Device(self.index), block_size or BLOCK, max_registers
-        self.gpu, self._cupy = self.index, cupy
+        self.gpu, self._cupy, self._asked_block = self.index, cupy, block_size
         with self.device:
             self.stream = cupy.cuda.Stream(non_blocking=True) if stream is None else _as_stream(cupy, stream)
             self.context = ok(self.cu.cuCtxGetCurrent())
@@ -59,7 +61,23 @@ class Cuda(Backend):
         self.stream.synchronize()
 
     def compile(self, program: Program) -> Executable:
-        return _Modules(units_of(program), self)
+        return (OneKernel if self.teams else _Modules)(units_of(program), self)
+
+    def for_batches(self, member_bytes: int, count: int) -> Backend:
+        backend, threads = copy.copy(self), self._asked_block or threads_for(member_bytes)
+        backend.lanes, backend.teams, backend.stepwise = min(threads, WARP), max(threads // WARP, 1), threads == 1
+        return backend
+
+    def build(self, source: str, registers: int | None = None) -> bytes:
+        return driver.build(source, f"sm_{self.device.compute_capability}", self.max_registers or registers)
+
+    def load(self, owner: object, binary: bytes) -> Any:
+        """A module that is unloaded with its owner."""
+        with self.device:
+            ok(self.cu.cuCtxSetCurrent(self.context))
+            module = ok(self.cu.cuModuleLoadData(binary))
+        _release_with(owner, self.cu.cuModuleUnload, module)
+        return module
 
 
 def _as_stream(cupy: Any, stream: Any) -> Any:
@@ -76,20 +94,13 @@ def _release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> 
 
 class _Modules(Executable):
     def __init__(self, units: list[Unit], backend: Cuda) -> None:
-        self.units, self.main, self.backend, cu = units, units[-1], backend, backend.cu
-        texts, architecture = (
-            [source_of(unit.kernels, backend.block) for unit in units],
-            backend.device.compute_capability,
-        )
-        binaries = build_all(lambda text: driver.build(text, f"sm_{architecture}", backend.max_registers), texts)
+        self.units, self.main, self.backend = units, units[-1], backend
+        texts = [source_of(unit.kernels, backend.block) for unit in units]
         self.source, self.functions = "\n".join(texts), {}
-        with backend.device:
-            ok(cu.cuCtxSetCurrent(backend.context))
-            for unit, binary in zip(units, binaries):
-                module = ok(cu.cuModuleLoadData(binary))
-                _release_with(self, cu.cuModuleUnload, module)
-                for k, kernel in enumerate(unit.kernels):
-                    self.functions[kernel] = ok(cu.cuModuleGetFunction(module, f"kernel{k}".encode()))
+        for unit, binary in zip(units, build_all(backend.build, texts)):
+            module = backend.load(self, binary)
+            for k, kernel in enumerate(unit.kernels):
+                self.functions[kernel] = ok(backend.cu.cuModuleGetFunction(module, f"kernel{k}".encode()))
 
     def bind(self, space: Workspace) -> Callable[[], None]:
         return _Graph(self, space).run

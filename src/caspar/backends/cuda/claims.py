@@ -35,9 +35,8 @@ def turn() -> int:
 
     if not hasattr(_held, "turn"):
         for number in itertools.count():
-            _held.file = Path(tempfile.gettempdir(), f"caspar-{socket.gethostname()}-{os.getuid()}-{number}.lock").open(
-                "a"
-            )
+            name = f"caspar-{socket.gethostname()}-{os.getuid()}-{number}.lock"
+            _held.file = Path(tempfile.gettempdir(), name).open("a")  # noqa: SIM115
             try:
                 fcntl.flock(_held.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break

@@ -13,7 +13,7 @@ def signals(kernel: Kernel) -> list[int]:
     return sorted({s.loop for s in kernel.statements if isinstance(s, st.Signal)})
 
 
-class _CudaWriter(Writer):
+class CudaWriter(Writer):
     lanes_diverge = True
 
     def signal(self, s: st.Signal) -> None:
@@ -34,7 +34,7 @@ def source_of(kernels: list[Kernel], block: int) -> str:
 
 
 def _kernel(kernel: Kernel, name: str) -> str:
-    out, loop = _CudaWriter(), kernel.loop
+    out, loop = CudaWriter(), kernel.loop
     parameters = [
         *(out.pointer(buffer, kernel) for buffer in kernel.buffers),
         *(f"i64 {out.new(size, 'n')}" for size in kernel.sizes),

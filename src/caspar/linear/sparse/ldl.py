@@ -21,6 +21,7 @@ from caspar.program.language import (
     Procedure,
     Var,
     across,
+    current,
     lane_sum,
     lanes,
     loop,
@@ -78,7 +79,7 @@ class SparseLdl:
         self._tables, self._factor_jobs, self._solve_jobs = Tables(mirrored=not definite), Jobs(), Jobs()
         self._scale = Buffer("scale", F64, self._size)
         self._matrix = Buffer("matrix", F64, 0 if definite else self._tables.entries)
-        self._machine = plan.THREADS if in_registers() else plan.WARPS
+        self._machine = plan.machine_for(current().teams, in_registers())
         setup.step(lambda bound: self._analyse(bound, pattern(bound)), needs, structural=True)
 
     def _analyse(self, bound: Binding, pattern: Pattern) -> None:

@@ -33,6 +33,14 @@ class Machine(NamedTuple):
 
 THREADS = Machine(teams=16, threads=True, grain=2e6, large=2e7, deep=np.inf)
 WARPS = Machine(teams=2048, threads=False, grain=2e4, large=4e4, deep=64)
+#: A member of a batch that has but one team takes all fronts in order.
+ALONE = Machine(teams=1, threads=True, grain=np.inf, large=np.inf, deep=np.inf)
+
+
+def machine_for(teams: int | None, in_registers: bool) -> Machine:
+    if teams is None:
+        return THREADS if in_registers else WARPS
+    return ALONE if teams == 1 else WARPS._replace(teams=teams, grain=2e5, large=4e5)
 
 
 class Plan(NamedTuple):

@@ -11,10 +11,12 @@ from caspar.graph.node import F64, Type, finite, select
 from caspar.model.constraints import Formulation
 from caspar.program.language import Buffer, Var, parallel, when
 from caspar.solvers.interior_point.algorithm import InteriorPointLoop
+from caspar.solvers.interior_point.cone_path import ConePath
 from caspar.solvers.interior_point.cones import Cones
-from caspar.solvers.interior_point.iterate import INF, Iterate
+from caspar.solvers.interior_point.iterate import EASING, INF, Iterate
 from caspar.solvers.interior_point.model import Model
 from caspar.solvers.interior_point.newton import Newton
+from caspar.solvers.interior_point.start import WARM
 from caspar.solvers.method import Method
 from caspar.solvers.progress import Progress
 from caspar.terms.lifting import Functions
@@ -23,8 +25,6 @@ from caspar.terms.setup import Setup
 
 #: From this many unknowns on, a GPU is quicker.
 GPU_UNKNOWNS = 50_000
-#: An inequality, but never a bound, is eased by this much, so that one with no interior (x² <= 0) gets one.
-EASING = 1e-10
 
 
 class InteriorPoint(Method):
@@ -39,24 +39,26 @@ class InteriorPoint(Method):
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
-        it = self.iterate = Iterate(Model(self.functions, self.problem.constraints, setup))
+        model = Model(self.functions, self.problem.constraints, setup)
+        it = self.iterate = Iterate(model, ConePath(self.cones, model))
         self.loop, self.point = InteriorPointLoop(it, Newton(it, setup), progress), it.model.point
         self.memory = {
             "multipliers": Buffer("multipliers", F64, it.model.m),
             "bounds": Buffer("z", F64, 2 * it.model.n),
         }
+        self.memory["cones"] = it.cones.memory
         self.loop.stage()
 
     def prepare(self) -> None:
         """Fill w and its bounds; and y and z, unscaled, if the memory has them all."""
         it, model, warm, cold = self.iterate, self.iterate.model, self.loop.warm, Var()
-        y, z = self.memory.values()
+        y, z, _ = self.memory.values()
         cold.set(0)
-        for earlier in (y, z):
+        for earlier in self.memory.values():
             with parallel(earlier.size) as i:
                 cold.raise_to(~finite(earlier[i]))
         warm.set(cold.eq(0))
-        self.cones.start(model.point, warm)
+        it.cones.start(warm, WARM[1])
         with parallel(it.size) as j:
             it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -INF, INF, 0.0, 0.0
             with when(warm & (j < model.n)):
@@ -64,7 +66,8 @@ class InteriorPoint(Method):
             with when(j >= model.n):
                 i = j - model.n
                 inequality = model.inequality[i] > 0
-                it.lower[j], it.upper[j] = select(inequality, -INF, 0.0), select(inequality, EASING, 0.0)
+                eased = inequality & ~it.cones.is_curved(i)
+                it.lower[j], it.upper[j] = select(inequality, -INF, 0.0), select(eased, EASING, 0.0)
                 it.y[i], it.row_scale[i] = select(warm, y[i], 0.0), 1.0
         for segment in model.point.segments:
             family, limits = segment.family, segment.limits
@@ -76,9 +79,10 @@ class InteriorPoint(Method):
                     end[segment.start + k] = select(fixed, x, own[k] if own else default)
 
     def remember(self) -> None:
-        it, n, (y, z) = self.iterate, self.iterate.model.n, self.memory.values()
+        it, n, (y, z, _) = self.iterate, self.iterate.model.n, self.memory.values()
         with parallel(it.model.m) as i:
             y[i] = it.y[i] * it.row_scale[i] / it.cost_scale
         with parallel(n) as j:  # in restoration they are the multipliers of another problem
             unit = select(it.restoring, math.nan, 1 / it.cost_scale)
             z[j], z[n + j] = it.z_lower[j] * unit, it.z_upper[j] * unit
+        it.cones.remember(it.w)

@@ -78,7 +78,8 @@ class InteriorPointLoop:
         dual = maximum(it.dual - 10 * EPS * self.newton.curvature * it.reach, 0) / it.dual_unit()
         self.error.set(select(it.restoring, it.dual / RESTORATION_WEIGHT, maximum(dual, here.worst)))
         unit = select(it.restoring, RESTORATION_WEIGHT, self.cost_unit())
-        self.optimality.set(maximum(self.error, it.complementarity(0.0) / unit))
+        barrier = maximum(it.complementarity(0.0), select(it.restoring, 0.0, it.widening))
+        self.optimality.set(maximum(self.error, barrier / unit))
         progress.gradient.set(it.dual / it.cost_scale)
         first = progress.nit.eq(0)  # the point that the host holds is still the one that it gave
         progress.record(
@@ -102,6 +103,7 @@ class InteriorPointLoop:
                 mu.set(maximum(least, minimum(0.2 * mu, mu * sqrt(mu))))
                 self.line.tiny.set(False)
                 self.line.funnel.set(select(it.restoring, self.line.funnel, self.line.widest))
+        it.follow_barrier()
 
     def find_step(self) -> None:
         it, newton, progress, here, first_shift = self.it, self.newton, self.progress, self.it.here, Var()

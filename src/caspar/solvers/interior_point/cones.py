@@ -1,24 +1,24 @@
 """`norm(a) <= b` in a form that is smooth wherever the method goes, and that has the cone's apex on its boundary.
 
-With a new unknown t > 0 it becomes t <= b and ‖a‖²/t <= t. Both are convex, and their barriers add up to the cone's
-own, -log(t² - ‖a‖²). The multiplier of t <= b is that of the constraint as written. Likewise t stands
-for a norm or an absolute value in any sum that is bounded from above.
+With new unknowns t > 0 and v it becomes t <= b, v = a and ‖v‖²/t <= t. The last is convex, and its barrier and that of
+t add up to the cone's own, -log(t² - ‖v‖²). The multiplier of t <= b is that of the constraint as written. Likewise t
+stands for a norm or an absolute value in any sum that is bounded from above.
+
+v lets the method keep a point inside each cone, whatever a does meanwhile: see `cone_path`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
-from caspar.graph.node import select
 from caspar.model.constraints import Constraint, Formulation, is_squares
 from caspar.model.expr import Expr, apply
 from caspar.model.monotone import UpperBounded
-from caspar.model.shaping import concatenate
+from caspar.model.shaping import concatenate, spread
 from caspar.model.symbols import Symbol
 from caspar.model.vectorize import in_all_rows, in_rows_of
-from caspar.program.language import Var, parallel
-from caspar.terms.point import Point
-from caspar.terms.stage import runtime_size
 
 
 def _square_of_norm(e: Expr) -> Expr | None:
@@ -33,32 +33,72 @@ def _square_of_norm(e: Expr) -> Expr | None:
     return None
 
 
+def _entries(square: Expr) -> Expr | None:
+    """The terms whose squares add up to it, along a new last axis. None if they are not there to see, or not counted."""
+    parts, pending = [], [square]
+    while pending:
+        e = pending.pop()
+        if (e.op, e.attr) == ("apply", "add"):
+            pending += [arg for arg in e.args[::-1] if (arg.op, arg.attr) != ("number", 0)]
+        elif e.op == "reduce" and e.attr[1] == "add" and (inner := _entries(e.args[0])) is not None:
+            over = e.attr[0]
+            kept = [k for k in range(inner.ndim - 1) if k not in over]
+            parts.append(inner.transpose([*kept, *over, inner.ndim - 1]).reshape((*e.shape, -1)))
+        elif e.op == "apply" and is_squares(e) and None not in e.shape and e.size:
+            if (nested := _square_of_norm(e.args[0])) is not None:  # it has a kink, and its square has none
+                pending.append(nested)
+            else:
+                parts.append(e.args[0][..., None])
+        else:
+            return None
+    whole = [a if a.shape[:-1] == square.shape else spread(a, (*square.axes, a.axes[-1])) for a in parts]
+    return concatenate(whole, -1) if whole else None
+
+
+def _cut(symbol: Symbol, likes: Sequence[Expr]) -> Iterator[Expr]:
+    """Consecutive parts of a vector, in the shapes of some arrays."""
+    end = 0
+    for like in likes:
+        yield symbol[end : (end := end + like.size)].reshape(like.shape)
+
+
 class Cones:
-    """`problem` is the smooth form. Its constraints are the original's, in order, and then those of the cones."""
+    """`problem` is the smooth form. Its constraints are the original's, in order, and then those of the cones.
+
+    Its last symbol is `unknowns`, which holds each t and then each v. The first `len(widths)` of the t have a v, of so
+    many entries, and their rows ‖v‖²/t <= t are the last of all. `values` is each norm and then each a.
+    """
 
     def __init__(self, original: Formulation) -> None:
         gaps = [c.gap for c in original.constraints if not c.equality]
         bounded = UpperBounded(gaps, lambda e: _square_of_norm(e) is not None)
-        squares = {e: in_all_rows(square) for e in bounded.terms if (square := _square_of_norm(e)) is not None}
-        self.problem, self._norms = original, None
+        squares = {e: square for e in bounded.terms if (square := _square_of_norm(e)) is not None}
+        entries = {e: in_all_rows(a) for e in squares if e.attr != "abs" and (a := _entries(squares[e])) is not None}
+        squares = {e: in_all_rows(squares[e]) for e in dict.fromkeys([*entries, *squares])}
+        self.problem, self.unknowns, self.values = original, None, None
+        self.count = sum(square.size for square in squares.values())
+        self.widths = np.repeat([a.shape[-1] for a in entries.values()], [squares[e].size for e in entries]).astype(int)
+        #: The constraints in which a t stands for a norm.
+        self.outer: set[Constraint] = set()
         if not squares:
             return
-        self._norms = apply("root", concatenate([square.ravel() for square in squares.values()]))
-        self._t = Symbol("cone", self._norms.shape, lower=0)
-        ends = np.cumsum([square.size for square in squares.values()]).tolist()
-        t = {
-            c: self._t[end - square.size : end].reshape(square.shape) for (c, square), end in zip(squares.items(), ends)
-        }
+        norms = apply("root", concatenate([square.ravel() for square in squares.values()]))
+        self.values = concatenate([norms, *(a.ravel() for a in entries.values())])
+        lower = np.where(np.arange(self.values.size) < self.count, 0, -np.inf)
+        self.unknowns = Symbol("cone", self.values.shape, lower=lower)
+        parts = _cut(self.unknowns, [*squares.values(), *entries.values()])
+        t, v = {e: next(parts) for e in squares}, {e: next(parts) for e in entries}
         smooth = bounded.replaced({e: in_rows_of(e, t[e]) for e in t})
-        constraints = [Constraint(smooth[c.gap] <= 0) if c.gap in smooth else c for c in original.constraints]
-        for e, square in squares.items():  # an absolute value needs no curvature
-            below = [in_all_rows(sign * e.args[0]) for sign in (1, -1)] if e.attr == "abs" else [square / t[e]]
-            constraints += [Constraint(lesser <= t[e]) for lesser in below]
-        self.problem = Formulation(original.objective, [*original.variables, self._t], constraints, original.bounds)
-
-    def start(self, point: Point, warm: Var) -> None:
-        """Put each t on its cone for a warm start, and else inside."""
-        if self._norms is not None:
-            (norms,), plain = point.evaluate([point.model.stage([self._norms])]), point.segments[0]
-            with parallel(runtime_size(self._t.size)) as i:
-                plain.x[plain.offsets[self._t] + i] = norms[i] + select(warm, 0.0, 1.0)
+        outer = {c: Constraint(smooth[c.gap] <= 0) for c in original.constraints if c.gap in smooth and not c.equality}
+        inner = [v[e] == a for e, a in entries.items()]
+        for e, square in squares.items():
+            if e.attr == "abs":  # it needs no curvature
+                inner += [in_all_rows(sign * e.args[0]) <= t[e] for sign in (1, -1)]
+            elif e not in entries:
+                inner.append(square / t[e] <= t[e])
+        inner += [(v[e] ** 2 / t[e][..., None]).sum(axis=-1) <= t[e] for e in entries]
+        constraints = [*(outer.get(c, c) for c in original.constraints), *map(Constraint, inner)]
+        self.outer = set(outer.values())
+        self.problem = Formulation(
+            original.objective, [*original.variables, self.unknowns], constraints, original.bounds
+        )

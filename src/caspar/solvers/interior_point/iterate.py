@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from caspar.graph.node import BOOL, F64, Node, Scalar, finite, make, maximum, minimum, select, sqrt
 from caspar.program.language import Buffer, Local, Procedure, Var, parallel, serial, when
+from caspar.solvers.interior_point.cone_path import ConePath
 from caspar.solvers.interior_point.model import Model
 
 EPS, INF = 2.0**-52, float("inf")
@@ -17,6 +18,10 @@ EPS, INF = 2.0**-52, float("inf")
 PULL = 1e-5
 #: Each bound's multiplier stays within this factor of μ / gap.
 CENTRAL = 1e10
+#: An inequality, but never a bound, is eased by this much, so that one with no interior (x² <= 0) gets one.
+EASING = 1e-10
+#: One that holds a norm is eased by this times μ besides. Were ‖a‖ <= 0 not, its multiplier would be μ / EASING.
+WIDENING = 10.0
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,8 @@ class Values:
 
 
 class Iterate:
-    def __init__(self, model: Model) -> None:
-        self.model, self.size = model, model.n + model.m
+    def __init__(self, model: Model, cones: ConePath) -> None:
+        self.model, self.cones, self.size = model, cones, model.n + model.m
         self.lower, self.upper = (Buffer(name, F64, self.size, given=True) for name in ("lower", "upper"))
         # `gradient` is the scaled objective's, and `lagrangian` adds Jᵀy to it.
         self.w, self.dw, self.z_lower, self.z_upper, self.gradient, self.lagrangian = (
@@ -60,6 +65,8 @@ class Iterate:
         )
         self.here, self.there = Values(), Values()
         self.mu, self.cost_scale, self.restoring, self.rescaling = Var(), Var(), Var(BOOL), Var()
+        #: The easing of the rows that hold a norm, as `c` has it.
+        self.widening = Var()
         #: The lengths of the step in w and y, and in z; and how far w is kept inside its bounds, in least gaps.
         self.alpha, self.alpha_z, self.margin = Var(), Var(), Var()
         # Set by `measure`: largest entries, sums, and the extremes of gap · z.
@@ -89,8 +96,7 @@ class Iterate:
     def _try_step(self) -> None:
         """Evaluate w + alpha · dw."""
         model, there = self.model, self.there
-        for variable in vars(there).values():
-            variable.set(0)
+        there.barrier.set(0)
         with parallel(self.size) as j:
             (low, high), alpha = self.sides(j), self.alpha.node()
             w = self.w[j] + select(alpha > 0, alpha * self.dw[j], 0.0)
@@ -99,16 +105,35 @@ class Iterate:
             with when(low.exists | high.exists):
                 pull = PULL * (select(low.exists, w, 0.0) - select(high.exists, w, 0.0))
                 there.barrier.add(pull - make("log", low.gap(w) * high.gap(w)))
+        with when((self.cones.count > 0) & (self.alpha > 0) & ~self.restoring):
+            self.cones.bend(self.w)
         model.evaluate()
-        with parallel(model.m) as i:
-            gap, scale = model.gaps[i], self.row_scale[i]
-            self.trial_c[i] = c = scale * gap - model.trial[model.n + i]
-            there.theta.add(c * c)
-            there.worst.raise_to(abs(c))
-            there.worst_unscaled.raise_to(abs(c) / scale)
-            there.violation.raise_to(select(self.free(model.n + i), gap, abs(gap)))
         there.cost.set(model.cost)
-        there.theta.set(sqrt(there.theta))
+        self._compare(there, self.trial_c)
+
+    def _compare(self, values: Values, residuals: Buffer) -> None:
+        """The rows against their slacks, at the point last tried."""
+        model = self.model
+        for variable in (values.theta, values.worst, values.worst_unscaled, values.violation):
+            variable.set(0)
+        with parallel(model.m) as i:
+            gap, scale, j = model.gaps[i], self.row_scale[i], model.n + i
+            easing = select(self.cones.outer[i] > 0, self.widening * self.upper[j] / EASING, 0.0)
+            residuals[i] = c = scale * gap - model.trial[j] - easing
+            values.theta.add(c * c)
+            values.worst.raise_to(abs(c))
+            values.worst_unscaled.raise_to(abs(c + easing) / scale)
+            values.violation.raise_to(select(self.free(j), gap, abs(gap)))
+        values.theta.set(sqrt(values.theta))
+
+    def due_widening(self) -> Node:
+        return select(self.cones.size > 0, WIDENING * self.mu, 0.0)
+
+    def follow_barrier(self) -> None:
+        """Narrow the cones as μ falls. Restoration has a μ of its own, and works on the rows as it found them."""
+        with when(~self.restoring & ~self.widening.eq(self.due_widening())):
+            self.widening.set(self.due_widening())
+            self._compare(self.here, self.c)
 
     def _accept(self) -> None:
         """Move to the point last tried."""
@@ -123,6 +148,8 @@ class Iterate:
         with parallel(model.m) as i:
             self.c[i] = self.trial_c[i]
             self.y[i] += select(self.alpha > 0, select(self.restoring, 1.0, minimum(self.alpha, 1)) * self.dy[i], 0.0)
+            with when(self.cones.is_curved(i) & (self.alpha > 0) & ~self.restoring):
+                self.y[i] = self.z_upper[model.n + i]  # which is positive, so the row's curvature is too
         self.here.copy(self.there)
 
     def _measure(self) -> None:

@@ -37,6 +37,7 @@ def start(it: Iterate, newton: Newton, warm: Var, given: Values) -> None:
         variable.set(0)
     it.cost_scale.set(1)
     it.mu.set(select(warm, WARM[0], COLD[0]))
+    it.widening.set(it.due_widening())
     it.try_step()
     given.copy(it.there)
     it.margin.set(1)

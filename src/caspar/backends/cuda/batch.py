@@ -1,0 +1,127 @@
+"""A batch on a GPU: one kernel, in which a thread, a warp or a block takes one member after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from caspar.backends.base import Executable, Workspace
+from caspar.backends.batch import Arena, Batch, Ports
+from caspar.backends.cuda.batch_source import BatchSource
+from caspar.backends.cuda.driver import ok
+from caspar.backends.cuda.source import WARP
+from caspar.program.language import Buffer
+from caspar.program.launches import Unit
+
+if TYPE_CHECKING:
+    from caspar.backends.cuda import Cuda
+
+#: A member of up to the one number of bytes gets a thread, and a larger one gets a warp for each of the other.
+THREAD_BYTES, WARP_BYTES, MOST_WARPS = 8 << 10, 1 << 20, 8
+#: Shared memory for each warp of a member, and for a whole block. The rest of it is worth more as a cache.
+NEAR_BYTES, MOST_NEAR_BYTES = 8 << 10, 40 << 10
+#: Threads in a block, where each has a member of its own.
+LONE_THREADS = 64
+#: Fewer registers let more members share a processor. They are enough for kernels of up to SHORT statements.
+FEW_REGISTERS, SHORT = 128, 1500
+
+
+def threads_for(member_bytes: int) -> int:
+    """By size alone, so that a member's result does not depend on how many others there are."""
+    return 1 if member_bytes <= THREAD_BYTES else WARP * min(1 << (member_bytes // WARP_BYTES).bit_length(), MOST_WARPS)
+
+
+def source_for(units: Sequence[Unit], space: Workspace, ports: Ports) -> tuple[Arena, BatchSource]:
+    """Mapped buffers take no room in the arena: members write them straight to their rows."""
+    arena = Arena(units, space, replace(ports, outputs=tuple(x for x in ports.outputs if not x[0].mapped)), 16)
+    lanes, warps = space.program.lanes, space.program.teams or 1
+    block, room = (LONE_THREADS, 0) if lanes == 1 else (lanes * warps, min(warps * NEAR_BYTES, MOST_NEAR_BYTES))
+    return arena, BatchSource(units, arena, space.size, lanes * warps, block, room)
+
+
+class OneKernel(Executable):
+    """It is built when a batch is bound, since sizes are constants in it."""
+
+    def __init__(self, units: list[Unit], backend: Cuda) -> None:
+        self.units, self.backend = units, backend
+
+    def bind(self, space: Workspace) -> Callable[[], None]:
+        return lambda: None
+
+    def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
+        return _Members(self.units, self.backend, space, ports)
+
+
+class _Members(Batch):
+    def __init__(self, units: list[Unit], backend: Cuda, space: Workspace, ports: Ports) -> None:
+        super().__init__(space, ports)
+        self._backend, cu, memory = backend, backend.cu, space.memory
+        self._arena, self._code = source_for(units, space, ports)
+        self.source, alone = self._code.text, backend.lanes == 1
+        short = all(len(kernel.statements) <= SHORT for unit in units for kernel in unit.kernels)
+        module = backend.load(self, backend.build(self.source, FEW_REGISTERS if short else None))
+        self._function = ok(cu.cuModuleGetFunction(module, b"members"))
+        self._constants = ok(cu.cuModuleGetGlobal(module, b"batch")[:2])
+        self._block, self._per_block = self._code.block, self._code.block if alone else 1
+        self._far = 0 if alone else self._arena.bytes - self._code.near
+        resident = ok(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._block, 0))
+        affordable = int(memory.free() / 2) // max(self._far, 1)
+        self._most_blocks = max(min(resident * backend.device.attributes["MultiProcessorCount"], affordable), 1)
+        self._first, self._arenas = memory.zeros(self._arena.bytes, np.uint8), memory.zeros(0, np.uint8)
+        # The host reaches these by a stream of their own. Reading mapped memory would hold up every member.
+        self._next, self._aside = memory.zeros(1, np.int64), memory.xp.cuda.Stream(non_blocking=True)
+        self._flags = {
+            x: memory.zeros(1, x.dtype) for x in self._code.frame if x.mapped and x not in self._arena.starts
+        }
+        backend.finish()
+
+    def _blocks(self, count: int) -> int:
+        return min(-(-count // self._per_block), self._most_blocks)
+
+    def bytes_for(self, count: int) -> int:
+        return max(self._blocks(count) * self._far - len(self._arenas), 0)
+
+    def run(self, count: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        backend, memory, blocks = self._backend, self.space.memory, self._blocks(count)
+        cu, stream = backend.cu, backend.stream.ptr
+        with memory.active():
+            ok(cu.cuCtxSetCurrent(backend.context))
+            if self.bytes_for(count):
+                del self._arenas
+                memory.trim()
+                self._arenas = memory.xp.empty(blocks * self._far, np.uint8)
+            self._arena.fill(self._first, self.space)
+            self._next.fill(0)
+            fields = np.array(self._fields(count, inputs, outputs), np.int64)
+            ok(cu.cuMemcpyHtoDAsync(self._constants, fields.ctypes.data, fields.nbytes, stream))
+            ok(cu.cuLaunchKernel(self._function, blocks, 1, 1, self._block, 1, 1, 0, stream, 0, 0))
+            ok(cu.cuStreamSynchronize(stream))
+
+    def _fields(self, count: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[int]:
+        """The structure `batch` of the kernel's source."""
+        ports, starts, address = self.ports, self._arena.starts, self.space.memory.address
+        left = dict(zip(dict(ports.outputs), outputs))
+        direct = {buffer: left.pop(buffer) for buffer in list(left) if buffer.mapped}
+        done = -1 if ports.done is None else starts[ports.done.state] + 8 * ports.done.slot
+        fields = [*map(address, (self._first, self._arenas, self._next)), count, done, len(inputs), len(left)]
+        for rows in direct.values():
+            rows.fill(0)
+        arrays = self.space.arrays | self._flags | direct
+        for buffer in self._code.frame:
+            fields += [address(arrays[buffer]), arrays[buffer].strides[0] if buffer in direct else 0]
+        fields.append(0)
+        for buffer, rows in [*zip(ports.inputs, inputs), *left.items()]:
+            fields += [starts[buffer], rows.shape[1], address(rows)]
+        return fields
+
+    def begun(self) -> int:
+        with self._backend.device:
+            return int(self._next.get(self._aside)[0])
+
+    def signal(self, flag: Buffer, value: float) -> None:
+        with self._backend.device:
+            self._flags[flag].set(np.array([value], flag.dtype), self._aside)
+            self._aside.synchronize()
