@@ -79,7 +79,7 @@ def main():
     print(f"By NumPy, each is within {gap:.1e} of its least cost (relative) and {violation:.1e} N of its limits")
     if args.plot:
         draw(args.plot, found, params["contact"])
-    assert solved.mean() > 0.9 and gap < 1e-3 and violation < 1e-5
+    assert solved.all() and gap < 1e-6 and violation < 1e-7
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from caspar.api.verdict import Limits
 from caspar.api.watch import progress_bar
 from caspar.backends.batch import Arena, Ports
 from caspar.graph.node import building
-from caspar.solvers.choose import method_for
+from caspar.solvers.method import Method
 from caspar.solvers.progress import OUTCOME, Reason
 
 #: A callback is called after each of about so many chunks, or of more if memory is short.
@@ -32,8 +32,9 @@ Chunks = Callable[[Callable[[int], None]], Iterator[Rows]]
 
 
 class Batches:
-    def __init__(self, single: Single) -> None:
-        self.single, self.origin, self.peak = single, single.origin, 0
+    def __init__(self, single: Single, anew: Callable[[], Method]) -> None:
+        """`anew` makes the method of `single` again, to be staged for members."""
+        self.single, self.origin, self.peak, self._anew = single, single.origin, 0, anew
         self._programs: dict[Any, Together] = {}
         self._member_bytes: dict[Any, int] = {}
 
@@ -63,7 +64,7 @@ class Batches:
         backend = single.backend.for_batches(self._member_bytes[shapes], inputs.count())
         if (key := (backend.lanes, backend.teams)) not in self._programs:
             with building():
-                method = method_for(origin.problem, origin.method, origin.options)
+                method = self._anew()
             compiled = Compiled(method, backend, precision(origin.dtype), attended=False)
             self._programs[key] = Together(compiled, origin.problem.sign, self.single.interrupt)
             origin.compile_seconds += perf_counter() - began

@@ -7,13 +7,15 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from caspar.api.inputs import Reader
 from caspar.api.options import precision
+from caspar.arrays import library_of
 from caspar.backends.choose import backend_for
 from caspar.errors import ModelError
 from caspar.graph.node import building
 from caspar.model.expr import Expr, Wrapper, asexpr, replace
 from caspar.model.shaping import spread
-from caspar.model.symbols import Named, Parameter, assign, named
+from caspar.model.symbols import Named, Parameter, keyed, named
 from caspar.program.language import Program
 from caspar.terms.data import Data
 from caspar.terms.kernels import Stages
@@ -59,19 +61,24 @@ class Function:
     def __call__(self, *args: Any, **by_name: Any) -> Any:
         if len(args) > len(self.inputs):
             raise ModelError(f"The function takes {len(self.inputs)} inputs, and was given {len(args)}")
-        given = {x: x.checked(value) for x, value in zip(self.inputs, args)}
-        data = Data(given | assign(by_name, self.inputs[len(args) :], "the call"))
         self._backend.check()
+        reader, given = Reader(self._backend.gpu, batch=False), keyed(by_name, self.inputs[len(args) :], "the call")
+        data = Data({x: reader.value(x, value) for x, value in [*zip(self.inputs, args), *given]})
         with self._lock:
-            values = {x: data.array(x) for x in self._arrays}
+            self._backend.await_caller()
+            values = {x: data.stored(x) for x in self._arrays}
             bound = self._setup.bind(self._program, self._executable, self._backend, values)
             bound.space.run()
             with bound.space.memory.active():
-                results = unpack(bound.space.get(self._out), self._results, bound.data)
+                flat = (bound.space.copy if reader.kind else bound.space.get)(self._out)
+            self._backend.finish()
+            with library_of(reader.kind and reader.kind.gpu):
+                results = unpack(flat, self._results, bound.data)
             count = len(results) - len(self._updated)
             for parameter, value in zip(self._updated, results[count:]):
                 parameter.value = value
-        return results[0] if self._single else results[:count]
+        results = [reader.kind.exported(x) if reader.kind else x for x in results[:count]]
+        return results[0] if self._single else results
 
 
 def function(

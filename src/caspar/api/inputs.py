@@ -34,17 +34,16 @@ class Inputs:
 
     def count(self) -> int:
         """The number of members."""
-        counts = {x.name: len(value) for x, value in self.varying.items()}
-        for rows in self.memory.values():
-            counts |= {"warm_start": len(rows)} if rows.ndim > 1 else {}
+        counts = [(x.name, len(value)) for x, value in self.varying.items()]
+        counts += [("warm_start", len(rows)) for rows in self.memory.values() if rows.ndim > 1][:1]
         if not counts:
             raise ModelError(
                 "Nothing varies in this batch. Give x0 or a parameter one more leading axis than its symbol has"
             )
-        if len(set(counts.values())) > 1:
-            found = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
+        if len({count for _, count in counts}) > 1:
+            found = ", ".join(f"{name!r} has {count}" for name, count in counts)
             raise ModelError(f"All that varies in a batch must have the same number of rows, but {found}")
-        return counts.popitem()[1]
+        return counts[0][1]
 
     def changed(self, shared: Callable[[Any], Any], varying: Callable[[Any], Any]) -> Inputs:
         parameters, start = (
@@ -62,7 +61,7 @@ def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu
     """Each unknown is from `x0`, else from the earlier result, else its own value, else zero."""
     if warm_start is not None and not isinstance(warm_start, Step):
         raise ModelError("`warm_start` must be the result of an earlier solve. For plain numbers, use x0")
-    reader, variables = _Reader(gpu, batch), problem.variables
+    reader, variables = Reader(gpu, batch), problem.variables
     parameters = {x: reader.value(x, value) for x, value in keyed(params, problem.parameters, "params")}
     for x in problem.parameters:
         if x not in parameters:
@@ -85,7 +84,7 @@ def on_a_gpu(*arguments: Any) -> bool:
     return any(x._kind if isinstance(x, Step) else gpu_of(x) is not None for x in arrays)
 
 
-class _Reader:
+class Reader:
     """Arrays on the solver's GPU stay there, and all others are copied to the host."""
 
     def __init__(self, gpu: int | None, batch: bool) -> None:

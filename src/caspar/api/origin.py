@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from caspar.api import verdict
@@ -33,9 +33,12 @@ class Origin:
     dtype: str
     options: Mapping[str, Any]
     compile_seconds: float
+    #: The programs of the latest sensitivities.
+    derivatives: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"options": {name: x for name, x in self.options.items() if name != "stream"}}
+        options = {name: x for name, x in self.options.items() if name != "stream"}
+        return vars(self) | {"options": options, "derivatives": {}}
 
     def result(
         self,

@@ -123,6 +123,15 @@ class Result(Step):
             warn(f"The solve ended as {self.status}, so this covariance is not that of a solution")
         return self._exported(self._covariance.of(self._expression(symbol, "covariance")))
 
+    def sensitivity(self, x: Any, p: Any) -> Any:
+        """dx*/dp, of shape `x.shape + p.shape`, for a symbol or any expression x and a parameter p.
+
+        Active constraints and bounds stay active. Points on a manifold have their tangent's shape.
+        """
+        from caspar.api.sensitivity import sensitivity  # which needs this module
+
+        return self._exported(sensitivity(self, self._expression(x, "sensitivity"), p))
+
     @cached_property
     def _covariance(self) -> Any:
         from caspar.api.covariance import Covariance  # SciPy is slow to import

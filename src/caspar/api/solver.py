@@ -6,6 +6,7 @@ import math
 import threading
 import uuid
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -63,7 +64,7 @@ class Solver:
         self._origin = Origin(problem, chosen.problem, *settings, perf_counter() - began)
         self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
         self._single = Single(self._compiled, self._origin, self._interrupt)
-        self._batches = Batches(self._single)
+        self._batches = Batches(self._single, partial(method_for, problem, self.method, self.options))
         self._variants: dict[tuple[str, str], Solver] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -127,16 +128,11 @@ class Solver:
         `executor` is a Dask client or a `concurrent.futures.Executor`, whose workers share out the members. `history`
         keeps each one's iterations. `time_limit` is for the whole batch, and `callback` sees each chunk of members.
         """
-        began, problem, gpu = perf_counter(), self._origin.problem, self._compiled.backend.gpu
-        self._compiled.backend.check()
-        if gpu is None and self._asked == "auto" and on_a_gpu(x0, params, warm_start) and has_gpu():
-            gpu = self._variant(method, "cuda", options)._compiled.backend.gpu
-        inputs = read_inputs(problem, x0, params, warm_start, gpu, batch=True)
-        solver = (
-            self._for_batch(method, options, inputs)
-            if executor is None
-            else self._variant(method, self.target, options)
-        )
+        began, problem = perf_counter(), self._origin.problem
+        backend = self._placed(method, options, on_a_gpu(x0, params, warm_start))._compiled.backend
+        backend.check()
+        inputs = read_inputs(problem, x0, params, warm_start, backend.gpu, batch=True)
+        solver = self._for_batch(method, options, inputs) if executor is None else self._placed(method, options, False)
         limits, batches = solver._limits(max_iter, tol, tol_grad, time_limit, callback), solver._batches
         with solver._turn:
             solver._interrupt.clear()
@@ -149,8 +145,12 @@ class Solver:
             return batches.collect(chunks, inputs, limits, callback, verbose, began)
 
     def _for_batch(self, method: Any, options: Mapping[str, Any] | None, inputs: Inputs) -> Solver:
-        large = inputs.kind or inputs.count() * sum(x.size for x in self.variables) >= GPU_BATCH
-        return self._variant(method, "cuda" if self._asked == "auto" and large and has_gpu() else self.target, options)
+        large = inputs.count() * sum(x.size for x in self.variables) >= GPU_BATCH
+        return self._placed(method, options, large or inputs.kind is not None)
+
+    def _placed(self, method: Any, options: Mapping[str, Any] | None, wants_gpu: bool) -> Solver:
+        moves = self._asked == "auto" and wants_gpu and has_gpu()
+        return self._variant(method, "cuda" if moves else self.target, options)
 
     def _limits(self, max_iter: Any, tol: Any, tol_grad: Any, time_limit: Any, callback: Any) -> Limits:
         if callback is not None and not callable(callback):

@@ -59,6 +59,15 @@ def symbol_on_manifold(x: Expr) -> Symbol | None:
     return x if all(_keeps_last(pick, x.point_ndim) for pick in picks) else None
 
 
+def tangent_of(x: Expr, step: Expr) -> Expr:
+    """The part of a symbol's step that belongs to x, which is whole points of that symbol."""
+    if x.op not in ("view", "take"):
+        return step
+    inner = tangent_of(x.args[0], step)
+    attr = x.attr[: inner.ndim] if x.op == "view" else x.attr  # a tangent is one axis
+    return Expr(x.op, [inner, *x.args[1:]], attr, _tangent_axes(x, symbol_on_manifold(x)))
+
+
 def _keeps_last(e: Expr, n: int) -> bool:
     """Whether a view or a gather leaves the last n axes as they are."""
     if e.ndim < n or e.args[0].shape[-n:] != e.shape[-n:]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from caspar.solvers.trust_region import TrustRegion
 from caspar.terms.retractions import any_staged
 from caspar.terms.squares import NotLeastSquares
 
-METHODS: dict[str, type[Method]] = {
+METHODS: dict[str, Callable[[Formulation, Mapping[str, Any]], Method]] = {
     method.name: method for method in (LevenbergMarquardt, Lbfgs, TrustRegion, InteriorPoint)
 }
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save.

@@ -35,9 +35,6 @@ class Method(ABC):
     memory: dict[str, Buffer]
 
     @abstractmethod
-    def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None: ...
-
-    @abstractmethod
     def prefers_gpu(self) -> bool:
         """Whether there is enough work in an iteration to pay for launching kernels."""
 

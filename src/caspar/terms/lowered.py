@@ -9,9 +9,9 @@ from caspar.errors import ModelError
 from caspar.graph import walk
 from caspar.graph.node import ONE, Node
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Expr
+from caspar.model.expr import Array, Expr
 from caspar.model.rolling.bundles import members_of
-from caspar.model.symbols import Offset, Symbol
+from caspar.model.symbols import Symbol
 from caspar.terms.bounds import Bounds
 from caspar.terms.lower import Lowering
 from caspar.terms.setup import named_in
@@ -31,7 +31,7 @@ class Lowered:
         self._moving: set[Source] = set(self.unknown)
         self._precomputed: dict[Source, Source] = {}
 
-    def step(self, offset: Offset) -> Source:
+    def step(self, offset: Array) -> Source:
         """The source of a step of the unknowns. What reads it moves, so it is never left to set-up."""
         source = self.lowering.source(offset)
         self._moving.add(source)

@@ -48,7 +48,7 @@ INLINE void hand_in(Member m) {
     for (int k = THREAD; k < out->length; k += THREADS) out->rows[m.number * out->length + k] = ((f64 *)place(m, out->start))[k];
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) members() {
+KERNEL members() {
 #if THREADS == 1
   int4 own[BYTES / 16];
   Member m = {(char *)own, -1};

@@ -77,7 +77,7 @@ def build(source: str, architecture: str, max_registers: int | None = None) -> b
     except (ImportError, RuntimeError, OSError) as error:
         raise CompileError(f"NVRTC was not found ({error}). {INSTALL}") from None
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--disable-warnings"]
-    options += [f"--maxrregcount={max_registers}"] if max_registers else []
+    options += [f"-DREGISTERS={max_registers}"] if max_registers else []
 
     def compile_source() -> bytes:
         program = ok(nvrtc.nvrtcCreateProgram(source.encode(), b"program.cu", 0, [], []))

@@ -3,6 +3,11 @@
 #define QUAD_ALIGNMENT(T) 16
 #define INFINITY __longlong_as_double(0x7ff0000000000000LL)
 #define NAN __longlong_as_double(0x7ff8000000000000LL)
+#ifdef REGISTERS  // launch bounds would override a limit on registers
+#define KERNEL extern "C" __global__ void __maxnreg__(REGISTERS * BLOCK > 65536 ? 65536 / BLOCK / 8 * 8 : REGISTERS)
+#else
+#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK)
+#endif
 #define UNROLLED(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
 

@@ -41,7 +41,7 @@ def _kernel(kernel: Kernel, name: str) -> str:
         "i64 count, f64 *partial, unsigned *ticket",
         *(f"unsigned long long signal{number}" for number in signals(kernel)),
     ]
-    with out.braces(f'extern "C" __global__ void __launch_bounds__(BLOCK) {name}({", ".join(parameters)})'):
+    with out.braces(f"KERNEL {name}({', '.join(parameters)})"):
         if loop:
             totals = sorted(kernel.totals, key=lambda into: into.op != "add")
             out.line(f"f64 totals[] = {{{', '.join([*(IDENTITY[into.op] for into in totals), '0'])}}};")

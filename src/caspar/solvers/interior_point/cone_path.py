@@ -45,7 +45,7 @@ class ConePath:
         return (row >= self.model.constraints - self.count) & (row < self.model.constraints)
 
     def start(self, warm: Var, least: float) -> None:
-        """Cold, go well inside each cone. Warm, go back to the earlier point, and out along its ray until t is `least`."""
+        """Cold, go well inside each cone. Warm, go to the earlier point, and out along its ray until t is `least`."""
         if self.cones.values is None:
             return
         point = self.model.point

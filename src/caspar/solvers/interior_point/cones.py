@@ -34,7 +34,7 @@ def _square_of_norm(e: Expr) -> Expr | None:
 
 
 def _entries(square: Expr) -> Expr | None:
-    """The terms whose squares add up to it, along a new last axis. None if they are not there to see, or not counted."""
+    """The terms whose squares add up to it, along a new last axis. None if they cannot be seen or counted."""
     parts, pending = [], [square]
     while pending:
         e = pending.pop()

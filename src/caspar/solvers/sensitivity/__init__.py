@@ -1,0 +1,123 @@
+"""Derivatives of a solution by parameters, from the implicit function theorem.
+
+The optimality conditions F(x, y, p) = (∇L, gaps) = 0 go on holding as p moves, so K·(dx, dy) = -∂F/∂p·dp. Forward, that
+is solved for each entry of p. In reverse, K is symmetric and is solved for each weighting of the outputs.
+
+It is a `Method` whose start is the solution, so it runs wherever a solve does, in batches too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from caspar.backends.base import Backend
+from caspar.graph.node import BOOL, F64, INT, Node, Type, const, select, total
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Expr
+from caspar.model.symbols import Named
+from caspar.program.language import Buffer, Var, loop, parallel
+from caspar.solvers.interior_point import GPU_UNKNOWNS
+from caspar.solvers.interior_point.model import Model
+from caspar.solvers.method import Method
+from caspar.solvers.progress import Progress, Reason
+from caspar.solvers.sensitivity.conditions import Conditions
+from caspar.solvers.sensitivity.moved import Moved
+from caspar.terms.kernels import Loader
+from caspar.terms.lifting import Functions
+from caspar.terms.lowered import Lowered
+from caspar.terms.setup import Setup
+from caspar.terms.stage import Source, Stage
+
+#: A solve that refinement leaves worse than this had no solution, so the outputs have no derivative.
+SINGULAR = 1e-6
+
+
+class Question(NamedTuple):
+    outputs: tuple[Expr, ...]
+    parameters: tuple[Named, ...]
+    #: "forward": a row for each entry of the one parameter. "reverse": a row for each entry of the outputs.
+    #: "pullback": one row, for the weights in the memory's "seed". Only this sees a manifold's points as numbers.
+    mode: str
+
+
+class Sensitivity(Method):
+    """It takes the memory's "multipliers", and leaves its rows in "answer"."""
+
+    name, linear_solver, defaults = "sensitivity", "ldlt", (1, 0.0)
+
+    def __init__(self, problem: Formulation, question: Question) -> None:
+        self.problem, self.model, self._question = problem, Lowered(problem), question
+        self._functions = Functions(self.model, problem.objective, [c.gap for c in problem.constraints])
+
+    def prefers_gpu(self) -> bool:
+        return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
+
+    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+        model, (outputs, parameters, mode) = Model(self._functions, self.problem.constraints, setup), self._question
+        self.point, self._model = model.point, model
+        kkt = self._kkt = Conditions(model, setup)
+        moved = self._moved = Moved(self.problem, model.point, outputs, parameters, tangents=mode != "pullback")
+        self._weights = Source(moved.rows.size)
+        self._loaders = {self._weights: kkt.weight, moved.pressed: kkt.pressed.__getitem__}
+        sizes = [moved.outputs.size, total(by.step.size for by in moved.by_parameters)]
+        seeds, width = sizes[::-1] if mode == "forward" else sizes
+        seed, rows = Buffer("seed", F64, seeds), const(1) if mode == "pullback" else seeds
+        answer, row, solved = Buffer("answer", F64, rows * width), Var(INT), Var(BOOL)
+        self.memory = {"multipliers": kkt.multipliers, "answer": answer} | (
+            {"seed": seed} if mode == "pullback" else {}
+        )
+
+        def store(i: Node, value: Node) -> None:
+            answer[row * width + i] = select(kkt.ldl.residual <= SINGULAR, value, float("nan"))
+
+        progress.resume()
+        kkt.factorise()
+        row.set(0)
+        solved.set(True)
+        with loop(lambda: (row < rows) & ~progress.interrupted()):
+            if mode != "pullback":
+                with parallel(seeds) as i:
+                    seed[i] = select(i.eq(row), 1.0, 0.0)
+            (self._forward if mode == "forward" else self._reverse)(seed.__getitem__, store)
+            solved.set(solved & (kkt.ldl.residual <= SINGULAR))
+            row.set(row + 1)
+        progress.started.set(True)
+        progress.record(cost=0.0)
+        progress.stop_if_interrupted()
+        progress.stop(True, select(solved, Reason.STATIONARY, Reason.STALLED))
+
+    def _evaluate(self, targets: Sequence[Stage], vectors: dict[Source, Loader]) -> list[Buffer]:
+        return self._model.point.evaluate(targets, self._loaders | vectors)
+
+    def _forward(self, seed: Loader, store: Callable[[Node, Node], None]) -> None:
+        moved, kkt, by_x, (by_p,) = self._moved, self._kkt, self._moved.by_unknowns, self._moved.by_parameters
+        dp, dx = Source(by_p.step.size), Source(by_x.step.size)
+        drift = by_p.product(moved.rows, dp.read)
+        gradient, rows = self._evaluate([by_x.transposed(drift, self._weights.read), drift], {dp: seed})
+        kkt.solve(lambda j: -gradient[j], lambda i: -rows[1 + i])
+        parts = [by_p.product(moved.outputs, dp.read), by_x.product(moved.outputs, dx.read)]
+        direct, through_x = self._evaluate(parts, {dp: seed, dx: kkt.step})
+        with parallel(moved.outputs.size) as i:
+            store(i, direct[i] + through_x[i])
+
+    def _reverse(self, seed: Loader, store: Callable[[Node, Node], None]) -> None:
+        moved, kkt, by_x = self._moved, self._kkt, self._moved.by_unknowns
+        w, u, v = Source(moved.outputs.size), Source(by_x.step.size), Source(moved.rows.size)
+        (gradient,) = self._evaluate([by_x.transposed(moved.outputs, w.read)], {w: seed})
+        kkt.solve(gradient.__getitem__, lambda i: const(0.0))
+        weighted = [(moved.outputs, w), (by_x.product(moved.rows, u.read), self._weights), (moved.rows, v)]
+        parts = [by_p.transposed(stage, weight.read) for by_p in moved.by_parameters for stage, weight in weighted]
+        found = self._evaluate(parts, {w: seed, u: kkt.step, v: kkt.weight_step})
+        sizes = [by_p.step.size for by_p in moved.by_parameters]
+        for k, (size, start) in enumerate(zip(sizes, accumulate(sizes, initial=const(0)))):
+            direct, through_gradient, through_rows = found[3 * k : 3 * k + 3]
+            with parallel(size) as i:
+                store(start + i, direct[i] - through_gradient[i] - through_rows[i])
+
+    def prepare(self) -> None:
+        pass
+
+    def remember(self) -> None:
+        pass
