@@ -122,17 +122,18 @@ def test_generated_code_is_the_same_in_every_process():
         from test_solver_models import MODELS
 
         def show(compiler, source):
-            print(source)
+            sources.append(source)
             raise cp.CompileError
 
-        toolchain.load, s = show, scene()
+        toolchain.load, s, sources = show, scene(), []
         residuals = [MODELS[name].residuals(cp.Symbol("x", value=MODELS[name].start)) for name in ("centred", "graph")]
         residuals.append(errors(s, cp.Symbol("c", value=s.cameras), cp.Symbol("p", value=s.points)))
         for r in residuals[:: int(sys.argv[2])]:
             try:
                 cp.Problem(cp.least_squares(r, cp.Huber(1.0))).compile(target="cpu")
             except cp.CompileError:
-                print("END")
+                print(*sorted(sources), "END")
+                sources.clear()
     """
     forward = python(script, 0, 1, PYTHONHASHSEED="1").stdout.split("END\n")[:-1]
     backward = python(script, 12345, -1, PYTHONHASHSEED="2").stdout.split("END\n")[:-1]

@@ -31,7 +31,8 @@ class Differentiable:
         known = [*problem.variables, *problem.parameters]
         self.inputs = tuple(parameter_of(problem, p, "A layer's `inputs`") for p in _listed(inputs))
         self.outputs = tuple(
-            find(e, known, "outputs") if isinstance(e, str) else in_terms_of(asexpr(e), known) for e in _listed(outputs)
+            find(e, known, "outputs") if isinstance(e, str) else in_terms_of(asexpr(e), set(known))
+            for e in _listed(outputs)
         )
         if len(set(self.inputs)) < len(self.inputs) or not self.inputs or not self.outputs:
             raise ModelError("A layer needs some outputs and some inputs, each listed once")

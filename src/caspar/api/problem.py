@@ -11,7 +11,7 @@ from caspar.api.solver import Solver
 from caspar.errors import ModelError
 from caspar.model.constraints import Constraint, comparisons
 from caspar.model.elementwise import maximum
-from caspar.model.expr import Expr, Wrapper, asexpr
+from caspar.model.expr import Expr, Wrapper, asexpr, shallow_state
 from caspar.model.symbols import Symbol, named
 from caspar.terms.bounds import formulate
 
@@ -40,7 +40,8 @@ class Problem:
             self.add_constraint(constraint)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": None}  # compiled code belongs to one process
+        state = vars(self) | {"_latest": None}  # compiled code belongs to one process
+        return shallow_state(state, [self._objective, *self.constraints])
 
     @property
     def objective(self) -> Expr:

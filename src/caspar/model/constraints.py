@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError, unknown_name
-from caspar.model.expr import AtLeast, Constant, Expr, apply, asexpr
+from caspar.model.expr import AtLeast, Constant, Expr, apply, asexpr, shallow_state
 from caspar.model.symbols import Named, Symbol, named
 from caspar.model.vectorize import vmap
 
@@ -202,6 +202,9 @@ class Formulation:
         #: What the bounds depend on.
         self.limits = [*own, *(bound.limit for bound in bounds)]
         self.formulas = [objective, *(constraint.gap for constraint in constraints), *self.limits]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return shallow_state(vars(self), self.formulas)
 
     @cached_property
     def parameters(self) -> list[Named]:

@@ -398,6 +398,11 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
     return postorder(roots, lambda e: e.args)
 
 
+def shallow_state(state: dict[str, Any], roots: Iterable[Expr]) -> dict[str, Any]:
+    """An object's state for pickle, which recurses. With all expressions listed first, it never goes deep."""
+    return {"_expressions": walk(roots)} | state
+
+
 def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
     """The roots with some subexpressions swapped for others of the same shape."""
     new = dict(replacements)

@@ -6,6 +6,7 @@ import itertools
 import operator
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,24 @@ class Manifold:
     def nudge(self, x: Expr, step: Expr) -> Expr:
         """`move`, for derivatives at a step of zero. A subclass may give a cheaper formula, equal to second order."""
         return self.move(x, step)
+
+    def traced(self) -> Retraction:
+        """`retract` as a formula, which can be stored where a Python function cannot."""
+        x, step = Parameter("x", self.size), Parameter("delta", self.dof)
+        return self.retract if isinstance(self.retract, Retraction) else Retraction(x, step, self.move(x, step))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"retract": self.traced()} if type(self) is Manifold else {})
+
+
+@dataclass(eq=False)
+class Retraction:
+    x: Expr
+    step: Expr
+    moved: Expr
+
+    def __call__(self, x: Expr, step: Expr) -> Expr:
+        return replace([self.moved], {self.x: x, self.step: step})[0]
 
 
 class Named(Array):
