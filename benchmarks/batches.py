@@ -16,6 +16,7 @@ import argparse
 import itertools
 import os
 import tempfile
+from operator import itemgetter
 from time import perf_counter
 
 import numpy as np
@@ -132,19 +133,22 @@ def latency(args):
 
     phases = 2 * np.pi * np.arange(args.count)[:, None] / 500 + np.arange(6)
     wrenches = [0, 0, 200, 0, 0, 0] + np.sin(phases) * [60, 60, 40, 10, 10, 10]
-    compiling, solver = timed(lambda: foot_forces.model()[0].compile(target=args.target))
+    problem, forces = foot_forces.model()
+    compiling, solver = timed(lambda: problem.compile(target=args.target))
     print(f"Caspar compiles in {compiling:.2f} s")
     for contact in np.array([[1.0, 1, 1, 1], [0, 1, 1, 1], [1, 0, 0, 1]]):
 
         def solve(wrench, last, contact=contact):
-            return solver.solve(params={"wrench": wrench, "contact": contact}, warm_start=last)
+            result = solver.solve(params={"wrench": wrench, "contact": contact}, warm_start=last)
+            result[forces]
+            return result
 
-        ours, results = min((control(solve) for _ in range(args.repeats)), key=lambda run: run[0])
+        ours, results = min((control(solve) for _ in range(args.repeats)), key=itemgetter(0))
         costs, nit, solved = np.transpose([(result.cost, result.nit, result.success) for result in results])
         print(f"{contact.sum():.0f} feet down: Caspar {1e6 * ours:.0f} µs, {nit.mean():.1f} iterations,", end=" ")
         print(f"{solved.mean():.1%} converged")
         for warm, name in enumerate(["the last point", "the last point and multipliers"]):
-            theirs, answers = control(controller(contact, warm))
+            theirs, answers = min((control(controller(contact, warm)) for _ in range(args.repeats)), key=itemgetter(0))
             excess = np.array([float(answer["f"]) for answer in answers]) / costs - 1
             print(f"    Ipopt from {name}: {1e6 * theirs:.0f} µs, {theirs / ours:.1f} times as long;", end=" ")
             print(f"its costs differ by {excess.min():.0e} to {excess.max():.0e}")

@@ -1,5 +1,6 @@
 """A batch's members are single solves: on every target, for every method, and whatever their neighbours do."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -168,3 +169,20 @@ def test_a_control_loop_sets_nothing_up_again():
         last = solver.solve(params=params | {"wrench": [0.3 * k, 0, 200, 0, 0, 0]}, warm_start=last)
         assert last.success and last.nit < first.nit
     assert solver._compiled.setup.binding.space is space and last.memory_bytes == first.memory_bytes
+
+
+@pytest.mark.parametrize("method", ["lm", "interior-point"])
+def test_repeated_solves_give_what_a_first_one_gives(method):
+    problem, x = valley()
+    busy, last = problem.compile(target="cpu", method=method), None
+    calls = [{"params": {"centre": 2}}, {"params": {"centre": 2.1, "top": 1}}, {"params": {"centre": np.nan}}]
+    for call in [*calls, calls[0] | {"max_iter": 2}, calls[1] | {"x0": [1, 1]}, calls[1], calls[0]]:
+        for earlier in (None, last):
+            ours = busy.solve(**call, warm_start=earlier)
+            theirs = problem.compile(target="cpu", method=method).solve(**call, warm_start=earlier)
+            assert (ours.status, ours.nit, ours.message) == (theirs.status, theirs.nit, theirs.message)
+            np.testing.assert_array_equal([*ours[x], *ours.history.cost], [*theirs[x], *theirs.history.cost])
+        last = ours
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(last))[x], last.x)
+    with pytest.raises(cp.ModelError, match="Did you mean 'centre'"):
+        busy.solve(params={"centre": 1, "center": 1})

@@ -10,7 +10,7 @@ import numpy as np
 
 from caspar.api.inputs import Inputs
 from caspar.api.verdict import Limits
-from caspar.backends.base import Backend
+from caspar.backends.base import Backend, Workspace
 from caspar.graph.node import Type, building
 from caspar.program.language import Program
 from caspar.solvers.method import Method
@@ -36,15 +36,18 @@ class Compiled:
 
     def load(self, inputs: Inputs, limits: Limits, sign: int) -> Binding:
         """Make the workspace ready for a new solve that never pauses and keeps no trace."""
-        bound, progress = self.bind(inputs.parameters), self.progress
-        space = bound.space
-        space.clear_variables()
-        space[progress.max_iter], space[progress.tol], space[progress.tol_grad], space[progress.time_limit] = limits
-        space[progress.sign], space[progress.pause_at_row], space[progress.pause_at_time] = sign, math.inf, math.inf
-        space.arrays[progress.request][0] = Reason.RUNNING
+        bound = self.bind(inputs.parameters)
+        self.reset(space := bound.space, limits, sign)
+        space.arrays[self.progress.request][0] = Reason.RUNNING
         with space.memory.active():
             self.method.load(bound, self.added | inputs.start)
             for name, buffer in self.method.memory.items():
                 earlier, array = inputs.memory.get(name), space.arrays[buffer]
                 space.memory.write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)
         return bound
+
+    def reset(self, space: Workspace, limits: Limits, sign: int) -> None:
+        progress = self.progress
+        space.variables().fill(0)
+        space[progress.max_iter], space[progress.tol], space[progress.tol_grad], space[progress.time_limit] = limits
+        space[progress.sign], space[progress.pause_at_row], space[progress.pause_at_time] = sign, math.inf, math.inf

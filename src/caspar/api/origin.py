@@ -50,20 +50,8 @@ class Origin:
         kind: Kind | None,
         **measured: Any,
     ) -> Result:
-        number, nit, cost, initial_cost, optimality, violation, gradient = outcome
+        number, nit, cost, initial_cost, optimality, violation, _ = outcome
         reason, multipliers = _REASONS[int(number)], Multipliers(self.problem, values, memory.get("multipliers", ()))
-        if reason == Reason.NOT_FINITE:
-            arrays = [e for e in walk(self.problem.formulas) if isinstance(e, Constant | Named)]
-            what = "cost" if not math.isfinite(cost) else "gradient" if math.isfinite(violation) else "constraint"
-            given = {x: on_host(value) for x, value in {**values, **start}.items()}
-            message = verdict.not_finite_message(what, int(nit), arrays, given)
-        else:
-            message = verdict.message(reason, limits, optimality, violation, gradient)
-            if violation > limits.tol and reason in _BROKEN:
-                message += f" Broken: {multipliers.conflict()}"
-        single = self.dtype == "float32" and self.linear_solver in ("schur", "pcg")
-        if single and reason in (Reason.STALLED, Reason.NOT_FINITE):
-            message += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
         return Result(
             nit=int(nit),
             cost=cost,
@@ -71,7 +59,7 @@ class Origin:
             optimality=optimality,
             violation=violation,
             status=verdict.STATUS[reason],
-            message=message,
+            message=self.message(outcome, limits, multipliers, start),
             method=self.method,
             linear_solver=self.linear_solver,
             target=self.target,
@@ -84,3 +72,21 @@ class Origin:
             _origin=self,
             **measured,
         )
+
+    def message(
+        self, outcome: Sequence[float], limits: verdict.Limits, multipliers: Multipliers, start: Mapping[Named, Any]
+    ) -> str:
+        number, nit, cost, _, optimality, violation, gradient = outcome
+        if (reason := _REASONS[int(number)]) == Reason.NOT_FINITE:
+            arrays = [e for e in walk(self.problem.formulas) if isinstance(e, Constant | Named)]
+            what = "cost" if not math.isfinite(cost) else "gradient" if math.isfinite(violation) else "constraint"
+            given = {x: on_host(value) for x, value in {**multipliers.values, **start}.items()}
+            message = verdict.not_finite_message(what, int(nit), arrays, given)
+        else:
+            message = verdict.message(reason, limits, optimality, violation, gradient)
+            if violation > limits.tol and reason in _BROKEN:
+                message += f" Broken: {multipliers.conflict()}"
+        single = self.dtype == "float32" and self.linear_solver in ("schur", "pcg")
+        if single and reason in (Reason.STALLED, Reason.NOT_FINITE):
+            message += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
+        return message

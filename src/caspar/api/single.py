@@ -10,18 +10,15 @@ from typing import Any
 import numpy as np
 
 from caspar.api.compiled import Compiled
+from caspar.api.control_loop import ControlLoop
 from caspar.api.inputs import Inputs
 from caspar.api.origin import Origin
 from caspar.api.result import ByName, Result, Step
 from caspar.api.verdict import Limits
-from caspar.api.watch import Interrupt, live_display, run_watched
+from caspar.api.watch import QUICK, SLICE, Interrupt, live_display, run_watched
 from caspar.model.symbols import Named
 from caspar.solvers.progress import OUTCOME, TRACE_LENGTH, TRACED, Reason
 from caspar.terms.setup import Binding
-
-#: A thread that keeps Ctrl-C alive costs more than a small solve. So after one that took less than QUICK seconds, the
-#: next runs in the caller's thread, until its first step that ends after SLICE seconds.
-QUICK, SLICE = 0.005, 0.02
 
 Callback = Callable[[Step], Any]
 #: What a solve leaves: its outcome, the values of all arrays, its memory, and its trace.
@@ -31,10 +28,17 @@ Left = tuple[list[float], dict[Named, Any], dict[str, Any], np.ndarray]
 class Single:
     def __init__(self, compiled: Compiled, origin: Origin, interrupt: Interrupt) -> None:
         self.compiled, self.origin, self.interrupt = compiled, origin, interrupt
+        #: There is one while solves are quick.
+        self.control_loop: ControlLoop | None = None
 
     def solve(self, inputs: Inputs, limits: Limits, callback: Callback | None, verbose: bool, began: float) -> Result:
+        loop, self.control_loop = self.control_loop, None
         bound, ready = self.compiled.load(inputs, limits, self.origin.problem.sign), perf_counter()
         outcome, values, memory, trace = self._finish(bound, inputs, callback, verbose)
+        if bound.notes[self] and loop and loop.bound is bound:
+            self.control_loop = loop
+        elif bound.notes[self] and ControlLoop.suits(self.compiled, self.origin.problem.parameters):
+            self.control_loop = ControlLoop(self.compiled, self.origin, self.interrupt, bound)
         if not len(trace):  # the bounds are at fault: this says how
             self.compiled.method.model.bounds.inside(inputs.start, inputs.parameters)
         return self.origin.result(
@@ -65,7 +69,7 @@ class Single:
             self._watch(bound, inputs, traces, callback, verbose)
         bound.notes[self] = perf_counter() - began < QUICK
         trace = traces[0] if len(traces) == 1 else np.concatenate(traces)
-        return space.first_variables(len(OUTCOME)), *self._read(bound, inputs), trace
+        return space.variables()[: len(OUTCOME)].tolist(), *self._read(bound, inputs), trace
 
     def _run(self, bound: Binding, inputs: Inputs, run: Callable[[], None]) -> np.ndarray:
         """Run until the program stops or pauses, and return the rows that it has traced."""

@@ -65,6 +65,7 @@ class Solver:
         self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
         self._single = Single(self._compiled, self._origin, self._interrupt)
         self._batches = Batches(self._single, partial(method_for, problem, self.method, self.options))
+        self._defaults = Limits(*chosen.defaults, math.inf, math.inf)
         self._variants: dict[tuple[str, str], Solver] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,6 +104,9 @@ class Solver:
         with solver._turn:
             began = perf_counter()
             solver._interrupt.clear()
+            loop = solver._single.control_loop if x0 is None and callback is None and not verbose else None
+            if loop and (result := loop.solve(params, warm_start, limits, began)):
+                return result
             inputs = read_inputs(self._origin.problem, x0, params, warm_start, backend.gpu, batch=False)
             return solver._single.solve(inputs, limits, callback, verbose, began)
 
@@ -155,7 +159,9 @@ class Solver:
     def _limits(self, max_iter: Any, tol: Any, tol_grad: Any, time_limit: Any, callback: Any) -> Limits:
         if callback is not None and not callable(callback):
             raise ModelError(f"`callback` must be a function of one argument; got {callback!r}")
-        default_iterations, default_tol = self._compiled.method.defaults
+        if max_iter is tol is tol_grad is time_limit is None:
+            return self._defaults
+        default_iterations, default_tol, *_ = self._defaults
         return Limits(
             default_iterations if max_iter is None else whole_number(max_iter, "max_iter", 0),
             threshold(tol, "tol", default_tol),

@@ -35,6 +35,11 @@ def on_host(x: Any) -> Any:
     return x.get() if hasattr(x, "__cuda_array_interface__") and hasattr(x, "get") else x
 
 
+def filled_on(xp: Any, x: Any) -> Any:
+    """`xp.asarray`, with no transfer for one number that was spread over a shape."""
+    return xp.full(x.shape, x.flat[0]) if xp is not np and x.size and not any(x.strides) else xp.asarray(x)
+
+
 @contextmanager
 def library_of(gpu: int | None) -> Iterator[Any]:
     """NumPy, or CuPy with this GPU as its current one."""

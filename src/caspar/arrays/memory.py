@@ -108,7 +108,9 @@ class DeviceMemory(Memory):
         return self.xp.ascontiguousarray(values, dtype)
 
     def write(self, array: Any, values: Any) -> None:
-        if isinstance(values, np.ndarray):
+        if isinstance(values, np.ndarray) and values.size and not any(values.strides):
+            array.fill(values.flat[0])
+        elif isinstance(values, np.ndarray):
             array.set(np.ascontiguousarray(values, array.dtype))
         else:
             array[...] = values

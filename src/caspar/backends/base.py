@@ -106,17 +106,15 @@ class Workspace:
         """As `get`, but it stays on the device, and outside the memory that is counted."""
         return self.memory.copy(self.arrays[buffer])
 
-    def first_variables(self, count: int) -> list[float]:
-        return self._state[:count].tolist()
+    def variables(self) -> np.ndarray:
+        """The host's copy, by slot."""
+        return self._state
 
     def __getitem__(self, variable: Var) -> float:
         return float(self._state[variable.slot])
 
     def __setitem__(self, variable: Var, value: float) -> None:
         self._state[variable.slot] = value
-
-    def clear_variables(self) -> None:
-        self._state.fill(0)
 
     def link(self, executable: Executable) -> None:
         """Allocate what has not been filled, and tie the program to the arrays."""
@@ -136,3 +134,11 @@ class Workspace:
             self.store_variables()
             self._run()
             self._state = self.get(self.program.state)
+
+    def run_from(self, variables: np.ndarray) -> np.ndarray:
+        """`run` with nothing but the essentials, for memory on the host. Returns the variables."""
+        state = self.arrays[self.program.state]
+        state[...] = variables
+        self._run()  # type: ignore[misc]
+        self._state = state.copy()
+        return self._state

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import on_host
+from caspar.arrays import filled_on, on_host
 from caspar.graph.node import F64, Node, Type, cast, dot, finite, select, total
 from caspar.model.symbols import Symbol
 from caspar.program.language import Buffer
@@ -81,7 +81,7 @@ class BlockStore:
         xp = bound.data.xp if all(isinstance(part, np.ndarray) for part in parts) else bound.space.memory.xp
         table = stored if xp is bound.space.memory.xp else np.zeros(len(stored))
         columns, rows = self._entries(bound, table)
-        columns[rows] = xp.concatenate([xp.asarray(part).reshape(-1, self.family.size) for part in parts])
+        columns[rows] = xp.concatenate([filled_on(xp, part).reshape(-1, self.family.size) for part in parts])
         if table is not stored:
             bound.space.put(self.x.buffer, table)
 

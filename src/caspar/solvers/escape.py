@@ -52,7 +52,7 @@ class Escape:
         }
         bound = self._setup.bind(self._program, self._executable, self._backend, parameters)
         space = bound.space
-        space.clear_variables()
+        space.variables().fill(0)
         space[self._progress.tol], space[self._progress.time_limit] = tol, seconds
         with space.memory.active():
             for segment in self._point.segments:

@@ -104,9 +104,12 @@ class LevenbergMarquardt(Method):
                 with when(course.changed):
                     probe.f.advance()
 
+    def in_doubt(self, bound: Binding) -> bool:
+        return not self._probe and bool(bound.space[self._suspect])
+
     def reconsider(self, bound: Binding, start: Mapping[Any, Any]) -> None:
         space, progress = bound.space, self._course.progress
-        if self._probe or not space[self._suspect]:
+        if not self.in_doubt(bound):
             return
         with space.memory.active():
             start = self.model.bounds.inside(start, bound.data.values)

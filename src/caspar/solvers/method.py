@@ -62,5 +62,9 @@ class Method(ABC):
         """The last accepted point, through copies that `read` makes. Symbols that nothing reads may be missing."""
         return {x: part for buffer, symbols in self.unknowns.items() for x, part in split(read(buffer), symbols)}
 
+    def in_doubt(self, bound: Binding) -> bool:
+        """Whether `reconsider` has anything to look at."""
+        return False
+
     def reconsider(self, bound: Binding, start: Mapping[Any, Any]) -> None:  # noqa: B027
         """After each run of the program: a chance for the host to take back a stop, and have it run on."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import on_host
+from caspar.arrays import gpu_of, on_host
 from caspar.graph import walk
 from caspar.graph.node import F32, F64, INT, Node, Type, maximum, total
 from caspar.program.language import Buffer, Local, across, current, lane_sum, parallel, serial, team_count, teams, when
@@ -256,7 +256,8 @@ def lay_out(layouts: Sequence[Layout], setup: Setup) -> None:
     def sort(bound: Binding) -> None:
         counts = {term: bound.data.rows(term.loops) for term in terms}
         large = sum(counts[visit.term] for visit in visits) > SMALL
-        xp = bound.data.xp = bound.space.memory.xp if large else np
+        given_there = any(gpu_of(value) is not None for value in bound.data.values.values())
+        xp = bound.data.xp = bound.space.memory.xp if large or given_there else np
         blocks = {}
         for visit in visits:
             every = xp.arange(counts[visit.term], dtype=np.int32)
