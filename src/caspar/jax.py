@@ -16,7 +16,7 @@ from caspar.api.inputs import Inputs, read_inputs
 from caspar.api.layers import Differentiable
 from caspar.api.sensitivity import row_count, solution_of
 from caspar.api.solver import Solver
-from caspar.arrays import gpu_of, library_of, on_host
+from caspar.arrays import as_stream, gpu_of, library_of, on_host
 from caspar.terms.packing import join, split
 
 
@@ -101,7 +101,7 @@ class _Callbacks:
 @contextmanager
 def _opened(context: Any, buffers: Sequence[Any]) -> Iterator[tuple[Any, list[Any]]]:
     """XLA's buffers as arrays of NumPy, or of CuPy on XLA's stream."""
-    with library_of(gpu_of(buffers[0])) as xp, nullcontext() if xp is np else xp.cuda.ExternalStream(context.stream):
+    with library_of(gpu_of(buffers[0])) as xp, nullcontext() if xp is np else as_stream(context.stream):
         yield xp, [xp.asarray(buffer) for buffer in buffers]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,14 @@ def library_of(gpu: int | None) -> Iterator[Any]:
 
     with cupy.cuda.Device(gpu):
         yield cupy
+
+
+def as_stream(stream: Any) -> Any:
+    """CuPy's stream for its own, PyTorch's or cuda-core's, or for a raw handle."""
+    import cupy
+
+    raw = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+    return cupy.cuda.Stream.from_external(raw if isinstance(stream, int) else stream)
 
 
 def imported(x: Any, gpu: int | None, copy: bool = False) -> Any:

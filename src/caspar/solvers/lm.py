@@ -138,9 +138,11 @@ class LevenbergMarquardt(Method):
         return Escape(self.problem, Interpreter() if self._small else self._backend)
 
     def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        if isinstance(self.system, Schur):
-            return self.system.load(bound, self.model.bounds.inside(start, bound.data.values))
-        super().load(bound, start)
+        if not isinstance(self.system, Schur):
+            return super().load(bound, start)
+        if any(x.fixed is not None for x in self.model.bounds.written):  # only to check: the first move goes inside
+            self.model.bounds.inside(start, bound.data.values)
+        self.system.load(bound, start)
 
     def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
         return self.system.fetch(bound, read) if isinstance(self.system, Schur) else super().fetch(bound, read)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import DeviceMemory, Memory
+from caspar.arrays import DeviceMemory, Memory, as_stream
 from caspar.backends.base import Backend, Executable, Workspace, build_all
 from caspar.backends.cuda import driver
 from caspar.backends.cuda.batch import OneKernel, threads_for
@@ -43,7 +43,7 @@ class Cuda(Backend):
         self.device, self.block, self.max_registers = cupy.cuda.Device(self.index), block_size or BLOCK, max_registers
         self.gpu, self._cupy, self._asked_block = self.index, cupy, block_size
         with self.device:
-            self.stream = cupy.cuda.Stream(non_blocking=True) if stream is None else _as_stream(cupy, stream)
+            self.stream = cupy.cuda.Stream(non_blocking=True) if stream is None else as_stream(stream)
             self.context = ok(self.cu.cuCtxGetCurrent())
 
     def memory(self) -> Memory:
@@ -78,13 +78,6 @@ class Cuda(Backend):
             module = ok(self.cu.cuModuleLoadData(binary))
         _release_with(owner, self.cu.cuModuleUnload, module)
         return module
-
-
-def _as_stream(cupy: Any, stream: Any) -> Any:
-    """From CuPy's, PyTorch's or cuda-core's stream, or from a raw handle."""
-    if isinstance(stream, int):
-        return cupy.cuda.ExternalStream(stream)
-    return cupy.cuda.Stream.from_external(stream)
 
 
 def _release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> None:

@@ -1,6 +1,6 @@
 // A batch as one kernel. THREADS threads take a member through its whole program, and then take the next that waits.
 // A member's own buffers are its arena, of BYTES bytes. A lone thread keeps it in local memory, which the hardware
-// interleaves. A block keeps the first NEAR bytes in shared memory, and the rest in global memory.
+// interleaves. A block keeps it in global memory: shared memory is worth more as a cache.
 typedef long long wide;
 struct Port { wide start, length; f64 *rows; };
 struct Member { char *arena; wide number; };
@@ -17,22 +17,20 @@ __constant__ struct {
 #if THREADS == 1
 #define THREAD 0
 #define LOCATE(m) __builtin_assume(__isLocal(m.arena))
-INLINE char *place(Member m, wide start) { return m.arena + start; }
 INLINE void meet() {}
 template <int N, int Sums> INLINE void member_totals(f64 *) {}
 #define BY_LEADER(value) (value)
 #else
 #define THREAD ((int)threadIdx.x)
 #define LOCATE(m) __builtin_assume(__isGlobal(m.arena))
-__shared__ int4 near_part[NEAR / 16 + 1];
 __shared__ wide leaders_word;
-INLINE char *place(Member m, wide start) { return (start < NEAR ? (char *)near_part : m.arena) + start; }
 INLINE void meet() { __syncthreads(); }
 template <int N, int Sums> INLINE void member_totals(f64 *totals) { if (N) block_totals<N, Sums>(totals); }
 // One thread works out a value, and all get it. They must have met since the last time.
 #define BY_LEADER(value) (THREAD == 0 ? leaders_word = (value) : 0, meet(), leaders_word)
 #endif
 
+INLINE char *place(Member m, wide start) { return m.arena + start; }
 INLINE int program(Member m);
 
 INLINE void take_up(Member m) {
@@ -53,7 +51,7 @@ KERNEL members() {
   int4 own[BYTES / 16];
   Member m = {(char *)own, -1};
 #else
-  Member m = {batch.arenas + blockIdx.x * (wide)(BYTES - NEAR) - NEAR, -1};
+  Member m = {batch.arenas + blockIdx.x * (wide)BYTES, -1};
 #endif
   // Lone threads pause after each step. So a warp stays together, though its members are at different iterations.
   for (bool busy = false; __any_sync(~0u, m.number < batch.count);) {

@@ -20,13 +20,11 @@ if TYPE_CHECKING:
     from caspar.backends.cuda import Cuda
 
 #: A member of up to the one number of bytes gets a thread, and a larger one gets a warp for each of the other.
-THREAD_BYTES, WARP_BYTES, MOST_WARPS = 8 << 10, 1 << 20, 8
-#: Shared memory for each warp of a member, and for a whole block. The rest of it is worth more as a cache.
-NEAR_BYTES, MOST_NEAR_BYTES = 8 << 10, 40 << 10
+THREAD_BYTES, WARP_BYTES, MOST_WARPS = 8 << 10, 256 << 10, 8
 #: Threads in a block, where each has a member of its own.
 LONE_THREADS = 64
-#: Fewer registers let more members share a processor. They are enough for kernels of up to SHORT statements.
-FEW_REGISTERS, SHORT = 128, 1500
+#: Fewer registers let more members share a processor. The fewest are enough for kernels of up to SHORT statements.
+FEWEST_REGISTERS, FEW_REGISTERS, SHORT = 64, 128, 1500
 
 
 def threads_for(member_bytes: int) -> int:
@@ -38,8 +36,7 @@ def source_for(units: Sequence[Unit], space: Workspace, ports: Ports) -> tuple[A
     """Mapped buffers take no room in the arena: members write them straight to their rows."""
     arena = Arena(units, space, replace(ports, outputs=tuple(x for x in ports.outputs if not x[0].mapped)), 16)
     lanes, warps = space.program.lanes, space.program.teams or 1
-    block, room = (LONE_THREADS, 0) if lanes == 1 else (lanes * warps, min(warps * NEAR_BYTES, MOST_NEAR_BYTES))
-    return arena, BatchSource(units, arena, space.size, lanes * warps, block, room)
+    return arena, BatchSource(units, arena, space.size, lanes * warps, LONE_THREADS if lanes == 1 else lanes * warps)
 
 
 class OneKernel(Executable):
@@ -62,13 +59,13 @@ class _Members(Batch):
         self._arena, self._code = source_for(units, space, ports)
         self.source, alone = self._code.text, backend.lanes == 1
         short = all(len(kernel.statements) <= SHORT for unit in units for kernel in unit.kernels)
-        module = backend.load(self, backend.build(self.source, FEW_REGISTERS if short else None))
+        module = backend.load(self, backend.build(self.source, FEWEST_REGISTERS if short else FEW_REGISTERS))
         self._function = ok(cu.cuModuleGetFunction(module, b"members"))
         self._constants = ok(cu.cuModuleGetGlobal(module, b"batch")[:2])
         self._block, self._per_block = self._code.block, self._code.block if alone else 1
-        self._far = 0 if alone else self._arena.bytes - self._code.near
+        self._each = 0 if alone else self._arena.bytes
         resident = ok(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._block, 0))
-        affordable = int(memory.free() / 2) // max(self._far, 1)
+        affordable = int(memory.free() / 2) // max(self._each, 1)
         self._most_blocks = max(min(resident * backend.device.attributes["MultiProcessorCount"], affordable), 1)
         self._first, self._arenas = memory.zeros(self._arena.bytes, np.uint8), memory.zeros(0, np.uint8)
         # The host reaches these by a stream of their own. Reading mapped memory would hold up every member.
@@ -82,7 +79,7 @@ class _Members(Batch):
         return min(-(-count // self._per_block), self._most_blocks)
 
     def bytes_for(self, count: int) -> int:
-        return max(self._blocks(count) * self._far - len(self._arenas), 0)
+        return max(self._blocks(count) * self._each - len(self._arenas), 0)
 
     def run(self, count: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         backend, memory, blocks = self._backend, self.space.memory, self._blocks(count)
@@ -92,7 +89,7 @@ class _Members(Batch):
             if self.bytes_for(count):
                 del self._arenas
                 memory.trim()
-                self._arenas = memory.xp.empty(blocks * self._far, np.uint8)
+                self._arenas = memory.xp.empty(blocks * self._each, np.uint8)
             self._arena.fill(self._first, self.space)
             self._next.fill(0)
             fields = np.array(self._fields(count, inputs, outputs), np.int64)

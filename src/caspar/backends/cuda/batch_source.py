@@ -45,20 +45,19 @@ class _MemberWriter(CudaWriter):
 
 
 class BatchSource:
-    """`threads` run each member, in blocks of `block`. Up to `room` bytes of an arena go into shared memory."""
+    """`threads` run each member, in blocks of `block`."""
 
     def __init__(
-        self, units: Sequence[Unit], arena: Arena, size: Callable[[Node], int], threads: int, block: int, room: int
+        self, units: Sequence[Unit], arena: Arena, size: Callable[[Node], int], threads: int, block: int
     ) -> None:
         self._arena, self._size, self._threads, self.block = arena, size, threads, block
         self._names: dict[Kernel | Unit, str] = {}
         #: Each of these has two numbers in the frame: its address, and the bytes from one member's row to the next.
         self.frame: list[Buffer] = []
-        self.near = max(end for end in [*arena.starts.values(), arena.bytes] if end <= room)
         functions = []
         for unit in units:
             functions += [*map(self._kernel, unit.kernels), self._unit(unit, unit is units[-1])]
-        constants = {"THREADS": threads, "BLOCK": block, "BYTES": arena.bytes, "NEAR": self.near}
+        constants = {"THREADS": threads, "BLOCK": block, "BYTES": arena.bytes}
         constants |= {"PORTS": 2 * len(arena.starts), "FRAME": 2 * len(self.frame) + 1}
         parts = [f"#define {name} {value}" for name, value in constants.items()]
         parts += ["#define INDEX int", header("cuda", "prelude.cuh"), header("scalar.h"), header("cuda", "batch.cuh")]
