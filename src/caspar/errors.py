@@ -14,13 +14,15 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _GO_BETWEENS = ("numpy", "scipy", "torch", "contextlib", "functools")
 
 
+def is_ours(frame: FrameType) -> bool:
+    """Whether a frame is Caspar's, or that of an array library that dispatches to it."""
+    module = frame.f_globals.get("__name__", "").partition(".")[0]
+    return frame.f_code.co_filename.startswith(_PACKAGE) or module in _GO_BETWEENS
+
+
 def user_frame() -> FrameType:
-    """The innermost caller outside Caspar and the array libraries that dispatch to it."""
     frame = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__", "").partition(".")[0] in _GO_BETWEENS
-    ):
+    while frame.f_back and is_ours(frame):
         frame = frame.f_back
     return frame
 
@@ -43,10 +45,10 @@ def warn(message: str) -> None:
 class ModelError(CasparError, ValueError):
     """A model, or a value given to it, is wrong. `file` and `line` point at the user's code."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, place: tuple[str, int] | None = None) -> None:
         super().__init__(message)
         frame = user_frame()
-        self.message, self.file, self.line = message, frame.f_code.co_filename, frame.f_lineno
+        self.message, (self.file, self.line) = message, place or (frame.f_code.co_filename, frame.f_lineno)
 
     def __str__(self) -> str:
         return f"{self.message} ({self.file}:{self.line})"

@@ -41,7 +41,7 @@ class BatchResult(Result):
     def __init__(
         self, origin: Origin, inputs: Inputs, limits: Limits, rows: Rows, seconds: ByName[float], peak: int
     ) -> None:
-        self._origin, self._inputs, self._limits, self._kind = origin, inputs, limits, inputs.kind
+        self._origin, self._limits, self._kind = origin, limits, inputs.kind
         self._variables, self._outcome, self._trace = origin.problem.variables, rows["outcome"], rows.get("trace")
         self._values = inputs.parameters | {x: rows[k] for k, x in enumerate(origin.smooth.variables)}
         self._memory = {k: x for k, x in rows.items() if isinstance(k, str) and k not in ("outcome", "trace")}
@@ -59,12 +59,12 @@ class BatchResult(Result):
 
     def member(self, k: int) -> Result:
         """One member's result, as `solve` would give it."""
-        k, inputs = range(len(self))[k], self._inputs[k]
+        k = range(len(self))[k]
         values = {x: value[k, ...] if value.ndim > x.ndim else value for x, value in self._values.items()}
         memory, outcome = {name: rows[k] for name, rows in self._memory.items()}, self._outcome[k].tolist()
         history = ByName({name: rows[k, : int(outcome[1]) + 1] for name, rows in self.history.items()})
         measured = {"history": history, "seconds": self.seconds, "memory_bytes": self.memory_bytes}
-        return self._origin.result(outcome, values, memory, inputs.start, self._limits, self._kind, **measured)
+        return self._origin.result(outcome, values, memory, self._limits, self._kind, **measured)
 
     def best(self) -> Result:
         """The converged member with the best cost, or the best of all if none has converged."""

@@ -164,7 +164,7 @@ class Recorded(Result):
 
     @cached_property
     def message(self) -> str:  # type: ignore[override]
-        return self._origin.message(self._outcome, self._limits, self._multipliers, {})
+        return self._origin.message(self._outcome, self._limits, self._multipliers)
 
     @cached_property
     def history(self) -> ByName[np.ndarray]:  # type: ignore[override]

@@ -12,7 +12,6 @@ from caspar.api.multipliers import Multipliers
 from caspar.api.result import Result
 from caspar.arrays import Kind, on_host
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Constant, walk
 from caspar.model.symbols import Named
 from caspar.solvers.progress import Reason
 
@@ -45,7 +44,6 @@ class Origin:
         outcome: Sequence[float],
         values: Mapping[Named, Any],
         memory: Mapping[str, Any],
-        start: Mapping[Named, Any],
         limits: verdict.Limits,
         kind: Kind | None,
         **measured: Any,
@@ -59,7 +57,7 @@ class Origin:
             optimality=optimality,
             violation=violation,
             status=verdict.STATUS[reason],
-            message=self.message(outcome, limits, multipliers, start),
+            message=self.message(outcome, limits, multipliers),
             method=self.method,
             linear_solver=self.linear_solver,
             target=self.target,
@@ -73,15 +71,12 @@ class Origin:
             **measured,
         )
 
-    def message(
-        self, outcome: Sequence[float], limits: verdict.Limits, multipliers: Multipliers, start: Mapping[Named, Any]
-    ) -> str:
+    def message(self, outcome: Sequence[float], limits: verdict.Limits, multipliers: Multipliers) -> str:
         number, nit, cost, _, optimality, violation, gradient = outcome
         if (reason := _REASONS[int(number)]) == Reason.NOT_FINITE:
-            arrays = [e for e in walk(self.problem.formulas) if isinstance(e, Constant | Named)]
             what = "cost" if not math.isfinite(cost) else "gradient" if math.isfinite(violation) else "constraint"
-            given = {x: on_host(value) for x, value in {**multipliers.values, **start}.items()}
-            message = verdict.not_finite_message(what, int(nit), arrays, given)
+            given = {x: on_host(value) for x, value in multipliers.values.items()}
+            message = verdict.not_finite_message(what, int(nit), self.problem, given)
         else:
             message = verdict.message(reason, limits, optimality, violation, gradient)
             if violation > limits.tol and reason in _BROKEN:

@@ -45,7 +45,6 @@ class Single:
             outcome,
             values,
             memory,
-            inputs.start,
             limits,
             inputs.kind,
             history=ByName(zip(TRACED, trace.T)),

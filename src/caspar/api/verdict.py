@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from caspar.api.result import Status
-from caspar.model.expr import Array, Constant
+from caspar.diagnose.culprit import blame
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Constant, walk
+from caspar.model.symbols import Named
 from caspar.solvers.progress import FAR, UNBOUNDED, Reason
 
 STATUS = {
@@ -69,17 +72,18 @@ def message(reason: Reason, limits: Limits, optimality: float, violation: float,
     )
 
 
-def not_finite_message(what: str, nit: int, arrays: Iterable[Array], values: Mapping[Any, np.ndarray]) -> str:
-    """`what` is not finite. Names the first input that is not either, if there is one."""
+def not_finite_message(what: str, nit: int, problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
+    """`what` is not finite. Names the first operation or input that is not either."""
     text = f"The {what} is not finite {'at the start' if nit == 0 else f'after {nit} iterations'}"
-    inputs = [(array, array.value if isinstance(array, Constant) else values[array]) for array in arrays]
-    for is_bad in (np.isnan, np.isinf):
-        for array, value in inputs:
-            if (bad := is_bad(value)).any():
-                index = np.unravel_index(bad.argmax(), value.shape)
-                name = array.name if isinstance(array, Constant) else repr(array.name)
-                return f"{text}: {name} has {value[index]}{f' in row {index[0]}' if index else ''}. Mend or drop it."
+    if culprit := blame(problem, values):
+        return f"{text}: {culprit}. Mend the data, move the start, or add bounds: see check() and guard_domains()."
+    for array in (e for e in walk(problem.formulas) if isinstance(e, Constant | Named)):
+        value = array.value if isinstance(array, Constant) else values[array]
+        if (bad := np.isnan(value)).any():
+            index = np.unravel_index(bad.argmax(), value.shape)
+            name = array.name if isinstance(array, Constant) else repr(array.name)
+            return f"{text}: {name} has nan{f' in row {index[0]}' if index else ''}. Mend or drop it."
     return (
-        f"{text}. Look for a division by zero, an overflow, a negative weight, or log, sqrt or a power at or past "
-        "the edge of its domain; then move the start, or add bounds."
+        f"{text}, though each operation and its slope are. Look for a negative weight, or for squares or second "
+        "derivatives that overflow; then scale the model, move the start, or add bounds."
     )

@@ -139,7 +139,7 @@ class Bound:
 def as_bound(constraint: Constraint, variables: Container[Expr]) -> Bound | None:
     lesser, greater = constraint.condition.args
     for own, limit, side in ((lesser, greater, 1), (greater, lesser, -1)):
-        found = _entries(own)
+        found = picked_entries(own)
         if found and found[0] in variables and not found[0].manifold:
             symbol, entries = found
             if None not in constraint.condition.shape and not _reads_any(limit, variables):
@@ -160,7 +160,7 @@ def _reads_any(e: Expr, arrays: Container[Expr]) -> bool:
     return False
 
 
-def _entries(e: Expr) -> tuple[Symbol, np.ndarray] | None:
+def picked_entries(e: Expr) -> tuple[Symbol, np.ndarray] | None:
     """The symbol of which e only picks entries, and their flat positions."""
     chain = []
     while e.op in ("view", "reshape", "take") and e.args[0].axes and None not in e.shape:

@@ -12,6 +12,7 @@ from caspar.arrays import on_host
 from caspar.errors import ModelError, SymbolicValueError, user_frame
 from caspar.graph.walk import postorder
 from caspar.model.axis import Axis, broadcast, shape_of
+from caspar.model.places import Place, here
 
 MAX_DEPTH = 1_000_000
 CONDITIONS = ("lt", "le", "eq", "and", "or", "not")
@@ -46,13 +47,15 @@ class Expr:
     derivative   the argument's slopes by the `Offset` in `attr`, along new trailing axes
     """
 
-    __slots__ = ("__weakref__", "args", "attr", "axes", "depth", "free", "op", "spelling")
+    __slots__ = ("__weakref__", "args", "attr", "axes", "depth", "free", "op", "spelling", "written")
     __array_priority__ = 1000
 
     def __init__(self, op: str, args: Sequence[Expr], attr: Any, axes: tuple[Axis, ...]) -> None:
         self.op, self.args, self.attr, self.axes = op, tuple(args), attr, axes
         #: The call that the user wrote, as (name, arguments, options), where printing `op` would not show it.
         self.spelling: tuple[str, tuple[Any, ...], dict[str, Any]] | None = None
+        #: For an elementwise operation, a call or a named array: see `places.here`.
+        self.written: tuple[str, int, bool] | None = None
         free: tuple[Expr, ...] = ()
         depth = 0
         for arg in args:
@@ -211,7 +214,9 @@ class Expr:
 
     def __ge__(self, other: Any) -> Expr:
         condition = apply("le", other, self)
-        return AtLeast(condition.op, condition.args, condition.attr, condition.axes)
+        at_least = AtLeast(condition.op, condition.args, condition.attr, condition.axes)
+        at_least.written = condition.written
+        return at_least
 
     def __eq__(self, other: Any) -> Expr:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else apply("eq", self, other)
@@ -270,6 +275,11 @@ class Expr:
 
     def __repr__(self) -> str:
         return printing.show(self)
+
+    def _repr_latex_(self) -> str:
+        from caspar.model.latex import latex  # which needs this module
+
+        return f"${latex(self)}$"
 
 
 class AtLeast(Expr):
@@ -369,16 +379,26 @@ def apply(op: str, *operands: Any) -> Expr:
     for arg in args:  # loops write millions of these, nearly all on scalars or on equal axes
         if arg.axes and arg.axes != axes:
             if axes:
-                return Expr("apply", args, op, broadcast(*[arg.axes for arg in args]))
+                axes = broadcast(*[arg.axes for arg in args])
+                break
             axes = arg.axes
-    return Expr("apply", args, op, axes)
+    e = Expr("apply", args, op, axes)
+    e.written = here()
+    return e
 
 
 def spelled(e: Expr, name: str, /, *args: Any, **options: Any) -> Expr:
     """e, which is to print as the call `name(*args, **options)`."""
     e = Expr(e.op, e.args, e.attr, e.axes) if e.args else apply("add", e, 0)  # e itself may be in use
-    e.spelling = name, args, options
+    e.spelling, e.written = (name, args, options), here()
     return e
+
+
+def place_of(e: Expr) -> Place | None:
+    """Where e was written, or else the nearest operation under it."""
+    while e.written is None and e.args:
+        e = e.args[0]
+    return Place(*e.written[:2]) if e.written else None
 
 
 def is_condition(e: Expr) -> bool:
@@ -396,6 +416,15 @@ def is_condition(e: Expr) -> bool:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every expression under the roots, arguments first."""
     return postorder(roots, lambda e: e.args)
+
+
+def parts_of(roots: Iterable[Expr]) -> set[Expr]:
+    """As `walk`, in no order. Sets of whole levels are several times quicker."""
+    seen = level = set(roots)
+    while level:
+        level = {arg for e in level for arg in e.args} - seen
+        seen |= level
+    return seen
 
 
 def shallow_state(state: dict[str, Any], roots: Iterable[Expr]) -> dict[str, Any]:

@@ -35,7 +35,12 @@ def log_of_det(a: Expr) -> Expr:
 def logdet(matrix: Any) -> Expr:
     """The logarithm of the determinant of a positive definite matrix, without overflow. NaN if a pivot is negative."""
     a = _square(matrix, "logdet")
-    return spelled(reductions.Sum(apply("log", _method(a).pivots(a)), -1), "logdet", a)
+    return spelled(reductions.Sum(apply("log", pivots(a)), -1), "logdet", a)
+
+
+def pivots(a: Expr) -> Expr:
+    """A symmetric matrix is positive definite exactly where all of these are positive."""
+    return _method(a).pivots(a)
 
 
 def linsolve(matrix: Any, b: Any) -> Expr:

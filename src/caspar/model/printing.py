@@ -58,8 +58,8 @@ _MARKERS = ("opaque", "robust", "freeze")
 
 
 def show(e: Expr) -> str:
-    forms = _outermost(root := _visible(e))
-    uses = Counter(operand for form in forms.values() for operand in _operands(form))
+    forms = outermost(root := visible(e))
+    uses = Counter(operand for form in forms.values() for operand in operands(form))
     written: dict[Expr, tuple[int, str]] = {}
     rows: list[str] = []
     definitions: list[str] = []
@@ -67,10 +67,10 @@ def show(e: Expr) -> str:
     def text_of(piece: str | tuple[Expr, int]) -> str:
         if isinstance(piece, str):
             return piece
-        binding, text = written[_visible(piece[0])]
+        binding, text = written[visible(piece[0])]
         return text if binding >= piece[1] else f"({text})"
 
-    for part in postorder([root], lambda x: _operands(forms[x]) if x in forms else ()):
+    for part in postorder([root], lambda x: operands(forms[x]) if x in forms else ()):
         binding, pieces = forms.get(part, (Binding.ATOM, ["..."]))
         text = "".join(map(text_of, pieces))
         if part.op == "row":
@@ -84,23 +84,29 @@ def show(e: Expr) -> str:
     return "; ".join([*definitions, written[root][1]])
 
 
-def _outermost(root: Expr) -> dict[Expr, Form]:
+def brief(e: Expr, most: int = 80) -> str:
+    """For a message."""
+    text = show(e).rpartition("; ")[2]
+    return text if len(text) <= most else f"{text[: most - 24]} ... {text[-19:]}"
+
+
+def outermost(root: Expr) -> dict[Expr, Form]:
     """The forms of the operations nearest to the root, and of the leaves that they use."""
     forms = {root: _form(root)}
     queue = [root]
     for part in queue:
-        for operand in _operands(forms[part]):
+        for operand in operands(forms[part]):
             if operand not in forms and (len(queue) < OPERATIONS or not operand.args):
                 forms[operand] = _form(operand)
                 queue += [operand] * bool(operand.args)
     return forms
 
 
-def _operands(form: Form) -> list[Expr]:
-    return [_visible(piece[0]) for piece in form.pieces if not isinstance(piece, str)]
+def operands(form: Form) -> list[Expr]:
+    return [visible(piece[0]) for piece in form.pieces if not isinstance(piece, str)]
 
 
-def _visible(e: Expr) -> Expr:
+def visible(e: Expr) -> Expr:
     while not e.spelling and (e.op == "buffer" or (e.op == "apply" and e.attr in _MARKERS)):
         e = e.args[-1]
     return e

@@ -14,7 +14,8 @@ import numpy as np
 from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import INT, leaf
 from caspar.model.axis import SHORT, Axis, Role, entries, flattened
-from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array, replace
+from caspar.model.expr import Array, Expr, Wrapper, asexpr, parts_of, real_array, replace
+from caspar.model.places import here
 from caspar.model.vectorize import vmap
 
 #: Serials give the order of creation. They start apart in each process, so that they also tell an array's copies.
@@ -82,7 +83,7 @@ class Named(Array):
             shape = () if value is None else real_array(value, f"The value of {name!r}").shape
         sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         super().__init__(name, tuple(self._axis(name, sizes, k) for k in range(len(sizes))))
-        self.serial = next(_serials)
+        self.serial, self.written = next(_serials), here()
         self._value: np.ndarray | None = None
 
     def _axis(self, name: str, sizes: tuple[Any, ...], k: int) -> Axis:
@@ -230,11 +231,7 @@ class Offset(Array):
 
 def named(roots: Iterable[Expr]) -> list[Named]:
     """The symbols and parameters under some expressions, in order of creation."""
-    seen = level = set(roots)
-    while level:  # no order is needed, and sets of whole levels are several times quicker than a walk
-        level = {arg for e in level for arg in e.args} - seen
-        seen |= level
-    return sorted((e for e in seen if isinstance(e, Named)), key=lambda e: e.serial)
+    return sorted((e for e in parts_of(roots) if isinstance(e, Named)), key=lambda e: e.serial)
 
 
 def assign(given: Mapping[Any, Any] | None, known: Iterable[Named], what: str) -> dict[Named, np.ndarray]:

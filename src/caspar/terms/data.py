@@ -127,7 +127,7 @@ class Data:
         out = self._flat[stage] = self.xp.full(self.size(stage.size), 0.0 if adding else -np.inf)
         combine = (np.add if adding else np.maximum).at
         for rule in stage.rules:
-            for counters in self._batches(rule):
+            for counters in self.grids(rule):
                 shape = np.broadcast_shapes(*(np.shape(x) for x in counters.values()))
                 if rule.direction:
                     self._recur(stage, rule, counters, shape)
@@ -160,7 +160,7 @@ class Data:
                     else:
                         np.add.at(out, *(np.broadcast_to(values[x], shape[1:]).ravel() for x in (index, value)))
 
-    def _batches(self, rule: Rule) -> Iterator[dict[Node, Any]]:
+    def grids(self, rule: Rule) -> Iterator[dict[Node, Any]]:
         """Grids of rows. The steps of a recurrence go along the first axis, in their order."""
         steps = [loop for loop in rule.loops if loop not in rule.apart][:1] if rule.direction else []
         loops = [*steps, *(loop for loop in rule.loops if loop not in steps)]

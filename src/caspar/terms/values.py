@@ -14,13 +14,17 @@ from caspar.terms.lower import Lowering
 from caspar.terms.stage import finish
 
 
-@building()
 def value_of(e: Expr, values: Mapping[Any, np.ndarray]) -> Any:
+    return values_of([e], values)[0]
+
+
+@building()
+def values_of(expressions: Sequence[Expr], values: Mapping[Any, np.ndarray]) -> list[Any]:
     lowering = Lowering()
-    (stage,) = finish([lowering.stage([e])])
+    (stage,) = finish([lowering.stage(expressions)])
     data = Data(values)
     data.check_sizes(lowering.equal_sizes)
-    return unpack(data.flat(stage), [e], data)[0]
+    return unpack(data.flat(stage), expressions, data)
 
 
 def unpack(flat: np.ndarray, expressions: Sequence[Expr], data: Data) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Answers to "why?", in the user's own names and lines."""
