@@ -3,15 +3,17 @@
 __version__ = "0.1.0"
 
 # `x as x` tells type checkers that a name is public.
-from caspar import formats as formats, logs
+from caspar import formats as formats, logs, plots as plots, profiler as profiler, runtime as runtime
 from caspar.api.batch_result import BatchResult as BatchResult
 from caspar.api.compiled_function import Function as Function, function as function
+from caspar.api.conflicts import ConstraintAnalyzer as ConstraintAnalyzer
 from caspar.api.evaluation import evaluate as evaluate
 from caspar.api.problem import OptimizationProblem as OptimizationProblem, Problem as Problem
 from caspar.api.result import Result as Result, Status as Status, Step as Step
 from caspar.api.simplification import simplify as simplify
 from caspar.api.solver import Solver as Solver
 from caspar.api.structure import sparsity as sparsity
+from caspar.diagnose.verifier import Verifier as Verifier
 from caspar.errors import (
     CasparError as CasparError,
     CasparWarning as CasparWarning,

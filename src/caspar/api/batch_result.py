@@ -126,5 +126,8 @@ class BatchResult(Result):
         """Member by member, on the host."""
         return self._exported(np.array([on_host(result.covariance(symbol)) for result in self]))
 
+    def free_directions(self) -> Any:
+        return [result.free_directions() for result in self]
+
     def __repr__(self) -> str:
         return f"{len(self):,} members: {self.message}\n{self._how()}"

@@ -11,8 +11,8 @@ import numpy as np
 from caspar.api.inputs import Inputs
 from caspar.api.verdict import Limits
 from caspar.backends.base import Backend, Workspace
-from caspar.graph.node import Type, building
-from caspar.program.language import Program
+from caspar.graph.node import F64, Type, building
+from caspar.program.language import Buffer, Program
 from caspar.solvers.method import Method
 from caspar.solvers.progress import Progress, Reason
 from caspar.solvers.whole import stage_solve
@@ -21,10 +21,11 @@ from caspar.terms.setup import Binding, Setup
 
 class Compiled:
     @building()
-    def __init__(self, method: Method, backend: Backend, real: Type, attended: bool) -> None:
+    def __init__(self, method: Method, backend: Backend, real: Type, attended: bool, timed: bool = False) -> None:
         self.method, self.backend, self.setup = method, backend, Setup(method.model.lowering.equal_sizes)
         with Program(backend.lanes, backend.teams) as self.program:
             self.progress = Progress(attended)
+            self.program.timings = Buffer("timings", F64) if timed else None
             stage_solve(method, self.progress, self.setup, backend, real)
         self.executable = backend.compile(self.program)
         #: For the start of any unknowns that the method has added.

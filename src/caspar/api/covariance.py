@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from caspar.api.sparse_inverse import NotDefinite, SparseInverse
+from caspar.diagnose.gauge import free_directions
+from caspar.diagnose.linearised import Linearised, name_of
 from caspar.errors import ModelError
-from caspar.graph.integers import flatten
 from caspar.graph.node import building
-from caspar.model.axis import Axis, shape_of
 from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Constant, Expr, replace
-from caspar.model.symbols import Offset, Symbol, named
-from caspar.terms.chain import Derivatives
-from caspar.terms.data import Data
-from caspar.terms.host_jacobian import sparse_jacobian
-from caspar.terms.lowered import Lowered
-from caspar.terms.squares import LeastSquares, NotLeastSquares, Term
-from caspar.terms.stage import Rule, Stage, row_count
+from caspar.model.expr import Expr
+from caspar.model.symbols import named
 from caspar.terms.values import value_of
 
 MOST_ENTRIES, COLUMNS_AT_ONCE = 20_000, 64
@@ -39,17 +32,8 @@ class Covariance:
 
     @building()
     def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], multipliers: np.ndarray) -> None:
-        self._problem, self._values, self._model, self._data = problem, values, Lowered(problem), Data(values)
-        shapes: list[Any] = [shape_of(x.tangent_axes) for x in problem.variables]
-        *starts, n = accumulate(map(math.prod, shapes), initial=0)
-        step = Offset("step", (Axis(n),))
-        self._derivatives = Derivatives(self._model.step(step), n)
-        self._columns: dict[Symbol, np.ndarray] = {}
-        self._moved: dict[Expr, Expr] = {}
-        for x, start, shape in zip(problem.variables, starts, shapes):
-            self._columns[x] = start + np.arange(math.prod(shape)).reshape(shape)
-            own = step[start : start + math.prod(shape)].reshape(shape)
-            self._moved[x] = x.manifold.nudge(x, own) if x.manifold else x + own
+        self._problem, self._values, self._local = problem, values, Linearised(problem, values)
+        self._model, self._data, self._columns = self._local.model, self._local.data, self._local.columns
         self._factorise(multipliers)
 
     @building()
@@ -62,9 +46,9 @@ class Covariance:
             first = np.broadcast_to(own[..., 0][(..., *[None] * symbol.point_ndim)], symbol.shape).astype(float)
             columns = value_of(e, {**self._values, symbol: first})[corner].astype(int)[..., None]
             columns = columns + np.arange(own.shape[-1])
-            shape, slopes = columns.shape, sparse.eye_array(self._derivatives.columns, format="csr")[columns.ravel()]
+            shape, slopes = columns.shape, sparse.eye_array(self._local.n, format="csr")[columns.ravel()]
         else:
-            shape, slopes = tuple(self._data.size(axis.size) for axis in e.axes), self._jacobian(self._stage([e]))
+            shape, slopes = tuple(self._data.size(axis.size) for axis in e.axes), _finite(self._local.slopes([e]))
         if (size := math.prod(shape)) > MOST_ENTRIES:
             raise ModelError(
                 f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
@@ -85,21 +69,9 @@ class Covariance:
         except NotDefinite as error:
             raise self._refusal(error.column) from None
 
-    def _stage(self, expressions: Sequence[Expr]) -> Stage:
-        return self._model.stage(replace(expressions, self._moved))
-
-    def _jacobian(self, stage: Stage) -> Any:
-        jacobian = sparse_jacobian(stage, self._derivatives, self._data)
-        if not np.isfinite(jacobian.data).all():
-            raise ModelError("There is no covariance at this point: a derivative there is not finite")
-        return jacobian
-
     def _factorise(self, multipliers: np.ndarray) -> None:
-        problem, root, hessian = self._problem, self._residual_slopes(), None
-        rows = self._stage([problem.objective, *(constraint.gap for constraint in problem.constraints)])
-        if root is None:
-            weights = self._model.lowering.source(Constant(np.r_[1.0, multipliers]))
-            hessian = self._jacobian(self._derivatives.transposed(rows, weights.read))
+        problem, root = self._problem, _finite(self._local.residual_slopes())
+        hessian = _finite(self._local.hessian(multipliers)) if root is None else None
         curvature = abs(hessian.diagonal()) if hessian is not None else (root * root).sum(axis=0)
         for x, columns in self._columns.items():
             if x.manifold:
@@ -109,11 +81,8 @@ class Covariance:
         held = np.zeros(len(scale), bool)
         active: Any = sparse.csr_array((0, len(scale)))
         if problem.constraints or self._model.bounds.written:
-            held, active = self._active(self._jacobian(rows), multipliers, scale)
-        for x, columns in self._columns.items():
-            if x.fixed is not None:
-                held[columns[x.fixed]] = True
-        self._free = np.flatnonzero(~held)
+            held, active = self._active(_finite(self._local.slopes()), multipliers, scale)
+        self._free = np.flatnonzero(~(held | self._local.fixed()))
         #: From the free entries, scaled to unit curvature, to the whole step.
         scaling = self._scaling = sparse.diags_array(scale, format="csc")[:, self._free]
         active = active @ scaling
@@ -127,15 +96,6 @@ class Covariance:
                 self._inverse = SparseInverse(root @ scaling, None, active, 0)
         except NotDefinite as error:
             raise self._refusal(error.column) from None
-
-    def _residual_slopes(self) -> Any:
-        """J, if the cost is ½‖r‖²."""
-        (objective,) = replace([self._problem.objective], self._moved)
-        try:
-            terms = LeastSquares(self._model, self._model.scalar(objective)).terms
-        except NotLeastSquares:
-            return None
-        return sparse.vstack([self._jacobian(_residuals(term)) for term in terms], "csr") if terms else None
 
     def _active(self, slopes: Any, multipliers: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Any]:
         """The entries that bounds hold, and the active constraints' Jacobian.
@@ -155,17 +115,16 @@ class Covariance:
         return held, normals[np.flatnonzero(slack <= abs(multipliers) * ((normals * normals) @ scale**2))]
 
     def _refusal(self, free_column: int) -> ModelError:
-        x, at = next((x, at) for x, own in self._columns.items() for at in np.argwhere(own == self._free[free_column]))
+        free = free_directions(self._local)
         return ModelError(
             "There is no covariance, as the problem is rank-deficient or this point is no minimum: the cost does not "
-            f"rise along a direction that moves {x.name}{at.tolist() or ''}. Remove any free gauge with fixed=... or "
-            "a prior, and drop unknowns that nothing observes"
+            f"rise along a direction that moves {name_of(self._free[free_column], self._columns)}. "
+            f"{f'{free}. ' if free else ''}Remove any free gauge with fixed=... or a prior, and drop unknowns that "
+            "nothing observes"
         )
 
 
-def _residuals(term: Term) -> Stage:
-    width = len(term.residuals)
-    first = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops]) * width
-    return Stage(
-        row_count(term.loops) * width, [Rule(term.loops, tuple(first + k for k in range(width)), term.residuals)]
-    )
+def _finite(jacobian: Any) -> Any:
+    if jacobian is not None and not np.isfinite(jacobian.data).all():
+        raise ModelError("There is no covariance at this point: a derivative there is not finite")
+    return jacobian

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from caspar.api.defaults import AUTO, FIRST, FLOAT64, Defaults
+from caspar.api.inputs import read_inputs
 from caspar.api.options import checked_options
 from caspar.api.result import Result
 from caspar.api.solver import Solver
+from caspar.diagnose.domains import Domains
+from caspar.diagnose.dot import to_dot
+from caspar.diagnose.findings import Finding
 from caspar.errors import ModelError
-from caspar.model.constraints import Constraint, comparisons
+from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.elementwise import maximum
 from caspar.model.expr import Expr, Wrapper, asexpr, shallow_state
+from caspar.model.latex import latex
 from caspar.model.symbols import Symbol, named
-from caspar.terms.bounds import formulate
+from caspar.terms.bounds import Bounds, formulate
+
+if TYPE_CHECKING:
+    from caspar.api.gradient_check import GradientCheck
+    from caspar.diagnose.pulls import Pulls
 
 
 class Problem:
@@ -83,33 +93,90 @@ class Problem:
 
     def compile(
         self,
-        target: str = "auto",
-        device: int | str = 0,
-        dtype: Any = "float64",
-        method: str = "auto",
+        target: str = AUTO,
+        device: int | str = FIRST,
+        dtype: Any = FLOAT64,
+        method: str = AUTO,
         options: Mapping[str, Any] | None = None,
     ) -> Solver:
         """A solver for this problem, on "cpu", "cuda", "numpy" or, by hardware and size, "auto"."""
+        problem, defaults = self._formulation(), Defaults()
+        Domains(problem).refuse_impossible()
+        chosen = defaults.under(target=target, device=device, dtype=dtype, method=method)
+        return Solver(problem, *chosen, defaults.options() | checked_options(options), defaults.solve_arguments())
+
+    def _formulation(self) -> Formulation:
         problem = formulate(-self._objective if self.maximize else self._objective, self.variables, self._constraints)
         problem.sign = self._sign
-        return Solver(problem, target, device, dtype, method, options)
+        return problem
+
+    def _point(self, x0: Any, params: Any, inside: bool = True) -> dict[Any, Any]:
+        """The values of all arrays at the start."""
+        inputs = read_inputs(problem := self._formulation(), x0, params, None, None, batch=False)
+        return inputs.parameters | (Bounds(problem).inside(inputs.start, inputs.parameters) if inside else inputs.start)
 
     def solve(
         self,
         x0: Any = None,
         *,
-        target: str = "auto",
-        device: int | str = 0,
-        dtype: Any = "float64",
-        method: str | None = "auto",
+        target: str = AUTO,
+        device: int | str = FIRST,
+        dtype: Any = FLOAT64,
+        method: str | None = AUTO,
         options: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> Result:
         """`compile`, then `Solver.solve`, with the arguments of both. The latest solver is kept for the next call."""
-        settings, latest = (target, device, dtype, method or "auto", checked_options(options)), self._latest
-        if latest is None or latest[0] != settings:
-            latest = self._latest = settings, self.compile(*settings)
+        settings, latest = (target, device, dtype, method or AUTO, checked_options(options)), self._latest
+        key = settings, tuple(map(type, settings))
+        if latest is None or latest[0] != key:
+            latest = self._latest = key, self.compile(*settings)
         return latest[1].solve(x0, **arguments)
+
+    def check(self, x0: Any = None, *, params: Any = None) -> list[Finding]:
+        """What looks wrong, each with its `kind`, `message` and `location`. Nothing is compiled."""
+        from caspar.diagnose.checks import findings  # SciPy is slow to import
+
+        problem = self._formulation()
+        valueless = params is None and any(x.value is None for x in problem.parameters)
+        return findings(problem, None if valueless else self._point(x0, params))
+
+    def guard_domains(self) -> Problem:
+        """A copy with the constraints that keep each log, sqrt, power and logdet defined, where that is in doubt."""
+        guarded = Problem(self._objective, variables=self._variables, maximize=self.maximize)
+        guarded._constraints = list(self._constraints)
+        for condition, name in Domains(self._formulation()).guards():
+            guarded.add_constraint(condition, name)
+        return guarded
+
+    def analyze_gradient(self, x0: Any = None, *, params: Any = None) -> Pulls:
+        """The objective's terms at the start, the greatest gradient first."""
+        from caspar.diagnose.pulls import pulls
+
+        return pulls(self._formulation(), self._objective, self._point(x0, params))
+
+    def verify_gradient(
+        self, x0: Any = None, *, params: Any = None, target: str = AUTO, device: int | str = FIRST
+    ) -> GradientCheck:
+        """Compare first and second derivatives, as compiled for a target, with finite differences at the start."""
+        from caspar.api.gradient_check import check_gradient
+
+        return check_gradient(
+            self._formulation(), self._point(x0, params), *Defaults().under(target=target, device=device)
+        )
+
+    def to_dot(self) -> str:
+        """The formulas as a graph, for Graphviz."""
+        named = [(c.name if isinstance(c.name, str) else "constraint", c.condition) for c in self._constraints]
+        return to_dot([("maximise" if self.maximize else "minimise", self._objective), *named])
+
+    def _repr_latex_(self) -> str:
+        lines = [rf"\text{{{'maximise' if self.maximize else 'minimise'}}} \quad & {latex(self._objective)}"]
+        for k, condition in enumerate(self.constraints[:13]):
+            lines.append(
+                (r"\text{subject to} \quad & " if k == 0 else "& ") + (latex(condition) if k < 12 else r"\vdots")
+            )
+        return r"$$\begin{aligned} " + r" \\ ".join(lines) + r" \end{aligned}$$"
 
 
 OptimizationProblem = Problem

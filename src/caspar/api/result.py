@@ -123,6 +123,19 @@ class Result(Step):
             warn(f"The solve ended as {self.status}, so this covariance is not that of a solution")
         return self._exported(self._covariance.of(self._expression(symbol, "covariance")))
 
+    def free_directions(self) -> Any:
+        """The steps from here that change neither the cost nor any constraint. It prints them by name."""
+        from caspar.diagnose.gauge import free_directions
+        from caspar.diagnose.linearised import Linearised
+
+        return free_directions(Linearised(self._origin.problem, {x: on_host(v) for x, v in self._values.items()}))
+
+    def plot(self, path: Any = None) -> Any:
+        """How the solve converged, as a figure of Matplotlib, saved if a path is given. `caspar.plots` has more."""
+        from caspar.diagnose.figures import convergence
+
+        return convergence(self, path)
+
     def sensitivity(self, x: Any, p: Any) -> Any:
         """dx*/dp, of shape `x.shape + p.shape`, for a symbol or any expression x and a parameter p.
 

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 import uuid
+import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
+from caspar.api import observers
 from caspar.api.batch_result import BatchResult
 from caspar.api.batches import Batches
 from caspar.api.compiled import Compiled
+from caspar.api.debugging import checking
 from caspar.api.executors import spread_over
+from caspar.api.explanation import Explanation, explain
 from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
 from caspar.api.options import checked_options, precision, threshold, whole_number
 from caspar.api.origin import Origin
@@ -21,7 +29,9 @@ from caspar.api.result import Result, Step
 from caspar.api.single import Single
 from caspar.api.verdict import Limits
 from caspar.api.watch import Interrupt
+from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, has_gpu
+from caspar.backends.cpu.source import Source
 from caspar.errors import ModelError
 from caspar.graph.node import F32, building
 from caspar.model.constraints import Formulation
@@ -30,6 +40,7 @@ from caspar.solvers.choose import check_method, method_for
 
 #: From so many unknowns in all members on, `auto` takes a GPU for a batch.
 GPU_BATCH = 200_000
+log = logging.getLogger("caspar")
 
 
 class Solver:
@@ -46,6 +57,7 @@ class Solver:
         dtype: Any,
         method: str,
         options: Mapping[str, Any] | None,
+        defaults: Mapping[str, Any],
     ) -> None:
         began, real = perf_counter(), precision(dtype)
         check_method(method)
@@ -65,12 +77,42 @@ class Solver:
         self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
         self._single = Single(self._compiled, self._origin, self._interrupt)
         self._batches = Batches(self._single, partial(method_for, problem, self.method, self.options))
-        self._defaults = Limits(*chosen.defaults, math.inf, math.inf)
+        self._given, self._debug, self._wished = defaults, defaults.get("debug", False), method or "auto"
+        own = Limits(*chosen.defaults, math.inf, math.inf)._asdict()
+        self._defaults = Limits(*(defaults.get(name, value) for name, value in own.items()))
+        observers.process.latest = weakref.ref(self)
+        if profile := observers.profile.get():
+            profile.compile_seconds += self._origin.compile_seconds
+        log.info("Compiled %s with %s for %s in %.2f s", *settings[:3], self._origin.compile_seconds)
         self._variants: dict[tuple[str, str], Solver] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = {name: value for name, value in self.options.items() if name != "stream"}
-        return Solver, (self._origin.problem, self._asked, self._origin.device, self.dtype, self.method, options)
+        settings = self._asked, self._origin.device, self.dtype, self.method, options, self._given
+        return Solver, (self._origin.problem, *settings)
+
+    def explain(self, *, params: Mapping[Any, Any] | None = None) -> Explanation:
+        """The terms that were found, what was chosen and why, and the memory needed. It allocates none of that."""
+        problem, bound = self._origin.problem, self._compiled.setup.binding
+        used = {x: np.array(on_host(bound.data.values[x])) for x in problem.parameters if bound and x.value is None}
+        parameters = read_inputs(problem, None, used if params is None else params, None, None, batch=False).parameters
+        return explain(self._compiled, self._origin, parameters, {"target": self._asked, "method": self._wished})
+
+    def source(self) -> str:
+        """The generated C or CUDA. For the interpreter, it is the C of the same program."""
+        executable = self._compiled.executable
+        return executable.source or "\n".join(
+            Source(unit, self._compiled.backend.lanes).text for unit in executable.units
+        )
+
+    @cached_property
+    def _timed(self) -> Single:
+        began, origin = perf_counter(), self._origin
+        with building():
+            method = method_for(origin.problem, self.method, self.options)
+            compiled = Compiled(method, self._compiled.backend, precision(self.dtype), attended=True, timed=True)
+        observers.profile.get().compile_seconds += perf_counter() - began
+        return Single(compiled, replace(origin, smooth=method.problem, derivatives={}), self._interrupt)
 
     def cancel(self) -> None:
         """From another thread: end the running solve or batch at the last accepted points."""
@@ -102,13 +144,18 @@ class Solver:
         limits, backend = solver._limits(max_iter, tol, tol_grad, time_limit, callback), solver._compiled.backend
         backend.check()
         with solver._turn:
-            began = perf_counter()
+            profile, debug = observers.profile.get(), observers.process.debug or self._debug
+            single, began = solver._timed if profile else solver._single, perf_counter()
             solver._interrupt.clear()
-            loop = solver._single.control_loop if x0 is None and callback is None and not verbose else None
+            loop = None if x0 is not None or callback or verbose or profile or debug else single.control_loop
             if loop and (result := loop.solve(params, warm_start, limits, began)):
                 return result
             inputs = read_inputs(self._origin.problem, x0, params, warm_start, backend.gpu, batch=False)
-            return solver._single.solve(inputs, limits, callback, verbose, began)
+            result = single.solve(inputs, limits, checking(single, callback) if debug else callback, verbose, began)
+            if profile:
+                profile.add_solve(single, result)
+            log.debug("%s after %d iterations, at a cost of %.9g", result.status, result.nit, result.cost)
+            return result
 
     def solve_batch(
         self,
@@ -146,7 +193,10 @@ class Solver:
                 chunks = batches.plan(inputs, limits, history, callback is not None)
             else:
                 chunks = spread_over(executor, solver, inputs, limits, history)
-            return batches.collect(chunks, inputs, limits, callback, verbose, began)
+            result = batches.collect(chunks, inputs, limits, callback, verbose, began)
+            if profile := observers.profile.get():
+                profile.add_whole("a batch, as a whole", result.seconds.solve)
+            return result
 
     def _for_batch(self, method: Any, options: Mapping[str, Any] | None, inputs: Inputs) -> Solver:
         large = inputs.count() * sum(x.size for x in self.variables) >= GPU_BATCH
@@ -161,12 +211,12 @@ class Solver:
             raise ModelError(f"`callback` must be a function of one argument; got {callback!r}")
         if max_iter is tol is tol_grad is time_limit is None:
             return self._defaults
-        default_iterations, default_tol, *_ = self._defaults
+        default = self._defaults
         return Limits(
-            default_iterations if max_iter is None else whole_number(max_iter, "max_iter", 0),
-            threshold(tol, "tol", default_tol),
-            threshold(tol_grad, "tol_grad", math.inf),
-            threshold(time_limit, "time_limit", math.inf),
+            default.max_iter if max_iter is None else whole_number(max_iter, "max_iter", 0),
+            threshold(tol, "tol", default.tol),
+            threshold(tol_grad, "tol_grad", default.tol_grad),
+            threshold(time_limit, "time_limit", default.time_limit),
         )
 
     def _variant(self, method: Any, target: str, options: Mapping[str, Any] | None) -> Solver:
@@ -178,7 +228,9 @@ class Solver:
         )
         variant = self if (key, options) == ((self.method, self.target), self.options) else self._variants.get(key)
         if variant is None or variant.options != options:
-            variant = Solver(self._origin.problem, target, self._origin.device, self.dtype, key[0], options)
+            variant = Solver(
+                self._origin.problem, target, self._origin.device, self.dtype, key[0], options, self._given
+            )
             variant._asked = self._asked if target == self.target else target
             self._variants[key] = variant
         return variant

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -13,7 +15,13 @@ from caspar.errors import DeviceError
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128
+#: The machine is asked for its free memory only before so many bytes, as asking takes longer than a small solve.
+ASKED_ABOVE = 1 << 26
 _ANYWHERE = nullcontext()
+
+
+class OutOfMemory(DeviceError):
+    pass
 
 
 class Memory:
@@ -21,13 +29,35 @@ class Memory:
 
     xp: Any = np
 
+    #: Where it lies, and all that are in use.
+    place = "host"
+    live: ClassVar[WeakSet[Memory]] = WeakSet()
+
     def __init__(self, limit: int | None = None) -> None:
         self.limit, self.peak = limit, 0
+        #: The number of copies to a GPU and their bytes, and the same from it.
+        self.transfers = [0, 0, 0, 0]
+        self.live.add(self)
 
     def _count(self, total: int) -> None:
         if self.limit is not None and total > self.limit:
-            raise DeviceError(f"The problem needs at least {total:,} bytes, and memory_limit is {self.limit:,}")
+            raise OutOfMemory(f"The problem needs at least {total:,} bytes, and memory_limit is {self.limit:,}")
         self.peak = max(self.peak, total)
+
+    def used(self) -> int:
+        return self.peak
+
+    def capacity(self) -> int:
+        """How much the machine could give this memory, with what it already has."""
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def expect(self, more: int) -> None:
+        """Refuse at once what will not fit."""
+        total = self.used() + more
+        if self.limit is not None and total > self.limit:
+            raise OutOfMemory(f"The problem needs {total:,} bytes, and memory_limit is {self.limit:,}")
+        if more > ASKED_ABOVE and total > (capacity := self.capacity()):
+            raise OutOfMemory(f"The problem needs {total:,} bytes, and the {self.place} has {capacity:,} for it")
 
     def active(self) -> AbstractContextManager[None]:
         """The scope in which `xp` allocates from this memory."""
@@ -70,6 +100,26 @@ class Memory:
         """Give back what temporaries have left behind."""
 
 
+class Tally(Memory):
+    """Counts what a set-up would allocate, and allocates nothing. A GPU hands out whole `grain`s."""
+
+    def __init__(self, grain: int) -> None:
+        self.limit, self.peak, self._grain = None, 0, grain
+
+    def expect(self, more: int) -> None:
+        pass
+
+    def zeros(self, count: int, dtype: Any) -> Any:
+        self.peak += -(-count * np.dtype(dtype).itemsize // self._grain) * self._grain
+        return np.broadcast_to(np.zeros((), dtype), count)
+
+    def mapped(self, count: int, dtype: Any) -> np.ndarray:
+        return self.zeros(count if self._grain == 1 else 0, dtype)
+
+    def write(self, array: Any, values: Any) -> None:
+        pass
+
+
 class DeviceMemory(Memory):
     """Arrays on one GPU, from a pool of their own: it is freed with the solver, and its size is the true peak."""
 
@@ -78,7 +128,17 @@ class DeviceMemory(Memory):
 
         super().__init__(limit)
         self.xp, self.device, self.stream = cupy, cupy.cuda.Device(device), stream
-        self._pool = cupy.cuda.MemoryPool()
+        self._pool, self.place = cupy.cuda.MemoryPool(), f"GPU {device}"
+
+    def used(self) -> int:
+        return self._pool.used_bytes()
+
+    def capacity(self) -> int:
+        return self.device.mem_info[0] + self._pool.total_bytes()
+
+    def _copied(self, field: int, array: Any) -> None:
+        self.transfers[field] += 1
+        self.transfers[field + 1] += array.nbytes
 
     def _allocate(self, size: int) -> Any:
         self._count(self._pool.used_bytes() + size)
@@ -92,7 +152,7 @@ class DeviceMemory(Memory):
             with self.device, self.stream, self.xp.cuda.using_allocator(self._allocate):
                 yield
         except self.xp.cuda.memory.OutOfMemoryError as error:
-            raise DeviceError(f"The GPU is out of memory: {error}") from None
+            raise OutOfMemory(f"The GPU is out of memory: {error}") from None
 
     def zeros(self, count: int, dtype: Any) -> Any:
         return self.xp.zeros(max(count, 1), dtype)[:count]
@@ -111,11 +171,13 @@ class DeviceMemory(Memory):
         if isinstance(values, np.ndarray) and values.size and not any(values.strides):
             array.fill(values.flat[0])
         elif isinstance(values, np.ndarray):
+            self._copied(0, array)
             array.set(np.ascontiguousarray(values, array.dtype))
         else:
             array[...] = values
 
     def read(self, array: Any) -> np.ndarray:
+        self._copied(2, array)
         return array.get()
 
     def copy(self, array: Any) -> Any:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from time import perf_counter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from caspar.arrays import Memory
 from caspar.backends.batch import Batch, Ports
 from caspar.graph.node import Node
 from caspar.program.language import Buffer, Program, Var
-from caspar.program.launches import Unit
+from caspar.program.launches import Kernel, Unit
 
 T = TypeVar("T")
 
@@ -70,6 +71,10 @@ class Executable(ABC):
     def bind(self, space: Workspace) -> Callable[[], None]:
         """A call that runs the program on the workspace's arrays, and returns when it has ended."""
 
+    def resources(self, kernel: Kernel) -> tuple[int, int] | None:
+        """On a GPU, a thread's registers and its bytes of local memory, which is where registers spill."""
+        return None
+
     def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
         """Members start as the workspace stands when they run, but for their inputs."""
         raise NotImplementedError
@@ -82,6 +87,8 @@ class Workspace:
         self.program, self.memory, self.size = program, memory, cache(size)
         self.arrays: dict[Buffer, Any] = {}
         self._state = np.zeros(program.state.size.value)
+        #: How often `run` has launched the program, and how long it has waited for it.
+        self.runs, self.seconds = 0, 0.0
         self._run: Callable[[], None] | None = None
 
     def put(self, buffer: Buffer, values: Any) -> None:
@@ -118,12 +125,15 @@ class Workspace:
 
     def link(self, executable: Executable) -> None:
         """Allocate what has not been filled, and tie the program to the arrays."""
-        self.memory.trim()
-        for buffer in self.program.buffers:
-            if buffer not in self.arrays:
-                allocate = self.memory.mapped if buffer.mapped else self.memory.zeros
-                self.arrays[buffer] = allocate(self.size(buffer.size), buffer.dtype)
+        self.allocate()
         self._run = executable.bind(self)
+
+    def allocate(self) -> None:
+        self.memory.trim()
+        sizes = {buffer: self.size(buffer.size) for buffer in self.program.buffers if buffer not in self.arrays}
+        self.memory.expect(sum(n * np.dtype(x.dtype).itemsize for x, n in sizes.items() if not x.mapped))
+        for buffer, size in sizes.items():
+            self.arrays[buffer] = (self.memory.mapped if buffer.mapped else self.memory.zeros)(size, buffer.dtype)
 
     def store_variables(self) -> None:
         self.memory.write(self.arrays[self.program.state], self._state)
@@ -132,7 +142,11 @@ class Workspace:
         assert self._run is not None
         with self.memory.active():
             self.store_variables()
+            if timings := self.program.timings:
+                self.arrays[timings][:1] = 0
+            began = perf_counter()
             self._run()
+            self.runs, self.seconds = self.runs + 1, self.seconds + perf_counter() - began
             self._state = self.get(self.program.state)
 
     def run_from(self, variables: np.ndarray) -> np.ndarray:

@@ -13,14 +13,14 @@ from caspar.formats.bal_scene import NOISE, noise_left, scene
 TOLERANCE = 0.03
 
 
-def demo(target: flags.Target = "auto", dtype: flags.Dtype = "float64", as_json: flags.Json = False) -> None:
+def demo(target: flags.Target = None, dtype: flags.Dtype = None, as_json: flags.Json = False) -> None:
     """Solve a made-up bundle adjustment, and check that only the noise that was planted is left."""
     began = perf_counter()
     model = scene()
     made_seconds = perf_counter() - began
     if not as_json:
         print(f"Bundle adjustment: {model}, with {NOISE} px of noise", flush=True)
-    result = model.problem.solve(target=target, dtype=dtype, verbose=report.wants_progress(as_json))
+    result = model.problem.solve(**flags.given(target=target, dtype=dtype), verbose=report.wants_progress(as_json))
     found = noise_left(model, result.cost)
     passed = result.success and abs(found / NOISE - 1) <= TOLERANCE
     if as_json:

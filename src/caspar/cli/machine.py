@@ -5,14 +5,15 @@ from __future__ import annotations
 import platform
 import shlex
 import shutil
+from collections.abc import Callable
 
 import numpy as np
 
-from caspar import __version__
+from caspar import __version__, runtime
 from caspar.backends import cache
 from caspar.backends.cpu import toolchain
 from caspar.backends.cuda import driver
-from caspar.errors import DeviceError
+from caspar.errors import CasparError
 
 
 def info() -> None:
@@ -22,6 +23,8 @@ def info() -> None:
     print(f"numpy   {np.__version__}")
     print(f"cpu     {_cpu()}")
     print(f"cuda    {_cuda()}")
+    print(f"driver  {_found(driver.version)}")
+    print(f"nvrtc   {_found(lambda: '.'.join(map(str, driver.nvrtc_version())))}")
     print(f"cache   {_cache()}")
 
 
@@ -32,10 +35,7 @@ def cache_info() -> None:
 
 def cache_clear() -> None:
     """Remove the compiled code. Other files in its folder stay."""
-    entries = cache.entries()
-    for path in entries:
-        path.unlink(missing_ok=True)
-    print(f"{cache.folder()}: removed {len(entries)} entries")
+    print(f"{cache.folder()}: removed {runtime.clear_cache()} entries")
 
 
 def _cpu() -> str:
@@ -48,9 +48,13 @@ def _cpu() -> str:
 
 
 def _cuda() -> str:
+    return _found(lambda: ", ".join(f"{k}: {name}" for k, name in enumerate(driver.device_names())))
+
+
+def _found(look: Callable[[], str]) -> str:
     try:
-        return ", ".join(f"{k}: {name}" for k, name in enumerate(driver.device_names()))
-    except DeviceError as error:
+        return look()
+    except CasparError as error:
         return f"unavailable: {error}"
 
 

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from caspar.api.result import Result
+from caspar.api.solver import Solver
 
 
 def wants_progress(as_json: bool) -> bool:
@@ -20,6 +21,20 @@ def print_json(result: Result, read_seconds: float, **more: Any) -> None:
     summary["seconds"] = {"read": read_seconds, **result.seconds}
     summary["history"] = {key: result.history[key].tolist() for key in ("cost", "seconds")}
     print(json.dumps(_finite(summary | more), allow_nan=False))
+
+
+def print_plan(solver: Solver, read_seconds: float, as_json: bool) -> int:
+    """Returns the exit status: 2 if it will not fit."""
+    plan = solver.explain()
+    fits = plan.memory_bytes <= plan.available_bytes
+    summary = {key: getattr(solver, key) for key in ("method", "target", "dtype")}
+    summary |= {"memory_bytes": plan.memory_bytes, "available_bytes": plan.available_bytes, "fits": fits}
+    summary |= {"sparsity": plan.sparsity, "explanation": plan}
+    summary["seconds"] = {"read": read_seconds, "compile": solver._origin.compile_seconds}
+    print(json.dumps(summary) if as_json else plan)
+    if not fits:
+        complain("error", f"The problem needs {plan.memory_bytes:,} bytes, and {plan.available_bytes:,} are available")
+    return 0 if fits else 2
 
 
 def _finite(value: Any) -> Any:

@@ -8,21 +8,20 @@ from typing import Annotated
 import typer
 
 from caspar import formats
-from caspar.api.options import precision, threshold
-from caspar.backends.choose import TARGETS
+from caspar.api.options import threshold
 from caspar.cli import flags, report
-from caspar.errors import unknown_name
-from caspar.formats.files import check_writable
-from caspar.solvers.choose import METHODS, check_method
+from caspar.diagnose.figures import require_matplotlib
+from caspar.outputs import check_writable
+from caspar.solvers.choose import METHODS
 
 
 def solve(
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="A BAL, g2o or AMPL .nl problem: plain, .gz, .bz2 or .xz.")
     ],
-    target: flags.Target = "auto",
-    dtype: flags.Dtype = "float64",
-    method: Annotated[str, typer.Option(metavar="M", help=f"One of: auto, {', '.join(METHODS)}.")] = "auto",
+    target: flags.Target = None,
+    dtype: flags.Dtype = None,
+    method: Annotated[str | None, typer.Option(metavar="M", help=f"One of: auto, {', '.join(METHODS)}.")] = None,
     max_iter: Annotated[int | None, typer.Option(metavar="N", min=0, help="Stop after this many iterations.")] = None,
     tol: Annotated[float | None, typer.Option(metavar="X", help="Bounds scaled optimality and violation.")] = None,
     time_limit: Annotated[float | None, typer.Option(metavar="S", help="Stop iterating after these seconds.")] = None,
@@ -39,29 +38,35 @@ def solve(
     max_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="The limit on FILE's decompressed size.")
     ] = formats.MAX_BYTES,
+    plot: Annotated[str | None, typer.Option(metavar="PNG", help="Draw the problem before and after.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Explain the plan and its memory, and stop.")] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Solve the problem in a file. Exit status: 0 converged, 1 not converged, 2 bad input."""
     # Reading and compiling can take a minute, so mistakes are looked for first.
-    if target not in TARGETS:
-        raise unknown_name("target", target, TARGETS)
-    precision(dtype)
-    check_method(method)
+    settings = flags.given(target=target, dtype=dtype, method=method)
     threshold(tol, "--tol", 0)
     threshold(time_limit, "--time-limit", 0)
     robust = None if loss is None else flags.parse_loss(loss)
     if output is not None:
         check_writable(output)
+    if plot is not None:
+        check_writable(plot)
+        require_matplotlib(plot)
 
     began = perf_counter()
     model = formats.read(file, loss=robust, weights=weights, max_bytes=max_bytes)
     read_seconds = perf_counter() - began
     if not as_json:
         print(f"{file}: {model}", flush=True)
-    solver = model.problem.compile(target=target, dtype=dtype, method=method)
+    solver = model.problem.compile(**settings)
+    if dry_run:
+        raise typer.Exit(report.print_plan(solver, read_seconds, as_json))
     result = solver.solve(max_iter=max_iter, tol=tol, time_limit=time_limit, verbose=report.wants_progress(as_json))
     if output is not None:
         model.write(output, result)
+    if plot is not None:
+        model.plot(result, plot)
     if as_json:
         report.print_json(result, read_seconds)
     else:

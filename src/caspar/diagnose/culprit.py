@@ -67,8 +67,7 @@ class _Trail:
         return values_of(expressions, self._values)
 
     def _at(self, e: Expr, index: Index, plain: bool = False) -> float:
-        """The entry of e that broadcasts to an index."""
-        own = _within(e, index)
+        own = within(e, index)
         return float(self.values([e], plain)[0][own] if None in e.shape else self.values([e[own]], plain)[0])
 
     def report(self, root: Expr, index: Index, constraint: Any) -> str:
@@ -79,7 +78,7 @@ class _Trail:
             call = call or (e if e.spelling and e.spelling[0] not in ("[]", "matmul") else None)
             if (step := self._descend(e, index, terms if term is None else set())) is None:
                 break
-            if call and any(step[0] is arg for arg in call.spelling[1]):  # type: ignore[index]
+            if call and any(step[0] is arg for arg in call.spelling[1]):
                 call = None  # the fault came in with an argument
             e, index = step
         where = (
@@ -130,9 +129,9 @@ class _Trail:
         while path[-1].op == "apply" and path[-1].attr != "select" and not (path[-1].spelling or path[-1] in stops):
             path.append(max(path[-1].args, key=lambda arg: arg.depth))
         if last := bisect_left(path, True, 1, key=lambda x: bool(np.isfinite(self._at(x, index)))) - 1:
-            return path[last], _within(path[last], index)
+            return path[last], within(path[last], index)
         args = [e.args[1 if self._at(e.args[0], index, plain=True) else 2]] if e.attr == "select" else e.args
-        return next(((arg, _within(arg, index)) for arg in args if not np.isfinite(self._at(arg, index))), None)
+        return next(((arg, within(arg, index)) for arg in args if not np.isfinite(self._at(arg, index))), None)
 
     def _source(self, e: Expr, index: Index) -> tuple[Expr, Index]:
         """Rearranging the numbers of the entries shows which one this is."""
@@ -151,5 +150,6 @@ class _Trail:
         raise AssertionError("every entry comes from an argument")
 
 
-def _within(e: Expr, index: Index) -> Index:
+def within(e: Expr, index: Index) -> Index:
+    """The entry of e that broadcasts to an index."""
     return tuple(0 if n == 1 else i for n, i in zip(e.shape, index[len(index) - e.ndim :]))

@@ -16,7 +16,7 @@ from caspar.terms.stage import Rule, Source, Stage, stages
 
 
 class Enclosures:
-    """Intervals have a row for each entry and a column for each box. Sources that `boxes` lacks are taken from `data`."""
+    """Intervals have a row for each entry and a column for each box. What `boxes` lacks is taken from `data`."""
 
     def __init__(self, boxes: Mapping[Source, Interval], count: int, data: Data) -> None:
         self._known, self._count, self._data = dict(boxes), count, data

@@ -201,7 +201,7 @@ def _summed(e: Expr, terms: Interval) -> Interval:
         low, high = (x.sum(e.attr[0]) for x in terms[:2])
         slack = [1e-12 * abs(x).sum(e.attr[0]) for x in terms[:2]]
         return Interval(low - slack[0], high + slack[1])
-    lengths = [e.args[0].shape[k] for k in e.attr[0]] if e.op == "reduce" else [None]
+    lengths: list[Any] = [e.args[0].shape[k] for k in e.attr[0]] if e.op == "reduce" else [None]
     count = (float(e.op != "segment_sum"), np.inf) if None in lengths else (math.prod(lengths),) * 2
     return _apply("mul", _hull(terms), Interval(*count))
 

@@ -60,7 +60,7 @@ class Verifier:
         return boxes if len(self._low) else 1, min(max(SWEEP // f.work, 1), 4096)
 
     def bounds(self, tol: float = 1e-4) -> Bounds:
-        """Limits on each entry, wherever it is defined. They are tightened to `tol` of its range, if the budget allows."""
+        """Limits on each entry, wherever it is defined: within `tol` of its range, if the budget allows."""
         f, low, high = Enclosed(self.expression, self._arrays), self._low, self._high
         (budget, sweep), used = self._budget(f), 0
         # Rows are the entries and then their negatives, so that only lower limits are needed.

@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from caspar.api.evaluation import evaluate
 from caspar.api.problem import Problem
 from caspar.api.result import Step
 from caspar.errors import FormatError
+from caspar.formats import pictures
 from caspar.formats.files import FileName, write_chunks
 from caspar.formats.numbers import Numbers
 from caspar.model.expr import Expr
@@ -64,6 +66,12 @@ class Bal:
             _lines(points.ravel()),
         )
         write_chunks(path, text)
+
+    def plot(self, result: Step, path: FileName | None = None) -> Any:
+        """The points, the cameras and the errors, before and after."""
+        centre = vmap(lambda camera: -(SO3.exp(-camera[:3]) @ camera[3:6]))(self.cameras)
+        points, centres, errors = ([evaluate(e), result[e]] for e in (self.points, centre, self.errors))
+        return pictures.scene(points, centres, errors, path)
 
 
 def _lines(*columns: np.ndarray) -> Iterator[str]:

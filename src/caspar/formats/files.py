@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import errno
 import importlib
 import os
-import shutil
-import tempfile
 from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
 from caspar.errors import FormatError
-
-FileName = str | os.PathLike[str]
+from caspar.outputs import FileName as FileName, file_aside
 
 CHUNK = 2**18
 #: The module for each suffix, and its settings for writing: the highest levels take minutes and gain little on numbers.
@@ -52,43 +48,6 @@ def read_chunks(path: FileName, max_bytes: float) -> Generator[str, None, None]:
         raise FormatError(path, None, f"the text is longer than the limit of {max_bytes:,.0f} bytes (max_bytes)")
 
 
-def check_writable(path: FileName) -> None:
-    """Raise now the OSError that writing would, as far as that can be foreseen."""
-    if os.path.isdir(path) or not os.path.basename(path):
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
-    if os.path.exists(path) and not os.access(path, os.W_OK):
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
-    if not _is_stream(path):
-        _folder_beside(path).cleanup()
-
-
 def write_chunks(path: FileName, chunks: Iterable[str]) -> None:
-    """Write aside, then rename: if anything fails, an earlier file stays whole."""
-    check_writable(path)
-    if _is_stream(path):
-        return _write(path, chunks)
-    with _folder_beside(path) as folder:
-        aside = Path(folder, Path(path).name)
-        _write(aside, chunks)
-        with open(aside, "rb+") as written:
-            os.fsync(written.fileno())
-        if os.path.exists(path):
-            shutil.copymode(path, aside)
-        aside.replace(os.path.realpath(path))
-
-
-def _write(path: FileName, chunks: Iterable[str]) -> None:
-    with _open(path, "wt", encoding="utf-8", newline="\n") as text:
+    with file_aside(path) as aside, _open(aside, "wt", encoding="utf-8", newline="\n") as text:
         text.writelines(chunks)
-
-
-def _is_stream(path: FileName) -> bool:
-    """A pipe or a device is written to, never replaced."""
-    return os.path.exists(path) and not os.path.isfile(path)
-
-
-def _folder_beside(path: FileName) -> tempfile.TemporaryDirectory[str]:
-    try:
-        return tempfile.TemporaryDirectory(prefix=".partial-", dir=os.path.dirname(os.path.realpath(path)))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

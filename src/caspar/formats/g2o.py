@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from caspar.api.evaluation import evaluate
 from caspar.api.problem import Problem
 from caspar.api.result import Step
+from caspar.formats import pictures
 from caspar.formats.files import FileName, write_chunks
 from caspar.formats.g2o_records import TAGS, PoseGroup, Table, tables
 from caspar.formats.g2o_start import anchored, completed
@@ -83,6 +85,10 @@ class G2o:
                 _, mark, comment = lines[line].partition("#")
                 lines[line] = f"{record} {mark}{comment}".rstrip()
         write_chunks(path, (f"{line}\n" for line in chain(added, lines)))
+
+    def plot(self, result: Step, path: FileName | None = None) -> Any:
+        """The graph before and after."""
+        return pictures.graph([evaluate(self.poses.translation), result[self.poses.translation]], self.edges, path)
 
 
 def read(path: FileName, chunks: Iterable[str], loss: Callable[[Any], Any] | None, weights: str) -> G2o:

@@ -79,6 +79,9 @@ class Nl:
         lines = [message, "", *options, *counts, *duals, *x, f"objno 0 {OUTCOMES.get(result.status, 500)}"]
         write_chunks(path, (f"{line}\n" for line in lines))
 
+    def plot(self, result: Result, path: FileName | None = None) -> Any:
+        return result.plot(path)
+
     def _constrain(self, rows: Sequence[Body], lower: np.ndarray, upper: np.ndarray) -> None:
         """Each row alone, but for the linear ones if they are large: those are one sparse product for each relation."""
         linear = np.array([row.tokens == [0.0] and isinstance(row.tokens[0], float) for row in rows], bool)

@@ -34,6 +34,14 @@ SPARSE, ANY_FILL = 100, 1500
 PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
 #: Rows assumed where a parameter sets their number.
 ASSUMED_ROWS = 20_000
+#: Why `system_for` takes each.
+REASONS = {
+    "schur": "each row reads one block at most of the largest array, which can so be eliminated",
+    "ldlt": "the rows are sparse, and so is the factor",
+    "qr": "the Jacobian is small enough to store, and QR keeps the most digits",
+    "cholesky": "there are few unknowns and many narrow rows",
+    "pcg": "a factorisation would be too large",
+}
 
 
 def rows_of(term: Term | BlockTerm) -> int:

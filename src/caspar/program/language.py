@@ -24,6 +24,7 @@ import numpy as np
 from caspar.graph.integers import counter
 from caspar.graph.node import BOOL, DTYPES, F64, INT, Arithmetic, Node, Scalar, Type, cast, intern, node_of
 from caspar.program import statements as st
+from caspar.program.timing import stager
 
 _current: ContextVar[Program] = ContextVar("program")
 
@@ -35,6 +36,8 @@ class Program:
         self.lanes, self.teams = lanes, teams
         self.body: list[st.Statement] = []
         self.buffers: list[Buffer] = []
+        #: If it is set, the program times its own kernels: see `timing`.
+        self.timings: Buffer | None = None
         self._open = [self.body]
         self._reductions: dict[tuple[Any, ...], st.Reduction] = {}
         with self:
@@ -221,11 +224,15 @@ def serial(start: Scalar, stop: Scalar) -> Iterator[Node]:
         yield index
 
 
+def _label() -> str:
+    return stager() if current().timings else ""
+
+
 @contextmanager
 def parallel(count: Scalar, rows: Scalar | None = None) -> Iterator[Node]:
     """One thread for each item. `count` is made of sizes; `rows` counts the trips of inner loops, if there are any."""
     index = counter()
-    with _block(st.Parallel(index, node_of(count), None, node_of(count if rows is None else rows))):
+    with _block(st.Parallel(index, node_of(count), None, node_of(count if rows is None else rows), _label())):
         yield index
 
 
@@ -233,7 +240,7 @@ def parallel(count: Scalar, rows: Scalar | None = None) -> Iterator[Node]:
 def teams(count: Scalar, rows: Scalar) -> Iterator[tuple[Node, Node]]:
     """One team for each item. Yields the item and the lane."""
     index, lane = counter(), counter(current().lanes)
-    with _block(st.Parallel(index, node_of(count), lane, node_of(rows))):
+    with _block(st.Parallel(index, node_of(count), lane, node_of(rows), _label())):
         yield index, lane
 
 

@@ -29,6 +29,7 @@ from caspar.program.statements import (
     While,
     nested,
 )
+from caspar.program.timing import add_timing
 
 
 @dataclass(eq=False)
@@ -97,6 +98,8 @@ def units_of(program: Program) -> list[Unit]:
         return units[owner]
 
     unit_of(program)
+    if program.timings:
+        add_timing([kernel for unit in units.values() for kernel in unit.kernels], program.timings)
     return list(units.values())
 
 

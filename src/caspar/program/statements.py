@@ -116,6 +116,7 @@ class Parallel(Block):
     count: Node
     lane: Node | None
     rows: Node  # how often the innermost statements run in all, to judge whether threads pay
+    label: str = ""  # for a profile
 
 
 def nested(statements: Sequence[Statement]) -> Iterator[Statement]:

@@ -22,6 +22,13 @@ METHODS: dict[str, Callable[[Formulation, Mapping[str, Any]], Method]] = {
 }
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save.
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
+#: Why `method_for` takes each.
+REASONS = {
+    "lm": "the cost is a sum of squares, and there are no constraints but bounds",
+    "interior-point": "there are constraints besides bounds",
+    "trust-region": "the cost is no sum of squares on flat space, and Hessian products are affordable",
+    "lbfgs": "the cost is no sum of squares, and its many unknowns are densely coupled",
+}
 
 
 def check_method(name: str | None) -> None:

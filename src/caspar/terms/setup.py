@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import on_host
+from caspar.arrays import Memory, OutOfMemory, Tally, on_host
 from caspar.backends.base import Backend, Executable, Workspace
 from caspar.graph import walk
 from caspar.graph.node import F64, INT, Node, Type, cast, leaf, select
@@ -20,6 +20,8 @@ from caspar.terms.stage import Input, Loop, Precomputed, Source, sources, upstre
 
 #: Below this many numbers, sorting on the host is quicker than launching the kernels that would sort on a GPU.
 SMALL = 1_000_000
+#: The unit in which a GPU's pool hands out memory.
+GRAIN = 512
 
 
 @dataclass
@@ -127,24 +129,49 @@ class Setup:
             or any(values[x].shape != bound.data.values[x].shape for x in changed)
             or any(step.structural and _differ(step.needs & changed, values, bound) for step in due)
         )
-        if bound is None or fresh:
+        if bound is not None and not fresh:
+            bound.data.values.update(values)  # type: ignore[attr-defined]
+            self._load(bound, changed, [step for step in due if not step.structural])
+        else:
             del bound
-            memory, data = backend.memory(), Data(dict(values))
-            data.check_sizes(self._equal_sizes)
-            bound = Binding(data, Workspace(program, memory, data.size))
-        bound.data.values.update(values)  # type: ignore[attr-defined]
-        with bound.space.memory.active():
-            for buffer, members in self.inputs.items():
-                if fresh or not changed.isdisjoint(members):
-                    bound.space.fill(buffer, [bound.data.stored(x) for x in members])
-            for step in self._steps if fresh else due:
-                if fresh or not step.structural:
-                    step.run(bound)
-            bound.data.forget()
-            if fresh:
-                bound.space.link(executable)
+            bound = self._afresh(program, executable, backend, values)
         self.binding = bound
         return bound
+
+    def _afresh(self, program: Program, executable: Executable, backend: Backend, values: Mapping[Any, Any]) -> Binding:
+        """A problem that will not fit is refused with all that it needs. Under a limit, that is worked out first."""
+        if backend.memory_limit is not None:
+            backend.memory().expect(self.rehearse(program, backend, values).space.memory.peak)
+        try:
+            bound = self._begin(program, backend.memory(), values)
+            with bound.space.memory.active():
+                bound.space.link(executable)
+            return bound
+        except OutOfMemory as error:
+            message, bound = str(error), None  # type: ignore[assignment]
+        backend.memory().expect(self.rehearse(program, backend, values).space.memory.peak)
+        raise OutOfMemory(message)
+
+    def rehearse(self, program: Program, backend: Backend, values: Mapping[Any, Any]) -> Binding:
+        """Set-up on the host, into a memory that only counts."""
+        bound = self._begin(program, Tally(1 if backend.gpu is None else GRAIN), values)
+        bound.space.allocate()
+        return bound
+
+    def _begin(self, program: Program, memory: Memory, values: Mapping[Any, Any]) -> Binding:
+        data = Data(dict(values))
+        data.check_sizes(self._equal_sizes)
+        self._load(bound := Binding(data, Workspace(program, memory, data.size)), None, self._steps)
+        return bound
+
+    def _load(self, bound: Binding, changed: set[Named] | None, steps: Sequence[_Step]) -> None:
+        with bound.space.memory.active():
+            for buffer, members in self.inputs.items():
+                if changed is None or not changed.isdisjoint(members):
+                    bound.space.fill(buffer, [bound.data.stored(x) for x in members])
+            for step in steps:
+                step.run(bound)
+            bound.data.forget()
 
 
 def _differ(arrays: set[Named], values: Mapping[Any, Any], bound: Binding) -> bool:

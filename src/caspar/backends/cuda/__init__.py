@@ -98,6 +98,15 @@ class _Modules(Executable):
     def bind(self, space: Workspace) -> Callable[[], None]:
         return _Graph(self, space).run
 
+    def resources(self, kernel: Kernel) -> tuple[int, int]:
+        cu, function = self.backend.cu, self.functions[kernel]
+        kinds = (
+            cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS,
+            cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
+        )
+        registers, local = (ok(cu.cuFuncGetAttribute(kind, function)) for kind in kinds)
+        return registers, local
+
 
 class _Graph:
     def __init__(self, module: _Modules, space: Workspace) -> None:

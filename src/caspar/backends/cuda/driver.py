@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
 import os
 from typing import Any
@@ -10,6 +11,7 @@ from caspar.backends.cache import cached
 from caspar.errors import CompileError, DeviceError
 
 INSTALL = "Install Caspar with its extra `cuda12` or `cuda13`, whichever `nvidia-smi` reports"
+GET_DRIVER = "With an NVIDIA GPU, install its driver for CUDA 12.4 or later; in a container, pass `--gpus all`"
 #: Conditional graph nodes came with CUDA 12.4.
 OLDEST_DRIVER = 12040
 
@@ -49,7 +51,7 @@ def start() -> Any:
         raise DeviceError(f"No usable GPU was found ({status.name})")
     _started_in = os.getpid()
     if ok(driver.cuDriverGetVersion()) < OLDEST_DRIVER:
-        raise DeviceError("The NVIDIA driver is too old: CUDA 12.4 or later is needed")
+        raise DeviceError("The NVIDIA driver is too old: CUDA 12.4 or later is needed. Update it")
     return driver
 
 
@@ -68,14 +70,29 @@ def find_device(device: int | str) -> int:
     raise DeviceError(f"There is no GPU {device!r}. Found: {', '.join(f'{k}: {n}' for k, n in enumerate(names))}")
 
 
-def build(source: str, architecture: str, max_registers: int | None = None) -> bytes:
-    """Machine code for an architecture such as "sm_90". This needs no GPU."""
+def version() -> str:
+    """The CUDA version that the driver supports. This needs no package."""
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number := ctypes.c_int()))
+    except OSError:
+        raise DeviceError(f"no NVIDIA driver was found. {GET_DRIVER}") from None
+    return f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
+
+
+def nvrtc_version() -> tuple[int, ...]:
     try:
         from cuda.bindings import nvrtc
 
-        version = nvrtc.nvrtcVersion()[1:]
+        return tuple(nvrtc.nvrtcVersion()[1:])
     except (ImportError, RuntimeError, OSError) as error:
-        raise CompileError(f"NVRTC was not found ({error}). {INSTALL}") from None
+        raise CompileError(f"NVRTC was not found ({str(error).splitlines()[0]}). {INSTALL}") from None
+
+
+def build(source: str, architecture: str, max_registers: int | None = None) -> bytes:
+    """Machine code for an architecture such as "sm_90". This needs no GPU."""
+    version = nvrtc_version()
+    from cuda.bindings import nvrtc
+
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--disable-warnings"]
     options += [f"-DREGISTERS={max_registers}"] if max_registers else []
 

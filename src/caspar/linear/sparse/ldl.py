@@ -86,6 +86,8 @@ class SparseLdl:
         rows, columns = (np.asarray(x, np.int64) for x in (pattern.rows, pattern.columns))
         fronts = analyse(pattern.size, rows, columns, pattern.blocks, self._machine)
         bound.set_size(self._size, pattern.size)
+        filled = fronts.pivots * (fronts.pivots + 1) // 2 + fronts.pivots * fronts.border
+        bound.notes[SparseLdl] = {"rows": pattern.size, "entries": len(rows), "factor_entries": int(filled.sum())}
         factor, solve, forest = plan.plans(fronts, self._machine)
         self._factor_jobs.load(bound, factor)
         self._solve_jobs.load(bound, solve)

@@ -1,0 +1,47 @@
+"""Debug mode: each step is checked against the formulas as NumPy evaluates them."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any
+
+from caspar.api.result import Step
+from caspar.api.single import Callback, Single
+from caspar.arrays import on_host
+from caspar.diagnose.culprit import blame
+from caspar.errors import warn
+from caspar.terms.packing import split
+from caspar.terms.values import value_of
+
+log = logging.getLogger("caspar")
+
+
+def checking(single: Single, callback: Callback | None) -> Callback:
+    """A callback that warns of the first fault of each kind, and then calls the user's."""
+    problem, method, said = single.origin.problem, single.compiled.method, set[str]()
+
+    def say(kind: str, message: str) -> None:
+        log.debug(message)
+        if kind not in said:
+            said.add(kind)
+            warn(message)
+
+    def check(step: Step) -> Any:
+        log.debug("Iteration %d: cost %.9g, optimality %.2g", step.nit, step.cost, step.optimality)
+        values = {x: on_host(value) for x, value in step._values.items()}
+        cost, bound = problem.sign * value_of(problem.objective, values), single.compiled.setup.binding
+        if culprit := blame(problem, values):
+            say("point", f"At iteration {step.nit}, {culprit}")
+        elif not math.isclose(cost, step.cost, rel_tol=1e-6, abs_tol=1e-9):
+            say("cost", f"At iteration {step.nit} the compiled cost is {step.cost!r}, and NumPy's is {float(cost)!r}")
+        elif method.point and bound:
+            with bound.space.memory.active():
+                tried = {
+                    x: v for s in method.point.segments for x, v in split(bound.space.get(s.trial), s.family.symbols)
+                }
+            if culprit := blame(problem, values | tried):
+                say("trial", f"A step tried at iteration {step.nit} was rejected: {culprit}")
+        return callback and callback(step)
+
+    return check

@@ -1,0 +1,143 @@
+"""Defaults for arguments: from `caspar.yaml`, and over those from the environment."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from caspar.api.options import checked_options, precision, threshold, whole_number
+from caspar.backends.choose import TARGETS
+from caspar.errors import FormatError, ModelError, unknown_name
+from caspar.solvers.choose import check_method
+
+
+class _Word(str):
+    pass
+
+
+class _Number(int):
+    pass
+
+
+#: These equal their values, and can be told from an argument that the caller gave.
+AUTO, FLOAT64, FIRST = _Word("auto"), _Word("float64"), _Number(0)
+FILE, SECTIONS, MOST_BYTES = "caspar.yaml", ("compiler", "runtime"), 1 << 20
+
+
+def _flag(text: str) -> bool:
+    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    if text.lower() not in words:
+        raise ValueError("true or false")
+    return words[text.lower()]
+
+
+def _number(text: str) -> float:
+    if not re.fullmatch(r"[-+]?([\d_]+\.?\d*|\.\d+)(e[-+]?\d+)?|\.?inf", text, re.IGNORECASE):
+        raise ValueError("a number, with a point for decimals and no commas")
+    return float(text.lower().replace(".inf", "inf"))
+
+
+def _bytes(text: str) -> float:
+    if not (found := re.fullmatch(r"(.*?) *(?:([kmgt])(i?))?b?", text, re.IGNORECASE)):
+        raise ValueError("a size, such as 4 GB")
+    return round(_number(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower()))
+
+
+_COMPILE: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("target", "dtype", "method"), str.lower),
+    "device": lambda text: int(text) if text.isdecimal() else text,
+}
+_OPTIONS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("threads", "block_size", "max_registers", "history"), _number),
+    **{"linear_solver": str.lower, "use_tensor_cores": _flag, "memory_limit": _bytes},
+}
+_SOLVE: dict[str, Callable[[str], Any]] = dict.fromkeys(("max_iter", "tol", "tol_grad", "time_limit"), _number)
+_READERS = _COMPILE | _OPTIONS | _SOLVE | {"debug": _flag}
+
+
+def check_setting(name: str, value: Any) -> None:
+    if name == "target" and value not in TARGETS:
+        raise unknown_name("target", value, TARGETS)
+    if name == "dtype":
+        precision(value)
+    if name == "method":
+        check_method(value)
+
+
+class Defaults:
+    """The file is $CASPAR_CONFIG, or else the one in the working folder. A setting's variable is CASPAR_<NAME>."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        path = os.environ.get("CASPAR_CONFIG") or FILE
+        for line, name, text in _entries(path) if path != FILE or os.path.exists(path) else ():
+            try:
+                self._take(name, text)
+            except ModelError as error:
+                raise FormatError(path, line, error.message) from None
+        for name in _READERS:
+            try:
+                self._take(name, os.environ.get(variable := f"CASPAR_{name.upper()}", "").strip())
+            except ModelError as error:
+                raise ModelError(f"{variable}: {error.message}") from None
+
+    def _take(self, name: str, text: str) -> None:
+        if name not in _READERS:
+            raise unknown_name("setting", name, _READERS)
+        if text.lower() in ("", "~", "null", "none"):
+            return
+        try:
+            value = _READERS[name](text)
+        except (ValueError, OverflowError) as error:
+            raise ModelError(f"{name} must be {error}; got {text!r}") from None
+        check_setting(name, value)
+        if name in _SOLVE:
+            value = whole_number(value, name, 0) if name == "max_iter" else threshold(value, name, 0)
+        self.values[name] = checked_options({name: value})[name] if name in _OPTIONS else value
+
+    def under(self, **arguments: Any) -> list[Any]:
+        """Each argument, or its setting if the caller left it out."""
+        return [
+            self.values.get(name, type(x).__base__(x)) if isinstance(x, _Word | _Number) else x  # type: ignore[misc]
+            for name, x in arguments.items()
+        ]
+
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if name in _OPTIONS}
+
+    def solve_arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if name in _SOLVE or name == "debug"}
+
+
+def _entries(path: str) -> Iterator[tuple[int, str, str]]:
+    """The line, name and text of each setting. All are read as text, since YAML takes 1e-8 for one anyway."""
+    import yaml
+
+    def pairs(node: Any, what: str) -> Iterator[tuple[int, str, Any]]:
+        if node is not None and node.value != "" and not isinstance(node, yaml.MappingNode):
+            raise FormatError(path, node.start_mark.line + 1, f"{what} must hold lines like `name: value`")
+        for key, value in node.value if node else ():
+            yield key.start_mark.line + 1, str(key.value).lower().replace("-", "_"), value
+
+    try:
+        with Path(path).open("rb") as file:
+            if len(content := file.read(MOST_BYTES + 1)) > MOST_BYTES:
+                raise FormatError(path, None, f"the file is longer than the limit of {MOST_BYTES:,} bytes")
+        root, seen = yaml.compose(content, yaml.BaseLoader), set()
+    except yaml.MarkedYAMLError as error:
+        raise FormatError(path, error.problem_mark.line + 1, f"this is not YAML: {error.problem}") from None  # type: ignore[union-attr]
+    except (yaml.YAMLError, OSError, RecursionError) as error:
+        raise FormatError(
+            path, None, getattr(error, "strerror", None) or f"cannot be read as UTF-8 YAML: {error}"
+        ) from None
+    for line, section, settings in pairs(root, "the file"):
+        if section not in SECTIONS:
+            raise FormatError(path, line, f"{unknown_name('section', section, SECTIONS).message}, and indent settings")
+        for line, name, value in pairs(settings, section):
+            if name in seen or not isinstance(value, yaml.ScalarNode):
+                raise FormatError(path, line, f"{name} must have one value, given once")
+            seen.add(name)
+            yield line, name, value.value.strip()

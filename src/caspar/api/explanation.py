@@ -1,0 +1,62 @@
+"""What a solver is going to do, and why."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from caspar.api.compiled import Compiled
+from caspar.api.origin import Origin
+from caspar.backends.choose import has_gpu
+from caspar.diagnose.anatomy import anatomy, sparsity_line, sparsity_of
+from caspar.diagnose.tables import Text, in_bytes, markdown
+from caspar.linear import choose as linear
+from caspar.solvers import choose as methods
+
+
+class Explanation(Text):
+    """A report, with its figures as attributes."""
+
+    memory_bytes: int
+    #: What `memory_limit` allows, or else what the target has.
+    available_bytes: int
+    sparsity: dict[str, Any]
+
+
+def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str, str]) -> Explanation:
+    method, backend, problem = compiled.method, compiled.backend, origin.problem
+    bound = compiled.setup.rehearse(compiled.program, backend, parameters)
+    needed, available = bound.space.memory.peak, backend.memory_limit or backend.memory().capacity()
+    size = "large enough" if method.prefers_gpu() else "too small"
+    why = {
+        "Method": (origin.method, asked["method"], methods.REASONS.get(origin.method)),
+        "Linear solver": (
+            origin.linear_solver,
+            origin.options.get("linear_solver", "auto") if origin.method == "lm" else "auto",
+            linear.REASONS[origin.linear_solver] if origin.method == "lm" else "it is this method's own",
+        ),
+        "Target": (
+            origin.target,
+            asked["target"],
+            asked["target"] == "auto"
+            and f"the problem is {size} for a GPU" + ("" if has_gpu() else ", and there is none"),
+        ),
+    }
+    unknowns = ", ".join(f"{x.name} {x.shape or ''}".strip() for x in problem.variables[:6])
+    terms, sparsity = anatomy(method, bound), sparsity_of(method, bound)
+    rows = [(x.kind, f"{x.rows:,}", x.values, f"{x.operations:,}", x.unknowns) for x in terms]
+    lines = [
+        f"Unknowns: {sum(x.size for x in problem.variables):,}, in {unknowns}{', ...' * (len(problem.variables) > 6)}",
+        *(
+            f"{what}: {got}, {f'as {reason}' if wish == 'auto' else 'as asked'}"
+            for what, (got, wish, reason) in why.items()
+        ),
+        f"Sparsity: {sparsity_line(sparsity)}",
+        f"Code: {sum(len(unit.kernels) for unit in compiled.executable.units)} kernels in {origin.dtype}",
+        f"Memory: {in_bytes(needed)} needed, {in_bytes(available)} available{'. It will not fit' * (needed > available)}",
+        "",
+        markdown(("Term", "Rows", "Values a row", "Operations a row", "Reads"), rows[:40]),
+        *([f"and {len(rows) - 40:,} more terms"] if len(rows) > 40 else []),
+    ]
+    text = Explanation("\n".join(lines))
+    text.memory_bytes, text.available_bytes, text.sparsity = needed, available, sparsity
+    return text

@@ -1,0 +1,106 @@
+"""A problem's sparse derivatives at one point, on the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from caspar.graph.integers import flatten
+from caspar.graph.node import building
+from caspar.model.axis import Axis, shape_of
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Constant, Expr, replace
+from caspar.model.symbols import Offset, Symbol
+from caspar.terms.chain import Derivatives
+from caspar.terms.data import Data
+from caspar.terms.host_jacobian import sparse_jacobian
+from caspar.terms.lower import Lowering
+from caspar.terms.lowered import Lowered
+from caspar.terms.patterns import Patterns
+from caspar.terms.squares import LeastSquares, NotLeastSquares, Term
+from caspar.terms.stage import Rule, Stage, row_count
+
+
+def columns_of(variables: Sequence[Symbol]) -> dict[Symbol, np.ndarray]:
+    """The entries of a step: each variable's tangent, flat, one after another."""
+    shapes: list[Any] = [shape_of(x.tangent_axes) for x in variables]
+    starts = accumulate(map(math.prod, shapes), initial=0)
+    return {x: start + np.arange(math.prod(shape)).reshape(shape) for x, start, shape in zip(variables, starts, shapes)}
+
+
+def moved_by(step: Expr, columns: Mapping[Symbol, np.ndarray]) -> dict[Expr, Expr]:
+    """Each variable after its part of a small step."""
+    parts = {x: step[own.flat[0] : own.flat[-1] + 1].reshape(own.shape) for x, own in columns.items() if own.size}
+    return {x: x.manifold.nudge(x, own) if x.manifold else x + own for x, own in parts.items()}
+
+
+def name_of(column: int, columns: Mapping[Symbol, np.ndarray]) -> str:
+    x, own = next((x, own) for x, own in columns.items() if own.size and own.flat[-1] >= column)
+    return f"{x.name}{[int(i) for i in np.unravel_index(column - own.flat[0], own.shape)] or ''}"
+
+
+@building()
+def pattern_of(
+    expressions: Sequence[Expr], variables: Sequence[Symbol], values: Mapping[Any, Any], order: int = 1
+) -> Any:
+    """Which slopes by a step can be other than zero, on any branch; or which second derivatives."""
+    columns, lowering = columns_of(variables), Lowering()
+    step = Offset("step", (Axis(sum(own.size for own in columns.values())),))
+    target = lowering.stage(replace(expressions, moved_by(step, columns)))
+    patterns = Patterns(target, Derivatives(lowering.source(step), step.size), Data(values))
+    return patterns.jacobian() if order == 1 else patterns.hessian()
+
+
+class Linearised:
+    @building()
+    def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray]) -> None:
+        self.problem, self.model, self.data = problem, Lowered(problem), Data(values)
+        self.columns = columns_of(problem.variables)
+        self.n = sum(own.size for own in self.columns.values())
+        step = Offset("step", (Axis(self.n),))
+        self._derivatives, self._moved = Derivatives(self.model.step(step), self.n), moved_by(step, self.columns)
+        self._rows = [problem.objective, *(constraint.gap for constraint in problem.constraints)]
+
+    def fixed(self) -> np.ndarray:
+        masks = [np.zeros(own.size, bool) if x.fixed is None else x.fixed.ravel() for x, own in self.columns.items()]
+        return np.concatenate(masks)
+
+    @building()
+    def slopes(self, expressions: Sequence[Expr] | None = None) -> Any:
+        """The Jacobian of some expressions; by default, of the objective and then the constraints."""
+        return self._jacobian(
+            self.model.stage(replace(self._rows if expressions is None else expressions, self._moved))
+        )
+
+    @building()
+    def hessian(self, multipliers: np.ndarray) -> Any:
+        """Of the Lagrangian."""
+        weights = self.model.lowering.source(Constant(np.r_[1.0, multipliers]))
+        rows = self.model.stage(replace(self._rows, self._moved))
+        return self._jacobian(self._derivatives.transposed(rows, weights.read))
+
+    @building()
+    def residual_slopes(self) -> Any:
+        """J, if the cost is ½‖r‖². Else None."""
+        (objective,) = replace([self.problem.objective], self._moved)
+        try:
+            terms = LeastSquares(self.model, self.model.scalar(objective)).terms
+        except NotLeastSquares:
+            return None
+        return sparse.vstack([self._jacobian(_residuals(term)) for term in terms], "csr") if terms else None
+
+    def _jacobian(self, stage: Stage) -> Any:
+        return sparse_jacobian(stage, self._derivatives, self.data)
+
+
+def _residuals(term: Term) -> Stage:
+    width = len(term.residuals)
+    first = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops]) * width
+    return Stage(
+        row_count(term.loops) * width, [Rule(term.loops, tuple(first + k for k in range(width)), term.residuals)]
+    )

@@ -1,0 +1,51 @@
+"""Outputs are written aside and then renamed: if anything fails, an earlier one stays whole."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+FileName = str | os.PathLike[str]
+
+
+def check_writable(path: FileName) -> None:
+    """Raise now the OSError that writing would, as far as that can be foreseen."""
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+    if not _is_stream(path):
+        _folder_beside(path).cleanup()
+
+
+@contextmanager
+def file_aside(path: FileName) -> Iterator[Path]:
+    """Yields where to write, under the same name."""
+    check_writable(path)
+    if _is_stream(path):
+        yield Path(path)
+        return
+    with _folder_beside(path) as folder:
+        yield (aside := Path(folder, Path(path).name))
+        with open(aside, "rb+") as written:
+            os.fsync(written.fileno())
+        if os.path.exists(path):
+            shutil.copymode(path, aside)
+        aside.replace(os.path.realpath(path))
+
+
+def _is_stream(path: FileName) -> bool:
+    """A pipe or a device is written to, never replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def _folder_beside(path: FileName) -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix=".partial-", dir=os.path.dirname(os.path.realpath(path)))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

@@ -1,0 +1,127 @@
+"""Where the time goes.
+
+with caspar.profiler.profile() as p:
+    solver.solve()
+print(p.table())
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from caspar.api import observers
+from caspar.api.result import Result
+from caspar.api.single import Single
+from caspar.diagnose.anatomy import sparsity_line, sparsity_of
+from caspar.diagnose.tables import Text, in_bytes, markdown
+from caspar.program.launches import Kernel
+from caspar.program.timing import FIELDS
+from caspar.terms.setup import Binding
+
+
+@dataclass
+class Row:
+    name: str
+    seconds: float = 0.0
+    launches: int = 0
+    #: The size of the arrays that it touches, for each launch that did any work; NaN if that is not known.
+    bytes: float = 0.0
+    registers: int | None = None
+    spilled_bytes: int | None = None
+
+
+class Profile:
+    """`rows` has the kernels of each part of the solver, and the host's share. Together they make `solve_seconds`."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, Row] = {}
+        self.solves, self.solve_seconds, self.setup_seconds, self.compile_seconds = 0, 0.0, 0.0, 0.0
+        #: Of whole programs; then the copies to a GPU and from it, with their bytes.
+        self.launches, self.transfers = 0, Counter[str]()
+        self.sparsity: dict[str, Any] = {}
+
+    @property
+    def rows(self) -> list[Row]:
+        return sorted(self._rows.values(), key=lambda row: -row.seconds)
+
+    def _row(self, name: str) -> Row:
+        return self._rows.setdefault(name, Row(name))
+
+    def add_whole(self, name: str, seconds: float) -> None:
+        """Work that is not timed kernel by kernel."""
+        row = self._row(name)
+        row.seconds, row.launches = row.seconds + seconds, row.launches + 1
+        self.solves, self.solve_seconds = self.solves + 1, self.solve_seconds + seconds
+
+    def add_solve(self, single: Single, result: Result) -> None:
+        compiled, bound = single.compiled, single.compiled.setup.binding
+        assert bound and compiled.program.timings
+        space, kernels = bound.space, [kernel for unit in compiled.executable.units for kernel in unit.kernels]
+        self.transfers.update(dict(zip(("uploads", "uploaded", "downloads", "downloaded"), space.memory.transfers)))
+        with space.memory.active():
+            timings = space.get(compiled.program.timings)[1:].reshape(-1, len(FIELDS))
+            space.arrays[compiled.program.timings].fill(0)
+        for kernel, (seconds, launches, busy) in zip(kernels, timings.tolist()):
+            if launches:
+                row = self._row(kernel.loop.label if kernel.loop else "scalar code")
+                row.seconds, row.launches = row.seconds + seconds, row.launches + int(launches)
+                row.bytes += busy * _traffic(kernel, bound)
+                if used := compiled.executable.resources(kernel):
+                    row.registers, row.spilled_bytes = map(max, used, (row.registers or 0, row.spilled_bytes or 0))
+        self._row("host: Python, copies and waiting").seconds += result.seconds.solve - space.seconds
+        self._row("launching the program").seconds += max(space.seconds - timings[:, 0].sum(), 0)
+        self.solves, self.launches = self.solves + 1, self.launches + space.runs
+        self.solve_seconds += result.seconds.solve
+        self.setup_seconds += result.seconds.setup
+        space.runs, space.seconds, space.memory.transfers = 0, 0.0, [0, 0, 0, 0]
+        self.sparsity = bound.notes.get(Profile) or bound.notes.setdefault(Profile, sparsity_of(compiled.method, bound))
+
+    def table(self) -> str:
+        """As Markdown."""
+        rows = [
+            (
+                *(row.name, f"{1e3 * row.seconds:.3f}", f"{row.seconds / self.solve_seconds:.1%}", row.launches or ""),
+                f"{row.bytes / row.seconds / 1e9:.1f}" if row.bytes > 0 and row.seconds else "",
+                *("" if count is None else count for count in (row.registers, row.spilled_bytes)),
+            )
+            for row in self.rows
+        ]
+        copies = self.transfers
+        lines = [
+            markdown(("Kernel", "ms", "Share", "Launches", "GB/s", "Registers", "Spilled bytes"), rows),
+            "",
+            f"- Solves: {self.solves}, in {1e3 * self.solve_seconds:.3f} ms and {self.launches} launches of a program",
+            f"- Compile {self.compile_seconds:.2f} s, set-up {1e3 * self.setup_seconds:.3f} ms",
+            f"- Transfers: {copies['uploads']} to a GPU ({in_bytes(copies['uploaded'])}), {copies['downloads']} from it "
+            f"({in_bytes(copies['downloaded'])})",
+            *([f"- Sparsity: {sparsity_line(self.sparsity)}"] if self.sparsity else []),
+        ]
+        return Text("\n".join(lines))
+
+    __str__ = _repr_markdown_ = table
+
+
+def _traffic(kernel: Kernel, bound: Binding) -> float:
+    """The bytes that a launch must move at least. NaN for a step of a factorisation, which touches a changing part."""
+    if kernel.loop is None:
+        return 0.0
+    arrays, rows = [bound.space.arrays[x] for x in kernel.buffers], bound.space.size(kernel.loop.rows)
+    if kernel.loop.label in ("factorise", "substitute"):
+        return np.nan
+    return sum(min(len(x), rows * len(kernel.statements)) * x.itemsize for x in arrays)
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Records this thread's solves. Each solver is compiled a second time for it, with a clock in every kernel."""
+    token = observers.profile.set(recorded := Profile())
+    try:
+        yield recorded
+    finally:
+        observers.profile.reset(token)
