@@ -1,5 +1,10 @@
-"""The Python blocks of the README and the docs run. Those of one page share a namespace."""
+"""The Python blocks of the README and the docs run. Those of one page share a namespace.
 
+A block that is followed by one marked `output` must print that, but for its numbers and the order of a table's rows.
+With CASPAR_UPDATE_DOCS set, those are written instead.
+"""
+
+import os
 import re
 from pathlib import Path
 
@@ -7,12 +12,26 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```output\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
+
+
+def wording(text):
+    return sorted(re.sub(r"[\d.,e+-]*\d( [kMGT]B)?|[ -]", "", text).splitlines())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_python_blocks_run(page, tmp_path, monkeypatch):
+def test_python_blocks_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
-    for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+
+    def run(block):
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback shows the page's own line
-        exec(compile(padding + block[1], str(page), "exec"), namespace)
+        exec(compile(padding + block[1], page.name, "exec"), namespace)
+        printed = capsys.readouterr().out
+        if block[2] is None:
+            return block[0]
+        assert "CASPAR_UPDATE_DOCS" in os.environ or wording(printed) == wording(block[2])
+        return f"{text[block.start() : block.start(2)]}{printed}```"
+
+    if (updated := BLOCK.sub(run, text)) != text and "CASPAR_UPDATE_DOCS" in os.environ:
+        page.write_text(updated, encoding="utf-8")

@@ -48,8 +48,9 @@ def sparsity(problem: Problem, path: FileName | None = None, *, params: Any = No
 
 def iterates(solver: Solver, path: FileName | None = None, **arguments: Any) -> Any:
     """Solve with `solve`'s arguments, and draw the path along its first two principal components."""
-    points = [on_host(solver.solve(**arguments | {"max_iter": 0}).x)]
-    result = solver.solve(**arguments | {"callback": lambda step: points.append(on_host(step.x))})
+    solve: Any = solver.solve
+    points = [on_host(solve(**arguments | {"max_iter": 0}).x)]
+    result = solve(**arguments | {"callback": lambda step: points.append(on_host(step.x))})
     centred = np.nan_to_num(np.array(points) - np.mean(points, axis=0))
     u, s, _ = np.linalg.svd(np.pad(centred, ((0, 1), (0, 1))), full_matrices=False)
     along, shares = (u[:-1, :2] * s[:2]).T, s[:2] ** 2 / max(s @ s, 1e-300)

@@ -92,14 +92,14 @@ class Profile:
             )
             for row in self.rows
         ]
-        copies = self.transfers
+        moved = self.transfers
         lines = [
             markdown(("Kernel", "ms", "Share", "Launches", "GB/s", "Registers", "Spilled bytes"), rows),
             "",
             f"- Solves: {self.solves}, in {1e3 * self.solve_seconds:.3f} ms and {self.launches} launches of a program",
             f"- Compile {self.compile_seconds:.2f} s, set-up {1e3 * self.setup_seconds:.3f} ms",
-            f"- Transfers: {copies['uploads']} to a GPU ({in_bytes(copies['uploaded'])}), {copies['downloads']} from it "
-            f"({in_bytes(copies['downloaded'])})",
+            f"- Transfers: {moved['uploads']} to a GPU ({in_bytes(moved['uploaded'])}), {moved['downloads']} from it "
+            f"({in_bytes(moved['downloaded'])})",
             *([f"- Sparsity: {sparsity_line(self.sparsity)}"] if self.sparsity else []),
         ]
         return Text("\n".join(lines))

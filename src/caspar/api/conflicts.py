@@ -68,6 +68,8 @@ class ConstraintAnalyzer:
     def __init__(self, problem: Problem, x0: Any = None, *, params: Any = None) -> None:
         self._problem, self._values = problem, problem._point(x0, params, inside=False)
         self._constraints = [*problem._constraints, *_own_bounds(problem.variables)]
+        self._x0: dict[Any, Any] = {}
+        self._known: dict[Rows, list[int]] = {}
 
     def conflicts(self) -> list[Conflict]:
         """Smallest sets that share no row, until what is left can hold. It is empty if the problem is feasible."""
@@ -99,7 +101,7 @@ class ConstraintAnalyzer:
             size = np.sqrt((slopes * slopes).sum(axis=1))
             size = np.where(np.isfinite(size) & (size > 0), size, 1)
             self._scales = 1 / np.maximum(size, np.fmin(abs(np.concatenate([*map(np.ravel, at_start)])) / 1e6, 1))
-        self._gaps = replace(gaps, {**self._free})
+        self._gaps = replace(gaps, dict(self._free.items()))
         weights = self._weights = Parameter("weights", len(self._scales))
         excess = concatenate(
             [(g if c.equality else maximum(g, 0)).ravel() for c, g in zip(self._constraints, self._gaps)]
@@ -108,8 +110,6 @@ class ConstraintAnalyzer:
         self._solver = Problem(least_squares(self._excess), variables=list(self._free.values())).compile()
         self._read = function(named([self._excess]), self._excess)
         self._params = {x: value for x, value in values.items() if x in set(named(gaps)) and x not in self._free}
-        self._x0: dict[Any, Any] = {}
-        self._known: dict[Rows, list[int]] = {}
 
     def _least(self, rows: Rows, x0: dict[Any, Any]) -> tuple[Result, list[int]]:
         """Where the violation of some rows is least, and those that are broken there, the worst last."""
@@ -171,6 +171,7 @@ class ConstraintAnalyzer:
 
     def _proof(self, rows: Rows) -> str | None:
         located, unknown = self._located(rows), set(self._free.values())
+        used: list[Any]
         given: dict[Expr, Expr] = {x: asexpr(value) for x, value in self._params.items() if None not in x.shape}
         gaps = replace([self._gaps[k].ravel()[np.array(entries)] for k, entries in located.items()], given)
         equal, used = [self._constraints[k].equality for k in located], [x for x in named(gaps) if x in unknown]
@@ -178,8 +179,7 @@ class ConstraintAnalyzer:
             return None
         needs, ranges = [AFFINE if own else CONVEX for own in equal], Ranges(unknown, values=True)
         if all(curvature(gap, unknown, ranges) & need == need for gap, need in zip(gaps, needs)):
-            conditions = [gap == 0 if own else gap <= 0 for gap, own in zip(gaps, equal)]
-            if not used or Problem(0, conditions, used).solve().status == "infeasible":
+            if self._least(rows, self._x0)[0].success:
                 return "as they are convex"
         fails = sum((~(abs(gap) <= 0 if own else gap <= 0)).sum() for gap, own in zip(gaps, equal)) > 0
         box = {x: [np.where(x.fixed is not None and x.fixed, x.value, end) for end in (-np.inf, np.inf)] for x in used}

@@ -128,7 +128,7 @@ def _entries(path: str) -> Iterator[tuple[int, str, str]]:
                 raise FormatError(path, None, f"the file is longer than the limit of {MOST_BYTES:,} bytes")
         root, seen = yaml.compose(content, yaml.BaseLoader), set()
     except yaml.MarkedYAMLError as error:
-        raise FormatError(path, error.problem_mark.line + 1, f"this is not YAML: {error.problem}") from None  # type: ignore[union-attr]
+        raise FormatError(path, error.problem_mark.line + 1, f"this is not YAML: {error.problem}") from None
     except (yaml.YAMLError, OSError, RecursionError) as error:
         raise FormatError(
             path, None, getattr(error, "strerror", None) or f"cannot be read as UTF-8 YAML: {error}"

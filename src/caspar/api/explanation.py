@@ -46,10 +46,7 @@ def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str
     rows = [(x.kind, f"{x.rows:,}", x.values, f"{x.operations:,}", x.unknowns) for x in terms]
     lines = [
         f"Unknowns: {sum(x.size for x in problem.variables):,}, in {unknowns}{', ...' * (len(problem.variables) > 6)}",
-        *(
-            f"{what}: {got}, {f'as {reason}' if wish == 'auto' else 'as asked'}"
-            for what, (got, wish, reason) in why.items()
-        ),
+        *(f"{what}: {got}, as {reason if wish == 'auto' else 'asked'}" for what, (got, wish, reason) in why.items()),
         f"Sparsity: {sparsity_line(sparsity)}",
         f"Code: {sum(len(unit.kernels) for unit in compiled.executable.units)} kernels in {origin.dtype}",
         f"Memory: {in_bytes(needed)} needed, {in_bytes(available)} available{'. It will not fit' * (needed > available)}",

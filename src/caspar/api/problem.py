@@ -102,8 +102,9 @@ class Problem:
         """A solver for this problem, on "cpu", "cuda", "numpy" or, by hardware and size, "auto"."""
         problem, defaults = self._formulation(), Defaults()
         Domains(problem).refuse_impossible()
-        chosen = defaults.under(target=target, device=device, dtype=dtype, method=method)
-        return Solver(problem, *chosen, defaults.options() | checked_options(options), defaults.solve_arguments())
+        target, device, dtype, method = defaults.under(target=target, device=device, dtype=dtype, method=method)
+        options = defaults.options() | checked_options(options)
+        return Solver(problem, target, device, dtype, method, options, defaults.solve_arguments())
 
     def _formulation(self) -> Formulation:
         problem = formulate(-self._objective if self.maximize else self._objective, self.variables, self._constraints)

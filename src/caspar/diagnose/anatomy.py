@@ -60,5 +60,5 @@ def sparsity_of(method: Method, bound: Binding) -> dict[str, Any]:
 def sparsity_line(found: dict[str, Any]) -> str:
     text = "Jacobian {rows:,} x {columns:,} with {nonzeros:,} entries ({density:.2%})"
     if "matrix_rows" in found:
-        text += "; sparse matrix of {matrix_rows:,} rows, {matrix_entries:,} entries and {matrix_factor_entries:,} in its factor"
+        text += "; matrix of {matrix_rows:,} rows, {matrix_entries:,} entries, {matrix_factor_entries:,} in its factor"
     return text.format(**found)

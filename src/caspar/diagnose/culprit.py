@@ -75,10 +75,11 @@ class _Trail:
         self._row = index[0] if constraint and index else None
         while True:
             term = e if term is None and e in terms else term
-            call = call or (e if e.spelling and e.spelling[0] not in ("[]", "matmul") else None)
+            if call is None and e.spelling and e.spelling[0] not in ("[]", "matmul"):
+                call = e
             if (step := self._descend(e, index, terms if term is None else set())) is None:
                 break
-            if call and any(step[0] is arg for arg in call.spelling[1]):
+            if call is not None and call.spelling and any(step[0] is arg for arg in call.spelling[1]):
                 call = None  # the fault came in with an argument
             e, index = step
         where = (

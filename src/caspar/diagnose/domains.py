@@ -148,7 +148,7 @@ class Domains:
         found: dict[Any, Finding] = {}
         for risk, may, never, x in self._doubtful():
             certain = self._is_certain(risk, never)
-            key = certain, risk.e.written, risk.e.attr, "".join(filter(str.isalpha, brief(risk.e)))
+            key = certain, risk.e.written, risk.e.attr, tuple(named([risk.operand])[:1])
             if key not in found:
                 message = _message(risk, never if certain else may, x, certain)
                 found[key] = Finding.at("undefined" if certain else "domain", message, place_of(risk.e))

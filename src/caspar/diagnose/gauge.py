@@ -34,7 +34,7 @@ class FreeDirections(list[dict[Symbol, np.ndarray]]):
 
     def _describe(self, v: np.ndarray) -> str:
         if len(moved := np.flatnonzero(v)) <= LISTED:
-            parts = (f"{name_of(j, self._columns)} by {v[j]:+.3g}" for j in moved)
+            parts = (f"{name_of(int(j), self._columns)} by {v[j]:+.3g}" for j in moved)
             return name_of(moved[0], self._columns) + " alone" if len(moved) == 1 else f"{', '.join(parts)} together"
         return " with ".join(_part(x, v[own] != 0) for x, own in [*self._columns.items()] if v[own].any())[:200]
 
@@ -92,7 +92,7 @@ def _null_space(a: Any) -> np.ndarray:
         factors = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
         for _ in range(6):
             basis = np.linalg.qr(basis - factors.solve(a.T @ (a @ basis))).Q
-    triangle = np.zeros((basis.shape[1],) * 2)
+    triangle: Any = np.zeros((basis.shape[1],) * 2)
     for start in range(0, a.shape[0], 20_000):
         triangle = np.linalg.qr(np.vstack([triangle, a[start : start + 20_000] @ basis]), mode="r")
     _, values, vectors = np.linalg.svd(triangle)

@@ -31,7 +31,7 @@ def add_timing(kernels: Sequence[Kernel], timings: Buffer) -> None:
         guards = [Node("load", (const(guard.slot),), F64, guard.state) for guard in kernel.guards]
         for guard in guards:
             busy &= cast(guard, BOOL)
-        added = select(last > 0, now - last, 0.0), 1.0, select(busy, 1.0, 0.0)
+        added = select(last > 0, now - last, 0.0), const(1.0), select(busy, 1.0, 0.0)
         code: list[Statement] = [Store(timings, const(i), (x + y,)) for i, x, y in zip(places, totals, added)]
         code += [Store(timings, const(0), (now,))]
         kernel.epilogue = [*schedule([*map(Let, (now, last, *totals, *guards)), *code]), *kernel.epilogue]

@@ -148,7 +148,7 @@ class Setup:
                 bound.space.link(executable)
             return bound
         except OutOfMemory as error:
-            message, bound = str(error), None  # type: ignore[assignment]
+            message, bound = str(error), None
         backend.memory().expect(self.rehearse(program, backend, values).space.memory.peak)
         raise OutOfMemory(message)
 
