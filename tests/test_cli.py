@@ -263,3 +263,13 @@ def test_an_unknown_log_level_only_warns():
 def test_import_is_light():
     loaded = python("import sys, caspar; caspar.formats.read; print(*sys.modules)").stdout.split()
     assert "caspar.formats" in loaded and not {"typer", "rich", "scipy", "cupy", "cuda"}.intersection(loaded)
+
+
+def test_a_dry_run_solves_nothing_and_a_plot_is_drawn(scene, tmp_path):
+    output, picture = tmp_path / "out.txt", tmp_path / "scene.png"
+    plan = summary(run("solve", scene, "--dry-run", "--json", "-o", output))
+    assert plan["fits"] and not output.exists()
+    result = summary(run("solve", scene, "--json", "--plot", picture))
+    assert plan["memory_bytes"] == pytest.approx(result["memory_bytes"], rel=0.1) and picture.stat().st_size > 10_000
+    refused = run("solve", scene, "--dry-run", CASPAR_MEMORY_LIMIT="1 kB")
+    assert refused.returncode == 2 and f"needs {plan['memory_bytes']:,} bytes, and 1,000" in refused.stderr

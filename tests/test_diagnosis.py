@@ -70,8 +70,8 @@ def test_guards_keep_a_solve_inside():
     problem = cp.Problem(cp.Sum((x - [-3, -3, 0]) ** 2) - cp.logdet(matrix) - cp.log(x[0] + x[1]))
     guarded = problem.guard_domains()
     assert kinds(problem) == ["domain"] * 2 and not problem.constraints and kinds(guarded) == []
-    result = guarded.solve()
-    assert result.success and np.linalg.eigvalsh(result[matrix])[0] > 0
+    for result in (guarded.solve(), guarded.solve([-1, -2, 0])):
+        assert result.success and np.linalg.eigvalsh(result[matrix])[0] > 0
     assert not all(cp.evaluate(c, {x: [-3, 9, 0]}).all() for c in guarded.constraints)
     assert not cp.evaluate(guarded.constraints[0], {x: [-3, -3, 0]}).all()  # its determinant is positive
 

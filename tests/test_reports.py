@@ -82,7 +82,8 @@ def configure(tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_arguments_override_the_environment_which_overrides_the_file(configure, monkeypatch, encoding):
     configure(
-        "compiler:\r\n  target: numpy\r\n  method: lbfgs\r\nruntime:\r\n  max_iter: 2 # few\r\n  tol: 1e-3\r\n  memory_limit: 2 GiB\r\n",
+        "compiler:\r\n  target: numpy\r\n  method: lbfgs\r\n"
+        "runtime:\r\n  max_iter: 2 # few\r\n  tol: 1e-3\r\n  memory_limit: 2 GiB\r\n",
         encoding,
     )
     x = cp.Symbol("x", 2)

@@ -178,9 +178,9 @@ class ConstraintAnalyzer:
         if any(x.manifold for x in used) or len(given) < len(self._params):
             return None
         needs, ranges = [AFFINE if own else CONVEX for own in equal], Ranges(unknown, values=True)
-        if all(curvature(gap, unknown, ranges) & need == need for gap, need in zip(gaps, needs)):
-            if self._least(rows, self._x0)[0].success:
-                return "as they are convex"
+        convex = all(curvature(gap, unknown, ranges) & need == need for gap, need in zip(gaps, needs))
+        if convex and self._least(rows, self._x0)[0].success:
+            return "as they are convex"
         fails = sum((~(abs(gap) <= 0 if own else gap <= 0)).sum() for gap, own in zip(gaps, equal)) > 0
         box = {x: [np.where(x.fixed is not None and x.fixed, x.value, end) for end in (-np.inf, np.inf)] for x in used}
         return "by intervals" if Verifier(fails, box, max_boxes=20_000).prove(fails) else None

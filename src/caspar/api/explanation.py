@@ -44,12 +44,14 @@ def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str
     unknowns = ", ".join(f"{x.name} {x.shape or ''}".strip() for x in problem.variables[:6])
     terms, sparsity = anatomy(method, bound), sparsity_of(method, bound)
     rows = [(x.kind, f"{x.rows:,}", x.values, f"{x.operations:,}", x.unknowns) for x in terms]
+    more = ", ..." * (len(problem.variables) > 6)
     lines = [
-        f"Unknowns: {sum(x.size for x in problem.variables):,}, in {unknowns}{', ...' * (len(problem.variables) > 6)}",
-        *(f"{what}: {got}, as {reason if wish == 'auto' else 'asked'}" for what, (got, wish, reason) in why.items()),
+        f"Unknowns: {sum(x.size for x in problem.variables):,}, in {unknowns}{more}",
+        *(f"{name}: {got}, as {cause if wish == 'auto' else 'asked'}" for name, (got, wish, cause) in why.items()),
         f"Sparsity: {sparsity_line(sparsity)}",
         f"Code: {sum(len(unit.kernels) for unit in compiled.executable.units)} kernels in {origin.dtype}",
-        f"Memory: {in_bytes(needed)} needed, {in_bytes(available)} available{'. It will not fit' * (needed > available)}",
+        f"Memory: {in_bytes(needed)} needed, {in_bytes(available)} available"
+        + ". It will not fit" * (needed > available),
         "",
         markdown(("Term", "Rows", "Values a row", "Operations a row", "Reads"), rows[:40]),
         *([f"and {len(rows) - 40:,} more terms"] if len(rows) > 40 else []),

@@ -45,6 +45,7 @@ class Problem:
         self._sign = -1 if maximize else 1
         self._variables = None if variables is None else _symbols(variables)
         self._constraints: list[Constraint] = []
+        self._guards: set[Constraint] = set()
         self._latest: tuple[Any, Solver] | None = None
         for constraint in [constraints] if isinstance(constraints, Expr) else constraints:
             self.add_constraint(constraint)
@@ -108,7 +109,7 @@ class Problem:
 
     def _formulation(self) -> Formulation:
         problem = formulate(-self._objective if self.maximize else self._objective, self.variables, self._constraints)
-        problem.sign = self._sign
+        problem.sign, problem.guards = self._sign, [c for c in problem.constraints if c in self._guards]
         return problem
 
     def _point(self, x0: Any, params: Any, inside: bool = True) -> dict[Any, Any]:
@@ -148,6 +149,7 @@ class Problem:
         guarded._constraints = list(self._constraints)
         for condition, name in Domains(self._formulation()).guards():
             guarded.add_constraint(condition, name)
+        guarded._guards = self._guards | set(guarded._constraints[len(self._constraints) :])
         return guarded
 
     def analyze_gradient(self, x0: Any = None, *, params: Any = None) -> Pulls:

@@ -35,6 +35,7 @@ from caspar.backends.cpu.source import Source
 from caspar.errors import ModelError
 from caspar.graph.node import F32, building
 from caspar.model.constraints import Formulation
+from caspar.model.expr import asexpr
 from caspar.model.symbols import Symbol
 from caspar.solvers.choose import check_method, method_for
 
@@ -152,10 +153,22 @@ class Solver:
                 return result
             inputs = read_inputs(self._origin.problem, x0, params, warm_start, backend.gpu, batch=False)
             result = single.solve(inputs, limits, checking(single, callback) if debug else callback, verbose, began)
+            if result.status == "not_finite" and not result.nit and self._origin.problem.guards:
+                inputs.start = solver._into_domain(inputs)
+                result = single.solve(inputs, limits, callback, verbose, began)
             if profile:
                 profile.add_solve(single, result)
             log.debug("%s after %d iterations, at a cost of %.9g", result.status, result.nit, result.cost)
             return result
+
+    def _into_domain(self, inputs: Inputs) -> dict[Any, Any]:
+        """A point near the start at which the guards hold, so that the cost is defined. A loose solve stays inside."""
+        problem = self._origin.problem
+        distance = sum(((x - on_host(inputs.start[x])) ** 2).sum() for x in problem.variables)
+        guards = Formulation(asexpr(distance), problem.variables, problem.guards, problem.bounds)
+        params = {x: inputs.parameters[x] for x in guards.parameters}
+        inside = Solver(guards, "auto", 0, "float64", "auto", None, {}).solve(inputs.start, params=params, tol=1e-2)
+        return {x: inside._values[x] for x in problem.variables}
 
     def solve_batch(
         self,
