@@ -5,9 +5,9 @@ import pytest
 
 import caspar as cp
 from caspar.graph import intervals
-from caspar.graph.node import OPS
+from caspar.graph.node import INT, OPS
 
-SIMPLE = sorted(name for name, op in OPS.items() if op.numpy)
+SIMPLE = sorted(name for name, op in OPS.items() if op.numpy and not op.source and op.result != INT)
 ARITY = {name: 1 + ("{1}" in OPS[name].c) + ("{2}" in OPS[name].c) for name in SIMPLE}
 AWKWARD = [0, 1, -1, 2, -3, 0.5, np.pi, np.pi / 2, 1e-200, -1e200, 710]
 

@@ -7,6 +7,7 @@ from caspar import formats as formats, logs, plots as plots, profiler as profile
 from caspar.api.batch_result import BatchResult as BatchResult
 from caspar.api.compiled_function import Function as Function, function as function
 from caspar.api.conflicts import ConstraintAnalyzer as ConstraintAnalyzer
+from caspar.api.custom import CustomKernel as CustomKernel
 from caspar.api.evaluation import evaluate as evaluate
 from caspar.api.problem import OptimizationProblem as OptimizationProblem, Problem as Problem
 from caspar.api.result import Result as Result, Status as Status, Step as Step
@@ -23,6 +24,7 @@ from caspar.errors import (
     ModelError as ModelError,
     SymbolicValueError as SymbolicValueError,
 )
+from caspar.imperative import atomic_add as atomic_add, kernel as kernel, launch as launch, tid as tid
 from caspar.model.constraints import FiniteDifference, UnitQuaternionConstraint
 from caspar.model.elementwise import (
     Piecewise as Piecewise,
@@ -67,6 +69,7 @@ from caspar.model.geometry import (
     Sphere as Sphere,
     Stiefel as Stiefel,
 )
+from caspar.model.interpolation import interpolate as interpolate
 from caspar.model.linalg import cholesky as cholesky, det as det, inv as inv, linsolve as linsolve, logdet as logdet
 from caspar.model.losses import (
     Cauchy as Cauchy,
@@ -95,5 +98,6 @@ from caspar.model.reductions import (
 from caspar.model.shaping import concatenate as concatenate, diff as diff, stack as stack, transpose as transpose
 from caspar.model.symbols import Manifold as Manifold, Parameter as Parameter, Symbol as Symbol
 from caspar.model.vectorize import vmap as vmap
+from caspar.networks import NNModel as NNModel
 
 logs.configure_logging()

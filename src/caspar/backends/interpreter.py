@@ -72,6 +72,13 @@ class _Values(dict[Any, Any]):
         return compute(constant, ())
 
 
+def _add_in_turn(array: np.ndarray, index: np.ndarray, values: np.ndarray) -> np.ndarray:
+    before = np.empty(len(index), array.dtype)
+    for k, (i, value) in enumerate(zip(index, values.astype(array.dtype))):
+        before[k], array[i] = array[i], array[i] + value
+    return before
+
+
 class _Machine:
     """Values have the shape (items, lanes), or broadcast to it. `active` masks the lanes that a branch has left out."""
 
@@ -131,6 +138,12 @@ class _Machine:
             elif isinstance(s, st.When):
                 if (chosen := active & values[s.condition]).any():
                     self.block(s.body, chosen)
+            elif isinstance(s, st.AsLongAs):
+                while (going := active & values[s.going]).any():
+                    self.block(s.body, going)
+            elif isinstance(s, st.AtomicAdd):
+                values[s.before] = before = np.zeros(active.shape, DTYPES[s.buffer.type])
+                before[active] = _add_in_turn(self.arrays[s.buffer], taken(values[s.index]), taken(values[s.value]))
             elif isinstance(s, st.Serial):
                 values[s.index] = values[s.start]
                 while (going := active & (values[s.index] < values[s.stop])).any():

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
+
 from caspar.graph.node import BOOL, F32, F64, INT, OPS, REAL, Node, Type
 from caspar.program import statements as st
 from caspar.program.language import Buffer
@@ -21,6 +23,20 @@ def header(*path: str) -> str:
     return files("caspar.backends").joinpath(*path).read_text(encoding="utf-8")
 
 
+def element_of(buffer: Buffer) -> str:
+    dtype = np.dtype(buffer.dtype)
+    if dtype.kind == "f":
+        return TYPES[buffer.type]
+    width = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
+    return f"unsigned {width}" if dtype.kind in "ub" else "signed char" if width == "char" else width
+
+
+def definitions(kernels: Sequence[Kernel]) -> list[str]:
+    """The source of the users' own operations that some kernels apply."""
+    ops = (s.node.op for kernel in kernels for s in kernel.statements if isinstance(s, st.Let))
+    return list(dict.fromkeys(OPS[op].source for op in ops if op in OPS and OPS[op].source))
+
+
 def operand_types(node: Node) -> list[Type]:
     if node.op == "select":
         return [BOOL, node.type, node.type]
@@ -29,7 +45,8 @@ def operand_types(node: Node) -> list[Type]:
 
 def _literal(value: Any, type: Type) -> str:
     if type <= INT:
-        return f"({int(value)}LL)" if value < 0 else f"{int(value)}LL"
+        value = (int(value) + 2**63) % 2**64 - 2**63
+        return f"({value + 1}LL - 1)" if value == -(2**63) else f"({value}LL)" if value < 0 else f"{value}LL"
     text = repr(float(value)).replace("inf", "INFINITY").replace("nan", "NAN")
     return text if type != F32 and text[0].isdigit() else f"(({TYPES[type]}){text})"
 
@@ -64,7 +81,7 @@ class Writer:
 
     def pointer(self, buffer: Buffer, kernel: Kernel) -> str:
         """Declare a buffer within a kernel."""
-        element, name = "int" if buffer.type == INT else TYPES[buffer.type], self.new(buffer, buffer.name + "_")
+        element, name = element_of(buffer), self.new(buffer, buffer.name + "_")
         if buffer.mapped:
             return f"volatile {element} *{name}"
         if (
@@ -141,6 +158,14 @@ class Writer:
     def reduce(self, s: st.Reduce) -> None:
         name = self.names[s.into]
         self.line(f"{name} = {s.into.op}({name}, {self.value(s.value, F64)});")
+
+    def atomicadd(self, s: st.AtomicAdd) -> None:
+        place = f"{self.names[s.buffer]} + {self.value(s.index)}"
+        self.line(f"{self.names[s.before]} = atomic_add({place}, ({element_of(s.buffer)}){self.value(s.value)});")
+
+    def aslongas(self, s: st.AsLongAs) -> None:
+        with self.braces(f"while ({self.names[s.going]})"):
+            self.block(s.body)
 
     def barrier(self, s: st.Barrier) -> None:
         """The lanes of a register are never apart."""

@@ -143,6 +143,8 @@ class Op:
     least: Type = REAL
     result: Type | None = None
     commutes: bool = False
+    #: C that must stand before its spelling.
+    source: str = ""
 
     def value(self, *args: Any) -> Any:
         assert self.numpy, "A composite operation must be expanded before it is evaluated"

@@ -111,6 +111,15 @@ OPS["and"] = Op(np.logical_and, "{0} & {1}", least=BOOL, result=BOOL, commutes=T
 OPS["or"] = Op(np.logical_or, "{0} | {1}", least=BOOL, result=BOOL, commutes=True)
 OPS["not"] = Op(np.logical_not, "!{0}", least=BOOL, result=BOOL)
 
+for _name, _sign in {
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "left_shift": "<<",
+    "right_shift": ">>",
+}.items():
+    OPS[_name] = Op(getattr(np, _name), f"{{0}} {_sign} {{1}}", least=INT, result=INT)
+
 _smooth("square", np.square, lambda y, x: 2 * x, "{0} * {0}")
 _smooth("reciprocal", np.reciprocal, lambda y, x: -(y * y), "reciprocal_{t}({0})")
 _smooth("abs", np.abs, lambda y, x: make("sign", x), "fabs{f}({0})")

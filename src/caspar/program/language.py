@@ -36,6 +36,8 @@ class Program:
         self.lanes, self.teams = lanes, teams
         self.body: list[st.Statement] = []
         self.buffers: list[Buffer] = []
+        #: The back end on which sparse matrices are factorised, if it is not the program's own.
+        self.host: Any = None
         #: If it is set, the program times its own kernels: see `timing`.
         self.timings: Buffer | None = None
         self._open = [self.body]
@@ -109,20 +111,18 @@ class Procedure:
 
 
 class Buffer:
-    """An array whose size is a run-time argument. Integers are stored in 32 bits.
+    """An array whose size is a run-time argument. Integers are stored in 32 bits, unless it has a `dtype`.
 
     A `given` buffer is filled by the host and never written, so its loads can be shared and moved. A `mapped` one can
     be read and written by the host while the program runs.
     """
 
-    def __init__(self, name: str, type: Type, size: Scalar = 0, *, given: bool = False, mapped: bool = False) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, type: Type, size: Scalar = 0, *, given: bool = False, mapped: bool = False, dtype: Any = None
+    ) -> None:
+        self.name, self.dtype = name, dtype or (np.int32 if type == INT else DTYPES[type])
         self.type, self.size, self.given, self.mapped = type, node_of(size), given, mapped
         current().buffers.append(self)
-
-    @property
-    def dtype(self) -> Any:
-        return np.int32 if self.type == INT else DTYPES[self.type]
 
     def __getitem__(self, index: Scalar) -> Node:
         return (intern if self.given else _pinned)("load", (node_of(index),), self.type, self)
@@ -140,6 +140,11 @@ class Buffer:
 
     def set_lane_sums(self, index: Node, values: Sequence[Node]) -> None:
         _emit(st.StoreSums(self, index, tuple(cast(value, self.type) for value in values)))
+
+    def atomic_add(self, index: Scalar, value: Scalar) -> Node:
+        before = Local(self.type)
+        _emit(st.AtomicAdd(self, node_of(index), cast(value, self.type), before))
+        return before.node()
 
     def reduce(self, index: Scalar, op: str, value: Scalar) -> None:
         """Combine a value into an entry that is the same for the whole parallel loop. It arrives when the loop ends."""
@@ -214,6 +219,13 @@ def loop(condition: Callable[[], Scalar]) -> Iterator[None]:
     with _block(st.While(flag)):
         yield
         flag.set(condition())
+
+
+@contextmanager
+def as_long_as(going: Local) -> Iterator[None]:
+    """A loop within one thread of `parallel`."""
+    with _block(st.AsLongAs(going)):
+        yield
 
 
 @contextmanager

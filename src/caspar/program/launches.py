@@ -16,6 +16,7 @@ from caspar.graph.walk import postorder
 from caspar.program.language import Buffer, Procedure, Program, Var
 from caspar.program.schedule import schedule
 from caspar.program.statements import (
+    AtomicAdd,
     Call,
     Let,
     Parallel,
@@ -46,12 +47,12 @@ class Kernel:
 
     @cached_property
     def written(self) -> set[Buffer]:
-        return {s.buffer for s in self.statements if isinstance(s, Store | StoreSums)}
+        return {s.buffer for s in self.statements if isinstance(s, Store | StoreSums | AtomicAdd)}
 
     @cached_property
     def buffers(self) -> list[Buffer]:
         loaded = [s.node.value for s in self.statements if isinstance(s, Let) and s.node.op in ("load", "quad")]
-        stored = [s.buffer for s in self.statements if isinstance(s, Store | StoreSums)]
+        stored = [s.buffer for s in self.statements if isinstance(s, Store | StoreSums | AtomicAdd)]
         return list(dict.fromkeys([*(guard.state for guard in self.guards), *loaded, *stored]))
 
     @cached_property

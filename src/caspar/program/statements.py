@@ -47,6 +47,16 @@ class StoreSums(Statement):
 
 
 @dataclass(eq=False)
+class AtomicAdd(Statement):
+    """`before` gets what the entry held. Only users' kernels have these: the order, and so the rounding, may vary."""
+
+    buffer: Buffer
+    index: Node
+    value: Node
+    before: Local
+
+
+@dataclass(eq=False)
 class Assign(Statement):
     local: Local
     value: Node
@@ -101,6 +111,13 @@ class Serial(Block):
     index: Node
     start: Node
     stop: Node
+
+
+@dataclass(eq=False)
+class AsLongAs(Block):
+    """A loop within one thread."""
+
+    going: Local
 
 
 @dataclass(eq=False)

@@ -73,6 +73,9 @@ class BlockTerm:
         # Whatever else varies from row to row is data, which set-up evaluates into columns.
         counters = {loop.index for loop in term.loops}
         by_row = walk.dependents(walk.nodes(roots), counters.__contains__)
+        by_row -= walk.dependents(
+            walk.nodes(roots), set(leaves.values()).__contains__
+        )  # a look-up may follow the point
         self.columns = walk.frontier(roots, lambda x: x in by_row and (x.op == "read" or x.type == INT))
         self.data = [leaf() for _ in self.columns]
         self._roots = walk.substitute(roots, {x: cast(y, x.type) for x, y in zip(self.columns, self.data)})

@@ -29,7 +29,7 @@ from caspar.program.language import (
 )
 from caspar.terms.data import Data
 from caspar.terms.setup import Binding, Setup, named_in, unchecked
-from caspar.terms.stage import Loop, Rule, Source, Stage, is_single, row_count, sources, stages
+from caspar.terms.stage import Loop, Rule, Source, Stage, is_single, row_count, sources, stages, upstream
 
 Loader = Callable[[Node], Node]
 Rows = dict[Node, Node]
@@ -121,6 +121,8 @@ class Stages:
             each_row(rest, reduce_row)
         elif apart:
             self._sums(stage.combine, rule, apart, rest, write)
+        elif any(x in self._loaders and not isinstance(x, Stage) for x in upstream(sources(rule.indices))):
+            self._in_order([], rest, 0, write_row)  # set-up cannot sort what follows the point
         else:
             self._scatter(stage, rule, placing, out)
 

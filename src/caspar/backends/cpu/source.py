@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from caspar.backends.cpu.pieces import PieceWriter
 from caspar.backends.cpu.simd import SimdWriter
-from caspar.backends.writer import IDENTITY, Writer, header
+from caspar.backends.writer import IDENTITY, Writer, definitions, header
 from caspar.graph.node import Node
 from caspar.program import statements as st
 from caspar.program.language import Buffer
@@ -42,6 +42,7 @@ class Source:
         #: What the frame holds: a buffer's address, a size, or the address of a callee.
         self.frame: list[Buffer | Node | Unit] = []
         parts = [f"#define LANES {lanes}", header("cpu", "threads.h"), header("scalar.h"), header("cpu", "simd.h")]
+        parts += definitions(unit.kernels)
         for kernel in self._numbers:
             parts += [self._items(kernel, kernel.loop)] if kernel.loop else []
             parts.append(self._kernel(kernel))

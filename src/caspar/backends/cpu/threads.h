@@ -85,3 +85,9 @@ INLINE void sincos_f32(float x, float *s, float *c) { *s = sinf(x), *c = cosf(x)
 INLINE void sincos_f64(double x, double *s, double *c) { *s = sin(x), *c = cos(x); }
 #define reciprocal_f32(x) (1.0f / (x))
 #define reciprocal_f64(x) (1.0 / (x))
+
+#define USERS static
+#define atomic_add(place, value) ({                                                                   \
+  __typeof__(value) seen = *(place), sum;                                                             \
+  do sum = seen + (value); while (!__atomic_compare_exchange((place), &seen, &sum, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); \
+  seen; })

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from caspar.backends.batch import Arena
 from caspar.backends.cuda.source import WARP, CudaWriter
-from caspar.backends.writer import IDENTITY, TYPES, header
-from caspar.graph.node import INT, Node, Type
+from caspar.backends.writer import IDENTITY, definitions, element_of, header
+from caspar.graph.node import Node, Type
 from caspar.program import statements as st
 from caspar.program.language import Buffer
 from caspar.program.launches import Kernel, Launch, Repeat, Unit
@@ -61,10 +61,12 @@ class BatchSource:
         constants |= {"PORTS": 2 * len(arena.starts), "FRAME": 2 * len(self.frame) + 1}
         parts = [f"#define {name} {value}" for name, value in constants.items()]
         parts += ["#define INDEX int", header("cuda", "prelude.cuh"), header("scalar.h"), header("cuda", "batch.cuh")]
-        self.text = "\n".join([*parts, *functions, ""])
+        self.text = "\n".join(
+            [*parts, *definitions([kernel for unit in units for kernel in unit.kernels]), *functions, ""]
+        )
 
     def _address(self, buffer: Buffer) -> str:
-        element = "int" if buffer.type == INT else TYPES[buffer.type]
+        element = element_of(buffer)
         if buffer in self._arena.starts and not buffer.mapped:
             return f"(({element} *)place(m, {self._arena.starts[buffer]}))"
         if buffer not in self.frame:

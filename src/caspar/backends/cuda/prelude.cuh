@@ -16,6 +16,10 @@ INLINE void sincos_f64(double x, double *s, double *c) { sincos(x, s, c); }
 INLINE float reciprocal_f32(float x) { return __fdividef(1.0f, x); }
 INLINE double reciprocal_f64(double x) { return 1.0 / x; }
 
+#define USERS static __device__
+template <class T> INLINE T atomic_add(T *place, T value) { return atomicAdd(place, value); }
+INLINE long long atomic_add(long long *place, long long value) { return atomicAdd((unsigned long long *)place, value); }
+
 INLINE double seconds() {
   unsigned long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

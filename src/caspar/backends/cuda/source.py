@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from caspar.backends.writer import IDENTITY, TYPES, Writer, header
+from caspar.backends.writer import IDENTITY, TYPES, Writer, definitions, header
 from caspar.program import statements as st
 from caspar.program.launches import Kernel
 
@@ -29,7 +29,7 @@ class CudaWriter(Writer):
 
 
 def source_of(kernels: list[Kernel], block: int) -> str:
-    parts = [f"#define BLOCK {block}", header("cuda", "prelude.cuh"), header("scalar.h")]
+    parts = [f"#define BLOCK {block}", header("cuda", "prelude.cuh"), header("scalar.h"), *definitions(kernels)]
     return "\n".join([*parts, *(_kernel(kernel, f"kernel{k}") for k, kernel in enumerate(kernels)), ""])
 
 

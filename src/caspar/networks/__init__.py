@@ -1,0 +1,54 @@
+"""`NNModel`: a trained network as a formula."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from caspar.arrays import on_host
+from caspar.errors import ModelError
+from caspar.model.expr import Expr, asexpr
+from caspar.model.shaping import concatenate
+from caspar.model.symbols import Parameter
+from caspar.model.vectorize import vmap
+
+
+class NNModel:
+    """From a module of PyTorch or an ONNX file. Call it on a vector, or on an array of them along the last axis.
+
+    `parameters` has a `Parameter` for each weight, by the network's name for it. So new weights compile nothing.
+    """
+
+    def __init__(self, module_or_path: Any) -> None:
+        self.parameters: dict[str, Parameter] = {}
+        self._forward: Callable[[Expr], Expr]
+        if isinstance(module_or_path, str | os.PathLike):
+            from caspar.networks.from_onnx import OnnxGraph
+
+            self._forward = OnnxGraph(module_or_path, self._weight)
+        elif hasattr(module_or_path, "named_modules"):
+            from caspar.networks.from_module import TracedModule
+
+            self._forward = TracedModule(module_or_path, self._weight)
+        else:
+            raise ModelError(f"NNModel needs a torch.nn.Module or the path of an ONNX file; got {module_or_path!r}")
+
+    def _weight(self, name: str, value: Any) -> Parameter:
+        if name not in self.parameters:
+            self.parameters[name] = Parameter(name, value=np.asarray(on_host(value), float))
+        return self.parameters[name]
+
+    def __call__(self, *inputs: Any) -> Expr:
+        """Several inputs are joined end to end."""
+        parts = [x if x.ndim else x[None] for x in map(asexpr, inputs)]
+        x = parts[0] if len(parts) == 1 else concatenate(parts, -1)
+        return vmap(self)(x) if x.ndim > 1 else self._forward(x)
+
+    def load(self, module: Any) -> None:
+        """Take the weights that a module of the same form has now, as after more training."""
+        for name, value in module.state_dict().items():
+            if name in self.parameters:
+                self.parameters[name].value = value
