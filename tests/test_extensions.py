@@ -69,7 +69,7 @@ def test_cubic_is_exact_for_quadratics_and_passes_on_nan():
 @pytest.mark.parametrize("method", ["lm", "trust-region", "interior-point"])
 def test_solving_for_coordinates_for_a_grid_and_for_both(method):
     table, wanted = cp.Parameter("table", value=np.arange(10.0) ** 2), np.linspace(1, 60, 200)
-    x = cp.Symbol("x", 200, value=4.5)
+    x = cp.Symbol("x", 200, value=4.5, lower=0.5, upper=8.5)
     result = cp.Problem(cp.least_squares(cp.interpolate(table, x, method="cubic") - wanted)).solve(method=method)
     np.testing.assert_allclose(result[x], np.sqrt(wanted), rtol=1e-6)
     np.testing.assert_allclose(result.sensitivity(x[50], table).sum(), -0.5 / wanted[50] ** 0.5, rtol=1e-5)

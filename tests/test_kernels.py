@@ -130,7 +130,7 @@ def unset_after_a_loop(x):
 def comprehension(x):
     x[0] = 1
     x[1] = 2
-    x[2] = sum([k for k in range(3)])
+    x[2] = sum([2 * k for k in range(3)])
 
 
 def recursive(x):

@@ -55,7 +55,7 @@ class Batches:
     def _together(self, inputs: Inputs) -> Together | None:
         single, origin, began = self.single.compiled, self.single.origin, perf_counter()
         self.origin = origin
-        if origin.options.get("linear_solver") == "schur" or single.method.prefers_gpu():
+        if origin.options.get("linear_solver") == "schur" or single.method.prefers_gpu() or single.method.by_host:
             return None
         shapes = tuple(value.shape[value.ndim - x.ndim :] for x, value in inputs.parameters.items())
         if shapes not in self._member_bytes:

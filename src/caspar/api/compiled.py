@@ -25,6 +25,7 @@ class Compiled:
         self.method, self.backend, self.setup = method, backend, Setup(method.model.lowering.equal_sizes)
         with Program(backend.lanes, backend.teams) as self.program:
             self.progress = Progress(attended)
+            self.program.host = backend.host if attended else None
             self.program.timings = Buffer("timings", F64) if timed else None
             stage_solve(method, self.progress, self.setup, backend, real)
         self.executable = backend.compile(self.program)

@@ -35,7 +35,7 @@ class ControlLoop:
     def suits(compiled: Compiled, parameters: Sequence[Named]) -> bool:
         """Whether the program takes in every parameter by itself, from one buffer."""
         held = [x for buffer, members in compiled.setup.inputs.items() if buffer.type == F64 for x in members]
-        on_host = compiled.backend.gpu is None and compiled.method.point is not None
+        on_host = compiled.backend.gpu is compiled.backend.host is None and compiled.method.point is not None
         fixed = not compiled.setup.host_needs and all(None not in x.shape for x in parameters)
         return on_host and fixed and sorted(map(id, held)) == sorted(map(id, parameters))
 

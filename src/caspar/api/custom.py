@@ -77,7 +77,7 @@ class CustomKernel:
     def _register(self, function: str, slopes: Sequence[str | None] | None, path: tuple[int, ...]) -> str:
         """An operation for a function, and for each derivative that is given. `path` says which derivative it is."""
         op, deeper = self._prefix + "_".join([function, *map(str, path)]), self.hessian if not path else None
-        known = [f and self._register(f, deeper and deeper[k], (*path, k)) for k, f in enumerate(slopes or [])]
+        known = [f and self._register(f, deeper[k] if deeper else None, (*path, k)) for k, f in enumerate(slopes or [])]
 
         def slope(k: int, x: Sequence[Node]) -> Any:
             if slopes is not None:
@@ -101,7 +101,8 @@ class CustomKernel:
         """For `evaluate` and the interpreter."""
         arguments = ", ".join(f"x[{k} * n + i]" for k in range(self.arity))
         loops = (
-            f"void each_{f}(long n, const double *x, double *y) {{ for (long i = 0; i < n; ++i) y[i] = {self._prefix}{f}({arguments}); }}"
+            f"void each_{f}(long n, const double *x, double *y) "
+            f"{{ for (long i = 0; i < n; ++i) y[i] = {self._prefix}{f}({arguments}); }}"
             for f in self._functions
         )
         try:

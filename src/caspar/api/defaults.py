@@ -52,7 +52,7 @@ _COMPILE: dict[str, Callable[[str], Any]] = {
 }
 _OPTIONS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("threads", "block_size", "max_registers", "history"), _number),
-    **{"linear_solver": str.lower, "use_tensor_cores": _flag, "memory_limit": _bytes},
+    **{"linear_solver": str.lower, "factorize_on": str.lower, "use_tensor_cores": _flag, "memory_limit": _bytes},
 }
 _SOLVE: dict[str, Callable[[str], Any]] = dict.fromkeys(("max_iter", "tol", "tol_grad", "time_limit"), _number)
 _READERS = _COMPILE | _OPTIONS | _SOLVE | {"debug": _flag}

@@ -10,7 +10,9 @@ from caspar.backends.choose import has_gpu
 from caspar.diagnose.anatomy import anatomy, sparsity_line, sparsity_of
 from caspar.diagnose.tables import Text, in_bytes, markdown
 from caspar.linear import choose as linear
+from caspar.linear.sparse import HostLdl
 from caspar.solvers import choose as methods
+from caspar.terms.setup import Binding
 
 
 class Explanation(Text):
@@ -52,6 +54,7 @@ def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str
         f"Code: {sum(len(unit.kernels) for unit in compiled.executable.units)} kernels in {origin.dtype}",
         f"Memory: {in_bytes(needed)} needed, {in_bytes(available)} available"
         + ". It will not fit" * (needed > available),
+        *_placement(bound, backend.host is not None),
         "",
         markdown(("Term", "Rows", "Values a row", "Operations a row", "Reads"), rows[:40]),
         *([f"and {len(rows) - 40:,} more terms"] if len(rows) > 40 else []),
@@ -59,3 +62,13 @@ def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str
     text = Explanation("\n".join(lines))
     text.memory_bytes, text.available_bytes, text.sparsity = needed, available, sparsity
     return text
+
+
+def _placement(bound: Binding, asked: bool) -> list[str]:
+    if HostLdl not in bound.notes:
+        return ["Placement: all on the target, as there is no sparse factorisation to move"] * asked
+    matrix, vector = map(in_bytes, bound.notes[HostLdl])
+    return [
+        "Placement: the model is evaluated on the target, and the matrix is factorised on the cpu",
+        f"Transfers: {matrix} to the host for each factorisation, and {vector} each way for each solve with it",
+    ]

@@ -34,6 +34,8 @@ class Multipliers:
     def _general(self) -> dict[Constraint, np.ndarray]:
         flat, found, start = np.asarray(on_host(self.flat)), {}, 0
         data = Data({x: value[0] if value.ndim > x.ndim else value for x, value in self.values.items()})
+        if not flat.shape[-1] and any(all(c.gap.shape) for c in self.problem.constraints):
+            raise ModelError("This method finds no multipliers. Go on from its result with another, by warm_start")
         for constraint in self.problem.constraints:
             shape = tuple(data.size(axis.size) for axis in constraint.gap.axes)
             found[constraint] = flat[..., start : (start := start + math.prod(shape))].reshape(flat.shape[:-1] + shape)

@@ -19,7 +19,7 @@ COUNTS = {
     "memory_limit": (1, math.inf),
     "history": (1, 1000),
 }
-OPTIONS = (*COUNTS, "stream", "linear_solver", "use_tensor_cores")
+OPTIONS = (*COUNTS, "stream", "linear_solver", "factorize_on", "use_tensor_cores")
 
 
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -35,6 +35,8 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise ModelError(f"block_size must be a multiple of 32; got {given['block_size']}")
     if given.get("linear_solver", "auto") not in LINEAR_SOLVERS:
         raise unknown_name("linear_solver", given["linear_solver"], LINEAR_SOLVERS)
+    if given.get("factorize_on", "cpu") not in ("cpu", "target"):
+        raise unknown_name("factorize_on", given["factorize_on"], ("cpu", "target"))
     return given
 
 

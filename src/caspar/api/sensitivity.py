@@ -74,6 +74,8 @@ def failures(result: Any) -> str:
 def solution_of(result: Result) -> Inputs:
     """The point and the multipliers. A batch's have a row for each member."""
     smooth, values = result._origin.smooth, result._values
+    if smooth.constraints and "multipliers" not in result._memory:
+        raise ModelError(f"{result.method} finds no multipliers, which a sensitivity needs. Use another method")
     parameters = {x: values[x] for x in smooth.parameters if x in values}
     memory = {
         name: y[..., : row_count(smooth, parameters)] for name, y in result._memory.items() if name == "multipliers"

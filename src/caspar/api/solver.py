@@ -20,6 +20,7 @@ from caspar.api.batch_result import BatchResult
 from caspar.api.batches import Batches
 from caspar.api.compiled import Compiled
 from caspar.api.debugging import checking
+from caspar.api.derivative_free import DerivativeFree
 from caspar.api.executors import spread_over
 from caspar.api.explanation import Explanation, explain
 from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
@@ -76,7 +77,7 @@ class Solver:
         settings = self.method, chosen.linear_solver, self.target, device, self.dtype, self.options
         self._origin = Origin(problem, chosen.problem, *settings, perf_counter() - began)
         self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
-        self._single = Single(self._compiled, self._origin, self._interrupt)
+        self._single = (DerivativeFree if chosen.by_host else Single)(self._compiled, self._origin, self._interrupt)
         self._batches = Batches(self._single, partial(method_for, problem, self.method, self.options))
         self._given, self._debug, self._wished = defaults, defaults.get("debug", False), method or "auto"
         own = Limits(*chosen.defaults, math.inf, math.inf)._asdict()
@@ -113,7 +114,7 @@ class Solver:
             method = method_for(origin.problem, self.method, self.options)
             compiled = Compiled(method, self._compiled.backend, precision(self.dtype), attended=True, timed=True)
         observers.profile.get().compile_seconds += perf_counter() - began
-        return Single(compiled, replace(origin, smooth=method.problem, derivatives={}), self._interrupt)
+        return type(self._single)(compiled, replace(origin, smooth=method.problem, derivatives={}), self._interrupt)
 
     def cancel(self) -> None:
         """From another thread: end the running solve or batch at the last accepted points."""

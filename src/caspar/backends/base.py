@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from time import perf_counter
 from typing import Any, TypeVar
@@ -32,6 +34,8 @@ class Backend(ABC):
     stepwise = False
     #: The number of the GPU, if it is one.
     gpu: int | None = None
+    #: The back end that factorises sparse matrices for it, if another does.
+    host: Backend | None = None
 
     def __init__(self, memory_limit: int | None = None) -> None:
         self.memory_limit = memory_limit
@@ -80,6 +84,23 @@ class Executable(ABC):
         raise NotImplementedError
 
 
+@contextmanager
+def _serving(serve: Callable[[], None]) -> Iterator[None]:
+    def work() -> None:
+        while not done.is_set():
+            serve()
+            os.sched_yield()
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        served = pool.submit(work)
+        try:
+            yield
+        finally:
+            done.set()
+    served.result()
+
+
 class Workspace:
     """The arrays of one program. `size` gives the value of a node that is made of sizes."""
 
@@ -89,6 +110,8 @@ class Workspace:
         self._state = np.zeros(program.state.size.value)
         #: How often `run` has launched the program, and how long it has waited for it.
         self.runs, self.seconds = 0, 0.0
+        #: Called again and again while the program runs, if it has requests for the host.
+        self.server: Callable[[], None] | None = None
         self._run: Callable[[], None] | None = None
 
     def put(self, buffer: Buffer, values: Any) -> None:
@@ -145,7 +168,8 @@ class Workspace:
             if timings := self.program.timings:
                 self.arrays[timings][:1] = 0
             began = perf_counter()
-            self._run()
+            with _serving(self.server) if self.server else nullcontext():
+                self._run()
             self.runs, self.seconds = self.runs + 1, self.seconds + perf_counter() - began
             self._state = self.get(self.program.state)
 

@@ -23,9 +23,14 @@ def backend_for(target: str, device: int | str, options: Mapping[str, Any], larg
         if target == "numpy":
             warn(f"No C compiler was found, so the slow NumPy interpreter is used. {toolchain.ADVICE}")
     limit = options.get("memory_limit")
+    backend: Backend
     if target == "cuda":
-        return Cuda(device, options.get("stream"), options.get("block_size"), options.get("max_registers"), limit)
-    return Cpu(options.get("threads"), limit) if target == "cpu" else Interpreter(limit)
+        backend = Cuda(device, options.get("stream"), options.get("block_size"), options.get("max_registers"), limit)
+    else:
+        backend = Cpu(options.get("threads"), limit) if target == "cpu" else Interpreter(limit)
+    if options.get("factorize_on") == "cpu" and target != "cpu":
+        backend.host = Cpu(options.get("threads"))
+    return backend
 
 
 def has_gpu() -> bool:

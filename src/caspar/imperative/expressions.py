@@ -190,9 +190,14 @@ class Expressions(ABC):
     def _call(self, node: ast.Call) -> Any:
         function, args = self.value(node.func), [self.value(arg) for arg in node.args]
         keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
-        if isinstance(function, MethodType):
-            function, args = function.__func__, [function.__self__, *args]
-        own = {tid: lambda: self.thread.index, atomic_add: self._atomic_add, pow: self._power, divmod: self._divmod}
+        if isinstance(method := function, MethodType):
+            function, args = method.__func__, [method.__self__, *args]
+        own: dict[Any, Any] = {
+            tid: lambda: self.thread.index,
+            atomic_add: self._atomic_add,
+            pow: self._power,
+            divmod: self._divmod,
+        }
         if callable(function) and (known := own.get(function) or intrinsics().get(function)):
             try:
                 return known(*args, **keywords)

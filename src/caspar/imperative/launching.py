@@ -138,10 +138,10 @@ class _Translation:
             space[self._fault] = 0
             space.run()
         if number := int(space[self._fault]):
-            kind, text, *place = self._thread.errors[number - 1]
+            kind, text, file, line = self._thread.errors[number - 1]
             if kind in (IndexError, ValueError):
-                raise (ModelIndexError if kind is IndexError else ModelError)(text, (place[0], place[1]))
-            raise kind("{} ({}:{})".format(text, *place))
+                raise (ModelIndexError if kind is IndexError else ModelError)(text, (file, line))
+            raise kind(f"{text} ({file}:{line})")
 
     def _workspace(self, arrays: list[Any], shapes: list[Any], sizes: list[int]) -> Workspace:
         """On a GPU, the last one is used again if the addresses are the same. It keeps none of the caller's arrays."""

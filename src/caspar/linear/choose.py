@@ -13,6 +13,7 @@ from caspar.linear.flat import Flat
 from caspar.linear.ldlt import Ldlt
 from caspar.linear.matrix_free import MatrixFree
 from caspar.linear.schur import Schur
+from caspar.linear.stencil import Stencil, is_stencil
 from caspar.linear.system import System
 from caspar.model.symbols import Symbol
 from caspar.terms.blocks import Blocks, BlockTerm, eliminable, find_blocks
@@ -32,6 +33,8 @@ SMALL_JACOBIAN, LARGE_JACOBIAN = 100_000, 20_000_000
 SPARSE, ANY_FILL = 100, 1500
 #: It takes the products of two slopes one by one: at most so many in the code, and so many over all rows.
 PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
+#: A grid with more unknowns takes conjugate gradients, as its factor would fill in.
+GRID = 20_000
 #: Rows assumed where a parameter sets their number.
 ASSUMED_ROWS = 20_000
 #: Why `system_for` takes each.
@@ -57,6 +60,8 @@ def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, i
         raise unknown_name("linear_solver", name, LINEAR_SOLVERS)
     n = unknown_count(problem.variables)
     entries = n * residual_count(problem)
+    if name in ("auto", "pcg") and _is_grid(problem, GRID if name == "auto" else 0):
+        return Stencil(problem, setup)
     structure = find_blocks(problem) if name in ("pcg", "schur") or (name == "auto" and n > TINY) else None
     eliminated = eliminable(*structure) if structure and name != "pcg" else None
     if name == "schur" and not eliminated:
@@ -85,6 +90,8 @@ def flat_system_for(problem: LeastSquares, name: str, setup: Setup) -> Flat:
     if name == "schur":
         raise ModelError('linear_solver="schur" takes no constraints but bounds. Leave it out, or use penalties')
     n = unknown_count(problem.variables)
+    if name in ("auto", "pcg") and _is_grid(problem, GRID if name == "auto" else 0):
+        return Stencil(problem, setup)
     if name == "auto":
         suits = _suits_ldlt(problem, n, None, None)
         name = "ldlt" if suits else _without_elimination(problem, n, n * residual_count(problem))
@@ -93,6 +100,11 @@ def flat_system_for(problem: LeastSquares, name: str, setup: Setup) -> Flat:
 
 def unknown_count(variables: Iterable[Symbol]) -> int:
     return sum(math.prod(axis.length or 0 for axis in symbol.tangent_axes) for symbol in variables)
+
+
+def _is_grid(problem: LeastSquares, least: int) -> bool:
+    rank = max((len(term.loops) for term in problem.terms), default=0)
+    return rank > 1 and unknown_count(problem.variables) > least and is_stencil(problem)
 
 
 def _suits_ldlt(

@@ -13,7 +13,7 @@ from caspar.graph import walk
 from caspar.graph.integers import flatten
 from caspar.graph.node import F64, ZERO, Node, const, select
 from caspar.linear.direct import Direct
-from caspar.linear.sparse import Pattern, SparseLdl
+from caspar.linear.sparse import Pattern, sparse_ldl
 from caspar.linear.sparse.indices import grouped
 from caspar.linear.sparse.ordering import classes
 from caspar.linear.sparse.tables import Table
@@ -53,7 +53,7 @@ class Ldlt(Direct):
         needs = named_in(column for part in self._parts for column in part.columns)
         for rule in self.residuals.rules:
             setup.check_indices(walk.expand(rule.roots), rule.loops)
-        self.ldl = SparseLdl(self.n, self._pairs + self.n, setup, self._pattern, needs, definite=True)
+        self.ldl = sparse_ldl(self.n, self._pairs + self.n, setup, self._pattern, needs, definite=True)
         self.step = self.ldl.solution
 
     def _part(self, rule: Rule) -> _Part:

@@ -16,6 +16,8 @@ from caspar.model.axis import Axis
 from caspar.model.expr import AxisLike, Expr, apply, asexpr
 
 _SAME_NAME = "sin cos tan sinh cosh tanh exp expm1 log10 log1p erf sign floor ceil hypot logaddexp minimum maximum add"
+_OF_OBJECTS = """sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh exp exp2 expm1 log log2
+    log10 log1p sqrt hypot fabs conjugate deg2rad rad2deg radians degrees"""
 _OPERATIONS = (
     {name: name for name in _SAME_NAME.split()}
     | {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
@@ -154,6 +156,15 @@ def _over_rows(function: Callable[..., Expr]) -> Callable[..., Expr]:
 
 def _operation(op: str) -> Callable[..., Expr]:
     return lambda *operands: apply(op, *operands)
+
+
+def _as_method(name: str) -> Callable[..., Expr]:
+    return lambda *operands: functions()[name](*operands)
+
+
+# NumPy applies a function to an array of objects by calling the method of that name on each.
+for _name_of_ufunc in _OF_OBJECTS.split():
+    setattr(Expr, _name_of_ufunc, _as_method(_name_of_ufunc))
 
 
 @cache

@@ -10,14 +10,14 @@ from caspar.model.expr import Constant, Expr
 Place = tuple[Expr, int]
 
 
-def _sign(e: Expr) -> int:
+def constant_sign(e: Expr) -> int:
     """That of a constant whose entries all have the same, and else zero."""
     if isinstance(e, Constant):
         return int((e.value > 0).all()) - int((e.value < 0).all())
     return int(e.attr > 0) - int(e.attr < 0) if e.op == "number" else 0
 
 
-def _slopes(e: Expr) -> tuple[int, ...]:
+def _slopes(e: Expr, sign: Callable[[Expr], int]) -> tuple[int, ...]:
     """For each argument, whether e rises or falls with it. Zero if that is not known."""
     match e.op, e.attr:
         case "apply", "add":
@@ -27,9 +27,9 @@ def _slopes(e: Expr) -> tuple[int, ...]:
         case "apply", "neg":
             return (-1,)
         case "apply", "mul":
-            return _sign(e.args[1]), _sign(e.args[0])
+            return sign(e.args[1]), sign(e.args[0])
         case "apply", "div":
-            return _sign(e.args[1]), 0
+            return sign(e.args[1]), 0
         case ("reduce", (_, "add", _)) | ("map", _):
             return (1,)
     return ()
@@ -38,7 +38,10 @@ def _slopes(e: Expr) -> tuple[int, ...]:
 class UpperBounded:
     """`terms` are the wanted parts with which a gap rises. Anything at least as large can safely stand for one."""
 
-    def __init__(self, gaps: Iterable[Expr], wanted: Callable[[Expr], bool]) -> None:
+    def __init__(
+        self, gaps: Iterable[Expr], wanted: Callable[[Expr], bool], factor_sign: Callable[[Expr], int] = constant_sign
+    ) -> None:
+        self._sign = factor_sign
         self.terms: list[Expr] = []
         self._order: list[Place] = []
         seen: set[Place] = set()
@@ -52,7 +55,7 @@ class UpperBounded:
                 e, sign = place
                 if sign > 0 and wanted(e):
                     self.terms.append(e)
-                elif slopes := _slopes(e):
+                elif slopes := _slopes(e, factor_sign):
                     pending.append((place, True))
                     pending += [((arg, sign * slope), False) for arg, slope in zip(e.args, slopes) if slope][::-1]
 
@@ -60,7 +63,7 @@ class UpperBounded:
         """The gaps that change when the terms are replaced, among other expressions."""
         new: dict[Place, Expr] = {(term, 1): e for term, e in substitutes.items()}
         for e, sign in self._order:
-            args = [new.get((arg, sign * slope), arg) for arg, slope in zip(e.args, _slopes(e))]
+            args = [new.get((arg, sign * slope), arg) for arg, slope in zip(e.args, _slopes(e, self._sign))]
             if any(a is not b for a, b in zip(args, e.args)):
                 new[e, sign] = Expr(e.op, args, e.attr, e.axes)
         return {e: result for (e, sign), result in new.items() if sign > 0}

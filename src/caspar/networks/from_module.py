@@ -82,5 +82,5 @@ class TracedModule:
             return dense(weight, x, bias)
         if kind == "batchnorm1d" and statistics[0] is None:
             raise ModelError(f"The layer {path[2:]!r} is a BatchNorm1d with no running statistics, so it mixes rows")
-        y = normalised(x, layer.eps, *statistics)  # type: ignore[arg-type]
+        y = normalised(x, layer.eps, *statistics)
         return y * (1 if weight is None else weight) + (0 if bias is None else bias)

@@ -40,6 +40,14 @@ def _softplus(x: Expr, beta: float = 1.0, threshold: float = math.inf) -> Expr:
     return where(beta * x > threshold, x, apply("logaddexp", 0, beta * x) / beta)
 
 
+def _leaky(x: Expr, negative_slope: float = 0.01) -> Expr:
+    return where(x > 0, x, negative_slope * x)
+
+
+def _hard(x: Expr, min_val: float = -1.0, max_val: float = 1.0) -> Expr:
+    return clip(x, min_val, max_val)
+
+
 def _elu(x: Expr, alpha: float = 1.0) -> Expr:
     return where(x > 0, x, alpha * expm1(minimum(x, 0)))
 
@@ -52,9 +60,9 @@ def _gelu(x: Expr, approximate: str = "none") -> Expr:
 #: By PyTorch's names, in lower case and with no underscore, and with its names for their settings.
 ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: where(x > 0, x, 0),
-    "leakyrelu": lambda x, negative_slope=0.01: where(x > 0, x, negative_slope * x),
+    "leakyrelu": _leaky,
     "relu6": lambda x: clip(x, 0, 6),
-    "hardtanh": lambda x, min_val=-1.0, max_val=1.0: clip(x, min_val, max_val),
+    "hardtanh": _hard,
     "tanh": lambda x: tanh(x),
     "sigmoid": lambda x: apply("logistic", x),
     "logsigmoid": lambda x: -_softplus(-x),

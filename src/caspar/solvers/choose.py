@@ -9,6 +9,9 @@ from typing import Any
 from caspar.errors import unknown_name
 from caspar.linear.choose import unknown_count
 from caspar.model.constraints import Formulation
+from caspar.solvers.admm import Admm
+from caspar.solvers.admm.splitting import nonsmooth_terms
+from caspar.solvers.cobyla import Cobyla
 from caspar.solvers.interior_point import InteriorPoint
 from caspar.solvers.lbfgs import Lbfgs
 from caspar.solvers.lm import LevenbergMarquardt
@@ -18,7 +21,7 @@ from caspar.terms.retractions import any_staged
 from caspar.terms.squares import NotLeastSquares
 
 METHODS: dict[str, Callable[[Formulation, Mapping[str, Any]], Method]] = {
-    method.name: method for method in (LevenbergMarquardt, Lbfgs, TrustRegion, InteriorPoint)
+    method.name: method for method in (LevenbergMarquardt, Lbfgs, TrustRegion, InteriorPoint, Admm, Cobyla)
 }
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save.
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
@@ -27,6 +30,7 @@ REASONS = {
     "lm": "the cost is a sum of squares, and there are no constraints but bounds",
     "interior-point": "there are constraints besides bounds",
     "trust-region": "the cost is no sum of squares on flat space, and Hessian products are affordable",
+    "admm": "the cost has absolute values, norms or hinges",
     "lbfgs": "the cost is no sum of squares, and its many unknowns are densely coupled",
 }
 
@@ -45,5 +49,7 @@ def method_for(problem: Formulation, name: str, options: Mapping[str, Any]) -> M
     if not any_staged(problem.variables):
         with suppress(NotLeastSquares):
             return LevenbergMarquardt(problem, options)
+    if nonsmooth_terms(problem).terms:
+        return Admm(problem, options)
     newton, n = TrustRegion(problem, options), unknown_count(problem.variables)
     return Lbfgs(problem, options) if n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n else newton

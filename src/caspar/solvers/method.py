@@ -23,6 +23,8 @@ class Method(ABC):
     """Making one lowers the problem; `stage` then records its program, once the target has been chosen."""
 
     name: str
+    #: Whether the iterations are the host's, and the program only evaluates.
+    by_host = False
     #: The problem as the method takes it, which may have more unknowns and constraints than it was given.
     problem: Formulation
     model: Lowered

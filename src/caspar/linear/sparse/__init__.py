@@ -6,5 +6,6 @@ for every matrix.
 """
 
 from caspar.linear.sparse.ldl import Pattern, SparseLdl
+from caspar.linear.sparse.placement import HostLdl, sparse_ldl
 
-__all__ = ["Pattern", "SparseLdl"]
+__all__ = ["HostLdl", "Pattern", "SparseLdl", "sparse_ldl"]

@@ -13,46 +13,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from caspar.model.constraints import Constraint, Formulation, is_squares
+from caspar.model.constraints import Constraint, Formulation
 from caspar.model.expr import Expr, apply
 from caspar.model.monotone import UpperBounded
-from caspar.model.shaping import concatenate, spread
+from caspar.model.norms import square_of_norm, squared_entries
+from caspar.model.shaping import concatenate
 from caspar.model.symbols import Symbol
 from caspar.model.vectorize import in_all_rows, in_rows_of
-
-
-def _square_of_norm(e: Expr) -> Expr | None:
-    if None in e.shape or any(row.attr.length is None for row in e.free):
-        return None
-    if e.op == "apply" and e.attr == "abs":
-        return e.args[0] ** 2
-    if e.op == "apply" and e.attr == "hypot":
-        return e.args[0] ** 2 + e.args[1] ** 2
-    if e.op == "apply" and (e.attr == "root" or (e.attr == "sqrt" and is_squares(e.args[0]))):
-        return e.args[0]
-    return None
-
-
-def _entries(square: Expr) -> Expr | None:
-    """The terms whose squares add up to it, along a new last axis. None if they cannot be seen or counted."""
-    parts, pending = [], [square]
-    while pending:
-        e = pending.pop()
-        if (e.op, e.attr) == ("apply", "add"):
-            pending += [arg for arg in e.args[::-1] if (arg.op, arg.attr) != ("number", 0)]
-        elif e.op == "reduce" and e.attr[1] == "add" and (inner := _entries(e.args[0])) is not None:
-            over = e.attr[0]
-            kept = [k for k in range(inner.ndim - 1) if k not in over]
-            parts.append(inner.transpose([*kept, *over, inner.ndim - 1]).reshape((*e.shape, -1)))
-        elif e.op == "apply" and is_squares(e) and None not in e.shape and e.size:
-            if (nested := _square_of_norm(e.args[0])) is not None:  # it has a kink, and its square has none
-                pending.append(nested)
-            else:
-                parts.append(e.args[0][..., None])
-        else:
-            return None
-    whole = [a if a.shape[:-1] == square.shape else spread(a, (*square.axes, a.axes[-1])) for a in parts]
-    return concatenate(whole, -1) if whole else None
 
 
 def _cut(symbol: Symbol, likes: Sequence[Expr]) -> Iterator[Expr]:
@@ -71,9 +38,11 @@ class Cones:
 
     def __init__(self, original: Formulation) -> None:
         gaps = [c.gap for c in original.constraints if not c.equality]
-        bounded = UpperBounded(gaps, lambda e: _square_of_norm(e) is not None)
-        squares = {e: square for e in bounded.terms if (square := _square_of_norm(e)) is not None}
-        entries = {e: in_all_rows(a) for e in squares if e.attr != "abs" and (a := _entries(squares[e])) is not None}
+        bounded = UpperBounded(gaps, lambda e: square_of_norm(e) is not None)
+        squares = {e: square for e in bounded.terms if (square := square_of_norm(e)) is not None}
+        entries = {
+            e: in_all_rows(a) for e in squares if e.attr != "abs" and (a := squared_entries(squares[e])) is not None
+        }
         squares = {e: in_all_rows(squares[e]) for e in dict.fromkeys([*entries, *squares])}
         self.problem, self.unknowns, self.values = original, None, None
         self.count = sum(square.size for square in squares.values())

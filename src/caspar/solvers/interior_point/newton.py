@@ -10,7 +10,7 @@ In restoration H is a Levenberg-Marquardt damping, and δc makes the rows soft.
 from __future__ import annotations
 
 from caspar.graph.node import BOOL, F64, Node, make, maximum, minimum, select, sqrt
-from caspar.linear.sparse import SparseLdl
+from caspar.linear.sparse import sparse_ldl
 from caspar.program.language import Local, Procedure, Var, loop, parallel, serial, when
 from caspar.solvers.interior_point.iterate import Iterate
 from caspar.terms.setup import Setup
@@ -29,7 +29,7 @@ class Newton:
     def __init__(self, iterate: Iterate, setup: Setup) -> None:
         self.it, self.model = iterate, iterate.model
         count = iterate.size + self.model.curvatures + self.model.slopes
-        self.ldl = SparseLdl(iterate.size, count, setup, self.model.pattern, self.model.needs)
+        self.ldl = sparse_ldl(iterate.size, count, setup, self.model.pattern, self.model.needs)
         self.shift, self.last_shift, self.damping, self.curvature = Var(), Var(), Var(), Var()
         # Set by `describe`: the merit's slope along the step; the step's size; and how far it goes toward the bounds
         # of w and of z, as a share of the way.

@@ -1,0 +1,97 @@
+"""A problem as f(x) + Σ g(a(x)): a smooth cost, and simple functions g of groups of rows, found in the formula."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from itertools import accumulate
+
+import numpy as np
+
+from caspar.errors import ModelError
+from caspar.model.axis import Axis
+from caspar.model.constraints import Constraint, Formulation
+from caspar.model.expr import Constant, Expr, asexpr, replace
+from caspar.model.monotone import UpperBounded, constant_sign
+from caspar.model.norms import square_of_norm, squared_entries
+from caspar.model.shaping import concatenate, spread
+from caspar.model.symbols import Offset, Parameter, named
+from caspar.model.vectorize import in_all_rows, in_rows_of
+
+
+class Kind(IntEnum):
+    """What g is, for a group a with the weight w. A cone's first row is its b."""
+
+    NORM = 0  # w·‖a‖, and so w·|a|
+    HINGE = 1  # w·max(a, 0)
+    ZERO = 2  # a = 0
+    BELOW = 3  # a <= 0
+    CONE = 4  # ‖a‖ <= b
+    L1_CONE = 5  # Σ|a| <= b
+
+
+def _group_of(e: Expr) -> tuple[Kind, Expr] | None:
+    """For each entry of a nonsmooth term, its rows, along a new last axis."""
+    if (square := square_of_norm(e)) is not None:
+        rows = e.args[0][..., None] if e.attr == "abs" else squared_entries(square)
+        return None if rows is None else (Kind.NORM, rows)
+    if (e.op, e.attr) == ("apply", "maximum") and None not in e.shape and all(row.attr.length for row in e.free):
+        return next(
+            ((Kind.HINGE, a[..., None]) for a, b in (e.args, e.args[::-1]) if (b.op, b.attr) == ("number", 0)), None
+        )
+    return None
+
+
+def nonsmooth_terms(problem: Formulation) -> UpperBounded:
+    unknown = set(problem.variables)
+
+    def factor_sign(e: Expr) -> int:
+        """A weight that is made of parameters is taken not to be negative."""
+        if isinstance(e, Constant):
+            return int((e.value >= 0).all())
+        arrays = named([e]) if e.op != "number" and e.depth < 6 else []
+        return constant_sign(e) or int(bool(arrays) and all(isinstance(x, Parameter) for x in arrays))
+
+    def wanted(e: Expr) -> bool:
+        return _group_of(e) is not None and not unknown.isdisjoint(named([e]))
+
+    return UpperBounded([problem.objective], wanted, factor_sign)
+
+
+class Splitting:
+    """Groups are the constraints' entries, in order, and then the terms' entries, which have `weights`."""
+
+    def __init__(self, problem: Formulation) -> None:
+        found = nonsmooth_terms(problem)
+        sizes = [in_all_rows(e).size for e in found.terms]
+        values, starts = Offset("terms", (Axis(sum(sizes)),)), accumulate(sizes, initial=0)
+        stand_ins = {
+            e: in_rows_of(e, values[start : start + size].reshape(in_all_rows(e).shape))
+            for e, start, size in zip(found.terms, starts, sizes)
+        }
+        linear = found.replaced(stand_ins).get(problem.objective, problem.objective)
+        self.smooth = replace([linear], {values: spread(asexpr(0), values.axes)})[0]
+        self.weights = Expr("derivative", [linear], values, values.axes)
+        terms = [(group[0], in_all_rows(group[1])) for e in found.terms if (group := _group_of(e))]
+        self.groups = [*map(_constraint_group, problem.constraints), *terms]
+        counts = [rows.size // max(rows.shape[-1], 1) for _, rows in self.groups]
+        self.constraints = sum(counts[: len(problem.constraints)])
+        self.kinds = np.repeat([kind for kind, _ in self.groups], counts)
+        self.first = np.r_[0, np.repeat([rows.shape[-1] for _, rows in self.groups], counts).cumsum()].astype(int)
+
+
+def _constraint_group(constraint: Constraint) -> tuple[Kind, Expr]:
+    lesser, greater = constraint.condition.args
+    if None in constraint.gap.shape:
+        raise ModelError('method="admm" needs constraints whose row counts are known when compiling')
+    if not constraint.equality and lesser.shape == constraint.gap.shape:
+        group, inner = (
+            _group_of(lesser),
+            lesser.args[0] if lesser.op == "reduce" and lesser.attr[1] == "add" else lesser,
+        )
+        limit = spread(greater, lesser.axes)[..., None]
+        if group and group[0] == Kind.NORM:
+            return Kind.CONE, concatenate([limit, group[1]], -1)
+        if inner is not lesser and (inner.op, inner.attr) == ("apply", "abs"):
+            order = [*(k for k in range(inner.ndim) if k not in lesser.attr[0]), *lesser.attr[0]]
+            return Kind.L1_CONE, concatenate([limit, inner.args[0].transpose(order).reshape((*lesser.shape, -1))], -1)
+    return Kind.ZERO if constraint.equality else Kind.BELOW, constraint.gap[..., None]

@@ -1,0 +1,45 @@
+"""COBYLA needs no derivatives, and is SciPy's. This is the program that gives it the model's values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from caspar.backends.base import Backend
+from caspar.graph.node import F64, Type
+from caspar.model.constraints import Formulation
+from caspar.program.language import Buffer, parallel
+from caspar.solvers.method import Method
+from caspar.solvers.progress import Progress
+from caspar.terms.lowered import Lowered
+from caspar.terms.point import Point
+from caspar.terms.setup import Setup
+
+
+class Cobyla(Method):
+    """Each run makes the start plus `step` the trial point, and leaves the objective and the gaps there in `values`."""
+
+    name, linear_solver, defaults, by_host = "cobyla", "none", (10_000, 1e-8), True
+
+    def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
+        self.problem, self.model, self.memory = problem, Lowered(problem), {}
+        self._rows = self.model.stage([problem.objective, *(c.gap for c in problem.constraints)])
+
+    def prefers_gpu(self) -> bool:
+        return False
+
+    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+        point = self.point = Point(self.model, setup)
+        self.step = Buffer("step", F64, point.n)
+        for segment in point.segments:
+            with parallel(segment.count) as i:
+                segment.set_step(i, [self.step[j] for j in segment.columns(i)])
+            segment.retract()
+        (self.values,) = point.evaluate([self._rows], trial=True)
+        progress.started.set(True)
+
+    def prepare(self) -> None:
+        pass
+
+    def remember(self) -> None:
+        pass
