@@ -96,9 +96,7 @@ def bodies(args, n=16_384):
         best = min(timed(lambda block=block: run_by_hand(block), 10)[0] for block in (32, 64, 128, 256))
         seconds, _ = timed(lambda a=(*arguments, ours): cp.launch(forces, n, *a), 10)
         error = float(abs(ours - theirs).max() / abs(theirs).max())
-        print(
-            f"{name}: @kernel {1e3 * seconds:.3f} ms, CUDA C {1e3 * best:.3f} ms, ratio {seconds / best:.2f}; {error:.0e} apart"
-        )
+        print(f"{name}: @kernel {1e3 * seconds:.3f} ms, CUDA C {1e3 * best:.3f} ms; results {error:.0e} apart")
 
 
 def main():

@@ -63,12 +63,16 @@ def flat_guess(n, seed=None):
     return np.concatenate(guess(n, seed), axis=None)
 
 
-def on_arrays(n, goal=GOAL):
+def on_arrays(n, goal=GOAL, correction=None):
+    """`correction(x, u)` is added to each step, as a learned model of what the dynamics miss would be."""
     h, (states, controls) = HORIZON / n, guess(n)
     x, u = cp.Symbol("x", value=states), cp.Symbol("u", value=controls, lower=LOWER, upper=UPPER)
     problem = cp.Problem(h * cp.vmap(effort)(u).sum() + miss(x[-1], goal))
     problem.add_constraint(x[0] == START, "start")
-    problem.add_constraint(cp.FiniteDifference(dynamics, x, u, h), "dynamics")
+    if correction is None:
+        problem.add_constraint(cp.FiniteDifference(dynamics, x, u, h), "dynamics")
+    else:
+        problem.add_constraint(x[1:] == cp.vmap(lambda x, u: step(x, u, h) + correction(x, u))(x[:-1], u), "dynamics")
     problem.add_constraint(cp.Sum((x[1:, :3] - CENTRE) ** 2, axis=1) >= RADIUS**2, "obstacle")
     return problem, x, u
 

@@ -4,6 +4,7 @@ A block that is followed by one marked `output` must print that, but for its num
 With CASPAR_UPDATE_DOCS set, those are written instead.
 """
 
+import linecache
 import os
 import re
 from pathlib import Path
@@ -26,6 +27,7 @@ def test_python_blocks_run(page, tmp_path, monkeypatch, capsys):
 
     def run(block):
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback shows the page's own line
+        monkeypatch.setitem(linecache.cache, page.name, (0, None, text.splitlines(True), page.name))  # for kernels
         exec(compile(padding + block[1], page.name, "exec"), namespace)
         printed = capsys.readouterr().out
         if block[2] is None:

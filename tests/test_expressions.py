@@ -1,7 +1,7 @@
 """Shapes, indexing, reductions, vmap and NumPy's functions, against NumPy itself."""
 
+import cProfile
 import math
-import time
 
 import numpy as np
 import pytest
@@ -235,14 +235,15 @@ def test_remainders_of_run_time_values():
     check(x % cp.Parameter("p", value=[3, -3]), [2, -2])
 
 
-def test_python_loops_take_linear_time():
-    def seconds(n):
-        start, x = time.process_time(), symbol(n + 1)
-        terms = [(x[i + 1] - x[i]) ** 2 for i in range(n)]
-        stacked, steps = cp.stack(terms), np.diff(x.value)
-        check(sum(terms).grad(x), 2 * (np.r_[0, steps] - np.r_[steps, 0]))
-        check(sum(stacked[i : i + 2][0] for i in range(n)), steps @ steps)
-        check(stacked[::-1], steps[::-1] ** 2)
-        return time.process_time() - start
+def test_python_loops_take_linear_work():
+    def calls(n):
+        x, profile = symbol(n + 1), cProfile.Profile()
+        with profile:
+            terms = [(x[i + 1] - x[i]) ** 2 for i in range(n)]
+            stacked, steps = cp.stack(terms), np.diff(x.value)
+            check(sum(terms).grad(x), 2 * (np.r_[0, steps] - np.r_[steps, 0]))
+            check(sum(stacked[i : i + 2][0] for i in range(n)), steps @ steps)
+            check(stacked[::-1], steps[::-1] ** 2)
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(2000) < 30 * seconds(200)
+    assert calls(1000) < 6 * calls(200)

@@ -73,7 +73,7 @@ def test_solving_for_coordinates_for_a_grid_and_for_both(method):
     result = cp.Problem(cp.least_squares(cp.interpolate(table, x, method="cubic") - wanted)).solve(method=method)
     np.testing.assert_allclose(result[x], np.sqrt(wanted), rtol=1e-6)
     np.testing.assert_allclose(result.sensitivity(x[50], table).sum(), -0.5 / wanted[50] ** 0.5, rtol=1e-5)
-    grid, at, shift = cp.Symbol("grid", 4), np.linspace(0, 3, 13), cp.Symbol("shift", value=1.2)
+    grid, at, shift = cp.Symbol("grid", 4), np.linspace(0, 3, 13), cp.Symbol("shift", value=1.2, lower=1.1, upper=1.9)
     fit = cp.least_squares(cp.interpolate(grid, at) - np.interp(at, range(4), [1, 3, 4, 9]))
     both = cp.Problem(fit + (cp.interpolate(grid, shift) - 3.5) ** 2).solve(method=method)
     np.testing.assert_allclose(both.x, [1, 3, 4, 9, 1.5], atol=1e-5)

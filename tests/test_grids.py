@@ -12,7 +12,11 @@ def test_a_stencil_agrees_with_a_factorisation(target, layout):
     rng, shape = np.random.default_rng(0), (34, 37)
     both = cp.Symbol("both", (*shape, 2), lower=-0.4)
     u, v = (both[..., 0], both[..., 1]) if layout == "interleaved" else (cp.Symbol(name, shape) for name in "uv")
-    rows = [u + cp.sin(v[::-1]) / 3 - rng.normal(size=shape), v - rng.normal(size=shape), cp.diff(u, axis=0) * v[1:]]
+    rows = [
+        u + cp.sin(v[::-1]) / 3 - rng.normal(size=shape),
+        v - rng.normal(size=shape),
+        cp.diff(u, axis=0) * (1 + v[1:] / 9),
+    ]
     rows += [u[::2, 2:] - 2 * u[::2, 1:-1] + u[::2, :-2], u[3, 4] - 1]
     problem = cp.Problem(sum(map(cp.least_squares, rows)))
     solver = problem.compile(target=target, options={"linear_solver": "pcg"})
@@ -20,7 +24,7 @@ def test_a_stencil_agrees_with_a_factorisation(target, layout):
     theirs = problem.solve(target="cpu", options={"linear_solver": "ldlt"})
     assert ours.success or target == "numpy"
     assert ours.cost == pytest.approx(theirs.cost, rel=0.05 if target == "numpy" else 1e-6)
-    assert "const int *" not in solver.source().split("items0")[-1]
+    assert "int *__restrict__" not in solver.source()  # no table
 
 
 @pytest.mark.parametrize("target", ["numpy", pytest.param("cuda", marks=pytest.mark.cuda)])

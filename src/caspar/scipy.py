@@ -53,7 +53,7 @@ def minimize(
     x = Symbol("x", value=start, lower=lower, upper=upper)
     cost = _traced(lambda x: fun(x, *args)[0] if jac is True else fun(x, *args), x)
     problem = Problem(cost, _conditions(constraints, x), [x])
-    settings = {"tol": tol, "max_iter": options.get("maxiter"), "verbose": bool(options.get("disp"))}
+    settings: dict[str, Any] = {"tol": tol, "max_iter": options.get("maxiter"), "verbose": bool(options.get("disp"))}
     settings |= {"callback": callback and _watching(callback)} | {k: v for k, v in options.items() if k == "target"}
     result = problem.solve(method=name if name in _OURS else "auto", **settings)
     if name in _WITHOUT_DERIVATIVES and result.status in (Status.stalled, Status.not_finite):  # as at a kink
@@ -79,7 +79,8 @@ def _limits(bounds: Any, n: int) -> tuple[Any, Any]:
     pairs = [(-np.inf if low is None else low, np.inf if high is None else high) for low, high in bounds]
     if len(pairs) not in (1, n):
         raise ModelError(f"bounds has {len(pairs)} pairs, and x0 has {n} entries")
-    return tuple(real_array(pairs, "bounds").reshape(-1, 2).T)
+    lower, upper = real_array(pairs, "bounds").reshape(-1, 2).T
+    return lower, upper
 
 
 def _conditions(constraints: Any, x: Symbol) -> Iterator[Expr]:
@@ -136,8 +137,10 @@ def _traced(function: Callable[[Any], Any], x: Symbol) -> Expr:
 
 
 def _checked(e: Expr, function: Callable[[Any], Any], x: Symbol) -> Expr:
-    ends = (default if end is None else value_of(end, {}) for end, default in ((x.lower, -np.inf), (x.upper, np.inf)))
-    point = np.clip(x.value + 1e-3 * np.sin(np.arange(1, x.size + 1)) * (1 + abs(x.value)), *ends)
+    low, high = (
+        default if end is None else value_of(end, {}) for end, default in ((x.lower, -np.inf), (x.upper, np.inf))
+    )
+    point = np.clip(x.value + 1e-3 * np.sin(np.arange(1, x.size + 1)) * (1 + abs(x.value)), low, high)
     with np.errstate(all="ignore"):
         ours, theirs = np.ravel(value_of(e, {x: point})), np.ravel(function(point.copy())).astype(float)
     finite = np.isfinite(theirs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class _Search:
 
     def __init__(self, single: Single, bound: Binding) -> None:
         self._single, self._bound = single, bound
-        self._own: Any = single.compiled.method
+        self._own = cast(Any, single.compiled.method)
         space, progress, problem = bound.space, single.compiled.progress, single.origin.problem
         self.tol, self._began = max(min(space[progress.tol], FIRST_RADIUS), 1e-15), perf_counter()
         self._feasible, self.trace, self._best = max(self.tol, FEASIBLE), list[list[float]](), (math.inf, math.inf)
@@ -54,7 +54,7 @@ class _Search:
         self._equal = np.repeat([c.equality for c in problem.constraints], sizes).astype(bool)
         self._last: tuple[bytes, np.ndarray] = b"", np.zeros(0)
         self._point: list[Any] = []
-        self._evaluate(np.zeros(len(space.arrays[self._own.step])))
+        self._evaluate(np.zeros(self._own.point.columns))
         self._unit, self._below, self._above = self._room()
 
     def _room(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -37,7 +37,7 @@ FORCING, HALVINGS = 0.03, 30
 
 
 class Admm(Method):
-    name, linear_solver, defaults = "admm", "cg", (50_000, 1e-8)
+    name, linear_solver, defaults = "admm", "cg", (50_000, 1e-7)
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.problem, self.model, self._split = problem, Lowered(problem), Splitting(problem)
