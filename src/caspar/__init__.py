@@ -11,6 +11,7 @@ from caspar.api.custom import CustomKernel as CustomKernel
 from caspar.api.evaluation import evaluate as evaluate
 from caspar.api.problem import OptimizationProblem as OptimizationProblem, Problem as Problem
 from caspar.api.result import Result as Result, Status as Status, Step as Step
+from caspar.api.saved import load as load
 from caspar.api.simplification import simplify as simplify
 from caspar.api.solver import Solver as Solver
 from caspar.api.structure import sparsity as sparsity

@@ -6,7 +6,7 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,6 +37,29 @@ def file_aside(path: FileName) -> Iterator[Path]:
         if os.path.exists(path):
             shutil.copymode(path, aside)
         aside.replace(os.path.realpath(path))
+
+
+@contextmanager
+def folder_aside(path: FileName, stale: Iterable[str] = ()) -> Iterator[Path]:
+    """Yields a folder whose files then move into `path`. Others that are there stay, unless they are named `stale`."""
+    final = Path(os.path.realpath(path))
+    if final.exists() and not final.is_dir():
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), os.fspath(path))
+    final.parent.mkdir(parents=True, exist_ok=True)
+    with _folder_beside(final / "inside" if final.exists() else final) as folder:
+        (aside := Path(folder, "new")).mkdir()
+        yield aside
+        if not final.exists():
+            aside.rename(final)
+            return
+        names = [x.relative_to(aside) for x in aside.rglob("*") if x.is_file()]
+        for name in names:
+            (final / name).parent.mkdir(exist_ok=True)
+            check_writable(final / name)
+        for name in names:
+            (aside / name).replace(final / name)
+        for name in set(map(Path, stale)) - set(names):
+            (final / name).unlink(missing_ok=True)
 
 
 def _is_stream(path: FileName) -> bool:

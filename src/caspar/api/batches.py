@@ -22,7 +22,7 @@ from caspar.api.watch import progress_bar
 from caspar.backends.batch import Arena, Ports
 from caspar.graph.node import building
 from caspar.solvers.method import Method
-from caspar.solvers.progress import OUTCOME, Reason
+from caspar.solvers.progress import OUTCOME, Reason, Role
 
 #: A callback is called after each of about so many chunks, or of more if memory is short.
 WATCHED_CHUNKS = 16
@@ -65,7 +65,7 @@ class Batches:
         if (key := (backend.lanes, backend.teams)) not in self._programs:
             with building():
                 method = self._anew()
-            compiled = Compiled(method, backend, precision(origin.dtype), attended=False)
+            compiled = Compiled(method, backend, precision(origin.dtype), Role.MEMBER)
             self._programs[key] = Together(compiled, origin.problem.sign, self.single.interrupt)
             origin.compile_seconds += perf_counter() - began
         together = self._programs[key]

@@ -14,18 +14,18 @@ from caspar.backends.base import Backend, Workspace
 from caspar.graph.node import F64, Type, building
 from caspar.program.language import Buffer, Program
 from caspar.solvers.method import Method
-from caspar.solvers.progress import Progress, Reason
+from caspar.solvers.progress import Progress, Reason, Role
 from caspar.solvers.whole import stage_solve
 from caspar.terms.setup import Binding, Setup
 
 
 class Compiled:
     @building()
-    def __init__(self, method: Method, backend: Backend, real: Type, attended: bool, timed: bool = False) -> None:
+    def __init__(self, method: Method, backend: Backend, real: Type, role: Role, timed: bool = False) -> None:
         self.method, self.backend, self.setup = method, backend, Setup(method.model.lowering.equal_sizes)
         with Program(backend.lanes, backend.teams) as self.program:
-            self.progress = Progress(attended)
-            self.program.host = backend.host if attended else None
+            self.progress = Progress(role)
+            self.program.host = backend.host if role is Role.ATTENDED else None
             self.program.timings = Buffer("timings", F64) if timed else None
             stage_solve(method, self.progress, self.setup, backend, real)
         self.executable = backend.compile(self.program)

@@ -28,7 +28,7 @@ from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
 from caspar.model.symbols import Named, find, named
-from caspar.solvers.progress import Reason
+from caspar.solvers.progress import Reason, Role
 from caspar.solvers.sensitivity import Question, Sensitivity
 from caspar.terms.data import Data
 
@@ -117,7 +117,7 @@ class _Program:
             backend_for(origin.target, origin.device, options, False),
         )
         with building():
-            self._single = Single(Compiled(make(), backend, F64, attended=True), origin, Interrupt())
+            self._single = Single(Compiled(make(), backend, F64, Role.ATTENDED), origin, Interrupt())
         self._batches, self._lock = Batches(self._single, make), threading.Lock()
 
     def run(self, inputs: Inputs) -> tuple[Any, Any]:

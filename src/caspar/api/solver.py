@@ -27,6 +27,7 @@ from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
 from caspar.api.options import checked_options, precision, threshold, whole_number
 from caspar.api.origin import Origin
 from caspar.api.result import Result, Step
+from caspar.api.saved import save
 from caspar.api.single import Single
 from caspar.api.verdict import Limits
 from caspar.api.watch import Interrupt
@@ -38,7 +39,9 @@ from caspar.graph.node import F32, building
 from caspar.model.constraints import Formulation
 from caspar.model.expr import asexpr
 from caspar.model.symbols import Symbol
+from caspar.outputs import FileName
 from caspar.solvers.choose import check_method, method_for
+from caspar.solvers.progress import Role
 
 #: From so many unknowns in all members on, `auto` takes a GPU for a batch.
 GPU_BATCH = 200_000
@@ -68,11 +71,12 @@ class Solver:
         for x in problem.parameters:
             if isinstance(x, Symbol) and x.value is None:
                 raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
-        self.variables, self.options = list(problem.variables), checked_options(options)
+        self.variables, self.parameters = list(problem.variables), list(problem.parameters)
+        self.options = checked_options(options)
         with building():
             chosen = method_for(problem, method or "auto", self.options)
             backend = backend_for(target, device, self.options, chosen.prefers_gpu())
-            self._compiled = Compiled(chosen, backend, real, attended=True)
+            self._compiled = Compiled(chosen, backend, real, Role.ATTENDED)
         self.method, self.target, self.dtype = chosen.name, backend.name, "float32" if real == F32 else "float64"
         settings = self.method, chosen.linear_solver, self.target, device, self.dtype, self.options
         self._origin = Origin(problem, chosen.problem, *settings, perf_counter() - began)
@@ -93,6 +97,20 @@ class Solver:
         settings = self._asked, self._origin.device, self.dtype, self.method, options, self._given
         return Solver, (self._origin.problem, *settings)
 
+    def save(self, path: FileName) -> None:
+        """Write the model, with its parameters' values, and the settings. `caspar.load` compiles it again."""
+        names = "target", "device", "dtype", "method", "options", "defaults"
+        save(path, self._origin.problem, dict(zip(names, self.__reduce__()[1][1:])))
+
+    def export(self, folder: FileName, format: str = "c", *, name: str = "solver", target: str | None = None) -> None:
+        """Write a project that needs no Python: for CMake, or with "onnx" for ONNX Runtime. `name` prefixes its symbols.
+
+        `target` is "cpu" or "cuda", by default this solver's. Exporting for a GPU needs none.
+        """
+        from caspar.api.exporting import export
+
+        export(self, folder, format, name, target)
+
     def explain(self, *, params: Mapping[Any, Any] | None = None) -> Explanation:
         """The terms that were found, what was chosen and why, and the memory needed. It allocates none of that."""
         problem, bound = self._origin.problem, self._compiled.setup.binding
@@ -112,7 +130,7 @@ class Solver:
         began, origin = perf_counter(), self._origin
         with building():
             method = method_for(origin.problem, self.method, self.options)
-            compiled = Compiled(method, self._compiled.backend, precision(self.dtype), attended=True, timed=True)
+            compiled = Compiled(method, self._compiled.backend, precision(self.dtype), Role.ATTENDED, timed=True)
         observers.profile.get().compile_seconds += perf_counter() - began
         return type(self._single)(compiled, replace(origin, smooth=method.problem, derivatives={}), self._interrupt)
 

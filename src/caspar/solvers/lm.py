@@ -26,7 +26,7 @@ from caspar.solvers.method import Method
 from caspar.solvers.objective import Objective, as_stage
 from caspar.solvers.penalty import Penalty
 from caspar.solvers.probe import Probe
-from caspar.solvers.progress import Progress, Reason
+from caspar.solvers.progress import Progress, Reason, Role
 from caspar.solvers.stopping import VANISHED, Stopping
 from caspar.terms.lowered import Lowered
 from caspar.terms.setup import Binding, Setup
@@ -55,7 +55,7 @@ class LevenbergMarquardt(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
         self._backend, self._setup = backend, setup
         self._small = residual_count(self.squares) <= INTERPRETED_RESIDUALS
-        if self._penalty or not progress.attended:
+        if self._penalty or progress.role is Role.MEMBER:
             self.system: System = flat_system_for(self.squares, self._linear_solver, setup)
         else:
             self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup)
@@ -67,7 +67,7 @@ class LevenbergMarquardt(Method):
             self._probe = Probe(course.objective, progress)
         else:
             self._course = Course(progress)
-            if point and not progress.attended:
+            if point and progress.role is not Role.ATTENDED:
                 self._probe = Probe(Objective(with_own_stages(point, setup), as_stage(self._cost)), progress)
         self.memory = self._course.memory | {"descended": Buffer("descended", F64, 1)}
         self.linear_solver, self.defaults = self.system.name, (10_000, 1e-9) if self.system.direct else (1000, 1e-6)
@@ -138,11 +138,12 @@ class LevenbergMarquardt(Method):
         return Escape(self.problem, Interpreter() if self._small else self._backend)
 
     def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        if not isinstance(self.system, Schur):
-            return super().load(bound, start)
-        if any(x.fixed is not None for x in self.model.bounds.written):  # only to check: the first move goes inside
-            self.model.bounds.inside(start, bound.data.values)
-        self.system.load(bound, start)
+        if isinstance(self.system, Schur) and any(x.fixed is not None for x in self.model.bounds.written):
+            self.model.bounds.inside(start, bound.data.values)  # only to check: the first move goes inside
+        self.place(bound, start)
+
+    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        (self.system.load if isinstance(self.system, Schur) else super().place)(bound, start)
 
     def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
         return self.system.fetch(bound, read) if isinstance(self.system, Schur) else super().fetch(bound, read)

@@ -57,6 +57,10 @@ class Method(ABC):
         return {segment.x: segment.family.symbols for segment in self.point.segments} if self.point else {}
 
     def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        self.place(bound, start)
+
+    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        """`load`, with no check."""
         for buffer, symbols in self.unknowns.items():
             bound.space.fill(buffer, [start[x] for x in symbols])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import IntEnum, auto
+from enum import Enum, IntEnum, auto
 
 from caspar.graph.node import BOOL, F64, FALSE, INT, Node, Scalar, cast, finite, select
 from caspar.program.language import Buffer, Var, clock, when
@@ -32,12 +32,19 @@ class Reason(IntEnum):
     CROSSED = auto()
 
 
+class Role(Enum):
+    """A program has a host that looks at each stop, or it is exported and has none, or it is one member of a batch."""
+
+    ATTENDED = auto()
+    EXPORTED = auto()
+    MEMBER = auto()
+
+
 class Progress:
     """The host sets the limits, and clears the rest for a new solve. A paused program resumes when run again."""
 
-    def __init__(self, attended: bool = True) -> None:
-        #: Whether a host looks at each stop. None does for the members of a batch.
-        self.attended = attended
+    def __init__(self, role: Role = Role.ATTENDED) -> None:
+        self.role = role
         self.reason, self.nit = Var(INT), Var(INT)
         self.cost, self.initial_cost, self.optimality, self.violation, self.gradient = (Var() for _ in OUTCOME[2:])
         self.max_iter, self.time_limit, self.tol, self.tol_grad = Var(), Var(), Var(), Var()
@@ -71,7 +78,7 @@ class Progress:
 
     def _overdue(self) -> Node:
         """A batch's time limit is the host's to keep, by a request."""
-        return clock() - self.began >= self.time_limit if self.attended else FALSE
+        return clock() - self.began >= self.time_limit if self.role is not Role.MEMBER else FALSE
 
     def count_step(self) -> None:
         """An iteration has reached its point. It is recorded once that point has been measured."""

@@ -53,7 +53,7 @@ def simd_lanes() -> int:
     return 8 if "avx512dq" in processor() else 4
 
 
-def _flags(source: str) -> list[str]:
+def flags(source: str) -> list[str]:
     lines = source.count("\n")  # optimising takes more than linear time in a function's length
     level = "-O2" if lines < 20_000 else "-O1" if lines < 60_000 else "-O0"
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
@@ -61,23 +61,26 @@ def _flags(source: str) -> list[str]:
     return [level, native, "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fPIC", "-shared", "-w"]
 
 
+def run(command: list[str], library: str, folder: Path) -> None:
+    try:
+        done = subprocess.run(
+            [*command, "-o", library, "-lm", "-pthread"], cwd=folder, capture_output=True, errors="replace"
+        )
+    except OSError as error:
+        raise CompileError(f"Could not build with {command[0]}: {error}. {ADVICE}") from None
+    if done.returncode:
+        raise CompileError(f"{command[0]} failed with status {done.returncode}:\n{done.stderr[:4000]}")
+
+
 def _build(command: list[str], source: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="caspar-") as folder:
-        code, library = Path(folder, "program.c"), Path(folder, "program.so")
-        code.write_text(source, encoding="utf-8")
-        try:
-            done = subprocess.run(
-                [*command, str(code), "-o", str(library), "-lm", "-pthread"], capture_output=True, errors="replace"
-            )
-            if done.returncode:
-                raise CompileError(f"{command[0]} failed with status {done.returncode}:\n{done.stderr[:4000]}")
-            return library.read_bytes()
-        except OSError as error:
-            raise CompileError(f"Could not build with {command[0]}: {error}. {ADVICE}") from None
+        Path(folder, "program.c").write_text(source, encoding="utf-8")
+        run([*command, "program.c"], "program.so", Path(folder))
+        return Path(folder, "program.so").read_bytes()
 
 
 def load(compiler: list[str], source: str) -> ctypes.CDLL:
-    command = [*compiler, *_flags(source)]
+    command = [*compiler, *flags(source)]
     path = shutil.which(compiler[0])
     version = str(os.stat(path).st_mtime_ns) if path else ""
     built = cached([*command, version, processor(), source], ".so", lambda: _build(command, source))

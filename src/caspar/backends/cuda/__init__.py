@@ -17,6 +17,7 @@ from caspar.backends.cuda import driver
 from caspar.backends.cuda.batch import OneKernel, threads_for
 from caspar.backends.cuda.driver import ok
 from caspar.backends.cuda.source import WARP, signals, source_of
+from caspar.graph.node import Node
 from caspar.program.language import Program
 from caspar.program.launches import Kernel, Launch, Repeat, Unit, units_of
 
@@ -80,6 +81,13 @@ class Cuda(Backend):
         return module
 
 
+def grid_of(kernel: Kernel, size: Callable[[Node], int], block: int) -> int:
+    if kernel.loop is None:
+        return 1
+    threads = size(kernel.loop.count) * (1 if kernel.loop.lane is None else WARP)
+    return min(max(-(-threads // block), 1), MOST_REDUCING_BLOCKS if kernel.epilogue else 2**31 - 1)
+
+
 def _release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> None:
     process = os.getpid()  # a forked child must leave its parent's handles alone
     weakref.finalize(owner, lambda: os.getpid() == process and release(handle)).atexit = False
@@ -113,7 +121,7 @@ class _Graph:
         self.module, self.backend = module, module.backend
         cu = self.cu = module.backend.cu
         ok(cu.cuCtxSetCurrent(self.backend.context))
-        self.grids = {kernel: self._grid(kernel, space) for kernel in module.functions}
+        self.grids = {kernel: grid_of(kernel, space.size, self.backend.block) for kernel in module.functions}
         widest = max((len(kernel.totals) * grid for kernel, grid in self.grids.items()), default=0)
         self.scratch = space.memory.zeros(widest + 1, np.float64)  # the ticket, then partial results
         graph = self._root = ok(cu.cuGraphCreate(0))
@@ -123,12 +131,6 @@ class _Graph:
         finally:
             cu.cuGraphDestroy(graph)
         _release_with(self, cu.cuGraphExecDestroy, self.graph)
-
-    def _grid(self, kernel: Kernel, space: Workspace) -> int:
-        if kernel.loop is None:
-            return 1
-        threads = space.size(kernel.loop.count) * (1 if kernel.loop.lane is None else WARP)
-        return min(max(-(-threads // self.backend.block), 1), MOST_REDUCING_BLOCKS if kernel.epilogue else 2**31 - 1)
 
     def _call(self, graph: Any, last: list[Any], unit: Unit, space: Workspace) -> list[Any]:
         """Add a unit's nodes after the `last` ones. Each call has signals of its own."""

@@ -2,7 +2,7 @@
 // A member's own buffers are its arena, of BYTES bytes. A lone thread keeps it in local memory, which the hardware
 // interleaves. A block keeps it in global memory: shared memory is worth more as a cache.
 typedef long long wide;
-struct Port { wide start, length; f64 *rows; };
+struct Port { wide start, length, stride; f64 *rows; };
 struct Member { char *arena; wide number; };
 
 __constant__ struct {
@@ -37,13 +37,13 @@ INLINE void take_up(Member m) {
   for (int k = THREAD; k < BYTES / 16; k += THREADS) *(int4 *)place(m, 16 * (wide)k) = __ldg(batch.first + k);
   meet();
   for (const Port *in = batch.port; in < batch.port + batch.inputs; ++in)
-    for (int k = THREAD; k < in->length; k += THREADS) ((f64 *)place(m, in->start))[k] = in->rows[m.number * in->length + k];
+    for (int k = THREAD; k < in->length; k += THREADS) ((f64 *)place(m, in->start))[k] = in->rows[m.number * in->stride + k];
   meet();
 }
 
 INLINE void hand_in(Member m) {
   for (const Port *out = batch.port + batch.inputs; out < batch.port + batch.inputs + batch.outputs; ++out)
-    for (int k = THREAD; k < out->length; k += THREADS) out->rows[m.number * out->length + k] = ((f64 *)place(m, out->start))[k];
+    for (int k = THREAD; k < out->length; k += THREADS) out->rows[m.number * out->stride + k] = ((f64 *)place(m, out->start))[k];
 }
 
 KERNEL members() {

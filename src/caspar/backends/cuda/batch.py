@@ -32,6 +32,11 @@ def threads_for(member_bytes: int) -> int:
     return 1 if member_bytes <= THREAD_BYTES else WARP * min(1 << (member_bytes // WARP_BYTES).bit_length(), MOST_WARPS)
 
 
+def registers_for(units: Sequence[Unit]) -> int:
+    short = all(len(kernel.statements) <= SHORT for unit in units for kernel in unit.kernels)
+    return FEWEST_REGISTERS if short else FEW_REGISTERS
+
+
 def source_for(units: Sequence[Unit], space: Workspace, ports: Ports) -> tuple[Arena, BatchSource]:
     """Mapped buffers take no room in the arena: members write them straight to their rows."""
     arena = Arena(units, space, replace(ports, outputs=tuple(x for x in ports.outputs if not x[0].mapped)), 16)
@@ -58,8 +63,7 @@ class _Members(Batch):
         self._backend, cu, memory = backend, backend.cu, space.memory
         self._arena, self._code = source_for(units, space, ports)
         self.source, alone = self._code.text, backend.lanes == 1
-        short = all(len(kernel.statements) <= SHORT for unit in units for kernel in unit.kernels)
-        module = backend.load(self, backend.build(self.source, FEWEST_REGISTERS if short else FEW_REGISTERS))
+        module = backend.load(self, backend.build(self.source, registers_for(units)))
         self._function = ok(cu.cuModuleGetFunction(module, b"members"))
         self._constants = ok(cu.cuModuleGetGlobal(module, b"batch")[:2])
         self._block, self._per_block = self._code.block, self._code.block if alone else 1
@@ -111,7 +115,7 @@ class _Members(Batch):
             fields += [address(arrays[buffer]), arrays[buffer].strides[0] if buffer in direct else 0]
         fields.append(0)
         for buffer, rows in [*zip(ports.inputs, inputs), *left.items()]:
-            fields += [starts[buffer], rows.shape[1], address(rows)]
+            fields += [starts[buffer], rows.shape[1], rows.shape[1], address(rows)]
         return fields
 
     def begun(self) -> int:

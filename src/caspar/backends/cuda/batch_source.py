@@ -58,7 +58,7 @@ class BatchSource:
         for unit in units:
             functions += [*map(self._kernel, unit.kernels), self._unit(unit, unit is units[-1])]
         constants = {"THREADS": threads, "BLOCK": block, "BYTES": arena.bytes}
-        constants |= {"PORTS": 2 * len(arena.starts), "FRAME": 2 * len(self.frame) + 1}
+        constants |= {"PORTS": 2 * len(arena.starts) + 64, "FRAME": 2 * len(self.frame) + 1}
         parts = [f"#define {name} {value}" for name, value in constants.items()]
         parts += ["#define INDEX int", header("cuda", "prelude.cuh"), header("scalar.h"), header("cuda", "batch.cuh")]
         self.text = "\n".join(

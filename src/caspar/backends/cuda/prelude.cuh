@@ -1,15 +1,17 @@
 // Sums over a warp, a block and a grid. All are in a fixed order, so every run gives the same bits.
 #define INLINE static __device__ __forceinline__
 #define QUAD_ALIGNMENT(T) 16
+#ifdef __CUDACC_RTC__
 #define INFINITY __longlong_as_double(0x7ff0000000000000LL)
 #define NAN __longlong_as_double(0x7ff8000000000000LL)
+extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
+#endif
 #ifdef REGISTERS  // launch bounds would override a limit on registers
 #define KERNEL extern "C" __global__ void __maxnreg__(REGISTERS * BLOCK > 65536 ? 65536 / BLOCK / 8 * 8 : REGISTERS)
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK)
 #endif
 #define UNROLLED(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
-extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
 
 INLINE void sincos_f32(float x, float *s, float *c) { sincosf(x, s, c); }
 INLINE void sincos_f64(double x, double *s, double *c) { sincos(x, s, c); }

@@ -59,7 +59,7 @@ class Group(Wrapper):
                 f"The value of the {cls.__name__} {name!r} must have shape ({cls.size},) or (n, {cls.size}); "
                 f"got {shape}"
             )
-        return cls(Symbol(name, shape, value=value, fixed=fixed, manifold=_manifold_of(cls)))  # type: ignore[arg-type]
+        return cls(Symbol(name, shape, value=value, fixed=fixed, manifold=manifold_of(cls)))  # type: ignore[arg-type]
 
     @classmethod
     def exp(cls, tangent: Any) -> Self:
@@ -195,7 +195,7 @@ class GroupManifold(Manifold):
 
 
 #: One for each group, so that all its symbols share one copy of the generated code that moves them.
-_manifold_of = cache(GroupManifold)
+manifold_of = cache(GroupManifold)
 
 
 def require_positive(numbers: np.ndarray, kind: str, what: str) -> None:

@@ -1,0 +1,81 @@
+"""`Solver.save` and `load`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from caspar.api.custom import CustomKernel
+from caspar.api.defaults import check_setting
+from caspar.api.options import checked_options
+from caspar.backends.choose import has_gpu
+from caspar.errors import CasparError, FormatError, ModelError
+from caspar.graph.node import building
+from caspar.model.constraints import Constraint, Formulation, comparisons
+from caspar.model.symbols import Symbol
+from caspar.outputs import FileName
+from caspar.saving import archive
+from caspar.saving.decoding import Decoder, require
+from caspar.saving.encoding import Encoder
+from caspar.terms.bounds import formulate
+
+if TYPE_CHECKING:
+    from caspar.api.solver import Solver
+
+
+@building()
+def save(path: FileName, problem: Formulation, settings: Mapping[str, Any]) -> None:
+    encoder, constraints = Encoder(), [*problem.constraints, *(bound.constraint for bound in problem.bounds)]
+    index = {
+        "objective": encoder.value(problem.objective),
+        "sign": problem.sign,
+        "variables": encoder.value(tuple(problem.variables)),
+        "constraints": [encoder.value((c.condition, c.name, c in problem.guards)) for c in constraints],
+    }
+    archive.write(path, index | {"settings": settings, "table": encoder.table}, encoder.arrays)
+
+
+def load(
+    path: FileName,
+    *,
+    target: str | None = None,
+    device: int | str | None = None,
+    options: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    max_bytes: float = archive.MAX_BYTES,
+) -> Solver:
+    """A solver from a file of `Solver.save`, compiled for its own target if that is here, or for the one named.
+
+    A file with a `CustomKernel` holds C that will run, so it loads only with `trust=True`.
+    """
+    from caspar.api.solver import Solver  # which needs this module
+
+    def custom(*definition: Any) -> str:
+        if trust is not True:
+            raise FormatError(path, None, f"it holds the C source of {definition[0]!r}. To run that, pass trust=True")
+        return CustomKernel(*definition)._op
+
+    (index, arrays), given = archive.read(path, max_bytes), checked_options(options)
+    if target is not None:
+        check_setting("target", target)
+    try:
+        problem, saved = _problem(index, Decoder(index["table"], arrays, custom)), index["settings"]
+        target = target or ("auto" if saved["target"] == "cuda" and not has_gpu() else saved["target"])
+        place = target, saved["device"] if device is None else device
+        return Solver(
+            problem, *place, saved["dtype"], saved["method"], saved["options"] | given, dict(saved["defaults"])
+        )
+    except Exception as error:  # a table that is malformed can fail anywhere
+        if isinstance(error, CasparError) and not isinstance(error, ModelError):
+            raise
+        raise FormatError(path, None, f"its model is damaged ({getattr(error, 'message', repr(error))})") from error
+
+
+def _problem(index: Mapping[str, Any], decoder: Decoder) -> Formulation:
+    objective, variables, rows = (decoder.value(index[key]) for key in ("objective", "variables", "constraints"))
+    require(objective.shape == () and not objective.free and index["sign"] in (1, -1), "the objective")
+    require(all(isinstance(x, Symbol) for x in variables) and len(set(variables)) == len(variables), "a variable")
+    constraints = [Constraint(next(comparisons(condition)), name) for condition, name, _ in rows]
+    problem = formulate(objective, variables, constraints)
+    problem.sign, problem.guards = index["sign"], [c for c, (_, _, guard) in zip(constraints, rows) if guard]
+    return problem

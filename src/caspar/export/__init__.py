@@ -1,0 +1,1 @@
+"""A solver as a project that needs no Python."""

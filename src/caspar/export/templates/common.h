@@ -1,0 +1,67 @@
+// What the runtimes for the CPU and the GPU share. tables.h describes the solve in these terms.
+#pragma once
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "@name@.h"
+
+typedef long long wide;
+typedef struct { wide place, at, bytes; } Piece;         // of the memory, and where the data has it
+typedef struct { wide place, count; } Span;
+typedef struct { unsigned place, entry; } Move;          // `place` counts doubles within a worker's own memory
+typedef struct { wide place, length, entry; } Run;
+typedef struct { const char *name; wide first, size; } Named;
+enum { NUMBER, ADDRESS, FUNCTION, CALLEE, HANDLE, LAUNCH, ONCE, REPEAT };
+typedef struct { int kind; wide value; } Word;           // an argument of generated code
+typedef struct { int kind; const void *kernel; wide grid, block, first, count; } Step;
+
+#ifdef __cplusplus
+extern "C"
+#else
+extern
+#endif
+const char @name@_data[];
+#define STORED(Type, name) ((const Type *)(@name@_data + name##_AT))
+
+#include "tables.h"
+
+// A program's variables as a solve begins, and the first of them as it ends.
+static void begin(double *state, const @name@_options *options) {
+  const @name@_options own = options ? *options : @name@_defaults();
+  state[MAX_ITER_SLOT] = own.max_iter, state[TOL_SLOT] = own.tol;
+  state[TOL_GRAD_SLOT] = own.tol_grad, state[TIME_LIMIT_SLOT] = own.time_limit;
+}
+
+enum { OUTCOME = 6 };
+static @name@_result result_of(const double *state) {
+  const @name@_result result = {(@name@_status)status_of[(int)state[0]], (long)state[1], state[2], state[3], state[4], state[5]};
+  return result;
+}
+
+void @name@_initial(double *x, double *parameters) {
+  if (x) memcpy(x, STORED(double, FIRST_X), 8 * FIRST_X_COUNT);
+  if (parameters) memcpy(parameters, STORED(double, FIRST_P), 8 * FIRST_P_COUNT);
+}
+
+@name@_options @name@_defaults(void) {
+  const @name@_options options = {DEFAULT_MAX_ITER, DEFAULT_TOL, DEFAULT_TOL_GRAD, DEFAULT_TIME_LIMIT, 0};
+  return options;
+}
+
+long @name@_find(const char *name, long *size) {
+  const Named *lists[] = {unknowns_by_name, parameters_by_name};
+  for (int k = 0; k < 2; ++k)
+    for (const Named *array = lists[k]; array->name; ++array)
+      if (!strcmp(array->name, name)) {
+        if (size) *size = array->size;
+        return array->first;
+      }
+  return -1;
+}
+
+const char *@name@_status_name(@name@_status status) {
+  static const char *const names[] = {"converged", "max_iterations", "time_limit", "cancelled", "stalled", "infeasible",
+                                      "unbounded", "not_finite", "device_error"};
+  return (unsigned)status <= @NAME@_DEVICE_ERROR ? names[status] : "unknown";
+}

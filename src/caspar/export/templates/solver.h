@@ -1,0 +1,66 @@
+/* A solver that Caspar has exported. Its sizes and its sparsity pattern are fixed.
+ *
+ * Unknowns and parameters are flat arrays of double, row-major, in the order of the model: `@name@_find` has their places.
+ * Only `@name@_create` allocates. One solver takes one call at a time. */
+#ifndef @NAME@_H
+#define @NAME@_H
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define @NAME@_UNKNOWNS @unknowns@
+#define @NAME@_PARAMETERS @parameters@
+#define @NAME@_MULTIPLIERS @multipliers@
+
+typedef enum {
+  @NAME@_CONVERGED, /* the only success */
+  @NAME@_MAX_ITERATIONS,
+  @NAME@_TIME_LIMIT,
+  @NAME@_CANCELLED,
+  @NAME@_STALLED,
+  @NAME@_INFEASIBLE,
+  @NAME@_UNBOUNDED,
+  @NAME@_NOT_FINITE,
+  @NAME@_DEVICE_ERROR
+} @name@_status;
+
+typedef struct {
+  double max_iter, tol, tol_grad, time_limit; /* seconds, for each solve; a GPU's batch has none */
+  int warm;                                   /* take over the multipliers of the last single solve */
+} @name@_options;
+
+typedef struct {
+  @name@_status status;
+  long iterations;
+  double cost, initial_cost, optimality, violation;
+} @name@_result;
+
+typedef struct @name@_solver @name@_solver;
+
+/* `threads` is for the CPU, and 0 takes all cores. `batch` is the most members to hold at once, or 0; a larger batch
+ * takes turns. Returns NULL if there is no memory, or no GPU. */
+@name@_solver *@name@_create(int threads, long batch);
+void @name@_destroy(@name@_solver *solver);
+
+/* The start, the parameters and the options at export. Either pointer may be NULL. */
+void @name@_initial(double *x, double *parameters);
+@name@_options @name@_defaults(void);
+
+/* The place of a symbol's or a parameter's first entry, or -1. `size` may be NULL. */
+long @name@_find(const char *name, long *size);
+const char *@name@_status_name(@name@_status status);
+
+/* x is the start, and gets the last accepted point. NULL parameters or options are those at export. */
+@name@_result @name@_solve(@name@_solver *solver, double *x, const double *parameters, const @name@_options *options);
+
+/* x and the parameters have a row for each member. Returns how many have converged. */
+long @name@_solve_batch(@name@_solver *solver, long count, double *x, const double *parameters,
+                        const @name@_options *options, @name@_result *results);
+
+/* Of the last single solve: for each constraint but bounds, in order, the multiplier of lesser - greater. */
+void @name@_multipliers(@name@_solver *solver, double *multipliers);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

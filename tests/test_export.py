@@ -1,0 +1,146 @@
+"""Exported projects are built by CMake, and run with no Python."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import caspar as cp
+from caspar.formats.bal import reprojection
+from caspar.formats.bal_scene import scene
+from examples import foot_forces, quadrotor
+
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+pytestmark = pytest.mark.skipif(not shutil.which("cmake", path=PATH), reason="needs CMake")
+TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def run(*command, **environment):
+    done = subprocess.run(
+        [*map(str, command)], env=os.environ | {"PATH": PATH} | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build(folder, *settings):
+    run("cmake", "-S", folder, "-B", folder / "build", *settings)
+    run("cmake", "--build", folder / "build", "-j", 4)
+    return folder / "build"
+
+
+def bundle():
+    s = scene()
+    errors = cp.vmap(reprojection)(
+        s.cameras[s.camera_index], s.points[s.point_index], cp.Parameter("pixels", value=s.pixels)
+    )
+    return cp.Problem(cp.least_squares(errors))
+
+
+@pytest.mark.parametrize("model", [bundle, lambda: quadrotor.on_arrays(100)[0]], ids=["bundle", "quadrotor"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_it_gives_pythons_answer(tmp_path, target, model):
+    (solver := model().compile(target=target)).export(folder := tmp_path / "a b")
+    built = build(folder, *["-DCMAKE_CUDA_ARCHITECTURES=native"] * (target == "cuda"))
+    assert "3 of a batch of 3" in run(built / "solver_example", 2, tmp_path / "x.txt")
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "x.txt"), solver.solve().x, rtol=1e-7, atol=1e-7)
+
+
+PROGRAM = r"""
+#include <feet.h>
+#include <stdio.h>
+#include <stdlib.h>
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t);
+static int calls;
+void *malloc(size_t n) { return ++calls, __libc_malloc(n); }
+void *calloc(size_t n, size_t m) { return ++calls, __libc_calloc(n, m); }
+int main(void) {
+  enum { N = 7 };
+  static double x[N][FEET_UNKNOWNS], p[N][FEET_PARAMETERS], y[FEET_MULTIPLIERS];
+  feet_result results[N];
+  feet_solver *solver = feet_create(2, 3);
+  for (int k = 0; k < N; ++k) {
+    feet_initial(x[k], p[k]);
+    p[k][feet_find("wrench", 0)] = 30 * k, p[k][feet_find("wrench", 0) + 2] = 200, p[k][feet_find("contact", 0)] = k % 2;
+  }
+  const int before = calls;
+  feet_options options = feet_defaults();
+  feet_solve_batch(solver, N, *x, *p, &options, results);
+  const long cold = feet_solve(solver, x[6], p[6], &options).iterations;
+  options.warm = 1;
+  const long warm = feet_solve(solver, x[6], p[6], &options).iterations;
+  feet_multipliers(solver, y);
+  printf("%d %ld %ld %.17g", calls - before, cold, warm, y[1]);
+  for (int k = 0; k < N; ++k) printf(" %.17g", results[k].cost);
+  feet_destroy(solver);
+}
+"""
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_c_program_links_by_pkg_config_and_allocates_nothing(tmp_path, target):
+    (solver := foot_forces.model()[0].compile(target=target)).export(tmp_path, name="feet")
+    built = build(tmp_path, *["-DCMAKE_CUDA_ARCHITECTURES=native"] * (target == "cuda"))
+    run("ctest", "--test-dir", built)
+    run("cmake", "--install", built, "--prefix", tmp_path / "usr")
+    (found,), program = (tmp_path / "usr").rglob("feet.pc"), tmp_path / "program.c"
+    program.write_text(PROGRAM)
+    if not shutil.which("pkg-config"):
+        flags = [
+            f"-I{tmp_path}/usr/include",
+            *found.read_text().partition("Libs:")[2].replace("${pcfiledir}", str(found.parent)).split(),
+        ]
+    else:
+        flags = run("pkg-config", "--cflags", "--libs", "feet", PKG_CONFIG_PATH=str(found.parent)).split()
+    run("cc", program, "-o", tmp_path / "program", *flags)
+    allocations, cold, warm, multiplier, *costs = map(float, run(tmp_path / "program").split())
+    params = {"wrench": [[30 * k, 0, 200, 0, 0, 0] for k in range(7)], "contact": [[k % 2, 1, 1, 1] for k in range(7)]}
+    ours = solver.solve_batch(params=params)
+    np.testing.assert_allclose([*costs, multiplier], [*ours.cost, ours.multiplier("friction")[6, 1]], rtol=1e-5)
+    assert warm < cold and (allocations == 0 or target == "cuda")  # the driver has its own needs
+
+
+def small():
+    x, index = cp.Symbol('x"\n*/', 3), cp.Parameter("index", value=[0, 2, 1])
+    return cp.Problem(cp.least_squares(cp.exp(x[index]) - cp.Parameter("y", value=[1, 2, 3]))).compile(target="numpy")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_cuda_builds_for_an_orin(tmp_path):
+    with pytest.warns(cp.CasparWarning, match="works on 'index'"):
+        small().export(tmp_path, target="cuda")
+    assert b"sm_87" in (build(tmp_path, "-DCMAKE_CUDA_ARCHITECTURES=87") / "solver_example").read_bytes()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="needs ziglang")
+def test_c_cross_compiles_for_aarch64(tmp_path):
+    with pytest.warns(cp.CasparWarning):
+        small().export(tmp_path)
+    (compiler := tmp_path / "cc").write_text(
+        f'#!/bin/sh\nexec "{sys.executable}" -m ziglang cc -target aarch64-linux-gnu "$@"\n'
+    )
+    compiler.chmod(0o755)
+    cross = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_C_COMPILER={compiler}"
+    built = build(
+        tmp_path, *cross, "-DBUILD_TESTING=OFF", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_LINK_DEPENDS_USE_LINKER=OFF"
+    )
+    assert (built / "libsolver.so").read_bytes()[18] == 183  # ELF's number for the machine
+
+
+def test_onnx_runtime_runs_a_constrained_solve(tmp_path):
+    runtime, (problem, forces) = pytest.importorskip("onnxruntime"), foot_forces.model()
+    (solver := problem.compile(target="cpu")).export(tmp_path, format="onnx")
+    (options := runtime.SessionOptions()).register_custom_ops_library(str(tmp_path / "libsolver_onnx.so"))
+    session = runtime.InferenceSession(tmp_path / "solver.onnx", options)
+    for params in (
+        {"wrench": np.array([90.0, 0, 200, 0, 0, 5])},
+        {"wrench": np.ones(6), "contact": np.arange(4.0) % 2},
+    ):
+        found, status, cost = session.run(["forces", "status", "cost"], params)
+        ours = solver.solve(params=params)
+        np.testing.assert_allclose([*found.ravel(), cost, status], [*ours[forces].ravel(), ours.cost, 0], atol=1e-8)
