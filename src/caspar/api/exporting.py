@@ -53,14 +53,14 @@ def export(solver: Solver, folder: FileName, format: str, name: str, target: str
     unset = {x: np.zeros(x.shape) for x in problem.parameters if x.value is None and None not in x.shape}
     inputs = read_inputs(problem, None, unset, None, None, batch=False)
     single = _Staged(solver, inputs, Unbuilt(lanes, None, (Cuda if target == "cuda" else Cpu).trips), Role.EXPORTED)
-    if fixed := [x.name for x in problem.parameters if x not in single.free]:
+    if fixed := [x.name for x in problem.parameters if x not in set(single.free)]:
         warn(f"Set-up works on {', '.join(map(repr, fixed))}, so the export keeps the values that they have now")
     tables = _shared_tables(solver, inputs, single)
     if target == "cpu":
         files = for_cpu(tables, single.image, name, lanes)
     else:
         files = {"src/kernels.cuh": for_gpu(tables, single.image), **_members(tables, solver, inputs, single)}
-    arrays = {"unknowns": {x: inputs.start[x] for x in problem.variables}}
+    arrays: dict[str, Any] = {"unknowns": {x: inputs.start[x] for x in problem.variables}}
     arrays["parameters"] = {x: inputs.parameters[x] for x in single.free}
     expected = solver.solve(params=unset)
     with folder_aside(folder) as aside:

@@ -64,9 +64,8 @@ def moves_of(
         for buffer, array in marked.items():
             if not array.shape == shifted[buffer].shape == given[buffer].shape:
                 return None
-            places = (
-                np.flatnonzero(sign * (shifted[buffer] - array) == 2**30) if buffer.type == F64 else np.zeros(0, int)
-            )
+            with np.errstate(invalid="ignore"):  # infinite bounds
+                places = np.flatnonzero((buffer.type == F64) & (sign * (shifted[buffer] - 1.0 * array) == 2**30))
             entries = sign * array[places] - (2**30 + 0.375)
             if not np.isin(entries, numbers - 0.375).all():
                 return None
@@ -80,7 +79,7 @@ def moves_of(
 
 @dataclass
 class Image:
-    """Buffers in one block of `bytes`. Those from `own` on are written by a solve, so each worker has a copy of them."""
+    """Buffers in one block of `bytes`. A solve writes those from `own` on, so each worker has its copy."""
 
     units: list[Unit]
     space: Workspace
