@@ -66,7 +66,8 @@ int main(void) {
   feet_solver *solver = feet_create(2, 3);
   for (int k = 0; k < N; ++k) {
     feet_initial(x[k], p[k]);
-    p[k][feet_find("wrench", 0)] = 30 * k, p[k][feet_find("wrench", 0) + 2] = 200, p[k][feet_find("contact", 0)] = k % 2;
+    p[k][feet_find("wrench", 0)] = 30 * k, p[k][feet_find("wrench", 0) + 2] = 200;
+    p[k][feet_find("contact", 0)] = k % 2;
   }
   const int before = calls;
   feet_options options = feet_defaults();

@@ -6,7 +6,7 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +21,14 @@ def check_writable(path: FileName) -> None:
         raise OSError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     if not _is_stream(path):
         _folder_beside(path).cleanup()
+
+
+def check_folder(path: FileName) -> None:
+    """The same for a folder, which need not exist yet."""
+    final = Path(os.path.realpath(path))
+    nearest = next(x for x in (final, *final.parents) if x.exists())
+    if fault := errno.ENOTDIR if not nearest.is_dir() else None if os.access(nearest, os.W_OK) else errno.EACCES:
+        raise OSError(fault, os.strerror(fault), os.fspath(path))
 
 
 @contextmanager
@@ -40,11 +48,10 @@ def file_aside(path: FileName) -> Iterator[Path]:
 
 
 @contextmanager
-def folder_aside(path: FileName, stale: Iterable[str] = ()) -> Iterator[Path]:
-    """Yields a folder whose files then move into `path`. Others that are there stay, unless they are named `stale`."""
+def folder_aside(path: FileName) -> Iterator[Path]:
+    """Yields a folder whose files then move into `path`. Others that are there stay."""
+    check_folder(path)
     final = Path(os.path.realpath(path))
-    if final.exists() and not final.is_dir():
-        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), os.fspath(path))
     final.parent.mkdir(parents=True, exist_ok=True)
     with _folder_beside(final / "inside" if final.exists() else final) as folder:
         (aside := Path(folder, "new")).mkdir()
@@ -58,8 +65,6 @@ def folder_aside(path: FileName, stale: Iterable[str] = ()) -> Iterator[Path]:
             check_writable(final / name)
         for name in names:
             (aside / name).replace(final / name)
-        for name in set(map(Path, stale)) - set(names):
-            (final / name).unlink(missing_ok=True)
 
 
 def _is_stream(path: FileName) -> bool:

@@ -122,7 +122,8 @@ def _shared_tables(solver: Solver, inputs: Inputs, single: _Staged) -> Tables:
         tables.array(f"FIRST_{title}", np.concatenate([[], *(values[x].ravel() for x in arrays)]))
     tables.rows("Span", "memory", ((image.starts[x] - image.own, len(space.arrays[x])) for x in method.memory.values()))
     bound = single.compiled.setup.binding
-    rows = sum(math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in solver._origin.problem.constraints)  # type: ignore[union-attr]
+    assert bound is not None
+    rows = sum(math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in solver._origin.problem.constraints)
     own = {"OWN": image.own, "STATE_PLACE": image.starts[space.program.state] - image.own, "MULTIPLIERS": rows}
     own["MULTIPLIERS_PLACE"] = image.starts[method.memory["multipliers"]] - image.own if rows else 0
     own |= {f"{x.upper()}_SLOT": getattr(progress, x).slot for x in solver._defaults._fields}

@@ -103,7 +103,7 @@ class Solver:
         save(path, self._origin.problem, dict(zip(names, self.__reduce__()[1][1:])))
 
     def export(self, folder: FileName, format: str = "c", *, name: str = "solver", target: str | None = None) -> None:
-        """Write a project that needs no Python: for CMake, or with "onnx" for ONNX Runtime. `name` prefixes its symbols.
+        """Write a project that needs no Python: for CMake, or with "onnx" for ONNX Runtime. `name` prefixes its API.
 
         `target` is "cpu" or "cuda", by default this solver's. Exporting for a GPU needs none.
         """

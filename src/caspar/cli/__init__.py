@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from caspar import __version__
-from caspar.cli import demo, machine, report, solve
+from caspar.cli import ampl, demo, machine, report, solve
 from caspar.errors import CasparError, ModelError
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -35,7 +35,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _caspar(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[bool, typer.Option("--version", "-v", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Caspar: a compiler for nonlinear optimization."""
 
@@ -45,6 +45,9 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path may have letters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if ampl.FLAG in sys.argv[2:]:
+            ampl.answer(sys.argv[1:], _cause)
+            sys.exit(0)
         sys.exit(app(prog_name="caspar", standalone_mode=False))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(INTERRUPTED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from time import perf_counter
 from typing import Annotated
 
@@ -11,13 +12,14 @@ from caspar import formats
 from caspar.api.options import threshold
 from caspar.cli import flags, report
 from caspar.diagnose.figures import require_matplotlib
-from caspar.outputs import check_writable
+from caspar.formats.colmap.holding import PARTS
+from caspar.outputs import check_folder, check_writable
 from caspar.solvers.choose import METHODS
 
 
 def solve(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="A BAL, g2o or AMPL .nl problem: plain, .gz, .bz2 or .xz.")
+        str, typer.Argument(metavar="FILE", help="BAL, g2o or AMPL .nl (plain, .gz, .bz2, .xz), or a COLMAP folder.")
     ],
     target: flags.Target = None,
     dtype: flags.Dtype = None,
@@ -26,10 +28,16 @@ def solve(
     tol: Annotated[float | None, typer.Option(metavar="X", help="Bounds scaled optimality and violation.")] = None,
     time_limit: Annotated[float | None, typer.Option(metavar="S", help="Stop iterating after these seconds.")] = None,
     loss: Annotated[
-        str | None, typer.Option(metavar="NAME:SCALE", help=f"For BAL and g2o files: {', '.join(flags.LOSSES)}.")
+        str | None, typer.Option(metavar="NAME:SCALE", help=f"For BAL, g2o, COLMAP: {', '.join(flags.LOSSES)}.")
     ] = None,
     weights: Annotated[
         str | None, typer.Option(metavar="W", help="For g2o files, whose error to weigh: gtsam (the default) or g2o.")
+    ] = None,
+    hold: Annotated[
+        list[str] | None, typer.Option(metavar="PART[:IDS]", help=f"For COLMAP, what stays: {', '.join(PARTS)}.")
+    ] = None,
+    priors: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For COLMAP, known positions: lines of NAME X Y Z, or a .db.")
     ] = None,
     output: Annotated[
         str | None,
@@ -49,13 +57,13 @@ def solve(
     threshold(time_limit, "--time-limit", 0)
     robust = None if loss is None else flags.parse_loss(loss)
     if output is not None:
-        check_writable(output)
+        (check_folder if os.path.isdir(file) else check_writable)(output)
     if plot is not None:
         check_writable(plot)
         require_matplotlib(plot)
 
     began = perf_counter()
-    model = formats.read(file, loss=robust, weights=weights, max_bytes=max_bytes)
+    model = formats.read(file, loss=robust, weights=weights, max_bytes=max_bytes, hold=hold or (), priors=priors)
     read_seconds = perf_counter() - began
     if not as_json:
         print(f"{file}: {model}", flush=True)

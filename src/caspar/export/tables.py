@@ -110,11 +110,10 @@ def for_gpu(tables: Tables, image: Image) -> str:
             if isinstance(launch, Unit):
                 call(launch)
             elif isinstance(launch, Repeat):
-                steps.append(
-                    step := [Code("ONCE" if launch.once else "REPEAT"), 0, 0, 0, own[launch.number], len(steps) + 1]
-                )
+                at = len(steps)
+                steps.append([Code("ONCE" if launch.once else "REPEAT"), 0, 0, 0, own[launch.number]])
                 add(launch.body, own)
-                step[-1] = len(steps) - step[-1]
+                steps[at].append(len(steps) - at - 1)
             else:
                 first = len(words)
                 words.extend(arguments(launch, own))
@@ -146,7 +145,7 @@ def private(source: str) -> str:
 
 def ports(moves: Moves, arena: Arena) -> list[tuple[int, int, int]]:
     """Runs of (byte in a member's arena, length, entry of its vector)."""
-    runs = []
+    runs: list[tuple[int, int, int]] = []
     for buffer, (places, entries) in moves.items():
         cuts = np.flatnonzero((np.diff(places, prepend=-9) != 1) | (np.diff(entries, prepend=-9) != 1))
         runs += zip(arena.starts[buffer] + 8 * places[cuts], np.diff(cuts, append=len(places)), entries[cuts])

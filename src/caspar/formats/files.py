@@ -1,4 +1,4 @@
-"""Text files, plain or compressed: read in chunks, and written whole or not at all."""
+"""Files, plain or compressed: read in chunks, and written whole or not at all."""
 
 from __future__ import annotations
 
@@ -32,16 +32,21 @@ def _open(path: FileName, mode: str, **options: Any) -> TextIO:
 
 def read_chunks(path: FileName, max_bytes: float) -> Generator[str, None, None]:
     """The text, with every line ending as a newline. Bytes that are not UTF-8 become U+FFFD, for a parser to place."""
-    compressed, max_bytes = Path(path).suffix.lower() in COMPRESSORS, float(max_bytes)
+    return _chunks(path, float(max_bytes), "rt", encoding="utf-8-sig", errors="replace")
+
+
+def read_bytes(path: FileName, max_bytes: float) -> bytes:
+    return b"".join(_chunks(path, float(max_bytes), "rb"))
+
+
+def _chunks(path: FileName, max_bytes: float, mode: str, **options: str) -> Generator[Any, None, None]:
     try:
-        size = 0 if compressed else os.path.getsize(path)
-        with _open(path, "rt", encoding="utf-8-sig", errors="replace") as text:
-            while size <= max_bytes and (chunk := text.read(CHUNK)):
-                size = text.buffer.tell() if text.seekable() else size + len(chunk)
+        size = 0 if Path(path).suffix.lower() in COMPRESSORS else os.path.getsize(path)
+        with _open(path, mode, **options) as file:
+            while size <= max_bytes and (chunk := file.read(CHUNK)):
+                size = getattr(file, "buffer", file).tell() if file.seekable() else size + len(chunk)
                 if size <= max_bytes:
                     yield chunk
-    except IsADirectoryError:
-        raise FormatError(path, None, "this is a folder, not a file; COLMAP models are not supported") from None
     except Exception as error:  # each decompressor has its own kinds
         raise FormatError(path, None, getattr(error, "strerror", None) or f"cannot decompress: {error}") from error
     if size > max_bytes:

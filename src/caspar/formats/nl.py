@@ -122,6 +122,12 @@ class Nl:
             raise FormatError(self._path, body.line, error.message) from None
 
 
+def write_failure(path: FileName, cause: str) -> None:
+    """A .sol file with no values."""
+    lines = [f"Caspar: {' '.join(cause.split())}", "", "Options", 3, 1, 1, 0, 0, 0, 0, 0, "objno 0 500"]
+    write_chunks(path, (f"{line}\n" for line in lines))
+
+
 def _limit(limits: np.ndarray, crossed: np.ndarray, none: float) -> np.ndarray | None:
     limits = np.where(crossed, none, limits)
     return limits if np.isfinite(limits).any() else None

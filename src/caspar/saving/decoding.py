@@ -71,7 +71,7 @@ def _written(x: Any, written: Any) -> Any:
 
 
 def _symbol(name: str, axes: tuple[Axis, ...], serial: int, written: Any, *given: Any) -> Symbol:
-    require(math.prod(axis.size for axis in axes) <= MAX_ROWS, "a symbol's size")  # type: ignore[misc]
+    require(math.prod(axis.size for axis in axes) <= MAX_ROWS, "a symbol's size")
     x = Symbol(name, shape_of(axes), **dict(zip(("value", "lower", "upper", "fixed", "manifold"), given, strict=True)))
     x.axes, x.serial = axes, int(serial)
     return _written(x, written)
