@@ -51,7 +51,7 @@ def adjusted(model, iterations=100, solver=None, threads=1, **settings):
     """A copy after pycolmap's bundle adjustment, and the seconds that took."""
     import pycolmap
 
-    pycolmap.logging.minloglevel = 2
+    pycolmap.logging.logtostderr, pycolmap.logging.stderrthreshold, pycolmap.logging.minloglevel = True, 2, 2
     model, options = pycolmap.Reconstruction(model), pycolmap.BundleAdjustmentOptions(print_summary=False, **settings)
     options.ceres.solver_options.max_num_iterations, options.ceres.solver_options.num_threads = iterations, threads
     options.ceres.min_num_residuals_for_cpu_multi_threading = 0

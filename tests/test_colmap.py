@@ -19,7 +19,7 @@ DISTORTION = [0.05, -0.02, 0.003, -0.002, 0.01, 0.02, -0.01, 0.005]
 
 def camera(name):
     model = MODELS[name]
-    return [1280, 1250][: model.focals] + [512, 384] + DISTORTION[: model.coefficients]
+    return [*[1280, 1250][: model.focals], 512, 384, *DISTORTION[: model.coefficients]]
 
 
 def saved(model, folder, form="text"):
