@@ -56,8 +56,13 @@ class Single:
         return self._finish(self.compiled.load(inputs, limits, self.origin.problem.sign), inputs, None, False)
 
     def _finish(self, bound: Binding, inputs: Inputs, callback: Callback | None, verbose: bool) -> Left:
+        return self.go_on(bound, inputs, callback, verbose, [])
+
+    def go_on(
+        self, bound: Binding, inputs: Inputs, callback: Callback | None, verbose: bool, traces: list[np.ndarray]
+    ) -> Left:
+        """`traces` holds the iterations before the one that the program starts at."""
         space, progress, began = bound.space, self.compiled.progress, perf_counter()
-        traces: list[np.ndarray] = []
         space[progress.room] = space[progress.pause_at_row] = TRACE_LENGTH
         self.interrupt.connect(space.arrays[progress.request].fill)
         if bound.notes.get(self) and not (callback or verbose):
@@ -86,7 +91,7 @@ class Single:
     ) -> None:
         """Run to the end. It is one launch, unless a callback or a full trace makes it pause."""
         space, progress, rows = bound.space, self.compiled.progress, sum(map(len, traces))
-        space[progress.stepwise] = callback is not None
+        space[progress.stepwise], seen = callback is not None, int(space[progress.nit]) + 1
 
         def run() -> None:
             run_watched(space.run, self.interrupt.cancel, lambda: show(rows, self._traced(bound)))
@@ -96,7 +101,7 @@ class Single:
                 traces.append(new := self._run(bound, inputs, run))
                 show(rows, new)
                 rows += len(new)
-                if callback and len(new) and rows > 1 and callback(self._step(bound, inputs, rows - 1, new[-1])):
+                if callback and len(new) and rows > seen and callback(self._step(bound, inputs, rows - 1, new[-1])):
                     self.interrupt.cancel()
 
     def _step(self, bound: Binding, inputs: Inputs, nit: int, row: np.ndarray) -> Step:

@@ -24,6 +24,7 @@ from caspar.api.derivative_free import DerivativeFree
 from caspar.api.executors import spread_over
 from caspar.api.explanation import Explanation, explain
 from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
+from caspar.api.mixed import Mixed
 from caspar.api.options import checked_options, precision, threshold, whole_number
 from caspar.api.origin import Origin
 from caspar.api.result import Result, Step
@@ -81,7 +82,8 @@ class Solver:
         settings = self.method, chosen.linear_solver, self.target, device, self.dtype, self.options
         self._origin = Origin(problem, chosen.problem, *settings, perf_counter() - began)
         self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
-        self._single = (DerivativeFree if chosen.by_host else Single)(self._compiled, self._origin, self._interrupt)
+        kind = DerivativeFree if chosen.by_host else Mixed if chosen.mixed else Single
+        self._single = kind(self._compiled, self._origin, self._interrupt)
         self._batches = Batches(self._single, partial(method_for, problem, self.method, self.options))
         self._given, self._debug, self._wished = defaults, defaults.get("debug", False), method or "auto"
         own = Limits(*chosen.defaults, math.inf, math.inf)._asdict()

@@ -158,6 +158,12 @@ class Workspace:
         for buffer, size in sizes.items():
             self.arrays[buffer] = (self.memory.mapped if buffer.mapped else self.memory.zeros)(size, buffer.dtype)
 
+    def release(self) -> None:
+        """Give back all memory now. The workspace cannot run again."""
+        self.arrays.clear()
+        self._run = None
+        self.memory.trim()
+
     def store_variables(self) -> None:
         self.memory.write(self.arrays[self.program.state], self._state)
 

@@ -17,14 +17,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from caspar.graph.node import F32, F64, ZERO, Node, Type, cast, dot, finite, maximum, select
+from caspar.graph.node import BOOL, F32, F64, ZERO, Node, Type, cast, dot, finite, maximum, minimum, select, sqrt
 from caspar.linear.block_store import BlockStore
 from caspar.linear.pcg import ConjugateGradients, Part
 from caspar.linear.system import System
 from caspar.model.symbols import Symbol
-from caspar.program.language import Buffer, lanes, parallel
+from caspar.program.language import Buffer, Var, lanes, parallel
 from caspar.program.records import Columns, records
-from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, times, transposed
+from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled, times, transposed
 from caspar.terms.blocks import Blocks, BlockTerm, Row, Slot
 from caspar.terms.bounds import Bounds
 from caspar.terms.layout import Chunked, Place, Sliced, lay_out
@@ -32,6 +32,8 @@ from caspar.terms.setup import Binding, Setup
 
 #: Float32 rounds the reduced matrix by about this much of its diagonal, so less damping could leave it indefinite.
 FLOAT32_DAMPING = 1e-6
+#: Where elimination leaves less than this of a diagonal entry, that damping holds the block still.
+CANCELLED = 1e-5
 RowSum = Callable[[Place], Sequence[Node]]
 
 
@@ -51,6 +53,8 @@ class Schur(System):
     ) -> None:
         super().__init__()
         self.name, self.real, self.setup = "schur" if eliminated else "pcg", real, setup
+        #: Whether float32 lacks the digits for some block.
+        self.coarse = Var(BOOL)
         for term in terms:
             term.linearize(eliminated)
         layouts = [
@@ -95,6 +99,7 @@ class Schur(System):
 
     def reset(self) -> None:
         super().reset()
+        self.coarse.set(0)
         self.cg.reset()
 
     def linearize(self) -> None:
@@ -113,17 +118,12 @@ class Schur(System):
             def add(place: Place) -> Sequence[Node]:
                 row = self._row(place, exact, F64)
                 self._count(row)
-                columns = transposed(row.jacobian(place.visit.slot))
-                return [
-                    *(dot(column, row.residuals) for column in columns),
-                    *(dot(columns[a], columns[b]) for a, b in pairs),
-                ]
+                return _normal_equations(row, place.visit.slot)
 
             return add
 
         def finish(i: Node, sums: list[Node]) -> None:
-            gradient, gram = sums[:dof], dict(zip(pairs, sums[dof:]))
-            diagonal = [gram[k, k] for k in range(dof)]
+            gradient, gram, diagonal = _unpacked(sums, dof)
             held = self._measure(store, i, gradient, diagonal)
             factor, _ = _damped(gram, diagonal, held, self.damping.node())
             y = factor.solve([select(h, 0.0, -g) for h, g in zip(held, gradient)])
@@ -169,6 +169,9 @@ class Schur(System):
             rest = sums[width + len(pairs) :] or [*(gram[k, k] for k in range(dof)), *[ZERO] * dof]
             diagonal, wy = rest[:dof], rest[dof:]
             held = self._measure(store, i, gradient, diagonal)
+            if self.real == F32 and self.p:
+                for k in range(dof):
+                    self.coarse.raise_to(~held[k] & (gram[k, k] < CANCELLED * diagonal[k]))
             damping = maximum(self.damping, FLOAT32_DAMPING if self.real == F32 else 0.0)
             factor, shift = _damped(gram, store.family.evened(diagonal), held, damping)
             self.cg.begin(part, i, factor, shift, [select(h, 0.0, -(g + w)) for h, g, w in zip(held, gradient, wy)])
@@ -259,21 +262,40 @@ class Schur(System):
             store.layout.sum([], summand, None, visits)
 
     def _try_eliminated(self, i: Node, factor: Ldl, correction: list[Node]) -> None:
-        """Each block takes its step or half of it, whichever costs less.
+        """With the kept blocks at their step's end, each of these is a small problem of its own. It takes its step,
+        half of that, or a second Gauss-Newton step too, whichever costs least.
 
         Among a million blocks some always overshoot, and would otherwise raise the damping for all.
         """
         store = self.p
         assert store is not None and isinstance(store.layout, Sliced)
-        step, damping, x = plus(self.y[i], correction), self.damping.node(), store.x[i]
-        self.predicted.add(0.5 * damping / (1 + damping) * dot(factor.diagonal(), [v * v for v in step]))
+        step, damping, x, layout = plus(self.y[i], correction), self.damping.node(), store.x[i], store.layout
+
+        def length2(v: Vector) -> Node:
+            return dot(factor.diagonal(), [entry * entry for entry in v])
+
+        def end(v: Vector) -> Vector:
+            return store.limits.move(i, x, [cast(entry, F64) for entry in v])
+
+        self.predicted.add(0.5 * damping / (1 + damping) * length2(step))
         self.measure_step(step)
-        steps = [step, [0.5 * v for v in step]]
-        ends = [store.limits.move(i, x, [cast(v, F64) for v in candidate]) for candidate in steps]
-        full, half = store.layout.over_rows(i, [F64, F64], self._trial_costs(ends), store.layout.visits)
-        halve = (half < full) | ~finite(full)
-        store.direction[i] = [select(halve, b, a) for a, b in zip(*steps)]
-        self.trial_cost.add(select(halve, half, full))
+        there, held = self._loader(end(step), "trial"), factor.held()
+
+        def add(place: Place) -> Sequence[Node]:
+            row = self._row(place, there, F64)
+            return [row.cost, *_normal_equations(row, place.visit.slot)]
+
+        least, *sums = layout.over_rows(i, [F64] * (1 + factor.n + len(factor.packed)), add, layout.visits)
+        gradient, gram, diagonal = _unpacked(sums, factor.n)
+        second = _damped(gram, diagonal, held, damping)[0].solve([select(h, 0.0, -g) for h, g in zip(held, gradient)])
+        second = scaled(minimum(sqrt(length2(step) / length2(second)), 1.0), second)  # it is trusted no further
+        others = [[cast(v, self.real) for v in plus(step, second)], [0.5 * v for v in step]]
+        costs = layout.over_rows(i, [F64, F64], self._trial_costs([*map(end, others)]), layout.visits)
+        for other, cost in zip(others, costs):
+            better = (cost < least) | ~finite(least)
+            step, least = [select(better, b, a) for a, b in zip(step, other)], select(better, cost, least)
+        store.direction[i] = step
+        self.trial_cost.add(least)
 
     def _trial_costs(self, ends: Sequence[Vector]) -> RowSum:
         """A row's cost after the step, for each of some places where its own block may end."""
@@ -298,6 +320,19 @@ class Schur(System):
     def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
         """Symbols that no residual reads are missing."""
         return {symbol: x for store in self.stores.values() for symbol, x in store.fetch(bound, read).items()}
+
+
+def _normal_equations(row: Row, slot: Slot) -> list[Node]:
+    """A row's part of one block's gradient, and then of the lower triangle of its JᵀJ."""
+    columns = transposed(row.jacobian(slot))
+    gradient = [dot(column, row.residuals) for column in columns]
+    return [*gradient, *(dot(columns[a], columns[b]) for a, b in lower_pairs(len(columns)))]
+
+
+def _unpacked(sums: Sequence[Node], dof: int) -> tuple[Vector, dict[tuple[int, int], Node], Vector]:
+    """The gradient, JᵀJ and its diagonal."""
+    gram = dict(zip(lower_pairs(dof), sums[dof:]))
+    return sums[:dof], gram, [gram[k, k] for k in range(dof)]
 
 
 def _damped(gram: Mapping[tuple[int, int], Node], diagonal: Vector, held: Vector, damping: Node) -> tuple[Ldl, Vector]:

@@ -33,7 +33,7 @@ from caspar.terms.setup import Binding, Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Precomputed
 
-MOST_DAMPING, PROBE_GROWTH = 1e32, 30
+MOST_DAMPING, PROBE_GROWTH, CRAWL = 1e32, 30, 1e-3
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
 #: Up to this many, a probe for a saddle is interpreted sooner than it is compiled.
@@ -60,6 +60,7 @@ class LevenbergMarquardt(Method):
         else:
             self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup)
         self.point = point = self.system.point if isinstance(self.system, Flat) else None
+        self.mixed = isinstance(self.system, Schur) and real != F64
         self._probe = None
         if point and self._penalty:
             course = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
@@ -86,7 +87,9 @@ class LevenbergMarquardt(Method):
 
     def _minimise(self) -> None:
         course, probe, tests, descended = self._course, self._probe, self._tests, self.memory["descended"]
-        levenberg_marquardt(self.system, course, tests)
+        attended = self.mixed and course.progress.role is Role.ATTENDED
+        coarse = self.system.coarse if attended and isinstance(self.system, Schur) else None
+        levenberg_marquardt(self.system, course, tests, coarse)
         descended[0] = (descended[0] > 0) | (tests.longest_step > 0)
         self._descended.set(descended[0])
         if self._penalty:  # JᵀJ misses the constraints' curvature, however many steps were taken
@@ -149,9 +152,10 @@ class LevenbergMarquardt(Method):
         return self.system.fetch(bound, read) if isinstance(self.system, Schur) else super().fetch(bound, read)
 
 
-def levenberg_marquardt(system: System, course: Course, tests: Stopping) -> None:
+def levenberg_marquardt(system: System, course: Course, tests: Stopping, coarse: Var | None) -> None:
+    """`coarse` says that the system lacks digits. The solve then stalls once it crawls, for the host to add some."""
     progress, damping, cost = course.progress, system.damping, tests.cost
-    growth, accepted, counted, measured = Var(), Var(BOOL), Var(BOOL), Var(BOOL)
+    growth, accepted, counted, measured, crawling = Var(), Var(BOOL), Var(BOOL), Var(BOOL), Var(BOOL)
 
     def begin() -> None:
         damping.set(system.first_damping)
@@ -162,6 +166,7 @@ def levenberg_marquardt(system: System, course: Course, tests: Stopping) -> None
         tests.longest_step.set(0)
         system.thorough.set(False)
         measured.set(False)
+        crawling.set(False)
 
     def judge_step() -> None:
         # What looks like a solution is probed: with the least damping, then more, until a step gains or promises none.
@@ -177,6 +182,7 @@ def levenberg_marquardt(system: System, course: Course, tests: Stopping) -> None
         gain, noise = cost - system.trial_cost, tests.noise()
         unresolved = tests.below_noise() & (system.predicted <= noise) & (gain >= -noise)
         accepted.set(counted & ((gain > 0) | unresolved))
+        crawling.set(accepted & (gain < CRAWL * cost))
         with when(accepted):
             agreement = select(unresolved | ~(system.predicted > 0), 1.0, gain / system.predicted)
             surplus = 2 * agreement - 1
@@ -205,6 +211,8 @@ def levenberg_marquardt(system: System, course: Course, tests: Stopping) -> None
         progress.stop(~finite(cost) | ~finite(system.gradient), Reason.NOT_FINITE)
         progress.stop((damping > MOST_DAMPING) | ~finite(system.scaled_gradient), Reason.STALLED)
         progress.stop_if_interrupted()
+        if coarse is not None:
+            progress.stop(coarse & crawling & (progress.nit < progress.max_iter), Reason.STALLED)
 
     with when(course.fresh()):
         begin()

@@ -25,6 +25,8 @@ class Method(ABC):
     name: str
     #: Whether the iterations are the host's, and the program only evaluates.
     by_host = False
+    #: Known after `stage`: whether it works partly in float32, so that float64 may get further.
+    mixed = False
     #: The problem as the method takes it, which may have more unknowns and constraints than it was given.
     problem: Formulation
     model: Lowered

@@ -93,7 +93,15 @@ class Layout(ABC):
 
 
 def _argsort(key: Any, xp: Any) -> Any:
-    return xp.argsort(key, kind="stable").astype(np.int32)
+    """Stable. Where they fit, the places ride in the keys' low bits, since a plain sort is many times quicker."""
+    bits = len(key).bit_length()
+    if not len(key) or int(abs(key).max()).bit_length() + bits > 62:
+        return xp.argsort(key, kind="stable").astype(np.int32)
+    key <<= bits
+    key |= xp.arange(len(key), dtype=np.int32)
+    key.sort()
+    key &= (1 << bits) - 1
+    return key.astype(np.int32)
 
 
 def _starts(counts: Any, xp: Any) -> Any:

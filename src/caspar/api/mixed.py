@@ -1,0 +1,50 @@
+"""A solve in mixed precision, which goes on in float64 from where it stalls."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from time import perf_counter
+
+from caspar.api.compiled import Compiled
+from caspar.api.inputs import Inputs
+from caspar.api.single import Callback, Left, Single
+from caspar.api.verdict import Limits
+from caspar.arrays import OutOfMemory
+from caspar.graph.node import F64, building
+from caspar.solvers.choose import method_for
+from caspar.solvers.progress import OUTCOME, TRACED, Reason, Role
+from caspar.terms.setup import Binding
+
+
+class Mixed(Single):
+    """The float64 program is compiled only when it is needed, and the two never hold memory at once."""
+
+    @cached_property
+    def _precise(self) -> Single:
+        with building():
+            method = method_for(self.origin.problem, self.origin.method, self.origin.options)
+        return Single(Compiled(method, self.compiled.backend, F64, Role.ATTENDED), self.origin, self.interrupt)
+
+    def _finish(self, bound: Binding, inputs: Inputs, callback: Callback | None, verbose: bool) -> Left:
+        began, left = perf_counter(), super()._finish(bound, inputs, callback, verbose)
+        (reason, nit, _, initial_cost, *_), values, _, before = left
+        if reason != Reason.STALLED:
+            return left
+        limits = Limits._make(bound.space[getattr(self.compiled.progress, name)] for name in Limits._fields)
+        inputs = replace(inputs, start={x: values[x] for x in inputs.start})
+        compiled, bound.notes[self] = self._precise.compiled, False
+        if not self.compiled.program.timings:  # a profile has yet to read them
+            self.compiled.setup.binding = None
+            bound.space.release()
+        try:
+            again = compiled.load(inputs, limits, self.origin.problem.sign)
+        except OutOfMemory:
+            return left
+        compiled.setup.binding, spent = None, perf_counter() - began
+        again.space[compiled.progress.nit], again.space[compiled.progress.time_limit] = nit, limits.time_limit - spent
+        outcome, values, memory, trace = self._precise.go_on(again, inputs, callback, verbose, [before[:-1]])
+        outcome[OUTCOME.index("initial_cost")], trace[len(before) - 1] = initial_cost, before[-1]
+        trace[len(before) :, TRACED.index("seconds")] += spent
+        bound.space.memory.peak = max(bound.space.memory.peak, again.space.memory.peak)
+        return outcome, values, memory, trace
