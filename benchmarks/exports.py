@@ -34,7 +34,11 @@ def measure(target):
             # It fails unless it finds Python's cost.
             words = subprocess.run([program, str(REPEATS)], check=True, capture_output=True, text=True).stdout.split()
             seconds = min(sum(map(solver.solve().seconds.get, ("setup", "solve"))) for _ in range(REPEATS))
-            yield {"Problem": name, "Exported, ms": 1e3 * float(words[words.index("s") - 1]), "Python, ms": 1e3 * seconds}
+            yield {
+                "Problem": name,
+                "Exported, ms": 1e3 * float(words[words.index("s") - 1]),
+                "Python, ms": 1e3 * seconds,
+            }
 
 
 if __name__ == "__main__":

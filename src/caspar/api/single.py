@@ -119,10 +119,10 @@ class Single:
     def _read(self, bound: Binding, inputs: Inputs) -> tuple[dict[Named, Any], dict[str, Any]]:
         """The values of all arrays, and the memory."""
         method, space = self.compiled.method, bound.space
-        read = space.copy if inputs.kind else space.get
+        read = space.memory.copy if inputs.kind else space.memory.read
         with space.memory.active():
             values: dict[Any, Any] = method.fetch(bound, read)
-            memory = {name: read(buffer) for name, buffer in method.memory.items()}
+            memory = {name: read(space.arrays[buffer]) for name, buffer in method.memory.items()}
         if inputs.kind:
             self.compiled.backend.finish()
         if len(values) < len(inputs.start):  # nothing reads the others

@@ -1,18 +1,20 @@
 """Arrays on the host or on a GPU: our own, which are counted, and those of other libraries."""
 
-from caspar.arrays.exchange import Kind, as_stream, filled_on, gpu_of, imported, library_of, on_host
-from caspar.arrays.memory import DeviceMemory, Memory, OutOfMemory, Tally
+from caspar.arrays.exchange import Kind, as_stream, gpu_of, imported, library_of, on_host, placed_on
+from caspar.arrays.memory import GRAIN, DeviceMemory, Memory, OutOfMemory, Tally, pieces
 
 __all__ = [
+    "GRAIN",
     "DeviceMemory",
     "Kind",
     "Memory",
     "OutOfMemory",
     "Tally",
     "as_stream",
-    "filled_on",
     "gpu_of",
     "imported",
     "library_of",
     "on_host",
+    "pieces",
+    "placed_on",
 ]

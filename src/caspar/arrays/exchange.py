@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from caspar.arrays.transfers import upload
+
 #: DLPack's numbers for memory that a GPU owns, and for managed memory.
 _ON_GPU = (2, 13)
 #: The module whose `from_dlpack` makes each library's arrays.
@@ -36,9 +38,14 @@ def on_host(x: Any) -> Any:
     return x.get() if hasattr(x, "__cuda_array_interface__") and hasattr(x, "get") else x
 
 
-def filled_on(xp: Any, x: Any) -> Any:
-    """`xp.asarray`, with no transfer for one number that was spread over a shape."""
-    return xp.full(x.shape, x.flat[0]) if xp is not np and x.size and not any(x.strides) else xp.asarray(x)
+def placed_on(xp: Any, x: Any) -> Any:
+    """`xp.asarray`, but quicker; and with no transfer for one number that was spread over a shape."""
+    if xp is np or not isinstance(x, np.ndarray) or not x.size:
+        return xp.asarray(x)
+    if not any(x.strides):
+        return xp.full(x.shape, x.flat[0])
+    upload(there := xp.empty(x.shape, x.dtype), x)
+    return there
 
 
 @contextmanager

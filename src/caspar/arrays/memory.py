@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate
 from typing import Any, ClassVar
 from weakref import WeakSet
 
 import numpy as np
 
+from caspar.arrays.transfers import download, upload
 from caspar.errors import DeviceError
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128
 #: The machine is asked for its free memory only before so many bytes, as asking takes longer than a small solve.
 ASKED_ABOVE = 1 << 26
+#: The unit in which a GPU's pool hands out memory.
+GRAIN = 512
+#: Rows to work on at a time. On the host, temporaries then stay in the cache; on a GPU, they stay a small part.
+HOST_ROWS, DEVICE_ROWS = 1 << 13, 1 << 20
 _ANYWHERE = nullcontext()
+
+
+def pieces(count: int, xp: Any) -> Iterator[slice]:
+    length = HOST_ROWS if xp is np else DEVICE_ROWS
+    return (slice(start, min(start + length, count)) for start in range(0, count, length))
 
 
 class OutOfMemory(DeviceError):
@@ -70,6 +81,10 @@ class Memory:
         start = MARGIN + -raw.ctypes.data % MARGIN
         return raw[start : start + size].view(dtype)
 
+    def all_zeros(self, arrays: Sequence[tuple[int, Any]]) -> list[Any]:
+        """One for each count and type."""
+        return [self.zeros(*array) for array in arrays]
+
     def mapped(self, count: int, dtype: Any) -> np.ndarray:
         """A host array that a running program can read and write."""
         return self.zeros(count, dtype)
@@ -83,11 +98,13 @@ class Memory:
     def write(self, array: Any, values: Any) -> None:
         array[...] = values
 
-    def read(self, array: Any) -> np.ndarray:
-        return array.copy()
+    def read(self, array: Any, rows: Any = None) -> np.ndarray:
+        """A copy on the host, of all of it or of some rows."""
+        return array.copy() if rows is None else array[rows]
 
-    def copy(self, array: Any) -> Any:
-        return array.copy()
+    def copy(self, array: Any, rows: Any = None) -> Any:
+        """As `read`, but it stays on the device, and outside the memory that is counted."""
+        return self.read(array, rows)
 
     def address(self, array: Any) -> int:
         return array.ctypes.data
@@ -157,32 +174,46 @@ class DeviceMemory(Memory):
     def zeros(self, count: int, dtype: Any) -> Any:
         return self.xp.zeros(max(count, 1), dtype)[:count]
 
+    def all_zeros(self, arrays: Sequence[tuple[int, Any]]) -> list[Any]:
+        """Cut from one block, since each allocation takes as long as a few kernels."""
+        sizes = [-(-count * np.dtype(dtype).itemsize // GRAIN) * GRAIN for count, dtype in arrays]
+        block, starts = self.zeros(sum(sizes) + 1, np.uint8).data, accumulate(sizes, initial=0)
+        return [self.xp.ndarray(count, dtype, block + start) for (count, dtype), start in zip(arrays, starts)]
+
     def mapped(self, count: int, dtype: Any) -> np.ndarray:
         array = np.frombuffer(self.xp.cuda.alloc_pinned_memory(count * np.dtype(dtype).itemsize), dtype, count)
         array[:] = 0
         return array
 
     def adopt(self, values: Any, dtype: Any) -> Any:
-        if isinstance(values, np.ndarray) or not len(values):
-            return super().adopt(values, dtype)
-        return self.xp.ascontiguousarray(values, dtype)
+        if not len(values):
+            return self.zeros(0, dtype)
+        if not isinstance(values, np.ndarray):
+            return self.xp.ascontiguousarray(values, dtype)
+        self.write(array := self.xp.empty(len(values), dtype), values)
+        return array
 
     def write(self, array: Any, values: Any) -> None:
         if isinstance(values, np.ndarray) and values.size and not any(values.strides):
             array.fill(values.flat[0])
         elif isinstance(values, np.ndarray):
             self._copied(0, array)
-            array.set(np.ascontiguousarray(values, array.dtype))
+            upload(array, values)
         else:
             array[...] = values
 
-    def read(self, array: Any) -> np.ndarray:
-        self._copied(2, array)
-        return array.get()
+    def read(self, array: Any, rows: Any = None) -> np.ndarray:
+        here = np.empty(array.shape if rows is None else (len(rows), *array.shape[1:]), array.dtype)
+        self._copied(2, here)
+        if rows is None:
+            return download(here, array)
+        for span in pieces(len(rows), self.xp):
+            download(here[span], array[rows[span]])
+        return here
 
-    def copy(self, array: Any) -> Any:
+    def copy(self, array: Any, rows: Any = None) -> Any:
         with self.xp.cuda.using_allocator(self.xp.get_default_memory_pool().malloc):
-            return array.copy()
+            return array.copy() if rows is None else array[rows]
 
     def free(self) -> float:
         unused = self.device.mem_info[0] + self._pool.free_bytes()

@@ -133,7 +133,6 @@ class Workspace:
         return self.memory.read(self.arrays[buffer])
 
     def copy(self, buffer: Buffer) -> Any:
-        """As `get`, but it stays on the device, and outside the memory that is counted."""
         return self.memory.copy(self.arrays[buffer])
 
     def variables(self) -> np.ndarray:
@@ -155,8 +154,8 @@ class Workspace:
         self.memory.trim()
         sizes = {buffer: self.size(buffer.size) for buffer in self.program.buffers if buffer not in self.arrays}
         self.memory.expect(sum(n * np.dtype(x.dtype).itemsize for x, n in sizes.items() if not x.mapped))
-        for buffer, size in sizes.items():
-            self.arrays[buffer] = (self.memory.mapped if buffer.mapped else self.memory.zeros)(size, buffer.dtype)
+        self.arrays |= {x: self.memory.mapped(sizes.pop(x), x.dtype) for x in list(sizes) if x.mapped}
+        self.arrays |= zip(sizes, self.memory.all_zeros([(size, x.dtype) for x, size in sizes.items()]))
 
     def release(self) -> None:
         """Give back all memory now. The workspace cannot run again."""

@@ -11,7 +11,7 @@ import numpy as np
 from caspar.backends.batch import Arena
 from caspar.backends.cpu.source import Source
 from caspar.backends.cuda import BLOCK, grid_of
-from caspar.backends.cuda.source import signals, source_of
+from caspar.backends.cuda.source import source_of
 from caspar.export.image import Image, Moves
 from caspar.program.language import Buffer
 from caspar.program.launches import Kernel, Launch, Repeat, Unit
@@ -126,7 +126,7 @@ def for_gpu(tables: Tables, image: Image) -> str:
             (Code("NUMBER"), n) for n in (*map(size, kernel.sizes), size(kernel.loop.count) if kernel.loop else 0)
         )
         yield from ((Code("ADDRESS"), image.bytes + offset) for offset in (8, 0))
-        yield from ((Code("HANDLE"), own[number]) for number in signals(kernel))
+        yield from ((Code("HANDLE"), own[number]) for number in kernel.signals)
 
     call(image.units[-1])
     tables.rows("Step", "steps", steps)

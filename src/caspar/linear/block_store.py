@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import filled_on, on_host
+from caspar.arrays import on_host, pieces, placed_on
 from caspar.graph.node import F64, Node, Type, cast, dot, finite, select, total
 from caspar.model.symbols import Symbol
-from caspar.program.language import Buffer
 from caspar.program.records import Columns, records
 from caspar.program.small_matrices import Vector, transposed
 from caspar.terms.blocks import instantiate
@@ -70,21 +69,28 @@ class BlockStore:
             for column in transposed(self._slopes(i))
         ]
 
-    def _entries(self, bound: Binding, table: Any) -> tuple[Any, Any]:
-        """The columns of `x` in an array of its records, and the row that holds each of the user's blocks."""
-        columns = table.reshape(-1, self.x.stride)[:, self.x.offset : self.x.offset + self.x.width]
-        rows = bound.notes.get(self.family, slice(self.family.blocks))
-        return columns, on_host(rows) if isinstance(table, np.ndarray) else rows
+    def _columns(self, table: Any) -> Any:
+        """Those of `x`, in an array of its records."""
+        return table.reshape(-1, self.x.stride)[:, self.x.offset : self.x.offset + self.x.width]
+
+    def _rows(self, bound: Binding) -> Any:
+        """The record that holds each of the user's blocks, if set-up has renumbered them."""
+        return bound.notes.get(self.family)
 
     def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        stored, parts = bound.space.arrays[self.x.buffer], [start[x] for x in self.family.symbols]
-        xp = bound.data.xp if all(isinstance(part, np.ndarray) for part in parts) else bound.space.memory.xp
-        table = stored if xp is bound.space.memory.xp else np.zeros(len(stored))
-        columns, rows = self._entries(bound, table)
-        columns[rows] = xp.concatenate([filled_on(xp, part).reshape(-1, self.family.size) for part in parts])
-        if table is not stored:
-            bound.space.put(self.x.buffer, table)
+        xp, stored, rows = bound.space.memory.xp, bound.space.arrays[self.x.buffer], self._rows(bound)
+        parts = [start[x].reshape(-1, self.family.size) for x in self.family.symbols]
+        blocks = np.concatenate([*map(on_host, parts)]) if parts[1:] else parts[0]
+        if xp is not np and bound.data.xp is np and isinstance(blocks, np.ndarray):  # too small to be worth kernels
+            self._columns(table := np.zeros(len(stored)))[slice(len(blocks)) if rows is None else rows] = blocks
+            return bound.space.put(self.x.buffer, table)
+        for span in pieces(len(blocks), xp):
+            self._columns(stored)[span if rows is None else xp.asarray(rows[span])] = placed_on(xp, blocks[span])
 
-    def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
-        columns, rows = self._entries(bound, read(self.x.buffer))
-        return dict(split(columns[rows].reshape(-1), self.family.symbols))
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
+        stored, rows = bound.space.arrays[self.x.buffer], self._rows(bound)
+        if bound.data.xp is not np and rows is not None:
+            blocks = read(self._columns(stored), rows)
+        else:
+            blocks = self._columns(read(stored))[slice(self.family.blocks) if rows is None else rows]
+        return dict(split(blocks.reshape(-1), self.family.symbols))

@@ -22,7 +22,7 @@ from caspar.linear.block_store import BlockStore
 from caspar.linear.pcg import ConjugateGradients, Part
 from caspar.linear.system import System
 from caspar.model.symbols import Symbol
-from caspar.program.language import Buffer, Var, lanes, parallel
+from caspar.program.language import Var, lanes, parallel
 from caspar.program.records import Columns, records
 from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled, times, transposed
 from caspar.terms.blocks import Blocks, BlockTerm, Row, Slot
@@ -317,7 +317,7 @@ class Schur(System):
         for store in self.stores.values():
             store.load(bound, start)
 
-    def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
         """Symbols that no residual reads are missing."""
         return {symbol: x for store in self.stores.values() for symbol, x in store.fetch(bound, read).items()}
 

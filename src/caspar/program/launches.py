@@ -56,6 +56,11 @@ class Kernel:
         return list(dict.fromkeys([*(guard.state for guard in self.guards), *loaded, *stored]))
 
     @cached_property
+    def signals(self) -> list[int]:
+        """The numbers of the repeats that it steers."""
+        return sorted({s.loop for s in self.statements if isinstance(s, Signal)})
+
+    @cached_property
     def sizes(self) -> list[Node]:
         operands = (s.node.args if isinstance(s, Let) else s.operands for s in self.statements)
         return list(dict.fromkeys(x for group in operands for x in group if x.op == "size"))

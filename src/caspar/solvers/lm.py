@@ -116,7 +116,7 @@ class LevenbergMarquardt(Method):
             return
         with space.memory.active():
             start = self.model.bounds.inside(start, bound.data.values)
-            point = start | self.fetch(bound, space.get)
+            point = start | self.fetch(bound, space.memory.read)
             if space[self._descended] and not self._was_blind(bound, start, point):
                 return
         escape, seconds, began = self._escape, space[progress.time_limit] - space[progress.reached], perf_counter()
@@ -148,7 +148,7 @@ class LevenbergMarquardt(Method):
     def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
         (self.system.load if isinstance(self.system, Schur) else super().place)(bound, start)
 
-    def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
         return self.system.fetch(bound, read) if isinstance(self.system, Schur) else super().fetch(bound, read)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from caspar.backends.base import Backend
@@ -66,9 +67,10 @@ class Method(ABC):
         for buffer, symbols in self.unknowns.items():
             bound.space.fill(buffer, [start[x] for x in symbols])
 
-    def fetch(self, bound: Binding, read: Callable[[Buffer], Any]) -> dict[Symbol, Any]:
-        """The last accepted point, through copies that `read` makes. Symbols that nothing reads may be missing."""
-        return {x: part for buffer, symbols in self.unknowns.items() for x, part in split(read(buffer), symbols)}
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
+        """The last accepted point, by `Memory.read` or `copy`. Symbols that nothing reads may be missing."""
+        parts = (split(read(bound.space.arrays[buffer]), symbols) for buffer, symbols in self.unknowns.items())
+        return dict(chain.from_iterable(parts))
 
     def in_doubt(self, bound: Binding) -> bool:
         """Whether `reconsider` has anything to look at."""

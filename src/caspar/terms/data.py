@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import on_host
+from caspar.arrays import on_host, placed_on
 from caspar.errors import ModelError, ModelIndexError
 from caspar.graph import walk
 from caspar.graph.node import INT, Node
@@ -46,9 +46,9 @@ class Data:
     def flat(self, source: Source) -> Any:
         if source not in self._flat:
             if isinstance(source, Input):
-                self._flat[source] = self.xp.asarray(self.array(source.array)).reshape(-1)
+                self._flat[source] = placed_on(self.xp, self.array(source.array)).reshape(-1)
             elif isinstance(source, Precomputed):
-                self._flat[source] = self.xp.asarray(Data(self.values).flat(source.stage))
+                self._flat[source] = placed_on(self.xp, Data(self.values).flat(source.stage))
             else:
                 assert isinstance(source, Stage)
                 for stage in stages([source]):

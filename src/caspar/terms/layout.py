@@ -14,12 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import gpu_of, on_host
+from caspar.arrays import gpu_of, on_host, pieces
 from caspar.graph import walk
 from caspar.graph.node import F32, F64, INT, Node, Type, maximum, total
 from caspar.program.language import Buffer, Local, across, current, lane_sum, parallel, serial, team_count, teams, when
 from caspar.terms.blocks import Blocks, BlockTerm, Slot
-from caspar.terms.data import BATCH
 from caspar.terms.setup import SMALL, Binding, Setup, found_size, named_in
 from caspar.terms.stage import row_count
 
@@ -95,7 +94,7 @@ class Layout(ABC):
 def _argsort(key: Any, xp: Any) -> Any:
     """Stable. Where they fit, the places ride in the keys' low bits, since a plain sort is many times quicker."""
     bits = len(key).bit_length()
-    if not len(key) or int(abs(key).max()).bit_length() + bits > 62:
+    if not len(key) or max(-int(key.min()), int(key.max())).bit_length() + bits > 62:
         return xp.argsort(key, kind="stable").astype(np.int32)
     key <<= bits
     key |= xp.arange(len(key), dtype=np.int32)
@@ -167,13 +166,13 @@ class Sliced(Layout):
             # Row k of block b goes to lane b of trip k of its slice.
             base = (first[number // lanes] - _starts(degree, xp)[:-1]) * lanes + number % lanes
             table = tables[visit] = xp.zeros(int(first[-1]) * lanes, np.int32)
-            for start in range(0, len(rows), BATCH):
-                some = rows[start : start + BATCH]
-                table[base[blocks[visit.slot][some]] + lanes * xp.arange(start, start + len(some))] = some
+            for span in pieces(len(rows), xp):
+                own = blocks[visit.slot].take(rows[span])
+                table[base.take(own) + xp.arange(lanes * span.start, lanes * span.stop, lanes)] = rows[span]
             bound.space.put(self.first[visit], first)
             bound.space.put(self.degree[visit], padded)
         for visit in self.visits:
-            blocks[visit.slot] = number[blocks[visit.slot]]
+            blocks[visit.slot] = number.take(blocks[visit.slot])
         return tables
 
 
@@ -255,10 +254,10 @@ def lay_out(layouts: Sequence[Layout], setup: Setup) -> None:
 
     def in_order(bound: Binding, visit: Visit, roots: Sequence[Node], rows: Any, dtype: Any) -> list[Any]:
         results = [bound.data.xp.empty(len(rows), dtype) for _ in roots]
-        for start in range(0, len(rows), BATCH):
-            some = rows[start : start + BATCH].astype(np.int64)
+        for span in pieces(len(rows), bound.data.xp):
+            some = rows[span].astype(np.int64)
             for result, values in zip(results, bound.data.at_rows(roots, visit.term.loops, some)):
-                result[start : start + BATCH] = values
+                result[span] = values
         return results
 
     def sort(bound: Binding) -> None:
@@ -276,7 +275,7 @@ def lay_out(layouts: Sequence[Layout], setup: Setup) -> None:
             bound.space.memory.trim()
         for visit in visits:
             for other, buffer in visit.others.items():
-                bound.space.put(buffer, blocks[other][bound.notes[visit]])
+                bound.space.put(buffer, blocks[other].take(bound.notes[visit]))
 
     def copy_data(bound: Binding, visit: Visit) -> None:
         bound.space.memory.trim()

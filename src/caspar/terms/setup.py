@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import Memory, OutOfMemory, Tally, on_host
+from caspar.arrays import GRAIN, Memory, OutOfMemory, Tally, on_host
 from caspar.backends.base import Backend, Executable, Workspace
 from caspar.graph import walk
 from caspar.graph.node import F64, INT, Node, Type, cast, leaf, select
@@ -20,8 +20,6 @@ from caspar.terms.stage import Input, Loop, Precomputed, Source, sources, upstre
 
 #: Below this many numbers, sorting on the host is quicker than launching the kernels that would sort on a GPU.
 SMALL = 1_000_000
-#: The unit in which a GPU's pool hands out memory.
-GRAIN = 512
 
 
 @dataclass

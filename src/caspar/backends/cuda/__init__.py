@@ -16,7 +16,7 @@ from caspar.backends.base import Backend, Executable, Workspace, build_all
 from caspar.backends.cuda import driver
 from caspar.backends.cuda.batch import OneKernel, threads_for
 from caspar.backends.cuda.driver import ok
-from caspar.backends.cuda.source import WARP, signals, source_of
+from caspar.backends.cuda.source import WARP, source_of
 from caspar.graph.node import Node
 from caspar.program.language import Program
 from caspar.program.launches import Kernel, Launch, Repeat, Unit, units_of
@@ -173,7 +173,7 @@ class _Graph:
             *(space.memory.address(space.arrays[buffer]) for buffer in kernel.buffers),
             *map(space.size, kernel.sizes),
             *(space.size(kernel.loop.count) if kernel.loop else 0, ticket + 8, ticket),
-            *(ctypes.c_int64(int(handles[number])).value for number in signals(kernel)),
+            *(ctypes.c_int64(int(handles[number])).value for number in kernel.signals),
         ]
 
     def run(self) -> None:

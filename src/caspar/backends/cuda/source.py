@@ -9,10 +9,6 @@ from caspar.program.launches import Kernel
 WARP = 32
 
 
-def signals(kernel: Kernel) -> list[int]:
-    return sorted({s.loop for s in kernel.statements if isinstance(s, st.Signal)})
-
-
 class CudaWriter(Writer):
     lanes_diverge = True
 
@@ -39,7 +35,7 @@ def _kernel(kernel: Kernel, name: str) -> str:
         *(out.pointer(buffer, kernel) for buffer in kernel.buffers),
         *(f"i64 {out.new(size, 'n')}" for size in kernel.sizes),
         "i64 count, f64 *partial, unsigned *ticket",
-        *(f"unsigned long long signal{number}" for number in signals(kernel)),
+        *(f"unsigned long long signal{number}" for number in kernel.signals),
     ]
     with out.braces(f"KERNEL {name}({', '.join(parameters)})"):
         if loop:
