@@ -1,28 +1,36 @@
-"""Bundle adjustment beside its peer: Ceres on the CPU, hand-written CUDA on a GPU.
+"""Bundle adjustment beside Ceres on the CPU, and beside hand-written CUDA and SymForce on a GPU.
 
-python -m benchmarks.bundle_adjustment [--target cpu|cuda] [--inflated] [--json OUT]
-
-Times are to within 1% of the best known cost, and are medians. Every solution is scored again by `bal_data`.
+Times are to within 1% of the best known cost, and are medians. Solutions are scored again by `bal_data`.
 """
 
-import argparse
-import json
 import os
-import statistics
-import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import numpy as np
 
 import caspar as cp
-from benchmarks.peers import bal_by_hand, bal_data, ceres_bal, shared
+from benchmarks.peers import bal_by_hand, bal_data, ceres_bal, shared, symforce_bal
 
-#: File, best known cost, and best known cost once inflated to 5 million observations.
+FILES = {"Ladybug-49": "problem-49-7776-pre.txt.xz", "Trafalgar-21": "problem-21-11315-pre.txt.xz"}
+#: The file, the cameras and observations to which it is inflated, and the best known cost.
 PROBLEMS = {
-    "Ladybug-49": ("problem-49-7776-pre.txt.xz", 1.334424e4, 2.367845e6),
-    "Trafalgar-21": ("problem-21-11315-pre.txt.xz", 3.037864e4, 4.372136e6),
+    "Ladybug-49": ("Ladybug-49", None, 1.334424e4),
+    "Trafalgar-21": ("Trafalgar-21", None, 3.037864e4),
+    "Ladybug, 5 M": ("Ladybug-49", (1778, 5_000_000), 2.367845e6),
+    "Trafalgar, 5 M": ("Trafalgar-21", (1778, 5_000_000), 4.372136e6),
+    "Trafalgar, 29 M": ("Trafalgar-21", (13682, 29_000_000), 2.536489e7),
 }
-REPEATS = 5
+DTYPES, REPEATS = ("float32", "float64"), 5
+IMAGES = Path(__file__).parents[1] / "docs/images"
+
+
+def read(name, size=None):
+    bal = bal_data().read(str(shared() / "data" / "bal" / FILES[name]))
+    return bal_data().inflate(bal, *size) if size else bal
 
 
 def reprojection(camera, point, pixel):
@@ -38,81 +46,108 @@ def model(bal):
     return cp.Problem(cp.least_squares(errors)), cameras, points
 
 
-def time_to_one_percent(times, costs, best):
-    return next((t for t, cost in zip(times, costs) if cost <= 1.01 * best), float("inf"))
+@dataclass
+class Run:
+    """`seconds` count from the end of set-up."""
+
+    setup: float
+    seconds: Any
+    costs: Any
+    megabytes: float = 0.0
+
+    def near(self, best):
+        return next((float(t) for t, cost in zip(self.seconds, self.costs) if cost <= 1.01 * best), np.inf)
 
 
-def run_caspar(bal, best, target, dtype):
-    """A new solver each time, so that every run pays for set-up. Only the first can pay for compiling."""
+def run_caspar(bal, target, dtype):
+    """A new solver each time, so that every run pays for set-up. Also the first compile, and the last true cost."""
     problem, cameras, points = model(bal)
-    runs = [problem.compile(target=target, dtype=dtype).solve(max_iter=50) for _ in range(REPEATS)]
-    last = runs[-1]
-    return {
-        "compile": runs[0].seconds["compile"],
-        "warm compile": last.seconds["compile"],
-        "first set-up": runs[0].seconds["setup"],
-        "set-up": statistics.median(run.seconds["setup"] for run in runs),
-        "to 1%": statistics.median(time_to_one_percent(r.history["seconds"], r.history["cost"], best) for r in runs),
-        "solve": last.seconds["solve"],
-        "iterations": last.nit,
-        "above best": bal_data().cost(bal._replace(cameras=last[cameras], points=last[points])) / best - 1,
-        "MB": last.memory_bytes / 1e6,
-        "same bits": all(np.array_equal(run.x, last.x) for run in runs),
-    }
+    first = problem.solve(target=target, dtype=dtype)
+    results = (problem.solve(target=target, dtype=dtype, max_iter=12) for _ in range(REPEATS))
+    runs = [Run(r.seconds.setup, r.history.seconds, r.history.cost, r.memory_bytes / 1e6) for r in results]
+    middle = Run(
+        median(r.setup for r in runs), np.median([r.seconds for r in runs], 0), runs[0].costs, runs[0].megabytes
+    )
+    return middle, first.seconds.compile, bal_data().cost(bal._replace(cameras=first[cameras], points=first[points]))
 
 
-def run_by_hand(bal, best, dtype):
-    report = bal_by_hand().solve(bal, dtype)
-    return {
-        "set-up": report["setup_seconds"],
-        "to 1%": time_to_one_percent(report["times"], report["costs"], best),
-        "above best": report["cost"] / best - 1,
-        "MB": report["megabytes"],
-    }
-
-
-def run_ceres(path, best):
-    """The best of Ceres's settings. Its times include its set-up."""
-    times = {}
+def run_ceres(bal, best):
+    """Its best setting. Its times include its set-up."""
+    settings = {}
     for _ in range(REPEATS):
-        for run in ceres_bal.run(path, os.cpu_count(), iterations=10):
-            setting = f"{run['solver']}, {run['threads']} threads"
-            times.setdefault(setting, []).append(time_to_one_percent(*zip(*run["trace"]), best))
-    setting = min(times, key=lambda name: statistics.median(times[name]))
-    return {"setting": setting, "set-up + to 1%": statistics.median(times[setting])}
+        for run in ceres_bal.run(bal, os.cpu_count(), iterations=10):
+            settings.setdefault((run["solver"], run["threads"]), []).append(Run(0.0, *zip(*run["trace"])))
+    middles = (sorted(runs, key=lambda run: run.near(best))[REPEATS // 2] for runs in settings.values())
+    return min(middles, key=lambda run: run.near(best))
 
 
-def compare(name, bal, path, best, target):
-    ceres = run_ceres(path, best) if target == "cpu" else None
-    for dtype in ("float32", "float64"):
-        ours, peer = run_caspar(bal, best, target, dtype), ceres or run_by_hand(bal, best, dtype)
-        speed = ceres["set-up + to 1%"] / (ours["set-up"] + ours["to 1%"]) if ceres else peer["to 1%"] / ours["to 1%"]
-        print(f"{name}, {dtype}: {speed:.2f} times the peer's speed")
-        for label, figures in (("Caspar", ours), ("Ceres" if ceres else "By hand", peer)):
-            texts = (f"{key} {x:.4g}" if isinstance(x, float) else f"{key} {x}" for key, x in figures.items())
-            print(f"  {label}: {', '.join(texts)}", flush=True)
-        yield {"problem": name, "dtype": dtype, "caspar": ours, "peer": peer, "speed": speed}
+def run_by_hand(bal, dtype):
+    report = bal_by_hand().solve(bal, dtype, iterations=20)
+    return Run(report["setup_seconds"], report["times"], report["costs"], report["megabytes"])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--inflated", action="store_true", help="on a GPU, also at 5 million observations")
-    parser.add_argument("--json", type=Path, help="write the figures here too")
-    args = parser.parse_args()
-    rows = []
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
-    with tempfile.TemporaryDirectory() as os.environ["CASPAR_CACHE_DIR"]:  # so that the first compile is cold
-        for name, (file, best, best_inflated) in PROBLEMS.items():
-            path = shared() / "data" / "bal" / file
-            bal = bal_data().read(str(path))
-            rows += compare(name, bal, path, best, args.target)
-            if args.inflated and args.target == "cuda":
-                large = bal_data().inflate(bal, 1778, 5_000_000)
-                rows += compare(f"{name} inflated", large, None, best_inflated, args.target)
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
+def run_symforce(builds, bal, best):
+    """The best of its dtypes and first dampings."""
+    reports = (report for build in builds for report in symforce_bal.measure_apart(build, bal))
+    runs = (Run(x["setup_seconds"], x["times"], x["costs"], x["device_bytes"] / 1e6) for x in reports)
+    return min(runs, key=lambda run: run.setup + run.near(best))
 
 
-if __name__ == "__main__":
-    main()
+def beside_ceres(target):
+    curves = {}
+    for name in FILES:
+        bal, best = read(name), PROBLEMS[name][2]
+        curves[name] = runs = {"Ceres": run_ceres(bal, best)}
+        for dtype in DTYPES:
+            ours, compiling, cost = run_caspar(bal, target, dtype)
+            runs[f"Caspar, {dtype}"], total = ours, ours.setup + ours.near(best)
+            yield {
+                "Problem": name,
+                "dtype": dtype,
+                "Caspar, ms": 1e3 * total,
+                "Of that set-up": 1e3 * ours.setup,
+                "Ceres, ms": 1e3 * runs["Ceres"].near(best),
+                "Ratio": runs["Ceres"].near(best) / total,
+                "Compile, s": compiling,
+                "Ends above the best": f"{cost / best - 1:.4%}",
+            }
+    plot(curves, target)
+
+
+def beside_gpu_peers(target):
+    with ThreadPoolExecutor() as pool:
+        builds, curves = list(pool.map(symforce_bal.built, DTYPES)), {}
+    for name, (file, size, best) in PROBLEMS.items():
+        bal = read(file, size)
+        curves[name] = runs = {"SymForce": (theirs := run_symforce(builds, bal, best))}
+        for dtype in DTYPES:
+            (ours, compiling, cost), hand = run_caspar(bal, target, dtype), run_by_hand(bal, dtype)
+            runs[f"Caspar, {dtype}"], runs[f"By hand, {dtype}"] = ours, hand
+            yield {
+                "Problem": name,
+                "dtype": dtype,
+                "Solve, ms": tuple(1e3 * run.near(best) for run in (ours, hand, theirs)),
+                "Set-up, ms": tuple(1e3 * run.setup for run in (ours, hand, theirs)),
+                "SymForce's total over ours": (theirs.setup + theirs.near(best)) / (ours.setup + ours.near(best)),
+                "MB": tuple(run.megabytes for run in (ours, hand, theirs)),
+                "Compile, s": (compiling, "-", builds[0].seconds),
+                "Ends above the best": f"{cost / best - 1:.4%}",
+            }
+    plot(curves, target)
+
+
+def plot(curves, target):
+    """Cost against time, set-up included."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((1 + 3.2 * len(curves), 3.4), layout="constrained")
+    for axes, (name, runs) in zip(figure.subplots(1, len(curves), sharey=True), curves.items()):
+        for label, run in runs.items():
+            above = 100 * (np.array(run.costs) / PROBLEMS[name][2] - 1)
+            axes.loglog(1e3 * (run.setup + np.array(run.seconds))[1:], above[1:].clip(1e-3), ".-", label=label)
+        axes.axhline(1, color="0.6", linewidth=0.8)
+        axes.set(title=name, xlabel="ms, with set-up", ylim=(1e-2, 1e3))
+        axes.tick_params(which="minor", labelbottom=False)
+    figure.axes[0].set_ylabel("% above the best cost")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(IMAGES / f"cost-{target}.png", dpi=90)

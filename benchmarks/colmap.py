@@ -1,7 +1,5 @@
 """COLMAP models beside pycolmap's own bundle adjuster, on the CPU.
 
-python -m benchmarks.colmap
-
 Each solver gets the time in which it first comes within 0.1% of the least cost, set-up included, as the least of a few
 runs. pycolmap has its best linear solver and thread count, and is stopped at just the iteration that suffices.
 """
@@ -51,7 +49,7 @@ def adjusted(model, iterations=100, solver=None, threads=1, **settings):
     """A copy after pycolmap's bundle adjustment, and the seconds that took."""
     import pycolmap
 
-    pycolmap.logging.logtostderr, pycolmap.logging.stderrthreshold, pycolmap.logging.minloglevel = True, 2, 2
+    pycolmap.logging.minloglevel = 2
     model, options = pycolmap.Reconstruction(model), pycolmap.BundleAdjustmentOptions(print_summary=False, **settings)
     options.ceres.solver_options.max_num_iterations, options.ceres.solver_options.num_threads = iterations, threads
     options.ceres.min_num_residuals_for_cpu_multi_threading = 0
@@ -64,14 +62,14 @@ def adjusted(model, iterations=100, solver=None, threads=1, **settings):
     return model, perf_counter() - began
 
 
-def measure(name):
+def measure(name, target):
     start = scene(num_points3D=10_000, track_length=10, **SCENES[name])
     with tempfile.TemporaryDirectory() as folder:
         start.write_binary(folder)
         began = perf_counter()
         model = cp.formats.read(folder)
         reading = perf_counter() - began
-    runs = [model.problem.compile(target="cpu").solve() for _ in range(REPEATS)]
+    runs = [model.problem.compile(target=target).solve() for _ in range(REPEATS)]
     theirs, whole = adjusted(start, threads=os.cpu_count())
     goal = 1.001 * min(cost_of(theirs), cost_of(model.reconstruction(runs[0])))
     ours = min(r.seconds["setup"] + r.history["seconds"][np.argmax(r.history["cost"] <= goal)] for r in runs)
@@ -91,6 +89,5 @@ def measure(name):
     }
 
 
-if __name__ == "__main__":
-    for name in SCENES:
-        print(measure(name), flush=True)
+def beside_pycolmap(target):
+    return (measure(name, target) for name in SCENES)

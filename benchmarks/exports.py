@@ -1,16 +1,11 @@
-"""Exported solvers, built by CMake and run with no Python, beside the same solves from Python.
-
-python -m benchmarks.exports [cpu|cuda]
-"""
+"""Exported solvers, built by CMake and run with no Python, beside the same solves from Python."""
 
 import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import bundle_adjustment
-from benchmarks.peers import bal_data, shared
 from examples import quadrotor
 
 REPEATS = 10
@@ -24,8 +19,8 @@ def build(solver, folder):
     return folder / "build" / "solver_example"
 
 
-def measure(target):
-    ladybug = bal_data().read(str(shared() / "data/bal" / bundle_adjustment.PROBLEMS["Ladybug-49"][0]))
+def beside_python(target):
+    ladybug = bundle_adjustment.read("Ladybug-49")
     problems = {"Quadrotor, N = 100": quadrotor.on_arrays(100)[0], "Ladybug-49": bundle_adjustment.model(ladybug)[0]}
     solvers = [problem.compile(target=target) for problem in problems.values()]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
@@ -39,7 +34,3 @@ def measure(target):
                 "Exported, ms": 1e3 * float(words[words.index("s") - 1]),
                 "Python, ms": 1e3 * seconds,
             }
-
-
-if __name__ == "__main__":
-    print(*measure(*sys.argv[1:] or ["cpu"]), sep="\n")

@@ -1,21 +1,11 @@
-"""Images, networks and kernels.
+"""Images, networks and kernels."""
 
-    python -m benchmarks.extensions image|network|bodies [--target T]
-
-image    aligns 12 megapixels, and times a step of conjugate gradients against the time to copy its least traffic
-network  compiles and solves the quadrotor with a 17-64-64-13 network added to its dynamics, beside the plain one
-bodies   times the forces among 16,384 bodies by @kernel, beside the same loop in CUDA C
-"""
-
-import argparse
 import math
-import os
-import tempfile
 
 import numpy as np
 
 import caspar as cp
-from benchmarks.batches import timed
+from benchmarks.measuring import copy_bandwidth, empty_cache, timed
 from examples import image_alignment, quadrotor
 
 #: For each pixel, a step must read and write x, r and p, and read the image's slopes: seven pairs of float64.
@@ -33,40 +23,42 @@ BY_HAND = """extern "C" __global__ void forces(const T *position, const T *mass,
 }"""
 
 
-def image(args):
-    first, second, truth = image_alignment.images(*args.size)
+def image(target, size=(3000, 4000)):
+    """A step of conjugate gradients, against the time to copy its least traffic."""
+    first, second, truth = image_alignment.images(*size)
     levels = []
-    flow = image_alignment.align(first, second, args.target, lambda result: levels.append(result.seconds))
-    spent = ", ".join(f"{name} {sum(level[name] for level in levels):.2f} s" for name in levels[0])
-    print(f"Off by {np.linalg.norm(flow - truth, axis=-1).mean():.4f} pixels on average. {len(levels)} levels: {spent}")
-    solver = image_alignment.model(first, second)[0].compile(target=args.target)
+    flow = image_alignment.align(first, second, target, lambda result: levels.append(result.seconds))
+    solver = image_alignment.model(first, second)[0].compile(target=target)
     with cp.profiler.profile() as profile:
         solver.solve(max_iter=5)
-    print(profile.table())
     rows = {row.name: row for row in profile.rows}
-    step = (rows["Stencil.multiply"].seconds + rows["ConjugateGradients.solve"].seconds) / rows[
-        "Stencil.multiply"
-    ].launches
-    xp = np if args.target == "cpu" else __import__("cupy")
-    source, copy = xp.ones((2, first.size * LEAST_BYTES // 16))
-    floor = timed(lambda: (xp.copyto(copy, source), float(copy[0])), 10)[0]
-    print(f"A step takes {1e3 * step:.3f} ms, {step / floor:.2f} times the floor of {1e3 * floor:.3f} ms")
+    product, update = rows["Stencil.multiply"], rows["ConjugateGradients.solve"]
+    step, floor = (
+        (product.seconds + update.seconds) / product.launches,
+        first.size * LEAST_BYTES / copy_bandwidth(target),
+    )
+    yield {
+        "Pixels aligned": first.size,
+        "Mean error, pixels": np.linalg.norm(flow - truth, axis=-1).mean(),
+        f"Compile / set-up / solve of {len(levels)} levels, s": tuple(sum(x[k] for x in levels) for k in levels[0]),
+        "A PCG step, ms": 1e3 * step,
+        "Over its bandwidth floor": step / floor,
+    }
 
 
-def network(args):
+def network(target):
+    """The quadrotor with a network added to its dynamics, beside the plain one."""
     import torch
 
     torch.manual_seed(0)
     layers = torch.nn.Linear(17, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 13)
     learned = cp.NNModel(torch.nn.Sequential(*layers))
-    for name, correction in {"plain": None, "with the network": lambda x, u: 1e-5 * learned(x, u)}.items():
-        with tempfile.TemporaryDirectory() as os.environ["CASPAR_CACHE_DIR"]:
-            problem = quadrotor.on_arrays(100, correction=correction)[0]
-            seconds, solver = timed(lambda problem=problem: problem.compile(target=args.target))
-            result = solver.solve()
-        print(
-            f"{name}: compile {seconds:.2f} s; {result.status} in {result.nit} iterations, {result.seconds.solve:.3f} s"
-        )
+    for name, correction in {"Plain": None, "With a 17-64-64-13 network": lambda x, u: 1e-5 * learned(x, u)}.items():
+        with empty_cache():
+            result = quadrotor.on_arrays(100, correction=correction)[0].solve(target=target)
+        assert result.success
+        seconds = result.seconds
+        yield {"Quadrotor": name, "Compile, s": seconds.compile, "Solve, s": seconds.solve, "Iterations": result.nit}
 
 
 @cp.kernel
@@ -82,7 +74,7 @@ def forces(position, mass, softening, force):
     force[i, 0], force[i, 1], force[i, 2] = fx, fy, fz
 
 
-def bodies(args, n=16_384):
+def bodies(target, n=16_384):
     import cupy
 
     for dtype, name in ((np.float64, "double"), (np.float32, "float")):
@@ -95,18 +87,5 @@ def bodies(args, n=16_384):
 
         best = min(timed(lambda block=block: run_by_hand(block), 10)[0] for block in (32, 64, 128, 256))
         seconds, _ = timed(lambda a=(*arguments, ours): cp.launch(forces, n, *a), 10)
-        error = float(abs(ours - theirs).max() / abs(theirs).max())
-        print(f"{name}: @kernel {1e3 * seconds:.3f} ms, CUDA C {1e3 * best:.3f} ms; results {error:.0e} apart")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("name", choices=("image", "network", "bodies"))
-    parser.add_argument("--target", default="cpu", choices=("cpu", "cuda"))
-    parser.add_argument("--size", type=int, nargs=2, default=(3000, 4000))
-    args = parser.parse_args()
-    globals()[args.name](args)
-
-
-if __name__ == "__main__":
-    main()
+        assert float(abs(ours - theirs).max() / abs(theirs).max()) < 1e-4
+        yield {f"Forces among {n:,} bodies": name, "@kernel, ms": 1e3 * seconds, "CUDA C, ms": 1e3 * best}

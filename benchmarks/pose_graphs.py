@@ -1,13 +1,9 @@
 """Pose graphs beside GTSAM's Levenberg-Marquardt, each with its default settings and from the same start.
 
-python -m benchmarks.pose_graphs [NAME ...] [--target cpu|cuda] [--json OUT]
-
 Times are the least of some runs taken in turn. They cover set-up (ordering and analysis) and the solve; they leave out
 reading the file, building the model and compiling it, which is reported apart.
 """
 
-import argparse
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -37,11 +33,9 @@ def run_caspar(graph, target):
 
 
 def gtsam_runner(graph):
-    """A function that times GTSAM on a graph, with the first pose held; None if GTSAM is not installed."""
-    try:
-        import gtsam
-    except ImportError:
-        return None
+    """A function that times GTSAM on a graph, with the first pose held."""
+    import gtsam
+
     spatial = graph.poses.dimension == 3
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "start.g2o")
@@ -63,32 +57,19 @@ def gtsam_runner(graph):
     return run
 
 
-def compare(name, target):
-    graph = formats.read(Path(os.environ["CASPAR_DATA"], "g2o", f"{name}.g2o.xz"))
-    runners = {"caspar": lambda: run_caspar(graph, target), "gtsam": gtsam_runner(graph)}
-    rounds = [{who: run() for who, run in runners.items() if run} for _ in range(REPEATS)]
-    return {who: min((runs[who] for runs in rounds), key=lambda run: run["seconds"]) for who in rounds[0]}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=list(BEST), metavar="NAME", help=", ".join(BEST))
-    parser.add_argument("--target", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--json", type=Path)
-    arguments, results = parser.parse_args(), {}
-    for name in arguments.names:
-        runs = results[name] = compare(name, arguments.target)
-        for who, run in runs.items():
-            line = f"{name:15} {who:7} {1e3 * run['seconds']:7.1f} ms  {run['iterations']:3} iterations"
-            line += f"  cost {run['cost']:.7f} ({run['cost'] / BEST[name] - 1:+.0e})"
-            if who == "caspar":
-                line += f"  set-up {1e3 * run['parts']['setup']:.1f} ms, compile {run['parts']['compile']:.2f} s"
-            else:
-                line += f"  {run['seconds'] / runs['caspar']['seconds']:.1f} times as long"
-            print(line, flush=True)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2))
-
-
-if __name__ == "__main__":
-    main()
+def beside_gtsam(target):
+    for name, best in BEST.items():
+        graph = formats.read(Path(os.environ["CASPAR_DATA"], "g2o", f"{name}.g2o.xz"))
+        compiling, run_gtsam = run_caspar(graph, target)["parts"]["compile"], gtsam_runner(graph)
+        rounds = [(run_caspar(graph, target), run_gtsam()) for _ in range(REPEATS)]
+        ours, theirs = (min(runs, key=lambda run: run["seconds"]) for runs in zip(*rounds))
+        yield {
+            "Graph": name,
+            "Caspar, ms": 1e3 * ours["seconds"],
+            "Of that set-up": 1e3 * ours["parts"]["setup"],
+            "GTSAM, ms": 1e3 * theirs["seconds"],
+            "Ratio": theirs["seconds"] / ours["seconds"],
+            "Iterations": (ours["iterations"], theirs["iterations"]),
+            "Above the best": tuple(f"{run['cost'] / best - 1:.0e}" for run in (ours, theirs)),
+            "Compile, s": compiling,
+        }

@@ -237,3 +237,23 @@ def test_the_result_of_another_problem_is_not_written(read, tmp_path):
     result = cp.Problem((cp.Symbol("x") - 1) ** 2).solve(target="numpy")
     with pytest.raises(cp.ModelError, match="cameras"):
         read(TEXT).write(tmp_path / "out.txt", result)
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_float32_goes_on_in_float64_where_it_stalls(target):
+    """One point lies a hair's breadth before a camera, which elimination in float32 then cannot move."""
+    from scipy.spatial.transform import Rotation
+
+    from caspar.formats.bal import Bal
+    from caspar.formats.bal_scene import scene
+
+    s, seen = scene(), []
+    near = Rotation.from_rotvec(-s.cameras.value[0, :3]).apply([0, 0, -1e-5] - s.cameras.value[0, 3:6])
+    points, rows = cp.Symbol("points", value=[*s.points.value, near]), (s.camera_index, s.point_index, s.pixels)
+    problem = Bal(s.cameras, points, *map(np.concatenate, zip(rows, ([0], [1000], [[0, 0]])))).problem
+    exact, solver = problem.solve(target=target), problem.compile(target=target, dtype="float32")
+    mixed = solver.solve(callback=lambda step: seen.append(step.nit))
+    assert mixed.success and mixed.cost == pytest.approx(exact.cost, rel=1e-5) and "_precise" in vars(solver._single)
+    assert seen == list(range(1, mixed.nit + 1)) and len(mixed.history.cost) == mixed.nit + 1
+    assert mixed.initial_cost == mixed.history.cost[0] and (np.diff(mixed.history.seconds) > 0).all()
+    assert solver.solve().cost == mixed.cost

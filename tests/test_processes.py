@@ -26,12 +26,6 @@ CENTRE = """
 """
 
 
-@pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("CASPAR_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
 def python(script, *args, **environment):
     command = [sys.executable, "-c", textwrap.dedent(script), *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=120)

@@ -83,14 +83,6 @@ def test_a_callback_cannot_disturb_its_own_solver():
     assert solver.solve().success
 
 
-@pytest.fixture
-def interruptible():
-    """A background job inherits SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def test_time_limit_cancel_and_ctrl_c(target, interruptible):
     solver = endless(target)
     result = solver.solve(max_iter=10**9, time_limit=0.2)

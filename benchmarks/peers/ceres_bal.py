@@ -1,12 +1,7 @@
-"""Time Ceres on BAL problems. Needs g++ and libceres-dev.
+"""Time Ceres on BAL problems. Needs g++ and libceres-dev."""
 
-python -m benchmarks.peers.ceres_bal [--threads N] PROBLEM...
-"""
-
-import argparse
 import hashlib
 import io
-import json
 import os
 import subprocess
 import tempfile
@@ -15,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers import bal_data, shared
+from benchmarks.peers import shared
 
 SOLVERS = ("DENSE_SCHUR", "SPARSE_SCHUR", "ITERATIVE_SCHUR")
 FLAGS = ("-O3", "-march=native", "-DNDEBUG", "-std=c++17", "-I/usr/include/eigen3")
@@ -43,12 +38,12 @@ def as_text(bal: Any) -> str:
     return text.getvalue()
 
 
-def run(path: str | Path, threads: int, iterations: int = 50) -> list[dict[str, Any]]:
+def run(bal: Any, threads: int, iterations: int = 50) -> list[dict[str, Any]]:
     """Solve with each Schur solver, on one thread and on `threads`.
 
     A setting's `trace` holds (seconds, cost) after each accepted step; the seconds include Ceres's preprocessing.
     """
-    binary, problem = build(), as_text(bal_data().read(str(path)))
+    binary, problem = build(), as_text(bal)
     results = []
     for solver in SOLVERS:
         for count in sorted({1, threads}):
@@ -57,15 +52,3 @@ def run(path: str | Path, threads: int, iterations: int = 50) -> list[dict[str, 
             trace = [(float(seconds), float(cost)) for seconds, cost in map(str.split, output.splitlines())]
             results.append({"solver": solver, "threads": count, "trace": trace})
     return results
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("problems", nargs="+", help="BAL files: text, .xz or .npz")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
-    args = parser.parse_args()
-    print(json.dumps({Path(path).name: run(path, args.threads) for path in args.problems}))
-
-
-if __name__ == "__main__":
-    main()

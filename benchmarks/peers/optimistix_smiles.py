@@ -13,7 +13,7 @@ from examples.smile_fitting import START, smile
 
 jax.config.update("jax_enable_x64", True)
 
-LINEAR_SOLVERS = {"QR": lx.QR(), "Cholesky": lx.Normal(lx.Cholesky())}
+LINEAR_SOLVERS = {"Cholesky": lx.Normal(lx.Cholesky()), "QR": lx.QR()}
 
 
 def placed(quotes, gpu):

@@ -1,21 +1,14 @@
-"""Build the BAL solver of the Caspar inside SymForce 0.12.0 from cold, and time it on BAL problems.
+"""The BAL solver of the Caspar inside SymForce 0.12.0, built from cold.
 
-    python -m benchmarks.peers.symforce_bal [--dtype float32|float64] [--compile-only] PROBLEM...
-
-Needs symforce, pybind11, CMake, ninja and nvcc; solving also needs a GPU and CuPy.
-Standard output gets one JSON object. A problem that fails gets an "error" entry, and the exit status is 1.
+Needs symforce, pybind11, CMake, ninja and nvcc.
 """
 
-import argparse
 import importlib
-import json
 import multiprocessing
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,16 +22,27 @@ from benchmarks.peers import bal_data
 
 MODULE = "symforce_bal_solver"
 DAMPINGS = (1.0, 1e-2, 1e-4)
-DEFAULT_ARCHITECTURE = "90"
 
 
-def gpu_architecture() -> str | None:
-    """The first GPU's compute capability, such as "90", or None without a GPU."""
-    if not shutil.which("nvidia-smi"):
-        return None
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True)
-    return answer.stdout.split()[0].replace(".", "") if answer.returncode == 0 else None
+@dataclass
+class Build:
+    folder: tempfile.TemporaryDirectory
+    dtype: str
+    seconds: float
+
+
+def _apart(function: Any, *arguments: Any) -> Any:
+    """In a process of its own: SymForce's settings are global, and a crash must not take the others' figures."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def built(dtype: str) -> Build:
+    import cupy
+
+    folder = tempfile.TemporaryDirectory()
+    seconds = _apart(generate, Path(folder.name), dtype)
+    return Build(folder, dtype, seconds + build(Path(folder.name), cupy.cuda.Device().compute_capability))
 
 
 def generate(folder: Path, dtype: str) -> float:
@@ -102,7 +106,7 @@ def build(folder: Path, architecture: str) -> float:
 def solve(module: ModuleType, bal: Any, dtype: str, damping: float, iterations: int = 50) -> dict[str, Any]:
     """One solve, with the PCG limits of the hand-written baseline.
 
-    `costs` are the solver's own, at the start and after each iteration; `cost` scores its result in float64.
+    `costs` are the solver's own, at the start and after each iteration.
     """
     import cupy
 
@@ -129,14 +133,10 @@ def solve(module: ModuleType, bal: Any, dtype: str, damping: float, iterations: 
     setup = time.perf_counter() - began
 
     result = solver.solve(verbose_logging=True)
-    solver.get_Camera_nodes_to_stacked_host(cameras)
-    solver.get_Landmark_nodes_to_stacked_host(points)
     cupy.cuda.Device().synchronize()  # raises a kernel's fault, which the solver itself ignores
     if not result.initial_score > 0:
         raise RuntimeError(f"The initial cost is {result.initial_score}: the solver's kernels did not run properly.")
 
-    cameras = cameras.astype(float)
-    cameras = np.hstack([Rotation.from_quat(cameras[:, :4]).as_rotvec(), cameras[:, 4:]])
     steps = result.iterations
     return {
         "damping": damping,
@@ -144,54 +144,18 @@ def solve(module: ModuleType, bal: Any, dtype: str, damping: float, iterations: 
         "setup_seconds": setup,
         "seconds": result.runtime,
         "cg_iterations": sum(step.pcg_iter + 1 for step in steps),
-        "cost": bal_data().cost(bal._replace(cameras=cameras, points=points.astype(float))),
         "costs": [result.initial_score, *(step.score_best for step in steps)],
         "times": [0.0, *(step.dt_tot for step in steps)],
     }
 
 
-def measure(folder: str, path: str, dtype: str) -> list[dict[str, Any]]:
+def measure(folder: str, arrays: tuple[np.ndarray, ...], dtype: str) -> list[dict[str, Any]]:
     """Solve one problem from each initial damping, after a short solve that loads the kernels."""
     sys.path.append(folder)
-    module, bal = importlib.import_module(MODULE), bal_data().read(path)
-    solve(module, bal, dtype, DAMPINGS[0], iterations=5)
+    module, bal = importlib.import_module(MODULE), bal_data().Bal(*arrays)
+    solve(module, bal, dtype, DAMPINGS[0], iterations=1)
     return [solve(module, bal, dtype, damping) for damping in DAMPINGS]
 
 
-def measure_apart(folder: str, path: str, dtype: str) -> dict[str, Any]:
-    """Measure in a process of its own, so that a crash or a broken CUDA context loses only this problem."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return {"runs": process.submit(measure, folder, path, dtype).result()}
-        except Exception as error:
-            traceback.print_exc()
-            return {"error": repr(error)}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("problems", nargs="*", help="BAL files: text, .xz or .npz")
-    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
-    parser.add_argument("--compile-only", action="store_true", help="solve nothing, even with a GPU")
-    args = parser.parse_args()
-    gpu = gpu_architecture()
-    architecture = gpu or DEFAULT_ARCHITECTURE
-    problems = {}
-    with tempfile.TemporaryDirectory() as folder:
-        report = {
-            "dtype": args.dtype,
-            "architecture": f"sm_{architecture}",
-            "cores": multiprocessing.cpu_count(),
-            "generate_seconds": generate(Path(folder), args.dtype),
-            "compile_seconds": build(Path(folder), architecture),
-        }
-        if args.problems and not args.compile_only:
-            print("Built:" if gpu else "Built, but there is no GPU to solve on:", report, file=sys.stderr)
-            if gpu:
-                problems = {Path(path).name: measure_apart(folder, path, args.dtype) for path in args.problems}
-    print(json.dumps(report | {"problems": problems}))
-    return int(any("error" in problem for problem in problems.values()))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def measure_apart(build: Build, bal: Any) -> list[dict[str, Any]]:
+    return _apart(measure, build.folder.name, tuple(bal), build.dtype)

@@ -166,8 +166,8 @@ _interning = threading.RLock()
 @contextmanager
 def building() -> Iterator[None]:
     """Pause the cycle collector. It would go over a growing graph again and again, and find nothing to free."""
-    enabled = gc.isenabled()
-    gc.disable()
+    if enabled := gc.isenabled():  # or else another thread has paused it, and may be about to resume it
+        gc.disable()
     try:
         yield
     finally:

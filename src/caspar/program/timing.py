@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 #: After the time of the last reading, the buffer has these for each kernel. A launch is idle if a guard is off.
 FIELDS = ("seconds", "launches", "busy")
+_HELPERS = ("Jobs.", "Schur.eliminate")
 _OWNERS = ("caspar.solvers.", "caspar.linear.", "caspar.terms.intake")
 
 
@@ -42,7 +43,7 @@ def stager() -> str:
     frame = sys._getframe(1)
     while frame.f_back:
         name = frame.f_code.co_qualname.partition(".<")[0].replace("._", ".").lstrip("_")
-        if frame.f_globals["__name__"].startswith(_OWNERS) and not name.startswith("Jobs."):
+        if frame.f_globals["__name__"].startswith(_OWNERS) and not name.startswith(_HELPERS):
             return name
         frame = frame.f_back
     return "model"

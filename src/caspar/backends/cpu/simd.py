@@ -27,6 +27,9 @@ VECTOR_FORMS = {
     "maximum": "select_{t}(CONVERT(({0} >= {1}) | ({0} != {0}), vi64), {0}, {1})",
     "minimum": "select_{t}(CONVERT(({0} <= {1}) | ({0} != {0}), vi64), {0}, {1})",
 }
+#: Those that `vector_math.h` has, in float64.
+ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "logistic")
+VECTOR_FORMS |= {name: f"CONVERT({name}_lanes(CONVERT({{0}}, vf64)), v{{t}})" for name in ELEMENTARY}
 
 
 def _element(type: Type) -> str:
@@ -99,9 +102,9 @@ class SimdWriter(Writer):
     def sincos(self, sine: Node, cosine: Node) -> None:
         if sine.args[0] not in self.varying:
             return super().sincos(sine, cosine)
-        kind, angle, s, c = TYPES[sine.type], self.names[sine.args[0]], self.new(sine), self.new(cosine)
-        self.line(f"v{kind} {s}, {c};")
-        self.line(f"EACH_LANE {{ {kind} s, c; sincos_{kind}({angle}[l], &s, &c); {s}[l] = s, {c}[l] = c; }}")
+        kind, s, c = TYPES[sine.type], self.new(sine), self.new(cosine)
+        self.line(f"vf64 {s}_, {c}_; sincos_lanes({self.vector(sine.args[0], F64)}, &{s}_, &{c}_);")
+        self.line(f"const v{kind} {s} = CONVERT({s}_, v{kind}), {c} = CONVERT({c}_, v{kind});")
         self.varying |= {sine, cosine}
 
     def update(self, name: str, value: str, type: Type) -> None:

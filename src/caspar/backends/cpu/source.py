@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from caspar.backends.cpu.pieces import PieceWriter
-from caspar.backends.cpu.simd import SimdWriter
+from caspar.backends.cpu.simd import ELEMENTARY, SimdWriter
 from caspar.backends.writer import IDENTITY, Writer, definitions, header
 from caspar.graph.node import Node
 from caspar.program import statements as st
@@ -42,6 +42,8 @@ class Source:
         #: What the frame holds: a buffer's address, a size, or the address of a callee.
         self.frame: list[Buffer | Node | Unit] = []
         parts = [f"#define LANES {lanes}", header("cpu", "threads.h"), header("scalar.h"), header("cpu", "simd.h")]
+        if any(isinstance(s, st.Let) and s.node.op in ELEMENTARY for k in unit.kernels for s in k.statements):
+            parts.append(header("cpu", "vector_math.h"))
         parts += definitions(unit.kernels)
         for kernel in self._numbers:
             parts += [self._items(kernel, kernel.loop)] if kernel.loop else []

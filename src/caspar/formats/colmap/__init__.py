@@ -64,7 +64,7 @@ class Colmap:
 
         if len(priors) < 3:
             return np.zeros(3)
-        centres = {image.name: image.projection_center() for image in self._images}
+        centres = {image.image_id: image.projection_center() for image in self._images}
         now, wanted = np.array([centres[x[0]] for x in priors]), np.array([x[1] for x in priors])
         if (similarity := pycolmap.estimate_sim3d(now, wanted - wanted.mean(0))) is None or not similarity.scale > 0:
             return np.zeros(3)
@@ -154,9 +154,9 @@ class Colmap:
 
         if not priors:
             return []
-        row_of, (names, positions, covariances) = {x.name: k for k, x in enumerate(self._images)}, zip(*priors)
+        row_of, (ids, positions, covariances) = {x.image_id: k for k, x in enumerate(self._images)}, zip(*priors)
         wanted, weights = np.array(positions) - self.origin, np.linalg.inv(np.linalg.cholesky(covariances))
-        chains = self._chains(np.array([row_of[name] for name in names]))
+        chains = self._chains(np.array([row_of[k] for k in ids]))
         return [vmap(pull)(wanted[rows], weights[rows], *poses) for rows, poses in chains]
 
     def reconstruction(self, result: Step) -> Any:
@@ -239,8 +239,7 @@ def read(
             model.read_binary(staged)
         except (ValueError, IndexError, RuntimeError) as error:
             raise FormatError(path, None, f"pycolmap refuses this model: {error}") from None
-    names = {image.name for image in model.images.values()}
-    problem = Colmap(model, folder, loss, held, [] if priors is None else read_priors(priors, names, limit))
+    problem = Colmap(model, folder, loss, held, [] if priors is None else read_priors(priors, folder.image_ids, limit))
     if problem.dropped:
         warn(f"{path}: {problem.dropped:,} observations are of a point behind the camera, and are dropped")
     return problem

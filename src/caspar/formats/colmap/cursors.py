@@ -39,8 +39,8 @@ class Cursor(ABC):
         """A name, which binary files hold as a number. An unknown one is returned as it stands."""
 
     @abstractmethod
-    def name(self) -> None:
-        """Pass an image's name."""
+    def name(self) -> str:
+        """An image's."""
 
     @abstractmethod
     def rows(self, fields: str) -> list[np.ndarray]:
@@ -79,9 +79,10 @@ class Binary(Cursor):
         (number,) = self.take("i")
         return next((name for name in numbers if numbers[name] == number), number)
 
-    def name(self) -> None:
+    def name(self) -> str:
         end = self.data.find(b"\0", self._at)
-        self._advance((len(self.data) if end < 0 else end) + 1 - self._at)
+        start = self._advance((len(self.data) if end < 0 else end) + 1 - self._at)
+        return self.data[start:end].decode(errors="replace")
 
     def rows(self, fields: str) -> list[np.ndarray]:
         (count,), row = self.take("Q"), _row_type(fields)
@@ -128,13 +129,16 @@ class Text(Cursor):
         self.data += struct.pack("<i", numbers.get(name := self._word(), -1))
         return name
 
-    def name(self) -> None:
+    def name(self) -> str:
         """It is the rest of the line, and keypoints fill the next."""
         count = len([self._word(), *self._words])
         name = self._record.split(maxsplit=len(self._record.split()) - count)[-1].strip()
-        self.data += name.replace("\0", "\ufffd").encode() + b"\0"
+        if "\ufffd" in name or "\0" in name:
+            raise self.refusal(f"the name {quoted(name)} is not UTF-8 text")
+        self.data += name.encode() + b"\0"
         self.line, keypoints = next(self._lines, (self.line or 0, ""))
         self._words = iter(keypoints.split())
+        return name
 
     def rows(self, fields: str) -> list[np.ndarray]:
         words, width = list(self._words), len(fields)

@@ -39,6 +39,7 @@ class Folder:
         if len(files.keys() & set(OF_RIGS)) == 1:
             raise FormatError(path, None, f"rigs{form} and frames{form} go together, and one is missing")
         self.keypoints: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self.image_ids: dict[str, int] = {}
         self._ids = {kind: dict[int, Any]() for kind in ("camera", "image", "point", "rig", "frame")}
         self._unclaimed: dict[int, np.ndarray] = {}
         self._framed: set[int] = set()
@@ -89,7 +90,7 @@ class Folder:
         (camera,) = self._cursor.take("I")
         self._known("camera", camera, f"image {image}")
         self._ids["image"][image] = camera
-        self._cursor.name()
+        self.image_ids[self._cursor.name()] = image
         x, y, points = self._cursor.rows("ddq")
         self.keypoints[image], self._unclaimed[image] = (pixels := np.column_stack([x, y]), points), points.copy()
         self._require(np.isfinite(pixels).all(), f"a keypoint of image {image} is not finite")

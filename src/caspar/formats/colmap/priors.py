@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +13,14 @@ from caspar.errors import FormatError, warn
 from caspar.formats.files import FileName, read_chunks
 from caspar.formats.numbers import fault, quoted
 
-#: An image's name, its position, and the covariance of that.
-Prior = tuple[str, np.ndarray, np.ndarray]
+#: An image's name or id, its position, and the covariance of that.
+Prior = tuple[Any, np.ndarray, np.ndarray]
 
 
-def read_priors(path: FileName, names: Container[str], max_bytes: float) -> list[Prior]:
-    """Those of the images with these names."""
+def read_priors(path: FileName, names: Mapping[str, int], max_bytes: float) -> list[Prior]:
+    """Those of the images with these names, under their ids."""
     priors = list(_from_database(path) if Path(path).suffix.lower() == ".db" else _from_text(path, names, max_bytes))
-    if not (known := [prior for prior in priors if prior[0] in names]):
+    if not (known := [(names[name], place, spread) for name, place, spread in priors if name in names]):
         raise FormatError(path, None, "it gives the position of no image of the model")
     if len(known) < len(priors):
         warn(f"{path} has {len(priors) - len(known):,} positions of images that are not in the model")

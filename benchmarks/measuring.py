@@ -1,0 +1,69 @@
+"""Timing, and tables of what was timed."""
+
+import importlib
+import os
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter
+from unittest.mock import patch
+
+import numpy as np
+
+
+def timed(call, repeats=1):
+    """The least time of a call, and what it returns."""
+    times = []
+    for _ in range(repeats):
+        began = perf_counter()
+        answer = call()
+        times.append(perf_counter() - began)
+    return min(times), answer
+
+
+@contextmanager
+def empty_cache():
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, CASPAR_CACHE_DIR=folder):
+        yield
+
+
+def copy_bandwidth(target):
+    """Bytes a second, read and written, for arrays far larger than any cache."""
+    if target == "cuda":
+        source, copy = importlib.import_module("cupy").ones((2, 2**27))
+        return (
+            2 * source.nbytes / timed(lambda: (copy.data.copy_from(source.data, source.nbytes), float(copy[0])), 9)[0]
+        )
+    sources, copies = np.ones((2, os.cpu_count(), 2**27 // os.cpu_count()))
+    with ThreadPoolExecutor() as pool:
+        return 2 * sources.nbytes / timed(lambda: list(pool.map(np.copyto, copies, sources)), 5)[0]
+
+
+def hardware(target):
+    import caspar as cp
+
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    host = f"{os.cpu_count()} cores{''.join(f' of an {name}' for name in names[:1] if name != 'unknown')}"
+    return f"On {host}" if target == "cpu" else f"On an {cp.runtime.devices()[0].name}, in a host with {host}"
+
+
+def cell(value):
+    if isinstance(value, tuple):
+        return " / ".join(map(cell, value))
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else value
+
+
+def table(name, target):
+    module, _, function = name.rpartition(".")
+    rows = []
+    with empty_cache():
+        for row in getattr(importlib.import_module(f"benchmarks.{module}"), function)(target):
+            rows.append({title: cell(value) for title, value in row.items()})
+            print(name, *(f"{title}: {text};" for title, text in rows[-1].items()), flush=True)
+    titles = list(dict.fromkeys(title for row in rows for title in row))
+    lines = [titles, ["---"] * len(titles), *([row.get(title, "") for title in titles] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{hardware(target)}."

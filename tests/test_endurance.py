@@ -1,0 +1,80 @@
+"""Long runs and mishaps. After each, the process can solve again."""
+
+import errno
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from test_processes import centre, python
+
+import caspar as cp
+from benchmarks import endurance
+from caspar.backends import cache
+from caspar.formats import bal_scene
+
+TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def in_a_process(call):
+    """The growth of the host's memory, where no other test has touched it."""
+    root = str(Path(endurance.__file__).parents[1])
+    script = f"import sys; sys.path[:0] = [{root!r}]; from benchmarks.endurance import *; print({call}[0])"
+    return float(python(script).stdout)
+
+
+def test_repeated_solves_and_many_models_leave_memory_flat():
+    assert in_a_process("repeated_solves('cpu')") < 3
+    assert in_a_process("different_models('numpy', 80)") < 10
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_solver_gives_back_its_memory_and_its_code(target):
+    def held():
+        endurance.megabytes(target)
+        return cp.runtime.get_memory_usage()["total"], Path("/proc/self/maps").read_text().count("program.so")
+
+    before = held()
+    solver = bal_scene.scene().problem.compile(target=target)
+    result = solver.solve()
+    assert held() > before
+    del solver
+    assert result.success and held() == before
+
+
+@pytest.mark.cuda
+def test_threads_on_a_gpu():
+    assert len(endurance.repeated_solves("cuda", 400)) == 2  # it checks each answer
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_running_out_of_memory(target):
+    """A thousand pairs of vectors take 480 GB."""
+    x = cp.Symbol("x", 30_000_000)
+    with pytest.raises(cp.DeviceError, match=r"needs [\d,]+ bytes, and the (host|GPU \d) has"):
+        cp.Problem(cp.Sum(cp.cosh(x - 1))).solve(target=target, method="lbfgs", options={"history": 1000})
+    assert centre(2, target=target) == 2
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_cache(code, empty_cache, monkeypatch, caplog):
+    def write(path, content, write=Path.write_bytes):
+        if empty_cache not in path.parents:
+            return write(path, content)
+        write(path, content[:100])
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "write_bytes", write)
+    assert centre(5) == 5 and os.strerror(code) in caplog.text and not list(cache.folder().iterdir())
+
+
+def test_ctrl_c_at_any_moment(interruptible, empty_cache):
+    """From tracing to compiling, set-up and the iterations."""
+    model = bal_scene.scene()
+    for delay in (0.01, 0.05, 0.1, 0.5, 0.2, 0.25, 0.3):
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
+            while True:
+                model.problem.solve(target="cpu")
+    assert bal_scene.noise_left(model, model.problem.solve(target="cpu").cost) == pytest.approx(0.5, abs=0.02)

@@ -1,0 +1,31 @@
+"""Damaged files are read or refused, and never crash. `fuzzing.py` runs far more of them."""
+
+import random
+
+import pytest
+from fuzzing import attempt, mutated, places, samples
+
+import caspar as cp
+
+
+@pytest.mark.parametrize("kind", ["bal", "g2o", "nl", "colmap", "saved"])
+def test_seeded_mutations(kind, tmp_path):
+    if kind == "colmap":
+        pytest.importorskip("pycolmap")
+    rng, folder = random.Random(0), tmp_path / "input"
+    assert all(attempt(kind, sample, folder) for sample in samples(kind))
+    chosen = rng.choices(places(kind), k=150)
+    assert {attempt(kind, sample | {name: mutated(sample[name], rng)}, folder) for sample, name in chosen} == {
+        True,
+        False,
+    }
+
+
+def test_an_image_name_that_is_not_utf8(tmp_path):
+    """A binary model keeps its bytes. Text would lose them."""
+    pytest.importorskip("pycolmap")
+    text, binary = ({name: x.replace(b"camera0", b"cam\xe9ra0") for name, x in s.items()} for s in samples("colmap"))
+    assert not attempt("colmap", text, tmp_path / "text") and attempt("colmap", binary, folder := tmp_path / "binary")
+    model = cp.formats.read(folder)
+    model.write(folder, model.problem.solve(target="numpy", max_iter=0))
+    assert b"cam\xe9ra0" in (folder / "images.bin").read_bytes()
