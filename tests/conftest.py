@@ -58,9 +58,10 @@ def target(request, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's compile cache."""
+    """Tests neither read nor fill the user's compile cache. Workers share one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CASPAR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        base = tmp_path_factory.getbasetemp()
+        patch.setenv("CASPAR_CACHE_DIR", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
         yield
 
 

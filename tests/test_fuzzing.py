@@ -25,7 +25,8 @@ def test_an_image_name_that_is_not_utf8(tmp_path):
     """A binary model keeps its bytes. Text would lose them."""
     pytest.importorskip("pycolmap")
     text, binary = ({name: x.replace(b"camera0", b"cam\xe9ra0") for name, x in s.items()} for s in samples("colmap"))
-    assert not attempt("colmap", text, tmp_path / "text") and attempt("colmap", binary, folder := tmp_path / "binary")
+    folder = tmp_path / "model"
+    assert not attempt("colmap", text, folder) and attempt("colmap", binary, folder)
     model = cp.formats.read(folder)
     model.write(folder, model.problem.solve(target="numpy", max_iter=0))
     assert b"cam\xe9ra0" in (folder / "images.bin").read_bytes()

@@ -71,5 +71,20 @@ INLINE vi64 gather_i64(const int *from, vi64 index) { return (vi64)LIST(AT); }
 REAL_VECTORS(f32, f, vint)
 REAL_VECTORS(f64, , vi64)
 
+// AddressSanitizer does not see the instructions for masked stores.
+#define STORE_BY_LANE(T) if (all(mask)) *(v##T *)to = x; else EACH_LANE if (mask[l]) to[l] = x[l]
+INLINE void store_f32(f32 *to, vf32 x, vi64 mask) { STORE_BY_LANE(f32); }
+INLINE void store_f64(f64 *to, vf64 x, vi64 mask) {
+#if defined(__SANITIZE_ADDRESS__)
+  STORE_BY_LANE(f64);
+#elif LANES == 8 && defined(__AVX512DQ__)
+  __builtin_ia32_storeupd512_mask(to, x, __builtin_ia32_cvtq2mask512(mask));
+#elif LANES == 4 && defined(__AVX2__)
+  __builtin_ia32_maskstorepd256((void *)to, mask, x);
+#else
+  STORE_BY_LANE(f64);
+#endif
+}
+
 INLINE vf64 add_lanes(vf64 a, vf64 b) { return a + b; }
 INLINE vf64 maximum_lanes(vf64 a, vf64 b) { return select_f64((vi64)((a >= b) | (a != a)), a, b); }

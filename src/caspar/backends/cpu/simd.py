@@ -30,6 +30,8 @@ VECTOR_FORMS = {
 #: Those that `vector_math.h` has, in float64.
 ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "logistic")
 VECTOR_FORMS |= {name: f"CONVERT({name}_lanes(CONVERT({{0}}, vf64)), v{{t}})" for name in ELEMENTARY}
+#: A whole store is quicker than a masked one, but a branch for each of hundreds takes seconds to compile.
+BRANCHED_STORES = 4
 
 
 def _element(type: Type) -> str:
@@ -41,6 +43,7 @@ class SimdWriter(Writer):
         super().__init__()
         self.lane, self.varying = lane, {lane}
         self.mask: str | None = None
+        self._stores = 0
 
     def vector(self, node: Node, type: Type | None = None) -> str:
         type = node.type if type is None else type
@@ -130,11 +133,13 @@ class SimdWriter(Writer):
         by_lane = f"EACH_LANE {put}" if self.mask is None else f"EACH_LANE if ({self.mask}[l]) {put}"
         if len(s.values) > 1 or s.buffer.type == INT or not self.consecutive(s.index):
             return self.line(by_lane)
-        kind = TYPES[s.buffer.type]
-        whole = (
-            f"*(v{kind} *)({self.names[s.buffer]} + {self.first(s.index)}) = {self.vector(s.values[0], s.buffer.type)};"
-        )
-        self.line(whole if self.mask is None else f"if (all({self.mask})) {whole} else {by_lane}")
+        kind, to = TYPES[s.buffer.type], f"{self.names[s.buffer]} + {self.first(s.index)}"
+        value = self.vector(s.values[0], s.buffer.type)
+        whole, masked = f"*(v{kind} *)({to}) = {value};", f"store_{kind}({to}, {value}, {self.mask});"
+        self._stores += 1
+        if self.mask and self._stores <= BRANCHED_STORES:
+            masked = f"if (all({self.mask})) {whole} else {masked}"
+        self.line(masked if self.mask else whole)
 
     def storesums(self, s: st.StoreSums) -> None:
         for k, x in enumerate(s.values):

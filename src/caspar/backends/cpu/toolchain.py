@@ -68,7 +68,7 @@ def run(command: list[str], library: str, folder: Path) -> None:
         )
     except OSError as error:
         raise CompileError(f"Could not build with {command[0]}: {error}. {ADVICE}") from None
-    if done.returncode:
+    if done.returncode or not Path(folder, library).exists():
         raise CompileError(f"{command[0]} failed with status {done.returncode}:\n{done.stderr[:4000]}")
 
 
