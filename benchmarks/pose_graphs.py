@@ -29,7 +29,8 @@ def run_caspar(graph, target):
     began = perf_counter()
     result = solver.solve()
     seconds = perf_counter() - began
-    return {"seconds": seconds, "cost": result.cost, "iterations": result.nit, "parts": dict(result.seconds)}
+    figures = {"seconds": seconds, "cost": result.cost, "iterations": result.nit}
+    return figures | {"parts": result.seconds, "history": result.history}
 
 
 def gtsam_runner(graph):
@@ -63,12 +64,15 @@ def beside_gtsam(target):
         compiling, run_gtsam = run_caspar(graph, target)["parts"]["compile"], gtsam_runner(graph)
         rounds = [(run_caspar(graph, target), run_gtsam()) for _ in range(REPEATS)]
         ours, theirs = (min(runs, key=lambda run: run["seconds"]) for runs in zip(*rounds))
+        costs, seconds = ours["history"].cost, ours["history"].seconds
+        equal = ours["parts"].setup + seconds[costs <= max(theirs["cost"], costs[-1]) * (1 + 1e-8)][0]
         yield {
             "Graph": name,
-            "Caspar, ms": 1e3 * ours["seconds"],
-            "Of that set-up": 1e3 * ours["parts"]["setup"],
             "GTSAM, ms": 1e3 * theirs["seconds"],
-            "Ratio": theirs["seconds"] / ours["seconds"],
+            "Caspar to its cost, ms": 1e3 * equal,
+            "Ratio": theirs["seconds"] / equal,
+            "To convergence": 1e3 * ours["seconds"],
+            "Of that set-up": 1e3 * ours["parts"].setup,
             "Iterations": (ours["iterations"], theirs["iterations"]),
             "Above the best": tuple(f"{run['cost'] / best - 1:.0e}" for run in (ours, theirs)),
             "Compile, s": compiling,

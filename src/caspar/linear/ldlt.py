@@ -17,7 +17,7 @@ from caspar.linear.sparse import Pattern, sparse_ldl
 from caspar.linear.sparse.indices import grouped
 from caspar.linear.sparse.ordering import classes
 from caspar.linear.sparse.tables import Table
-from caspar.program.language import Buffer, Local, lanes, parallel, serial
+from caspar.program.language import Buffer, Local, lanes, parallel, serial, when
 from caspar.terms.setup import Binding, Setup, named_in
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Loop, Rule, Stage, row_count
@@ -112,16 +112,18 @@ class Ldlt(Direct):
         self.measure(totals, lambda j: (gradient[j], self._diagonal[j]), self._keep)
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
-        ldl = self.ldl
-        with lanes(self._pairs) as e:
-            a, b, product = self._rows.at(e), self._columns.at(e), self._values[2 * self._singles + e]
-            ldl.entries[e] = self._scaled(a, self._scaled(b, product)) * select(
-                a.eq(b), 2.0, 1.0
-            )  # read twice by a row
+        ldl, units = self.ldl, Buffer("units", F64, self.n)
+        with when(~self.closing_in | self.thorough):  # or else the last factor will do, in its own units
+            with lanes(self._pairs) as e:
+                a, b, product = self._rows.at(e), self._columns.at(e), self._values[2 * self._singles + e]
+                mirrored = select(a.eq(b), 2.0, 1.0)  # a row may read one unknown twice
+                ldl.entries[e] = self._scaled(a, self._scaled(b, product)) * mirrored
+            with lanes(self.n) as j:
+                scaled, units[j] = self._scaled(j, self._scaled(j, self._diagonal[j])), self.unit[j]
+                ldl.entries[self._pairs + j] = select(self.unit[j].eq(0), 1.0, scaled + self.damping)
+            ldl.factor()
         with lanes(self.n) as j:
-            scaled = self._scaled(j, self._scaled(j, self._diagonal[j]))
-            ldl.entries[self._pairs + j] = select(self.unit[j].eq(0), 1.0, scaled + self.damping)
-            ldl.rhs[j] = -self.g[j] * self.unit[j]
-        ldl.factor()
+            self.unit[j] = unit = select(self.unit[j].eq(0), 0.0, units[j])
+            ldl.rhs[j] = -self.g[j] * unit
         ldl.solve()
         return self._entry

@@ -29,6 +29,8 @@ class System(ABC):
         self.damping = Var()
         #: Set by the solver once it is near the end: an iterative solve must then be accurate.
         self.thorough = Var(BOOL)
+        #: Set by the solver while steps are small, good and shrinking fast: the curvature is then much as it was.
+        self.closing_in = Var(BOOL)
         # What `linearize` measures: the cost; the gradient's largest entry, plain and over its column's norm; and the
         # squared size of the numbers from which the residuals are computed.
         self.cost, self.gradient, self.scaled_gradient, self.magnitude = Var(), Var(), Var(), Var()

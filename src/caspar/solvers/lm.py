@@ -33,7 +33,11 @@ from caspar.terms.setup import Binding, Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Precomputed
 
-MOST_DAMPING, PROBE_GROWTH, CRAWL = 1e32, 30, 1e-3
+MOST_DAMPING, PROBE_GROWTH = 1e32, 30
+#: A step crawls if it gains less than this part of the cost.
+CRAWLING = 1e-3
+#: It closes in if it gains less than the one, and leaves less than the other of the gradient.
+CLOSING, SHRINKING = 1e-2, 0.2
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
 #: Up to this many, a probe for a saddle is interpreted sooner than it is compiled.
@@ -155,7 +159,7 @@ class LevenbergMarquardt(Method):
 def levenberg_marquardt(system: System, course: Course, tests: Stopping, coarse: Var | None) -> None:
     """`coarse` says that the system lacks digits. The solve then stalls once it crawls, for the host to add some."""
     progress, damping, cost = course.progress, system.damping, tests.cost
-    growth, accepted, counted, measured, crawling = Var(), Var(BOOL), Var(BOOL), Var(BOOL), Var(BOOL)
+    growth, gained, accepted, counted, measured = Var(), Var(), Var(BOOL), Var(BOOL), Var(BOOL)
 
     def begin() -> None:
         damping.set(system.first_damping)
@@ -166,7 +170,7 @@ def levenberg_marquardt(system: System, course: Course, tests: Stopping, coarse:
         tests.longest_step.set(0)
         system.thorough.set(False)
         measured.set(False)
-        crawling.set(False)
+        gained.set(1)
 
     def judge_step() -> None:
         # What looks like a solution is probed: with the least damping, then more, until a step gains or promises none.
@@ -182,7 +186,7 @@ def levenberg_marquardt(system: System, course: Course, tests: Stopping, coarse:
         gain, noise = cost - system.trial_cost, tests.noise()
         unresolved = tests.below_noise() & (system.predicted <= noise) & (gain >= -noise)
         accepted.set(counted & ((gain > 0) | unresolved))
-        crawling.set(accepted & (gain < CRAWL * cost))
+        gained.set(select(accepted, gain / cost, 1.0))
         with when(accepted):
             agreement = select(unresolved | ~(system.predicted > 0), 1.0, gain / system.predicted)
             surplus = 2 * agreement - 1
@@ -206,13 +210,14 @@ def levenberg_marquardt(system: System, course: Course, tests: Stopping, coarse:
             tests.initial_cost.set(system.cost)
             course.begun()
         progress.gradient.set(system.gradient)
+        system.closing_in.set((gained < CLOSING) & (system.scaled_gradient < SHRINKING * tests.last_gradient))
         with when(counted):
             course.record(cost=cost, optimality=tests.optimality(), damping=damping)
         progress.stop(~finite(cost) | ~finite(system.gradient), Reason.NOT_FINITE)
         progress.stop((damping > MOST_DAMPING) | ~finite(system.scaled_gradient), Reason.STALLED)
         progress.stop_if_interrupted()
         if coarse is not None:
-            progress.stop(coarse & crawling & (progress.nit < progress.max_iter), Reason.STALLED)
+            progress.stop(coarse & (gained < CRAWLING) & (progress.nit < progress.max_iter), Reason.STALLED)
 
     with when(course.fresh()):
         begin()
