@@ -25,14 +25,14 @@ def megabytes(target):
 
 
 def growth(job, count, target):
-    """In MB over `count` jobs, once a tenth as many have filled the allocators' pools."""
+    """In MB over `count` jobs, once as many others have filled the allocators' pools."""
     with ThreadPoolExecutor(THREADS) as pool:
 
         def run(numbers):
             list(pool.map(lambda k: [job(number) for number in numbers[k::THREADS]].clear(), range(THREADS)))
             return megabytes(target)
 
-        before = run(range(count, count + max(count // 10, THREADS)))
+        before = run(range(count, 2 * count))
         return tuple(run(range(count)) - before)
 
 

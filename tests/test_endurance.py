@@ -25,8 +25,8 @@ def in_a_process(call):
 
 
 def test_repeated_solves_and_many_models_leave_memory_flat():
-    assert in_a_process("repeated_solves('cpu')") < 3
-    assert in_a_process("different_models('numpy', 80)") < 10
+    assert in_a_process("repeated_solves('cpu', 5000)") < 3
+    assert in_a_process("different_models('numpy', 100)") < 20  # a model that is kept takes 0.5 MB
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -13,14 +13,14 @@ SCRIPT = [sys.executable, str(Path(__file__).with_name("sanitized.py"))]
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 @pytest.mark.parametrize("names", [[], ["planted"]], ids=["solvers", "planted"])
-def test_c(names):
+def test_c(names, tmp_path):
     runtime = subprocess.run(["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
     if not os.path.isabs(runtime):
         pytest.skip("needs libasan")
-    # Checks as calls take a fraction of the time to compile.
-    compiler = "gcc -fsanitize=address,undefined -fno-sanitize-recover"
-    compiler += " --param=asan-instrumentation-with-call-threshold=0"
-    settings = {"CC": compiler, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    checks = "-O0 -fsanitize=address,undefined -fno-sanitize-recover"  # last, as optimising them takes a minute
+    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec gcc "$@" {checks}\n')
+    compiler.chmod(0o755)
+    settings = {"CC": str(compiler), "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     done = subprocess.run([*SCRIPT, "cpu", *names], env=os.environ | settings, capture_output=True, text=True)
     assert ("out of bounds" in done.stderr) if names else (done.returncode, done.stderr) == (0, ""), done.stderr
 
