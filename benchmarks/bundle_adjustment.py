@@ -62,8 +62,8 @@ class Run:
 def run_caspar(bal, target, dtype):
     """A new solver each time, so that every run pays for set-up. Also the first compile, and the last true cost."""
     problem, cameras, points = model(bal)
-    first = problem.solve(target=target, dtype=dtype)
-    results = (problem.solve(target=target, dtype=dtype, max_iter=12) for _ in range(REPEATS))
+    first = problem.compile(target=target, dtype=dtype).solve()
+    results = (problem.compile(target=target, dtype=dtype).solve(max_iter=12) for _ in range(REPEATS))
     runs = [Run(r.seconds.setup, r.history.seconds, r.history.cost, r.memory_bytes / 1e6) for r in results]
     middle = Run(
         median(r.setup for r in runs), np.median([r.seconds for r in runs], 0), runs[0].costs, runs[0].megabytes

@@ -5,6 +5,7 @@
 `test_sanitizers` runs it under AddressSanitizer and UBSan, and under compute-sanitizer.
 """
 
+import re
 import sys
 
 import numpy as np
@@ -49,6 +50,45 @@ def planted(target):
     """A read past the end, which shows that the sanitizer is awake."""
     source = "double table[2] = {1, 2}; double past(double x) { return table[(int)x]; }"
     cp.function([x := cp.Symbol("x")], cp.CustomKernel("past", source)(x), target=target)(2.0)
+
+
+def without_graphs(target):
+    """Racecheck crashes on conditional nodes. So the host launches the same kernels, and reads their signals."""
+    import cupy
+
+    from caspar.backends import cuda
+    from caspar.program.launches import Repeat, Unit
+
+    def launch(self, launches, signals, space):
+        for part in launches:
+            if isinstance(part, Unit):
+                launch(self, part.launches, cupy.zeros(len(part.parts), np.uint32), space)
+            elif isinstance(part, Repeat):
+                while signals[part.number]:
+                    launch(self, part.body, signals, space)
+                    if part.once:
+                        break
+            else:
+                values = np.array(self._arguments(part, signals.data.ptr + 4 * np.arange(len(signals)), space))
+                pointers = values.ctypes.data + 8 * np.arange(len(values))
+                shape = self.grids[part], 1, 1, self.backend.block if part.loop else 1, 1, 1, 0
+                function, stream = self.module.functions[part], self.backend.stream
+                cuda.ok(self.cu.cuLaunchKernel(function, *shape, stream.ptr, pointers.ctypes.data, 0))
+                stream.synchronize()
+
+    def start(self, module, space):
+        self.module, self.backend, self.cu = module, module.backend, module.backend.cu
+        self.grids = {kernel: cuda.grid_of(kernel, space.size, self.backend.block) for kernel in module.functions}
+        self.scratch = cupy.zeros(1 + max(len(kernel.totals) * grid for kernel, grid in self.grids.items()))
+        self.run = lambda: (
+            cuda.ok(self.cu.cuCtxSetCurrent(self.backend.context)),
+            launch(self, [module.main], None, space),
+        )
+
+    source_of, cuda._Graph.__init__ = cuda.source_of, start
+    cuda.source_of = lambda *given: re.sub(
+        r"cudaGraphSetConditional\((signal\d+),", r"(*(int *)\1 =", source_of(*given)
+    )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import ctypes
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from caspar.program.launches import Kernel, Launch, Repeat, Unit, units_of
 BLOCK = 128
 #: One block adds up the partial results of all, so kernels that have an epilogue keep their grid small.
 MOST_REDUCING_BLOCKS = 4096
+#: One graph at a time on each GPU. Several with conditional nodes can end in a launch failure, as with CUDA 13.0.
+_turns: dict[int, threading.Lock] = {}
 
 
 class Cuda(Backend):
@@ -178,5 +181,6 @@ class _Graph:
 
     def run(self) -> None:
         ok(self.cu.cuCtxSetCurrent(self.backend.context))
-        ok(self.cu.cuGraphLaunch(self.graph, self.backend.stream.ptr))
-        ok(self.cu.cuStreamSynchronize(self.backend.stream.ptr))
+        with _turns.setdefault(self.backend.index, threading.Lock()):
+            ok(self.cu.cuGraphLaunch(self.graph, self.backend.stream.ptr))
+            ok(self.cu.cuStreamSynchronize(self.backend.stream.ptr))
