@@ -88,7 +88,7 @@ def run_by_hand(bal, dtype):
 
 def run_symforce(builds, bal, best):
     """The best of its dtypes and first dampings."""
-    reports = (report for build in builds for report in symforce_bal.measure_apart(build, bal))
+    reports = (report for build in builds for report in symforce_bal.measure_apart(build, bal, 1.01 * best))
     runs = (Run(x["setup_seconds"], x["times"], x["costs"], x["device_bytes"] / 1e6) for x in reports)
     return min(runs, key=lambda run: run.setup + run.near(best))
 

@@ -262,3 +262,19 @@ def test_wrong_uses_of_function():
     }.items():
         with pytest.raises(cp.ModelError, match=message):
             call()
+
+
+@pytest.mark.parametrize("f", [np.exp, np.log, np.tanh, np.sin, np.cos])
+def test_elementary_functions_of_whole_registers(f):
+    rng, x = np.random.default_rng(0), cp.Parameter("x", (None,))
+    parts = [rng.normal(size=2000) * scale for scale in (1e-9, 1e-2, 1, 10, 400, 3e4, 1e7)]
+    parts += [
+        1 + parts[1],
+        np.arange(2000) * np.pi / 2,
+        10 ** rng.uniform(-320, 308, 2000),
+        [0, np.inf, -np.inf, np.nan],
+    ]
+    values = rng.permutation(np.concatenate(parts))
+    with np.errstate(all="ignore"):
+        exact = f(values.astype(np.longdouble)).astype(float)
+    np.testing.assert_allclose(cp.function([x], f(x), target="cpu")(values), exact, rtol=7e-16, atol=1e-323)

@@ -103,8 +103,10 @@ def build(folder: Path, architecture: str) -> float:
     return time.perf_counter() - began
 
 
-def solve(module: ModuleType, bal: Any, dtype: str, damping: float, iterations: int = 50) -> dict[str, Any]:
-    """One solve, with the PCG limits of the hand-written baseline.
+def solve(
+    module: ModuleType, bal: Any, dtype: str, damping: float, enough: float, iterations: int = 50
+) -> dict[str, Any]:
+    """One solve, down to a cost of `enough`, with the PCG limits of the hand-written baseline.
 
     `costs` are the solver's own, at the start and after each iteration.
     """
@@ -115,7 +117,7 @@ def solve(module: ModuleType, bal: Any, dtype: str, damping: float, iterations: 
     cameras, points, pixels = (np.array(array, dtype, order="C") for array in (cameras, bal.points, bal.pixels))
     camera_index, point_index = (np.ascontiguousarray(index, np.int32) for index in (bal.camera_index, bal.point_index))
     options = module.SolverParams()
-    options.diag_init, options.solver_iter_max = damping, iterations
+    options.diag_init, options.solver_iter_max, options.score_exit_value = damping, iterations, enough
     options.pcg_iter_max, options.pcg_rel_error_exit = 20, 1e-2
 
     cupy.cuda.Device().synchronize()
@@ -149,13 +151,13 @@ def solve(module: ModuleType, bal: Any, dtype: str, damping: float, iterations: 
     }
 
 
-def measure(folder: str, arrays: tuple[np.ndarray, ...], dtype: str) -> list[dict[str, Any]]:
+def measure(folder: str, arrays: tuple[np.ndarray, ...], dtype: str, enough: float) -> list[dict[str, Any]]:
     """Solve one problem from each initial damping, after a short solve that loads the kernels."""
     sys.path.append(folder)
     module, bal = importlib.import_module(MODULE), bal_data().Bal(*arrays)
-    solve(module, bal, dtype, DAMPINGS[0], iterations=1)
-    return [solve(module, bal, dtype, damping) for damping in DAMPINGS]
+    solve(module, bal, dtype, DAMPINGS[0], enough, iterations=1)
+    return [solve(module, bal, dtype, damping, enough) for damping in DAMPINGS]
 
 
-def measure_apart(build: Build, bal: Any) -> list[dict[str, Any]]:
-    return _apart(measure, build.folder.name, tuple(bal), build.dtype)
+def measure_apart(build: Build, bal: Any, enough: float) -> list[dict[str, Any]]:
+    return _apart(measure, build.folder.name, tuple(bal), build.dtype, enough)

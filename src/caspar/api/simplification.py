@@ -14,7 +14,8 @@ from caspar.graph.node import ONE, REAL, Node, building, const, is_number, leaf
 from caspar.model.expr import Constant, Expr, apply, asexpr, is_condition, replace, spelled
 from caspar.model.shaping import spread, stack
 from caspar.terms.cover import every_entry
-from caspar.terms.lower import Lowering, scalar
+from caspar.terms.lower import Lowering
+from caspar.terms.picking import scalar
 from caspar.terms.stage import Input, at_zero, reread
 
 #: The most entries of a derivative that are written out.

@@ -6,12 +6,13 @@ One thread moves ordinary memory at a tenth of the bus's speed, so several take 
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 
 THREADS, PIECE_BYTES = 6, 1 << 21
+_pool = ThreadPoolExecutor(THREADS, "caspar-copy")  # its threads start when first needed
 
 
 def upload(to: Any, values: np.ndarray) -> None:
@@ -53,5 +54,6 @@ def _in_pieces(array: Any, move: Callable[[Any, np.ndarray, slice, Any], None]) 
                 there = flat[span := slice(start, start + length)]
                 move(there, pinned[: len(there)], span, stream)
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(work, range(min(THREADS, -(-len(flat) // length)))))
+    turns = [_pool.submit(work, first) for first in range(min(THREADS, -(-len(flat) // length)))]
+    for turn in wait(turns).done:
+        turn.result()

@@ -1,95 +1,44 @@
-"""From array expressions to scalar templates.
-
-There is one question: which scalar is this entry of that expression? The entry's index is made of nodes, so it can be
-a number (an unrolled axis) or depend on a loop (rows). Whatever must look at many rows at once becomes a stage.
-"""
+"""From array expressions to scalar templates. Whatever must look at many rows at once becomes a stage."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from caspar.errors import ModelError
 from caspar.graph import walk
-from caspar.graph.integers import bounds, flatten, product, unflatten
+from caspar.graph.integers import flatten
 from caspar.graph.node import (
-    INT,
     ONE,
-    REAL,
     ZERO,
     Node,
     building,
-    cast,
     const,
-    intern,
     make,
     maximum,
     minimum,
     node_of,
-    select,
 )
-from caspar.model.axis import SHORT, Axis, Role, Size, as_size, flattened
+from caspar.model.axis import SHORT, Axis, Role, Size, as_size
 from caspar.model.duplicates import merge_duplicates
-from caspar.model.expr import Array, Constant, Expr
-from caspar.model.rolling.bundles import bundled
+from caspar.model.expr import Constant, Expr
 from caspar.model.rolling.reroll import Rolling
 from caspar.model.rolling.template import Places
 from caspar.model.symbols import Offset, Symbol
 from caspar.terms import recurrences
 from caspar.terms.chain import Derivatives
 from caspar.terms.cover import cover, every_entry
-from caspar.terms.stage import Input, Loop, Rule, Source, Stage, Zeros, runtime_size
-
-T = TypeVar("T")
-Index: TypeAlias = tuple[Node, ...]
-Rows: TypeAlias = dict[Expr, Node]  # the row number of each enclosing vmap
-#: A step that yields the entries it needs and is sent their scalars; `Lowering.run` keeps the stack, not Python.
-Step: TypeAlias = Generator[tuple[Expr, Index, Rows], Node, T]
+from caspar.terms.picking import Index, Picking, Rows, Step, as_real, count_of, sizes_of
+from caspar.terms.stage import Loop, Rule, Stage, runtime_size
 
 
-def _sizes(axes: Sequence[Axis]) -> list[Size]:
-    return [axis.size for axis in axes]
-
-
-def _count(axes: Sequence[Axis]) -> Node:
-    return runtime_size(as_size(product(_sizes(axes))))
-
-
-def _real(x: Node) -> Node:
-    return x if x.type >= REAL else cast(x, REAL)
-
-
-def scalar(op: str, args: Sequence[Node]) -> Node:
-    """An elementwise operation of a model, whose arithmetic is always real."""
-    return make(op, *(args if op in ("and", "or", "not", "select") else map(_real, args)))
-
-
-class Lowering:
+class Lowering(Picking):
     def __init__(self, unknowns: Sequence[Symbol] = ()) -> None:
-        #: Unknowns that are many of a kind are read from one source, their bundle's.
-        self._unknowns, self.homes = set(unknowns), bundled(unknowns)
-        self.sources: dict[Array, Source] = {}
-        #: Sizes that must turn out equal at run time.
-        self.equal_sizes: dict[tuple[Node, Node], None] = {}
-        self._entries: dict[tuple[Any, ...], Node] = {}
+        super().__init__(unknowns)
         self._stages: dict[Expr, Stage] = {}
         self._derivatives: dict[Offset, Derivatives] = {}
-        self._starts: dict[Expr, list[Size]] = {}
-
-    def source(self, array: Array) -> Source:
-        if array not in self.sources:
-            size = _count(array.axes)
-            self.sources[array] = Zeros(size) if isinstance(array, Offset) else Input(size, array)
-        return self.sources[array]
-
-    def entry(self, e: Expr, index: Index = ()) -> Node:
-        def ask() -> Step[Node]:
-            return (yield e, index, {})
-
-        return self.run(ask())
 
     @building()
     def scalar(self, e: Expr) -> Node:
@@ -113,8 +62,8 @@ class Lowering:
                 key = tuple(loop.index.value if loop.index.value is not None else loop.count for loop in patch.loops)
                 loops, pairs = rules.setdefault((bool(placed and placed[k].partial), *key), (patch.loops, []))
                 entries = [_renamed(index, patch.loops, loops) for index in patch.entries]
-                pairs += [(place(index), _real(self.entry(e, index))) for index in entries]
-            size = size + (_count(e.axes) if any(patch.loops for patch in patches) else e.size)
+                pairs += [(place(index), as_real(self.entry(e, index))) for index in entries]
+            size = size + (count_of(e.axes) if any(patch.loops for patch in patches) else e.size)
         if placed:
             size = runtime_size(sum(e.size for e in expressions))
         whole = [
@@ -128,121 +77,10 @@ class Lowering:
     def _placing(self, start: Size | Places, e: Expr) -> Callable[[Index], Node]:
         """Where each entry of e goes in a stage."""
         if not isinstance(start, Places):
-            return lambda index: flatten(index, _sizes(e.axes)) + start
+            return lambda index: flatten(index, sizes_of(e.axes)) + start
         first, stride, table = start
         number = node_of if table is None else self.source(Constant(table)).read
-        return lambda index: number(index[0]) * stride + first + flatten(index[1:], _sizes(e.axes[1:]))
-
-    def run(self, step: Step[T]) -> T:
-        stack: list[tuple[Any, Step[Any]]] = [(None, step)]
-        answer: Any = None
-        while stack:
-            try:
-                e, index, rows = stack[-1][1].send(answer)
-            except StopIteration as done:
-                answer = self._entries[stack.pop()[0]] = done.value
-                continue
-            key = (e, *index, *[rows[row] for row in e.free])
-            answer = self._entries.get(key)
-            if answer is None and not e.args:
-                answer = self._entries[key] = self._leaf(e, index, rows)
-            elif answer is None:
-                stack.append((key, getattr(self, "_" + e.op)(e, index, rows)))
-        return answer
-
-    def _leaf(self, e: Expr, index: Index, rows: Rows) -> Node:
-        if isinstance(e, Constant) and all(i.op == "const" for i in index):
-            return const(float(e.value[tuple(i.value for i in index)]))
-        if e in self.homes:
-            e, row = self.homes[e]
-            index = (const(row), *index)
-        if isinstance(e, Array):
-            return _real(self.source(e).read(flatten(index, _sizes(e.axes))))
-        if e.op == "states":
-            return self._read(e, index, rows)
-        if e.op == "count":
-            return _real(runtime_size(as_size(e.attr)))
-        return const(e.attr) if e.op == "number" else _real(rows[e])
-
-    def _same_size(self, a: Axis, b: Axis) -> None:
-        if a.size != b.size:
-            self.equal_sizes[node_of(a.size), node_of(b.size)] = None
-
-    def _broadcast(self, arg: Expr, axes: Sequence[Axis], index: Index) -> Index:
-        lead = len(axes) - arg.ndim
-        for own, axis in zip(arg.axes, axes[lead:]):
-            if own.size != 1:
-                self._same_size(own, axis)
-        return tuple(const(0) if own.size == 1 else i for own, i in zip(arg.axes, index[lead:]))
-
-    def _position(self, index: Node, axis: Axis, unchecked: str | None) -> Node:
-        """A number used as an index. Unless it was checked when written, it is checked when parameters are bound."""
-        if unchecked is None:
-            return cast(index, INT)
-        return intern("checked", (_real(index), runtime_size(axis.size)), INT, unchecked)
-
-    # Operations that only pick entries or combine a few.
-
-    def _apply(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        args = []
-        for arg in e.args:
-            args.append((yield arg, self._broadcast(arg, e.axes, index) if arg.axes else (), rows))
-        return scalar(e.attr, args)
-
-    def _view(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        inner = tuple(
-            node_of(start) if k is None else index[k] if (start, step) == (0, 1) else index[k] * step + start
-            for k, start, step in e.attr
-        )
-        return (yield e.args[0], inner, rows)
-
-    def _shift(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        k, stride = e.attr
-        moved = index[k] + stride * cast((yield e.args[1], (), rows), INT)
-        return (yield e.args[0], (*index[:k], moved, *index[k + 1 :]), rows)
-
-    def _reshape(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        if None in e.args[0].shape:
-            self._same_size(flattened(e.args[0].axes), flattened(e.axes))
-        sizes = [1 if size == 0 else size for size in _sizes(e.args[0].axes)]
-        return (yield e.args[0], unflatten(flatten(index, _sizes(e.axes)), sizes), rows)
-
-    def _take(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        array, *tables = e.args
-        rank = e.ndim - array.ndim + len(tables)
-        picked = []
-        for table, axis, unchecked in zip(tables, array.axes, e.attr):
-            if table.op == "row" and unchecked is None:
-                self._same_size(table.attr, axis)
-            number = yield table, self._broadcast(table, e.axes[:rank], index[:rank]), rows
-            picked.append(self._position(number, axis, unchecked))
-        return (yield array, (*picked, *index[rank:]), rows)
-
-    def _map(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        return (yield e.args[0], index[1:], rows | {e.attr: index[0]})
-
-    def _concatenate(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        k, i = e.attr, index[e.attr]
-        if e not in self._starts:
-            self._starts[e] = [*Axis(0, parts=tuple(part.axes[k] for part in e.args)).starts(), e.axes[k].size]
-            for part in e.args:
-                for own, axis in zip(part.axes[:k] + part.axes[k + 1 :], e.axes[:k] + e.axes[k + 1 :]):
-                    self._same_size(own, axis)
-        starts: list[Any] = self._starts[e]
-        candidates = range(len(e.args))
-        if isinstance(starts[-1], int):
-            low, high = bounds(i)
-            candidates = candidates[max(bisect_right(starts, low) - 1, 0) : bisect_right(starts, high)]
-            if len(candidates) > SHORT:  # too many to choose from in every row
-                return (yield from self._buffer(e, index, rows, e))
-        value = None
-        for n in reversed(candidates):
-            part, size = e.args[n], e.args[n].axes[k].size
-            if size != 0:  # rows that do not take this part still read it, so their index is kept in range
-                local = const(0) if size == 1 else maximum(minimum(i - starts[n], size - 1), 0)
-                chosen = yield part, (*index[:k], local, *index[k + 1 :]), rows
-                value = chosen if value is None else select(i < starts[n + 1], chosen, value)
-        return ZERO if value is None else value
+        return lambda index: number(index[0]) * stride + first + flatten(index[1:], sizes_of(e.axes[1:]))
 
     # Operations that may need a stage. Inside a vmap, its rows become leading axes of the stage.
 
@@ -257,14 +95,14 @@ class Lowering:
             for index in patch.entries:
                 rows = dict(zip(e.free, index))
                 value = yield arg, index[lead:], rows
-                entries.append((_place(e, tuple(index[lead + k] for k in kept), rows), _real(value)))
+                entries.append((_place(e, tuple(index[lead + k] for k in kept), rows), as_real(value)))
             used = _loops_in([i for index in patch.entries for i in (*index[:lead], *(index[lead + k] for k in kept))])
             apart = tuple(loop for loop in patch.loops if loop.index in used)
             rules.append(Rule(patch.loops, tuple(i for i, _ in entries), tuple(v for _, v in entries), apart))
         return rules
 
     def _new_stage(self, e: Expr, rules: list[Rule], **options: Any) -> Stage:
-        self._stages[e] = Stage(_count([*(row.attr for row in e.free), *e.axes]), rules, **options)
+        self._stages[e] = Stage(count_of([*(row.attr for row in e.free), *e.axes]), rules, **options)
         return self._stages[e]
 
     def _buffer(self, e: Expr, index: Index, rows: Rows, content: Expr | None = None) -> Step[Node]:
@@ -284,7 +122,7 @@ class Lowering:
             values = []
             for inner in every_entry([arg.axes[k] for k in over]):
                 full = dict(zip((*kept, *over), (*index, *inner)))
-                values.append(_real((yield arg, tuple(full[k] for k in range(arg.ndim)), rows)))
+                values.append(as_real((yield arg, tuple(full[k] for k in range(arg.ndim)), rows)))
             return reduce(lambda a, b: make(op, a, b), values) if values else ONE if op == "mul" else ZERO
         if e not in self._stages:
             rules = yield from self._fill(e, arg, kept)
@@ -297,12 +135,12 @@ class Lowering:
         (arg,), (k, op) = e.args, e.attr
         length = e.shape[k]
         if index[k].op == "const" and length is not None and length <= SHORT:
-            value = _real((yield arg, index, rows))
+            value = as_real((yield arg, index, rows))
             if index[k].value == 0:
                 return value
             return make(op, (yield e, (*index[:k], index[k] - 1, *index[k + 1 :]), rows), value)
         if e not in self._stages:
-            terms = Stage(_count([*(row.attr for row in e.free), *e.axes]), tiled=True)
+            terms = Stage(count_of([*(row.attr for row in e.free), *e.axes]), tiled=True)
             terms.rules = yield from self._fill(e, arg, range(e.ndim))
             stage = self._new_stage(e, [])
             lanes = [Loop.over(axis.size) for axis in (*(row.attr for row in e.free), *e.axes[:k], *e.axes[k + 1 :])]
@@ -326,9 +164,9 @@ class Lowering:
             stage, step, start, later = self._new_stage(states, []), Loop.over(following.axes[0].size), [], []
             for inner in every_entry(e.axes[1:]):
                 for k, state in enumerate(given):
-                    start.append((_place(e, (const(k), *inner), {}), _real((yield state, inner, {}))))
+                    start.append((_place(e, (const(k), *inner), {}), as_real((yield state, inner, {}))))
                 value = yield following, (step.index, *inner), {}
-                later.append((_place(e, (step.index + len(given), *inner), {}), _real(value)))
+                later.append((_place(e, (step.index + len(given), *inner), {}), as_real(value)))
             stage.rules = [Rule.of((), start), replace(Rule.of((step,), later), direction=1)]
         return self._read(states, index, {})
 
@@ -367,7 +205,7 @@ class Lowering:
                 for full in patch.entries:
                     outer, inner = dict(zip(e.free, full)), full[lead:]
                     target = self._position((yield targets, inner[:1], outer), e.axes[0], e.attr)
-                    entries.append((_place(e, (target, *inner[1:]), outer), _real((yield arg, inner, outer))))
+                    entries.append((_place(e, (target, *inner[1:]), outer), as_real((yield arg, inner, outer))))
                 rules.append(Rule.of(patch.loops, entries))
             self._new_stage(e, rules)
         return self._read(e, index, rows)
@@ -376,20 +214,20 @@ class Lowering:
         (arg,), step = e.args, e.attr
         if step not in self._derivatives:
             self._derivatives[step] = Derivatives(self.source(step), step.size)
-        value = _real((yield arg, index[: arg.ndim], rows))
-        column = flatten(index[arg.ndim :], _sizes(step.axes))
+        value = as_real((yield arg, index[: arg.ndim], rows))
+        column = flatten(index[arg.ndim :], sizes_of(step.axes))
         return self._derivatives[step].slope(value, column, scalar=not arg.axes and not arg.free)
 
 
 def _place(e: Expr, index: Index, rows: Rows) -> Node:
-    return flatten([*(rows[row] for row in e.free), *index], _sizes([*(row.attr for row in e.free), *e.axes]))
+    return flatten([*(rows[row] for row in e.free), *index], sizes_of([*(row.attr for row in e.free), *e.axes]))
 
 
 def _lanes(e: Expr) -> tuple[tuple[Loop, ...], recurrences.Place]:
     """Loops over the matrices of a stage, and the places of one matrix's entries."""
     axes = [*(row.attr for row in e.free), *e.axes]
     lanes = tuple(Loop.over(axis.size) for axis in axes[:-2])
-    return lanes, lambda i, j: flatten([*(lane.index for lane in lanes), i, j], _sizes(axes))
+    return lanes, lambda i, j: flatten([*(lane.index for lane in lanes), i, j], sizes_of(axes))
 
 
 def _piece(axis: Axis) -> Axis:

@@ -1,10 +1,14 @@
 // The runtime for a GPU. A solve is one graph; a batch of small problems is one kernel, which members.cu launches.
 #include <cuda_runtime.h>
 
+#include <mutex>
 #include <vector>
 
 #include "kernels.cuh"
 #include "common.h"
+
+// Shared by all exports in a program: graphs with conditional nodes can fail if they run at once.
+inline std::mutex caspar_turn;
 
 struct @name@_solver {
   cudaStream_t stream;
@@ -147,6 +151,7 @@ static const @name@_result FAILED = {@NAME@_DEVICE_ERROR, 0, NAN, NAN, NAN, NAN}
   exchange<<<PARAMETERS_COUNT / 256 + 1, 256, 0, s->stream>>>(own, s->p, s->parameters, PARAMETERS_COUNT, true);
   for (wide k = 0; k < MEMORY_COUNT && !(options && options->warm); ++k)
     cudaMemsetAsync(s->memory + OWN + memory[k].place, 0xff, 8 * memory[k].count, s->stream);  // NaN
+  const std::lock_guard<std::mutex> turn(caspar_turn);
   cudaGraphLaunch(s->graph, s->stream);
   exchange<<<UNKNOWNS_COUNT / 256 + 1, 256, 0, s->stream>>>(own, s->x, s->unknowns, UNKNOWNS_COUNT, false);
   copy(s, s->state, state, OUTCOME), copy(s, x, s->x, @NAME@_UNKNOWNS);

@@ -57,6 +57,7 @@ class InteriorPointLoop:
                 self.judge()
                 with when(progress.running()):
                     self.line.search()
+                    self.answer_failure()
                     self.switch_mode()
                     progress.count_step()
                 measured.set(False)
@@ -151,10 +152,9 @@ class InteriorPointLoop:
             it.mu.set(maximum(it.mu, 1e-4))
             newton.describe()
 
-    def switch_mode(self) -> None:
-        """Enter or leave restoration, which minimises ‖c‖ with the same matrix and line search."""
-        it, model, progress, here, damping = self.it, self.it.model, self.progress, self.it.here, self.newton.damping
-        entering, leaving = Var(BOOL), Var(BOOL)
+    def answer_failure(self) -> None:
+        """Where no step was found and restoration cannot help: stop with the reason, or start afresh."""
+        it, progress, here, damping = self.it, self.progress, self.it.here, self.newton.damping
         failed = (~self.line.accepted | (damping > MOST_SHIFT)) & (it.restoring | (here.theta <= progress.tol))
         progress.stop(failed & self.near, Reason.STATIONARY)
         progress.stop(failed & it.restoring & (self.optimality <= 1e-3) & (here.theta > 1e-6), Reason.INFEASIBLE)
@@ -164,6 +164,11 @@ class InteriorPointLoop:
         self.restarted.set(self.restarted | self.restarting)
         self.warm.set(self.warm & ~self.restarting)
         progress.stop(failed & ~self.restarting, Reason.STALLED)
+
+    def switch_mode(self) -> None:
+        """Enter or leave restoration, which minimises ‖c‖ with the same matrix and line search."""
+        it, model, progress, here, damping = self.it, self.it.model, self.progress, self.it.here, self.newton.damping
+        entering, leaving = Var(BOOL), Var(BOOL)
         change = select(it.alpha.eq(self.line.longest), 0.25, minimum(2 * self.line.longest / it.alpha, 1e3))
         damping.set(select(it.restoring, damping * change, 0.0))
         self.short_steps.set(select(~it.restoring & (it.alpha < SHORT_STEP), self.short_steps + 1, 0.0))
