@@ -141,7 +141,7 @@ def plot(curves, target):
     from matplotlib.figure import Figure
 
     figure = Figure((1 + 3.2 * len(curves), 3.4), layout="constrained")
-    for axes, (name, runs) in zip(figure.subplots(1, len(curves), sharey=True), curves.items()):
+    for axes, (name, runs) in zip(figure.subplots(1, len(curves), sharey=True, squeeze=False)[0], curves.items()):
         for label, run in runs.items():
             above = 100 * (np.array(run.costs) / PROBLEMS[name][2] - 1)
             axes.loglog(1e3 * (run.setup + np.array(run.seconds))[1:], above[1:].clip(1e-3), ".-", label=label)
