@@ -1,5 +1,6 @@
 """Damaged files are read or refused, and never crash. `fuzzing.py` runs far more of them."""
 
+import json
 import random
 
 import pytest
@@ -30,3 +31,11 @@ def test_an_image_name_that_is_not_utf8(tmp_path):
     model = cp.formats.read(folder)
     model.write(folder, model.problem.solve(target="numpy", max_iter=0))
     assert b"cam\xe9ra0" in (folder / "images.bin").read_bytes()
+
+
+def test_a_formula_in_the_place_of_a_manifold(tmp_path):
+    files = samples("saved")[0]
+    index = json.loads(files["solver.json"])
+    symbol = next(entry for entry in index["table"] if entry[0] == "symbol")
+    index["table"].append([*symbol[:-1], index["objective"]])
+    assert not attempt("saved", files | {"solver.json": json.dumps(index).encode()}, tmp_path / "input")

@@ -9,7 +9,7 @@ from caspar.api.custom import CustomKernel
 from caspar.api.defaults import check_setting
 from caspar.api.options import checked_options
 from caspar.backends.choose import has_gpu
-from caspar.errors import CasparError, FormatError, ModelError
+from caspar.errors import CompileError, DeviceError, FormatError
 from caspar.graph.node import building
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.symbols import Symbol
@@ -66,7 +66,7 @@ def load(
             problem, *place, saved["dtype"], saved["method"], saved["options"] | given, dict(saved["defaults"])
         )
     except Exception as error:  # a table that is malformed can fail anywhere
-        if isinstance(error, CasparError) and not isinstance(error, ModelError):
+        if isinstance(error, FormatError | CompileError | DeviceError):
             raise
         raise FormatError(path, None, f"its model is damaged ({getattr(error, 'message', repr(error))})") from error
 

@@ -116,6 +116,9 @@ class Memory:
     def trim(self) -> None:
         """Give back what temporaries have left behind."""
 
+    def foresee_gaps(self, size: int) -> None:
+        """Say that a GPU's pool will be left with gaps of about this size. Only a rehearsal needs telling."""
+
 
 class Tally(Memory):
     """Counts what a set-up would allocate, and allocates nothing. A GPU hands out whole `grain`s."""
@@ -129,6 +132,9 @@ class Tally(Memory):
     def zeros(self, count: int, dtype: Any) -> Any:
         self.peak += -(-count * np.dtype(dtype).itemsize // self._grain) * self._grain
         return np.broadcast_to(np.zeros((), dtype), count)
+
+    def foresee_gaps(self, size: int) -> None:
+        self.peak += size if self._grain > 1 else 0
 
     def mapped(self, count: int, dtype: Any) -> np.ndarray:
         return self.zeros(count if self._grain == 1 else 0, dtype)

@@ -28,6 +28,8 @@ MOST_CHUNKS = 4096
 WIDE = 32
 #: About as many teams as keep a large GPU busy.
 ENOUGH_TEAMS = 8192
+#: For each row sorted on a GPU, as measured: tables that stay are cut from the blocks that held the keys.
+GAP_BYTES = 5
 
 
 class Visit:
@@ -262,7 +264,8 @@ def lay_out(layouts: Sequence[Layout], setup: Setup) -> None:
 
     def sort(bound: Binding) -> None:
         counts = {term: bound.data.rows(term.loops) for term in terms}
-        large = sum(counts[visit.term] for visit in visits) > SMALL
+        large = (rows := sum(counts[visit.term] for visit in visits)) > SMALL
+        bound.space.memory.foresee_gaps(GAP_BYTES * rows * large)
         given_there = any(gpu_of(value) is not None for value in bound.data.values.values())
         xp = bound.data.xp = bound.space.memory.xp if large or given_there else np
         blocks = {}
