@@ -33,9 +33,13 @@ def test_an_image_name_that_is_not_utf8(tmp_path):
     assert b"cam\xe9ra0" in (folder / "images.bin").read_bytes()
 
 
-def test_a_formula_in_the_place_of_a_manifold(tmp_path):
+@pytest.mark.parametrize("finding", ["a formula as a manifold", "an axis as a printed operand"])
+def test_a_saved_reference_of_the_wrong_kind(finding, tmp_path):
     files = samples("saved")[0]
-    index = json.loads(files["solver.json"])
-    symbol = next(entry for entry in index["table"] if entry[0] == "symbol")
-    index["table"].append([*symbol[:-1], index["objective"]])
+    table = (index := json.loads(files["solver.json"]))["table"]
+    symbol, formula = (next(entry for entry in table if entry[0] == kind) for kind in ("symbol", "formula"))
+    if "manifold" in finding:
+        table.append([*symbol[:-1], index["objective"]])
+    else:
+        formula[-2] = ["[]", [symbol[2][0], "0"], {"dict": []}]
     assert not attempt("saved", files | {"solver.json": json.dumps(index).encode()}, tmp_path / "input")

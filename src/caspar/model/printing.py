@@ -92,12 +92,12 @@ def brief(e: Expr, most: int = 80) -> str:
 
 def outermost(root: Expr) -> dict[Expr, Form]:
     """The forms of the operations nearest to the root, and of the leaves that they use."""
-    forms = {root: _form(root)}
+    forms = {root: form_of(root)}
     queue = [root]
     for part in queue:
         for operand in operands(forms[part]):
             if operand not in forms and (len(queue) < OPERATIONS or not operand.args):
-                forms[operand] = _form(operand)
+                forms[operand] = form_of(operand)
                 queue += [operand] * bool(operand.args)
     return forms
 
@@ -112,7 +112,7 @@ def visible(e: Expr) -> Expr:
     return e
 
 
-def _form(e: Expr) -> Form:
+def form_of(e: Expr) -> Form:
     if e.spelling:
         name, args, options = e.spelling
         if name == "[]":

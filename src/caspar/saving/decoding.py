@@ -15,6 +15,7 @@ from caspar.model.expr import Array, AtLeast, Constant, Expr
 from caspar.model.geometry import Sphere, Stiefel
 from caspar.model.geometry.group import manifold_of
 from caspar.model.indexing import MAX_ROWS
+from caspar.model.printing import form_of, operands
 from caspar.model.symbols import Manifold, Offset, Parameter, Retraction, Symbol
 from caspar.saving.encoding import GROUPS
 
@@ -105,6 +106,7 @@ def _formula(kind: type[Expr], op: str, args: Any, attr: Any, axes: Any, spellin
         len(shape) == e.ndim and all(a == b or None in (a, b) for a, b in zip(shape, e.shape)), f"an operation {op!r}"
     )
     e.spelling = spelling and (str(spelling[0]), tuple(spelling[1]), dict(spelling[2]))
+    operands(form_of(e))  # raises unless it can be printed, as messages will
     return _written(e, written)
 
 
