@@ -3,7 +3,9 @@
 import errno
 import os
 import signal
+import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -69,12 +71,19 @@ def test_a_full_or_read_only_cache(code, empty_cache, monkeypatch, caplog):
     assert centre(5) == 5 and os.strerror(code) in caplog.text and not list(cache.folder().iterdir())
 
 
-def test_ctrl_c_at_any_moment(interruptible, empty_cache):
+def test_ctrl_c_at_any_moment(interruptible, empty_cache, monkeypatch):
     """From tracing to compiling, set-up and the iterations."""
+
+    def press_after(delay):
+        threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
+
+    # Python reports and drops an exception that lands in a finalizer. A user then presses again.
+    monkeypatch.setattr(sys, "unraisablehook", lambda lost: lost.exc_type is KeyboardInterrupt and press_after(0.01))
     model = bal_scene.scene()
     for delay in (0.01, 0.05, 0.1, 0.5, 0.2, 0.25, 0.3):
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
-            while True:
+            deadline = time.monotonic() + 30
+            press_after(delay)
+            while time.monotonic() < deadline:
                 model.problem.solve(target="cpu")
     assert bal_scene.noise_left(model, model.problem.solve(target="cpu").cost) == pytest.approx(0.5, abs=0.02)
