@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -80,8 +81,8 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def interruptible():
-    """A background job inherits SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
+def ctrl_c_after():
+    """Presses Ctrl-C after a delay in seconds."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+    yield lambda delay: threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
     signal.signal(signal.SIGINT, before)

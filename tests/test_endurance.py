@@ -2,9 +2,7 @@
 
 import errno
 import os
-import signal
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -71,19 +69,22 @@ def test_a_full_or_read_only_cache(code, empty_cache, monkeypatch, caplog):
     assert centre(5) == 5 and os.strerror(code) in caplog.text and not list(cache.folder().iterdir())
 
 
-def test_ctrl_c_at_any_moment(interruptible, empty_cache, monkeypatch):
+def test_ctrl_c_at_any_moment(ctrl_c_after, empty_cache, monkeypatch):
     """From tracing to compiling, set-up and the iterations."""
 
-    def press_after(delay):
-        threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
+    def press_again(lost, report=sys.unraisablehook):
+        """As a user does when Python drops an interrupt that landed in a finalizer."""
+        if lost.exc_type is KeyboardInterrupt:
+            ctrl_c_after(0.01)
+        else:
+            report(lost)
 
-    # Python reports and drops an exception that lands in a finalizer. A user then presses again.
-    monkeypatch.setattr(sys, "unraisablehook", lambda lost: lost.exc_type is KeyboardInterrupt and press_after(0.01))
+    monkeypatch.setattr(sys, "unraisablehook", press_again)
     model = bal_scene.scene()
     for delay in (0.01, 0.05, 0.1, 0.5, 0.2, 0.25, 0.3):
         with pytest.raises(KeyboardInterrupt):
             deadline = time.monotonic() + 30
-            press_after(delay)
+            ctrl_c_after(delay)
             while time.monotonic() < deadline:
                 model.problem.solve(target="cpu")
     assert bal_scene.noise_left(model, model.problem.solve(target="cpu").cost) == pytest.approx(0.5, abs=0.02)

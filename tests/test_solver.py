@@ -1,6 +1,5 @@
 """Steering a solve: starts, parameters, limits, callbacks and options; and that success is never reported wrongly."""
 
-import signal
 import threading
 
 import numpy as np
@@ -83,7 +82,7 @@ def test_a_callback_cannot_disturb_its_own_solver():
     assert solver.solve().success
 
 
-def test_time_limit_cancel_and_ctrl_c(target, interruptible):
+def test_time_limit_cancel_and_ctrl_c(target, ctrl_c_after):
     solver = endless(target)
     result = solver.solve(max_iter=10**9, time_limit=0.2)
     assert result.status == "time_limit" and 0.2 <= result.seconds["solve"] < 10
@@ -92,7 +91,7 @@ def test_time_limit_cancel_and_ctrl_c(target, interruptible):
     threading.Timer(0.2, solver.cancel).start()
     assert solver.solve(max_iter=10**9, time_limit=20).status == "cancelled"
 
-    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    ctrl_c_after(0.2)
     with pytest.raises(KeyboardInterrupt):
         solver.solve(max_iter=10**9, time_limit=20)
     assert solver.solve(max_iter=3).status == "max_iterations"
