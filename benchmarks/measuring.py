@@ -43,10 +43,13 @@ def copy_bandwidth(target):
 
 def hardware(target):
     import caspar as cp
+    from caspar.backends.cpu.toolchain import simd_lanes
 
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     host = f"{os.cpu_count()} cores{''.join(f' of an {name}' for name in names[:1] if name != 'unknown')}"
-    return f"On {host}" if target == "cpu" else f"On an {cp.runtime.devices()[0].name}, in a host with {host}"
+    if target == "cpu":
+        return f"On {host}, with {simd_lanes()} SIMD lanes"
+    return f"On an {cp.runtime.devices()[0].name}, in a host with {host}"
 
 
 def cell(value):
