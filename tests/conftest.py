@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from caspar.backends import choose
+from caspar.backends.cpu import Cpu
 from caspar.backends.cuda import BLOCK, Cuda, driver
 from caspar.backends.cuda.batch import source_for, threads_for
 from caspar.backends.cuda.source import source_of
@@ -55,6 +56,11 @@ def target(request, monkeypatch):
     pytest.importorskip("cuda.bindings.nvrtc")
     monkeypatch.setattr(choose, "Interpreter", Rehearsal)
     return "numpy"
+
+
+@pytest.fixture
+def backend(target):
+    return Cuda() if target == "cuda" else Cpu() if target == "cpu" else choose.Interpreter()
 
 
 @pytest.fixture(scope="session", autouse=True)

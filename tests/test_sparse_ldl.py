@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from caspar.backends import choose
 from caspar.backends.cpu import Cpu, toolchain
 from caspar.linear.sparse import Pattern, SparseLdl, analysis, fronts, ordering, plan, twigs
 from caspar.program.language import Program, Var
@@ -36,15 +35,6 @@ class Factorisation:
             self.positive, self.negative, self.residual = (self.space[result] for result in self.results)
             assert np.array_equal(self.space.get(self.ldl.rhs), rhs)
             return self.space.get(self.ldl.solution)
-
-
-@pytest.fixture
-def backend(target):
-    if target == "cuda":
-        from caspar.backends.cuda import Cuda
-
-        return Cuda()
-    return Cpu() if target == "cpu" else choose.Interpreter()
 
 
 def split(matrix, signs):

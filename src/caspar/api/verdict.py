@@ -26,6 +26,7 @@ STATUS = {
     Reason.UNBOUNDED: Status.unbounded,
     Reason.SADDLE: Status.stalled,
     Reason.CROSSED: Status.infeasible,
+    Reason.PLATEAU: Status.stalled,
 }
 
 
@@ -45,7 +46,7 @@ def message(reason: Reason, limits: Limits, optimality: float, violation: float,
         case Reason.STATIONARY:
             return f"Converged: {measured}."
         case Reason.ROUNDING:
-            return f"Converged as far as float64 can tell: beyond rounding error, {measured}."
+            return f"Converged as far as float64 can tell: what is left is rounding error, and {measured}."
         case Reason.MAX_ITERATIONS:
             return f"Stopped at max_iter = {limits.max_iter}; {measured}. Raise max_iter, or start nearer."
         case Reason.TIME_LIMIT:

@@ -175,6 +175,11 @@ class Var(Arithmetic):
         self.state.reduce(self.slot, "maximum", value)
 
 
+def clear(*variables: Var) -> None:
+    for variable in variables:
+        variable.set(0)
+
+
 class Local(Arithmetic):
     """A variable of one thread or lane."""
 
@@ -212,13 +217,72 @@ def when(condition: Scalar) -> Iterator[None]:
 
 
 @contextmanager
-def loop(condition: Callable[[], Scalar]) -> Iterator[None]:
-    """Uniform code and parallel loops, repeated while the condition holds."""
-    flag = Var(BOOL)
-    flag.set(condition())
-    with _block(st.While(flag)):
+def otherwise() -> Iterator[None]:
+    """The `else` of the `when` just before it."""
+    body = current()._open[-1]
+    branch = body.pop()
+    assert isinstance(branch, st.When), "`otherwise` must follow a `when`"
+    condition: Arithmetic = branch.condition
+    if any(isinstance(s, st.Parallel | st.While | st.Call | st.Break) for s in st.nested(branch.body)):
+        condition = Var(BOOL)  # a node does not outlive its kernel
+        condition.set(branch.condition)
+    body.append(branch)
+    with when(~condition):
         yield
-        flag.set(condition())
+
+
+@contextmanager
+def loop(condition: Callable[[], Scalar] = lambda: True) -> Iterator[None]:
+    """Uniform code and parallel loops, repeated while the condition holds, or until a `break_if`."""
+    flag, staged = Var(BOOL), list[st.Statement]()
+    flag.set(condition())
+    current()._open.append(staged)
+    yield
+    flag.set(condition())
+    current()._open.pop()
+    with _block(st.While(flag)):
+        _lower_jumps(_lower_pause(staged), flag)
+
+
+def break_if(condition: Scalar = True) -> None:
+    """Leave the innermost `loop`. It may stand within `when`s, but not in a parallel loop or another procedure."""
+    with when(condition):
+        _emit(st.Break())
+
+
+def pause_if(condition: Scalar) -> None:
+    """Leave the `loop` in whose own body this stands, so that the next run of the program goes on from here."""
+    _emit(st.Pause(cast(condition, BOOL)))
+
+
+def _lower_pause(body: list[st.Statement]) -> list[st.Statement]:
+    at = next((k for k, s in enumerate(body) if isinstance(s, st.Pause)), None)
+    if at is None:
+        return body
+    resuming, lowered = Var(BOOL), list[st.Statement]()
+    current()._open.append(lowered)
+    with when(~resuming):
+        current()._open[-1] += body[:at]
+        resuming.set(body[at].operands[0])
+        break_if(resuming)
+    resuming.set(False)
+    return current()._open.pop() + body[at + 1 :]
+
+
+def _lower_jumps(body: list[st.Statement], going: Var) -> None:
+    """Emit statements with each break as a cleared flag, on which all that follows it depends."""
+    for k, statement in enumerate(body):
+        if isinstance(statement, st.Break):
+            return going.set(False)
+        if isinstance(statement, st.When) and any(isinstance(s, st.Break) for s in st.nested(statement.body)):
+            with when(statement.condition):
+                _lower_jumps(statement.body, going)
+            if body[k + 1 :]:
+                with when(going):
+                    _lower_jumps(body[k + 1 :], going)
+            return None
+        _emit(statement)
+    return None
 
 
 @contextmanager

@@ -92,6 +92,18 @@ class Barrier(Statement):
 
 
 @dataclass(eq=False)
+class Break(Statement):
+    """Leave the innermost `While`. Like `Pause`, it is lowered to flags as soon as that loop has been staged."""
+
+
+@dataclass(eq=False)
+class Pause(Statement):
+    """Leave the loop if the condition holds. When the program runs again, that loop goes on from here."""
+
+    condition: Node
+
+
+@dataclass(eq=False)
 class Call(Statement):
     procedure: Procedure
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, IntEnum, auto
 
 from caspar.graph.node import BOOL, F64, FALSE, INT, Node, Scalar, cast, finite, select
-from caspar.program.language import Buffer, Var, clock, when
+from caspar.program.language import Buffer, Var, break_if, clock, pause_if, when
 
 #: What the trace holds for each iteration, after the number of its rows. It pauses the program when it is full.
 TRACED, TRACE_LENGTH = ("cost", "seconds", "optimality", "violation", "damping"), 1024
@@ -30,6 +30,7 @@ class Reason(IntEnum):
     UNBOUNDED = auto()
     SADDLE = auto()
     CROSSED = auto()
+    PLATEAU = auto()
 
 
 class Role(Enum):
@@ -80,6 +81,12 @@ class Progress:
         """A batch's time limit is the host's to keep, by a request."""
         return clock() - self.began >= self.time_limit if self.role is not Role.MEMBER else FALSE
 
+    def checkpoint(self) -> None:
+        """In a method's `loop(progress.going)`, once a point is recorded: the place to stop, or to pause."""
+        self.stop_if_interrupted()
+        break_if(~self.running())
+        pause_if(self.paused)
+
     def count_step(self) -> None:
         """An iteration has reached its point. It is recorded once that point has been measured."""
         self.nit.set(self.nit + 1)
@@ -109,4 +116,3 @@ class Progress:
     def settle(self) -> None:
         """Put the outcome as the user is to see it."""
         self.reason.set(select(finite(self.cost), self.reason, Reason.NOT_FINITE))
-        self.optimality.set(select(self.reason.eq(Reason.ROUNDING), 0.0, self.optimality))
