@@ -14,7 +14,7 @@ from caspar.program.language import Var, loop, when
 from caspar.solvers.course import Course
 from caspar.solvers.probe import Probe
 from caspar.solvers.progress import UNBOUNDED, Reason
-from caspar.solvers.stopping import VANISHED
+from caspar.solvers.termination import VANISHED
 
 #: So many iterations in a row that lower neither the cost, beyond its rounding, nor the gradient are the end.
 PATIENCE = 8

@@ -16,7 +16,7 @@ from caspar.solvers.course import Course
 from caspar.solvers.objective import Objective, as_stage
 from caspar.solvers.penalty import Penalty
 from caspar.solvers.progress import Progress, Reason
-from caspar.solvers.stopping import ROUNDING
+from caspar.solvers.termination import ROUNDING
 from caspar.terms.kernels import Stages
 from caspar.terms.point import Point
 from caspar.terms.scales import variance

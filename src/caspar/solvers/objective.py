@@ -6,7 +6,7 @@ import math
 
 from caspar.graph.node import F64, FALSE, ONE, TRUE, Node, Scalar, const, finite, maximum, minimum, select, sqrt
 from caspar.program.language import Buffer, Procedure, Var, lanes
-from caspar.solvers.stopping import ROUNDING
+from caspar.solvers.termination import ROUNDING
 from caspar.terms.point import Point
 from caspar.terms.scales import curvature_and_magnitude
 from caspar.terms.segments import Segment
