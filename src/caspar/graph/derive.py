@@ -5,13 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from caspar.graph.node import ONE, OPS, REAL, TRUE, ZERO, Node, cast, is_number, leaf, select
+from caspar.graph.overflow import stable_forms
 from caspar.graph.walk import dependents, nodes, postorder
 
 
 def forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node]:
     """J·v: the tangents of the outputs, given those of some nodes."""
     tangents = dict(seeds)
-    for node in nodes(outputs, seeds):
+    order = nodes(outputs, seeds)
+    stable = stable_forms(order, seeds)
+
+    def arguments(node: Node) -> Sequence[Node]:
+        if node in seeds or node.type < REAL or node.op not in OPS or OPS[node.op].tangent is None:
+            return ()
+        return [stable[node]] if node in stable else node.args
+
+    for node in postorder(outputs, arguments) if stable else order:
+        if node in stable:
+            if stable[node] in tangents:
+                tangents[node] = tangents[stable[node]]
+            continue
         if node in tangents or node.type < REAL or tangents.keys().isdisjoint(node.args):
             continue
         rule = OPS[node.op].tangent if node.op in OPS else None
