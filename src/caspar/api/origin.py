@@ -72,16 +72,19 @@ class Origin:
         )
 
     def message(self, outcome: Sequence[float], limits: verdict.Limits, multipliers: Multipliers) -> str:
+        def given() -> dict[Any, Any]:
+            return {x: on_host(value) for x, value in multipliers.values.items()}
+
         number, nit, cost, _, optimality, violation, gradient = outcome
         if (reason := _REASONS[int(number)]) == Reason.NOT_FINITE:
             what = "cost" if not math.isfinite(cost) else "gradient" if math.isfinite(violation) else "constraint"
-            given = {x: on_host(value) for x, value in multipliers.values.items()}
-            message = verdict.not_finite_message(what, int(nit), self.problem, given)
+            message = verdict.not_finite_message(what, int(nit), self.problem, given())
         else:
-            message = verdict.message(reason, limits, optimality, violation, gradient)
+            unknowns = verdict.unresponsive(self.problem, given()) if reason == Reason.PLATEAU else ""
+            message = verdict.message(reason, limits, optimality, violation, gradient, unknowns)
             if violation > limits.tol and reason in _BROKEN:
                 message += f" Broken: {multipliers.conflict()}"
         single = self.dtype == "float32" and self.linear_solver in ("schur", "pcg")
-        if single and reason in (Reason.STALLED, Reason.NOT_FINITE):
+        if single and reason in (Reason.STALLED, Reason.ILL_CONDITIONED, Reason.NOT_FINITE):
             message += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
         return message

@@ -21,10 +21,10 @@ from caspar.api.batches import Batches
 from caspar.api.compiled import Compiled
 from caspar.api.debugging import checking
 from caspar.api.derivative_free import DerivativeFree
+from caspar.api.escalation import Escalating
 from caspar.api.executors import spread_over
 from caspar.api.explanation import Explanation, explain
 from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
-from caspar.api.mixed import Mixed
 from caspar.api.options import checked_options, precision, threshold, whole_number
 from caspar.api.origin import Origin
 from caspar.api.result import Result, Step
@@ -82,7 +82,7 @@ class Solver:
         settings = self.method, chosen.linear_solver, self.target, device, self.dtype, self.options
         self._origin = Origin(problem, chosen.problem, *settings, perf_counter() - began)
         self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
-        kind = DerivativeFree if chosen.by_host else Mixed if chosen.mixed else Single
+        kind = DerivativeFree if chosen.by_host else Escalating if chosen.fallbacks else Single
         self._single = kind(self._compiled, self._origin, self._interrupt)
         self._batches = Batches(self._single, partial(method_for, problem, self.method, self.options))
         self._given, self._debug, self._wished = defaults, defaults.get("debug", False), method or "auto"

@@ -9,10 +9,15 @@ import numpy as np
 
 from caspar.api.result import Status
 from caspar.diagnose.culprit import blame
+from caspar.model.calculus import derivative
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, walk
 from caspar.model.symbols import Named
 from caspar.solvers.progress import FAR, UNBOUNDED, Reason
+from caspar.terms.values import values_of
+
+#: A small move, relative to an unknown's size; and the most unknowns that a message names.
+NEARBY, MOST_NAMED = 1e-3, 8
 
 STATUS = {
     Reason.STATIONARY: Status.converged,
@@ -27,6 +32,7 @@ STATUS = {
     Reason.SADDLE: Status.stalled,
     Reason.CROSSED: Status.infeasible,
     Reason.PLATEAU: Status.stalled,
+    Reason.ILL_CONDITIONED: Status.stalled,
 }
 
 
@@ -37,7 +43,10 @@ class Limits(NamedTuple):
     time_limit: float
 
 
-def message(reason: Reason, limits: Limits, optimality: float, violation: float, gradient: float) -> str:
+def message(
+    reason: Reason, limits: Limits, optimality: float, violation: float, gradient: float, unknowns: str = ""
+) -> str:
+    """`unknowns` names those of a plateau."""
     broken = f", violation {violation:.2g}" if violation else ""
     measured = f"optimality is {optimality:.2g}{broken} (tol {limits.tol:.2g})"
     if np.isfinite(limits.tol_grad):
@@ -63,6 +72,17 @@ def message(reason: Reason, limits: Limits, optimality: float, violation: float,
             )
         case Reason.SADDLE:
             return f"Stopped at a saddle that no step could leave; {measured}. Start elsewhere."
+        case Reason.PLATEAU:
+            return (
+                f"Stopped on a plateau, which is no minimum: the model does not respond to {unknowns} here; "
+                f"{measured}. Start nearer, or add bounds."
+            )
+        case Reason.ILL_CONDITIONED:
+            return (
+                "The Jacobian is too ill-conditioned or badly scaled for this linear solver, so the cost may be far "
+                f"from its least; {measured}. Centre and scale the data (such as dates), write very heavy weights as "
+                'constraints, or use options={"linear_solver": "qr"}.'
+            )
         case Reason.CROSSED:
             return "A lower bound lies above its upper bound, or an entry is fixed outside its bounds."
         case Reason.CANCELLED:
@@ -71,6 +91,21 @@ def message(reason: Reason, limits: Limits, optimality: float, violation: float,
         f"No step lowers the cost, yet {measured}. The model may have a kink, a plateau or the edge of a domain here: "
         "smooth it, add bounds, start elsewhere, or use float64 if you have not."
     )
+
+
+def unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
+    """Names the unknowns of a plateau. A small move brings back the slope of any other."""
+    rng, plain = np.random.default_rng(0), [x for x in problem.variables if not x.manifold]
+    sizes = {x: np.where(values[x] == 0, 1.0, abs(values[x])) for x in plain}
+    moved = {**values, **{x: values[x] + NEARBY * sizes[x] * rng.uniform(-1, 1, x.shape) for x in plain}}
+    cost, *slopes = values_of([problem.objective, *(derivative(problem.objective, x, 1) for x in plain)], moved)
+    names = []
+    for x, slope in zip(plain, slopes):
+        flat = (abs(slope) * sizes[x] <= NEARBY**2 * abs(cost)) & (True if x.fixed is None else ~x.fixed)
+        names += [x.name + (str(index.tolist()) if x.ndim else "") for index in np.argwhere(flat)]
+    if not names:
+        return f"some combination of the entries of {', '.join(x.name for x in problem.variables[:MOST_NAMED])}"
+    return ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED:,} more" if names[MOST_NAMED:] else "")
 
 
 def not_finite_message(what: str, nit: int, problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:

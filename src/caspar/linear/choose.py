@@ -17,6 +17,7 @@ from caspar.linear.stencil import Stencil, is_stencil
 from caspar.linear.system import System
 from caspar.model.symbols import Symbol
 from caspar.terms.blocks import Blocks, BlockTerm, eliminable, find_blocks
+from caspar.terms.nonlinearity import Nonlinearity
 from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares, Term
 from caspar.terms.stage import reads
@@ -82,7 +83,8 @@ def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, i
         rows = sum(rows_of(term) for term in terms for slot in term.slots if slot.family is family)
         return rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
 
-    return Schur(families, terms, eliminated, has_many_rows, real, trips, problem.model.bounds, setup)
+    bounds, nonlinearity = problem.model.bounds, Nonlinearity.of(problem)
+    return Schur(families, terms, eliminated, has_many_rows, real, trips, bounds, nonlinearity, setup)
 
 
 def flat_system_for(problem: LeastSquares, name: str, setup: Setup) -> Flat:
@@ -96,6 +98,12 @@ def flat_system_for(problem: LeastSquares, name: str, setup: Setup) -> Flat:
         suits = _suits_ldlt(problem, n, None, None)
         name = "ldlt" if suits else _without_elimination(problem, n, n * residual_count(problem))
     return DIRECT.get(name, MatrixFree)(problem, setup)
+
+
+def affords_qr(problem: LeastSquares) -> bool:
+    """Whether QR is within reach as a last resort."""
+    n = unknown_count(problem.variables)
+    return n <= 2 * DENSE and n * residual_count(problem) <= LARGE_JACOBIAN
 
 
 def unknown_count(variables: Iterable[Symbol]) -> int:

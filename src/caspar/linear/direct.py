@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from caspar.graph.node import F64, TRUE, Node, maximum, select, sqrt
-from caspar.linear.flat import Flat
+from caspar.graph.node import BOOL, F64, ONE, TRUE, Node, make, maximum, select, sqrt
+from caspar.linear.flat import Flat, StepEntry
+from caspar.linear.system import Column
 from caspar.program.dense import solve_by_cholesky, solve_by_qr
-from caspar.program.language import Buffer, Local, across, lane_sum, parallel, teams, when
+from caspar.program.language import Buffer, Local, Var, across, lane_sum, parallel, teams, when
 from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares
-from caspar.terms.stage import Loop, Rule, Stage
+from caspar.terms.stage import Loop, Rule, Source, Stage
 
 #: D remembers this much of itself at each iteration. An unknown whose column has just collapsed (an exponential that
 #: has died out) would otherwise be thrown far away; with a perfect memory, one that started steep could never move.
 MEMORY = 0.5
 #: The most unknowns in a row whose part of JᵀJ is written out entry by entry: the code grows as their square.
 WIDEST = 16
+#: A column's scale changes by this factor once its norm is as far from 1, which it may do three times either way.
+RESCALING = 2.0**300
+#: QR takes a column for dependent on those before it if they leave less than this of its norm.
+DEPENDENT = 1e-14
 
 
 class Direct(Flat):
@@ -24,21 +29,46 @@ class Direct(Flat):
 
     def __init__(self, problem: LeastSquares, setup: Setup) -> None:
         super().__init__(problem, setup)
-        # The free gradient, D, and D^-½ or zero where an unknown is held. The step is found in those units.
+        # The free gradient, D, and D^-½ or zero in the active set. The step is found in those units.
         self.g, self.d, self.unit, self.step = (Buffer(name, F64, self.n) for name in ("g", "d", "unit", "step"))
+        # All of those belong to J's columns times their scales: powers of two, and nearly always 1.
+        self._scales, self._scale_source = Buffer("scales", F64, self.n), Source(self.n)
+        setup.provide({self._scale_source: self._scales})
+        #: Whether a scale has changed since D was last measured.
+        self._afresh = Var(BOOL)
 
     def forget(self) -> None:
         with parallel(self.n) as j:
-            self.d[j] = 0.0
+            self.d[j], self._scales[j] = 0.0, 1.0
 
-    def _keep(self, j: Node, gradient: Node, diagonal: Node, held: Node) -> None:
-        d = select(held, 0.0, maximum(diagonal, MEMORY * self.d[j]))
-        self.g[j], self.d[j], self.unit[j] = gradient, d, select(held, 0.0, 1 / sqrt(d))
+    def _in_range(self, j: Node, slope: Node) -> Node:
+        """In a template, an entry of column j times its scale. No rewrite may square the factors apart."""
+        if all(x.manifold for x in self.problem.variables):
+            return slope
+        return make("opaque", slope * self._scale_source.read(j))
 
-    def _entry(self, j: Node) -> tuple[Node, Node]:
-        scaled = self.step[j]
-        step = scaled * self.unit[j]
-        return step, self.damping * scaled * scaled - self.g[j] * step
+    def rescale(self, j: Node, column: Column) -> Node:
+        scale, square = self._scales[j], column.squared_norm
+        large = (square > RESCALING**2) & (scale > RESCALING**-3)
+        small = (square < RESCALING**-2) & (abs(column.gradient) + square > 0) & (scale < RESCALING**3)
+        factor = select(column.active, 1.0, select(large, 1 / RESCALING, select(small, RESCALING, ONE)))
+        self._scales[j] = scale * factor
+        self.rescaled.raise_to(~factor.eq(1))
+        return scale
+
+    def _keep(self, j: Node, gradient: Node, diagonal: Node, active: Node) -> None:
+        remembered = select(self.tight | self._afresh, 0.0, MEMORY * self.d[j])
+        d = select(active, 0.0, maximum(diagonal, remembered))
+        self.g[j], self.d[j], self.unit[j] = gradient, d, select(active, 0.0, 1 / sqrt(d))
+
+    def reset(self) -> None:
+        self._afresh.set(self.rescaled)
+        super().reset()
+
+    def _entry(self, j: Node) -> StepEntry:
+        scaled, unit = self.step[j], self.unit[j]
+        gain, own_unit = scaled * (self.damping * scaled - self.g[j] * unit), unit * self._scales[j]
+        return StepEntry(scaled * own_unit, own_unit, gain, TRUE)
 
     def _scaled(self, j: Node, value: Node) -> Node:
         unit = self.unit[j]
@@ -49,6 +79,7 @@ class Qr(Direct):
     """Never squares the condition number, and stores the whole Jacobian."""
 
     name, least_damping = "qr", 1e-22
+    undamped = 1e-34
 
     def linearize(self) -> None:
         targets = [self.totals, self.residuals, self.derivatives.jacobian(self.residuals)]
@@ -57,24 +88,29 @@ class Qr(Direct):
         with teams(self.n, self.m * self.n) as (j, lane):
             gradient, diagonal = Local(F64), Local(F64)
             with across(lane, 0, self.m) as i:
-                slope = self.jacobian[i * self.n + j]
+                slope = self.jacobian[i * self.n + j] * self._scales[j]
                 gradient.set(gradient + slope * self.r[i])
                 diagonal.set(diagonal + slope * slope)
             sums[2 * j], sums[2 * j + 1] = lane_sum(gradient), lane_sum(diagonal)
         self.measure(totals, lambda j: (sums[2 * j], sums[2 * j + 1]), self._keep)
 
-    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
         m, n, rows = self.m, self.n, self.m + self.n
         a = Buffer("augmented", F64, rows * (n + 1))  # [J D^-½, -r] above [√damping I, 0]
         with teams(n + 1, rows * n) as (j, lane):
             with when(j < n), across(lane, 0, m) as i:
-                a[j * rows + i] = self._scaled(j, self.jacobian[i * n + j])
+                a[j * rows + i] = self._scaled(j, self.jacobian[i * n + j] * self._scales[j])
             with when(j.eq(n)), across(lane, 0, m) as i:
                 a[j * rows + i] = -self.r[i]
             with across(lane, 0, n) as i:
                 a[j * rows + m + i] = select(i.eq(j), sqrt(self.damping), 0.0)
-        solve_by_qr(a, rows, n, self.step)
-        return self._entry
+        solve_by_qr(a, rows, n, self.step, DEPENDENT**2)
+
+        def entry(j: Node) -> StepEntry:
+            self.dependent.raise_to(self.step[j].eq(0) & (self.unit[j] > 0))
+            return self._entry(j)
+
+        return entry if self.nonlinearity.saturates else self._entry
 
 
 class Cholesky(Direct):
@@ -96,9 +132,10 @@ class Cholesky(Direct):
         """For rows that depend on many unknowns, J is stored after all."""
         n, jacobian = self.columns, self.derivatives.jacobian(self.residuals)
         a, b, i = Loop.over(n), Loop.over(n), Loop.over(self.m)
-        slope, column = jacobian.read(i.index * n + a.index), a.index * (n + 1)
+        slope, other = (self._in_range(k.index, jacobian.read(i.index * n + k.index)) for k in (a, b))
+        column = a.index * (n + 1)
         return [
-            Rule.of((a, b, i), [(column + b.index, slope * jacobian.read(i.index * n + b.index))]),
+            Rule.of((a, b, i), [(column + b.index, slope * other)]),
             Rule.of((a, i), [(column + n, slope * self.residuals.read(i.index))]),
         ]
 
@@ -107,19 +144,19 @@ class Cholesky(Direct):
         for rule in self.residuals.rules:
             entries = []
             for r, row in zip(rule.values, self.derivatives.slopes(rule.values)):
-                slopes = [(read.args[0], slope) for read, slope in row.items()]
+                slopes = [(read.args[0], self._in_range(read.args[0], slope)) for read, slope in row.items()]
                 for a, x in slopes:
                     entries.append((a * (n + 1) + n, x * r))
                     entries += [(a * (n + 1) + b, x * y) for b, y in slopes if (b < a) is not TRUE]
             rules.append(Rule.of(rule.loops, entries))
         return rules
 
-    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
         n, a = self.n, Buffer("damped", F64, self.n * (self.n + 1))
         with teams(n, n * n) as (j, lane):
             with across(lane, j, n) as i:
                 scaled = self._scaled(i, self._scaled(j, self.normal[j * (n + 1) + i]))
                 a[j * (n + 1) + i] = scaled + select(i.eq(j), self.damping, 0.0)
             a[j * (n + 1) + n] = -self.g[j] * self.unit[j]
-        solve_by_cholesky(a, n, self.step)
+        solve_by_cholesky(a, n, self.step, self.damping)
         return self._entry

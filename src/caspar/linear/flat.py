@@ -4,36 +4,55 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 from caspar.graph.integers import flatten
-from caspar.graph.node import Node, const, select, total
-from caspar.linear.system import System
+from caspar.graph.node import ONE, Node, const, select, total
+from caspar.linear.system import Column, System
 from caspar.program.language import Buffer, parallel
+from caspar.terms.nonlinearity import Nonlinearity
 from caspar.terms.point import Point
 from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Rule, Stage, row_count, runtime_size
 
 
+class StepEntry(NamedTuple):
+    step: Node
+    #: D^-½, or zero in the active set.
+    unit: Node
+    #: Twice the decrease that the entry accounts for.
+    gain: Node
+    #: Whether the factor that it comes from may be singular.
+    singular: Node
+
+
+def residual_stage(problem: LeastSquares) -> Stage:
+    start, rules = const(0), []
+    for term in problem.terms:
+        row = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops])
+        indices = tuple(start + row * len(term.residuals) + k for k in range(len(term.residuals)))
+        rules.append(Rule(term.loops, indices, term.residuals, term.loops))
+        start += row_count(term.loops) * len(term.residuals)
+    return Stage(start, rules, tiled=True)
+
+
+def cost_stage(problem: LeastSquares) -> Stage:
+    return Stage(runtime_size(1), [Rule.of(term.loops, [(const(0), term.cost)]) for term in problem.terms])
+
+
 class Flat(System):
     """Subclasses say how to find the gradient and the step; this moves the point and measures it."""
 
     def __init__(self, problem: LeastSquares, setup: Setup) -> None:
-        super().__init__()
+        super().__init__(Nonlinearity.of(problem))
         self.problem, self.point = problem, Point(problem.model, setup)
         self.n, self.columns, self.derivatives = self.point.n, self.point.columns, self.point.derivatives
-        terms, start, rules = problem.terms, const(0), []
-        for term in terms:
-            row = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops])
-            indices = tuple(start + row * len(term.residuals) + k for k in range(len(term.residuals)))
-            rules.append(Rule(term.loops, indices, term.residuals, term.loops))
-            start += row_count(term.loops) * len(term.residuals)
-        self.m = start
-        (self.residuals,) = self.point.perturbed([Stage(start, rules, tiled=True)])
+        (self.residuals,) = self.point.perturbed([residual_stage(problem)])
+        self.m, terms = self.residuals.size, problem.terms
         self.totals = Stage(
             runtime_size(2), [Rule.of(t.loops, [(const(0), t.cost), (const(1), t.magnitude)]) for t in terms]
         )
-        self.cost_only = Stage(runtime_size(1), [Rule.of(t.loops, [(const(0), t.cost)]) for t in terms])
 
     def measure(
         self,
@@ -41,33 +60,48 @@ class Flat(System):
         column: Callable[[Node], tuple[Node, Node]],
         then: Callable[[Node, Node, Node, Node], None],
     ) -> None:
-        """`column(j)` loads the gradient's entry and D's; `then` is given j, those two, and whether j is held."""
+        """`column(j)` loads the gradient's entry and D's; `then` is given j, those two, and whether j is active."""
         self.cost.set(totals[0])
         self.magnitude.set(totals[1])
         for segment in self.point.segments:
-            family, scales, greatest = segment.family, segment.scales(), segment.greatest(lambda j: column(j)[1])
+            family, sizes, greatest = segment.family, segment.scales(), segment.greatest(lambda j: column(j)[1])
             with parallel(segment.count) as i:
-                columns, tops = segment.columns(i), greatest(i)
-                gradient, diagonal = zip(*map(column, columns))
-                held = [a | b for a, b in zip(segment.held(i, gradient), family.unseen(diagonal, tops))]
-                self.measure_gradient(gradient, diagonal, held, scales(i))
-                for j, g, d, metric, h in zip(columns, gradient, diagonal, family.evened(diagonal, tops), held):
-                    then(j, select(h, 0.0, g), metric, h | (d <= 0))
+                indices, tops = segment.columns(i), greatest(i)
+                gradient, diagonal = zip(*map(column, indices))
+                active = [a | b for a, b in zip(segment.held(i, gradient), family.unseen(diagonal, tops))]
+                columns = [*map(Column, gradient, diagonal, active, sizes(i))]
+                if not family.manifold:
+                    columns = [c._replace(scale=self.rescale(j, c)) for j, c in zip(indices, columns)]
+                    if self.nonlinearity.saturates:
+                        self.watch_columns(segment.count, i, columns)
+                self.measure_columns(columns, bool(family.manifold))
+                for j, c, metric in zip(indices, columns, family.evened(diagonal, tops)):
+                    then(j, select(c.active, 0.0, c.gradient), metric, c.active | (c.squared_norm <= 0))
+
+    def rescale(self, j: Node, column: Column) -> Node:
+        """The scale at which a column was measured. If that did not suit it, choose another."""
+        return ONE
 
     @abstractmethod
-    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
-        """Find the step. Returns how to load its entry j, with twice the decrease that the entry accounts for."""
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        """Find the step. Returns how to load its entry j."""
 
     def try_step(self, interrupted: Callable[[], Node]) -> None:
-        entry = self.solve(interrupted)
+        load = self.solve(interrupted)
         for segment in self.point.segments:
             with parallel(segment.count) as i:
-                step, gains = zip(*map(entry, segment.columns(i)))
-                segment.set_step(i, step)
+                indices = segment.columns(i)
+                step, units, gains, singular = zip(*map(load, indices))
+                segment.set_step(i, [*map(self.perturbed, indices, step, units)])
                 self.predicted.add(0.5 * total(gains))
-                self.measure_step(step)
+                square = total(select(unit.eq(0), 0.0, (x / unit) ** 2) for x, unit in zip(step, units))
+                self.measure_step(step, square, self.damping.node(), singular[0])
             segment.retract()
-        self.trial_cost.set(self.point.evaluate([self.cost_only], trial=True)[0][0])
+        self.trial_cost.set(self.point.evaluate([cost_stage(self.problem)], trial=True)[0][0])
 
     def move(self, stepped: Callable[[], Node]) -> None:
-        self.point.accept(stepped)
+        """The two points change places, so a second move undoes the first."""
+        for segment in self.point.segments:
+            with parallel(segment.x.size) as i:
+                current, trial = segment.x[i], segment.trial[i]
+                segment.x[i], segment.trial[i] = select(stepped(), trial, current), current

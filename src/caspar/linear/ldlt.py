@@ -13,6 +13,7 @@ from caspar.graph import walk
 from caspar.graph.integers import flatten
 from caspar.graph.node import F64, ZERO, Node, const, select
 from caspar.linear.direct import Direct
+from caspar.linear.flat import StepEntry
 from caspar.linear.sparse import Pattern, sparse_ldl
 from caspar.linear.sparse.indices import grouped
 from caspar.linear.sparse.ordering import classes
@@ -61,7 +62,7 @@ class Ldlt(Direct):
         place = {read: k for k, read in enumerate(dict.fromkeys(read for row in rows for read in row))}
         part = _Part(rule.loops, [read.args[0] for read in place], [ZERO] * len(place), [ZERO] * len(place), {})
         for residual, row in zip(rule.values, rows):
-            slopes = sorted((place[read], slope) for read, slope in row.items())
+            slopes = sorted((place[read], self._in_range(read.args[0], slope)) for read, slope in row.items())
             for a, x in slopes:
                 part.gradient[a] += x * residual
                 part.diagonal[a] += x * x
@@ -111,9 +112,9 @@ class Ldlt(Direct):
             gradient[j], self._diagonal[j] = sums
         self.measure(totals, lambda j: (gradient[j], self._diagonal[j]), self._keep)
 
-    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
         ldl, units = self.ldl, Buffer("units", F64, self.n)
-        with when(~self.closing_in | self.thorough):  # or else the last factor will do, in its own units
+        with when(~self.closing_in | self.tight | self._afresh):  # or else the last factor will do, in its own units
             with lanes(self._pairs) as e:
                 a, b, product = self._rows.at(e), self._columns.at(e), self._values[2 * self._singles + e]
                 mirrored = select(a.eq(b), 2.0, 1.0)  # a row may read one unknown twice

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from caspar.graph.node import F64, ONE, Node, select
-from caspar.linear.flat import Flat
-from caspar.linear.pcg import ConjugateGradients, Part
+from caspar.graph.node import F64, FALSE, ONE, Node, select
+from caspar.linear.flat import Flat, StepEntry
+from caspar.linear.pcg import ConjugateGradients, Part, unit_of
 from caspar.program.language import Buffer, parallel
 from caspar.program.small_matrices import Ldl
 from caspar.terms.setup import Setup
@@ -21,7 +21,7 @@ class MatrixFree(Flat):
         super().__init__(problem, setup)
         self.direction = Buffer("direction", F64, self.n)
         self.part = Part(self.n, 1, lambda j, v: self.direction.__setitem__(j, v[0]))
-        self.cg = ConjugateGradients([self.part])
+        self.cg = ConjugateGradients([self.part], self)
 
     def reset(self) -> None:
         super().reset()
@@ -33,9 +33,9 @@ class MatrixFree(Flat):
             [self.totals, pull(r, r.read), pull(r, lambda i: ONE, squared=True)]
         )
 
-        def begin(j: Node, g: Node, d: Node, held: Node) -> None:
-            shift = select(held, 0.0, self.damping * d)
-            self.cg.begin(self.part, j, Ldl.of([d + shift], [held]), [shift], [-g])
+        def begin(j: Node, g: Node, d: Node, active: Node) -> None:
+            shift = select(active, 0.0, self.damping * d)
+            self.cg.begin(self.part, j, Ldl.of([d + shift], [active]), [shift], [-g])
 
         self.measure(totals, lambda j: (gradient[j], diagonal[j]), begin)
 
@@ -48,11 +48,11 @@ class MatrixFree(Flat):
         with parallel(self.n) as j:
             self.cg.receive(self.part, j, [product[j]])
 
-    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
-        self.cg.solve(self._multiply, self.thorough, interrupted)
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        self.cg.solve(self._multiply, interrupted)
 
-        def entry(j: Node) -> tuple[Node, Node]:
+        def entry(j: Node) -> StepEntry:
             x = self.part.x[j]
-            return x[0], self.part.gain(j, x)
+            return StepEntry(x[0], unit_of(self.part.shift[j][0], self.damping.node()), self.part.gain(j, x), FALSE)
 
         return entry

@@ -6,18 +6,33 @@ This is Chronopoulos and Gear's arrangement, in which a step has two passes over
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 
-from caspar.graph.node import BOOL, F64, INT, ZERO, Node, dot, maximum, minimum, select
+from caspar.graph.node import BOOL, F64, INT, ZERO, Node, dot, maximum, minimum, select, sqrt
+from caspar.linear.system import System
 from caspar.program.language import Var, loop, parallel, when
 from caspar.program.records import Columns
 from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled
 
-#: A solve ends when the preconditioned residual has shrunk by this much, or by the second near the solution.
+#: A solve ends when the preconditioned residual has shrunk by this much, and a tight solve by the second at least.
 LOOSE, TIGHT = 1e-1, 1e-3
 #: Early linear models are not worth solving well, so steps are limited. Each time the limit is reached it grows,
-#: slowly at first, and doubling from DOUBLING_LIMIT on. Near the solution it is multiplied by THOROUGH.
-FIRST_LIMIT, DOUBLING_LIMIT, LAST_LIMIT, THOROUGH = 12, 120, 100_000, 8
+#: slowly at first, and doubling from DOUBLING_LIMIT on. A tight solve has TIGHT_LIMIT times as many.
+FIRST_LIMIT, DOUBLING_LIMIT, LAST_LIMIT, TIGHT_LIMIT = 12, 120, 100_000, 8
 STEPS_BETWEEN_POLLS = 8
+#: A pivot of at most so many times its damping may be nothing else.
+SINGULAR = 100
+
+
+def is_singular(factor: Ldl, shift: Vector) -> Node:
+    inverse_pivots = (x for x, (a, b) in zip(factor.packed, lower_pairs(factor.n)) if a == b)
+    return reduce(or_, (SINGULAR * d * x > 1 for d, x in zip(shift, inverse_pivots)))
+
+
+def unit_of(shift: Node, damping: Node) -> Node:
+    """D^-½ from damping · D, or zero in the active set."""
+    return select(shift > 0, sqrt(damping / shift), 0.0)
 
 
 class Part:
@@ -34,14 +49,17 @@ class Part:
             Columns(name, F64, count, dof) for name in ("x", "b", "shift", "r", "z", "az", "p", "ap")
         )
 
+    def is_singular(self, i: Node) -> Node:
+        return is_singular(Ldl(self.factor[i], self.dof), self.shift[i])
+
     def gain(self, i: Node, x: Vector) -> Node:
         """Twice the decrease that the undamped model gives block i, since each iterate x has xᵀ(A + λD)x = xᵀb."""
         return dot(x, plus(self.b[i], [d * v for d, v in zip(self.shift[i], x)]))
 
 
 class ConjugateGradients:
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = parts
+    def __init__(self, parts: Sequence[Part], system: System) -> None:
+        self.parts, self.system = parts, system
         self.rz, self.zaz, self.limit = Var(), Var(), Var()
 
     def reset(self) -> None:
@@ -62,15 +80,17 @@ class ConjugateGradients:
     def receive(self, part: Part, i: Node, product: Vector) -> None:
         """From inside a parallel loop: block i of A times the published vector."""
         z, factor = part.z[i], Ldl(part.factor[i], part.dof)
-        az = [select(held, 0.0, y + d * v) for held, y, d, v in zip(factor.held(), product, part.shift[i], z)]
+        az = [select(active, 0.0, y + d * v) for active, y, d, v in zip(factor.held(), product, part.shift[i], z)]
         part.az[i] = az
         self.zaz.add(dot(z, az))
 
-    def solve(self, multiply: Callable[[], None], thorough: Var, interrupted: Callable[[], Node]) -> None:
+    def solve(self, multiply: Callable[[], None], interrupted: Callable[[], Node]) -> None:
         """`multiply` stages the product with A, and hands each block of it to `receive`."""
         steps, going, goal, alpha, beta, last_rz = Var(INT), Var(BOOL), Var(), Var(), Var(), Var()
         self.limit.set(maximum(self.limit, FIRST_LIMIT))
-        goal.set(self.rz * select(thorough, TIGHT**2, LOOSE**2))
+        system = self.system
+        tight_goal = maximum(minimum(TIGHT**2 * self.rz, system.accuracy**2), system.rounding**2)
+        goal.set(select(system.tight, tight_goal, LOOSE**2 * self.rz))
         steps.set(0)
         self.zaz.set(0)
         going.set(self.rz > 0)
@@ -92,8 +112,10 @@ class ConjugateGradients:
                     part.p[i], part.ap[i], part.x[i] = p, ap, x
                     self._precondition(part, i, factor, r)
             steps.set(steps + 1)
-            going.set((self.rz > goal) & (alpha > 0) & (steps + 1 <= self.limit * select(thorough, THOROUGH, 1)))
+            limit = self.limit * select(system.tight, TIGHT_LIMIT * system.effort, 1)
+            going.set((self.rz > goal) & (alpha > 0) & (steps + 1 <= limit))
             with when((steps % STEPS_BETWEEN_POLLS).eq(0)):
                 going.set(going & ~interrupted())
+        system.unfinished.set(~(self.rz <= goal))
         with when(steps + 1 > self.limit):
             self.limit.set(minimum(self.limit * minimum(1 + self.limit / DOUBLING_LIMIT, 2), LAST_LIMIT))

@@ -19,8 +19,8 @@ from typing import Any
 
 from caspar.graph.node import BOOL, F32, F64, ZERO, Node, Type, cast, dot, finite, maximum, minimum, select, sqrt
 from caspar.linear.block_store import BlockStore
-from caspar.linear.pcg import ConjugateGradients, Part
-from caspar.linear.system import System
+from caspar.linear.pcg import ConjugateGradients, Part, is_singular, unit_of
+from caspar.linear.system import Column, System
 from caspar.model.symbols import Symbol
 from caspar.program.language import Var, lanes, parallel
 from caspar.program.records import Columns, records
@@ -28,6 +28,7 @@ from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus,
 from caspar.terms.blocks import Blocks, BlockTerm, Row, Slot
 from caspar.terms.bounds import Bounds
 from caspar.terms.layout import Chunked, Place, Sliced, lay_out
+from caspar.terms.nonlinearity import Nonlinearity
 from caspar.terms.setup import Binding, Setup
 
 #: Float32 rounds the reduced matrix by about this much of its diagonal, so less damping could leave it indefinite.
@@ -49,9 +50,10 @@ class Schur(System):
         real: Type,
         trips: tuple[int, int],
         bounds: Bounds,
+        nonlinearity: Nonlinearity,
         setup: Setup,
     ) -> None:
-        super().__init__()
+        super().__init__(nonlinearity)
         self.name, self.real, self.setup = "schur" if eliminated else "pcg", real, setup
         #: Whether float32 lacks the digits for some block.
         self.coarse = Var(BOOL)
@@ -64,7 +66,7 @@ class Schur(System):
         self.stores = {x.family: BlockStore(x, real, x.family is not eliminated, bounds, setup) for x in layouts}
         self.p = self.stores[eliminated] if eliminated else None
         self.kept = {s: Part(s.family.count, s.family.dof, s.publish) for s in self.stores.values() if s is not self.p}
-        self.cg = ConjugateGradients(list(self.kept.values()))
+        self.cg = ConjugateGradients(list(self.kept.values()), self)
         if self.p:
             dof, count = self.p.family.dof, self.p.layout.capacity
             (self.v_factor,) = records("v_factor", real, count, len(lower_pairs(dof)))
@@ -124,11 +126,11 @@ class Schur(System):
 
         def finish(i: Node, sums: list[Node]) -> None:
             gradient, gram, diagonal = _unpacked(sums, dof)
-            held = self._measure(store, i, gradient, diagonal)
-            factor, _ = _damped(gram, diagonal, held, self.damping.node())
-            y = factor.solve([select(h, 0.0, -g) for h, g in zip(held, gradient)])
+            active = self._measure(store, i, gradient, diagonal)
+            factor, _ = _damped(gram, diagonal, active, self.damping.node())
+            y = factor.solve([select(a, 0.0, -g) for a, g in zip(active, gradient)])
             self.v_factor[i], self.y[i], store.direction[i] = factor.packed, y, y
-            self.predicted.add(-0.5 * dot([select(h, 0.0, g) for h, g in zip(held, gradient)], y))
+            self.predicted.add(-0.5 * dot([select(a, 0.0, g) for a, g in zip(active, gradient)], y))
 
         store.layout.sum([F64] * (dof + len(pairs)), summand, finish)
 
@@ -168,21 +170,26 @@ class Schur(System):
             gradient, gram = store.pull(i, sums[:width]), dict(zip(pairs, sums[width:]))
             rest = sums[width + len(pairs) :] or [*(gram[k, k] for k in range(dof)), *[ZERO] * dof]
             diagonal, wy = rest[:dof], rest[dof:]
-            held = self._measure(store, i, gradient, diagonal)
+            active = self._measure(store, i, gradient, diagonal)
             if self.real == F32 and self.p:
                 for k in range(dof):
-                    self.coarse.raise_to(~held[k] & (gram[k, k] < CANCELLED * diagonal[k]))
-            damping = maximum(self.damping, FLOAT32_DAMPING if self.real == F32 else 0.0)
-            factor, shift = _damped(gram, store.family.evened(diagonal), held, damping)
-            self.cg.begin(part, i, factor, shift, [select(h, 0.0, -(g + w)) for h, g, w in zip(held, gradient, wy)])
+                    self.coarse.raise_to(~active[k] & (gram[k, k] < CANCELLED * diagonal[k]))
+            factor, shift = _damped(gram, store.family.evened(diagonal), active, self._kept_damping())
+            self.cg.begin(part, i, factor, shift, [select(a, 0.0, -(g + w)) for a, g, w in zip(active, gradient, wy)])
 
         store.layout.sum([F64] * width + [self.real] * (len(pairs) + (2 * dof if self.p else 0)), summand, finish)
 
+    def _kept_damping(self) -> Node:
+        return maximum(self.damping, FLOAT32_DAMPING if self.real == F32 else 0.0)
+
     def _measure(self, store: BlockStore, i: Node, gradient: Vector, diagonal: Vector) -> list[Node]:
         x = store.x[i]
-        held = [a | b for a, b in zip(store.limits.held(i, x, gradient), store.family.unseen(diagonal))]
-        self.measure_gradient(gradient, diagonal, held, store.family.scales(x))
-        return held
+        active = [a | b for a, b in zip(store.limits.held(i, x, gradient), store.family.unseen(diagonal))]
+        columns = [*map(Column, gradient, diagonal, active, store.family.scales(x))]
+        self.measure_columns(columns, bool(store.family.manifold))
+        if self.nonlinearity.saturates and not store.family.manifold:
+            self.watch_columns(store.layout.capacity, i, columns)
+        return active
 
     # Solving
 
@@ -202,7 +209,7 @@ class Schur(System):
 
         def solve(i: Node, sums: list[Node]) -> None:
             factor = Ldl(self.v_factor[i], store.family.dof)
-            finish(i, factor, factor.solve([select(held, 0.0, -x) for held, x in zip(factor.held(), sums)]))
+            finish(i, factor, factor.solve([select(active, 0.0, -x) for active, x in zip(factor.held(), sums)]))
 
         joined = [visit for visit in store.layout.visits if visit.others]
         store.layout.sum([self.real] * store.family.dof, summand, solve, joined)
@@ -233,18 +240,22 @@ class Schur(System):
 
     def try_step(self, interrupted: Callable[[], Node]) -> None:
         if self.kept:
-            self.cg.solve(self._multiply, self.thorough, interrupted)
+            self.cg.solve(self._multiply, interrupted)
         for store, part in self.kept.items():
             with parallel(store.family.count) as i:
-                step = part.x[i]
+                step, shift, damping = part.x[i], part.shift[i], self._kept_damping()
+                self.predicted.add(0.5 * part.gain(i, step))
+                self.measure_step(step, dot(shift, [x * x for x in step]) / damping, damping, part.is_singular(i))
+                part.x[i] = step = self._perturbed(i, step, [unit_of(d, damping) for d in shift])
                 store.trial[i] = store.hoist(store.limits.move(i, store.x[i], step))
                 store.publish(i, step)
-                self.predicted.add(0.5 * part.gain(i, step))
-                self.measure_step(step)
         if self.p:
             self._eliminate(self._try_eliminated)
         for store in self.kept:
             self._try_other_terms(store)
+
+    def _perturbed(self, i: Node, step: Vector, units: Vector) -> list[Node]:
+        return [cast(self.perturbed(i * len(step) + k, x, units[k]), x.type) for k, x in enumerate(step)]
 
     def _try_other_terms(self, store: BlockStore) -> None:
         """The trial cost of terms that read no eliminated block."""
@@ -278,8 +289,13 @@ class Schur(System):
             return store.limits.move(i, x, [cast(entry, F64) for entry in v])
 
         self.predicted.add(0.5 * damping / (1 + damping) * length2(step))
-        self.measure_step(step)
-        there, held = self._loader(end(step), "trial"), factor.held()
+        shift = [damping / (1 + damping) * d for d in factor.diagonal()]
+        # A block on its way to infinity is always held back by the damping, and has nothing left to gain.
+        singular = is_singular(factor, shift)
+        square = select(singular & self.nonlinearity.recedes, 0.0, length2(step) / (1 + damping))
+        self.measure_step(step, square, damping, singular)
+        step = self._perturbed(i, step, [unit_of(d, damping) for d in shift])
+        there, active = self._loader(end(step), "trial"), factor.held()
 
         def add(place: Place) -> Sequence[Node]:
             row = self._row(place, there, F64)
@@ -287,7 +303,9 @@ class Schur(System):
 
         least, *sums = layout.over_rows(i, [F64] * (1 + factor.n + len(factor.packed)), add, layout.visits)
         gradient, gram, diagonal = _unpacked(sums, factor.n)
-        second = _damped(gram, diagonal, held, damping)[0].solve([select(h, 0.0, -g) for h, g in zip(held, gradient)])
+        second = _damped(gram, diagonal, active, damping)[0].solve(
+            [select(a, 0.0, -g) for a, g in zip(active, gradient)]
+        )
         second = scaled(minimum(sqrt(length2(step) / length2(second)), 1.0), second)  # it is trusted no further
         others = [[cast(v, self.real) for v in plus(step, second)], [0.5 * v for v in step]]
         costs = layout.over_rows(i, [F64, F64], self._trial_costs([*map(end, others)]), layout.visits)
@@ -311,7 +329,11 @@ class Schur(System):
             with (lanes if store is self.p else parallel)(store.family.count) as i:
                 step = self.kept[store].x[i] if store in self.kept else store.direction[i]
                 taken = stepped()
-                store.set(i, store.limits.move(i, store.x[i], [select(taken, cast(x, F64), 0.0) for x in step]))
+                x = store.limits.move(i, store.x[i], [select(taken, cast(x, F64), 0.0) for x in step])
+                if self.nonlinearity.saturates:
+                    previous = Columns("previous", F64, store.layout.capacity, len(x))
+                    x, previous[i] = [select(self.undo, a, b) for a, b in zip(previous[i], x)], store.x[i]
+                store.set(i, x)
 
     def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
         for store in self.stores.values():
@@ -335,11 +357,13 @@ def _unpacked(sums: Sequence[Node], dof: int) -> tuple[Vector, dict[tuple[int, i
     return sums[:dof], gram, [gram[k, k] for k in range(dof)]
 
 
-def _damped(gram: Mapping[tuple[int, int], Node], diagonal: Vector, held: Vector, damping: Node) -> tuple[Ldl, Vector]:
-    """The factors of a block plus damping · D, and that shift. Entries that no row depends on are held."""
-    held = [h | (d <= 0) for h, d in zip(held, diagonal)]
-    shift = [select(h, 0.0, damping * d) for h, d in zip(held, diagonal)]
-    return Ldl.of([x + shift[a] if a == b else x for (a, b), x in gram.items()], held, shift), shift
+def _damped(
+    gram: Mapping[tuple[int, int], Node], diagonal: Vector, active: Vector, damping: Node
+) -> tuple[Ldl, Vector]:
+    """The factors of a block plus damping · D, and that shift. Entries that no row depends on join the active set."""
+    active = [a | (d <= 0) for a, d in zip(active, diagonal)]
+    shift = [select(a, 0.0, damping * d) for a, d in zip(active, diagonal)]
+    return Ldl.of([x + shift[a] if a == b else x for (a, b), x in gram.items()], active, shift), shift
 
 
 def _projected(jc: Sequence[Vector], jp: Sequence[Vector], factor: Ldl) -> Sequence[Vector]:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from caspar.graph import walk
 from caspar.graph.integers import flatten, linear
 from caspar.graph.node import F64, ZERO, Node, select, total
-from caspar.linear.flat import Flat
-from caspar.linear.pcg import ConjugateGradients, Part
+from caspar.linear.flat import Flat, StepEntry
+from caspar.linear.pcg import ConjugateGradients, Part, unit_of
 from caspar.program.language import Buffer, Local, parallel, when
 from caspar.program.small_matrices import Ldl, lower_pairs
 from caspar.terms.kernels import one_to_one
@@ -56,7 +56,7 @@ class Stencil(Flat):
         width = math.gcd(self.columns, *(c for column in columns for c in linear(column)[0].values()))
         self._width = width if width <= LARGEST_BLOCK else 1
         self.part = Part(runtime_size(self.columns // self._width), self._width, lambda i, v: None)
-        self.cg = ConjugateGradients([self.part])
+        self.cg = ConjugateGradients([self.part], self)
 
     def _differentiate(self) -> tuple[list[_Term], Stage]:
         terms, rules, start = [], [], 0
@@ -102,8 +102,8 @@ class Stencil(Flat):
             for k in range(width):
                 gradient[i * width + k], diagonal[i * width + k] = sums[k], sums[width + pairs.index((k, k))]
 
-        def keep(j: Node, g: Node, d: Node, held: Node) -> None:
-            gradient[j], diagonal[j] = g, select(held, 0.0, d)
+        def keep(j: Node, g: Node, d: Node, active: Node) -> None:
+            gradient[j], diagonal[j] = g, select(active, 0.0, d)
 
         self.measure(totals, lambda j: (gradient[j], diagonal[j]), keep)
         with parallel(part.count) as i:
@@ -123,12 +123,13 @@ class Stencil(Flat):
                 _accumulate(sums, [x * jv for x in mine])
             self.cg.receive(self.part, i, [x.node() for x in sums])
 
-    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], tuple[Node, Node]]:
-        def entry(j: Node) -> tuple[Node, Node]:
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        def entry(j: Node) -> StepEntry:
             x, b, shift = (self._at(vector.buffer, j) for vector in (self.part.x, self.part.b, self.part.shift))
-            return x, x * (b + shift * x)
+            singular = self.part.is_singular(j // self._width)
+            return StepEntry(x, unit_of(shift, self.damping.node()), x * (b + shift * x), singular)
 
-        self.cg.solve(self._multiply, self.thorough, interrupted)
+        self.cg.solve(self._multiply, interrupted)
         return entry
 
 

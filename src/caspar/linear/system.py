@@ -5,45 +5,93 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import reduce
+from operator import or_
+from typing import NamedTuple
 
-from caspar.graph.node import BOOL, Node, dot, finite, maximum, minimum, select, sqrt
-from caspar.program.language import Var
+from caspar.graph.node import BOOL, F64, ONE, Node, cast, finite, make, maximum, select, sqrt, total
+from caspar.program.language import Var, clear
+from caspar.program.records import Columns
+from caspar.terms.nonlinearity import Nonlinearity
 
-NO_SLOPE, NO_COLUMN = 1, 2
+#: A column of J has collapsed if one step leaves less than this of its norm, and faded at this of its greatest norm.
+COLLAPSED, FADED = 0.3, 1e-6
+#: An unknown has leapt if one step makes it so many times as large.
+LEAP = 1e4
+GOLDEN = (5**0.5 - 1) / 2
+
+
+class Column(NamedTuple):
+    """An unknown, and its column of J. The column is taken times `scale`, so that its squares stay in range."""
+
+    gradient: Node
+    squared_norm: Node
+    #: Whether it is in the active set: fixed, or at a bound that the gradient pushes against.
+    active: Node
+    #: The size of the numbers that the unknown changes.
+    size: Node
+    scale: Node = ONE
 
 
 class System(ABC):
     """Holds the current point x, and stages the step δ that minimises ‖r + J δ‖² + damping · δᵀ D δ.
 
-    D is the diagonal of JᵀJ, so no step depends on the units of an unknown.
+    D is the diagonal of JᵀJ (Marquardt's scaling), so no step depends on the units of an unknown.
     """
 
     name: str
-    #: Whether steps are exact, so that a tight tolerance costs few more iterations.
+    #: Whether steps come from a factorisation, so that a tight tolerance costs few more iterations.
     direct: bool
     #: Below this, rounding decides the step.
     least_damping: float
     first_damping = 1e-4
 
-    def __init__(self) -> None:
+    def __init__(self, nonlinearity: Nonlinearity) -> None:
+        self.nonlinearity = nonlinearity
+        # The solver sets these.
         self.damping = Var()
-        #: Set by the solver once it is near the end: an iterative solve must then be accurate.
-        self.thorough = Var(BOOL)
-        #: Set by the solver while steps are small, good and shrinking fast: the curvature is then much as it was.
+        #: Whether success is to rest on the step.
+        self.tight = Var(BOOL)
+        #: For a tight iterative solve: the residual to reach, that of rounding, and a factor on its limit of steps.
+        self.accuracy, self.rounding, self.effort = Var(), Var(), Var()
+        #: Whether steps are small, good and shrinking fast: the curvature is then much as it was.
         self.closing_in = Var(BOOL)
-        # What `linearize` measures: the cost; the gradient's largest entry, plain and over its column's norm; and the
-        # squared size of the numbers from which the residuals are computed.
-        self.cost, self.gradient, self.scaled_gradient, self.magnitude = Var(), Var(), Var(), Var()
-        #: NO_COLUMN or NO_SLOPE if some unknown has none, and else zero.
-        self.blind = Var()
-        # What `try_step` measures: the decrease that the linear model promises, the cost there, and the largest entry.
+        #: Whether the point is the start; and whether `move` is to undo the last move.
+        self.at_start, self.undo = Var(BOOL), Var(BOOL)
+        #: How far, in the metric D, to move an unknown that the step would leave where it is.
+        self.perturbation = Var()
+        # `linearize` measures these.
+        #: The cost, and the gradient's largest entry: plain, and over its column's norm.
+        self.cost, self.gradient, self.scaled_gradient = Var(), Var(), Var()
+        #: The squared size of the numbers whose differences the residuals are; and xᵀ D x.
+        self.magnitude, self.extent = Var(), Var()
+        #: Whether a column is zero, or an unknown rests on a bound with no slope. JᵀJ then misses a direction.
+        self.degenerate = Var(BOOL)
+        #: Whether a column has changed its scale, so that the point must be measured again.
+        self.rescaled = Var(BOOL)
+        #: If the model saturates: whether the last step overshot; whether a column has faded; 1 / min ‖J_j‖·|x_j|.
+        self.overshot, self.faded, self.insensitivity = Var(BOOL), Var(BOOL), Var()
+        # `try_step` measures these.
+        #: The decrease that the linear model promises, the cost at the trial point, and the step's largest entry.
         self.predicted, self.trial_cost, self.step_length = Var(), Var(), Var()
+        #: damping · δᵀ D δ.
+        self.damping_term = Var()
+        #: What the damping leaves of JᵀJ δ = -g, squared and in the metric D⁻¹; and its part from singular factors.
+        self.bias, self.singular_bias = Var(), Var()
+        #: Whether an iterative solve has ended short of its goal.
+        self.unfinished = Var(BOOL)
+        #: Whether QR has left out a column that depends on others.
+        self.dependent = Var(BOOL)
+
+    @property
+    def undamped(self) -> float:
+        """The damping of a step on which success rests."""
+        return self.least_damping
 
     def reset(self) -> None:
         """Clear the measurements, before `linearize`."""
-        at_point = (self.cost, self.gradient, self.scaled_gradient, self.magnitude, self.blind)
-        for measurement in (*at_point, self.predicted, self.trial_cost, self.step_length):
-            measurement.set(0)
+        clear(self.cost, self.gradient, self.scaled_gradient, self.magnitude, self.extent, self.degenerate)
+        clear(self.rescaled, self.overshot, self.faded, self.insensitivity, self.dependent)
+        clear(self.predicted, self.trial_cost, self.step_length, self.damping_term, self.bias, self.singular_bias)
 
     def forget(self) -> None:  # noqa: B027
         """Drop what an earlier solve has left."""
@@ -54,32 +102,49 @@ class System(ABC):
 
     @abstractmethod
     def try_step(self, interrupted: Callable[[], Node]) -> None:
-        """Find the step, and measure where it leads. A long solve ends early once `interrupted` holds."""
+        """Find the step, and measure the trial point. A long solve ends early once `interrupted` holds."""
 
     @abstractmethod
     def move(self, stepped: Callable[[], Node]) -> None:
-        """Make the step's end the current point; or, if not `stepped`, the point that the host has loaded."""
+        """Make the trial point the current one; or, if not `stepped`, the point that the host has loaded."""
 
-    def measure_gradient(
-        self, gradient: Sequence[Node], diagonal: Sequence[Node], held: Sequence[Node], scales: Sequence[Node]
-    ) -> None:
-        """From inside a parallel loop: take in one block's part of the gradient and of D."""
-        free = [select(h, 0.0, abs(g)) for g, h in zip(gradient, held)]
-        plain = scaled = free[0] * 0
-        for g, d in zip(free, diagonal):
-            # A column that overflows must not pass for a small gradient, nor one that underflows for none.
-            plain, scaled = (
-                maximum(plain, g),
-                maximum(scaled, select(finite(d) | g.eq(0), select(d > 0, g / sqrt(d), g), d)),
-            )
-        self.gradient.raise_to(plain)
-        self.scaled_gradient.raise_to(scaled)
-        no_column, no_slope = (reduce(minimum, map(abs, entries)).eq(0) for entries in (diagonal, gradient))
-        self.blind.raise_to(select(no_column, NO_COLUMN, select(no_slope, NO_SLOPE, 0)))
-        self.magnitude.add(dot([select(h, 0.0, d) for d, h in zip(diagonal, held)], [x * x for x in scales]))
+    # The rest is called from inside a parallel loop, for one block of unknowns.
 
-    def measure_step(self, step: Sequence[Node]) -> None:
-        longest = abs(step[0])
-        for delta in step[1:]:
-            longest = maximum(longest, abs(delta))
-        self.step_length.raise_to(longest)
+    def measure_columns(self, columns: Sequence[Column], on_manifold: bool) -> None:
+        slopes, norms = (
+            [select(c.active, 0.0, abs(c.gradient)) for c in columns],
+            [sqrt(c.squared_norm) for c in columns],
+        )
+        # A norm that is out of range must not pass for a small gradient.
+        scaled = (select(g.eq(0), 0.0, select(finite(norm), g / norm, norm)) for g, norm in zip(slopes, norms))
+        self.gradient.raise_to(reduce(maximum, (g / c.scale for g, c in zip(slopes, columns))))
+        self.scaled_gradient.raise_to(reduce(maximum, scaled))
+        self.extent.add(total(select(c.active, 0.0, norm * c.size / c.scale) ** 2 for norm, c in zip(norms, columns)))
+        if self.nonlinearity.any:
+            weakly_active = [] if on_manifold else [c.active & c.gradient.eq(0) for c in columns]
+            self.degenerate.raise_to(reduce(or_, [*(c.squared_norm.eq(0) for c in columns), *weakly_active]))
+
+    def watch_columns(self, count: Node, i: Node, columns: Sequence[Column]) -> None:
+        """Look for signs of a plateau, in block i of `count`."""
+        for c in columns:
+            history = Columns("history", F64, count, 3)
+            last_norm, greatest, last_size = (select(self.at_start, 0.0, x) for x in history[i])
+            norm = select(finite(c.squared_norm), sqrt(c.squared_norm) / c.scale, last_norm)
+            self.overshot.raise_to((norm < COLLAPSED * last_norm) | ((c.size > LEAP * last_size) & (last_size > 0)))
+            self.faded.raise_to(norm < FADED * greatest)
+            self.insensitivity.raise_to(select(c.active & (norm > 0), 0.0, 1 / (norm * c.size)))
+            history[i] = [norm, maximum(norm, greatest), c.size]
+
+    def perturbed(self, j: Node, step: Node, unit: Node) -> Node:
+        """Entry j of a step, or an irregular one in place of none. `unit` is D^-½, or zero in the active set."""
+        if not self.nonlinearity.any:
+            return step
+        turns, size = GOLDEN * cast(j + 1, F64) ** 2, self.perturbation * unit
+        return select(abs(step) < 1e-8 * size, size * (2 * (turns - make("floor", turns)) - 1), step)
+
+    def measure_step(self, step: Sequence[Node], scaled_square: Node, damping: Node, singular: Node) -> None:
+        """`scaled_square` is δᵀ D δ; `singular` says that the block's factor may owe a pivot to the damping."""
+        self.step_length.raise_to(reduce(maximum, map(abs, step)))
+        self.damping_term.add(damping * scaled_square)
+        self.bias.add(damping**2 * scaled_square)
+        self.singular_bias.add(select(singular, damping**2 * scaled_square, 0.0))

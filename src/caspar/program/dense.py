@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from caspar.graph.node import F64, INT, Node, select
+from caspar.graph.node import F64, INT, Node, Scalar, maximum, select
 from caspar.program.language import Buffer, Local, Var, across, lane_sum, loop, serial, teams, when
 
 
-def _inverse(pivot: Node) -> Node:
-    return select(pivot > 0, 1 / pivot, 0.0)
+def _inverse(pivot: Node, negligible: Scalar = 0.0) -> Node:
+    return select(pivot > negligible, 1 / pivot, 0.0)
 
 
-def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer) -> None:
+def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: Scalar = 0.0) -> None:
     """Minimise ‖A x - b‖, where b is column n of `a`, which is destroyed.
 
-    Modified Gram-Schmidt on [A b] is backward stable for least squares, as Householder's method is.
+    Modified Gram-Schmidt on [A b] is backward stable for least squares, as Householder's method is. A column is
+    left out if those before it leave a `negligible` squared norm of it.
     """
     upper, k = Buffer("upper", F64, n * (n + 1)), Var(INT)
     k.set(0)
@@ -24,7 +25,7 @@ def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer) -> None:
                 q = a[pivot + i]
                 square.set(square + q * q)
                 product.set(product + q * a[j * rows + i])
-            share = lane_sum(product) * _inverse(lane_sum(square))
+            share = lane_sum(product) * _inverse(lane_sum(square), negligible)
             upper[j * n + k] = share
             with across(lane, 0, rows) as i:
                 a[j * rows + i] -= share * a[pivot + i]
@@ -32,14 +33,17 @@ def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer) -> None:
     _substitute(upper, n, x)
 
 
-def solve_by_cholesky(a: Buffer, n: Node, x: Buffer) -> None:
-    """Solve A x = b. Column j of `a` has n + 1 entries: A[j:, j] in rows j to n - 1, then b[j]. It is destroyed."""
+def solve_by_cholesky(a: Buffer, n: Node, x: Buffer, floor: Scalar = 0.0) -> None:
+    """Solve A x = b. Column j of `a` has n + 1 entries: A[j:, j] in rows j to n - 1, then b[j]. It is destroyed.
+
+    Rounding may not push a pivot below `floor`.
+    """
     upper, k, rows = Buffer("upper", F64, n * (n + 1)), Var(INT), n + 1
     k.set(0)
     with loop(lambda: k < n):
         with teams(n + 1, rows * n // 2) as (j, lane), when(j > k):
             pivot = k * rows
-            share = a[pivot + j] * _inverse(a[pivot + k])
+            share = a[pivot + j] * _inverse(maximum(a[pivot + k], floor))
             upper[j * n + k] = share
             with when(j < n), across(lane, j, rows) as i:
                 a[j * rows + i] -= share * a[pivot + i]

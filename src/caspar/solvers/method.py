@@ -13,7 +13,7 @@ from caspar.graph.node import Type
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 from caspar.program.language import Buffer
-from caspar.solvers.progress import Progress
+from caspar.solvers.progress import Progress, Reason
 from caspar.terms.lowered import Lowered
 from caspar.terms.packing import split
 from caspar.terms.point import Point
@@ -26,8 +26,8 @@ class Method(ABC):
     name: str
     #: Whether the iterations are the host's, and the program only evaluates.
     by_host = False
-    #: Known after `stage`: whether it works partly in float32, so that float64 may get further.
-    mixed = False
+    #: Known after `stage`: the reasons for stopping after which float64 may get further, with which other options.
+    fallbacks: Mapping[Reason, Mapping[str, Any]] = {}
     #: The problem as the method takes it, which may have more unknowns and constraints than it was given.
     problem: Formulation
     model: Lowered

@@ -31,6 +31,7 @@ class Reason(IntEnum):
     SADDLE = auto()
     CROSSED = auto()
     PLATEAU = auto()
+    ILL_CONDITIONED = auto()
 
 
 class Role(Enum):

@@ -3,41 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from time import perf_counter
 from typing import Any
 
-from caspar.arrays import on_host
 from caspar.backends.base import Backend
-from caspar.backends.interpreter import Interpreter
-from caspar.graph import walk
-from caspar.graph.node import BOOL, F64, Type, maximum
-from caspar.linear.choose import flat_system_for, residual_count, system_for
+from caspar.graph.node import BOOL, F64, FALSE, Node, Type, sqrt
+from caspar.linear.choose import affords_qr, flat_system_for, residual_count, system_for, unknown_count
 from caspar.linear.flat import Flat
 from caspar.linear.schur import Schur
-from caspar.linear.system import NO_COLUMN, System
+from caspar.linear.system import System
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 from caspar.program.language import Buffer, Var, when
 from caspar.solvers.course import Course
-from caspar.solvers.escape import Escape
 from caspar.solvers.lagrangian import AugmentedLagrangian, with_own_stages
-from caspar.solvers.lm.algorithm import levenberg_marquardt
+from caspar.solvers.lm.algorithm import Iteration
+from caspar.solvers.lm.checks import (
+    INSENSITIVE,
+    INTERPRETED_RESIDUALS,
+    Check,
+    PlateauCheck,
+    SecondOrderCheck,
+    SeparateCheck,
+)
+from caspar.solvers.lm.convergence import Convergence
 from caspar.solvers.method import Method
-from caspar.solvers.objective import Objective, as_stage
 from caspar.solvers.penalty import Penalty
-from caspar.solvers.probe import Probe
 from caspar.solvers.progress import Progress, Reason, Role
-from caspar.solvers.stopping import VANISHED, Stopping
 from caspar.terms.lowered import Lowered
+from caspar.terms.point import Point
 from caspar.terms.setup import Binding, Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Precomputed
 
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
-#: Up to this many, a probe for a saddle is interpreted sooner than it is compiled.
-INTERPRETED_RESIDUALS = 2000
+CheckKind = Callable[[LeastSquares, Point, Progress], Check]
 
 
 class LevenbergMarquardt(Method):
@@ -54,25 +55,25 @@ class LevenbergMarquardt(Method):
 
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
         self._backend, self._setup = backend, setup
-        self._small = residual_count(self.squares) <= INTERPRETED_RESIDUALS
         if self._penalty or progress.role is Role.MEMBER:
             self.system: System = flat_system_for(self.squares, self._linear_solver, setup)
         else:
             self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup)
         self.point = point = self.system.point if isinstance(self.system, Flat) else None
-        self.mixed = isinstance(self.system, Schur) and real != F64
-        self._probe = None
+        self._mixed = isinstance(self.system, Schur) and real != F64
+        self.fallbacks = {}
+        if self._linear_solver == "auto" and self.system.name != "qr" and affords_qr(self.squares):
+            self.fallbacks[Reason.ILL_CONDITIONED] = {"linear_solver": "qr"}
+        if self._mixed:
+            self.fallbacks = {Reason.STALLED: {}, Reason.ILL_CONDITIONED: {}}
+        self._course = Course(progress)
         if point and self._penalty:
-            course = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
-            self._course: Course = course
-            self._probe = Probe(course.objective, progress)
-        else:
-            self._course = Course(progress)
-            if point and progress.role is not Role.ATTENDED:
-                self._probe = Probe(Objective(with_own_stages(point, setup), as_stage(self._cost)), progress)
+            self._course = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
         self.memory = self._course.memory | {"descended": Buffer("descended", F64, 1)}
         self.linear_solver, self.defaults = self.system.name, (10_000, 1e-9) if self.system.direct else (1000, 1e-6)
-        self._tests, self._descended, self._suspect = Stopping(self.system, self._course), Var(BOOL), Var(BOOL)
+        #: The checks that are left to the host, each with whether it is due; and the change of the cost that counts.
+        self._due, self._enough = dict[CheckKind, Var](), Var()
+        self._separate: dict[CheckKind, SeparateCheck] = {}
         self._course.run(self._minimise)
 
     def prepare(self) -> None:
@@ -86,59 +87,85 @@ class LevenbergMarquardt(Method):
         self._course.remember()
 
     def _minimise(self) -> None:
-        course, probe, tests, descended = self._course, self._probe, self._tests, self.memory["descended"]
-        attended = self.mixed and course.progress.role is Role.ATTENDED
-        coarse = self.system.coarse if attended and isinstance(self.system, Schur) else None
-        levenberg_marquardt(self.system, course, tests, coarse)
+        course, system, progress = self._course, self.system, self._course.progress
+        attended = progress.role is Role.ATTENDED
+        coarse = system.coarse if attended and self._mixed and isinstance(system, Schur) else None
+        iteration = Iteration(system, course, unknown_count(self.problem.variables), coarse, bool(self._penalty))
+        iteration.run()
+        tests, descended = iteration.tests, self.memory["descended"]
         descended[0] = (descended[0] > 0) | (tests.longest_step > 0)
-        self._descended.set(descended[0])
-        if self._penalty:  # JᵀJ misses the constraints' curvature, however many steps were taken
-            self._suspect.set(course.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED))
-        else:  # descent ends at a saddle only if it never began, or if it was blind to a direction
-            converged = course.ended(Reason.STATIONARY, Reason.ROUNDING) & (tests.cost > VANISHED * tests.initial_cost)
-            self._suspect.set(converged & (~self._descended | (self.system.blind > 0)))
-        if probe:
-            with when(self._suspect):
-                probe.f.attempt(0)
-                probe.f.advance()
-                probe(maximum(course.tol * tests.cost, tests.noise()))
-                with when(probe.found):
-                    course.begin_again()
-                with when(course.changed):
-                    probe.f.advance()
+        self._enough.set(tests.measurable())
+        if isinstance(course, AugmentedLagrangian):  # JᵀJ misses the constraints' curvature, whatever steps were taken
+            stopped = course.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
+            self._check(SecondOrderCheck(course.objective, progress), stopped)
+            return
+        for kind, due in self._doubts(tests).items():
+            if self.point and not attended:
+                self._check(kind(self.squares, with_own_stages(self.point, self._setup), progress), due())
+            else:
+                self._due[kind] = Var(BOOL)
+                self._due[kind].set(due())
+
+    def _doubts(self, tests: Convergence) -> dict[CheckKind, Callable[[], Node]]:
+        """The checks that this model can need, and when. Most solves need neither."""
+        system, ended, doubts = self.system, self._course.ended, dict[CheckKind, Callable[[], Node]]()
+
+        def plateau() -> Node:
+            insensitive = INSENSITIVE * sqrt(2 * abs(tests.cost)) * system.insensitivity > 1
+            stopped = ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED, Reason.ILL_CONDITIONED)
+            return stopped & ~tests.is_zero() & (insensitive | system.faded)
+
+        def saddle() -> Node:
+            """Descent ends on one only if it never began, or where JᵀJ misses a direction."""
+            # Among many rows, a robust loss always empties some columns.
+            outliers = system.nonlinearity.robust and residual_count(self.squares) > INTERPRETED_RESIDUALS
+            singular = (FALSE if outliers else system.degenerate) | (tests.promised_more & system.direct)
+            unmoved = ~(self.memory["descended"][0] > 0)
+            return ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero() & (unmoved | singular)
+
+        if system.nonlinearity.saturates:
+            doubts[PlateauCheck] = plateau
+        if system.nonlinearity.any:
+            doubts[SecondOrderCheck.of] = saddle
+        return doubts
+
+    def _check(self, check: Check, due: Node) -> None:
+        course, progress = self._course, self._course.progress
+        with when(due):
+            check(self._enough)
+            with when(check.plateau):
+                progress.reason.set(Reason.PLATEAU)
+            with when(check.improved | progress.interrupted()):  # a search that was cut short proves nothing
+                course.begin_again()
+                progress.stop_if_interrupted()
 
     def in_doubt(self, bound: Binding) -> bool:
-        return not self._probe and bool(bound.space[self._suspect])
+        space = bound.space
+        return any(space[due] for due in self._due.values()) or space[self._course.progress.reason] in self.fallbacks
 
     def reconsider(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        space, progress = bound.space, self._course.progress
-        if not self.in_doubt(bound):
+        space, progress, values = bound.space, self._course.progress, bound.data.values
+        if not (kinds := [kind for kind, due in self._due.items() if space[due]]):
             return
+        deadline = perf_counter() + space[progress.time_limit] - space[progress.reached]
         with space.memory.active():
-            start = self.model.bounds.inside(start, bound.data.values)
-            point = start | self.fetch(bound, space.memory.read)
-            if space[self._descended] and not self._was_blind(bound, start, point):
-                return
-        escape, seconds, began = self._escape, space[progress.time_limit] - space[progress.reached], perf_counter()
-        lower = escape.lower_than(point, bound.data.values, space[progress.tol], seconds)
-        if lower is None and perf_counter() - began >= seconds:  # a search that was cut short proves nothing
-            space[progress.reason] = Reason.TIME_LIMIT
-        elif lower is not None and space[progress.nit] >= space[progress.max_iter]:
-            space[progress.reason] = Reason.MAX_ITERATIONS
-        elif lower is not None:
-            with space.memory.active():
-                self.load(bound, lower)
-            space[progress.reason], space[self._course.changed] = Reason.RUNNING, True
-
-    def _was_blind(self, bound: Binding, start: Mapping[Any, Any], point: Mapping[Any, Any]) -> bool:
-        """A loss that rejects outliers empties columns by itself; an unknown that a symmetry holds stays put."""
-        if bound.space[self.system.blind] == NO_COLUMN:
-            return self._small or all(x.op != "robust" for x in walk.nodes(term.cost for term in self.squares.terms))
-        return any((on_host(x) == on_host(start[symbol])).any() for symbol, x in point.items())
-
-    @cached_property
-    def _escape(self) -> Escape:
-        return Escape(self.problem, Interpreter() if self._small else self._backend)
+            point = self.model.bounds.inside(start, values) | self.fetch(bound, space.memory.read)
+        for kind in kinds:
+            if kind not in self._separate:
+                self._separate[kind] = SeparateCheck(kind, self.problem, self._backend)
+            limits = space[self._enough], int(space[progress.nit]), deadline - perf_counter()
+            lower, plateau = self._separate[kind].run(point, values, *limits)
+            if lower is not None and space[progress.nit] < space[progress.max_iter]:
+                with space.memory.active():
+                    self.load(bound, lower)
+                space[progress.reason], space[self._course.changed] = Reason.RUNNING, True
+            elif lower is not None or plateau:
+                space[progress.reason] = Reason.PLATEAU if lower is None else Reason.MAX_ITERATIONS
+            elif perf_counter() >= deadline:
+                space[progress.reason] = Reason.TIME_LIMIT
+            else:
+                continue
+            return
 
     def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
         if isinstance(self.system, Schur) and any(x.fixed is not None for x in self.model.bounds.written):

@@ -1,97 +1,183 @@
-"""Levenberg-Marquardt's loop: linearise, try the damped step, and move the damping by Nielsen's rule."""
+"""The iteration of Levenberg (1944) and Marquardt (1963).
+
+It is Algorithm 3.16 of Madsen, Nielsen and Tingleff, "Methods for Non-Linear Least Squares Problems" (2004), with
+Nielsen's update of the damping, and these additions:
+- Where the model can level off, a step is taken back if a column of J collapses or an unknown leaps. That bounds the
+  first steps, as the trust region does in Moré, "The Levenberg-Marquardt Algorithm: Implementation and Theory" (1978).
+- The first step also moves the unknowns that a symmetry would hold still, so that descent does not end on a saddle.
+- Success rests on an undamped step: see `convergence`.
+"""
 
 from __future__ import annotations
 
-from caspar.graph.node import BOOL, finite, maximum, minimum, select
-from caspar.linear.system import System
-from caspar.program.language import Var, loop, when
-from caspar.solvers.course import Course
-from caspar.solvers.progress import Reason
-from caspar.solvers.stopping import Stopping
+import math
+from contextlib import nullcontext
 
-MOST_DAMPING, PROBE_GROWTH = 1e32, 30
+from caspar.graph.node import BOOL, Node, Scalar, finite, maximum, minimum, select
+from caspar.linear.system import System
+from caspar.program.language import Var, clear, loop, otherwise, when
+from caspar.solvers.course import Course
+from caspar.solvers.lm.convergence import Convergence
+from caspar.solvers.progress import Reason
+
+MOST_DAMPING, BACKTRACKING = 1e32, 10
+#: So many steps at most are taken back, as the solution itself may lie where a column is small.
+RETREATS = 12
+#: The part of the scaled gradient by which the first step breaks a symmetry.
+PERTURBATION = 1e-2
+#: So many steps may be held back by the least damping, or fail to refine the one before, with no real gain between.
+PATIENCE = 8
 #: A step crawls if it gains less than this part of the cost.
 CRAWLING = 1e-3
 #: It closes in if it gains less than the one, and leaves less than the other of the gradient.
 CLOSING, SHRINKING = 1e-2, 0.2
 
 
-def levenberg_marquardt(system: System, course: Course, tests: Stopping, coarse: Var | None) -> None:
-    """`coarse` says that the system lacks digits. The solve then stalls once it crawls, for the host to add some."""
-    progress, damping, cost = course.progress, system.damping, tests.cost
-    growth, gained, accepted, counted, measured = Var(), Var(), Var(BOOL), Var(BOOL), Var(BOOL)
+class Damping:
+    def __init__(self, system: System) -> None:
+        self.system, self.value, self.growth = system, system.damping, Var()
 
-    def begin() -> None:
-        damping.set(system.first_damping)
-        growth.set(2)
-        accepted.set(True)
-        counted.set(True)
-        tests.last_gradient.set(float("inf"))
-        tests.longest_step.set(0)
-        system.thorough.set(False)
-        measured.set(False)
-        gained.set(1)
+    def set(self, value: Scalar) -> None:
+        self.value.set(value)
+        self.growth.set(2)
 
-    def judge_step() -> None:
-        # What looks like a solution is probed: with the least damping, then more, until a step gains or promises none.
-        flat = tests.at_rounding_floor() | tests.vanished()
-        settled = (tests.within_tolerance() | flat) & ~tests.matters(cost - system.trial_cost)
-        with when(settled & system.thorough & finite(system.predicted) & ~tests.matters(system.predicted)):
-            progress.stop(tests.within_tolerance(), Reason.STATIONARY)
-            progress.stop(system.gradient <= tests.tol_grad, Reason.ROUNDING)
-            progress.stop(True, Reason.STALLED)
-        progress.stop(~settled & (progress.nit >= progress.max_iter), Reason.MAX_ITERATIONS)
-        counted.set(progress.running() & ~settled)
-        # Within the noise the cost cannot tell a good step from a bad one, but the gradient still can.
-        gain, noise = cost - system.trial_cost, tests.noise()
-        unresolved = tests.below_noise() & (system.predicted <= noise) & (gain >= -noise)
-        accepted.set(counted & ((gain > 0) | unresolved))
-        gained.set(select(accepted, gain / cost, 1.0))
-        with when(accepted):
-            agreement = select(unresolved | ~(system.predicted > 0), 1.0, gain / system.predicted)
-            surplus = 2 * agreement - 1
-            damping.set(maximum(damping * maximum(1 / 3, 1 - surplus * surplus**2), system.least_damping))
-            growth.set(2)
-            cost.set(minimum(cost, system.trial_cost))
-            tests.longest_step.set(maximum(tests.longest_step, system.step_length))
-        with when(counted & ~accepted):
-            damping.set(damping * growth)
-            growth.set(2 * growth)
-        with when(counted):
-            tests.last_gradient.set(system.scaled_gradient)
-            progress.count_step()
-        with when(settled):
-            damping.set(select(system.thorough, PROBE_GROWTH * damping, system.least_damping))
-        system.thorough.set(settled)
+    def shrink(self, gain_ratio: Node) -> None:
+        surplus = 2 * gain_ratio - 1
+        shrunk = self.value * maximum(1 / 3, 1 - surplus * surplus**2)
+        self.set(select(shrunk < self.system.least_damping, minimum(self.value, self.system.least_damping), shrunk))
 
-    def judge_point() -> None:
-        with when(course.fresh()):
-            cost.set(system.cost)
-            tests.initial_cost.set(system.cost)
-            course.begun()
-        progress.gradient.set(system.gradient)
-        system.closing_in.set((gained < CLOSING) & (system.scaled_gradient < SHRINKING * tests.last_gradient))
-        with when(counted):
-            course.record(cost=cost, optimality=tests.optimality(), damping=damping)
-        progress.stop(~finite(cost) | ~finite(system.gradient), Reason.NOT_FINITE)
-        progress.stop((damping > MOST_DAMPING) | ~finite(system.scaled_gradient), Reason.STALLED)
-        progress.stop_if_interrupted()
-        if coarse is not None:
-            progress.stop(coarse & (gained < CRAWLING) & (progress.nit < progress.max_iter), Reason.STALLED)
+    def grow(self, factor: Scalar) -> None:
+        self.value.set(maximum(self.value * factor, self.system.least_damping))
 
-    with when(course.fresh()):
-        begin()
-    with loop(progress.going):
-        with when(~measured):
-            with when(accepted):
-                system.move(lambda: ~course.fresh())
+    def reject(self) -> None:
+        self.grow(self.growth)
+        self.growth.set(2 * self.growth)
+
+    def is_least(self) -> Node:
+        return self.value <= self.system.undamped
+
+
+class Iteration:
+    """`coarse` says that the system lacks digits. The solve then stalls once it crawls, for the host to add some.
+
+    An `inner` iteration serves an outer loop, which knows of no plateau or ill-conditioning.
+    """
+
+    def __init__(self, system: System, course: Course, unknowns: int, coarse: Var | None, inner: bool) -> None:
+        self.system, self.course, self.progress = system, course, course.progress
+        self.damping, self.tests = Damping(system), Convergence(system, course)
+        self._unknowns, self._coarse, self._inner = unknowns, coarse, inner
+        self._saturates = system.nonlinearity.saturates and not inner
+        #: Whether the point is to move; whether the last step counts as an iteration; whether the measurements hold.
+        self._moving, self._counted, self._measured = Var(BOOL), Var(BOOL), Var(BOOL)
+        #: The part of the cost that the last step gained, or 1 if it was rejected.
+        self._gained, self._retreats, self._idle = Var(), Var(), Var()
+        #: What a step changes, and the values that it had before.
+        self._saved = {x: Var() for x in (self.tests.cost, self.damping.value, self.damping.growth)}
+
+    def run(self) -> None:
+        system, progress = self.system, self.progress
+        with when(self.course.fresh()):
+            self._begin()
+        with loop(progress.going):
+            with when(self._moving):
+                system.move(lambda: ~self.course.fresh())
             system.reset()
             system.linearize()
-            judge_point()
-            measured.set(True)
-        with when(progress.going()):
-            system.try_step(progress.interrupted)
-            with when(progress.interrupted()):  # a solve that was cut short proves nothing
-                system.thorough.set(False)
-            judge_step()
-            measured.set(False)
+            self._retreat_from_plateau()
+            with when(self._measured):
+                self._judge_point()
+            progress.checkpoint()
+            with when(~system.undo) if self._saturates else nullcontext():
+                system.try_step(progress.interrupted)
+            with when(self._measured):
+                self._judge_step()
+
+    def _begin(self) -> None:
+        self.damping.set(self.system.first_damping)
+        clear(self.system.tight, self.system.undo, self._retreats, self._idle)
+        for flag in (self._moving, self._counted, self._gained, self.system.at_start, self.system.effort):
+            flag.set(1)
+
+    def _retreat_from_plateau(self) -> None:
+        system = self.system
+        if self._saturates:
+            system.undo.set(self._moving & ~system.undo & system.overshot & (self._retreats < RETREATS))
+            with when(system.undo):
+                for variable, before in self._saved.items():
+                    variable.set(before)
+                self.damping.reject()
+                self._gained.set(1)
+                self._retreats.set(self._retreats + 1)
+        self._moving.set(system.undo)
+        self._measured.set(~system.undo & ~system.rescaled)
+
+    def _judge_point(self) -> None:
+        system, progress, tests = self.system, self.progress, self.tests
+        with when(self.course.fresh()):
+            tests.begin()
+            self.course.begun()
+        tests.observe()
+        with when(self._counted):
+            self.course.record(cost=tests.cost, optimality=tests.stationarity, damping=system.damping)
+        progress.stop(~finite(tests.cost) | ~finite(system.gradient), Reason.NOT_FINITE)
+        progress.stop(~finite(system.scaled_gradient), Reason.STALLED if self._inner else Reason.ILL_CONDITIONED)
+        progress.stop(system.damping > MOST_DAMPING, Reason.STALLED)
+        if self._coarse is not None:
+            progress.stop(self._coarse & (self._gained < CRAWLING) & (progress.nit < progress.max_iter), Reason.STALLED)
+        system.at_start.set(False)
+        system.closing_in.set((self._gained < CLOSING) & (system.scaled_gradient < SHRINKING * tests.last_gradient))
+        first = tests.change().eq(0) & ~tests.is_near() & (not self._inner)
+        size = PERTURBATION * system.scaled_gradient / (math.sqrt(self._unknowns) * (1 + system.damping))
+        system.perturbation.set(select(first, size, 0.0))
+
+    def _judge_step(self) -> None:
+        system, tests = self.system, self.tests
+        self._counted.set(False)
+        with when(~tests.is_near() | tests.is_worthwhile()):
+            held_back = self.damping.is_least() & tests.is_damped_out()
+            self._idle.set(select(held_back, self._idle + 1, select(tests.is_worthwhile(), 0.0, self._idle)))
+            system.tight.set(False)
+            self._take_step()
+        with otherwise():
+            with when(system.tight & ~self.progress.interrupted()):  # a solve that was cut short proves nothing
+                self._verify()
+            with otherwise():
+                system.tight.set(True)
+                self.damping.set(system.undamped)
+        self.progress.stop(self._idle > PATIENCE, Reason.STALLED if self._inner else Reason.ILL_CONDITIONED)
+
+    def _take_step(self) -> None:
+        """One iteration: accept the trial point or reject it, and update the damping."""
+        system, progress, tests = self.system, self.progress, self.tests
+        progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
+        with when(progress.running()):
+            gain, unresolved = tests.gain(), tests.is_unresolved()
+            self._moving.set((gain > 0) | unresolved)
+            self._gained.set(select(self._moving, gain / tests.cost, 1.0))
+            for variable, before in self._saved.items():
+                before.set(variable)
+            with when(self._moving):
+                self.damping.shrink(select(unresolved | ~(system.predicted > 0), 1.0, gain / system.predicted))
+                tests.cost.set(minimum(tests.cost, system.trial_cost))
+                tests.stepped(system.step_length)
+            with otherwise():
+                self.damping.reject()
+            tests.last_gradient.set(system.scaled_gradient)
+            self._counted.set(True)
+            progress.count_step()
+
+    def _verify(self) -> None:
+        """The point looks like a solution, and a tight solve has found no step worth taking."""
+        system, progress, tests = self.system, self.progress, self.tests
+        undamped = self.damping.is_least()
+        with when(undamped):
+            tests.judge_undamped_step()
+        with when(progress.running() & undamped & tests.needs_refinement()):
+            self._idle.set(self._idle + select(tests.refined(), 0, 1))
+            system.effort.set(system.effort * select(system.unfinished, 2, 1))
+            self._take_step()
+            self.damping.set(system.undamped)
+        with otherwise():  # the linear model promises what the cost does not give: backtrack
+            tests.judge_backtracking(self._saturates)
+            self.damping.grow(BACKTRACKING)

@@ -1,10 +1,11 @@
-"""A solve in mixed precision, which goes on in float64 from where it stalls."""
+"""A solve that goes on from where it stalls: in float64 after mixed precision, and by QR after the normal equations."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
 from time import perf_counter
+
+import numpy as np
 
 from caspar.api.compiled import Compiled
 from caspar.api.inputs import Inputs
@@ -17,23 +18,31 @@ from caspar.solvers.progress import OUTCOME, TRACED, Reason, Role
 from caspar.terms.setup import Binding
 
 
-class Mixed(Single):
-    """The float64 program is compiled only when it is needed, and the two never hold memory at once."""
+class Escalating(Single):
+    """The sturdier program is compiled only when it is needed, and the two never hold memory at once."""
 
-    @cached_property
-    def _precise(self) -> Single:
-        with building():
-            method = method_for(self.origin.problem, self.origin.method, self.origin.options)
-        return Single(Compiled(method, self.compiled.backend, F64, Role.ATTENDED), self.origin, self.interrupt)
+    _sturdier: Single | None = None
 
-    def _finish(self, bound: Binding, inputs: Inputs, callback: Callback | None, verbose: bool) -> Left:
-        began, left = perf_counter(), super()._finish(bound, inputs, callback, verbose)
+    def _fallback(self, reason: Reason) -> Single:
+        if self._sturdier is None:
+            options = {**self.origin.options, **self.compiled.method.fallbacks[reason]}
+            with building():
+                method = method_for(self.origin.problem, self.origin.method, options)
+            compiled = Compiled(method, self.compiled.backend, F64, Role.ATTENDED)
+            self._sturdier = Escalating(compiled, self.origin, self.interrupt)
+        return self._sturdier
+
+    def go_on(
+        self, bound: Binding, inputs: Inputs, callback: Callback | None, verbose: bool, traces: list[np.ndarray]
+    ) -> Left:
+        began, left = perf_counter(), super().go_on(bound, inputs, callback, verbose, traces)
         (reason, nit, _, initial_cost, *_), values, _, before = left
-        if reason != Reason.STALLED:
+        if reason not in self.compiled.method.fallbacks:
             return left
+        sturdier = self._fallback(Reason(int(reason)))
         limits = Limits._make(bound.space[getattr(self.compiled.progress, name)] for name in Limits._fields)
         inputs = replace(inputs, start={x: values[x] for x in inputs.start})
-        compiled, bound.notes[self] = self._precise.compiled, False
+        compiled, bound.notes[self] = sturdier.compiled, False
         if not self.compiled.program.timings:  # a profile has yet to read them
             self.compiled.setup.binding = None
             bound.space.release()
@@ -43,7 +52,7 @@ class Mixed(Single):
             return left
         compiled.setup.binding, spent = None, perf_counter() - began
         again.space[compiled.progress.nit], again.space[compiled.progress.time_limit] = nit, limits.time_limit - spent
-        outcome, values, memory, trace = self._precise.go_on(again, inputs, callback, verbose, [before[:-1]])
+        outcome, values, memory, trace = sturdier.go_on(again, inputs, callback, verbose, [before[:-1]])
         outcome[OUTCOME.index("initial_cost")], trace[len(before) - 1] = initial_cost, before[-1]
         trace[len(before) :, TRACED.index("seconds")] += spent
         bound.space.memory.peak = max(bound.space.memory.peak, again.space.memory.peak)
