@@ -60,7 +60,6 @@ def test_unbounded(target, method):
     x, y = cp.Symbol("x"), cp.Symbol("y")
     result = cp.Problem(-(x**2) - y).solve(target=target, method=method)
     assert result.status == "unbounded"
-    assert "1e+20" in result.message
 
 
 @pytest.mark.parametrize("method", SMOOTH)

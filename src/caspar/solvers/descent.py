@@ -1,7 +1,7 @@
-"""The loop and the stopping tests around any way of stepping downhill. No test depends on units.
+"""The loop around any way of stepping downhill, and the evidence that it gives for a verdict.
 
-Optimality is the largest |g|/√D, over the root of the cost's scale: for a sum of squares, the cosine that `stopping`
-tests. Every success is also probed.
+Stationarity is the largest |g|/√D over the root of the cost's scale: for a sum of squares, the cosine between the
+residuals and a column of J. The error in the cost is Newton's decrement, from the second-order check.
 """
 
 from __future__ import annotations
@@ -10,24 +10,35 @@ import math
 from abc import ABC, abstractmethod
 
 from caspar.graph.node import BOOL, Node, finite, maximum, minimum, select, sqrt
-from caspar.program.language import Var, loop, when
+from caspar.program.language import Var, clear, lanes, loop, otherwise, when
 from caspar.solvers.course import Course
+from caspar.solvers.plateau import Plateau
 from caspar.solvers.probe import Probe
-from caspar.solvers.progress import UNBOUNDED, Reason
-from caspar.solvers.termination import VANISHED
+from caspar.solvers.progress import Reason
+from caspar.solvers.ray import Ray
+from caspar.solvers.termination import ROUNDING, VANISHED, Termination, ratio
 
 #: So many iterations in a row that lower neither the cost, beyond its rounding, nor the gradient are the end.
 PATIENCE = 8
-SPENT = 1e-9
+#: A check that proved nothing is repeated once g²/D has shrunk by this.
+RECHECK = 1e-4
+#: A singular cost that is zero at the origin ends in the rounding of its curvature, once it has shrunk by this.
+SPENT = 1e-27
+#: D is calibrated, and a ray is tried, after so many steps and each time that their number has doubled.
+FIRST_REVIEW = 8
+#: The cost has run beyond float64 once it has fallen by so many of its first roundings, yet rounding blurs that fall.
+SWAMPED = 1e8
 
 
 class Descent(ABC):
     def __init__(self, probe: Probe, course: Course) -> None:
         self.f, self.probe, self.course, self.progress = probe.f, probe, course, course.progress
+        self.termination = Termination(self.progress, course.tol)
         #: Whether the trial point is to be accepted.
-        self.found = Var(BOOL)
-        self.initial_cost, self.initial_gradient, self._least_cost, self._least_gradient = Var(), Var(), Var(), Var()
-        self._idle, self._longest_step, self._lowest, self._farthest = Var(), Var(), Var(), Var()
+        self.found, self.initial_gradient = Var(BOOL), Var()
+        self._idle, self._least_cost, self._least_gradient, self._check_below = Var(), Var(), Var(), Var()
+        self._steps, self._review_at, self._first_noise = Var(), Var(), Var()
+        self._ray, self._plateau, self._peak = Ray(probe.newton), Plateau(probe), self.f.vector("peak")
 
     @abstractmethod
     def forget(self) -> None:
@@ -44,72 +55,101 @@ class Descent(ABC):
             with when(found):
                 f.attempt(0)
                 self.forget()
-            with when(~found & ~self._settled() & (progress.nit < progress.max_iter)):
-                self.step()
-                with when(~found):
-                    self._idle.set(PATIENCE)
-            with when(~found & self._settled()):
-                self._conclude()
-            progress.stop(~course.fresh() & (progress.nit >= progress.max_iter), Reason.MAX_ITERATIONS)
+            with loop(lambda: ~found & progress.running()):
+                with when(self._settled()):
+                    self._conclude()
+                progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
+                with when(~found & progress.running()):
+                    self.step()
+                    self._idle.set(select(found, self._idle, PATIENCE))
             with when(progress.running()):
                 f.advance()
                 self._judge_point()
 
-    def _scale(self) -> Node:
-        """The cost; but a constant in it must not loosen the tests, so no more than the unknowns account for."""
-        f = self.f
-        return minimum(abs(f.cost), maximum(self.initial_cost - f.cost, f.extent))
+    def _observe(self) -> None:
+        f, termination = self.f, self.termination
+        termination.observe(f.cost, f.extent, f.noise())
+        termination.stationarity.set(sqrt(ratio(abs(f.decrement), 2 * termination.scale())))
+        self.progress.gradient.set(f.steepest)
 
-    def optimality(self) -> Node:
-        return select(self.f.decrement.eq(0), 0.0, self.f.scaled_gradient() / sqrt(2 * self._scale()))
-
-    def _within_tolerance(self) -> Node:
-        return (self.optimality() <= self.course.tol) & (self.f.steepest <= self.progress.tol_grad)
-
-    def _vanished(self) -> Node:
-        small_step = self.f.step_length <= VANISHED**0.5 * self._longest_step
-        return (self.f.scaled_gradient() <= VANISHED * self.initial_gradient) & small_step
+    def _negligible(self) -> Node:
+        return VANISHED**2 * self.termination.change()
 
     def _settled(self) -> Node:
-        return self._within_tolerance() | self._vanished() | (self._idle >= PATIENCE)
+        hopeful = self.termination.is_stationary() | (self.f.decrement <= self._negligible())
+        return (hopeful & (self.f.decrement < self._check_below)) | (self._idle >= PATIENCE)
 
     def _conclude(self) -> None:
-        f, progress = self.f, self.progress
-        negligible = select(self._vanished(), (VANISHED * self.initial_gradient) ** 2, 0.0)
-        self.probe(maximum(self.course.tol * self._scale(), negligible))
-        self.found.set(self.probe.found)
-        self.forget()
-        with when(~self.found):
-            progress.stop_if_interrupted()  # a search that was cut short proves nothing
-            # A singular cost that is zero at the origin ends in noise of its own size, which nothing else measures.
-            spent = (f.scaled_gradient() <= SPENT * self.initial_gradient) & (
-                abs(f.cost) <= SPENT**3 * self.initial_cost
-            )
-            at_floor = (0.5 * f.decrement <= f.noise()) | self._vanished() | spent
-            progress.stop(self._within_tolerance(), Reason.STATIONARY)
-            progress.stop(at_floor & (f.steepest <= progress.tol_grad), Reason.ROUNDING)
-            progress.stop(True, Reason.STALLED)
+        """Stop, or find a lower point, or leave it to further steps to bring better evidence."""
+        f, probe, progress, termination, spent = self.f, self.probe, self.progress, self.termination, Var()
+        f.calibrate()
+        self._observe()
+        with when(self._settled()):
+            spent.set(minimum(ROUNDING * f.extent, SPENT * termination.change()))
+            spent.set(select((self._idle >= PATIENCE) & (abs(f.cost) <= spent), spent, 0.0))
+            negligible = Var()
+            negligible.set(select(f.decrement <= self._negligible(), self._negligible(), spent))
+            probe(maximum(termination.tol * termination.scale(), negligible))
+            self.found.set(probe.found)
+            with when(self.found):
+                self.forget()
+            with otherwise():
+                progress.stop_if_interrupted()
+                termination.noise.set(maximum(probe.noise, spent))
+                progress.stop(self._plateau(maximum(termination.allowance(), negligible)), Reason.PLATEAU)
+                at_floor = (0.5 * f.decrement <= termination.noise) | termination.vanished(f.decrement)
+                change = termination.change()
+                swamped = (change > SWAMPED * self._first_noise) & (SWAMPED**0.5 * probe.noise > change)
+                termination.conclude(probe.decrement, finite(probe.decrement) & ~swamped, at_floor)
+                progress.stop(self._idle >= PATIENCE, Reason.STALLED)
+                self._check_below.set(RECHECK * f.decrement)
 
     def _judge_point(self) -> None:
-        f, progress, course, gradient = self.f, self.progress, self.course, self.f.scaled_gradient()
-        with when(~progress.started):  # a start that is far out is no sign of divergence
-            self._lowest.set(-UNBOUNDED * maximum(maximum(abs(f.cost), f.decrement), 1.0))
-            self._farthest.set(UNBOUNDED * maximum(f.largest, 1.0))
-        with when(~course.fresh()):
-            progress.count_step()
+        f, progress, course, termination = self.f, self.progress, self.course, self.termination
         with when(course.fresh()):
-            self.initial_cost.set(f.cost)
-            self.initial_gradient.set(gradient)
-            self._least_cost.set(math.inf)
-            self._longest_step.set(0)
-            course.begun()
+            self._begin()
+        with otherwise():
+            progress.count_step()
+            self._steps.set(self._steps + 1)
+            self._measure_step()
+        with when(self._steps >= self._review_at):
+            f.calibrate()
+        self._observe()
+        gradient = f.scaled_gradient()
         lower, flatter = f.cost < self._least_cost - f.noise(), gradient < 0.9 * self._least_gradient
         self._idle.set(select(lower | flatter, 0.0, self._idle + 1))
         self._least_gradient.set(select(lower | flatter, gradient, self._least_gradient))
         self._least_cost.set(select(lower, f.cost, self._least_cost))
-        self._longest_step.set(maximum(self._longest_step, f.step_length))
-        progress.gradient.set(f.steepest)
-        course.record(cost=f.cost, optimality=self.optimality())
+        course.record(cost=f.cost, optimality=termination.stationarity)
         progress.stop(~finite(f.cost) | ~finite(f.steepest), Reason.NOT_FINITE)
-        progress.stop((f.cost < self._lowest) | (f.largest > self._farthest), Reason.UNBOUNDED)
+        with when((self._steps >= self._review_at) | self._ray.is_due(f.cost)):
+            progress.stop(self._ray.falls(f.cost), Reason.UNBOUNDED)
+        self._review_at.set(select(self._steps >= self._review_at, 2 * self._steps, self._review_at))
         progress.stop_if_interrupted()
+
+    def _begin(self) -> None:
+        f = self.f
+        f.calibrate()
+        self.termination.begin(f.cost)
+        self.initial_gradient.set(f.scaled_gradient())
+        for least in (self._least_cost, self._check_below):
+            least.set(math.inf)
+        clear(self._steps)
+        self._ray.begin(f.cost)
+        self._first_noise.set(f.noise())
+        self._review_at.set(FIRST_REVIEW)
+        with lanes(f.n) as j:
+            self._peak[j] = f.size[j]
+        self.course.begun()
+
+    def _measure_step(self) -> None:
+        """Each unknown's move counts against the greatest size that it has had, so that none hides another."""
+        f, termination, length = self.f, self.termination, Var()
+        length.set(1)
+        young = (self._steps < FIRST_REVIEW) | (self._steps >= self._review_at)
+        with when(young | (f.decrement <= VANISHED * termination.change())):  # only then can it matter
+            length.set(0)
+            with lanes(f.n) as j:
+                self._peak[j] = peak = maximum(self._peak[j], f.size[j])
+                length.raise_to(select(peak > 0, minimum(abs(f.length * f.step[j]) / peak, 1.0), 0.0))
+        termination.stepped(length)

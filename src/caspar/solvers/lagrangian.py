@@ -1,7 +1,7 @@
 """General constraints for any method that keeps bounds: minimise cost + penalty, update the multipliers, and repeat.
 
-Constraint i weighs ρ · F / sᵢ², where F and sᵢ are how much the cost and the gap change as the unknowns move by their
-own size. So ρ has no units.
+This is the bound-constrained Lagrangian method (Nocedal and Wright, section 17.4). Constraint i weighs ρ · F / sᵢ²,
+where F and sᵢ are the scales of the cost and of the gap. So ρ has no units.
 """
 
 from __future__ import annotations
@@ -10,24 +10,26 @@ import copy
 import math
 from collections.abc import Callable
 
-from caspar.graph.node import BOOL, F64, Node, Scalar, finite, make, maximum, minimum, select, sqrt
-from caspar.program.language import Buffer, Procedure, Var, lanes, loop, when
+from caspar.graph.node import BOOL, F64, INT, TRUE, Node, Scalar, finite, make, maximum, minimum, select
+from caspar.program.language import Buffer, Procedure, Var, clear, lanes, loop, otherwise, when
 from caspar.solvers.course import Course
+from caspar.solvers.equilibration import MOST_TIGHTENING, Equilibration
 from caspar.solvers.objective import Objective, as_stage
 from caspar.solvers.penalty import Penalty
+from caspar.solvers.probe import Probe
 from caspar.solvers.progress import Progress, Reason
-from caspar.solvers.termination import ROUNDING
+from caspar.solvers.termination import ROUNDING, Termination, ratio
 from caspar.terms.kernels import Stages
 from caspar.terms.point import Point
-from caspar.terms.scales import variance
 from caspar.terms.setup import Setup
 from caspar.terms.stage import Source, runtime_size
 
 #: ρ grows whenever a round has left more than the share PROGRESS of the error.
 FIRST_RHO, GROWTH, MOST_RHO, PROGRESS = 10.0, 10.0, 1e20, 0.25
 FIRST_TOLERANCE = 1e-3
-#: Once the penalty outweighs the cost by this much, a minimum of their sum is one of the violation.
-OVERWHELMING = 1e8
+#: Once the penalty outweighs the cost by this much, the point is tested as a minimum of the violation alone. No more
+#: than the share after it may be left to gain there.
+OVERWHELMING, LEAST_VIOLATION = 1e8, 1e-8
 
 
 def with_own_stages(point: Point, setup: Setup) -> Point:
@@ -42,33 +44,40 @@ class AugmentedLagrangian(Course):
         super().__init__(progress)
         self.point = with_own_stages(point, setup)
         self.tol, self._penalty, self._cost, self._m = Var(), penalty, as_stage(cost), penalty.m
-        names = "multiplier", "weight", "floor", "gap", "spread", "resolution"
-        self._multiplier, self._weight, self._floor, self._gap, self._spread, self._resolution = (
-            Buffer(name, F64, penalty.m) for name in names
+        self._multiplier, self._weight, self._floor, self._gap = (
+            Buffer(name, F64, penalty.m) for name in ("multiplier", "weight", "floor", "gap")
         )
         self.memory = {"multipliers": Buffer("multipliers", F64, penalty.m)}
         setup.step(lambda bound: bound.space.put(self._floor, penalty.floors(bound.data)))
-        switch, self._penalised = Source(runtime_size(1)), Buffer("penalised", F64, 1)
+        counts, self._counts = Source(runtime_size(2)), Buffer("counts", F64, 2)
         setup.provide({penalty.multiplier: self._multiplier, penalty.weight: self._weight})
-        setup.provide({penalty.floor: self._floor, switch: self._penalised})
-        self.objective = Objective(self.point, as_stage(cost + make("gate", penalty.value(), switch.read(0))))
+        setup.provide({penalty.floor: self._floor, counts: self._counts})
+        parts = make("gate", cost, counts.read(0)) + make("gate", penalty.value(), counts.read(1))
+        self.objective = Objective(self.point, as_stage(parts))
+        self.probe, self._termination = Probe(self.objective, progress), Termination(progress)
+        self._scales = Equilibration(self.objective, self.point, penalty.gaps, penalty.m)
         self._kept = [Buffer("kept", F64, segment.x.size) for segment in point.segments]
         self._plain_cost, self._violation, self._rho, self._cost_scale = Var(), Var(), Var(), Var()
-        self._last_error, self._last_broken, self._due, self._retreat = Var(), Var(), Var(BOOL), Var(BOOL)
-        self._evaluate, self._survey = Procedure(self._evaluate_gaps), Procedure(self._survey_gaps)
+        # The greatest over the rows, after a round: the distance from its fixed point, by the scale; and the
+        # violation, by the tolerance.
+        self._error, self._excess = Var(), Var()
+        self._last_error, self._last_violation = Var(), Var()
+        #: A ray has been found that keeps the constraints. With a feasible point, that proves the cost unbounded.
+        self._has_ray = Var(BOOL)
+        self._evaluate, self._survey = Procedure(self._evaluate_gaps), Procedure(self._measure_scales)
         self._keep, self._restore = Procedure(lambda: self._copy(False)), Procedure(lambda: self._copy(True))
 
     def prepare(self) -> None:
         earlier, cold = self.memory["multipliers"], Var()
-        cold.set(0)
+        clear(cold, self._has_ray, self._cost_scale)
         with lanes(self._m) as i:
             cold.raise_to(~finite(earlier[i]))
         with lanes(self._m) as i:
             self._multiplier[i], self._weight[i] = select(cold > 0, 0.0, maximum(earlier[i], self._floor[i])), 1.0
         self._rho.set(FIRST_RHO)
-        self._due.set(True)
         self._last_error.set(math.inf)
-        self._last_broken.set(math.inf)
+        self._last_violation.set(math.inf)
+        self._scales.begin()
         self.tol.set(maximum(self.progress.tol, cold * FIRST_TOLERANCE))
 
     def remember(self) -> None:
@@ -82,71 +91,126 @@ class AugmentedLagrangian(Course):
     def run(self, minimise: Callable[[], None]) -> None:
         progress = self.progress
         self.resume()
+        with when(~progress.started & progress.running()):
+            self._survey()
+            self._termination.begin(self._plain_cost)
+            self._weigh()
         with loop(progress.going):
-            with when(self._due):
-                self._weigh()
-                self._due.set(False)
             minimise()
-            with when(self.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED, Reason.UNBOUNDED)):
+            with when(self.ended(Reason.UNBOUNDED)):
+                self._judge_ray()
+            with when(self.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED, Reason.PLATEAU)):
                 self._judge_round()
 
     def _weigh(self) -> None:
-        f = self.objective
+        """Set up the next round."""
         self._keep()
-        self._penalised[0] = 0
-        f.attempt(0)
-        f.advance()
-        self._penalised[0] = 1
-        scale = maximum(f.swing, 0.01 * self._cost_scale)
-        self._cost_scale.set(select((scale > 0) & finite(scale), scale, select(f.magnitude > 0, f.magnitude, 1.0)))
-        self._evaluate()
-        self._survey()
+        scale = maximum(self._scales.cost, 0.01 * self._cost_scale)
+        self._cost_scale.set(select(scale > 0, scale, 1.0))
         with lanes(self._m) as i:
-            self._weight[i] = self._rho * self._cost_scale / self._spread[i] ** 2
+            self._weight[i] = self._rho * self._cost_scale / self._scales.row[i] ** 2
+        self._count(cost=~self._has_ray, penalty=True)
+
+    def _judge_ray(self) -> None:
+        """The penalised cost is unbounded. Either the ray keeps the constraints, or the penalty was too weak."""
+        scales, broken = self._scales, Var()
+        self.point.accept(lambda: TRUE)
+        self._survey()
+        clear(broken)
+        with lanes(self._m) as i:
+            broken.raise_to(~(self._violation_of(i) <= scales.tolerance(i, self.progress.tol)))
+        self._has_ray.set(broken.eq(0))
+        self._rho.set(self._rho * GROWTH**2)
+        with when(self._has_ray), lanes(self._m) as i:
+            self._multiplier[i] = 0.0
+        self._restore()
+        self._survey()
+        self._weigh()
+        self.begin_again()
+        self.progress.stop(self._rho >= MOST_RHO, Reason.STALLED)
 
     def _judge_round(self) -> None:
-        """The method has stopped. Let that stand, give another reason, or begin the next round."""
-        progress, error, broken, excess, pressure, unmet = self.progress, Var(), Var(), Var(), Var(), Var()
+        """The method has stopped. Give a verdict, or begin the next round."""
+        progress, termination, inner, cost_error, met = self.progress, self._termination, Var(INT), Var(), Var(BOOL)
+        inner.set(progress.reason)
+        progress.reason.set(Reason.RUNNING)
         self._survey()
-        for measurement in (error, broken, excess, pressure, unmet):
-            measurement.set(0)
-        with lanes(self._m) as i:
-            c, spread, y = self._gap[i], self._spread[i], self._next_multiplier(i)
-            slack, violation = y.eq(self._floor[i]), self._broken(i)  # if not slack, it must hold as an equality
-            allowed = progress.tol * minimum(spread, 1.0) + self._resolution[i]
-            error.raise_to(select(slack, self._multiplier[i] / self._weight[i], abs(c)) / spread)
-            broken.raise_to(violation)
-            unmet.raise_to(select(slack, 0.0, abs(c) - allowed))
-            excess.raise_to(violation - progress.tol * spread - self._resolution[i])
-            pressure.raise_to(abs(y) * violation)
-        diverged, stalled, tight = self.ended(Reason.UNBOUNDED), self.ended(Reason.STALLED), self.tol <= progress.tol
-        done = select(diverged, excess <= 0, (unmet <= 0) & tight)
-        hopeless = (excess > 0) & (pressure >= OVERWHELMING * self._cost_scale) & (broken >= 0.9 * self._last_broken)
-        with when(~done):
+        self._measure_round(cost_error)
+        progress.stop(self._has_ray & (self._excess <= 1), Reason.UNBOUNDED)
+        met.set((termination.feasibility <= progress.tol) & ~termination.matters(cost_error) & ~self._has_ray)
+        with when(met & (self.tol <= progress.tol)):
+            at_floor = inner.eq(Reason.ROUNDING)
+            termination.conclude(cost_error, inner.eq(Reason.STATIONARY) | at_floor, at_floor)
+            progress.stop(True, select(inner.eq(Reason.PLATEAU), Reason.PLATEAU, Reason.STALLED))
+        overwhelmed = self._has_ray | (self._rho >= OVERWHELMING)
+        with when(
+            progress.running() & (self._excess > 1) & overwhelmed & (self._violation >= 0.9 * self._last_violation)
+        ):
+            self._test_infeasibility()
+        progress.stop(self._rho >= MOST_RHO, Reason.STALLED)
+        with when(progress.running()):
             self.begin_again()
-            with when((hopeless & ~diverged) | (self._rho >= MOST_RHO)):
-                progress.reason.set(select(hopeless & ~diverged & ~stalled, Reason.INFEASIBLE, Reason.STALLED))
-            with when(progress.running()):
-                slow = (error > PROGRESS * self._last_error) & (unmet > 0)
-                self._rho.set(self._rho * select(diverged, GROWTH**2, select(slow, GROWTH, 1.0)))
-                self._due.set(True)
-                self._retreat.set(diverged)
-                with when(~diverged):
-                    self.tol.set(select(unmet <= 0, progress.tol, maximum(minimum(self.tol, error) / 10, progress.tol)))
-                    self._last_error.set(error)
-                    self._last_broken.set(broken)
-        with when(progress.running() & self._retreat):  # the penalty was too weak to hold the cost
-            self._restore()
-        with when(progress.running() & ~self._retreat), lanes(self._m) as i:
-            self._multiplier[i] = self._next_multiplier(i)
+        with when(progress.running()):
+            self._next_round(met)
+
+    def _measure_round(self, cost_error: Var) -> None:
+        """The error in the cost is |λᵀc|. A row with a force on it must hold as an equality."""
+        progress, termination, scales, noise = self.progress, self._termination, self._scales, Var()
+        clear(self._error, self._excess, termination.feasibility, cost_error, noise)
+        with lanes(self._m) as i:
+            y, violation, allowed = self._next_multiplier(i), self._violation_of(i), scales.tolerance(i, progress.tol)
+            slack = y.eq(self._floor[i])
+            off = select(slack, 0.0, abs(self._gap[i]))
+            self._error.raise_to(select(slack, self._multiplier[i] / self._weight[i], off) / scales.row[i])
+            self._excess.raise_to(ratio(violation, allowed))
+            termination.feasibility.raise_to(progress.tol * ratio(off, allowed))
+            cost_error.add(select(scales.cost > 0, abs(y) * off, 0.0))
+            noise.add(abs(y) * (scales.resolution[i] + ROUNDING * abs(y) / self._weight[i]))
+        termination.stationarity.set(progress.optimality)
+        termination.observe(self._plain_cost, scales.strain, self.objective.noise() + noise)
+        # A cost that ends at zero is known no better than its fall.
+        termination.noise.set(termination.noise + ROUNDING * minimum(scales.cost, termination.change()))
+
+    def _test_infeasibility(self) -> None:
+        """The certificate: with no cost, the weighted violation is at a minimum, far above its rounding error."""
+        f, probe, kept = self.objective, self.probe, Buffer("kept_multiplier", F64, self._m)
+        with lanes(self._m) as i:
+            kept[i], self._multiplier[i] = self._multiplier[i], 0.0
+        self._count(cost=False, penalty=True)
+        f.attempt(0)
+        f.advance()
+        probe(LEAST_VIOLATION * f.cost)
+        least = ~probe.found & (probe.decrement <= maximum(LEAST_VIOLATION * f.cost, probe.noise))
+        self.progress.stop(least & (f.cost > 100 * probe.noise), Reason.INFEASIBLE)
+        with lanes(self._m) as i:
+            self._multiplier[i] = kept[i]
+
+    def _next_round(self, met: Var) -> None:
+        tol = self.progress.tol
+        with lanes(self._m) as i:
+            self._multiplier[i] = select(self._has_ray, 0.0, self._next_multiplier(i))
+        with when(met):
+            self.tol.set(tol)
+        with otherwise():
+            slow = self._error > PROGRESS * self._last_error
+            least = select(slow & (self.tol <= tol), MOST_TIGHTENING * tol, minimum(tol, self.tol))
+            self._rho.set(self._rho * select(slow, GROWTH, 1.0))
+            self.tol.set(maximum(minimum(self.tol, self._error) / 10, least))
+        self._last_error.set(self._error)
+        self._last_violation.set(self._violation)
+        self._weigh()
 
     def _next_multiplier(self, i: Node) -> Node:
         return maximum(self._multiplier[i] + self._weight[i] * self._gap[i], self._floor[i])
 
-    def _broken(self, i: Node) -> Node:
+    def _violation_of(self, i: Node) -> Node:
         return abs(maximum(self._gap[i], self._floor[i]))
 
     # The model
+
+    def _count(self, cost: Scalar, penalty: Scalar) -> None:
+        """Which parts the objective has."""
+        self._counts[0], self._counts[1] = cost, penalty
 
     def _copy(self, back: bool) -> None:
         for segment, kept in zip(self.point.segments, self._kept):
@@ -160,25 +224,13 @@ class AugmentedLagrangian(Course):
         self._violation.set(0)
         with lanes(self._m) as i:
             self._gap[i] = gaps[i]
-            self._violation.raise_to(self._broken(i))
+            self._violation.raise_to(self._violation_of(i))
 
-    def _survey_gaps(self) -> None:
-        """How far each gap moves with the unknowns: by their own size or by one, and by their rounding."""
-        point, sizes, squares = self.point, Buffer("sizes", F64, self.point.n), Source(self.point.n)
-        least, passes = Var(), Var()
-        passes.set(0)
-        with loop(lambda: passes < 2):
-            least.set(passes)
-            for segment in point.segments:
-                scales = segment.scales()
-                with lanes(segment.count) as i:
-                    for j, size in zip(segment.columns(i), scales(i)):
-                        sizes[j] = maximum(size, least) ** 2
-            stage = variance(point.derivatives, point.perturbed([self._penalty.gaps])[0], squares.read)
-            (moved,) = point.evaluate([stage], {squares: sizes.__getitem__})
-            with lanes(self._m) as i:
-                square = select(finite(moved[i]), moved[i], 0.0)
-                spread = sqrt(square + self._gap[i] ** 2)
-                self._resolution[i] = select(least > 0, self._resolution[i], 4 * ROUNDING * sqrt(square))
-                self._spread[i] = select(spread > 0, spread, 1.0)
-            passes.set(passes + 1)
+    def _measure_scales(self) -> None:
+        f = self.objective
+        self._count(cost=True, penalty=False)
+        f.attempt(0)
+        f.advance()
+        f.calibrate()
+        self._scales.measure()
+        self._evaluate()

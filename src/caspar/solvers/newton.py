@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from caspar.graph.node import BOOL, F64, INT, Node, Scalar, cast, make, maximum, minimum, select, sqrt
-from caspar.program.language import Procedure, Var, lanes, loop, when
-from caspar.solvers.objective import Objective
+import math
+
+from caspar.graph.node import BOOL, INT, Node, Scalar, maximum, minimum, select, sqrt
+from caspar.program.language import Procedure, Var, break_if, clear, lanes, loop, when
+from caspar.solvers.objective import Objective, irregular
 from caspar.solvers.progress import Progress
 
 #: Up to FEW unknowns, a step that is solved to TIGHT costs little more than a rough one.
@@ -12,8 +14,8 @@ FEW, TIGHT = 100, 1e-8
 #: How many times the unknowns that crossed a bound are pinned to it, and the rest solved for again.
 ROUNDS = 5
 #: The size of the made-up gradient in a search for curvature, relative to the radius. Curvature below about this,
-#: relative to the diagonal, counts as none.
-NUDGE = 1e-9
+#: relative to the diagonal, counts as none. On many unknowns, a few hundred products could resolve no less.
+NUDGE = 1e-9, 1e-5
 
 
 class Newton:
@@ -24,11 +26,15 @@ class Newton:
         #: g·s, sᵀHs and sᵀDs; and whether the step was stopped by the radius.
         self.slope, self.bend, self.squared_length, self.on_edge = Var(), Var(), Var(), Var(BOOL)
         self._radius, self._forcing, self._limit, self._nudged = Var(), Var(), Var(), Var(BOOL)
+        #: What the last iterate inside the radius whose rᵀD⁻¹r was within `residual` promised. Infinite if none was.
+        self.decrement, self._tolerance = Var(), Var()
         self._residual, self._free = objective.vector("residual"), objective.vector("unpinned")
-        self._solve = Procedure(self._projected)
+        self._solve, self._iterate = Procedure(self._projected), Procedure(self._conjugate_gradients)
 
-    def solve(self, radius: Scalar, forcing: Scalar, limit: Scalar, nudged: Scalar = False) -> None:
-        """Shrink the residual by `forcing`, in at most `limit` products.
+    def solve(
+        self, radius: Scalar, forcing: Scalar, limit: Scalar, nudged: Scalar = False, residual: Scalar = math.inf
+    ) -> None:
+        """Shrink the residual r by `forcing`, and rᵀD⁻¹r to `residual`, in at most `limit` products.
 
         `nudged` replaces the gradient by a tiny irregular one that leads off the bounds, and does not project. The
         step then reaches the edge only along a direction whose curvature is not positive.
@@ -37,17 +43,33 @@ class Newton:
         self._forcing.set(forcing)
         self._limit.set(limit)
         self._nudged.set(nudged)
+        self._tolerance.set(residual)
         self._solve()
+
+    def straighten(self, limit: Scalar) -> None:
+        """Take out of `step` all that has curvature, by minimising sᵀHs from there. Its zeros stay."""
+        f = self.f
+        clear(self._radius)
+        with lanes(f.n) as j:
+            f.direction[j] = s = f.step[j]
+            self._free[j] = select(s.eq(0), 0.0, 1 / f.metric[j])
+            self._radius.add(4 * f.metric[j] * s * s)
+        f.multiply()
+        with lanes(f.n) as j:
+            self._residual[j] = f.product[j]
+        self._radius.set(sqrt(self._radius))
+        self._forcing.set(TIGHT**1.5)
+        self._limit.set(limit)
+        self._tolerance.set(math.inf)
+        self._iterate()
 
     def promised(self, length: Scalar = 1.0) -> Node:
         return -(self.slope + 0.5 * self.bend * length) * length
 
     def _projected(self) -> None:
         f, r, free = self.f, self._residual, self._free
-        rounds, pinned, again = Var(INT), Var(), Var(BOOL)
-        rounds.set(0)
-        pinned.set(0)
-        again.set(True)
+        rounds, pinned = Var(INT), Var()
+        clear(rounds, pinned)
         self.on_edge.set(False)
         with lanes(f.n) as j:
             share = minimum(self._radius / sqrt(f.decrements), 1.0)
@@ -55,26 +77,24 @@ class Newton:
             f.step[j], f.direction[j], r[j], free[j] = step, step, f.gradient[j], f.free[j]
             pinned.raise_to(abs(step))
         with when(self._nudged), lanes(f.n) as j:
-            nudge = NUDGE * self._radius * sqrt(f.metric[j] / f.n) * make("sin", cast(j + 1, F64) ** 2)
+            nudge = select(f.n <= FEW, *NUDGE) * self._radius * sqrt(f.metric[j] / f.n) * irregular(j)
             r[j] = select(f.below[j].eq(0), -abs(nudge), select(f.above[j].eq(0), abs(nudge), nudge))
-        with loop(lambda: again):
+        with loop():
             with when(pinned > 0):
                 f.multiply()
                 with lanes(f.n) as j:
                     r[j] = f.gradient[j] + f.product[j]
-            again.set(rounds < ROUNDS)
-            with when(again):
-                self._conjugate_gradients()
-                pinned.set(0)
-                with when(~self._nudged), lanes(f.n) as j:
-                    step = f.step[j]
-                    inside = f.clipped(j, step)
-                    f.step[j], f.direction[j], free[j] = inside, inside, select(inside.eq(step), free[j], 0.0)
-                    pinned.raise_to(abs(step - inside))
-                again.set(pinned > 0)
-                rounds.set(rounds + 1)
-        for measurement in (self.slope, self.bend, self.squared_length):
-            measurement.set(0)
+            break_if(rounds >= ROUNDS)
+            self._iterate()
+            pinned.set(0)
+            with when(~self._nudged), lanes(f.n) as j:
+                step = f.step[j]
+                inside = f.clipped(j, step)
+                f.step[j], f.direction[j], free[j] = inside, inside, select(inside.eq(step), free[j], 0.0)
+                pinned.raise_to(abs(step - inside))
+            break_if(~(pinned > 0))
+            rounds.set(rounds + 1)
+        clear(self.slope, self.bend, self.squared_length)
         with lanes(f.n) as j:
             s, g = f.step[j], select(self._nudged, 0.0, f.gradient[j])
             self.slope.add(s * g)
@@ -84,20 +104,19 @@ class Newton:
     def _conjugate_gradients(self) -> None:
         """Go on from the step so far, whose residual is g + H s, over the unknowns that are not pinned."""
         f, r, free = self.f, self._residual, self._free
-        rz, last_rz, goal, alpha, steps, going = Var(), Var(), Var(), Var(), Var(), Var(BOOL)
+        rz, last_rz, goal, alpha, steps, gain = (Var() for _ in range(6))
         php, pp, sp, ss = products = Var(), Var(), Var(), Var()
-        rz.set(0)
-        steps.set(0)
+        clear(rz, steps, gain)
         with lanes(f.n) as j:
             z = free[j] * r[j]
             f.direction[j] = -z
             rz.add(r[j] * z)
-        goal.set(rz * self._forcing**2)
-        going.set(rz > 0)
-        with loop(lambda: going):
+            gain.add(-0.5 * f.step[j] * (f.gradient[j] + r[j]))
+        goal.set(minimum(rz * self._forcing**2, self._tolerance))
+        self.decrement.set(select(rz <= self._tolerance, gain, math.inf))
+        with loop(lambda: (rz > goal) & (steps < self._limit)):
             f.multiply()
-            for product in products:
-                product.set(0)
+            clear(*products)
             with lanes(f.n) as j:
                 p, s, d = f.direction[j], f.step[j], f.metric[j]
                 for product, term in zip(products, (p * f.product[j], d * p * p, d * s * p, d * s * s)):
@@ -114,4 +133,6 @@ class Newton:
             with lanes(f.n) as j:
                 f.direction[j] = rz / last_rz * f.direction[j] - free[j] * r[j]
             steps.set(steps + 1)
-            going.set(~self.on_edge & (rz > goal) & (steps < self._limit) & ~self._progress.interrupted())
+            gain.set(gain + 0.5 * alpha * last_rz)
+            self.decrement.set(select(~self.on_edge & (rz <= self._tolerance), gain, self.decrement))
+            break_if(self.on_edge | self._progress.interrupted())

@@ -1,11 +1,27 @@
-"""A smooth function as the methods see it: plain vectors, and three procedures that hold all of the model."""
+"""A smooth function as the methods see it: plain vectors, and a few procedures that hold all of the model."""
 
 from __future__ import annotations
 
 import math
 
-from caspar.graph.node import F64, FALSE, ONE, TRUE, Node, Scalar, const, finite, maximum, minimum, select, sqrt
-from caspar.program.language import Buffer, Procedure, Var, lanes
+from caspar.graph.node import (
+    BOOL,
+    F64,
+    FALSE,
+    ONE,
+    TRUE,
+    Node,
+    Scalar,
+    cast,
+    const,
+    finite,
+    make,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+)
+from caspar.program.language import Buffer, Procedure, Var, break_if, clear, lanes, loop, when
 from caspar.solvers.termination import ROUNDING
 from caspar.terms.point import Point
 from caspar.terms.scales import curvature_and_magnitude
@@ -14,6 +30,18 @@ from caspar.terms.stage import Rule, Source, Stage, runtime_size
 
 #: The least metric whose inverse is safely finite.
 TINY = 1e-300
+#: A step along one unknown may be as long as the unknown, or promise this share of the cost.
+SHARE = 0.25
+#: An estimated curvature is refuted if it is this much above each of so many samples. Then all are sampled anew.
+SLACK, SAMPLES, ROUNDS = 30.0, 5, 12
+
+
+def irregular(j: Node, seed: Scalar = 0) -> Node:
+    """A number of either sign and a size from ½ to 1, in no pattern that a model's symmetry could share."""
+    k = cast(j + 1, F64) + 0.37 * seed
+    turns = k * (0.618034 * k - make("floor", 0.618034 * k) + 0.414214)
+    share = turns - make("floor", turns)
+    return select(share < 0.5, share - 1, share)
 
 
 def as_stage(value: Node) -> Stage:
@@ -38,6 +66,7 @@ class Objective:
 
     D, the size of the Hessian's diagonal, is the metric of steps and tests. An unknown is *binding* if the step -g/D
     would cross a bound: it takes that step, and the rest are free to take a better one (Bertsekas's two metrics).
+    D is only estimated, so nothing may be concluded from it before `calibrate`.
     """
 
     def __init__(self, point: Point, cost: Stage) -> None:
@@ -52,30 +81,36 @@ class Objective:
             for name, value in (("below", -math.inf), ("above", math.inf), ("pull", 0.0))
         )
         self.direction, self.product = map(self.vector, ("direction", "product"))
-        # At the current point: the size of the numbers that the cost adds up, Σ D x², and the largest unknown.
-        self.cost, self.magnitude, self.extent, self.largest = Var(), Var(), Var(), Var()
+        #: The size of each unknown, and D before it is raised to bound the step.
+        self.size, self.curvature = self.vector("size"), self.vector("curvature")
+        # The sweep's D; and what Hessian products have put in its place, or zero.
+        self._estimate, self._measured = self.vector("estimate"), self.vector("measured")
+        # At the current point: the size of the numbers that the cost adds up, and Σ D x².
+        self.cost, self.magnitude, self.extent = Var(), Var(), Var()
+        self._per_share, self._calibrated = Var(), Var(BOOL)
         # The projected gradient's largest entry; and the greatest and the sum of the g²/D, cut short at the bounds.
         self.steepest, self.decrement, self.decrements = Var(), Var(), Var()
-        #: The most that the cost changes as one unknown moves by its own size, or by one.
-        self.swing = Var()
-        # For the trial step s: g·s at both ends, the same over the unknowns that met no bound, and its largest entry.
+        # For the trial step s: g·s at both ends, the same over the unknowns that met no bound, and s over `step`.
         self.trial_cost, self.slope, self.trial_slope = Var(), Var(), Var()
-        self.open_slope, self.open_trial_slope, self.step_length, self._length = Var(), Var(), Var(), Var()
+        self.open_slope, self.open_trial_slope, self.length = Var(), Var(), Var()
 
-        self._cost, (self._moved,) = cost, point.perturbed([cost])
-        self._gradient = point.derivatives.transposed(self._moved, lambda _: ONE)
+        #: The cost as a function of the step, for derivatives.
+        self._cost, (self.moved,) = cost, point.perturbed([cost])
+        self._gradient = point.derivatives.transposed(self.moved, lambda _: ONE)
         self._attempt = Procedure(self._evaluate_trial)
         #: Make the trial point the current one.
         self.advance = Procedure(self._advance)
         #: product = H · direction.
         self.multiply = Procedure(self._multiply)
+        #: Check D against true Hessian products, and measure the current point again.
+        self.calibrate, self._remeasure = Procedure(self._calibrate), Procedure(self._measure_again)
 
     def vector(self, name: str) -> Buffer:
         return Buffer(name, F64, self.n)
 
     def attempt(self, length: Scalar) -> None:
         """Evaluate at length · step, projected on the bounds."""
-        self._length.set(length)
+        self.length.set(length)
         self._attempt()
 
     def clipped(self, j: Node, step: Node) -> Node:
@@ -97,7 +132,7 @@ class Objective:
     def _evaluate_trial(self) -> None:
         def taken(j: Node) -> tuple[Node, Node]:
             """The step's entry, and whether it stays off the bounds."""
-            step = select(self._length.eq(0), 0.0, self.clipped(j, self._length * self.step[j]))
+            step = select(self.length.eq(0), 0.0, self.clipped(j, self.length * self.step[j]))
             return step, (step > self.below[j]) & (step < self.above[j]) if self.bounded else TRUE
 
         for segment in self.point.segments:
@@ -107,8 +142,7 @@ class Objective:
             segment.retract()
         cost, gradient = self.point.evaluate([self._cost, self._gradient], trial=True)
         self.trial_cost.set(cost[0])
-        for measurement in (self.slope, self.trial_slope, self.open_slope, self.open_trial_slope, self.step_length):
-            measurement.set(0)
+        clear(self.slope, self.trial_slope, self.open_slope, self.open_trial_slope)
         with lanes(self.n) as j:
             (s, inside), g = taken(j), gradient[j]
             before, after = (select(s.eq(0), 0.0, s * slope) for slope in (self.gradient[j], g))
@@ -117,47 +151,84 @@ class Objective:
             self.trial_slope.add(after)
             self.open_slope.add(select(inside, before, 0.0))
             self.open_trial_slope.add(select(inside, after, 0.0))
-            self.step_length.raise_to(abs(s))
 
     def _advance(self) -> None:
         for segment in self.point.segments:
             with lanes(segment.family.count * segment.family.size) as i:
                 segment.x[i] = segment.trial[i]
-        diagonal, magnitude = self.point.evaluate(curvature_and_magnitude(self.point.derivatives, self._moved))
+        diagonal, magnitude = self.point.evaluate(curvature_and_magnitude(self.point.derivatives, self.moved))
         self.cost.set(self.trial_cost)
         self.magnitude.set(select(finite(magnitude[0]), maximum(magnitude[0], abs(self.cost)), abs(self.cost)))
-        for measurement in (self.extent, self.largest, self.steepest, self.decrement, self.decrements, self.swing):
-            measurement.set(0)
+        self._per_share.set(select(self.magnitude > TINY, 1 / (SHARE * self.magnitude), 0.0))
+        self._calibrated.set(False)
+        clear(self.extent, self.steepest, self.decrement, self.decrements)
         for segment in self.point.segments:
             scales, greatest = segment.scales(), segment.greatest(diagonal.__getitem__)
             with lanes(segment.count) as i:
                 columns = segment.columns(i)
                 curvatures = segment.family.denoised([diagonal[j] for j in columns], greatest(i))
-                for j, d, size, room in zip(columns, curvatures, scales(i), _room(segment, i)):
-                    self._measure(j, d, size, *room)
+                for j, d, size, (below, above) in zip(columns, curvatures, scales(i), _room(segment, i)):
+                    d = select(finite(d), d, 0.0)
+                    self._estimate[j], self.size[j], self.below[j], self.above[j] = d, size, below, above
+                    self._measure(j, self.trial_gradient[j], d, size, below, above)
 
-    def _measure(self, j: Node, diagonal: Node, size: Node, below: Node, above: Node) -> None:
-        g, diagonal, reach = self.trial_gradient[j], select(finite(diagonal), diagonal, 0.0), maximum(size, 1.0)
-        fixed = below.eq(above)
-        held = (below.eq(0) & (g > 0)) | (above.eq(0) & (g < 0)) | fixed if self.bounded else FALSE
-        slope, per_reach = select(held, 0.0, g), 1 / reach
-        # With little curvature, a step is as long as the unknown. With no slope either, any metric will do.
-        least = abs(slope) * per_reach
-        d = select(diagonal > least, diagonal, least)
-        d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) * per_reach**2, d)
+    def _measure_again(self) -> None:
+        clear(self.extent, self.steepest, self.decrement, self.decrements)
+        with lanes(self.n) as j:
+            self._measure(j, self.gradient[j], self._estimate[j], self.size[j], self.below[j], self.above[j])
+
+    def _measure(self, j: Node, g: Node, estimate: Node, size: Node, below: Node, above: Node) -> None:
+        measured = self._measured[j]
+        diagonal = select((measured > 0) & (estimate.eq(0) | (measured < estimate)), measured, estimate)
+        held = (below.eq(0) & (g > 0)) | (above.eq(0) & (g < 0)) | below.eq(above) if self.bounded else FALSE
+        slope, per_size = select(held, 0.0, g), 1 / size
+        # With no curvature, the model may offer no length at all. Steps then begin at 1, and grow or shrink from there.
+        per_reach = maximum(abs(slope) * self._per_share, select(diagonal < TINY, 1.0, 0.0))
+        least = abs(slope) * minimum(per_size, per_reach)
+        d = select(least > diagonal, least, diagonal)
+        d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) * minimum(per_size, 1.0) ** 2, d)
         inverse = 1 / d
         step = -slope * inverse
-        self.below[j], self.above[j] = below, above
         binding = held | (step < below) | (step > above) if self.bounded else FALSE
-        decrement = -slope * self.clipped(j, step)
-        self.gradient[j], self.metric[j] = select(held & ~finite(g), 0.0, g), d
+        decrement = -slope * minimum(maximum(step, below), above) if self.bounded else -slope * step
+        self.gradient[j], self.metric[j], self.curvature[j] = select(held & ~finite(g), 0.0, g), d, diagonal
         self.free[j], self.pull[j] = select(binding, 0.0, inverse), select(binding, step, 0.0)
-        self.extent.add(select(held, 0.0, diagonal * size**2))
-        self.swing.raise_to(select(fixed | (held & ~finite(g)), 0.0, reach * (abs(g) + 0.5 * diagonal * reach)))
-        self.largest.raise_to(size)
+        self.extent.add(select(held, 0.0, minimum(diagonal, estimate) * size**2))
         self.steepest.raise_to(abs(slope))
         self.decrement.raise_to(decrement)
         self.decrements.add(decrement)
+
+    def _calibrate(self) -> None:
+        """For any scales s and random signs z, |H(s∘z)|ⱼ / sⱼ is about |Hⱼⱼ| or more. So samples of it can refute a D
+        that is too high. Repeated with s = 1/√D, this equilibrates H (Bradley and Murray's matrix-free scaling).
+        """
+        bound, rounds, samples, doubted, changed = self.vector("bound"), Var(), Var(), Var(), Var()
+        rounds.set(0)
+        with when(~self._calibrated):
+            with lanes(self.n) as j:
+                self._measured[j] = 0.0
+            with loop():
+                self._remeasure()
+                break_if(rounds >= ROUNDS)
+                clear(samples, changed)
+                with loop(lambda: samples < SAMPLES):
+                    with lanes(self.n) as j:
+                        self.direction[j] = irregular(j, samples) * sqrt(self.free[j])
+                    self.multiply()
+                    doubted.set(0)
+                    with lanes(self.n) as j:
+                        sample = abs(self.product[j]) * sqrt(self.metric[j])
+                        bound[j] = most = select(samples > 0, maximum(bound[j], sample), sample)
+                        doubted.raise_to(self.is_free(j) & (self.curvature[j] > SLACK * maximum(most, TINY)))
+                    samples.set(select(doubted > 0, samples + 1, SAMPLES))
+                with lanes(self.n) as j:
+                    d, most = self.curvature[j], bound[j]
+                    wrong = self.is_free(j) & ((d > SLACK * maximum(most, TINY)) | (d.eq(0) & (most > TINY)))
+                    self._measured[j] = select(wrong, maximum(most, TINY / 2), self._measured[j])
+                    changed.raise_to(wrong)
+                break_if(changed.eq(0))
+                rounds.set(rounds + 1)
+        self._calibrated.set(True)
 
     def _multiply(self) -> None:
         v = Source(self.n)

@@ -56,12 +56,13 @@ class SmoothMethod(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
         point = self.point = Point(self.model, setup)
         if self._penalty:
-            self._course: Course = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
-            objective = self._course.objective
+            lagrangian = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
+            self._course: Course = lagrangian
+            probe = lagrangian.probe
         else:
-            self._course, objective = Course(progress), Objective(point, as_stage(self._cost))
+            self._course, probe = Course(progress), Probe(Objective(point, as_stage(self._cost)), progress)
         self.memory = self._course.memory
-        self._course.run(self.descent(Probe(objective, progress), self._course, self._options).minimise)
+        self._course.run(self.descent(probe, self._course, self._options).minimise)
 
     def prepare(self) -> None:
         self._course.prepare()

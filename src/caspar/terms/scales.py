@@ -6,15 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from caspar.graph import derive, walk
-from caspar.graph.node import ONE, ZERO, Node, const, make, total
+from caspar.graph.node import ONE, ZERO, Node, const, make, select, total
 from caspar.terms.chain import Derivatives
 from caspar.terms.stage import Rule, Source, Stage, runtime_size, stages
+
+#: Past this argument, an exponential's tail has all but lost its slope.
+TAIL = 12.0
 
 
 def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stage, Stage]:
     """The size of each entry on the Hessian's diagonal, and that of the numbers whose rounding the cost inherits.
 
-    This is Becker and LeCun's reverse sweep, which drops the cross terms between a template's reads.
+    This is Becker and LeCun's reverse sweep, which drops the cross terms between a template's reads. Where paths
+    cancel, as in Gaussian elimination, the diagonal can be too high by any factor.
     """
     moving = [stage for stage in stages([cost]) if derivatives.moves(stage)]
     first, second = ({x: Stage(x.size) for x in (derivatives.step, *moving)} for _ in range(2))
@@ -46,6 +50,8 @@ def _uncancelled(roots: tuple[Node, ...]) -> list[Node]:
                 size[x] = size[a] + size[b]
             case "mul", (a, b):
                 size[x] = make("maximum", size[a] * abs(b), abs(a) * size[b])
+            case "gate", (a, weight):
+                size[x] = make("gate", size[a], abs(weight))
             case "square", (a,):
                 size[x] = size[a] * abs(a)
             case "div", (a, b):
@@ -57,6 +63,32 @@ def _uncancelled(roots: tuple[Node, ...]) -> list[Node]:
             case _:
                 size[x] = abs(x)
     return [size[root] for root in roots]
+
+
+def tails(model: Stage) -> Stage:
+    """Σ log |a| over the arguments a that are far out on a function's flat tail.
+
+    Such an argument has no units, so this gives an unknown a length even where its slopes have underflowed.
+    """
+    rules = []
+    for rule in (rule for stage in stages([model]) for rule in stage.rules):
+        depths = [depth for x in walk.nodes(rule.values) if (depth := _depth_in_tail(x)) is not None]
+        rules += [Rule(rule.loops, (const(0),), (select(d > TAIL, make("log", d), 0.0),)) for d in depths]
+    return Stage(runtime_size(1), rules)
+
+
+def _depth_in_tail(x: Node) -> Node | None:
+    """The d for which an operation's slope, or that of its reciprocal, decays as exp(-d)."""
+    match x.op, x.args:
+        case (("exp" | "expm1" | "logistic" | "cosh"), (a,)):
+            return abs(a)
+        case "tanh", (a,):
+            return 2 * abs(a)
+        case "erf", (a,):
+            return a * a
+        case "logaddexp", (a, b):
+            return abs(a - b)
+    return None
 
 
 def variance(derivatives: Derivatives, target: Stage, of_step: Callable[[Node], Node]) -> Stage:
