@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, cast
 
@@ -12,20 +12,19 @@ import numpy as np
 from caspar.api.inputs import Inputs
 from caspar.api.single import Callback, Left, Single
 from caspar.api.watch import live_display
-from caspar.solvers.progress import UNBOUNDED, Reason
+from caspar.solvers.cobyla import Cobyla
+from caspar.solvers.direct_search import FIRST_RADIUS, DirectSearch, Evidence
+from caspar.solvers.progress import Reason
 from caspar.terms.setup import Binding
-
-#: The first radius, relative to each unknown's size or to one. And what counts as feasible, at the least.
-FIRST_RADIUS, FEASIBLE = 0.5, 1e-8
 
 
 class _Stop(Exception):
-    pass
+    """Its argument is the reason."""
 
 
 class DerivativeFree(Single):
     def _finish(self, bound: Binding, inputs: Inputs, callback: Callback | None, verbose: bool) -> Left:
-        bound.notes[self], search = False, _Search(self, bound)
+        bound.notes[self], search = False, _Evaluations(self, bound)
         with live_display(verbose) as show:
 
             def report() -> bool:
@@ -36,28 +35,27 @@ class DerivativeFree(Single):
             reason = search.run(report)
         values, memory = search.as_step(self._read, inputs)
         trace = np.array(search.trace if reason != Reason.CROSSED else []).reshape(-1, 5)
-        (first, *_), (cost, _, radius, violation, _) = search.trace[0], search.trace[-1]
-        radius = search.tol if reason == Reason.STATIONARY else radius
-        return [reason, len(search.trace) - 1, cost, first, radius, violation, 0.0], values, memory, trace
+        (first, *_), (cost, _, optimality, violation, _) = search.trace[0], search.trace[-1]
+        return [reason, len(search.trace) - 1, cost, first, optimality, violation, 0.0], values, memory, trace
 
 
-class _Search:
-    """Steps are in units of the start's entries."""
+class _Evaluations:
+    """Runs the program for a search, and keeps the trace, the limits and the best point."""
 
     def __init__(self, single: Single, bound: Binding) -> None:
-        self._single, self._bound = single, bound
-        self._own = cast(Any, single.compiled.method)
-        space, progress, problem = bound.space, single.compiled.progress, single.origin.problem
-        self.tol, self._began = max(min(space[progress.tol], FIRST_RADIUS), 1e-15), perf_counter()
-        self._feasible, self.trace, self._best = max(self.tol, FEASIBLE), list[list[float]](), (math.inf, math.inf)
-        sizes = [math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in problem.constraints]
-        self._equal = np.repeat([c.equality for c in problem.constraints], sizes).astype(bool)
-        self._last: tuple[bytes, np.ndarray] = b"", np.zeros(0)
-        self._point: list[Any] = []
-        self._evaluate(np.zeros(self._own.point.columns))
-        self._unit, self._below, self._above = self._room()
+        self._single, self._bound, self._began = single, bound, perf_counter()
+        self._own, self._progress = cast(Cobyla, single.compiled.method), single.compiled.progress
+        constraints = single.origin.problem.constraints
+        sizes = [math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in constraints]
+        equal = np.repeat([c.equality for c in constraints], sizes).astype(bool)
+        self._rows, self.trace = 1 + len(equal), list[list[float]]()
+        first = self._values(np.zeros(self._own.point.columns))
+        tol = max(min(bound.space[self._progress.tol], FIRST_RADIUS), 1e-15)
+        self._search = DirectSearch(*self._room(), equal, first, tol)
+        self._record(best=True)
 
     def _room(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The start, which is zero on a manifold; and the least and the greatest step."""
         space, parts = self._bound.space, []
         with space.memory.active():
             for segment in self._own.point.segments:
@@ -67,28 +65,33 @@ class _Search:
                     space.get(end) - x if end else x * 0 + far
                     for end, far in ((limits.lower, -np.inf), (limits.upper, np.inf))
                 ]
-                parts.append(
-                    [np.maximum(abs(x), 1), *np.where(space.get(limits.fixed) if limits.fixed else 0, 0, ends)]
-                )
-        unit, below, above = np.hstack(parts)
-        return np.minimum(unit, above - below), below, above
+                parts.append([x, *np.where(space.get(limits.fixed) if limits.fixed else 0, 0, ends)])
+        start, below, above = np.hstack(parts)
+        return start, below, above
 
-    def _evaluate(self, step: np.ndarray) -> np.ndarray:
+    def _values(self, step: np.ndarray) -> np.ndarray:
         space = self._bound.space
         with space.memory.active():
             space.put(self._own.step, step)
             space.run()
-            values = space.get(self._own.values)[: 1 + len(self._equal)]
-            violation = float(np.max(np.where(self._equal, abs(values[1:]), values[1:]), initial=0))
-            rank = violation if not violation <= self._feasible else 0.0, values[0]
-            if not self.trace or (np.isfinite(values).all() and rank < self._best):
-                self._best, self._at, self._violation = rank, step, violation
+            return np.r_[space.get(self._own.values)[: self._rows], space.get(self._own.tails)[0]]
+
+    def _record(self, best: bool) -> None:
+        space, search = self._bound.space, self._search
+        if best:
+            with space.memory.active():
                 self._point = [space.copy(segment.trial) for segment in self._own.point.segments]
-        radius, sign = float(np.max(abs(step - self._at), initial=0)), self._single.origin.problem.sign
-        self.trace.append(
-            [sign * self._best[1], perf_counter() - self._began, radius or FIRST_RADIUS, self._violation, 0]
-        )
-        return values
+        cost, violation = self._single.origin.problem.sign * search.values[0], search.violations(search.values)
+        self.trace.append([cost, perf_counter() - self._began, search.optimality(), violation.max(initial=0), 0])
+
+    def _judge(self, evidence: Evidence) -> Reason:
+        space, termination = self._bound.space, self._own.termination
+        measured = termination.initial_cost, termination.cost, termination.noise, self._own.gain
+        for variable, value in zip(measured, evidence):
+            space[variable] = value
+        space[self._own.judging] = True
+        self._values(self._search.step)
+        return Reason(int(space[self._progress.reason]))
 
     def as_step(self, read: Any, *args: Any) -> Any:
         """`read` sees the best point in place of the start."""
@@ -102,51 +105,29 @@ class _Search:
                 space.put(segment.x, x)
         return found
 
-    def run(self, report: Any) -> Reason:
-        from scipy import optimize  # slow to import
-
-        space, progress, free = self._bound.space, self._single.compiled.progress, self._unit > 0
+    def run(self, report: Callable[[], bool]) -> Reason:
+        space, progress = self._bound.space, self._progress
         reason = Reason(int(space[progress.reason]))
         if reason or not np.isfinite(self.trace[0]).all():
             return reason or Reason.NOT_FINITE
 
-        def values(scaled: np.ndarray) -> np.ndarray:
-            nonlocal reason
-            if scaled.tobytes() != self._last[0]:
-                stops = {
-                    Reason.CANCELLED: report() or self._single.interrupt.reason,
-                    Reason.UNBOUNDED: self._best[1] < -UNBOUNDED and not self._best[0],
-                    Reason.MAX_ITERATIONS: len(self.trace) > space[progress.max_iter],
-                    Reason.TIME_LIMIT: perf_counter() - self._began >= space[progress.time_limit],
-                }
-                if reason := next((why for why, due in stops.items() if due), Reason.RUNNING):
-                    raise _Stop
-                step = np.zeros(len(free))
-                step[free] = scaled * self._unit[free]
-                self._last = scaled.tobytes(), self._evaluate(step)
-            return self._last[1]
+        def evaluate(step: np.ndarray) -> np.ndarray:
+            stops = {
+                Reason.CANCELLED: report() or self._single.interrupt.reason,
+                Reason.MAX_ITERATIONS: len(self.trace) > space[progress.max_iter],
+                Reason.TIME_LIMIT: perf_counter() - self._began >= space[progress.time_limit],
+            }
+            if why := next((why for why, due in stops.items() if due), None):
+                raise _Stop(why)
+            values = self._values(step)
+            self._record(self._search.consider(step, values))
+            return values
 
-        def slack(scaled: np.ndarray) -> np.ndarray:
-            return np.r_[-values(scaled)[1:], values(scaled)[1:][self._equal]]
-
-        settings = {
-            "rhobeg": FIRST_RADIUS,
-            "tol": self.tol,
-            "catol": self._feasible,
-            "maxiter": 2**30 // (free.sum() + 9) ** 2,
-        }
-        with suppress(_Stop):
-            ended = (
-                not free.any()
-                or optimize.minimize(
-                    lambda scaled: values(scaled)[0],
-                    np.zeros(free.sum()),
-                    method="COBYLA",
-                    bounds=optimize.Bounds(*(end[free] / self._unit[free] for end in (self._below, self._above))),
-                    constraints=[{"type": "ineq", "fun": slack}] * bool(len(self._equal)),
-                    options=settings,
-                ).success
-            )
-            report()
-            reason = Reason.INFEASIBLE if self._best[0] else Reason.STATIONARY if ended else Reason.STALLED
+        try:
+            with np.errstate(all="ignore"):
+                reason = self._search.run(evaluate, self._judge)
+        except _Stop as stop:
+            return cast(Reason, stop.args[0])
+        self.trace[-1][2] = self._search.optimality()
+        report()
         return reason

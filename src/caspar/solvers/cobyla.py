@@ -1,4 +1,4 @@
-"""COBYLA needs no derivatives, and is SciPy's. This is the program that gives it the model's values."""
+"""COBYLA needs no derivatives, and is SciPy's. This program gives it the model's values, and its verdict."""
 
 from __future__ import annotations
 
@@ -6,20 +6,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from caspar.backends.base import Backend
-from caspar.graph.node import F64, Type
+from caspar.graph.node import BOOL, F64, Type
 from caspar.model.constraints import Formulation
-from caspar.program.language import Buffer, parallel
+from caspar.program.language import Buffer, Var, clear, parallel, when
 from caspar.solvers.method import Method
 from caspar.solvers.progress import Progress
+from caspar.solvers.termination import Termination, ratio
 from caspar.terms.lowered import Lowered
 from caspar.terms.point import Point
+from caspar.terms.scales import tails
 from caspar.terms.setup import Setup
 
 
 class Cobyla(Method):
-    """Each run makes the start plus `step` the trial point, and leaves the objective and the gaps there in `values`."""
+    """Each run makes the start plus `step` the trial point, and leaves the objective and the gaps there in `values`.
+
+    If the host has set `judging`, it also judges the `gain` that a search around the best point has found.
+    """
 
     name, linear_solver, defaults, by_host = "cobyla", "none", (10_000, 1e-8), True
+
+    point: Point
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.problem, self.model, self.memory = problem, Lowered(problem), {}
@@ -35,8 +42,16 @@ class Cobyla(Method):
             with parallel(segment.count) as i:
                 segment.set_step(i, [self.step[j] for j in segment.columns(i)])
             segment.retract()
-        (self.values,) = point.evaluate([self._rows], trial=True)
+        self.values, self.tails = point.evaluate([self._rows, tails(self._rows)], trial=True)
         progress.started.set(True)
+        termination = self.termination = Termination(progress)
+        self.judging, self.gain = Var(BOOL), Var()
+        with when(self.judging):
+            clear(termination.extent, termination.feasibility)
+            termination.stationarity.set(ratio(self.gain, termination.scale()))
+            termination.conclude(self.gain, exact=True, at_floor=self.gain <= termination.noise)
+            progress.cost.set(termination.cost)
+            self.judging.set(False)
 
     def prepare(self) -> None:
         pass
