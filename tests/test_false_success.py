@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import minimize
 
 import caspar as cp
 
@@ -122,3 +123,86 @@ def test_divergence_counts_only_where_feasible(method):
     x, y = cp.Symbol("x", value=1), cp.Symbol("y")
     assert cp.Problem(-x - y, [x == 2 * y]).solve(target="numpy", method=method).status == "unbounded"
     assert_allclose(solved(cp.Problem(-(x**5), [2 * x <= 20]), target="numpy", method=method).x, 10)
+
+
+@pytest.mark.parametrize(("method", "n"), [("trust-region", 35), ("lbfgs", 90)])
+def test_a_likelihood_through_elimination(method, n):
+    """The sweep that estimates curvature is too high here, by a factor that grows exponentially with n."""
+    rng = np.random.default_rng(0)
+    t = np.sort(rng.uniform(0, 10, n))
+    y = np.sin(t) + rng.normal(0, 0.1, n)
+
+    def kernel(p):
+        return np.exp(2 * p[0] - 0.5 * (t[:, None] - t) ** 2 * np.exp(-2 * p[1])) + np.exp(2 * p[2]) * np.eye(n)
+
+    best = minimize(lambda p: (y @ np.linalg.solve(kernel(p), y) + np.linalg.slogdet(kernel(p))[1]) / 2, [0, 0, -1])
+    p = cp.Symbol("p", value=[0, 0, -1.0])
+    cost = 0.5 * y @ cp.linsolve(kernel(p), y) + 0.5 * cp.logdet(kernel(p))
+    result = solved(cp.Problem(cost), target="cpu", method=method)
+    assert result.cost == pytest.approx(-43.57228006 if n == 35 else best.fun, abs=1e-7)
+    assert_allclose(result.x, best.x, atol=1e-4)
+
+
+X = cp.Symbol("x", 2)
+A, B = X
+LIMITS = cp.Parameter("limits", value=[np.inf, 1.0])
+#: A problem, its start, and its least cost or the status that is true.
+KINDS = {
+    "norm's kink": (cp.Problem(X @ X - cp.norm(X)), [0, 0], -0.25),
+    "kink beside a steeper one": (cp.Problem(X @ X - abs(A) + 3 * abs(B)), [0, 0], -0.25),
+    "one-sided kink": (cp.Problem(X @ X + cp.minimum(A, 0)), [0, 0], -0.25),
+    "saddle in large units": (cp.Problem(1 + 1e-16 * A * B + 1e-32 * (A**4 + B**4)), [0, 0], 0.875),
+    "inflection in large units": (cp.Problem(1 + (A / 1e8) ** 3 + (A / 1e8) ** 4 + B**2), [0, 0], 229 / 256),
+    "flat valley": (cp.Problem(1e-3 + cp.cosh(A + B - 2) - 1 + 1e-13 * (A - B - 500) ** 2), [1, 1], 1e-3),
+    "flat bottom": (cp.Problem(1 + A**4 + (B - 1) ** 2), [1, 0], 1),
+    "gauge": (cp.Problem(cp.cosh(A - B - 1)), [0, 0], 1),
+    "unread": (cp.Problem(cp.cosh(A - 1)), [0, 0], 1),
+    "far minimum": (cp.Problem(-A + A**4 / 4e75 + B**2), [1, 1], -7.5e24),
+    "far limit": (cp.Problem(-A - 2 * B, [A + B <= 1e13, X >= 0]), [0, 0], -2e13),
+    "far constraint": (cp.Problem(X @ X, [A + B >= 1e13]), [1, 1], 5e25),
+    "infinite limit": (cp.Problem(cp.Sum((X - 3) ** 2), [2 * X + X[::-1] <= LIMITS]), [0, 0], 12.8),
+    "logarithm": (cp.Problem(-cp.log(A) + B**2), [2, 1], "unbounded"),
+    "root within a constraint": (cp.Problem(-cp.sqrt(A) + B**2, [A + B >= 1]), [2, 0], "unbounded"),
+    "falling valley": (cp.Problem(-A - B + (A - 2 * B) ** 2), [1, 1], "unbounded"),
+    "ray with no feasible point": (cp.Problem(A, [A + B <= 1, A + B >= 1 + 1e-5]), [0, 0], "infeasible"),
+    "underflow": (cp.Problem(B**2 - cp.exp(-((A - 100) ** 2))), [0, 1], "plateau"),
+    "exponential tail": (cp.Problem(1 + cp.exp(-A) + B**2), [0, 1], "plateau"),
+    "rational tail": (cp.Problem(1 + 1 / A**2 + B**2), [2, 1], "plateau"),
+}
+OTHERS = {
+    "lbfgs": ["norm's kink", "flat valley", "falling valley", "logarithm"],
+    "admm": ["infinite limit", "underflow"],
+    "cobyla": ["saddle in large units", "far minimum", "infinite limit", "falling valley", "underflow", "gauge"],
+}
+
+
+@pytest.mark.parametrize(
+    ("method", "kind"),
+    [(method, kind) for method, kinds in {"trust-region": KINDS, **OTHERS}.items() for kind in kinds],
+)
+def test_each_verdict_is_true(method, kind):
+    problem, start, truth = KINDS[kind]
+    result = problem.solve(start, target="cpu" if method in ("admm", "cobyla") else "numpy", method=method)
+    if truth == "plateau":
+        assert result.status == "stalled"
+        assert "does not respond to x[0] " in result.message
+    elif isinstance(truth, str):
+        assert result.status == truth
+    else:
+        assert result.success, result.message
+        assert result.cost == pytest.approx(truth, rel=1e-7)
+
+
+def test_a_vast_fall_in_one_unknown_hides_no_other():
+    assert_allclose(solved(cp.Problem(A**2 + (B - 1) ** 4), [1e30, 0], target="cpu", method="lbfgs").x[1], 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [*ALL, "admm", "cobyla"])
+def test_units_change_no_verdict_under_constraints(method):
+    unit, row, weight = cp.Parameter("unit", 2), cp.Parameter("row", 2), cp.Parameter("weight")
+    a, b = X / unit
+    problem = cp.Problem(weight * ((a - 3) ** 2 + (b - 2) ** 2), [row[0] * (a + b - 1) == 0, row[1] * (a - 0.5) <= 0])
+    solver = problem.compile("cpu", method=method)
+    for scales in ([1e-8, 1e8, 1e8, 1e-8, 1e-8], [1e-8, 1e-8, 1e-8, 1e-8, 1e8], [1e8, 1e8, 1, 1e8, 1e-8]):
+        result = solved(solver, [0, 0], params={unit: scales[:2], row: scales[2:4], weight: scales[4]})
+        assert_allclose(result.x / scales[:2], [0.5, 0.5], rtol=1e-5)
