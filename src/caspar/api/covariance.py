@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from caspar.api.sparse_inverse import NotDefinite, SparseInverse
-from caspar.diagnose.gauge import free_directions
+from caspar.api.sparse_inverse import Augmented, Cholesky, Inverse, NotDefinite, deviations
+from caspar.diagnose.gauge import null_directions
 from caspar.diagnose.linearised import Linearised, name_of
+from caspar.diagnose.rank import determined
 from caspar.errors import ModelError
 from caspar.graph.node import building
 from caspar.model.calculus import symbol_on_manifold
@@ -21,8 +22,6 @@ from caspar.model.symbols import named
 from caspar.terms.values import value_of
 
 MOST_ENTRIES, COLUMNS_AT_ONCE = 20_000, 64
-#: Along a symmetry, an exact Hessian is only as near to zero as the gradient is. A Jacobian has no such error.
-FLATTEST = 1e-7
 #: A point's turns and shifts have like units, so curvatures this far apart are rounding.
 NOISE = 1e-28
 
@@ -34,7 +33,8 @@ class Covariance:
     def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], multipliers: np.ndarray) -> None:
         self._problem, self._values, self._local = problem, values, Linearised(problem, values)
         self._model, self._data, self._columns = self._local.model, self._local.data, self._local.columns
-        self._factorise(multipliers)
+        self._linearise(multipliers)
+        self._inverse: Inverse | None = None
 
     @building()
     def of(self, e: Expr) -> Any:
@@ -54,8 +54,8 @@ class Covariance:
                 f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
                 "result.covariance(points[5])"
             )
-        slopes, matrix = slopes @ self._scaling, np.zeros((size, size))
-        for start in range(0, size if self._inverse else 0, COLUMNS_AT_ONCE):
+        slopes, matrix = slopes[:, self._free], np.zeros((size, size))
+        for start in range(0, size if len(self._free) else 0, COLUMNS_AT_ONCE):
             part = slice(start, start + COLUMNS_AT_ONCE)
             matrix[:, part] = slopes @ self._solve(slopes[part].T.toarray())
         matrix = (matrix + matrix.T) / 2
@@ -63,39 +63,46 @@ class Covariance:
         return matrix.reshape(shape * 2)[()]
 
     def _solve(self, right: np.ndarray) -> np.ndarray:
-        assert self._inverse
+        """By the normal equations where they prove accurate, as they are much cheaper."""
+        if not self._normals.shape[0] and not isinstance(self._inverse, Augmented):
+            try:
+                self._inverse = self._inverse or Cholesky(self._root, self._hessian, self._scale)
+                return self._inverse.solve(right)
+            except NotDefinite as error:
+                if self._root is None:
+                    self._refuse_freedom()
+                    raise self._refusal(self._free[error.column]) from None
         try:
+            if not isinstance(self._inverse, Augmented):
+                self._refuse_freedom()
+                self._inverse = Augmented(self._root, self._hessian, self._normals)
             return self._inverse.solve(right)
         except NotDefinite as error:
-            raise self._refusal(error.column) from None
+            raise self._refusal(self._free[error.column]) from None
 
-    def _factorise(self, multipliers: np.ndarray) -> None:
+    def _refuse_freedom(self) -> None:
+        rows = sparse.vstack([self._hessian if self._root is None else self._root, self._normals], "csr")
+        if free := null_directions(self._local, rows, self._free):
+            raise self._refusal(free.column(), f"{free}. ") from None
+
+    def _linearise(self, multipliers: np.ndarray) -> None:
         problem, root = self._problem, _finite(self._local.residual_slopes())
         hessian = _finite(self._local.hessian(multipliers)) if root is None else None
         curvature = abs(hessian.diagonal()) if hessian is not None else (root * root).sum(axis=0)
         for x, columns in self._columns.items():
             if x.manifold:
                 curvature[columns] *= curvature[columns] > NOISE * curvature[columns].max(axis=-1, keepdims=True)
-        scale = 1 / np.sqrt(np.where(curvature > 0, curvature, 1))
 
-        held = np.zeros(len(scale), bool)
-        active: Any = sparse.csr_array((0, len(scale)))
+        held, active = np.zeros(len(curvature), bool), sparse.csr_array((0, len(curvature)))
         if problem.constraints or self._model.bounds.written:
-            held, active = self._active(_finite(self._local.slopes()), multipliers, scale)
-        self._free = np.flatnonzero(~(held | self._local.fixed()))
-        #: From the free entries, scaled to unit curvature, to the whole step.
-        scaling = self._scaling = sparse.diags_array(scale, format="csc")[:, self._free]
-        active = active @ scaling
-        lengths = np.sqrt((active * active).sum(axis=1))
-        active = sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ active
-        self._inverse: SparseInverse | None = None
-        try:
-            if len(self._free) and hessian is not None:
-                self._inverse = SparseInverse(None, scaling.T @ hessian @ scaling, active, FLATTEST)
-            elif len(self._free):
-                self._inverse = SparseInverse(root @ scaling, None, active, 0)
-        except NotDefinite as error:
-            raise self._refusal(error.column) from None
+            slopes = _finite(self._local.slopes())
+            held, active = self._active(slopes, multipliers, deviations(curvature, slopes[1:]))
+        free = np.flatnonzero(~(held | self._local.fixed()))
+        free = self._free = free[~determined(active[:, free], self._local.points()[free] == 0)]
+        active = active[np.flatnonzero(np.diff(active[:, free].indptr))]
+        self._root = None if root is None else root[:, free]
+        self._hessian = None if hessian is None else hessian[free][:, free]
+        self._normals, self._scale = active[:, free], deviations(curvature, active[:0])[free]
 
     def _active(self, slopes: Any, multipliers: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Any]:
         """The entries that bounds hold, and the active constraints' Jacobian.
@@ -114,12 +121,11 @@ class Covariance:
         slack = np.concatenate([[], *(0 * gap if c.equality else -gap for c, gap in zip(constraints, gaps))])
         return held, normals[np.flatnonzero(slack <= abs(multipliers) * ((normals * normals) @ scale**2))]
 
-    def _refusal(self, free_column: int) -> ModelError:
-        free = free_directions(self._local)
+    def _refusal(self, column: int, free: str = "") -> ModelError:
         return ModelError(
             "There is no covariance, as the problem is rank-deficient or this point is no minimum: the cost does not "
-            f"rise along a direction that moves {name_of(self._free[free_column], self._columns)}. "
-            f"{f'{free}. ' if free else ''}Remove any free gauge with fixed=... or a prior, and drop unknowns that "
+            f"rise along a direction that moves {name_of(column, self._columns)}. "
+            f"{free}Remove any free gauge with fixed=... or a prior, and drop unknowns that "
             "nothing observes"
         )
 

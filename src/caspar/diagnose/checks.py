@@ -10,7 +10,7 @@ import numpy as np
 from caspar.diagnose.culprit import blame
 from caspar.diagnose.domains import Domains
 from caspar.diagnose.findings import Finding
-from caspar.diagnose.gauge import free_directions, rows_of
+from caspar.diagnose.gauge import FreeDirections, free_directions
 from caspar.diagnose.linearised import Linearised, columns_of, name_of, pattern_of
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, place_of
@@ -20,6 +20,8 @@ from caspar.terms.values import value_of
 
 #: Slopes that are this far apart, or this far from one, are badly scaled.
 SPREAD = 1e6
+#: How far from the start, relative to each entry, free directions are sought; and in how many unknowns at most.
+DISTANCES, LARGEST = (0.1, 1e-4, 1e-8), 100_000
 
 
 def findings(problem: Formulation, values: Mapping[Any, Any] | None) -> list[Finding]:
@@ -30,20 +32,29 @@ def findings(problem: Formulation, values: Mapping[Any, Any] | None) -> list[Fin
     if values is not None:
         if not any(x.kind == "undefined" for x in found) and (culprit := blame(problem, values)):
             found.append(Finding("not_finite", f"At the start, {culprit}"))
-        local = Linearised(problem, _nearby(problem, values))
-        rows = rows_of(local)
-        found += _scaling(local, rows)
-        if free := free_directions(local, rows, skipped=unused):
+        local = Linearised(problem, _nearby(problem, values, DISTANCES[0]))
+        found += _scaling(local)
+        if np.sum(~(local.fixed() | unused)) <= LARGEST and (free := _always_free(local, values, unused)):
             advice = "If the answer should be unique, hold some entries with fixed=... or add a prior"
             found.append(Finding.at("rank_deficient", f"{free}. {advice}", place_of(next(iter(free[0])))))
     return found
 
 
-def _nearby(problem: Formulation, values: Mapping[Any, Any]) -> dict[Any, Any]:
+def _always_free(local: Linearised, values: Mapping[Any, Any], unused: np.ndarray) -> FreeDirections:
+    """True freedom shows at every point. Slopes may also vanish at one that is too far off, in the model's units."""
+    free = free_directions(local, unused)
+    for distance in DISTANCES[1:]:
+        if free:
+            nearer = Linearised(local.problem, _nearby(local.problem, values, distance))
+            free = min(free, free_directions(nearer, unused), key=len)
+    return free
+
+
+def _nearby(problem: Formulation, values: Mapping[Any, Any], distance: float) -> dict[Any, Any]:
     """A start is often special, all zeros for one. A random point near it is not."""
     rng, moved, bounds = np.random.default_rng(0), dict(values), Bounds(problem)
     for x, columns in columns_of(problem.variables).items():
-        step = rng.uniform(0.01, 0.1, columns.shape) * (1 if x.fixed is None else ~x.fixed)
+        step = distance * rng.uniform(0.1, 1, columns.shape) * (1 if x.fixed is None else ~x.fixed)
         if x.manifold:
             moved[x] = value_of(x.manifold.move(x, Constant(step)), values)
         else:
@@ -92,11 +103,11 @@ def _constant_constraints(problem: Formulation, values: Mapping[Any, Any] | None
             )
 
 
-def _scaling(local: Linearised, rows: Any) -> Iterator[Finding]:
+def _scaling(local: Linearised) -> Iterator[Finding]:
     """A column's size is the root of the cost's curvature, or a constraint's slope."""
     problem, slopes, residuals = local.problem, abs(local.slopes()[1:]), local.residual_slopes()
     if residuals is None:
-        sizes = np.sqrt(abs(rows[1 : 1 + local.n].diagonal()))
+        sizes = np.sqrt(abs(local.hessian(np.zeros(slopes.shape[0])).diagonal()))
     else:
         sizes = np.sqrt((residuals * residuals).sum(axis=0))
     if slopes.nnz:

@@ -60,15 +60,27 @@ class Linearised:
     @building()
     def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray]) -> None:
         self.problem, self.model, self.data = problem, Lowered(problem), Data(values)
-        self.columns = columns_of(problem.variables)
+        self.columns, self._values = columns_of(problem.variables), values
         self.n = sum(own.size for own in self.columns.values())
         step = Offset("step", (Axis(self.n),))
         self._derivatives, self._moved = Derivatives(self.model.step(step), self.n), moved_by(step, self.columns)
         self._rows = [problem.objective, *(constraint.gap for constraint in problem.constraints)]
 
     def fixed(self) -> np.ndarray:
-        masks = [np.zeros(own.size, bool) if x.fixed is None else x.fixed.ravel() for x, own in self.columns.items()]
-        return np.concatenate(masks)
+        """The entries that cannot move: by `fixed`, or as their bounds meet, which is what x[0] == 1 becomes."""
+        held = np.zeros(self.n, bool)
+        for x, own in self.columns.items():
+            held[own] = False if x.fixed is None else x.fixed.reshape(own.shape)
+            if x in self.model.bounds:
+                held[own] |= np.equal(*self.model.bounds.of(x, self._values))
+        return held
+
+    def points(self) -> np.ndarray:
+        """For each entry, a positive number that names its point on a manifold; or zero."""
+        numbers = np.zeros(self.n, int)
+        for x, own in self.columns.items():
+            numbers[own] = 1 + own[..., :1] if x.manifold else 0
+        return numbers
 
     @building()
     def slopes(self, expressions: Sequence[Expr] | None = None) -> Any:
