@@ -9,7 +9,7 @@ from benchmarks.metamorphic.cases import Case, cases
 from benchmarks.metamorphic.report import row
 from benchmarks.metamorphic.solving import Caspar
 
-__all__ = ["Case", "Caspar", "cases", "rows", "verdicts"]
+__all__ = ["Case", "Caspar", "all_peers", "cases", "rows", "verdicts"]
 
 
 def rows(chosen, caspar, peers=(), seen=lambda record: None):
@@ -29,5 +29,11 @@ def rows(chosen, caspar, peers=(), seen=lambda record: None):
     yield row("All", "", ours, theirs)
 
 
+def all_peers():
+    from benchmarks.metamorphic.peers import Ipopt, SciPy  # they need CasADi
+
+    return Ipopt(), SciPy()
+
+
 def verdicts(target):
-    yield from rows(cases(), Caspar(target))
+    yield from rows(cases(), Caspar(target), all_peers() if target == "cpu" else ())

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import metamorphic
 from benchmarks.measuring import cell
-from benchmarks.metamorphic import Case, Caspar, cases, rows
+from benchmarks.metamorphic import Case, Caspar, all_peers, cases, rows
 
 
 def show(case, caspar):
@@ -47,14 +47,10 @@ def main():
         if args.list and record.outcome != "solved":
             print("   ", record)
 
-    peers = []
-    for k, row in enumerate(rows(chosen, caspar, peers, seen)):
+    for k, row in enumerate(rows(chosen, caspar, () if args.no_peers else all_peers(), seen)):
+        widths = [14, 14, *map(len, list(row)[2:])]
         for cells in [row] * (k == 0) + [map(cell, row.values())]:
-            print(
-                *(f"{text:{max(len(title), 14 * (title in ('Family', 'Method')))}}" for title, text in zip(row, cells)),
-                sep="  ",
-                flush=True,
-            )
+            print(*map(str.ljust, cells, widths), sep="  ", flush=True)
 
 
 if __name__ == "__main__":
