@@ -25,6 +25,8 @@ FORMULAS = {
     "Gompertz": lambda z, c, m: m.exp(-c * m.exp(z)),
     "Gompertz by powers": lambda z, c, m: (c / 2) ** (3**z),
     "Gumbel": lambda z, c, m: m.exp(c * z - m.exp(z)),
+    "norms": lambda z, c, m: 1 / m.hypot(c, m.exp(z)) + 1 / m.maximum(c, m.exp(z)),
+    "tower": lambda z, c, m: 1 / (c + m.exp(m.exp(z))),
     "tanh": lambda z, c, m: m.tanh(c * m.sinh(z)),
     "atan": lambda z, c, m: m.atan(c * m.exp(z)),
 }
@@ -35,7 +37,8 @@ class Exact:
     """mpmath, but for tails that are far below any float, which it would spend for ever on."""
 
     log, cosh, sinh, sqrt, atan = map(staticmethod, (mpmath.log, mpmath.cosh, mpmath.sinh, mpmath.sqrt, mpmath.atan))
-    exp = staticmethod(lambda x: mpmath.exp(max(x, -1e4)))
+    hypot, maximum = staticmethod(mpmath.hypot), staticmethod(max)
+    exp = staticmethod(lambda x: mpmath.exp(max(min(x, 1e4), -1e4)))
     tanh = staticmethod(lambda x: mpmath.tanh(max(min(x, 1e4), -1e4)))
 
 

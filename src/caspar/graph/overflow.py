@@ -17,7 +17,8 @@ from caspar.graph.walk import postorder
 LARGE = 2.0**25
 #: Past this argument, exponential tails are exactly flat. Constant powers up to this degree count as polynomials.
 FLAT, DEGREE = 1e3, 8
-_CARRYING = ("add", "sub", "mul", "neg", "abs", "square", "sqrt")
+_HOMOGENEOUS = ("add", "sub", "hypot", "maximum")
+_CARRYING = (*_HOMOGENEOUS, "mul", "neg", "abs", "square", "sqrt")
 _SATURATING = ("exp", "expm1", "tanh", "erf", "logistic")
 _COMPRESSING = ("reciprocal", "log", "log10", "log1p", "atan", "atan2", "pow")
 
@@ -87,7 +88,7 @@ def _over_one_scale(a: _Ratio, b: _Ratio) -> tuple[Node, Node, Node]:
 
 def _ratio(u: Node, ratios: _Ratios) -> _Ratio:
     a, b = ratios[u.args[0]], ratios[u.args[-1]]
-    if u.op in ("add", "sub"):
+    if u.op in _HOMOGENEOUS:
         *values, scale = _over_one_scale(a, b)
         return _Ratio(make(u.op, *values), scale)
     if u.op in ("mul", "square", "div"):
@@ -96,6 +97,8 @@ def _ratio(u: Node, ratios: _Ratios) -> _Ratio:
         return _Ratio(make(u.op, a.value), sqrt(a.scale) if u.op == "sqrt" else a.scale)
     z, size = u.args[0], u if u.op in ("exp", "cosh") else abs(u)
     scale = make("freeze", select(size > LARGE, LARGE / size, 1.0))
+    if z in ratios and u.op != "pow":  # as in exp(exp z), where the argument's own slope may overflow
+        z = select(finite(u), z, 0.0)
     if u.op == "expm1":
         value = (LARGE + scale) * _growth(z) - scale
     else:
