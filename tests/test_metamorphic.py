@@ -16,7 +16,7 @@ SAMPLE = [
     f"socp:{IP}",
     f"chain4:{IP}",
     "qp:trust-region",
-    "repeated-process:trust-region",
+    "process:trust-region",
     "cosh-box:lbfgs",
     "squares-box:lm",
     "lasso:admm",
