@@ -78,7 +78,7 @@ class Direct(Flat):
 class Qr(Direct):
     """Never squares the condition number, and stores the whole Jacobian."""
 
-    name, least_damping = "qr", 1e-22
+    name, least_damping, dense = "qr", 1e-22, True
     undamped = 1e-34
 
     def linearize(self) -> None:
@@ -103,20 +103,15 @@ class Qr(Direct):
             with when(j.eq(n)), across(lane, 0, m) as i:
                 a[j * rows + i] = -self.r[i]
             with across(lane, 0, n) as i:
-                a[j * rows + m + i] = select(i.eq(j), sqrt(self.damping), 0.0)
-        solve_by_qr(a, rows, n, self.step, DEPENDENT**2)
-
-        def entry(j: Node) -> StepEntry:
-            self.dependent.raise_to(self.step[j].eq(0) & (self.unit[j] > 0))
-            return self._entry(j)
-
-        return entry if self.nonlinearity.saturates else self._entry
+                a[j * rows + m + i] = select(i.eq(j), select(self.unit[i].eq(0), 1.0, sqrt(self.damping)), 0.0)
+        solve_by_qr(a, rows, n, self.step, DEPENDENT**2, self.dependent)
+        return self._entry
 
 
 class Cholesky(Direct):
     """Adds up JᵀJ and Jᵀr in one pass over the rows, and stores nothing for a row that is narrow."""
 
-    name, least_damping = "cholesky", 1e-14
+    name, least_damping, dense = "cholesky", 1e-14, True
 
     def linearize(self) -> None:
         n = self.columns

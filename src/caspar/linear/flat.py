@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from caspar.graph.integers import flatten
-from caspar.graph.node import ONE, Node, const, select, total
+from caspar.graph.node import ONE, Node, const, minimum, select, total
 from caspar.linear.system import Column, System
 from caspar.program.language import Buffer, parallel
 from caspar.terms.nonlinearity import Nonlinearity
@@ -15,6 +15,9 @@ from caspar.terms.point import Point
 from caspar.terms.setup import Setup
 from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import Rule, Stage, row_count, runtime_size
+
+#: An unknown may be small by chance, so its size raises its entry of D by this factor at most.
+MOST_CAUTION = 1e6
 
 
 class StepEntry(NamedTuple):
@@ -70,13 +73,19 @@ class Flat(System):
                 gradient, diagonal = zip(*map(column, indices))
                 active = [a | b for a, b in zip(segment.held(i, gradient), family.unseen(diagonal, tops))]
                 columns = [*map(Column, gradient, diagonal, active, sizes(i))]
+                metric = family.evened(diagonal, tops)
                 if not family.manifold:
                     columns = [c._replace(scale=self.rescale(j, c)) for j, c in zip(indices, columns)]
                     if self.nonlinearity.saturates:
-                        self.watch_columns(segment.count, i, columns)
+                        metric = [*map(self._cautious, columns, self.watch_columns(segment.count, i, columns))]
                 self.measure_columns(columns, bool(family.manifold))
-                for j, c, metric in zip(indices, columns, family.evened(diagonal, tops)):
-                    then(j, select(c.active, 0.0, c.gradient), metric, c.active | (c.squared_norm <= 0))
+                for j, c, d in zip(indices, columns, metric):
+                    then(j, select(c.active, 0.0, c.gradient), d, c.active | (c.squared_norm <= 0))
+
+    def _cautious(self, column: Column, size: Node) -> Node:
+        """D's entry. With the column's norm alone, the unknown that the model least responds to would go furthest."""
+        least = minimum(self.caution * 2 * self.cost * (column.scale / size) ** 2, MOST_CAUTION * column.squared_norm)
+        return select((size > 0) & (least > column.squared_norm) & ~self.tight, least, column.squared_norm)
 
     def rescale(self, j: Node, column: Column) -> Node:
         """The scale at which a column was measured. If that did not suit it, choose another."""

@@ -88,9 +88,11 @@ class ConjugateGradients:
         """`multiply` stages the product with A, and hands each block of it to `receive`."""
         steps, going, goal, alpha, beta, last_rz = Var(INT), Var(BOOL), Var(), Var(), Var(), Var()
         self.limit.set(maximum(self.limit, FIRST_LIMIT))
-        system = self.system
-        tight_goal = maximum(minimum(TIGHT**2 * self.rz, system.accuracy**2), system.rounding**2)
-        goal.set(select(system.tight, tight_goal, LOOSE**2 * self.rz))
+        system, enough = self.system, Var()
+        accurate = maximum(minimum(TIGHT**2 * self.rz, system.accuracy**2), system.rounding**2)
+        enough.set(select(system.tight, accurate, LOOSE**2 * self.rz))
+        # A direction of very little curvature shows only in the last digits. A model that recedes always has some.
+        goal.set(select(system.tight & (not system.nonlinearity.recedes), system.rounding**2, enough))
         steps.set(0)
         self.zaz.set(0)
         going.set(self.rz > 0)
@@ -116,6 +118,6 @@ class ConjugateGradients:
             going.set((self.rz > goal) & (alpha > 0) & (steps + 1 <= limit))
             with when((steps % STEPS_BETWEEN_POLLS).eq(0)):
                 going.set(going & ~interrupted())
-        system.unfinished.set(~(self.rz <= goal))
+        system.unfinished.set(~(self.rz <= enough))
         with when(steps + 1 > self.limit):
             self.limit.set(minimum(self.limit * minimum(1 + self.limit / DOUBLING_LIMIT, 2), LAST_LIMIT))

@@ -13,9 +13,9 @@ from caspar.program.language import Var, clear
 from caspar.program.records import Columns
 from caspar.terms.nonlinearity import Nonlinearity
 
-#: A column of J has collapsed if one step leaves less than this of its norm, and faded at this of its greatest norm.
-COLLAPSED, FADED = 0.3, 1e-6
-#: An unknown has leapt if one step makes it so many times as large.
+#: A column of J has collapsed if one step leaves less than this of its norm.
+COLLAPSED = 0.3
+#: An unknown has leapt if one step makes it so many times as large as ever.
 LEAP = 1e4
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -44,6 +44,8 @@ class System(ABC):
     #: Below this, rounding decides the step.
     least_damping: float
     first_damping = 1e-4
+    #: Whether there are few unknowns, and the damping may change after `linearize`.
+    dense = False
 
     def __init__(self, nonlinearity: Nonlinearity) -> None:
         self.nonlinearity = nonlinearity
@@ -57,6 +59,8 @@ class System(ABC):
         self.closing_in = Var(BOOL)
         #: Whether the point is the start; and whether `move` is to undo the last move.
         self.at_start, self.undo = Var(BOOL), Var(BOOL)
+        #: A move by an unknown's own size counts in D for at least this part of the residuals' squared norm.
+        self.caution = Var()
         #: How far, in the metric D, to move an unknown that the step would leave where it is.
         self.perturbation = Var()
         # `linearize` measures these.
@@ -68,8 +72,9 @@ class System(ABC):
         self.degenerate = Var(BOOL)
         #: Whether a column has changed its scale, so that the point must be measured again.
         self.rescaled = Var(BOOL)
-        #: If the model saturates: whether the last step overshot; whether a column has faded; 1 / min ‖J_j‖·|x_j|.
-        self.overshot, self.faded, self.insensitivity = Var(BOOL), Var(BOOL), Var()
+        #: If the model saturates: whether the last step overshot; the most that a column's norm has fallen, and that
+        #: an unknown has grown, as factors; and 1 / min ‖J_j‖·|x_j|.
+        self.overshot, self.fading, self.growth, self.insensitivity = Var(BOOL), Var(), Var(), Var()
         # `try_step` measures these.
         #: The decrease that the linear model promises, the cost at the trial point, and the step's largest entry.
         self.predicted, self.trial_cost, self.step_length = Var(), Var(), Var()
@@ -79,8 +84,8 @@ class System(ABC):
         self.bias, self.singular_bias = Var(), Var()
         #: Whether an iterative solve has ended short of its goal.
         self.unfinished = Var(BOOL)
-        #: Whether QR has left out a column that depends on others.
-        self.dependent = Var(BOOL)
+        #: How many columns QR has found to depend on others.
+        self.dependent = Var()
 
     @property
     def undamped(self) -> float:
@@ -90,7 +95,7 @@ class System(ABC):
     def reset(self) -> None:
         """Clear the measurements, before `linearize`."""
         clear(self.cost, self.gradient, self.scaled_gradient, self.magnitude, self.extent, self.degenerate)
-        clear(self.rescaled, self.overshot, self.faded, self.insensitivity, self.dependent)
+        clear(self.rescaled, self.overshot, self.fading, self.growth, self.insensitivity, self.dependent)
         clear(self.predicted, self.trial_cost, self.step_length, self.damping_term, self.bias, self.singular_bias)
 
     def forget(self) -> None:  # noqa: B027
@@ -124,16 +129,20 @@ class System(ABC):
             weakly_active = [] if on_manifold else [c.active & c.gradient.eq(0) for c in columns]
             self.degenerate.raise_to(reduce(or_, [*(c.squared_norm.eq(0) for c in columns), *weakly_active]))
 
-    def watch_columns(self, count: Node, i: Node, columns: Sequence[Column]) -> None:
-        """Look for signs of a plateau, in block i of `count`."""
+    def watch_columns(self, count: Node, i: Node, columns: Sequence[Column]) -> list[Node]:
+        """Look for signs of a plateau, in block i of `count`. Returns the greatest size that each unknown has had."""
+        sizes = []
         for c in columns:
-            history = Columns("history", F64, count, 3)
-            last_norm, greatest, last_size = (select(self.at_start, 0.0, x) for x in history[i])
+            history = Columns("history", F64, count, 4)
+            last_norm, greatest, size, first = (select(self.at_start, 0.0, x) for x in history[i])
             norm = select(finite(c.squared_norm), sqrt(c.squared_norm) / c.scale, last_norm)
-            self.overshot.raise_to((norm < COLLAPSED * last_norm) | ((c.size > LEAP * last_size) & (last_size > 0)))
-            self.faded.raise_to(norm < FADED * greatest)
+            self.overshot.raise_to((norm < COLLAPSED * last_norm) | ((c.size > LEAP * size) & (size > 0)))
+            self.fading.raise_to(select(norm > 0, greatest / norm, 0.0))
             self.insensitivity.raise_to(select(c.active & (norm > 0), 0.0, 1 / (norm * c.size)))
-            history[i] = [norm, maximum(norm, greatest), c.size]
+            self.growth.raise_to(select(first > 0, c.size / first, 0.0))
+            sizes.append(maximum(size, c.size))
+            history[i] = [norm, maximum(norm, greatest), sizes[-1], select(first > 0, first, c.size)]
+        return sizes
 
     def perturbed(self, j: Node, step: Node, unit: Node) -> Node:
         """Entry j of a step, or an irregular one in place of none. `unit` is D^-½, or zero in the active set."""

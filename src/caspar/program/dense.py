@@ -10,11 +10,11 @@ def _inverse(pivot: Node, negligible: Scalar = 0.0) -> Node:
     return select(pivot > negligible, 1 / pivot, 0.0)
 
 
-def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: Scalar = 0.0) -> None:
+def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, left_out: Var) -> None:
     """Minimise ‖A x - b‖, where b is column n of `a`, which is destroyed.
 
-    Modified Gram-Schmidt on [A b] is backward stable for least squares, as Householder's method is. A column is
-    left out if those before it leave a `negligible` squared norm of it.
+    Modified Gram-Schmidt on [A b] is backward stable for least squares, as Householder's method is. A column is left
+    out, and counted, if those before it leave a `negligible` squared norm of it.
     """
     upper, k = Buffer("upper", F64, n * (n + 1)), Var(INT)
     k.set(0)
@@ -25,7 +25,9 @@ def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: Scalar = 
                 q = a[pivot + i]
                 square.set(square + q * q)
                 product.set(product + q * a[j * rows + i])
-            share = lane_sum(product) * _inverse(lane_sum(square), negligible)
+            norm2 = lane_sum(square)
+            share = lane_sum(product) * _inverse(norm2, negligible)
+            left_out.add(j.eq(n) & lane.eq(0) & (norm2 <= negligible))
             upper[j * n + k] = share
             with across(lane, 0, rows) as i:
                 a[j * rows + i] -= share * a[pivot + i]

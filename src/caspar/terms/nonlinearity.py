@@ -10,8 +10,8 @@ from caspar.terms.squares import LeastSquares
 from caspar.terms.stage import sources, stages
 
 LINEAR = {"read", "add", "sub", "neg", "opaque"}
-#: Operations whose slopes die out exponentially, each with a size of argument at which they have not yet.
-EXPONENTIAL = {"exp": 30, "expm1": 30, "logistic": 30, "logaddexp": 30, "cosh": 30, "tanh": 10, "erf": 5}
+#: Operations whose slopes die out exponentially.
+EXPONENTIAL = {"exp", "expm1", "logistic", "logaddexp", "cosh", "tanh", "erf"}
 #: Those that level off as a power does count up to so many unknowns. Among more, some always do, as far points do in
 #: bundle adjustment, and hold up no others.
 RATIONAL, FEW_UNKNOWNS = {"div", "reciprocal", "pow", "atan"}, 100

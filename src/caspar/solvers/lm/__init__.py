@@ -95,9 +95,10 @@ class LevenbergMarquardt(Method):
         tests, descended = iteration.tests, self.memory["descended"]
         descended[0] = (descended[0] > 0) | (tests.longest_step > 0)
         self._enough.set(tests.measurable())
+        self._dependent = tests.dependent
         if isinstance(course, AugmentedLagrangian):  # JᵀJ misses the constraints' curvature, whatever steps were taken
             stopped = course.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
-            self._check(SecondOrderCheck(course.objective, progress), stopped)
+            self._check(SecondOrderCheck(course.probe, progress), stopped)
             return
         for kind, due in self._doubts(tests).items():
             if self.point and not attended:
@@ -113,7 +114,9 @@ class LevenbergMarquardt(Method):
         def plateau() -> Node:
             insensitive = INSENSITIVE * sqrt(2 * abs(tests.cost)) * system.insensitivity > 1
             stopped = ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED, Reason.ILL_CONDITIONED)
-            return stopped & ~tests.is_zero() & (insensitive | system.faded)
+            return (
+                stopped & ~tests.is_zero() & (insensitive | (INSENSITIVE * system.fading > 1) | (tests.dependent > 0))
+            )
 
         def saddle() -> Node:
             """Descent ends on one only if it never began, or where JᵀJ misses a direction."""
@@ -132,7 +135,9 @@ class LevenbergMarquardt(Method):
     def _check(self, check: Check, due: Node) -> None:
         course, progress = self._course, self._course.progress
         with when(due):
-            check(self._enough)
+            check.enough.set(self._enough)
+            check.dependent.set(self._dependent)
+            check()
             with when(check.plateau):
                 progress.reason.set(Reason.PLATEAU)
             with when(check.improved | progress.interrupted()):  # a search that was cut short proves nothing
@@ -153,8 +158,8 @@ class LevenbergMarquardt(Method):
         for kind in kinds:
             if kind not in self._separate:
                 self._separate[kind] = SeparateCheck(kind, self.problem, self._backend)
-            limits = space[self._enough], int(space[progress.nit]), deadline - perf_counter()
-            lower, plateau = self._separate[kind].run(point, values, *limits)
+            evidence = [space[x] for x in (self._enough, self._dependent, progress.nit)]
+            lower, plateau = self._separate[kind].run(point, values, evidence, deadline - perf_counter())
             if lower is not None and space[progress.nit] < space[progress.max_iter]:
                 with space.memory.active():
                     self.load(bound, lower)

@@ -2,8 +2,9 @@
 
 It is Algorithm 3.16 of Madsen, Nielsen and Tingleff, "Methods for Non-Linear Least Squares Problems" (2004), with
 Nielsen's update of the damping, and these additions:
-- Where the model can level off, a step is taken back if a column of J collapses or an unknown leaps. That bounds the
-  first steps, as the trust region does in Moré, "The Levenberg-Marquardt Algorithm: Implementation and Theory" (1978).
+- Where the model can level off, the first steps are bounded, as by the trust region in Moré, "The Levenberg-Marquardt
+  Algorithm: Implementation and Theory" (1978). The first damping grows with the misfit; D holds each unknown to about
+  its own size; and a step is taken back if a column of J collapses or an unknown leaps.
 - The first step also moves the unknowns that a symmetry would hold still, so that descent does not end on a saddle.
 - Success rests on an undamped step: see `convergence`.
 """
@@ -19,10 +20,13 @@ from caspar.program.language import Var, clear, loop, otherwise, when
 from caspar.solvers.course import Course
 from caspar.solvers.lm.convergence import Convergence
 from caspar.solvers.progress import Reason
+from caspar.solvers.termination import ratio
 
 MOST_DAMPING, BACKTRACKING = 1e32, 10
-#: So many steps at most are taken back, as the solution itself may lie where a column is small.
-RETREATS = 12
+#: So many steps at most are taken back, and none that was damped this much: the solution may lie that way.
+RETREATS, MOST_RETREAT_DAMPING = 12, 1e4
+#: What each iteration leaves of the system's `caution`.
+FADING = 0.7
 #: The part of the scaled gradient by which the first step breaks a symmetry.
 PERTURBATION = 1e-2
 #: So many steps may be held back by the least damping, or fail to refine the one before, with no real gain between.
@@ -95,6 +99,7 @@ class Iteration:
 
     def _begin(self) -> None:
         self.damping.set(self.system.first_damping)
+        self.system.caution.set(self._saturates and self.system.dense)
         clear(self.system.tight, self.system.undo, self._retreats, self._idle)
         for flag in (self._moving, self._counted, self._gained, self.system.at_start, self.system.effort):
             flag.set(1)
@@ -102,7 +107,8 @@ class Iteration:
     def _retreat_from_plateau(self) -> None:
         system = self.system
         if self._saturates:
-            system.undo.set(self._moving & ~system.undo & system.overshot & (self._retreats < RETREATS))
+            allowed = (self._retreats < RETREATS) & (system.damping < MOST_RETREAT_DAMPING)
+            system.undo.set(self._moving & ~system.undo & system.overshot & allowed)
             with when(system.undo):
                 for variable, before in self._saved.items():
                     variable.set(before)
@@ -116,18 +122,23 @@ class Iteration:
         system, progress, tests = self.system, self.progress, self.tests
         with when(self.course.fresh()):
             tests.begin()
+            if self._saturates and system.dense:
+                misfit = minimum(ratio(system.scaled_gradient**2, system.magnitude), 1.0)
+                self.damping.set(maximum(system.first_damping, misfit))
             self.course.begun()
         tests.observe()
         with when(self._counted):
             self.course.record(cost=tests.cost, optimality=tests.stationarity, damping=system.damping)
         progress.stop(~finite(tests.cost) | ~finite(system.gradient), Reason.NOT_FINITE)
-        progress.stop(~finite(system.scaled_gradient), Reason.STALLED if self._inner else Reason.ILL_CONDITIONED)
+        unreliable = ~finite(system.scaled_gradient) | (self._idle > PATIENCE)
+        progress.stop(unreliable, Reason.STALLED if self._inner else Reason.ILL_CONDITIONED)
         progress.stop(system.damping > MOST_DAMPING, Reason.STALLED)
         if self._coarse is not None:
             progress.stop(self._coarse & (self._gained < CRAWLING) & (progress.nit < progress.max_iter), Reason.STALLED)
         system.at_start.set(False)
         system.closing_in.set((self._gained < CLOSING) & (system.scaled_gradient < SHRINKING * tests.last_gradient))
-        first = tests.change().eq(0) & ~tests.is_near() & (not self._inner)
+        # A zero column would become a tiny one, which is worse. It is left to the second-order check.
+        first = tests.change().eq(0) & ~tests.is_near() & ~system.degenerate & (not self._inner)
         size = PERTURBATION * system.scaled_gradient / (math.sqrt(self._unknowns) * (1 + system.damping))
         system.perturbation.set(select(first, size, 0.0))
 
@@ -145,7 +156,6 @@ class Iteration:
             with otherwise():
                 system.tight.set(True)
                 self.damping.set(system.undamped)
-        self.progress.stop(self._idle > PATIENCE, Reason.STALLED if self._inner else Reason.ILL_CONDITIONED)
 
     def _take_step(self) -> None:
         """One iteration: accept the trial point or reject it, and update the damping."""
@@ -165,6 +175,7 @@ class Iteration:
                 self.damping.reject()
             tests.last_gradient.set(system.scaled_gradient)
             self._counted.set(True)
+            system.caution.set(FADING * system.caution)
             progress.count_step()
 
     def _verify(self) -> None:

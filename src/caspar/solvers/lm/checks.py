@@ -21,7 +21,6 @@ from caspar.graph.node import (
     ONE,
     TRUE,
     Node,
-    Scalar,
     building,
     cast,
     make,
@@ -30,17 +29,18 @@ from caspar.graph.node import (
     select,
     sqrt,
 )
-from caspar.linear.choose import residual_count
+from caspar.linear.choose import SMALL_JACOBIAN, residual_count
 from caspar.linear.flat import cost_stage, residual_stage
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
-from caspar.program.language import Buffer, Program, Var, break_if, clear, lanes, loop, when
+from caspar.program.dense import solve_by_qr
+from caspar.program.language import Buffer, Local, Program, Var, break_if, clear, lanes, loop, parallel, serial, when
 from caspar.solvers.objective import Objective
 from caspar.solvers.probe import Probe
 from caspar.solvers.progress import Progress
 from caspar.terms.intake import move_inside, take_in
 from caspar.terms.lowered import Lowered
-from caspar.terms.nonlinearity import EXPONENTIAL
+from caspar.terms.nonlinearity import EXPONENTIAL, Nonlinearity
 from caspar.terms.packing import split
 from caspar.terms.point import Point
 from caspar.terms.setup import Setup
@@ -53,6 +53,8 @@ PRODUCTS = 20
 INSENSITIVE = 1e-6
 #: So many unknowns at most are moved, each as far as should raise the cost by RISE times what can be measured.
 MOST_MOVED, RISE = 16, 100
+#: No function is saturated at an argument of this size; and a column is then independent if this much is left of it.
+UNSATURATED, INDEPENDENT = 2, 1e-8
 #: Up to this many residuals, a check is interpreted, until that has taken as many seconds as compiling it would.
 INTERPRETED_RESIDUALS, INTERPRETED_SECONDS = 2000, 1.0
 
@@ -61,45 +63,52 @@ class Check(ABC):
     def __init__(self) -> None:
         #: Whether it has moved the point to a lower cost; and else whether the point lies on a plateau.
         self.improved, self.plateau = Var(BOOL), Var(BOOL)
+        #: The caller sets these: the least change of the cost that counts, and how many columns depend on others.
+        self.enough, self.dependent = Var(), Var()
 
     @abstractmethod
-    def __call__(self, enough: Scalar) -> None:
-        """Stage the check. A change of the cost counts if it is above `enough`."""
+    def __call__(self) -> None: ...
 
 
 class SecondOrderCheck(Check):
-    def __init__(self, objective: Objective, progress: Progress) -> None:
+    def __init__(self, probe: Probe, progress: Progress) -> None:
         super().__init__()
-        self._f, self._progress, self._search = objective, progress, Probe(objective, progress)
+        self._f, self._progress, self._search = probe.f, progress, probe
 
     @classmethod
     def of(cls, squares: LeastSquares, point: Point, progress: Progress) -> SecondOrderCheck:
-        return cls(Objective(point, cost_stage(squares)), progress)
+        return cls(Probe(Objective(point, cost_stage(squares)), progress), progress)
 
-    def __call__(self, enough: Scalar) -> None:
+    def __call__(self) -> None:
         self._f.attempt(0)
         self._f.advance()
-        self._search(enough)
+        self._search(self.enough, PRODUCTS + 2 * self._progress.nit)
         self.improved.set(self._search.found)
         with when(self.improved):
             self._f.advance()
 
 
 class PlateauCheck(Check):
-    """A zero column is a plateau if it would not be zero but for a saturated function. An unknown with any other
-    column is moved each way, and the cost must rise. Columns that a robust loss has emptied are left out."""
+    """A column that is zero, or that depends on others, is a plateau if it would not be so but for a saturated
+    function. That tells it from an unknown that nothing reads, and from a free gauge. An unknown with any other column
+    is moved each way, and the cost must rise. What a robust loss has emptied is left out."""
 
     def __init__(self, squares: LeastSquares, point: Point, progress: Progress) -> None:
         super().__init__()
         self._squares, self._point, self._progress = squares, point, progress
 
-    def __call__(self, enough: Scalar) -> None:
-        point, least, cost, index, below = self._point, Var(), Var(), Var(), Var()
+    def __call__(self) -> None:
+        point, least, cost, index, below = self._point, self.enough, Var(), Var(), Var()
         #: For each unknown, how far to move it, or zero.
         distance, tried = Buffer("distance", F64, point.n), Var()
-        least.set(enough)
         clear(self.improved, self.plateau, tried)
         self._choose_distances(distance, least, cost)
+        if (
+            point.columns * residual_count(self._squares) <= SMALL_JACOBIAN
+            and not Nonlinearity.of(self._squares).robust
+        ):
+            with when(self.dependent > 0):
+                self.plateau.set(self.plateau | (self._dependent_when_unsaturated() < self.dependent))
         below.set(point.n)
         with loop(lambda: (tried < 2 * MOST_MOVED) & ~self.improved & ~self._progress.interrupted()):
             index.set(-1)
@@ -137,6 +146,24 @@ class PlateauCheck(Check):
                 distance[j] = select(moved, sqrt(2 * RISE * least) / sqrt(d), 0.0)
                 self.plateau.raise_to(~fixed & unweighted[j].eq(0) & (unsaturated[j] > 0))
 
+    def _dependent_when_unsaturated(self) -> Var:
+        point, count = self._point, Var()
+        (r,) = point.perturbed([_changed(residual_stage(self._squares), _unsaturated)])
+        (jacobian,), m, n = point.evaluate([point.derivatives.jacobian(r)]), r.size, point.n
+        a = Buffer("columns", F64, m * (n + 1))
+        count.set(0)
+        with parallel(n, m * n) as j:
+            largest = Local(F64)
+            with serial(0, m) as i:
+                largest.set(maximum(largest, abs(jacobian[i * n + j])))
+            with serial(0, m) as i:
+                a[j * m + i] = select(largest > 0, jacobian[i * n + j] / largest, 0.0)
+            count.add(select(largest > 0, 0.0, -1.0))
+        with lanes(m) as i:
+            a[n * m + i] = 0.0
+        solve_by_qr(a, m, n, Buffer("unused", F64, n), INDEPENDENT**2, count)
+        return count
+
     def _move(self, step: Callable[[Node], Node], clipped: Var) -> None:
         clipped.set(False)
         for segment in self._point.segments:
@@ -162,10 +189,15 @@ def _without_loss(x: Node) -> Node:
 
 
 def _unsaturated(x: Node) -> Node:
-    """The operation, with its arguments shifted to where it has a slope."""
-    if not (limit := EXPONENTIAL.get(x.op)):
+    """The operation, with large arguments compressed to where it still has a slope."""
+    if x.op not in EXPONENTIAL:
         return x
-    return make(x.op, *(make("freeze", minimum(maximum(z, -limit), limit)) + make("drift", z) for z in x.args))
+
+    def compressed(z: Node) -> Node:
+        inside = minimum(maximum(z, -UNSATURATED), UNSATURATED)
+        return make("freeze", inside + make("asinh", make("asinh", z - inside))) + make("drift", z)
+
+    return make(x.op, *map(compressed, x.args))
 
 
 class SeparateCheck:
@@ -184,29 +216,25 @@ class SeparateCheck:
     def _build(self, backend: Backend) -> None:
         self._backend, self._setup = backend, Setup(self._model.lowering.equal_sizes)
         with Program(backend.lanes) as self._program:
-            self._progress, self._point, self._enough = Progress(), Point(self._model, self._setup), Var()
+            self._progress, self._point = Progress(), Point(self._model, self._setup)
             self._check = self._kind(self._squares, self._point, self._progress)
             self._progress.resume()
-            self._check(self._enough)
+            self._check()
             take_in(self._setup, lambda: TRUE, lambda: move_inside(self._point, Var()))
         self._executable = backend.compile(self._program)
 
     def run(
-        self, point: Mapping[Any, Any], values: Mapping[Any, Any], enough: float, nit: int, seconds: float
+        self, point: Mapping[Any, Any], values: Mapping[Any, Any], evidence: Sequence[float], seconds: float
     ) -> tuple[dict[Symbol, np.ndarray] | None, bool]:
-        """A point whose cost is lower by more than `enough`, if it finds one; and whether this one is on a plateau."""
+        """`evidence` has `enough`, `dependent` and `nit`. Returns any lower point, and whether this is a plateau."""
         if self._spent > INTERPRETED_SECONDS and self._backend is not self._target and seconds == np.inf:
             self._build(self._target)
         began, on_device, progress = perf_counter(), self._backend.gpu is not None, self._progress
         parameters = {x: values[x] if on_device else on_host(values[x]) for x in self._problem.parameters}
         space = self._setup.bind(self._program, self._executable, self._backend, parameters).space
         space.variables().fill(0)
-        space[self._enough], space[progress.nit], space[progress.time_limit], space[progress.room] = (
-            enough,
-            nit,
-            seconds,
-            1,
-        )
+        space[self._check.enough], space[self._check.dependent], space[progress.nit] = evidence
+        space[progress.time_limit], space[progress.room] = seconds, 1  # with room for a trace, it starts its clock
         with space.memory.active():
             for segment in self._point.segments:
                 space.fill(segment.x, [on_host(point[x]) for x in segment.family.symbols])

@@ -11,7 +11,7 @@ import math
 
 from caspar.graph.node import BOOL, Node, Scalar, finite, maximum, minimum, node_of, select, sqrt
 from caspar.linear.system import System
-from caspar.program.language import Var, when
+from caspar.program.language import Var, clear, when
 from caspar.solvers.course import Course
 from caspar.solvers.progress import Reason
 from caspar.solvers.termination import ROUNDING, Termination, ratio
@@ -24,6 +24,8 @@ UNSEEN = 1e-2
 NOISY_STEP = 1e3
 #: The cost is flat along a step if it does not change measurably, where so many times that was predicted.
 FLAT = 10
+#: A singular J is no free gauge if an unknown has grown this much: it has swamped the data that it is added to.
+SWAMPING = 1e14
 #: A measure that a step leaves more than this of has stopped shrinking.
 STAGNANT = 0.9
 UNDERFLOW = 1e-300
@@ -35,16 +37,18 @@ class Convergence(Termination):
         self.system, self.last_gradient = system, Var()
         #: The least of each among the undamped steps that were refined.
         self._least_predicted, self._least_bias = Var(), Var()
-        self._curvature = Var()
+        self._curvature, self._falling = Var(), Var(BOOL)
         #: Whether the undamped step was exact; and whether it promised more than rounding could hide.
         self.exact, self.promised_more = Var(BOOL), Var(BOOL)
+        #: How many columns it found to depend on others.
+        self.dependent = Var()
 
     def begin(self) -> None:  # type: ignore[override]
         super().begin(self.system.cost)
         self.cost.set(self.system.cost)
         for least in (self.last_gradient, self._least_predicted, self._least_bias):
             least.set(math.inf)
-        self.promised_more.set(False)
+        clear(self.promised_more, self.dependent)
 
     def observe(self) -> None:  # type: ignore[override]
         """Rounding e in the residuals makes the exact step predict at most ½‖e‖², however large they are."""
@@ -139,10 +143,11 @@ class Convergence(Termination):
         return self.system.damping_term / self.system.damping
 
     def judge_undamped_step(self) -> None:
-        # A column that has come to depend on others while one faded is no free gauge.
-        self.progress.stop(self.system.dependent & self.system.faded & ~self.is_zero(), Reason.PLATEAU)
+        self.dependent.set(self.system.dependent)
+        singular = (self.dependent > 0) | self.system.degenerate
+        self.progress.stop(singular & (self.system.growth > SWAMPING) & ~self.is_zero(), Reason.PLATEAU)
         predicted = abs(self.system.predicted)
-        self._curvature.set(0)
+        clear(self._curvature, self._falling)
         self.exact.set(self._is_exact() | self.is_zero())
         self.promised_more.set(~(predicted <= self.measurable()) & ~self.is_zero())
         self.conclude(select(self.is_zero(), abs(self.cost), predicted), self.exact, self.at_floor())
@@ -161,6 +166,9 @@ class Convergence(Termination):
     def _is_plateau(self) -> Node:
         """At a minimum, ever shorter steps show the same curvature that J misses. On a plateau the cost is flat; and
         if that is a curved valley, straight steps leave it only to fourth order, so their curvature falls away."""
-        predicted, before = self.system.predicted, self._curvature.node()
-        self._curvature.set((abs(predicted - self.gain()) + self.resolution()) / self._scaled_square())
-        return (predicted > FLAT * self.measurable()) | (FLAT * self._curvature < before)
+        predicted = self.system.predicted
+        with when(~(abs(missed := predicted - self.gain()) <= 2 * self.resolution())):
+            curvature = abs(missed) / self._scaled_square()
+            self._falling.set(FLAT * curvature < self._curvature)
+            self._curvature.set(curvature)
+        return (predicted > FLAT * self.measurable()) | self._falling

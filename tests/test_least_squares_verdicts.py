@@ -1,0 +1,179 @@
+"""Levenberg-Marquardt says converged only at a minimum: not on a plateau, nor where damping hides a direction."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import caspar as cp
+from benchmarks import s_curves
+from caspar.solvers.lm import checks
+
+LINEAR_SOLVERS = ("qr", "cholesky", "ldlt", "pcg")
+T = np.linspace(0, 10, 50)
+NOISE = np.random.default_rng(0).normal(0, 0.01, 50)
+
+
+def compiled(cost, linear_solver="auto", target="cpu"):
+    return cp.Problem(cost).compile(target, options={"linear_solver": linear_solver})
+
+
+def solved(result):
+    assert result.success, result.message
+    return result
+
+
+def peak(b):
+    return b[0] * np.exp(-((T - b[1]) ** 2) / b[2] ** 2)
+
+
+@pytest.mark.parametrize("linear_solver", ["auto", "pcg"])
+def test_a_late_s_curve_from_all_ones(linear_solver):
+    x, b = np.arange(24.0), cp.Symbol("b", value=[1.0, 1.0, 1.0])
+    cost = cp.least_squares(b[0] / (1 + np.exp(-(b[1] + b[2] * x))) - 2 / (1 + np.exp(18 - x)))
+    solver = compiled(cost, linear_solver)
+    assert_allclose(solved(solver.solve()).x, [2, -18, 1], rtol=1e-6)
+    assert_allclose(solved(solver.solve([1, -1e-30, 1])).x, [2, -18, 1], rtol=1e-6)
+
+
+def test_poor_starts_are_solved_as_often_as_by_trf():
+    names = ["Logistic, by midpoint", "erf step", "Gaussian peak"]
+    *_, total = s_curves.beside_trf("cpu", {name: s_curves.FAMILIES[name] for name in names}, 30)
+    assert total["Solved"][0] >= total["Solved"][1] > 60
+    assert total["False successes"][0] == 0
+
+
+@pytest.mark.parametrize("linear_solver", LINEAR_SOLVERS)
+def test_a_plateau_is_no_success(linear_solver):
+    """The columns are tiny at the first start, and underflow at the second."""
+    b = cp.Symbol("b", 3)
+    solver = compiled(cp.least_squares(peak(b) - peak([1, 5, 1])), linear_solver)
+    for centre in (30, 300):
+        result = solver.solve([1, centre, 1])
+        assert result.status == "stalled"
+        assert "does not respond to b[0], b[1], b[2]" in result.message
+
+
+def test_a_plateau_names_its_own_unknowns_and_shows_in_a_batch(target):
+    b, level = cp.Symbol("b", 3), cp.Symbol("level")
+    solver = compiled(cp.least_squares(level + peak(b) - peak([1, 5, 1]) - NOISE), target=target)
+    batch = solver.solve_batch({b: [[1, 4.8, 1], [1, 300, 1]]})
+    assert batch.status.tolist() == ["converged", "stalled"]
+    assert "respond to b[0], b[1], b[2] here" in batch.member(1).message
+
+
+def test_a_spike_through_one_point_is_no_free_gauge():
+    b, y = cp.Symbol("b", 3), peak([1, 8, 0.5]) + NOISE
+    result = compiled(cp.least_squares(peak(b) - y), target="numpy").solve([y[2], T[2] + 0.005, 0.02])
+    assert "plateau" in result.message
+
+
+def test_a_valley_that_leads_to_infinity_is_a_plateau():
+    """The data bend the other way, so the best decay is a straight line."""
+    b = cp.Symbol("b", value=[5.0, 0.1, -4])
+    result = compiled(cp.least_squares(b[0] * cp.exp(-(b[1] ** 2) * T) + b[2] - (1 - 0.01 * T**2))).solve()
+    assert "plateau" in result.message
+
+
+def test_unread_unknowns_gauges_and_rejected_outliers_are_no_plateau():
+    b, y, mask = cp.Symbol("b", value=[1, 1, 0.2, 7, 3]), 2 * np.exp(-0.3 * T) + NOISE, cp.Parameter("mask", value=0.0)
+    fit = cp.least_squares(b[0] * b[1] * cp.exp(-b[2] * T) + mask * cp.exp(b[3]) - y)
+    outlier = cp.least_squares(cp.tanh(b[4]) - 50, loss=cp.Tukey(1.0))
+    for cost in (fit, fit + outlier):
+        x = solved(compiled(cost, target="numpy").solve()).x
+        assert_allclose([x[0] * x[1], *x[2:]], [2, 0.3, 7, 3], rtol=1e-2)
+
+
+def test_a_minimum_with_a_singular_jacobian_is_no_plateau():
+    """Jennrich and Sampson's function, with the values of Moré, Garbow and Hillstrom (1981)."""
+    x, i = cp.Symbol("x", value=[0.3, 0.4]), np.arange(1.0, 11)
+    result = solved(compiled(cp.least_squares(2 + 2 * i - cp.exp(i * x[0]) - cp.exp(i * x[1]))).solve())
+    assert_allclose([*result.x, 2 * result.cost], [0.2578, 0.2578, 124.362], rtol=2e-4)
+
+
+@pytest.mark.parametrize("linear_solver", LINEAR_SOLVERS)
+def test_columns_whose_squares_are_out_of_range(linear_solver):
+    b, unit = cp.Symbol("b", 2), cp.Parameter("unit")
+    solver = compiled(cp.least_squares(b[0] * unit * T + b[1] - 3 * T - NOISE), linear_solver)
+    for size in (1e-200, 1e200):
+        result = solver.solve(params={unit: size})
+        if linear_solver == "pcg":
+            assert "badly scaled" in result.message
+        else:
+            assert_allclose(solved(result).x * [size, 1], np.polyfit(T, 3 * T + NOISE, 1), rtol=1e-8)
+
+
+def test_growth_against_the_calendar_year():
+    year, b = np.arange(2014.0, 2023), cp.Symbol("b", value=[1.0, 0.0])
+    result = solved(compiled(cp.least_squares(b[0] * np.exp(b[1] * year) - 80 * np.exp(0.22 * (year - 2014)))).solve())
+    assert_allclose(result.x, [80 * np.exp(-0.22 * 2014), 0.22], rtol=1e-8)
+
+
+@pytest.mark.parametrize("linear_solver", LINEAR_SOLVERS)
+def test_a_quadratic_in_julian_dates(linear_solver):
+    b, t, y = cp.Symbol("b", 3), cp.Parameter("t", 50), 1 + 0.2 * T + 0.03 * T**2 + NOISE
+    solver = compiled(cp.least_squares(b[0] + b[1] * t + b[2] * t**2 - y), linear_solver)
+    (curvature, *_), (squares,), *_ = np.polyfit(T, y, 2, full=True)
+    calendar, julian = solver.solve_batch(params={t: [2000 + T, 2.46e6 + T]})
+    for result in (calendar, julian) if linear_solver == "qr" else [calendar]:
+        assert_allclose([solved(result).x[2], result.cost], [curvature, squares / 2], rtol=1e-2)
+    assert linear_solver == "qr" or "ill-conditioned" in julian.message
+
+
+@pytest.mark.parametrize("linear_solver", ["auto", "cholesky", "pcg"])
+def test_a_heavy_weight(linear_solver):
+    """The sparse factorisation that "auto" takes gives way to QR."""
+    z, weight, data = cp.Symbol("z", 120), cp.Parameter("weight"), np.linspace(3, 5, 120)
+    solver = compiled(cp.least_squares(weight * cp.diff(z)) + cp.least_squares(z - data), linear_solver)
+    for start in (0 * data, 0 * data + 1, np.sin(100 * data)):
+        assert_allclose(solved(solver.solve(start, params={weight: 1e6})).x, 4, rtol=1e-3)
+        result = solver.solve(start, params={weight: 1e10})
+        if linear_solver == "auto":
+            assert_allclose(solved(result).x, 4, rtol=1e-6)
+            assert len(result.history.cost) == result.nit + 1
+        else:
+            assert "ill-conditioned" in result.message
+
+
+def test_a_heavy_weight_on_a_grid():
+    z, data = cp.Symbol("z", (40, 40)), np.random.default_rng(0).normal(4, 1, (40, 40))
+    ties = cp.least_squares(1e10 * (z[1:] - z[:-1])) + cp.least_squares(1e10 * (z[:, 1:] - z[:, :-1]))
+    solver = compiled(ties + cp.least_squares(z - data), "pcg")
+    for start in (0, 1):
+        assert "ill-conditioned" in solver.solve(np.full(z.shape, start)).message
+
+
+def test_units_change_no_iteration_count():
+    b, units = cp.Symbol("b", 3), cp.Parameter("units", 4)
+    solver = compiled(cp.least_squares(units[3] * (peak(b / units[:3]) - peak([2, 5, 1]) - NOISE)))
+    choices = 10 ** np.random.default_rng(0).uniform(-8, 8, (20, 4))
+    results = solver.solve_batch({b: choices[:, :3] * [1, 4, 2]}, params={units: choices})
+    assert results.success.all() and np.ptp(results.nit) <= 1
+    assert_allclose(results.x / choices[:, :3], np.tile([2, 5, 1], (20, 1)), rtol=1e-2)
+
+
+@pytest.mark.parametrize("linear_solver", ["ldlt", "pcg"])
+def test_a_symmetry_needs_no_second_order_check(linear_solver, monkeypatch):
+    """The slope by x[0] stays zero along x[0] = 0, which holds the minimum if the tie is strong, and else a saddle."""
+    monkeypatch.setattr(checks.SeparateCheck, "run", lambda *_: pytest.fail("a check was run"))
+    x, tie = cp.Symbol("x", value=[0.0, 0]), cp.Parameter("tie")
+    solver = compiled(cp.least_squares(cp.stack([x[0] ** 2 - 1, tie * x[0], x[1] - 1])), linear_solver)
+    assert_allclose(solved(solver.solve(params={tie: 2})).x, [0, 1], atol=1e-5)
+    assert_allclose(abs(solved(solver.solve(params={tie: 1})).x), [0.5**0.5, 1], atol=1e-5)
+
+
+def test_a_straight_chain_stays_straight_or_buckles():
+    """Links of length 1 between ends that are held. No link responds to a sideways move, to first order."""
+    joints, end = cp.Symbol("joints", value=np.arange(6)[:, None] * [1.0, 0]), cp.Parameter("end", 2)
+    links = cp.least_squares(cp.norm(joints[1:] - joints[:-1], axis=1) - 1)
+    solver = compiled(links + cp.least_squares(joints[0]) + cp.least_squares(joints[-1] - end))
+    assert solved(solver.solve(params={end: [5.7, 0]})).cost == pytest.approx(7 * 0.1**2 / 2)
+    assert solved(solver.solve(params={end: [4.3, 0]})).cost < 1e-20
+
+
+def test_a_check_that_is_cut_short_is_no_success(monkeypatch):
+    """The start is a saddle, and the check's first use takes longer than the time that is left."""
+    x, ticks = cp.Symbol("x"), iter(range(0, 10**6, 1000))
+    solver = compiled((x**2 - 1) ** 2, target="numpy")
+    monkeypatch.setattr("caspar.solvers.lm.perf_counter", lambda: next(ticks))
+    assert solver.solve(time_limit=100).status == "time_limit"
+    assert solved(solver.solve()).cost < 1e-20
