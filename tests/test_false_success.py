@@ -161,6 +161,7 @@ KINDS = {
     "far limit": (cp.Problem(-A - 2 * B, [A + B <= 1e13, X >= 0]), [0, 0], -2e13),
     "far constraint": (cp.Problem(X @ X, [A + B >= 1e13]), [1, 1], 5e25),
     "infinite limit": (cp.Problem(cp.Sum((X - 3) ** 2), [2 * X + X[::-1] <= LIMITS]), [0, 0], 12.8),
+    "curved runaway": (cp.Problem(-(A**2) * B, [B == A**2, A**2 + 0.1 * B <= 110]), [1, 1], -1e4),
     "logarithm": (cp.Problem(-cp.log(A) + B**2), [2, 1], "unbounded"),
     "root within a constraint": (cp.Problem(-cp.sqrt(A) + B**2, [A + B >= 1]), [2, 0], "unbounded"),
     "falling valley": (cp.Problem(-A - B + (A - 2 * B) ** 2), [1, 1], "unbounded"),
@@ -206,3 +207,22 @@ def test_units_change_no_verdict_under_constraints(method):
     for scales in ([1e-8, 1e8, 1e8, 1e-8, 1e-8], [1e-8, 1e-8, 1e-8, 1e-8, 1e8], [1e8, 1e8, 1, 1e8, 1e-8]):
         result = solved(solver, [0, 0], params={unit: scales[:2], row: scales[2:4], weight: scales[4]})
         assert_allclose(result.x / scales[:2], [0.5, 0.5], rtol=1e-5)
+
+
+def test_a_constant_cost_keeps_its_weights():
+    a, b = X - [32, -2]
+    result = solved(
+        cp.Problem(0 * a - 4e6, [a**2 + b**2 == 25, a * b == 9]), [34, -1], target="numpy", method="trust-region"
+    )
+    assert_allclose(result.x, [32 + (43**0.5 + 7**0.5) / 2, (43**0.5 - 7**0.5) / 2 - 2], rtol=1e-8)
+
+
+def test_a_weak_saddle_among_many_unknowns():
+    """A string under compression, whose two lowest modes buckle."""
+    v, load = cp.Symbol("v", 300), 10 * (1 - np.cos(np.pi / 301))
+    cost = 1 + cp.Sum(cp.diff(v) ** 2) + v[0] ** 2 + v[-1] ** 2 - load * (v @ v) + cp.Sum(v**4)
+    solver = cp.Problem(cost).compile("cpu", method="trust-region")
+    x = solved(solver).x
+    hessian = np.diag(4 - 2 * load + 12 * x**2) - 2 * np.eye(300, k=1) - 2 * np.eye(300, k=-1)
+    assert np.linalg.eigvalsh(hessian)[0] > 0
+    assert solver.solve(time_limit=0).status == "time_limit"

@@ -91,8 +91,8 @@ class Equilibration:
         clear(self.cost)
         with lanes(f.n) as j:
             g, d = abs(f.gradient[j]), f.curvature[j]
-            reach = maximum(length[j], select(d > 0, abs(f.clipped(j, -f.gradient[j] / f.metric[j])), 0.0))
-            change = reach * (g + 0.5 * d * reach)
+            move = maximum(length[j], select(d > 0, abs(f.clipped(j, -f.gradient[j] / f.metric[j])), 0.0))
+            change = move * (g + 0.5 * d * move)
             self.cost.raise_to(select(finite(change) & (f.below[j] < f.above[j]), change, 0.0))
         stage = variance(point.derivatives, self._moved, squares.read)
         (swept,) = point.evaluate([stage], {squares: lambda j: length[j] ** 2})

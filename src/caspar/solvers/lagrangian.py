@@ -30,6 +30,10 @@ FIRST_TOLERANCE = 1e-3
 #: Once the penalty outweighs the cost by this much, the point is tested as a minimum of the violation alone. No more
 #: than the share after it may be left to gain there.
 OVERWHELMING, LEAST_VIOLATION = 1e8, 1e-8
+#: A round is cut short once the cost has fallen by so many of its scales, as it may along a curve.
+RUNAWAY = 1e20
+#: The rounding of an overwhelming penalty can hide the cost's slope. So the first answer under one is tried at this ρ.
+RELAXED_RHO = 1e3
 
 
 def with_own_stages(point: Point, setup: Setup) -> Point:
@@ -64,12 +68,13 @@ class AugmentedLagrangian(Course):
         self._last_error, self._last_violation = Var(), Var()
         #: A ray has been found that keeps the constraints. With a feasible point, that proves the cost unbounded.
         self._has_ray = Var(BOOL)
+        self._lowest, self._relaxed = Var(), Var(BOOL)
         self._evaluate, self._survey = Procedure(self._evaluate_gaps), Procedure(self._measure_scales)
         self._keep, self._restore = Procedure(lambda: self._copy(False)), Procedure(lambda: self._copy(True))
 
     def prepare(self) -> None:
         earlier, cold = self.memory["multipliers"], Var()
-        clear(cold, self._has_ray, self._cost_scale)
+        clear(cold, self._has_ray, self._relaxed, self._cost_scale)
         with lanes(self._m) as i:
             cold.raise_to(~finite(earlier[i]))
         with lanes(self._m) as i:
@@ -87,6 +92,7 @@ class AugmentedLagrangian(Course):
     def record(self, **values: Scalar) -> None:
         self._evaluate()
         self.progress.record(**values | {"cost": self._plain_cost, "violation": self._violation})
+        self.progress.stop(self._plain_cost < self._lowest, Reason.UNBOUNDED)
 
     def run(self, minimise: Callable[[], None]) -> None:
         progress = self.progress
@@ -105,26 +111,29 @@ class AugmentedLagrangian(Course):
     def _weigh(self) -> None:
         """Set up the next round."""
         self._keep()
-        scale = maximum(self._scales.cost, 0.01 * self._cost_scale)
-        self._cost_scale.set(select(scale > 0, scale, 1.0))
+        scale = select(self._scales.cost > 0, maximum(self._scales.cost, 0.01 * self._cost_scale), self._cost_scale)
+        self._cost_scale.set(select(scale > 0, scale, select(self._plain_cost.eq(0), 1.0, abs(self._plain_cost))))
+        self._lowest.set(self._plain_cost - RUNAWAY * self._cost_scale)
         with lanes(self._m) as i:
             self._weight[i] = self._rho * self._cost_scale / self._scales.row[i] ** 2
         self._count(cost=~self._has_ray, penalty=True)
 
     def _judge_ray(self) -> None:
-        """The penalised cost is unbounded. Either the ray keeps the constraints, or the penalty was too weak."""
-        scales, broken = self._scales, Var()
-        self.point.accept(lambda: TRUE)
+        """The penalised cost has run off. Either that keeps the constraints, or the penalty was too weak."""
+        scales, broken, on_ray = self._scales, Var(), Var(BOOL)
+        on_ray.set(self._plain_cost >= self._lowest)
+        self.point.accept(on_ray.node)
         self._survey()
         clear(broken)
         with lanes(self._m) as i:
             broken.raise_to(~(self._violation_of(i) <= scales.tolerance(i, self.progress.tol)))
-        self._has_ray.set(broken.eq(0))
-        self._rho.set(self._rho * GROWTH**2)
+        self._has_ray.set(on_ray & broken.eq(0))
         with when(self._has_ray), lanes(self._m) as i:
             self._multiplier[i] = 0.0
-        self._restore()
-        self._survey()
+        with when(on_ray | (broken > 0)):
+            self._rho.set(self._rho * GROWTH**2)
+            self._restore()
+            self._survey()
         self._weigh()
         self.begin_again()
         self.progress.stop(self._rho >= MOST_RHO, Reason.STALLED)
@@ -138,7 +147,10 @@ class AugmentedLagrangian(Course):
         self._measure_round(cost_error)
         progress.stop(self._has_ray & (self._excess <= 1), Reason.UNBOUNDED)
         met.set((termination.feasibility <= progress.tol) & ~termination.matters(cost_error) & ~self._has_ray)
-        with when(met & (self.tol <= progress.tol)):
+        with when(met & (self._rho >= OVERWHELMING) & ~self._relaxed):
+            self._rho.set(RELAXED_RHO)
+            self._relaxed.set(True)
+        with otherwise(), when(met & (self.tol <= progress.tol)):
             at_floor = inner.eq(Reason.ROUNDING)
             termination.conclude(cost_error, inner.eq(Reason.STATIONARY) | at_floor, at_floor)
             progress.stop(True, select(inner.eq(Reason.PLATEAU), Reason.PLATEAU, Reason.STALLED))
@@ -181,7 +193,8 @@ class AugmentedLagrangian(Course):
         f.advance()
         probe(LEAST_VIOLATION * f.cost)
         least = ~probe.found & (probe.decrement <= maximum(LEAST_VIOLATION * f.cost, probe.noise))
-        self.progress.stop(least & (f.cost > 100 * probe.noise), Reason.INFEASIBLE)
+        stationary = f.decrement <= maximum(LEAST_VIOLATION**1.5 * f.cost, ROUNDING**2 * f.extent)
+        self.progress.stop(least & stationary & (f.cost > 100 * probe.noise), Reason.INFEASIBLE)
         with lanes(self._m) as i:
             self._multiplier[i] = kept[i]
 

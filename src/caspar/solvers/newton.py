@@ -11,7 +11,7 @@ from caspar.solvers.progress import Progress
 
 #: Up to FEW unknowns, a step that is solved to TIGHT costs little more than a rough one.
 FEW, TIGHT = 100, 1e-8
-#: How many times the unknowns that crossed a bound are pinned to it, and the rest solved for again.
+#: How many times the unknowns that crossed a bound join the active set, and the rest solved for again.
 ROUNDS = 5
 #: The size of the made-up gradient in a search for curvature, relative to the radius. Curvature below about this,
 #: relative to the diagonal, counts as none. On many unknowns, a few hundred products could resolve no less.
@@ -24,11 +24,11 @@ class Newton:
     def __init__(self, objective: Objective, progress: Progress) -> None:
         self.f, self._progress = objective, progress
         #: g·s, sᵀHs and sᵀDs; and whether the step was stopped by the radius.
-        self.slope, self.bend, self.squared_length, self.on_edge = Var(), Var(), Var(), Var(BOOL)
+        self.slope, self.curvature, self.squared_length, self.on_edge = Var(), Var(), Var(), Var(BOOL)
         self._radius, self._forcing, self._limit, self._nudged = Var(), Var(), Var(), Var(BOOL)
         #: What the last iterate inside the radius whose rᵀD⁻¹r was within `residual` promised. Infinite if none was.
         self.decrement, self._tolerance = Var(), Var()
-        self._residual, self._free = objective.vector("residual"), objective.vector("unpinned")
+        self._residual, self._free = objective.vector("residual"), objective.vector("inactive")
         self._solve, self._iterate = Procedure(self._projected), Procedure(self._conjugate_gradients)
 
     def solve(
@@ -63,46 +63,46 @@ class Newton:
         self._tolerance.set(math.inf)
         self._iterate()
 
-    def promised(self, length: Scalar = 1.0) -> Node:
-        return -(self.slope + 0.5 * self.bend * length) * length
+    def predicted_decrease(self) -> Node:
+        return -(self.slope + 0.5 * self.curvature)
 
     def _projected(self) -> None:
         f, r, free = self.f, self._residual, self._free
-        rounds, pinned = Var(INT), Var()
-        clear(rounds, pinned)
+        rounds, crossed = Var(INT), Var()
+        clear(rounds, crossed)
         self.on_edge.set(False)
         with lanes(f.n) as j:
             share = minimum(self._radius / sqrt(f.decrements), 1.0)
             step = select(self._nudged | f.pull[j].eq(0), 0.0, f.clipped(j, share * f.pull[j]))
             f.step[j], f.direction[j], r[j], free[j] = step, step, f.gradient[j], f.free[j]
-            pinned.raise_to(abs(step))
+            crossed.raise_to(abs(step))
         with when(self._nudged), lanes(f.n) as j:
             nudge = select(f.n <= FEW, *NUDGE) * self._radius * sqrt(f.metric[j] / f.n) * irregular(j)
             r[j] = select(f.below[j].eq(0), -abs(nudge), select(f.above[j].eq(0), abs(nudge), nudge))
         with loop():
-            with when(pinned > 0):
+            with when(crossed > 0):
                 f.multiply()
                 with lanes(f.n) as j:
                     r[j] = f.gradient[j] + f.product[j]
             break_if(rounds >= ROUNDS)
             self._iterate()
-            pinned.set(0)
+            crossed.set(0)
             with when(~self._nudged), lanes(f.n) as j:
                 step = f.step[j]
                 inside = f.clipped(j, step)
                 f.step[j], f.direction[j], free[j] = inside, inside, select(inside.eq(step), free[j], 0.0)
-                pinned.raise_to(abs(step - inside))
-            break_if(~(pinned > 0))
+                crossed.raise_to(abs(step - inside))
+            break_if(~(crossed > 0))
             rounds.set(rounds + 1)
-        clear(self.slope, self.bend, self.squared_length)
+        clear(self.slope, self.curvature, self.squared_length)
         with lanes(f.n) as j:
             s, g = f.step[j], select(self._nudged, 0.0, f.gradient[j])
             self.slope.add(s * g)
-            self.bend.add(s * (r[j] - g))
+            self.curvature.add(s * (r[j] - g))
             self.squared_length.add(f.metric[j] * s * s)
 
     def _conjugate_gradients(self) -> None:
-        """Go on from the step so far, whose residual is g + H s, over the unknowns that are not pinned."""
+        """Go on from the step so far, whose residual is g + H s, over the unknowns that are not active."""
         f, r, free = self.f, self._residual, self._free
         rz, last_rz, goal, alpha, steps, gain = (Var() for _ in range(6))
         php, pp, sp, ss = products = Var(), Var(), Var(), Var()

@@ -180,20 +180,20 @@ class Objective:
     def _measure(self, j: Node, g: Node, estimate: Node, size: Node, below: Node, above: Node) -> None:
         measured = self._measured[j]
         diagonal = select((measured > 0) & (estimate.eq(0) | (measured < estimate)), measured, estimate)
-        held = (below.eq(0) & (g > 0)) | (above.eq(0) & (g < 0)) | below.eq(above) if self.bounded else FALSE
-        slope, per_size = select(held, 0.0, g), 1 / size
+        active = (below.eq(0) & (g > 0)) | (above.eq(0) & (g < 0)) | below.eq(above) if self.bounded else FALSE
+        slope, per_size = select(active, 0.0, g), 1 / size
         # With no curvature, the model may offer no length at all. Steps then begin at 1, and grow or shrink from there.
-        per_reach = maximum(abs(slope) * self._per_share, select(diagonal < TINY, 1.0, 0.0))
-        least = abs(slope) * minimum(per_size, per_reach)
+        per_length = maximum(abs(slope) * self._per_share, select(diagonal < TINY, 1.0, 0.0))
+        least = abs(slope) * minimum(per_size, per_length)
         d = select(least > diagonal, least, diagonal)
         d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) * minimum(per_size, 1.0) ** 2, d)
         inverse = 1 / d
         step = -slope * inverse
-        binding = held | (step < below) | (step > above) if self.bounded else FALSE
+        binding = active | (step < below) | (step > above) if self.bounded else FALSE
         decrement = -slope * minimum(maximum(step, below), above) if self.bounded else -slope * step
-        self.gradient[j], self.metric[j], self.curvature[j] = select(held & ~finite(g), 0.0, g), d, diagonal
+        self.gradient[j], self.metric[j], self.curvature[j] = select(active & ~finite(g), 0.0, g), d, diagonal
         self.free[j], self.pull[j] = select(binding, 0.0, inverse), select(binding, step, 0.0)
-        self.extent.add(select(held, 0.0, minimum(diagonal, estimate) * size**2))
+        self.extent.add(select(active, 0.0, minimum(diagonal, estimate) * size**2))
         self.steepest.raise_to(abs(slope))
         self.decrement.raise_to(decrement)
         self.decrements.add(decrement)

@@ -38,7 +38,7 @@ class Probe:
         self.decrement, self.noise = Var(), Var()
         #: The Newton step.
         self.step = objective.vector("newton_step")
-        self._slope, self._bend, self._length, self._least_trials = Var(), Var(), Var(), Var(INT)
+        self._slope, self._curvature, self._length, self._least_trials = Var(), Var(), Var(), Var(INT)
         self._check, self._backtrack = Procedure(self._all_directions), Procedure(self._trials)
 
     def __call__(self, enough: Scalar, products: Scalar = math.inf) -> None:
@@ -90,7 +90,7 @@ class Probe:
         self.decrement.set(maximum(newton.decrement, 0.0))
         with lanes(f.n) as j:
             self.step[j] = f.step[j]
-        self._search(newton.slope, newton.bend)
+        self._search(newton.slope, newton.curvature)
 
     def _leave_saddle(self) -> None:
         f, newton, unscaled = self.f, self.newton, Var()
@@ -103,16 +103,16 @@ class Probe:
         )
         with when(newton.on_edge):
             wide = unscaled > 0
-            self._search(0.0, newton.bend, select(wide, WIDE, 1.0), select(wide, MOST_TRIALS, LEAST_TRIALS))
+            self._search(0.0, newton.curvature, select(wide, WIDE, 1.0), select(wide, MOST_TRIALS, LEAST_TRIALS))
 
     def _radius(self) -> Scalar:
         scale = self.f.magnitude + self.f.extent + self.f.decrements
         return sqrt(select(scale > 0, scale, 1.0))
 
-    def _search(self, slope: Scalar, bend: Scalar, length: Scalar = 1.0, least_trials: Scalar = 0) -> None:
+    def _search(self, slope: Scalar, curvature: Scalar, length: Scalar = 1.0, least_trials: Scalar = 0) -> None:
         """Backtrack along `step`, while its slope and curvature promise a gain. With no slope, try both ways."""
         self._slope.set(slope)
-        self._bend.set(bend)
+        self._curvature.set(curvature)
         self._length.set(length)
         self._least_trials.set(least_trials)
         self._backtrack()
@@ -122,8 +122,8 @@ class Probe:
         clear(trials)
         enough.set(maximum(self._enough, self.noise))
         with loop(lambda: (trials < MOST_TRIALS) & ~self._progress.interrupted()):
-            promised = -(self._slope + 0.5 * self._bend * length) * length
-            break_if(~(promised > enough) & (trials >= self._least_trials))
+            predicted = -(self._slope + 0.5 * self._curvature * length) * length
+            break_if(~(predicted > enough) & (trials >= self._least_trials))
             f.attempt(length)
             self.found.set((f.gain() > 0) & (f.cost - f.trial_cost > enough))
             break_if(self.found)

@@ -62,9 +62,9 @@ class Ray:
 
     def _two_rays(self) -> None:
         """The move as it was, and then straightened. On a manifold, the last step stands in for it."""
-        f, plain, stiffness, bend, gain = self._f, self._f.point.segments[0], self._stiffness, Var(), Var()
+        f, plain, stiffness, curvature, gain = self._f, self._f.point.segments[0], self._stiffness, Var(), Var()
         gain.set(self._last_cost - self._cost)
-        clear(stiffness, bend)
+        clear(stiffness, curvature)
         if not plain.family.manifold:
             with lanes(plain.count) as j:
                 f.step[j] = plain.x[j] - self._last_point[j]
@@ -74,9 +74,11 @@ class Ray:
             runs = ~finite(select(s > 0, f.above[j], f.below[j])) & (abs(g * s) + own >= SETTLED * gain / f.n)
             f.step[j] = select(runs, s, 0.0)
             stiffness.add(select(runs, own, 0.0))
-            bend.add(select(runs, s * (g - self._last_gradient[j]), 0.0))
+            curvature.add(select(runs, s * (g - self._last_gradient[j]), 0.0))
         self._follow()
-        valley = (abs(bend) < VALLEY * stiffness) | (self.is_due(self._cost) & (self._last_cost < self._first_cost))
+        valley = (abs(curvature) < VALLEY * stiffness) | (
+            self.is_due(self._cost) & (self._last_cost < self._first_cost)
+        )
         with when(~self._falls & valley & (gain > LARGE_SHARE * (self._first_cost - self._cost))):
             self._newton.straighten(minimum(2 * f.n + 20, MOST_PRODUCTS))
             self._follow()

@@ -1,4 +1,4 @@
-"""Projected Newton-CG within a trust region."""
+"""Projected Newton-CG within a trust region (Nocedal and Wright, algorithms 4.1 and 7.2)."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from caspar.graph.node import INT, maximum, minimum, select, sqrt
-from caspar.program.language import Var, loop
+from caspar.program.language import Var, break_if, loop
 from caspar.solvers.course import Course
 from caspar.solvers.descent import Descent
 from caspar.solvers.newton import FEW, TIGHT
@@ -35,14 +35,15 @@ class _NewtonSteps(Descent):
         f, newton, radius, found, trials = self.f, self.probe.newton, self._radius, self.found, Var(INT)
         radius.set(select(radius > 0, radius, sqrt(f.decrements)))
         trials.set(0)
-        with loop(lambda: ~found & (trials < MOST_REJECTIONS) & ((trials < 1) | ~self.progress.interrupted())):
+        with loop(lambda: trials < MOST_REJECTIONS):
             # Solving more exactly as the gradient shrinks makes convergence superlinear.
             forcing = select(f.n <= FEW, TIGHT, minimum(sqrt(f.scaled_gradient() / self.initial_gradient), LOOSE))
             newton.solve(radius, forcing, 2 * f.n + 20)
             f.attempt(1)
-            agreement = select(newton.promised() > 0, f.gain() / newton.promised(), 0.0)
+            gain_ratio = select(newton.predicted_decrease() > 0, f.gain() / newton.predicted_decrease(), 0.0)
             length = minimum(sqrt(newton.squared_length), radius)
-            found.set(agreement > 1e-4)
-            grown = select(agreement > 0.75, maximum(radius, 3 * length), radius)
-            radius.set(select(agreement > 0.25, grown, select(length > 0, length, radius) / 4))
+            found.set(gain_ratio > 1e-4)
+            grown = select(gain_ratio > 0.75, maximum(radius, 3 * length), radius)
+            radius.set(select(gain_ratio > 0.25, grown, select(length > 0, length, radius) / 4))
             trials.set(trials + 1)
+            break_if(found | self.progress.interrupted())
