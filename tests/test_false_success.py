@@ -217,6 +217,17 @@ def test_a_constant_cost_keeps_its_weights():
     assert_allclose(result.x, [32 + (43**0.5 + 7**0.5) / 2, (43**0.5 - 7**0.5) / 2 - 2], rtol=1e-8)
 
 
+@pytest.mark.parametrize("method", SMOOTH)
+def test_a_long_descent_along_a_symmetry_ends_at_no_saddle(method):
+    """Two strings under one load stay equal, though a weak repulsion would part them."""
+    u, v, push = cp.Symbol("u", 200), cp.Symbol("v", 200), 2e-4
+    strings = sum(cp.Sum(cp.diff(w) ** 2) + w[0] ** 2 + w[-1] ** 2 - 1e-3 * w @ np.linspace(1, 2, 200) for w in (u, v))
+    result = solved(
+        cp.Problem(strings + cp.Sum(1e-3 * (u - v) ** 4 - push * (u - v) ** 2)), target="cpu", method=method
+    )
+    assert abs(result[u] - result[v]).max() > 0.2
+
+
 def test_a_weak_saddle_among_many_unknowns():
     """A string under compression, whose two lowest modes buckle."""
     v, load = cp.Symbol("v", 300), 10 * (1 - np.cos(np.pi / 301))

@@ -10,7 +10,7 @@ import copy
 import math
 from collections.abc import Callable
 
-from caspar.graph.node import BOOL, F64, INT, TRUE, Node, Scalar, finite, make, maximum, minimum, select
+from caspar.graph.node import BOOL, F64, INT, Node, Scalar, finite, make, maximum, minimum, select
 from caspar.program.language import Buffer, Procedure, Var, clear, lanes, loop, otherwise, when
 from caspar.solvers.course import Course
 from caspar.solvers.equilibration import MOST_TIGHTENING, Equilibration

@@ -14,8 +14,8 @@ FEW, TIGHT = 100, 1e-8
 #: How many times the unknowns that crossed a bound join the active set, and the rest solved for again.
 ROUNDS = 5
 #: The size of the made-up gradient in a search for curvature, relative to the radius. Curvature below about this,
-#: relative to the diagonal, counts as none. On many unknowns, a few hundred products could resolve no less.
-NUDGE = 1e-9, 1e-5
+#: relative to the diagonal, counts as none.
+NUDGE = 1e-9
 
 
 class Newton:
@@ -47,7 +47,7 @@ class Newton:
         self._solve()
 
     def straighten(self, limit: Scalar) -> None:
-        """Take out of `step` all that has curvature, by minimising sᵀHs from there. Its zeros stay."""
+        """Lower sᵀHs from the present `step`, which takes out of it what has positive curvature. Its zeros stay."""
         f = self.f
         clear(self._radius)
         with lanes(f.n) as j:
@@ -62,6 +62,9 @@ class Newton:
         self._limit.set(limit)
         self._tolerance.set(math.inf)
         self._iterate()
+        clear(self.curvature)
+        with lanes(f.n) as j:
+            self.curvature.add(f.step[j] * self._residual[j])
 
     def predicted_decrease(self) -> Node:
         return -(self.slope + 0.5 * self.curvature)
@@ -77,7 +80,7 @@ class Newton:
             f.step[j], f.direction[j], r[j], free[j] = step, step, f.gradient[j], f.free[j]
             crossed.raise_to(abs(step))
         with when(self._nudged), lanes(f.n) as j:
-            nudge = select(f.n <= FEW, *NUDGE) * self._radius * sqrt(f.metric[j] / f.n) * irregular(j)
+            nudge = NUDGE * self._radius * sqrt(f.metric[j] / f.n) * irregular(j)
             r[j] = select(f.below[j].eq(0), -abs(nudge), select(f.above[j].eq(0), abs(nudge), nudge))
         with loop():
             with when(crossed > 0):

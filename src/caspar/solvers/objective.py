@@ -87,6 +87,8 @@ class Objective:
         self._estimate, self._measured = self.vector("estimate"), self.vector("measured")
         # At the current point: the size of the numbers that the cost adds up, and Σ D x².
         self.cost, self.magnitude, self.extent = Var(), Var(), Var()
+        #: How many gradients and Hessian products the solve has taken.
+        self.work = Var()
         self._per_share, self._calibrated = Var(), Var(BOOL)
         # The projected gradient's largest entry; and the greatest and the sum of the g²/D, cut short at the bounds.
         self.steepest, self.decrement, self.decrements = Var(), Var(), Var()
@@ -142,6 +144,7 @@ class Objective:
             segment.retract()
         cost, gradient = self.point.evaluate([self._cost, self._gradient], trial=True)
         self.trial_cost.set(cost[0])
+        self.work.set(self.work + 1)
         clear(self.slope, self.trial_slope, self.open_slope, self.open_trial_slope)
         with lanes(self.n) as j:
             (s, inside), g = taken(j), gradient[j]
@@ -232,6 +235,7 @@ class Objective:
 
     def _multiply(self) -> None:
         v = Source(self.n)
+        self.work.set(self.work + 1)
         stage = self.point.derivatives.product(self._gradient, v.read)
         (product,) = self.point.evaluate([stage], {v: self.direction.__getitem__})
         with lanes(self.n) as j:  # curvature may be infinite at the edge of a domain

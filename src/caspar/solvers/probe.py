@@ -17,6 +17,11 @@ LEAST_CURVATURE = 1e-14, 1e-10
 #: Conjugate gradients cannot shrink the residual's part along negative curvature without finding it. That part is about
 #: 1/√n of an irregular vector, so on many unknowns it is enough to go well below that.
 SHARE, MOST_PRODUCTS = 1e-2, 300
+#: A descent takes about 9·√κ products for a condition number κ, and a mode as unstable as its softest is stiff shows in
+#: about 2·√κ. So after at least this much work, this share of it is enough; unless an unknown has had no part in it.
+LONG_DESCENT, SHARE_OF_WORK = 100, 1 / 3
+#: They stop where curvature first turns negative, and barely so. This many more products find a steeper direction.
+REFINEMENT = 20
 #: Trials along a direction: at least so many of a flat one, as higher derivatives may lead down, and at most of any.
 LEAST_TRIALS, MOST_TRIALS = 8, 80
 #: Where an unknown has no length to go by, trials begin this much further out.
@@ -93,15 +98,20 @@ class Probe:
         self._search(newton.slope, newton.curvature)
 
     def _leave_saddle(self) -> None:
-        f, newton, unscaled = self.f, self.newton, Var()
-        unscaled.set(0)
+        f, newton, unscaled, idle, limit = self.f, self.newton, Var(), Var(), Var()
+        clear(unscaled, idle)
         with lanes(f.n) as j:
             unscaled.raise_to(f.is_free(j) & (f.curvature[j] < TINY) & f.size[j].eq(0))
+            idle.raise_to(f.is_free(j) & f.gradient[j].eq(0))
         forcing = select(f.n <= FEW, TIGHT, SHARE / sqrt(f.n))
-        newton.solve(
-            self._radius(), forcing, minimum(minimum(5 * f.n + 20, MOST_PRODUCTS), self._products), nudged=True
+        explored = (f.n > FEW) & (f.work >= LONG_DESCENT) & idle.eq(0)
+        limit.set(
+            minimum(select(explored, SHARE_OF_WORK * f.work, MOST_PRODUCTS), minimum(5 * f.n + 20, self._products))
         )
+        newton.solve(self._radius(), forcing, limit, nudged=True)
         with when(newton.on_edge):
+            with when(newton.curvature < 0):
+                newton.straighten(minimum(REFINEMENT, limit))
             wide = unscaled > 0
             self._search(0.0, newton.curvature, select(wide, WIDE, 1.0), select(wide, MOST_TRIALS, LEAST_TRIALS))
 
