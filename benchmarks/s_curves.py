@@ -110,7 +110,10 @@ def beside_trf(target, families=FAMILIES, count=30, seed=0):
 
 
 def straight_chain(target, count=300):
-    """A line of poses whose loop closure has no sideways error is symmetric, so it may end on a saddle."""
+    """A line of poses whose loop closure has no sideways error is symmetric, so it could end on a saddle.
+
+    A solve that takes no step needs the second-order check.
+    """
     poses = cp.SE2.symbol(
         "poses", value=np.arange(count)[:, None] * [1.0, 0, 0], fixed=(np.arange(count) == 0)[:, None]
     )
@@ -118,14 +121,16 @@ def straight_chain(target, count=300):
     odometry = (cp.SE2([1, 0, 0]).inverse() @ poses[:-1].inverse() @ poses[1:]).log()
     loop = (poses[0].inverse() @ poses[9]).log() - closure
     solver = cp.Problem(cp.least_squares(odometry) + cp.least_squares(loop)).compile(target, options={"threads": 1})
-    for sideways in (0.1, 0.0):
+    answer = solver.solve(params={closure: [9.1, 0.1, 0]}).x
+    chains = {"Asymmetric": (None, 0.1), "Symmetric": (None, 0.0), "Started at the solution": (answer, 0.1)}
+    for name, (start, sideways) in chains.items():
         times = []
         for _ in range(5):
             began = process_time()
-            result = solver.solve(params={closure: [9.1, sideways, 0]})
+            result = solver.solve(start, params={closure: [9.1, sideways, 0]})
             times.append(1e3 * (process_time() - began))
         yield {
-            "Sideways error": sideways,
+            "Chain": name,
             "Iterations": result.nit,
             "First solve, ms": times[0],
             "Later, ms": min(times),

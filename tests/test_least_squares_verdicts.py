@@ -67,6 +67,13 @@ def test_a_spike_through_one_point_is_no_free_gauge():
     assert "plateau" in result.message
 
 
+def test_unknowns_that_have_swamped_the_data_are_no_free_gauge():
+    """The peak is far off, and the first step that gains makes it so wide that it is a constant."""
+    case = list(s_curves.cases(*s_curves.FAMILIES["Gaussian peak"], 56, [3, 6]))[-1]
+    result = s_curves.fitter(case.model, 3, "cpu")(case)
+    assert "plateau" in result.message or case.is_solved(result.x)
+
+
 def test_a_valley_that_leads_to_infinity_is_a_plateau():
     """The data bend the other way, so the best decay is a straight line."""
     b = cp.Symbol("b", value=[5.0, 0.1, -4])
@@ -117,6 +124,14 @@ def test_a_quadratic_in_julian_dates(linear_solver):
     for result in (calendar, julian) if linear_solver == "qr" else [calendar]:
         assert_allclose([solved(result).x[2], result.cost], [curvature, squares / 2], rtol=1e-2)
     assert linear_solver == "qr" or "ill-conditioned" in julian.message
+
+
+def test_julian_dates_in_eliminated_blocks():
+    b, y = cp.Symbol("b", (20, 3)), 1 + 0.2 * T + 0.03 * T**2 + NOISE
+    errors = cp.vmap(lambda b, t, y: b[0] + b[1] * t + b[2] * t**2 - y)(
+        b[np.repeat(np.arange(20), 50)], np.tile(2.46e6 + T, 20), np.tile(y, 20)
+    )
+    assert "ill-conditioned" in compiled(cp.least_squares(errors), "schur").solve().message
 
 
 @pytest.mark.parametrize("linear_solver", ["auto", "cholesky", "pcg"])

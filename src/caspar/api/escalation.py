@@ -21,16 +21,16 @@ from caspar.terms.setup import Binding
 class Escalating(Single):
     """The sturdier program is compiled only when it is needed, and the two never hold memory at once."""
 
-    _sturdier: Single | None = None
+    _precise: Single | None = None
 
     def _fallback(self, reason: Reason) -> Single:
-        if self._sturdier is None:
+        if self._precise is None:
             options = {**self.origin.options, **self.compiled.method.fallbacks[reason]}
             with building():
                 method = method_for(self.origin.problem, self.origin.method, options)
             compiled = Compiled(method, self.compiled.backend, F64, Role.ATTENDED)
-            self._sturdier = Escalating(compiled, self.origin, self.interrupt)
-        return self._sturdier
+            self._precise = Escalating(compiled, self.origin, self.interrupt)
+        return self._precise
 
     def go_on(
         self, bound: Binding, inputs: Inputs, callback: Callback | None, verbose: bool, traces: list[np.ndarray]
@@ -39,10 +39,10 @@ class Escalating(Single):
         (reason, nit, _, initial_cost, *_), values, _, before = left
         if reason not in self.compiled.method.fallbacks:
             return left
-        sturdier = self._fallback(Reason(int(reason)))
+        precise = self._fallback(Reason(int(reason)))
         limits = Limits._make(bound.space[getattr(self.compiled.progress, name)] for name in Limits._fields)
         inputs = replace(inputs, start={x: values[x] for x in inputs.start})
-        compiled, bound.notes[self] = sturdier.compiled, False
+        compiled, bound.notes[self] = precise.compiled, False
         if not self.compiled.program.timings:  # a profile has yet to read them
             self.compiled.setup.binding = None
             bound.space.release()
@@ -52,7 +52,7 @@ class Escalating(Single):
             return left
         compiled.setup.binding, spent = None, perf_counter() - began
         again.space[compiled.progress.nit], again.space[compiled.progress.time_limit] = nit, limits.time_limit - spent
-        outcome, values, memory, trace = sturdier.go_on(again, inputs, callback, verbose, [before[:-1]])
+        outcome, values, memory, trace = precise.go_on(again, inputs, callback, verbose, [before[:-1]])
         outcome[OUTCOME.index("initial_cost")], trace[len(before) - 1] = initial_cost, before[-1]
         trace[len(before) :, TRACED.index("seconds")] += spent
         bound.space.memory.peak = max(bound.space.memory.peak, again.space.memory.peak)

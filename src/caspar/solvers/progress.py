@@ -82,9 +82,10 @@ class Progress:
         """A batch's time limit is the host's to keep, by a request."""
         return clock() - self.began >= self.time_limit if self.role is not Role.MEMBER else FALSE
 
-    def checkpoint(self) -> None:
-        """In a method's `loop(progress.going)`, once a point is recorded: the place to stop, or to pause."""
-        self.stop_if_interrupted()
+    def checkpoint(self, recorded: Scalar = True) -> None:
+        """In a method's `loop(progress.going)`, once a point is `recorded`: the place to stop, or to pause."""
+        with when(recorded):
+            self.stop_if_interrupted()
         break_if(~self.running())
         pause_if(self.paused)
 

@@ -143,6 +143,7 @@ class LevenbergMarquardt(Method):
             with when(check.improved | progress.interrupted()):  # a search that was cut short proves nothing
                 course.begin_again()
                 progress.stop_if_interrupted()
+                check.point.accept(progress.running)
 
     def in_doubt(self, bound: Binding) -> bool:
         space = bound.space
@@ -156,10 +157,12 @@ class LevenbergMarquardt(Method):
         with space.memory.active():
             point = self.model.bounds.inside(start, values) | self.fetch(bound, space.memory.read)
         for kind in kinds:
-            if kind not in self._separate:
+            lower, plateau = None, False
+            if kind not in self._separate and perf_counter() < deadline:
                 self._separate[kind] = SeparateCheck(kind, self.problem, self._backend)
-            evidence = [space[x] for x in (self._enough, self._dependent, progress.nit)]
-            lower, plateau = self._separate[kind].run(point, values, evidence, deadline - perf_counter())
+            if (seconds := deadline - perf_counter()) > 0:
+                evidence = [space[x] for x in (self._enough, self._dependent, progress.nit)]
+                lower, plateau = self._separate[kind].run(point, values, evidence, seconds)
             if lower is not None and space[progress.nit] < space[progress.max_iter]:
                 with space.memory.active():
                     self.load(bound, lower)

@@ -91,7 +91,7 @@ class Iteration:
             self._retreat_from_plateau()
             with when(self._measured):
                 self._judge_point()
-            progress.checkpoint()
+            progress.checkpoint(self._measured)
             with when(~system.undo) if self._saturates else nullcontext():
                 system.try_step(progress.interrupted)
             with when(self._measured):

@@ -60,8 +60,9 @@ INTERPRETED_RESIDUALS, INTERPRETED_SECONDS = 2000, 1.0
 
 
 class Check(ABC):
-    def __init__(self) -> None:
-        #: Whether it has moved the point to a lower cost; and else whether the point lies on a plateau.
+    def __init__(self, point: Point) -> None:
+        self.point = point
+        #: Whether it has left a trial point of lower cost; and else whether the current one lies on a plateau.
         self.improved, self.plateau = Var(BOOL), Var(BOOL)
         #: The caller sets these: the least change of the cost that counts, and how many columns depend on others.
         self.enough, self.dependent = Var(), Var()
@@ -72,7 +73,7 @@ class Check(ABC):
 
 class SecondOrderCheck(Check):
     def __init__(self, probe: Probe, progress: Progress) -> None:
-        super().__init__()
+        super().__init__(probe.f.point)
         self._f, self._progress, self._search = probe.f, progress, probe
 
     @classmethod
@@ -84,8 +85,6 @@ class SecondOrderCheck(Check):
         self._f.advance()
         self._search(self.enough, PRODUCTS + 2 * self._progress.nit)
         self.improved.set(self._search.found)
-        with when(self.improved):
-            self._f.advance()
 
 
 class PlateauCheck(Check):
@@ -94,11 +93,11 @@ class PlateauCheck(Check):
     is moved each way, and the cost must rise. What a robust loss has emptied is left out."""
 
     def __init__(self, squares: LeastSquares, point: Point, progress: Progress) -> None:
-        super().__init__()
-        self._squares, self._point, self._progress = squares, point, progress
+        super().__init__(point)
+        self._squares, self._progress = squares, progress
 
     def __call__(self) -> None:
-        point, least, cost, index, below = self._point, self.enough, Var(), Var(), Var()
+        point, least, cost, index, below = self.point, self.enough, Var(), Var(), Var()
         #: For each unknown, how far to move it, or zero.
         distance, tried = Buffer("distance", F64, point.n), Var()
         clear(self.improved, self.plateau, tried)
@@ -124,10 +123,9 @@ class PlateauCheck(Check):
             self.improved.set(rise < -least)
             self.plateau.set(self.plateau | ((abs(rise) <= least) & ~clipped))
             tried.set(tried + 1)
-        point.accept(self.improved.node)
 
     def _choose_distances(self, distance: Buffer, least: Var, cost: Var) -> None:
-        point, residuals = self._point, residual_stage(self._squares)
+        point, residuals = self.point, residual_stage(self._squares)
         plain = _changed(residuals, _without_loss)
         variants = point.perturbed([residuals, plain, _changed(plain, _unsaturated)])
         norms = [point.derivatives.transposed(r, lambda _: ONE, squared=True) for r in variants]
@@ -147,7 +145,7 @@ class PlateauCheck(Check):
                 self.plateau.raise_to(~fixed & unweighted[j].eq(0) & (unsaturated[j] > 0))
 
     def _dependent_when_unsaturated(self) -> Var:
-        point, count = self._point, Var()
+        point, count = self.point, Var()
         (r,) = point.perturbed([_changed(residual_stage(self._squares), _unsaturated)])
         (jacobian,), m, n = point.evaluate([point.derivatives.jacobian(r)]), r.size, point.n
         a = Buffer("columns", F64, m * (n + 1))
@@ -166,7 +164,7 @@ class PlateauCheck(Check):
 
     def _move(self, step: Callable[[Node], Node], clipped: Var) -> None:
         clipped.set(False)
-        for segment in self._point.segments:
+        for segment in self.point.segments:
             with lanes(segment.count) as i:
                 steps, limits = [*map(step, segment.columns(i))], segment.limits
                 segment.set_step(i, steps)
@@ -220,6 +218,7 @@ class SeparateCheck:
             self._check = self._kind(self._squares, self._point, self._progress)
             self._progress.resume()
             self._check()
+            self._point.accept(self._check.improved.node)
             take_in(self._setup, lambda: TRUE, lambda: move_inside(self._point, Var()))
         self._executable = backend.compile(self._program)
 
