@@ -20,8 +20,8 @@ PASSES = 3
 LEAST_SHARE = 1e-3
 #: A sweep may overestimate a row's variance, so it is held to this many times that of so many exact products.
 SLACK, SAMPLES = 100.0, 3
-#: A row's value may add this many times its variation to its scale.
-MOST_OFFSET = 1e3
+#: With no curvature, g²/D grows with an unknown's distance from the origin, so only this share of it counts.
+FLAT_SHARE = 1e-3
 #: A row holds to `tol` of its scale. If that scale is above 1, then also to `tol` itself, or this much tighter.
 MOST_TIGHTENING = 1e-4
 
@@ -32,10 +32,12 @@ class Equilibration:
         (self._moved,) = point.perturbed([rows])
         #: The cost's scale, which is 0 if it does not change.
         self.cost, self._first = Var(), Var()
-        #: What the cost could gain if the rows let go: Σ g²/D, which no constant and no shift of the origin inflates.
+        #: What the cost could gain if the rows let go: Σ g²/D, which no constant in the cost inflates.
         self.strain = Var()
-        #: Each row's scale; and how far rounding moves it.
-        self.row, self.resolution = Buffer("row_scale", F64, m), Buffer("resolution", F64, m)
+        #: How much each row changes; its scale, which takes in its value too; and how far rounding moves it.
+        self.variation, self.row, self.resolution = (
+            Buffer(name, F64, m) for name in ("variation", "row", "resolution")
+        )
         self._variance, self._value = Buffer("variance", F64, m), Buffer("row_value", F64, m)
         self._length, self._least = objective.vector("length"), objective.vector("least_length")
         #: The objective must be the cost alone, measured and calibrated at the current point.
@@ -51,12 +53,15 @@ class Equilibration:
 
     def _measure(self) -> None:
         f, point, length, passes = self._f, self._point, self._length, Var()
-        self.strain.set(f.decrements)
+        clear(self.strain)
         (values,) = point.evaluate([self._rows])
         with lanes(self._m) as i:
             self._value[i] = select(finite(values[i]), abs(values[i]), 0.0)
         with lanes(f.n) as j:
             length[j] = f.size[j]
+            g, d = f.gradient[j], f.metric[j]
+            gain = -g * f.clipped(j, -g / d)
+            self.strain.add(select(finite(gain), gain, 0.0) * select(f.curvature[j] < d, FLAT_SHARE, 1.0))
         self._vary()
         with lanes(self._m) as i:
             self.resolution[i] = self._variance[i]
@@ -82,8 +87,8 @@ class Equilibration:
             trusted = select(sampled < swept, sampled / swept, 1.0)
             self.resolution[i] = 4 * ROUNDING * sqrt(trusted * self.resolution[i])
             variation, value = sqrt(select(swept > 0, trusted * swept, sampled / SLACK)), self._value[i]
-            scale = sqrt(variation**2 + minimum(value, MOST_OFFSET * variation) ** 2)
-            self.row[i] = select(scale > 0, scale, select(value > 0, value, 1.0))
+            self.variation[i], scale = variation, sqrt(variation**2 + value**2)
+            self.row[i] = select(scale > 0, scale, 1.0)
 
     def _variances(self) -> None:
         """Σⱼ (Jᵢⱼ · lengthⱼ)² for each row, and the most that one unknown changes the cost."""

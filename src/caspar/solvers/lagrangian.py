@@ -30,6 +30,8 @@ FIRST_TOLERANCE = 1e-3
 #: Once the penalty outweighs the cost by this much, the point is tested as a minimum of the violation alone. No more
 #: than the share after it may be left to gain there.
 OVERWHELMING, LEAST_VIOLATION = 1e8, 1e-8
+#: From this ρ on, a row that is still broken by over so many times its variation weighs as if it were no further off.
+STUBBORN_RHO, FAR_OFF = 1e4, 1e3
 #: A round is cut short once the cost has fallen by so many of its scales, as it may along a curve.
 RUNAWAY = 1e20
 #: The rounding of an overwhelming penalty can hide the cost's slope. So the first answer under one is tried at this ρ.
@@ -115,7 +117,10 @@ class AugmentedLagrangian(Course):
         self._cost_scale.set(select(scale > 0, scale, select(self._plain_cost.eq(0), 1.0, abs(self._plain_cost))))
         self._lowest.set(self._plain_cost - RUNAWAY * self._cost_scale)
         with lanes(self._m) as i:
-            self._weight[i] = self._rho * self._cost_scale / self._scales.row[i] ** 2
+            row, variation = self._scales.row[i], self._scales.variation[i]
+            stubborn = (self._rho >= STUBBORN_RHO) & (variation > 0) & (self._violation_of(i) > 0)
+            scale_of_row = select(stubborn, minimum(row, FAR_OFF * variation), row)
+            self._weight[i] = self._rho * self._cost_scale / scale_of_row**2
         self._count(cost=~self._has_ray, penalty=True)
 
     def _judge_ray(self) -> None:

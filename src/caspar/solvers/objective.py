@@ -189,7 +189,8 @@ class Objective:
         per_length = maximum(abs(slope) * self._per_share, select(diagonal < TINY, 1.0, 0.0))
         least = abs(slope) * minimum(per_size, per_length)
         d = select(least > diagonal, least, diagonal)
-        d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) * minimum(per_size, 1.0) ** 2, d)
+        by_size = select(size > TINY**0.25, per_size**2, 1.0)  # with no slope either, it may move by its size
+        d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) * by_size, d)
         inverse = 1 / d
         step = -slope * inverse
         binding = active | (step < below) | (step > above) if self.bounded else FALSE
@@ -226,7 +227,8 @@ class Objective:
                     samples.set(select(doubted > 0, samples + 1, SAMPLES))
                 with lanes(self.n) as j:
                     d, most = self.curvature[j], bound[j]
-                    wrong = self.is_free(j) & ((d > SLACK * maximum(most, TINY)) | (d.eq(0) & (most > TINY)))
+                    unscaled = d.eq(0) & self.size[j].eq(0) & (most > TINY)  # as x is in x·y, at the origin
+                    wrong = self.is_free(j) & ((d > SLACK * maximum(most, TINY)) | unscaled)
                     self._measured[j] = select(wrong, maximum(most, TINY / 2), self._measured[j])
                     changed.raise_to(wrong)
                 break_if(changed.eq(0))

@@ -24,7 +24,7 @@ LONG_DESCENT, SHARE_OF_WORK = 100, 1 / 3
 REFINEMENT = 20
 #: Trials along a direction: at least so many of a flat one, as higher derivatives may lead down, and at most of any.
 LEAST_TRIALS, MOST_TRIALS = 8, 80
-#: Where an unknown has no length to go by, trials begin this much further out.
+#: Where an unknown has no curvature and little size to go by, trials begin this much further out.
 WIDE = 4.0**16
 #: The cost's rounding error is taken to be at most this many times what two samples of it show.
 NOISE_MARGIN = 100
@@ -101,7 +101,7 @@ class Probe:
         f, newton, unscaled, idle, limit = self.f, self.newton, Var(), Var(), Var()
         clear(unscaled, idle)
         with lanes(f.n) as j:
-            unscaled.raise_to(f.is_free(j) & (f.curvature[j] < TINY) & f.size[j].eq(0))
+            unscaled.raise_to(f.is_free(j) & (f.curvature[j] < TINY) & (f.size[j] < 1))
             idle.raise_to(f.is_free(j) & f.gradient[j].eq(0))
         forcing = select(f.n <= FEW, TIGHT, SHARE / sqrt(f.n))
         explored = (f.n > FEW) & (f.work >= LONG_DESCENT) & idle.eq(0)
