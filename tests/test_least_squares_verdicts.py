@@ -74,6 +74,17 @@ def test_unknowns_that_have_swamped_the_data_are_no_free_gauge():
     assert "plateau" in result.message or case.is_solved(result.x)
 
 
+def test_one_block_on_a_plateau():
+    b, y = cp.Symbol("b", (4, 3)), np.tile(peak([1, 5, 1]) + NOISE, 4)
+    errors = cp.vmap(lambda b, t, y: b[0] * cp.exp(-((t - b[1]) ** 2) / b[2] ** 2) - y)(
+        b[np.repeat(np.arange(4), 50)], np.tile(T, 4), y
+    )
+    solver = compiled(cp.least_squares(errors), "schur")
+    assert_allclose(solved(solver.solve([[1, 4.5, 1]] * 4))[b], [[1, 5, 1]] * 4, rtol=1e-2)
+    assert "plateau" in solver.solve([[1, 4.5, 1]] * 3 + [[1, 22, 1]]).message
+    assert "to b[3, 0], b[3, 1], b[3, 2] here" in solver.solve([[1, 4.5, 1]] * 3 + [[1, 300, 1]]).message
+
+
 def test_a_valley_that_leads_to_infinity_is_a_plateau():
     """The data bend the other way, so the best decay is a straight line."""
     b = cp.Symbol("b", value=[5.0, 0.1, -4])

@@ -84,8 +84,8 @@ class System(ABC):
         self.bias, self.singular_bias = Var(), Var()
         #: Whether an iterative solve has ended short of its goal.
         self.unfinished = Var(BOOL)
-        #: How many columns QR has found to depend on others.
-        self.dependent = Var()
+        #: How many columns QR has found to depend on others; and whether the factor of some block is singular.
+        self.dependent, self.singular_block = Var(), Var(BOOL)
 
     @property
     def undamped(self) -> float:
@@ -96,6 +96,7 @@ class System(ABC):
         """Clear the measurements, before `linearize`."""
         clear(self.cost, self.gradient, self.scaled_gradient, self.magnitude, self.extent, self.degenerate)
         clear(self.rescaled, self.overshot, self.fading, self.growth, self.insensitivity, self.dependent)
+        clear(self.singular_block)
         clear(self.predicted, self.trial_cost, self.step_length, self.damping_term, self.bias, self.singular_bias)
 
     def forget(self) -> None:  # noqa: B027
@@ -156,4 +157,6 @@ class System(ABC):
         self.step_length.raise_to(reduce(maximum, map(abs, step)))
         self.damping_term.add(damping * scaled_square)
         self.bias.add(damping**2 * scaled_square)
+        if self.nonlinearity.saturates and not self.direct:
+            self.singular_block.raise_to(singular)
         self.singular_bias.add(select(singular, damping**2 * scaled_square, 0.0))

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from caspar.backends.base import Backend
-from caspar.graph.node import BOOL, F64, FALSE, Node, Type, sqrt
+from caspar.graph.node import BOOL, F64, FALSE, Node, Type, finite, sqrt
 from caspar.linear.choose import affords_qr, flat_system_for, residual_count, system_for, unknown_count
 from caspar.linear.flat import Flat
 from caspar.linear.schur import Schur
@@ -100,6 +100,12 @@ class LevenbergMarquardt(Method):
             stopped = course.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
             self._check(SecondOrderCheck(course.probe, progress), stopped)
             return
+        if not (self.point or attended) and system.nonlinearity.saturates:
+            # An export that lays out blocks can run no check, so it refuses what is plainly a plateau.
+            insensitivity = sqrt(2 * abs(tests.cost)) * system.insensitivity
+            flat = finite(insensitivity) & (INSENSITIVE**2 * insensitivity > 1)
+            with when(course.ended(Reason.STATIONARY, Reason.ROUNDING) & flat & ~tests.is_zero()):
+                progress.reason.set(Reason.PLATEAU)
         for kind, due in self._doubts(tests).items():
             if self.point and not attended:
                 self._check(kind(self.squares, with_own_stages(self.point, self._setup), progress), due())

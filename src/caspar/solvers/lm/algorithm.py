@@ -23,8 +23,8 @@ from caspar.solvers.progress import Reason
 from caspar.solvers.termination import ratio
 
 MOST_DAMPING, BACKTRACKING = 1e32, 10
-#: So many steps at most are taken back, and none that was damped this much: the solution may lie that way.
-RETREATS, MOST_RETREAT_DAMPING = 12, 1e4
+#: So many steps at most are taken back: the solution may lie that way.
+RETREATS = 12
 #: What each iteration leaves of the system's `caution`.
 FADING = 0.7
 #: The part of the scaled gradient by which the first step breaks a symmetry.
@@ -101,14 +101,15 @@ class Iteration:
         self.damping.set(self.system.first_damping)
         self.system.caution.set(self._saturates and self.system.dense)
         clear(self.system.tight, self.system.undo, self._retreats, self._idle)
-        for flag in (self._moving, self._counted, self._gained, self.system.at_start, self.system.effort):
+        for flag in (self._moving, self._counted, self._gained, self.system.effort):
             flag.set(1)
+        self.system.at_start.set(~self.progress.started)
 
     def _retreat_from_plateau(self) -> None:
         system = self.system
         if self._saturates:
-            allowed = (self._retreats < RETREATS) & (system.damping < MOST_RETREAT_DAMPING)
-            system.undo.set(self._moving & ~system.undo & system.overshot & allowed)
+            stepped = self._moving & ~system.undo & ~self.course.fresh()
+            system.undo.set(stepped & system.overshot & (self._retreats < RETREATS))
             with when(system.undo):
                 for variable, before in self._saved.items():
                     variable.set(before)

@@ -144,7 +144,7 @@ class Convergence(Termination):
 
     def judge_undamped_step(self) -> None:
         self.dependent.set(self.system.dependent)
-        singular = (self.dependent > 0) | self.system.degenerate
+        singular = (self.dependent > 0) | self.system.degenerate | self.system.singular_block
         self.progress.stop(singular & (self.system.growth > SWAMPING) & ~self.is_zero(), Reason.PLATEAU)
         predicted = abs(self.system.predicted)
         clear(self._curvature, self._falling)
