@@ -2,7 +2,8 @@
 
 A stage that is only added into a row (a long sum, a balance of flows) sends its rules there directly. Any other is
 *lifted*: its entries become further unknowns, with rows `Σ rules - entry = 0`. So a long sum inside a nonlinear
-function has a sparse Hessian, where eliminating the sum would give a dense one.
+function has a sparse Hessian, where eliminating the sum would give a dense one. A quadratic form x·(P x) is not lifted
+either: its Hessian is P, which shows whether it is convex.
 """
 
 from __future__ import annotations
@@ -15,12 +16,16 @@ from itertools import accumulate
 from typing import Any
 
 from caspar.graph import derive, walk
-from caspar.graph.node import ZERO, Node, const, is_number
+from caspar.graph.node import ZERO, Node, const, is_number, select, total
 from caspar.model.expr import Expr
+from caspar.terms.degree import degree
 from caspar.terms.kernels import one_to_one
 from caspar.terms.lowered import Lowered
 from caspar.terms.point import Point
 from caspar.terms.stage import Loop, Rule, Source, Stage, at_zero, reads, reread, rewrite, runtime_size, sources, stages
+
+#: An unrolled quadratic form may have so many terms, as each entry of the product then chooses among them.
+MOST_FACTORS = 32
 
 
 class Functions:
@@ -33,6 +38,13 @@ class Functions:
             pass
         below = [stage for stage in stages([self.objective, self.gaps]) if stage not in (self.objective, self.gaps)]
         self.lifted = [stage for stage in below if stage.smooth]
+
+    def is_quadratic(self) -> bool:
+        """Whether this is a quadratic programme: linear rows and a cost of degree two at most, on flat space."""
+        rows = [x for stage in (self.gaps, *self.lifted) for rule in stage.rules for x in rule.values]
+        cost = [x for rule in self.objective.rules for x in rule.values]
+        flat = all(symbol.manifold is None for symbol in self.model.variables)
+        return flat and degree(cost, self.model.unknown) <= 2 and degree(rows, self.model.unknown) <= 1
 
     def values(self, empty: Node) -> Stage:
         """A row for each constraint, some empty ones, and the objective."""
@@ -59,6 +71,9 @@ class Functions:
                         Rule.of(own.loops, [(i + shift, slope * x) for i, x in zip(own.indices, own.values)], own.apart)
                         for own in stage.rules
                     ]
+                elif self._is_quadratic_form(stage, rule, found):
+                    rules += [self._times_other_factor(own, rule, found) for own in stage.rules]
+                    rule = rule.with_roots(walk.substitute(rule.roots, {read: ZERO for read, _, _ in found}))
             rules.append(rule)
         target.rules, target.tiled = rules, target.tiled and len(rules) == before
         return len(rules) > before
@@ -78,6 +93,34 @@ class Functions:
             and (not rule.loops or one_to_one([read.args[0] for read in own], rule.loops))
             and self._is_linear(rule, own)
         )
+
+    def _is_quadratic_form(self, stage: Stage, rule: Rule, uses: list[tuple[Node, Node, Node]]) -> bool:
+        """Whether one sum has the entries of a linear stage, each times a factor that is linear too."""
+        positions, factors = [read.args[0] for read, _, _ in uses], [slope for _, _, slope in uses]
+        if rule.loops:
+            covers = positions == [loop.index for loop in rule.loops] and positions[0].value == stage.size.value
+        else:
+            covers = len(uses) <= MOST_FACTORS and all(position.op == "const" for position in positions)
+        return (
+            covers
+            and stage.smooth
+            and [index.op for index in rule.indices] == ["const"]
+            and not any(own.direction for own in stage.rules)
+            and stage not in sources(factors)
+            and degree(rule.values, self.model.unknown) <= 2
+            and degree([x for own in stage.rules for x in own.values], self.model.unknown) <= 1
+            and isinstance(stage.size.value, int)
+            and stage.size.value > 1
+        )
+
+    @staticmethod
+    def _times_other_factor(own: Rule, rule: Rule, uses: list[tuple[Node, Node, Node]]) -> Rule:
+        def factor(i: Node) -> Node:
+            if rule.loops:
+                return walk.substitute([uses[0][2]], {rule.loops[0].index: i})[0]
+            return total(select(i.eq(read.args[0]), slope, 0.0) for read, _, slope in uses)
+
+        return Rule.of(own.loops, [(rule.indices[0], factor(i) * x) for i, x in zip(own.indices, own.values)])
 
     @staticmethod
     def _is_linear(rule: Rule, own: list[Node]) -> bool:
