@@ -95,7 +95,7 @@ def test_unbounded_problems():
     x, y = cp.Symbol("x"), cp.Symbol("y")
     for cost, limits in ((-(x**2) - y, []), (-x - y, [x - y <= 1, x >= 0]), (-x, [x - 2 * y == 1, x >= 0])):
         result = solve(cost, limits, max_iter=200)
-        assert result.status == "unbounded" and "1e+20" in result.message
+        assert result.status == "unbounded" and "without limit" in result.message
 
 
 def test_multipliers_have_the_sign_of_what_was_written():

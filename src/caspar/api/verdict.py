@@ -13,7 +13,7 @@ from caspar.model.calculus import derivative
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, walk
 from caspar.model.symbols import Named
-from caspar.solvers.progress import FAR, UNBOUNDED, Reason
+from caspar.solvers.progress import Reason
 from caspar.terms.values import values_of
 
 #: A small move, relative to an unknown's size; and the most unknowns that a message names.
@@ -29,7 +29,6 @@ STATUS = {
     Reason.NOT_FINITE: Status.not_finite,
     Reason.INFEASIBLE: Status.infeasible,
     Reason.UNBOUNDED: Status.unbounded,
-    Reason.SADDLE: Status.stalled,
     Reason.CROSSED: Status.infeasible,
     Reason.PLATEAU: Status.stalled,
     Reason.ILL_CONDITIONED: Status.stalled,
@@ -62,16 +61,14 @@ def message(
             return f"Stopped at time_limit = {limits.time_limit:g} s; {measured}. Raise it, or go on with warm_start."
         case Reason.INFEASIBLE:
             return (
-                f"No point near here meets the constraints: the violation is at a minimum of {violation:.3g} "
+                f"No point near here meets the constraints: the violation, here {violation:.3g}, cannot reach zero "
                 f"(tol {limits.tol:.2g}). Relax those below or the bounds, or start elsewhere if they are not convex."
             )
         case Reason.UNBOUNDED:
             return (
-                f"The cost has fallen past {-UNBOUNDED:g}, or an unknown has passed {UNBOUNDED:g} in size "
-                f"({FAR:g}, where constraints can be held no further out). Add bounds, or check the objective's sign."
+                "The cost falls without limit along a ray from a feasible point, which no bound or constraint stops. "
+                "Add bounds, or check the objective's sign."
             )
-        case Reason.SADDLE:
-            return f"Stopped at a saddle that no step could leave; {measured}. Start elsewhere."
         case Reason.PLATEAU:
             return (
                 f"Stopped on a plateau, which is no minimum: the model does not respond to {unknowns} here; "

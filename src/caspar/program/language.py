@@ -261,11 +261,12 @@ def _lower_pause(body: list[st.Statement]) -> list[st.Statement]:
         return body
     resuming, lowered = Var(BOOL), list[st.Statement]()
     current()._open.append(lowered)
-    with when(~resuming):
+    resumed = resuming.node()
+    resuming.set(False)
+    with when(~resumed):
         current()._open[-1] += body[:at]
         resuming.set(body[at].operands[0])
         break_if(resuming)
-    resuming.set(False)
     return current()._open.pop() + body[at + 1 :]
 
 

@@ -11,10 +11,6 @@ from caspar.program.language import Buffer, Var, break_if, clock, pause_if, when
 TRACED, TRACE_LENGTH = ("cost", "seconds", "optimality", "violation", "damping"), 1024
 #: A program's first variables, which say how it ended. `gradient` is the largest entry, which `tol_grad` bounds.
 OUTCOME = ("reason", "nit", "cost", "initial_cost", "optimality", "violation", "gradient")
-#: A problem is unbounded once its cost falls below minus this, or an unknown passes it.
-UNBOUNDED = 1e20
-#: Within constraints the threshold is lower, as float64 cannot hold them much further out.
-FAR = 1e8
 
 
 class Reason(IntEnum):
@@ -28,7 +24,6 @@ class Reason(IntEnum):
     NOT_FINITE = auto()
     INFEASIBLE = auto()
     UNBOUNDED = auto()
-    SADDLE = auto()
     CROSSED = auto()
     PLATEAU = auto()
     ILL_CONDITIONED = auto()

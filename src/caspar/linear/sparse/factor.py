@@ -21,11 +21,12 @@ ZERO, REPLACEMENT, GROWTH, FAINT = 1e-14, 1e-8, 1e-9, 1e-3
 Entry = Callable[[Node, Node], Node]
 
 
-def factorise(tables: Tables, jobs: Jobs, entry: Entry) -> None:
+def factorise(tables: Tables, jobs: Jobs, entry: Entry, shift: Callable[[Node], Node]) -> None:
+    """`shift` is added to the diagonal of a row."""
     with jobs.each() as ((first, last, since, until), lane), serial(first, last) as number:
         panel = _Panel(tables, number, lane)
         with when(since < 0):
-            panel.assemble(entry)
+            panel.assemble(entry, shift)
         panel.update(maximum(since, 0), minimum(minimum(until, panel.left), panel.front.pivots))
         with when((panel.left <= until) & (panel.left < panel.front.pivots)):
             with serial(panel.left, panel.last_pivot) as k:
@@ -43,7 +44,7 @@ class _Panel:
         #: The offsets of the rows that match those columns.
         self.rows = [band_offset(self.band) + j for j in range(PANEL)]
 
-    def assemble(self, entry: Entry) -> None:
+    def assemble(self, entry: Entry, shift: Callable[[Node], Node]) -> None:
         """The matrix's own entries, plus the Schur complements of the children."""
         tables, values, front = self.tables, self.values, self.front
         with rows_of(front, self.lane, self.band) as i:
@@ -52,6 +53,7 @@ class _Panel:
         barrier()
         with scattered(self.lane, self.left, self.last_pivot) as k:  # a column has one lane, as entries may repeat
             row = front.start + k
+            values[front.column(k) + self.rows[0] + k - self.left] = shift(row)
             with serial(*tables.spans.span(2 * row + 1)) as e:
                 values[front.column(k) + tables.positions.at(e)] += entry(row, e)
         barrier()

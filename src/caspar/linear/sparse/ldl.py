@@ -1,13 +1,14 @@
-"""K = L D Lᵀ in a fixed order: equilibration, static pivots, and iterative refinement to make up for them."""
+"""K = L D Lᵀ in a fixed order: equilibration, static pivots, and Krylov refinement to make up for them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from caspar.graph.node import BOOL, F64, INT, Node, const, maximum, select, sqrt
+from caspar.graph.node import F64, INT, ZERO, Node, const, finite, maximum, minimum, select, sqrt
 from caspar.linear.sparse import plan
 from caspar.linear.sparse.analysis import analyse
 from caspar.linear.sparse.factor import factorise
@@ -21,6 +22,8 @@ from caspar.program.language import (
     Procedure,
     Var,
     across,
+    break_if,
+    clear,
     current,
     lane_sum,
     lanes,
@@ -30,10 +33,13 @@ from caspar.program.language import (
     teams,
     when,
 )
+from caspar.program.vectors import Vector
 from caspar.terms.setup import Binding, Setup, found_size
 
-#: Refinement goes on this often at most, down to this relative residual, while each round leaves less than this share.
-REFINEMENTS, ACCURACY, PROGRESS = 10, 1e-12, 0.5
+#: Refinement takes so many rounds at most, keeps so many directions, and goes down to this relative residual.
+REFINEMENTS, DIRECTIONS, ACCURACY = 12, 5, 1e-12
+#: It gives up after two rounds that together leave more than this share.
+PROGRESS = 0.5
 
 
 class Pattern(NamedTuple):
@@ -51,8 +57,8 @@ class Pattern(NamedTuple):
 class SparseLdl:
     """Fill `entries` in the pattern's order and call `factor`; then fill `rhs` and call `solve`, any number of times.
 
-    `positive` and `negative` count the pivots. `residual` is the largest entry of the equilibrated residual, relative
-    to that of the right-hand side.
+    `positive` and `negative` count the pivots. `residual` is the norm of the equilibrated residual, relative to that of
+    the right-hand side.
 
     A `definite` matrix, with a diagonal near 1, is neither equilibrated nor refined against, and sets none of those.
     """
@@ -71,8 +77,10 @@ class SparseLdl:
         # A state of their own, and sizes of their own, keep the procedures' text the same in every program.
         self._state = Buffer("state", F64, 0)
         self.positive, self.negative, self.residual = (Var(type, self._state) for type in (INT, INT, F64))
-        #: A caller that can do with a larger residual than ACCURACY says so here.
+        #: A caller that can do with a larger residual than ACCURACY says so here. If it is infinite, none is measured.
         self.enough = Var(F64, self._state)
+        #: Added to the equilibrated diagonal of the positive rows. It is in the factors alone: refinement undoes it.
+        self.regularisation = Var(F64, self._state)
         self.factor = Procedure(self._factor_definite if definite else self._factor)
         self.solve = Procedure(self._solve_definite if definite else self._solve)
         self._size = found_size()
@@ -95,7 +103,9 @@ class SparseLdl:
         self._tables.load_matrix(bound, fronts, rows, columns, np.asarray(pattern.signs))
 
     def _factor_definite(self) -> None:
-        factorise(self._tables, self._factor_jobs, lambda _, e: self.entries[self._tables.sources.at(e)])
+        factorise(
+            self._tables, self._factor_jobs, lambda _, e: self.entries[self._tables.sources.at(e)], lambda _: ZERO
+        )
 
     def _solve_definite(self) -> None:
         order = self._tables.order
@@ -134,7 +144,12 @@ class SparseLdl:
             scale[i] = 1 / sqrt(select(total > 0, total, 1.0))
 
         self._row_sums(copy, equilibrate)
-        factorise(tables, self._factor_jobs, lambda i, e: self._matrix[e] * scale[i] * scale[tables.columns.at(e)])
+        factorise(
+            tables,
+            self._factor_jobs,
+            lambda i, e: self._matrix[e] * scale[i] * scale[tables.columns.at(e)],
+            lambda i: select(tables.signs.at(i) > 0, self.regularisation, 0.0),
+        )
         self.positive.set(0)
         self.negative.set(0)
         with lanes(tables.slots) as i:
@@ -143,32 +158,62 @@ class SparseLdl:
             self.negative.add(select(inverse < 0, 1.0, 0.0))
 
     def _solve(self) -> None:
-        tables, scale = self._tables, self._scale
-        x, r = Buffer("x", F64, self._size), Buffer("r", F64, self._size)
-        start, left, rounds, going = Var(), Var(), Var(INT), Var(BOOL)
+        """Generalised conjugate residuals (Eisenstat, Elman and Schultz, 1983), preconditioned by the factors.
 
-        def correct(i: Node, step: Node) -> None:
-            x[i] += scale[i] * step
+        Each pivot that was replaced spoils one eigenvalue, which plain refinement would take for ever to wear down.
+        """
+        tables, scale, size = self._tables, self._scale, self._size
+        x, r = Vector.new("x", size), Vector.new("r", size)
+        steps, images = (Buffer(name, F64, DIRECTIONS * size) for name in ("steps", "images"))
+        norms, rounds, slot = Buffer("norms", F64, DIRECTIONS), Var(INT), Var(INT)
+        step, image = Vector.of(steps, size, slot), Vector.of(images, size, slot)
+        first, left, before, earlier, alpha = (Var() for _ in range(5))
 
         def measure(i: Node, product: Node) -> None:
             r[i] = rest = scale[i] * (self.rhs[tables.order.at(i)] - product)
-            left.raise_to(abs(rest))
+            left.add(rest * rest)
 
-        left.set(0)
-        with parallel(self._size) as i:
+        def orthogonalise() -> None:
+            other = Var(INT)
+            other.set(0)
+            with loop(lambda: other < minimum(rounds, DIRECTIONS)):
+                with when(~other.eq(slot)):
+                    alpha.set(image.dot(Vector.of(images, size, other)) / norms[other])
+                    image.assign(image - Vector.of(images, size, other) * alpha)
+                    step.assign(step - Vector.of(steps, size, other) * alpha)
+                other.set(other + 1)
+
+        clear(left, rounds, slot)
+        with parallel(size) as i:
             x[i] = 0.0
             measure(i, const(0.0))
-        start.set(left)
-        rounds.set(0)
-        going.set(True)
-        with loop(going.node):
-            substitute(tables, self._solve_jobs, r.__getitem__, correct)
+        first.set(left)
+        before.set(math.inf)
+        with loop():
+            substitute(tables, self._solve_jobs, r.__getitem__, lambda i, entry: step.__setitem__(i, scale[i] * entry))
+            break_if(self.enough.eq(math.inf))
+            self._row_sums(
+                lambda e: self._matrix[e] * step[tables.columns.at(e)],
+                lambda i, product: image.__setitem__(i, scale[i] * product),
+            )
+            orthogonalise()
+            norms[slot] = image.dot(image)
+            alpha.set(image.dot(r) / norms[slot])
+            break_if(~finite(alpha) & ((rounds > 0) | first.eq(0)))
+            earlier.set(before)
+            before.set(left)
+            left.set(0)
+            with lanes(size) as i:
+                rest = r[i] - alpha * image[i]
+                x[i], r[i] = x[i] + alpha * step[i], rest
+                left.add(rest * rest)
+            rounds.set(rounds + 1)
+            slot.set(rounds % DIRECTIONS)
+            going = (left > maximum(self.enough, ACCURACY) ** 2 * first) & (left < PROGRESS**2 * earlier)
+            break_if(~going | (rounds >= REFINEMENTS))
+        with when(rounds > 2):  # the recurrence for r does not see its own rounding
             left.set(0)
             self._row_sums(lambda e: self._matrix[e] * x[tables.columns.at(e)], measure)
-            relative = select(left.eq(0), 0.0, left / start)
-            better = rounds.eq(0) | (relative < PROGRESS * self.residual)
-            self.residual.set(select(better, relative, self.residual))
-            going.set(better & (relative > maximum(self.enough, ACCURACY)) & (rounds < REFINEMENTS))
-            rounds.set(rounds + 1)
-            with when(better), parallel(self._size) as i:
-                self.solution[tables.order.at(i)] = x[i]
+        self.residual.set(select(left.eq(0), 0.0, sqrt(left / first)))
+        with parallel(size) as i:
+            self.solution[tables.order.at(i)] = select(rounds > 0, x[i], step[i])

@@ -31,7 +31,7 @@ def sparse_ldl(
 
 
 class HostLdl:
-    """As `SparseLdl`. The mailbox holds the request, then `enough`, `positive`, `negative` and `residual`."""
+    """As `SparseLdl`. The mailbox holds the request, its setting, `positive`, `negative` and `residual`."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class HostLdl:
     ) -> None:
         self.entries, self.rhs, self.solution = (Buffer("host", F64, n) for n in (count, size, size))
         self.enough, self.positive, self.negative, self.residual = Var(), Var(INT), Var(INT), Var()
+        self.regularisation = Var()
         self._mailbox, self._matrix, self._vector = (Buffer("mail", F64, n, mapped=True) for n in (5, count, size))
         self.factor, self.solve = (Procedure(partial(self._ask, request)) for request in (FACTOR, SOLVE))
         self._backend, self._setup, self._sizes = current().host, Setup(()), (found_size(), found_size())
@@ -51,9 +52,9 @@ class HostLdl:
             self._setup.step(self._set_sizes)
             self._request, ldl = Var(), SparseLdl(*self._sizes, self._setup, lambda _: self._pattern, (), definite)
             self._answers, self._ldl = [Var() for _ in range(4)], ldl
-            ldl.enough.set(self._answers[0])
-            for request, work in ((FACTOR, ldl.factor), (SOLVE, ldl.solve)):
+            for request, setting, work in ((FACTOR, ldl.regularisation, ldl.factor), (SOLVE, ldl.enough, ldl.solve)):
                 with when(self._request.eq(request)):
+                    setting.set(self._answers[0])
                     work()
             for answer, own in zip(self._answers[1:], (ldl.positive, ldl.negative, ldl.residual)):
                 answer.set(own)
@@ -64,7 +65,7 @@ class HostLdl:
         source, sent = (self.entries, self._matrix) if request == FACTOR else (self.rhs, self._vector)
         with parallel(sent.size) as i:
             sent[i] = source[i]
-        self._mailbox[1] = self.enough
+        self._mailbox[1] = self.regularisation if request == FACTOR else self.enough
         with parallel(1):  # a kernel of its own, so that the host sees all of the last one first
             self._mailbox[0] = request
         with loop(lambda: self._mailbox[0] > 0):

@@ -7,16 +7,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from caspar.backends.base import Backend
-from caspar.graph.node import F64, Type, finite, select
+from caspar.graph.node import BOOL, F64, Type, finite, maximum, select
 from caspar.model.constraints import Formulation
 from caspar.program.language import Buffer, Var, parallel, when
 from caspar.solvers.interior_point.algorithm import InteriorPointLoop
 from caspar.solvers.interior_point.cone_path import ConePath
 from caspar.solvers.interior_point.cones import Cones
-from caspar.solvers.interior_point.iterate import EASING, INF, Iterate
-from caspar.solvers.interior_point.model import Model
-from caspar.solvers.interior_point.newton import Newton
-from caspar.solvers.interior_point.start import WARM
+from caspar.solvers.interior_point.iterate import Iterate
+from caspar.solvers.interior_point.start import Mode
+from caspar.solvers.kkt import AugmentedSystem, Model
 from caspar.solvers.method import Method
 from caspar.solvers.progress import Progress
 from caspar.terms.lifting import Functions
@@ -41,48 +40,51 @@ class InteriorPoint(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
         model = Model(self.functions, self.problem.constraints, setup)
         it = self.iterate = Iterate(model, ConePath(self.cones, model))
-        self.loop, self.point = InteriorPointLoop(it, Newton(it, setup), progress), it.model.point
-        self.memory = {
-            "multipliers": Buffer("multipliers", F64, it.model.m),
-            "bounds": Buffer("z", F64, 2 * it.model.n),
-        }
-        self.memory["cones"] = it.cones.memory
+        self.loop, self.point = InteriorPointLoop(it, AugmentedSystem(model), progress), model.point
+        sizes = {"multipliers": model.m, "bounds": 2 * model.n, "units": it.size + 2}
+        self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {"cones": it.cones.memory}
         self.loop.stage()
 
     def prepare(self) -> None:
-        """Fill w and its bounds; and y and z, unscaled, if the memory has them all."""
-        it, model, warm, cold = self.iterate, self.iterate.model, self.loop.warm, Var()
-        y, z, _ = self.memory.values()
+        """Fill w and its bounds; and y, z and the units, if the memory has them all."""
+        it, model, warm, cold = self.iterate, self.iterate.model, Var(BOOL), Var()
+        y, z, units, _ = self.memory.values()
         cold.set(0)
         for earlier in self.memory.values():
             with parallel(earlier.size) as i:
                 cold.raise_to(~finite(earlier[i]))
         warm.set(cold.eq(0))
-        it.cones.start(warm, WARM[1])
+        self.loop.start.mode.set(select(warm, Mode.HOT, Mode.COLD))
+        it.quadratic.set(self.functions.is_quadratic())
+        it.cost_unit.set(select(warm, units[it.size], 1.0))
+        self.loop.convergence.earlier_change.set(select(warm, units[it.size + 1], 0.0))
+        it.cones.load(warm)
         with parallel(it.size) as j:
-            it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -INF, INF, 0.0, 0.0
+            it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -math.inf, math.inf, 0.0, 0.0
+            it.unit[j] = it.first_unit[j] = select(warm, units[j], 1.0)
             with when(warm & (j < model.n)):
                 it.z_lower[j], it.z_upper[j] = z[j], z[model.n + j]
             with when(j >= model.n):
                 i = j - model.n
-                inequality = model.inequality[i] > 0
-                eased = inequality & ~it.cones.is_curved(i)
-                it.lower[j], it.upper[j] = select(inequality, -INF, 0.0), select(eased, EASING, 0.0)
-                it.y[i], it.row_scale[i] = select(warm, y[i], 0.0), 1.0
+                it.lower[j], it.upper[j] = select(model.inequality[i] > 0, -math.inf, 0.0), 0.0
+                it.y[i] = select(warm, y[i], 0.0)
         for segment in model.point.segments:
             family, limits = segment.family, segment.limits
             with parallel(family.count * family.dof) as k:
                 x = 0.0 if family.manifold else segment.x[k]
                 fixed = limits.fixed[k] > 0 if limits.fixed else False
                 it.w[segment.start + k] = x
-                for end, own, default in ((it.lower, limits.lower, -INF), (it.upper, limits.upper, INF)):
+                for end, own, default in ((it.lower, limits.lower, -math.inf), (it.upper, limits.upper, math.inf)):
                     end[segment.start + k] = select(fixed, x, own[k] if own else default)
 
     def remember(self) -> None:
-        it, n, (y, z, _) = self.iterate, self.iterate.model.n, self.memory.values()
+        it, n, (y, z, units, _) = self.iterate, self.iterate.model.n, self.memory.values()
+        known = self.loop.convergence
         with parallel(it.model.m) as i:
-            y[i] = it.y[i] * it.row_scale[i] / it.cost_scale
+            y[i] = select(known.is_feasibility_problem(), 0.0, it.y[i])
         with parallel(n) as j:  # in restoration they are the multipliers of another problem
-            unit = select(it.restoring, math.nan, 1 / it.cost_scale)
-            z[j], z[n + j] = it.z_lower[j] * unit, it.z_upper[j] * unit
+            z[j], z[n + j] = (select(it.restoring, math.nan, own[j]) for own in (it.z_lower, it.z_upper))
+        with parallel(it.size) as j:
+            units[j] = it.unit[j]
+        units[it.size], units[it.size + 1] = it.cost_unit, maximum(known.earlier_change, known.termination.scale())
         it.cones.remember(it.w)

@@ -1,195 +1,232 @@
-"""The main loop: a barrier parameter that only falls, Newton steps, and restoration when the line search is stuck."""
+"""The main loop, after Wächter and Biegler (2006): measure, choose μ, find a step, judge, and search along it."""
 
 from __future__ import annotations
 
-from caspar.graph.node import BOOL, Node, finite, maximum, minimum, select, sqrt
-from caspar.program.language import Var, loop, parallel, serial, when
-from caspar.solvers.interior_point.iterate import EPS, Iterate, Values
+from caspar.graph.node import BOOL, Node, finite, maximum, minimum, select
+from caspar.program.language import Var, break_if, clear, lanes, loop, otherwise, when
+from caspar.solvers.interior_point.barrier import BarrierUpdate
+from caspar.solvers.interior_point.certificates import Farkas, RecessionDirection
+from caspar.solvers.interior_point.convergence import KKTConvergence
+from caspar.solvers.interior_point.escapes import NegativeCurvature, PlateauSearch
+from caspar.solvers.interior_point.iterate import Iterate
 from caspar.solvers.interior_point.line_search import LineSearch
-from caspar.solvers.interior_point.newton import FIRST_SHIFT, MOST_SHIFT, RESTORATION_WEIGHT, Newton
-from caspar.solvers.interior_point.start import FIRST_MULTIPLIER, GRADIENT, start
-from caspar.solvers.progress import FAR, UNBOUNDED, Progress, Reason
+from caspar.solvers.interior_point.residuals import Residuals
+from caspar.solvers.interior_point.restoration import Restoration
+from caspar.solvers.interior_point.scaling import Scaling
+from caspar.solvers.interior_point.start import Mode, Start
+from caspar.solvers.interior_point.step import MOST_REGULARISATION, NewtonStep
+from caspar.solvers.kkt import KKTSystem
+from caspar.solvers.progress import Progress, Reason
+from caspar.solvers.termination import Termination
 
-#: Restoration begins after this many steps in a row shorter than SHORT_STEP, and ends at RESTORED times the first ‖c‖.
-SHORT_STEPS, SHORT_STEP, RESTORED, FIRST_DAMPING = 5, 1e-2, 0.1, 100.0
-#: Whatever the scaling, no success has a constraint off by more than this, or 100 · tol, beyond rounding.
-FEASIBLE = 1e-6
-#: Within tolerance, the Newton step must be this small too, unless that has gone on for PATIENCE iterations.
-SETTLED, PATIENCE = 1e-4, 8
-#: A saddle is left by a step of this relative length. A point that comes back after KICKS of them is none.
-KICK, KICKS = 0.05, 2
-#: An objective whose slope and curvature have both shrunk below this is scaled up again, at most RESCALES times.
-FADED, RESCALES = 1e-3, 3
-#: Multipliers past this, at an infeasible point, say that no step meets the rows.
-EXPLODED = 1e8
+#: A hot start is given up at a step this short, and a warm one at that.
+HOT_STEP, WARM_STEP = 0.1, 1e-4
+#: A convex quadratic programme is centred again, once, after so many steps in a row this short.
+BLOCKED_STEPS, BLOCKED = 3, 0.2
+#: A step or multipliers this large, in units, are tried as a certificate.
+LARGE = 1e4
+MOST_PLATEAUS = 3
 
 
 class InteriorPointLoop:
-    def __init__(self, it: Iterate, newton: Newton, progress: Progress) -> None:
-        self.it, self.newton, self.progress, self.warm, self.given = it, newton, progress, Var(BOOL), Values()
-        self.line = LineSearch(it, newton, progress.tol)
-        #: `error` leaves out complementarity. `near` says that every test but the last few is passed.
-        self.error, self.optimality, self.near, self.near_steps = Var(), Var(), Var(BOOL), Var()
-        self.kicking, self.kicks, self.kicked_cost = self.line.forced, Var(), Var()
-        self.short_steps, self.saved_mu, self.entry_theta, self.rescales = Var(), Var(), Var(), Var()
-        self.restarting, self.restarted, self.first_reach = Var(BOOL), Var(BOOL), Var()
+    def __init__(self, it: Iterate, kkt: KKTSystem, progress: Progress) -> None:
+        self.it, self.model, self.progress = it, it.model, progress
+        self.residuals = Residuals(it, Termination(progress))
+        self.scaling, self.newton = Scaling(self.residuals), NewtonStep(self.residuals, kkt)
+        self.start, self.barrier = Start(self.newton, self.scaling), BarrierUpdate(self.newton)
+        self.line = LineSearch(self.newton)
+        self.restoration, self.convergence = Restoration(self.line), KKTConvergence(self.line)
+        self.saddle, self.plateau = NegativeCurvature(self.newton), PlateauSearch(self.newton)
+        self.ray, self.farkas = RecessionDirection(self.newton), Farkas(self.newton)
+        #: Whether the next iteration starts afresh; and whether its step is Mehrotra's start.
+        self._restarting, self._recentring = Var(BOOL), Var(BOOL)
+        #: The two halves of the certificate of an unbounded problem.
+        self._has_ray, self._was_feasible = Var(BOOL), Var(BOOL)
+        #: Whether the matrix has the Hessian and the Jacobian already, as they are constant.
+        self._assembled = Var(BOOL)
+        self._blocked_steps, self._recentred, self._plateaus = Var(), Var(BOOL), Var()
 
     def stage(self) -> None:
-        it, progress, measured = self.it, self.progress, Var(BOOL)
+        progress = self.progress
         progress.resume()
         with when(progress.started):  # the host may have cancelled during a pause
             progress.stop_if_interrupted()
         with loop(progress.going):
-            with when(~progress.started | self.restarting):
-                start(it, self.newton, self.warm, self.given)
-                with when(self.restarting):
-                    it.model.accept()
-                self.line.begin()
-                self.first_reach.set(select(progress.started, self.first_reach, it.reach))
-                self.restarting.set(False)
-                progress.started.set(True)
-            with when(~measured):
-                self.measure()
-                measured.set(True)
-            with when(progress.going()):
-                self.lower_barrier()
-                self.find_step()
-                self.judge()
-                with when(progress.running()):
-                    self.line.search()
-                    self.answer_failure()
-                    self.switch_mode()
-                    progress.count_step()
-                measured.set(False)
+            with when(~progress.started | self._restarting):
+                self.begin()
+            self.measure()
+            progress.checkpoint()
+            self.find_step()
+            self.judge()
+            break_if(~progress.running())
+            with when(~self._restarting):
+                self.take_step()
+            progress.count_step()
 
-    def cost_unit(self) -> Node:
-        """Complementarity must also be small against the cost as written."""
-        return minimum(self.it.cost_scale * maximum(abs(self.it.here.cost), 1), 1)
+    def begin(self) -> None:
+        it, start = self.it, self.start
+        with when(self._restarting & (start.mode.eq(Mode.CAUTIOUS) | self._has_ray)), lanes(self.model.n) as j:
+            it.w[j] = it.first[j]
+        start.stage()
+        with when(self._restarting):
+            self.model.accept()
+        self.line.cautious.set(start.mode.eq(Mode.CAUTIOUS))
+        for part in (self.line, self.restoration, self.convergence):
+            part.begin()
+        with when(self._has_ray):  # only a feasible point is missing
+            self.restoration.enter()
+        self.barrier.begin(may_adapt=~self.line.cautious, adapts=~start.is_warm() & ~self._has_ray)
+        self._recentring.set(it.convex & ~start.is_warm())
+        clear(self._restarting, self._assembled, self.line.tiny)
+        self.progress.started.set(True)
 
     def measure(self) -> None:
-        it, model, progress, here = self.it, self.it.model, self.progress, self.it.here
-        model.differentiate()
-        with when(it.restoring), parallel(model.constraints) as i:
-            it.y[i] = RESTORATION_WEIGHT * it.c[i] / here.theta
-        it.measure()
-        with when((it.cost_scale > 1) & (it.slope > 100 * GRADIENT) & finite(it.slope)):  # the start was only flat
-            it.rescaling.set(maximum(1 / it.cost_scale, GRADIENT / it.slope))
-            self.newton.last_shift.set(self.newton.last_shift * it.rescaling)
-            it.rescale()
-        dual = maximum(it.dual - 10 * EPS * self.newton.curvature * it.reach, 0) / it.dual_unit()
-        self.error.set(select(it.restoring, it.dual / RESTORATION_WEIGHT, maximum(dual, here.worst)))
-        unit = select(it.restoring, RESTORATION_WEIGHT, self.cost_unit())
-        barrier = maximum(it.complementarity(0.0), select(it.restoring, 0.0, it.widening))
-        self.optimality.set(maximum(self.error, barrier / unit))
-        progress.gradient.set(it.dual / it.cost_scale)
+        it, progress, residuals, given, renewed = self.it, self.progress, self.residuals, self.start.given, Var(BOOL)
+        renewed.set(False)
+        with loop():
+            self._differentiate()
+            # A convex quadratic programme needs its units only to start from.
+            break_if(renewed | (it.convex & ~select(progress.nit > 0, self._recentring, self.start.is_warm())))
+            self.scaling.check()
+            break_if(it.restoring | ~self.scaling.is_stale)
+            self.scaling.renew()
+            self.newton.equilibrate()
+            it.reevaluate()
+            self.line.begin()
+            self._assembled.set(False)
+            renewed.set(True)
+        with when(progress.nit.eq(0) & ~it.quadratic):
+            self.plateau.begin()
+        self.convergence.measure()
+        self._was_feasible.set(self._was_feasible | (residuals.doubt <= 10 * progress.tol))
         first = progress.nit.eq(0)  # the point that the host holds is still the one that it gave
         progress.record(
-            cost=select(first, self.given.cost, here.cost),
-            violation=select(first, self.given.violation, here.violation),
-            optimality=self.optimality,
-            damping=self.newton.shift,
+            cost=select(first, given.cost, it.current.cost),
+            violation=select(first, given.violation, it.current.violation),
+            optimality=self.convergence.optimality(),
+            damping=self.newton.regularisation,
         )
-        progress.stop(~it.is_finite(), Reason.NOT_FINITE)
-        fallen = (here.cost < -UNBOUNDED) | ((self.line.stride > 4) & (it.reach > 1e3 * FAR) & (model.m > 0))
-        feasible = here.worst <= FEASIBLE * maximum(it.reach, 1)
-        progress.stop((fallen & feasible) | (it.reach > UNBOUNDED), Reason.UNBOUNDED)
-        progress.stop_if_interrupted()
+        progress.stop(~finite(it.current.cost + it.current.theta + residuals.dual), Reason.NOT_FINITE)
 
-    def lower_barrier(self) -> None:
-        it, mu = self.it, self.it.mu
-        least = self.progress.tol * self.cost_unit() / 100
-        with serial(0, 16):
-            solved = self.line.tiny | (maximum(self.error, it.complementarity(mu)) <= 10 * mu)
-            with when((mu > least) & solved):
-                mu.set(maximum(least, minimum(0.2 * mu, mu * sqrt(mu))))
-                self.line.tiny.set(False)
-                self.line.funnel.set(select(it.restoring, self.line.funnel, self.line.widest))
-        it.follow_barrier()
+    def _differentiate(self) -> None:
+        it, residuals = self.it, self.residuals
+        with when(it.restoring):
+            self.restoration.prepare()
+        residuals.weigh()
+        self.model.eval_jacobian()
+        with when(~self._assembled):
+            self.model.eval_hessian()
+        self.convergence.observe()
+        residuals.cost_scale.set(select(it.restoring, self.restoration.cost(), residuals.termination.scale()))
+        residuals.measure()
+        self.convergence.observe()
 
     def find_step(self) -> None:
-        it, newton, progress, here, first_shift = self.it, self.newton, self.progress, self.it.here, Var()
-        feasible = (here.worst_unscaled <= maximum(FEASIBLE, 100 * progress.tol)) | (
-            here.worst <= 500 * EPS * maximum(it.reach, 1)
-        )
-        within = (self.optimality <= progress.tol) & (progress.gradient <= progress.tol_grad)
-        self.near.set(~it.restoring & feasible & within)
-        newton.assemble()
-        size = maximum(it.slope, newton.curvature)
-        with when(self.near & (size > 0) & (size < FADED) & (self.rescales < RESCALES) & (it.cost_scale < 1e20)):
-            it.rescaling.set(1 / maximum(it.slope, newton.curvature))
-            it.mu.set(minimum(it.mu * it.rescaling, 0.1))
-            self.rescales.set(self.rescales + 1)
-            self.near.set(False)
-            it.rescale()
-            newton.assemble()
-        first_shift.set(select(self.near, FIRST_SHIFT * it.dual_unit(), newton.usual_shift()))
-        newton.solve(first_shift)
-        newton.describe()
+        it, newton, restoration, barrier = self.it, self.newton, self.restoration, self.barrier
+        self.convergence.count()
+        newton.final.set(select(it.restoring, restoration.is_stationary(), self.convergence.is_near()))
+        newton.any_inertia.set(newton.final & self.saddle.is_spent())
+        newton.damping.set(select(it.restoring & ~newton.final, restoration.damping, 0.0))
+        barrier.update(stuck=self.line.tiny)
+        with when(barrier.changed & ~it.restoring):
+            self.line.widen()
+        it.ease()
+        with when(~self._assembled):
+            newton.kkt.assemble(hessian=~it.restoring | newton.final | restoration.wants_hessian())
+        self._assembled.set(it.convex)
+        self._recentring.set(self._recentring & (self.residuals.bounds > 0))
+
+        def aim() -> None:
+            with when(self._recentring):
+                newton.aim(0.0)
+            with otherwise():
+                barrier.choose()
+
+        newton.compute(aim)
 
     def judge(self) -> None:
-        """Stop, or decide to step off a saddle of the cost or of the violation."""
-        it, newton, progress, here, length = self.it, self.newton, self.progress, self.it.here, Var()
-        self.near_steps.set(select(self.near, self.near_steps + 1, 0.0))
-        stuck = it.restoring & (self.optimality <= 1e-6) & (here.theta > 1e-6)
-        saddle = self.near & (newton.shift > 1.01 * FIRST_SHIFT * it.dual_unit())
-        level = select(it.restoring, here.theta, here.cost)
-        with when(saddle | stuck):
-            progressed = level < self.kicked_cost - 1e-6 * abs(self.kicked_cost)
-            self.kicks.set(select(progressed, 1.0, self.kicks + 1))
-            self.kicked_cost.set(level)
-        self.kicking.set((saddle & (self.kicks <= KICKS)) | (stuck & (self.kicks <= 1)))
-        # The size of Newton's step does not depend on units, as the gradient's does.
-        small = abs(newton.decrement) <= 100 * progress.tol * maximum(abs(it.cost_scale * here.cost), self.cost_unit())
-        settled = small & ((newton.length <= maximum(SETTLED, sqrt(progress.tol))) | (self.near_steps >= PATIENCE))
-        moved = (progress.nit > 0) | self.given.cost.eq(here.cost) & it.bounds.eq(0)
-        progress.stop(self.near & settled & moved & ~self.kicking, Reason.STATIONARY)
-        progress.stop(stuck & ~self.kicking, Reason.INFEASIBLE)
-        progress.stop(newton.shift > MOST_SHIFT, Reason.NOT_FINITE)
+        it, progress = self.it, self.progress
+        # Until a step is taken, the host's point is the one that it gave.
+        unmoved = self.start.given.cost.eq(it.current.cost) & self.residuals.bounds.eq(0)
+        self.convergence.conclude((progress.nit > 0) | unmoved)
+        with when(~progress.running() & ~it.quadratic):
+            self._leave_plateau()
+        self._certify()
+        progress.stop(self.newton.regularisation > MOST_REGULARISATION, Reason.NOT_FINITE)
         progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
-        with when(self.kicking & progress.running()):
-            length.set(KICK * maximum(it.reach, 1) * select(self.kicks > 1, -1.0, 1.0))
-            newton.follow_least_curvature(length)
-            it.mu.set(maximum(it.mu, 1e-4))
-            newton.describe()
 
-    def answer_failure(self) -> None:
-        """Where no step was found and restoration cannot help: stop with the reason, or start afresh."""
-        it, progress, here, damping = self.it, self.progress, self.it.here, self.newton.damping
-        failed = (~self.line.accepted | (damping > MOST_SHIFT)) & (it.restoring | (here.theta <= progress.tol))
-        progress.stop(failed & self.near, Reason.STATIONARY)
-        progress.stop(failed & it.restoring & (self.optimality <= 1e-3) & (here.theta > 1e-6), Reason.INFEASIBLE)
-        # A warm start that is too far off jams against its bounds, and so can restoration. Then start afresh, once.
-        jammed = (failed & (here.theta > 1e-6)) | (self.warm & (failed | (it.alpha < SHORT_STEP**2)))
-        self.restarting.set(jammed & ~self.restarted)
-        self.restarted.set(self.restarted | self.restarting)
-        self.warm.set(self.warm & ~self.restarting)
-        progress.stop(failed & ~self.restarting, Reason.STALLED)
+    def _leave_plateau(self) -> None:
+        it, progress = self.it, self.progress
+        self.plateau.found.set(False)
+        self.plateau.search()
+        with when(self.plateau.found):
+            self._plateaus.set(self._plateaus + 1)
+            progress.reason.set(select(self._plateaus > MOST_PLATEAUS, Reason.PLATEAU, Reason.RUNNING))
+            with when(progress.running()):
+                clear(it.alpha_y, it.alpha_z)
+                it.accept()
+                self.start.mode.set(Mode.HOT)
+                self._restarting.set(True)
 
-    def switch_mode(self) -> None:
-        """Enter or leave restoration, which minimises ‖c‖ with the same matrix and line search."""
-        it, model, progress, here, damping = self.it, self.it.model, self.progress, self.it.here, self.newton.damping
+    def _violation_is_flat(self) -> Node:
+        """Whether restoration has come to a plateau, where the rows have neither slope nor curvature."""
+        flat = (self.scaling.response < 1e-10 * self.restoration.cost()) & (self.scaling.distance > 1)
+        return self.it.restoring & self.newton.final & flat
+
+    def _certify(self) -> None:
+        """Linear rows are infeasible by Farkas's lemma, and others at a strict local minimum of the violation."""
+        it, newton, progress, residuals = self.it, self.newton, self.progress, self.residuals
+        with when(it.quadratic & (residuals.feasibility > progress.tol) & (it.restoring | (residuals.y_norm > LARGE))):
+            self.farkas.check()
+            progress.stop(self.farkas.holds, Reason.INFEASIBLE)
+        least = newton.final & newton.exact & (self.convergence.cost_error() <= 1e-2 * self.restoration.cost())
+        broken = it.restoring & ~it.quadratic & (residuals.feasibility > 100 * progress.tol)
+        progress.stop(broken & least & ~self._violation_is_flat(), Reason.INFEASIBLE)
+        far = maximum(newton.length, select(it.convex, 0.0, self.scaling.distance)) > LARGE
+        with when(far & ~it.restoring & ~self._has_ray & progress.running() & ~self._restarting):
+            self.ray.check()
+            self._has_ray.set(self.ray.holds)
+            self._restarting.set(self._has_ray & ~self._was_feasible)
+        progress.stop(self._has_ray & self._was_feasible, Reason.UNBOUNDED)
+
+    def take_step(self) -> None:
+        it = self.it
+        with when(self._recentring):
+            self.start.recentre()
+        with otherwise():
+            self.saddle.consider()
+            self.line.forced.set(self.saddle.taken)
+            with when(self.saddle.taken):
+                self.convergence.forget()
+            self.line.search()
+            self._answer_failure()
+        blocked = it.convex & ~self._recentring & (minimum(it.alpha, it.alpha_z) < BLOCKED)
+        self._blocked_steps.set(select(blocked, self._blocked_steps + 1, 0.0))
+        self._recentring.set((self._blocked_steps >= BLOCKED_STEPS) & ~self._recentred & ~self._restarting)
+        self._recentred.set(self._recentred | self._recentring)
+
+    def _answer_failure(self) -> None:
+        """Where steps are refused or lead nowhere: restore feasibility, or start afresh in the next mode, or stop."""
+        it, progress, restoration, mode = self.it, self.progress, self.restoration, self.start.mode
         entering, leaving = Var(BOOL), Var(BOOL)
-        change = select(it.alpha.eq(self.line.longest), 0.25, minimum(2 * self.line.longest / it.alpha, 1e3))
-        damping.set(select(it.restoring, damping * change, 0.0))
-        self.short_steps.set(select(~it.restoring & (it.alpha < SHORT_STEP), self.short_steps + 1, 0.0))
-        crawling = (self.short_steps >= SHORT_STEPS) & (here.theta > 1e-6)
-        crawling |= (it.most_y > EXPLODED) & (here.theta > 1e-3)
-        # Stuck far out, still falling, and feasible to all its digits.
-        far = (it.reach > FAR * maximum(self.first_reach, 1)) & (here.cost < -abs(self.given.cost))
-        progress.stop((crawling | ~self.line.accepted) & far & (here.worst <= 1e-10 * it.reach), Reason.UNBOUNDED)
-        leaving.set(it.restoring & (here.theta <= maximum(RESTORED * self.entry_theta, progress.tol)))
-        entering.set(~it.restoring & (~self.line.accepted | crawling) & progress.running())
+        restoration.watch()
+        feasible = (self.residuals.feasibility <= progress.tol) | (self.residuals.primal <= 1e-14)
+        refused = ~self.line.accepted | self.convergence.is_idle()
+        failed = (refused & (it.restoring | feasible)) | restoration.is_stuck() | self._violation_is_flat()
+        jammed = self.start.is_warm() & (self.line.longest < select(mode.eq(Mode.HOT), HOT_STEP, WARM_STEP))
+        self._restarting.set((failed | jammed | restoration.is_crawling()) & (mode < Mode.CAUTIOUS))
+        mode.set(mode + self._restarting)
+        progress.stop(failed & ~self._restarting, Reason.STALLED)
+        going = progress.running() & ~self._restarting
+        leaving.set(going & it.restoring & (restoration.is_done() | feasible) & ~self._has_ray)
+        entering.set(going & ~it.restoring & (refused | restoration.is_due()) & ~feasible)
         with when(entering):
-            self.saved_mu.set(it.mu)
-            self.entry_theta.set(here.theta)
-            damping.set(FIRST_DAMPING)
-            it.mu.set(maximum(it.mu, here.worst))
+            restoration.enter()
         with when(leaving):
-            it.mu.set(self.saved_mu)
+            restoration.leave()
         with when(entering | leaving):
-            it.restoring.set(entering)
-            with parallel(it.size) as j:
-                for z in (it.z_lower, it.z_upper):
-                    z[j] = select(z[j] > RESTORATION_WEIGHT, select(entering, RESTORATION_WEIGHT, 1.0), z[j])
-                with when(j >= model.n):
-                    it.y[j - model.n] = FIRST_MULTIPLIER * it.z_upper[j]
+            restoration.reset_multipliers()
+            it.reevaluate()
+            self.convergence.forget()
+            self.barrier.adaptive.set(it.convex)
+            self._assembled.set(False)

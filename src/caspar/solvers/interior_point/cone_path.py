@@ -8,13 +8,15 @@ for t·u = v, and stays within the unit ball. What that leaves over goes into v 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from caspar.graph.node import F64, INT, Node, maximum, select, sqrt
 from caspar.program.language import Buffer, Local, Var, parallel, serial, when
+from caspar.program.vectors import Vector
 from caspar.solvers.interior_point.cones import Cones
-from caspar.solvers.interior_point.model import Model
+from caspar.solvers.kkt import Model
 from caspar.terms.setup import Binding, found_size
 
 
@@ -23,6 +25,8 @@ class ConePath:
         self.cones, self.model = cones, model
         #: The first column of the cones' unknowns, their number, and that of the cones with a v.
         self.column, self.size, self.count = found_size(), found_size(), found_size()
+        #: The number of all t.
+        self.heights = found_size()
         #: The column at which each v begins; and whether each row is one of `Cones.outer`.
         self.first, self.outer = Buffer("first", INT, given=True), Buffer("outer", INT, given=True)
         self.memory = Buffer("cones", F64, self.size)
@@ -35,6 +39,7 @@ class ConePath:
             column, size = self.model.point.segments[0].offsets[cones.unknowns], cones.unknowns.size
         for node, value in ((self.column, column), (self.size, size), (self.count, len(cones.widths))):
             bound.set_size(node, value)
+        bound.set_size(self.heights, cones.count)
         bound.space.put(self.first, column + cones.count + np.r_[0, np.cumsum(cones.widths)])
         counts = [math.prod(data.size(axis.size) for axis in c.gap.axes) for c in constraints]
         lifted = data.size(self.model.m) - sum(counts)
@@ -44,25 +49,31 @@ class ConePath:
         """Whether a row is some ‖v‖²/t <= t."""
         return (row >= self.model.constraints - self.count) & (row < self.model.constraints)
 
-    def start(self, warm: Var, least: float) -> None:
-        """Cold, go well inside each cone. Warm, go to the earlier point, and out along its ray until t is `least`."""
+    def load(self, warm: Var) -> None:
+        """Cold, each v is its a and each t its norm, just off the apex. Warm, they are where they were."""
         if self.cones.values is None:
             return
         point = self.model.point
         (values,), x = point.evaluate([point.model.stage([self.cones.values])]), point.segments[0].x
         with parallel(self.size) as i:
-            x[self.column + i] = select(warm, self.memory[i], values[i] + select(i < self.cones.count, 1.0, 0.0))
-        with when(warm), parallel(self.count, self.size) as i:
-            growth = Local(F64, maximum(least / x[self.column + i], 1))
-            x[self.column + i] *= growth
-            with serial(self.first[i], self.first[i + 1]) as j:
-                x[j] *= growth
+            x[self.column + i] = select(warm, self.memory[i], values[i] + select(i < self.cones.count, 1e-100, 0.0))
 
-    def remember(self, w: Buffer) -> None:
+    def enter(self, w: Vector, unit: Vector, is_warm: Callable[[], Node], least: Var) -> None:
+        """Cold, go one unit inside each cone. Warm, go out along the point's ray until t is `least` units."""
+        with parallel(self.count, self.size) as i:
+            t, room, warm = w[self.column + i], unit[self.column + i], is_warm()
+            growth = Local(F64, select(warm, maximum(least * room / t, 1), 1.0))
+            w[self.column + i] = select(warm, t * growth, t + room)
+            with serial(self.first[i], self.first[i + 1]) as j:
+                w[j] *= growth
+        with when(~is_warm()), parallel(self.heights - self.count) as i:
+            w[self.column + self.count + i] += unit[self.column + self.count + i]
+
+    def remember(self, w: Vector) -> None:
         with parallel(self.size) as i:
             self.memory[i] = w[self.column + i]
 
-    def bend(self, w: Buffer) -> None:
+    def bend(self, w: Vector) -> None:
         """Correct each v of the trial point, which is on a straight line from w."""
         trial = self.model.trial
         with parallel(self.count, self.size) as i:

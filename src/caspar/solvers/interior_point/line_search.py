@@ -1,74 +1,89 @@
-"""A funnel line search.
+"""A funnel line search (Gould and Toint, 2010; Kiessling, Leyffer and Vanaret, 2024).
 
-The funnel is one number, the greatest ‖c‖ allowed. A step that promises enough must lower the barrier objective and
-stay within it; any other must come a little inside it, and narrows it.
+The funnel is one number, the greatest violation allowed. A step that meets the switching condition must pass Armijo's
+test on the barrier objective and stay within the funnel; any other must come a little inside it, and narrows it.
+A convex quadratic programme needs no search.
 """
 
 from __future__ import annotations
 
 from caspar.graph.node import BOOL, Node, finite, maximum, minimum, select
-from caspar.program.language import Var, loop, when
-from caspar.solvers.interior_point.iterate import EPS, Iterate, Values
-from caspar.solvers.interior_point.newton import RESTORATION_WEIGHT, Newton
-from caspar.solvers.progress import FAR
+from caspar.program.language import Var, break_if, clear, loop, otherwise, when
+from caspar.solvers.interior_point.iterate import Values
+from caspar.solvers.interior_point.step import NewtonStep
+from caspar.solvers.termination import EPS
 
-FUNNEL_START, FUNNEL_KEEP = 1e4, 0.5
+#: The funnel at first, over the violation; the same for a cautious start; and the share that a narrowing keeps.
+FUNNEL, CAUTIOUS_FUNNEL, FUNNEL_KEEP = 1e4, 10.0, 0.5
+#: A step that does not lower the barrier objective may not raise the violation by more than this factor.
+LEAP = 2.0
+#: No step may raise the barrier objective by this much more than it could be expected to change.
+SOAR = 1e6
 
 
 class LineSearch:
-    def __init__(self, it: Iterate, newton: Newton, tol: Var) -> None:
-        self.it, self.newton, self.tol = it, newton, tol
-        self.funnel, self.widest = Var(), Var()
-        #: The first length tried, and the most that the next search may try.
-        self.longest, self.stride = Var(), Var()
+    def __init__(self, newton: NewtonStep) -> None:
+        self.it, self.newton, self.residuals = newton.it, newton, newton.residuals
+        self.cautious, self._funnel, self._first_theta = Var(BOOL), Var(), Var()
+        #: Restoration minimises this times the violation, plus the barrier.
+        self.penalty = Var()
+        #: The first length that was tried.
+        self.longest = Var()
         #: A step that is lost in rounding is taken as it is, and so is one that is `forced`.
-        self.tiny, self.forced, self.accepted, self._descending = (Var(BOOL) for _ in range(4))
+        self.tiny, self.forced, self.accepted, self._switched = (Var(BOOL) for _ in range(4))
 
     def begin(self) -> None:
-        self.widest.set(FUNNEL_START * maximum(self.it.here.theta, 1))
-        self.funnel.set(self.widest)
+        self._first_theta.set(maximum(self.it.current.theta, 1))
+        self.widen()
+
+    def widen(self) -> None:
+        self._funnel.set(select(self.cautious, CAUTIOUS_FUNNEL, FUNNEL) * self._first_theta)
 
     def _merit(self, values: Values) -> Node:
         it = self.it
-        cost = select(it.restoring, RESTORATION_WEIGHT * values.theta, it.cost_scale * values.cost)
-        return cost + it.mu * values.barrier
+        return select(it.restoring, self.penalty * values.theta, values.cost) + it.mu * values.barrier
 
-    def _is_good(self) -> Node:
-        it, here, there, alpha, slope = self.it, self.it.here, self.it.there, self.it.alpha, self.newton.slope
-        barrier = it.mu * here.barrier
-        ceiling = self._merit(here) + 10 * EPS * (abs(self._merit(here) - barrier) + abs(barrier))
-        self._descending.set(it.restoring | (-alpha * slope > 0.999 * here.theta**2))
-        lower = self._merit(there) <= ceiling + select(it.restoring, 0.1, 1e-8) * alpha * slope
-        inside = it.restoring | (there.theta <= self.funnel)
-        good = select(self._descending, lower & inside, there.theta <= 0.9999 * self.funnel)
-        # Far from feasible, a step that keeps half its promise for ‖c‖ is good whatever it does to the cost.
-        nearer = there.theta <= (1 - minimum(alpha, 1) / 2) * here.theta
-        return good | (~it.restoring & (here.theta > 1e-8 * self.widest) & nearer)
+    def _is_acceptable(self) -> Node:
+        it, current, trial, alpha, slope = self.it, self.it.current, self.it.trial, self.it.alpha, self.newton.slope
+        rise, barrier = self._merit(trial) - self._merit(current), it.mu * abs(current.barrier)
+        noise = select(it.restoring, 10 * EPS * self.penalty * current.theta, self.residuals.cost_rounding())
+        armijo = rise <= noise + 10 * EPS * barrier + select(it.restoring, 0.1, 1e-8) * alpha * slope
+        self._switched.set(it.restoring | (-alpha * slope > 0.999 * it.cost_unit * current.theta**2))
+        inside = (trial.theta <= 0.9999 * self._funnel) & (
+            (rise < 0) | (trial.theta <= LEAP * maximum(current.theta, 1))
+        )
+        good = select(self._switched, armijo & (it.restoring | (trial.theta <= self._funnel)), inside)
+        # Far from feasible, a step that keeps half its promise for the violation is good whatever it does to the cost.
+        nearer = (trial.theta <= (1 - alpha / 2) * current.theta) & (current.theta > 1e-4 * self._first_theta)
+        soars = rise > SOAR * (alpha * abs(slope) + it.cost_unit * (1 + current.theta))
+        return (good | (nearer & ~it.restoring)) & ~soars
+
+    def _fraction_to_boundary(self) -> Node:
+        it = self.it
+        fall = it.mu / select(it.convex, self.residuals.mean_product(), it.cost_unit)
+        return minimum(maximum(1 - fall, 0.99), select(it.convex, 1 - 1e-4, 1 - 1e-8))
 
     def search(self) -> None:
         """Halve the step, from just short of the nearest bound, until it is accepted; then take it."""
-        it, newton, here, there, alpha = self.it, self.newton, self.it.here, self.it.there, self.it.alpha
-        tau, searching = maximum(1 - it.mu, 0.99), Var(BOOL)
-        self.longest.set(1 / maximum(newton.toward_w / tau, select(self.stride > 1, 1 / self.stride, 1.0)))
+        it, newton, trial, alpha, residuals = self.it, self.newton, self.it.trial, self.it.alpha, self.residuals
+        tau = select(residuals.bounds > 0, self._fraction_to_boundary(), 1.0)
+        self.longest.set(1 / maximum(newton.toward_w / tau, 1))
         it.alpha_z.set(select(self.forced, 0.0, 1 / maximum(newton.toward_z / tau, 1)))
         alpha.set(self.longest)
-        self.tiny.set(newton.length < 10 * EPS)
-        searching.set(True)
-        with loop(searching.node):
+        self.tiny.set(newton.resolved <= 0)
+        with loop():
             it.try_step()
-            self.accepted.set((self._is_good() | self.tiny | self.forced) & finite(there.cost + there.theta))
-            shortest = select((here.theta > self.tol) & ~it.restoring, 1e-8, 1e-14)
-            searching.set(~self.accepted & (alpha / 2 >= shortest))
-            alpha.set(select(searching, alpha / 2, alpha))
-        # Far out on a ray along which the cost is linear, the matrix is singular and steps stop growing by themselves.
-        linear = self._merit(there) - self._merit(here) <= 0.999 * alpha * newton.slope
-        on_ray = self._descending & ~it.restoring & linear & (alpha >= 1) & (it.reach > FAR)
-        self.stride.set(select(on_ray, 4 * alpha, 1.0))
+            good = self._is_acceptable() | self.tiny | self.forced | it.convex
+            self.accepted.set(good & finite(trial.cost + trial.theta))
+            shortest = select(residuals.feasibility > residuals.termination.tol, 1e-8, 1e-14)
+            break_if(self.accepted | ~(alpha / 2 >= shortest))
+            alpha.set(alpha / 2)
         with when(self.accepted):
-            narrowed = FUNNEL_KEEP * self.funnel + (1 - FUNNEL_KEEP) * there.theta
-            self.funnel.set(select(self._descending, self.funnel, narrowed))
+            narrowed = FUNNEL_KEEP * self._funnel + (1 - FUNNEL_KEEP) * trial.theta
+            self._funnel.set(select(self._switched, self._funnel, narrowed))
+            it.alpha_y.set(select(it.restoring, 1.0, select(it.convex, it.alpha_z, alpha)))
             it.accept()
             it.model.accept()
-        with when(~self.accepted):
-            alpha.set(0)
+        with otherwise():
+            clear(alpha)
             it.try_step()  # the model works at the trial point

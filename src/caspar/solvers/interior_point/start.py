@@ -1,76 +1,204 @@
-"""The first iterate: inside the bounds, with the objective and the rows scaled to moderate gradients."""
+"""The first iterate: equilibrated, inside the bounds, and near the central path."""
 
 from __future__ import annotations
 
-from caspar.graph.node import BOOL, F64, Node, make, maximum, minimum, select
-from caspar.program.language import Local, Var, loop, parallel, serial
-from caspar.solvers.interior_point.iterate import Iterate, Values
-from caspar.solvers.interior_point.newton import Newton
+from enum import IntEnum
+from math import inf
 
-#: Gradients are scaled down to this, but by no more than LEAST_SCALE.
-GRADIENT, LEAST_SCALE = 100.0, 1e-8
-#: A row whose value and slopes are all below this is scaled up.
-FAINT = 1e-5
-#: (μ, the share of its range by which an entry is moved off a bound), for a cold start and for a warm one.
-COLD, WARM = (0.1, 1e-2), (1e-6, 1e-5)
-#: Inequalities' multipliers start at this. With zero, the first Hessian would know nothing of them.
-FIRST_MULTIPLIER = 0.01
+from caspar.graph.node import BOOL, F64, INT, Node, Scalar, finite, make, maximum, minimum, select
+from caspar.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
+from caspar.program.vectors import Vector
+from caspar.solvers.interior_point.iterate import Values
+from caspar.solvers.interior_point.scaling import Scaling
+from caspar.solvers.interior_point.step import NewtonStep
+
+
+class Mode(IntEnum):
+    """Ways to start. When one fails, the next is tried."""
+
+    #: From an earlier solution, with its multipliers and units: right at it, or further inside the bounds.
+    HOT = 0
+    WARM = 1
+    COLD = 2
+    #: From the first point again, with a barrier that only falls and a narrow funnel.
+    CAUTIOUS = 3
+
+
+#: μ, and the distance from a bound, both in units: for each of the first three modes, and for Mehrotra's start.
+HOT, WARM, COLD, CONVEX = (1e-10, 1e-7), (1e-4, 1e-2), (0.1, 0.1), (1.0, 1.0)
+#: Inequalities' multipliers start at this, in units. With zero, the first Hessian would know nothing of them.
+FIRST_MULTIPLIER = 0.1
 NUDGE, NUDGES = 0.01, 2
 
 
-def _scale_for(gradient: Node | Var | Local) -> Node:
-    return maximum(select(gradient > GRADIENT, GRADIENT / gradient, 1.0), LEAST_SCALE)
+class Start:
+    def __init__(self, newton: NewtonStep, scaling: Scaling) -> None:
+        self.newton, self.it, self.model, self.scaling = newton, newton.it, newton.model, scaling
+        self.mode, self._has_units = Var(INT), Var(BOOL)
+        #: The values at the point that the user gave.
+        self.given = Values()
+        self._distance, self._push = Var(), Procedure(self._push_inside)
 
+    def is_warm(self) -> Node:
+        return self.mode <= Mode.WARM
 
-def _inside(it: Iterate, j: Node, w: Node, warm: Var) -> Node:
-    low, high = it.sides(j)
-    share = select(warm, WARM[1], COLD[1])
-    room = [share * minimum(maximum(abs(side.limit), 1), high.limit - low.limit) for side in (low, high)]
-    w = select(low.exists, maximum(w, low.limit + room[0]), w)
-    return select(it.free(j), select(high.exists, minimum(w, high.limit - room[1]), w), low.limit)
-
-
-def start(it: Iterate, newton: Newton, warm: Var, given: Values) -> None:
-    """The host has loaded w, and for a warm start y and z, unscaled. `given` receives the values at w as it was."""
-    model, tries, usable = it.model, Var(), Var(BOOL)
-    for variable in (tries, usable, it.alpha, it.alpha_z, it.restoring, newton.last_shift, newton.damping):
-        variable.set(0)
-    it.cost_scale.set(1)
-    it.mu.set(select(warm, WARM[0], COLD[0]))
-    it.widening.set(it.due_widening())
-    it.try_step()
-    given.copy(it.there)
-    it.margin.set(1)
-    with loop(lambda: ~usable & (tries <= NUDGES)):  # a start on a kink or a pole is nudged off it
-        with parallel(model.plain) as j:
-            nudge = select(tries > 0, NUDGE * maximum(abs(it.w[j]), 1) * make("sin", tries + j), 0.0)
-            it.w[j] = _inside(it, j, it.w[j] + nudge, warm)
+    def stage(self) -> None:
+        """w is loaded, and for a warm start so are y, z and the units."""
+        it, model, newton = self.it, self.model, self.newton
+        clear(it.alpha, it.alpha_y, it.alpha_z, it.restoring, it.convex, it.easing)
+        clear(newton.regularisation, newton.last_regularisation)
+        with when(~self.is_warm()):
+            it.y.assign(0.0)
         it.try_step()
-        it.here.copy(it.there)
-        model.differentiate()
-        it.measure()
-        usable.set(it.is_finite())
-        tries.set(tries + 1)
-    newton.assemble()
-    size = maximum(it.slope, newton.curvature)
-    it.rescaling.set(select((size > 0) & (size < 1), 1 / size, _scale_for(it.slope)))
-    it.rescale()
-    with parallel(model.m, model.slopes) as i:
-        largest, j = Local(F64), model.n + i
-        with serial(model.row_first[i], model.row_first[i + 1]) as k:
-            slope = abs(model.jacobian[model.slope_place[k]])
-            largest.set(maximum(largest, select(it.free(model.slope_column[k]), slope, 0.0)))
-        unit = maximum(largest, abs(model.gaps[i]))
-        faint = (unit > 0) & (unit < FAINT)  # such a row would pass any test
-        it.row_scale[i] = scale = select(faint, minimum(1 / unit, 1e20), _scale_for(largest))
-        # An inequality's easing must be negligible both as a distance and in the row's own units.
-        it.upper[j] *= minimum(select(unit > 0, minimum(scale * unit, 1), 1.0), 100 * scale)
-        it.w[j] = _inside(it, j, scale * model.gaps[i], warm)
-        it.y[i] = select(warm, it.y[i] / scale, select(it.free(j), FIRST_MULTIPLIER, 0.0))
-        it.z_upper[j] = it.y[i]
-    with parallel(it.size) as j:
-        for side in it.sides(j):
-            central = minimum(it.mu / side.gap(it.w[j]), 1)
-            side.z[j] = select(side.exists, select(warm, maximum(side.z[j], central), 1.0), 0.0)
-    it.try_step()
-    it.accept()
+        self.given.copy(it.trial)
+        it.margin.set(1)
+        with when(~self.is_warm() | it.quadratic):
+            newton.residuals.weigh()
+            model.eval_jacobian()
+            model.eval_hessian()
+        self._drop_what_is_unused()
+        self._find_units()
+        with when(it.quadratic & (self.mode < Mode.CAUTIOUS)):
+            self._test_convexity()
+        mu, distance = (
+            select(self.is_warm(), select(self.mode.eq(Mode.HOT), hot, warm), select(it.convex, convex, cold))
+            for hot, warm, cold, convex in zip(HOT, WARM, COLD, CONVEX)
+        )
+        it.mu.set(mu * it.cost_unit)
+        it.easing.set(select(it.convex, 0.0, mu))
+        self._distance.set(distance)
+        with when(it.cones.size > 0):
+            it.cones.enter(it.w, it.unit, self.is_warm, self._distance)
+        self._leave_singularities()
+        self._set_slacks_and_multipliers()
+        it.reevaluate()
+
+    def _drop_what_is_unused(self) -> None:
+        """A row with an infinite limit loses its bound. An unknown that nothing reads is frozen, or the barrier would
+        drive it away from its own."""
+        it, model = self.it, self.model
+        with parallel(it.size, model.jacobian_count) as j:
+            with when(j < model.n):
+                used = Local(BOOL, False)
+                for matrix, values in ((model.jacobian_columns, model.jacobian), (model.hessian_rows, model.hessian)):
+                    with matrix.entries(j, values) as (_, entry):
+                        used.set(used | ~it.quadratic | ~entry.eq(0))
+                with when(~used):
+                    it.lower[j] = it.upper[j] = it.w[j]
+            with otherwise(), when(it.free(j) & model.gaps[j - model.n].eq(-inf)):
+                it.upper[j] = inf
+
+    def _find_units(self) -> None:
+        """Once: the distances at a later point say little."""
+        it = self.it
+        with when(~self._has_units):
+            with when(~self.is_warm()):
+                self.scaling.find()
+            it.first.assign(Vector(self.model.n, it.w.__getitem__))
+            it.first_unit.assign(it.unit)
+            it.first_cost_unit.set(it.cost_unit)
+            self._has_units.set(~self.is_warm())
+        with otherwise(), when(~self.is_warm()):
+            it.unit.assign(it.first_unit)
+            it.cost_unit.set(it.first_cost_unit)
+        self.newton.equilibrate()
+
+    def _test_convexity(self) -> None:
+        """A Hessian that is diagonally dominant needs no factorisation to tell."""
+        it, model, kkt, deficit = self.it, self.model, self.newton.kkt, Var()
+        deficit.set(0)
+        with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
+            excess = Local(F64)
+            with model.hessian_rows.entries(j, model.hessian) as (k, entry):
+                excess.set(excess + select(k.eq(j), entry, select(it.free(k), -abs(entry), 0.0)))
+            deficit.raise_to(-excess)
+        it.convex.set(deficit <= 0)
+        with when(~it.convex):
+            kkt.assemble(jacobian=False)
+            with lanes(it.size) as j:
+                kkt.set_diagonal(j, select(j < model.n, 0.0, it.unit[j] ** 2 / it.cost_unit))
+            kkt.factorise(1e-7)
+            it.convex.set(kkt.has_inertia)
+
+    def _inside(self, j: Node, w: Node, distance: Scalar, share: Scalar) -> Node:
+        """So far from each bound, but by no more than a share of the range between the two."""
+        it, (low, high) = self.it, self.it.sides(j)
+        room = minimum(distance, share * (high.limit - low.limit))
+        w = select(low.exists, maximum(w, low.limit + room), w)
+        return select(it.free(j), select(high.exists, minimum(w, high.limit - room), w), low.limit)
+
+    def _push_inside(self) -> None:
+        it = self.it
+        with lanes(it.size) as j:
+            it.w[j] = self._inside(j, it.w[j], self._distance * it.unit[j], minimum(self._distance, 0.5))
+
+    def _leave_singularities(self) -> None:
+        """A start on a kink or a pole is nudged off it."""
+        it, model, tries, total = self.it, self.model, Var(), Var()
+        tries.set(0)
+        with loop():
+            self._push()
+            it.try_step()
+            break_if(it.quadratic | (tries >= NUDGES))
+            model.eval_jacobian()
+            total.set(it.trial.cost + it.trial.theta)
+            with (
+                parallel(model.n, model.jacobian_count) as j,
+                when(it.free(j)),
+                model.jacobian_columns.entries(j, model.jacobian) as (_, slope),
+            ):
+                total.add(slope)
+            break_if(finite(total))
+            tries.set(tries + 1)
+            with parallel(model.plain) as j:
+                it.w[j] += NUDGE * it.unit[j] * make("sin", tries + j)
+
+    def _set_slacks_and_multipliers(self) -> None:
+        it, model = self.it, self.model
+        with lanes(model.m) as i:
+            j, dropped = model.n + i, it.is_dropped(i)
+            guess = select(it.free(j), select(it.convex, 1.0, FIRST_MULTIPLIER) * it.cost_unit / it.unit[j], 0.0)
+            it.w[j] = select(dropped, 0.0, model.gaps[i])
+            it.y[i] = it.z_upper[j] = select(dropped, 0.0, select(self.is_warm(), it.y[i], guess))
+        self._push()
+        with lanes(it.size) as j:
+            unit = it.cost_unit / it.unit[j]
+            for side in it.sides(j):
+                warm = maximum(side.z[j], minimum(it.mu / side.gap(it.w[j]), unit))
+                side.z[j] = select(side.exists, select(self.is_warm(), warm, unit), 0.0)
+
+    def recentre(self) -> None:
+        """Mehrotra's start (1992), from the affine-scaling step: take all of it, and shift back inside the bounds."""
+        it, model = self.it, self.model
+        primal, dual, products, gaps, multipliers = sums = [Var() for _ in range(5)]
+        clear(*sums)
+
+        def nearer_side(j: Node) -> tuple[Node, Node, Node]:
+            """Whether there is one, with its gap and its multiplier after the step, in units."""
+            (low, high), w, unit = it.sides(j), it.w[j] + it.dw[j], it.unit[j]
+            lower = low.exists & (~high.exists | (low.gap(w) <= high.gap(w)))
+            z = select(lower, low.z[j] + low.dz[j], high.z[j] + high.dz[j])
+            return low.exists | high.exists, select(lower, low.gap(w), high.gap(w)) / unit, z * unit / it.cost_unit
+
+        with lanes(it.size) as j:
+            exists, gap, _ = nearer_side(j)
+            primal.raise_to(select(exists, -1.5 * gap, 0.0))
+            for side in it.sides(j):
+                dual.raise_to(-1.5 * (side.z[j] + side.dz[j]) * it.unit[j] / it.cost_unit)
+        with lanes(it.size) as j:
+            exists, gap, z = nearer_side(j)
+            with when(exists):
+                products.add((gap + primal) * (z + dual))
+                gaps.add(gap + primal)
+                multipliers.add(z + dual)
+        usable = (products > 0) & finite(products)
+        primal.set(select(usable, primal + 0.5 * products / multipliers, 1.0))
+        dual.set(select(usable, dual + 0.5 * products / gaps, 1.0))
+        with lanes(it.size) as j:
+            it.w[j] = self._inside(j, it.w[j] + it.dw[j], primal * it.unit[j], 0.25)
+            for side in it.sides(j):
+                z = maximum(side.z[j] + side.dz[j], 0) + dual * it.cost_unit / it.unit[j]
+                side.z[j] = select(side.exists, z, 0.0)
+        it.y.assign(it.y + it.dy)
+        it.reevaluate()
+        model.accept()

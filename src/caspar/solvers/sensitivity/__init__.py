@@ -19,7 +19,7 @@ from caspar.model.expr import Expr
 from caspar.model.symbols import Named
 from caspar.program.language import Buffer, Var, loop, parallel
 from caspar.solvers.interior_point import GPU_UNKNOWNS
-from caspar.solvers.interior_point.model import Model
+from caspar.solvers.kkt import Model
 from caspar.solvers.method import Method
 from caspar.solvers.progress import Progress, Reason
 from caspar.solvers.sensitivity.conditions import Conditions
@@ -29,9 +29,6 @@ from caspar.terms.lifting import Functions
 from caspar.terms.lowered import Lowered
 from caspar.terms.setup import Setup
 from caspar.terms.stage import Source, Stage
-
-#: A solve that refinement leaves worse than this had no solution, so the outputs have no derivative.
-SINGULAR = 1e-6
 
 
 class Question(NamedTuple):
@@ -57,7 +54,7 @@ class Sensitivity(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
         model, (outputs, parameters, mode) = Model(self._functions, self.problem.constraints, setup), self._question
         self.point, self._model = model.point, model
-        kkt = self._kkt = Conditions(model, setup)
+        kkt = self._kkt = Conditions(model)
         moved = self._moved = Moved(self.problem, model.point, outputs, parameters, tangents=mode != "pullback")
         self._weights = Source(moved.rows.size)
         self._loaders = {self._weights: kkt.weight, moved.pressed: kkt.pressed.__getitem__}
@@ -70,7 +67,7 @@ class Sensitivity(Method):
         )
 
         def store(i: Node, value: Node) -> None:
-            answer[row * width + i] = select(kkt.ldl.residual <= SINGULAR, value, float("nan"))
+            answer[row * width + i] = select(kkt.is_solved(), value, float("nan"))
 
         progress.resume()
         kkt.factorise()
@@ -81,7 +78,7 @@ class Sensitivity(Method):
                 with parallel(seeds) as i:
                     seed[i] = select(i.eq(row), 1.0, 0.0)
             (self._forward if mode == "forward" else self._reverse)(seed.__getitem__, store)
-            solved.set(solved & (kkt.ldl.residual <= SINGULAR))
+            solved.set(solved & kkt.is_solved())
             row.set(row + 1)
         progress.started.set(True)
         progress.record(cost=0.0)

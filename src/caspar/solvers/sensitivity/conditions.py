@@ -10,26 +10,26 @@ from __future__ import annotations
 
 import math
 
-from caspar.graph.node import F64, INT, Node, finite, maximum, minimum, select
-from caspar.linear.sparse import SparseLdl
-from caspar.program.language import Buffer, Local, Var, loop, parallel, serial, when
-from caspar.solvers.interior_point.model import Model
+from caspar.graph.node import F64, INT, Node, const, finite, maximum, minimum, select, sqrt
+from caspar.program.language import Buffer, Local, Var, loop, parallel, when
+from caspar.solvers.kkt import AugmentedSystem, Model
 from caspar.terms.kernels import Loader
-from caspar.terms.setup import Setup
 
 #: A Σ or a 1/Σ from this on counts as infinite: the entry is held, or the row is dropped.
 RIGID = 1e30
+#: A solve that is left worse than this had no solution, so the outputs have no derivative.
+SINGULAR = 1e-6
 
 
 class Conditions:
-    def __init__(self, model: Model, setup: Setup) -> None:
+    def __init__(self, model: Model) -> None:
         self.model, self.size = model, model.n + model.m
-        self.ldl = SparseLdl(self.size, self.size + model.curvatures + model.slopes, setup, model.pattern, model.needs)
+        self.system = AugmentedSystem(model)
         self.multipliers = Buffer("multipliers", F64, model.constraints)
         #: For each column the lower bound, then the upper, if that is the one that the gradient presses on. Else NaN.
         self.pressed = Buffer("pressed", F64, 2 * model.steps)
         self._gradient, self._stiffness = Buffer("gradient", F64, model.n), Buffer("stiffness", F64, self.size)
-        #: K is that of the cost times this, so that static pivots suit it in any units.
+        #: Σ is given for the cost times this, which makes the cost of order one.
         self._scale = Var()
 
     def factorise(self) -> None:
@@ -37,14 +37,13 @@ class Conditions:
         for segment in model.point.segments:
             with parallel(segment.family.count * segment.family.dof) as k:
                 model.trial[segment.start + k] = 0.0 if segment.family.manifold else segment.x[k]
-        model.evaluate()
-        model.differentiate()
+        model.eval_values()
+        model.eval_jacobian()
         self._find_scale()
         self._complete_multipliers()
-        model.curve()
+        model.eval_hessian()
         self._stiffen()
-        self._assemble()
-        self.ldl.factor()
+        self._factorise()
 
     def _complete_multipliers(self) -> None:
         """Those of lifted rows are a reverse sweep: each round passes them one stage further down."""
@@ -56,10 +55,10 @@ class Conditions:
         change.set(1)
         rounds.set(0)
         with loop(lambda: (change > 0) & (rounds <= model.m - model.constraints)):
-            with parallel(model.n, model.slopes) as j:
+            with parallel(model.n, model.jacobian_count) as j:
                 total = Local(F64)
-                with serial(model.column_first[j], model.column_first[j + 1]) as k:
-                    total.set(total + model.weights[model.column_row[k]] * model.jacobian[model.column_place[k]])
+                with model.jacobian_columns.entries(j, model.jacobian) as (i, slope):
+                    total.set(total + model.weights[i] * slope)
                 self._gradient[j] = total
             change.set(0)
             with parallel(model.m - model.constraints) as i:
@@ -73,12 +72,13 @@ class Conditions:
         model, size = self.model, Var()
         with parallel(model.m + 1) as i:
             model.weights[i] = select(i.eq(model.m), 1.0, 0.0)
-        model.curve()
+        model.eval_hessian()
         size.set(0)
-        with parallel(model.curvatures) as k:
-            size.raise_to(abs(model.hessian[model.curvature_place[k]]))
-        with parallel(model.n, model.slopes) as j, serial(model.column_first[j], model.column_first[j + 1]) as k:
-            size.raise_to(select(model.column_row[k].eq(model.m), abs(model.jacobian[model.column_place[k]]), 0.0))
+        with parallel(model.n, model.jacobian_count + model.hessian_count) as j:
+            with model.hessian_rows.entries(j, model.hessian) as (_, entry):
+                size.raise_to(abs(entry))
+            with model.jacobian_columns.entries(j, model.jacobian) as (i, slope):
+                size.raise_to(select(i.eq(model.m), abs(slope), 0.0))
         self._scale.set(select((size > 0) & finite(size), 1 / size, 1.0))
 
     def _stiffen(self) -> None:
@@ -105,34 +105,39 @@ class Conditions:
     def _takes_part(self, j: Node) -> Node:
         return ~(self._stiffness[j] >= RIGID)
 
-    def _assemble(self) -> None:
-        model, entries, takes_part = self.model, self.ldl.entries, self._takes_part
+    def _factorise(self) -> None:
+        model, system = self.model, self.system
+
+        def scale(j: Node) -> Node:
+            root = sqrt(self._scale)
+            return select(self._takes_part(j), select(j < model.n, root, 1 / root), 0.0)
+
+        system.equilibrate(scale)
+        system.assemble()
         with parallel(self.size) as j:
-            entries[j] = select(j < model.n, 1.0, -1.0) * select(takes_part(j), self._stiffness[j], 1.0)
-        with parallel(model.curvatures) as k:
-            used = takes_part(model.curvature_row[k]) & takes_part(model.curvature_column[k])
-            entries[self.size + k] = select(used, self._scale * model.hessian[model.curvature_place[k]], 0.0)
-        with parallel(model.slopes) as k:
-            used = takes_part(model.n + model.slope_row[k]) & takes_part(model.slope_column[k])
-            entries[self.size + model.curvatures + k] = select(used, model.jacobian[model.slope_place[k]], 0.0)
+            system.set_diagonal(j, self._stiffness[j] * select(j < model.n, 1 / self._scale, self._scale))
+        system.factorise()
 
     def solve(self, columns: Loader, rows: Loader) -> None:
         """The right-hand side is given for the unknowns and the constraints. For what is lifted it is zero."""
-        model, rhs = self.model, self.ldl.rhs
+        model, system = self.model, self.system
         with parallel(self.size) as j:
-            rhs[j] = 0.0
-            with when(self._takes_part(j) & (j < model.steps)):
-                rhs[j] = columns(j)
-            with when(self._takes_part(j) & (j >= model.n) & (j < model.n + model.constraints)):
-                rhs[j] = rows(j - model.n)
-        self.ldl.solve()
+            system.set_rhs(j, const(0.0))
+            with when(j < model.steps):
+                system.set_rhs(j, columns(j))
+            with when((j >= model.n) & (j < model.n + model.constraints)):
+                system.set_rhs(j, rows(j - model.n))
+        system.solve(0.0, SINGULAR)
+
+    def is_solved(self) -> Node:
+        return self.system.residual <= SINGULAR
 
     def step(self, j: Node) -> Node:
-        return self.ldl.solution[j]
+        return self.system.solution(j)
 
     def weight(self, row: Node) -> Node:
         """In the Lagrangian: that of the objective, and then those of the constraints."""
-        return self._scale * select(row > 0, self.model.weights[maximum(row - 1, 0)], 1.0)
+        return select(row > 0, self.model.weights[maximum(row - 1, 0)], 1.0)
 
     def weight_step(self, row: Node) -> Node:
-        return select(row > 0, self.ldl.solution[self.model.n + row - 1], 0.0)
+        return select(row > 0, self.system.solution(self.model.n + row - 1), 0.0)

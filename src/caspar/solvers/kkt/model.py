@@ -1,20 +1,23 @@
-"""All that the method knows of the model: three procedures, and tables of where their entries belong.
+"""All that a KKT system knows of the model: three procedures, and tables of where their entries belong.
 
-The method works on w = (step, lifted entries, slacks). The plain unknowns' part of w holds their values; a manifold's
+A method works on w = (step, lifted entries, slacks). The plain unknowns' part of w holds their values; a manifold's
 part is a step from the current point. The procedures work at the trial point.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
-from caspar.graph.node import F64, INT, TRUE
+from caspar.graph.node import F64, INT, TRUE, Node
 from caspar.linear.sparse import Pattern
+from caspar.linear.sparse.indices import grouped
+from caspar.linear.sparse.tables import Table
 from caspar.model.constraints import Constraint
-from caspar.program.language import Buffer, Procedure, Var, parallel
+from caspar.program.language import Buffer, Procedure, Var, parallel, serial
 from caspar.terms.data import Data
 from caspar.terms.kernels import Stages
 from caspar.terms.lifting import Functions, Rows
@@ -24,8 +27,27 @@ from caspar.terms.sparse_derivatives import Entries
 from caspar.terms.stage import Source, Stage, finish
 
 
-def _tables(*names: str) -> list[Buffer]:
-    return [Buffer(name, INT, given=True) for name in names]
+class Compressed:
+    """A sparse matrix by rows or by columns: each entry's other index, and its place among the model's values."""
+
+    def __init__(self) -> None:
+        self.first, self.other, self.place = (Buffer(name, INT, given=True) for name in ("first", "other", "place"))
+
+    def load(self, bound: Binding, count: int, own: np.ndarray, other: np.ndarray, place: np.ndarray) -> np.ndarray:
+        """Returns the order in which it keeps the entries."""
+        order, first = grouped(own, count)
+        for buffer, table in ((self.first, first), (self.other, other[order]), (self.place, place[order])):
+            bound.space.put(buffer, table)
+        return order
+
+    def width(self, i: Node) -> Node:
+        return self.first[i + 1] - self.first[i]
+
+    @contextmanager
+    def entries(self, i: Node, values: Buffer) -> Iterator[tuple[Node, Node]]:
+        """Yields the other index and the value of each entry of a row or column."""
+        with serial(self.first[i], self.first[i + 1]) as k:
+            yield self.other[k], values[self.place[k]]
 
 
 class Model:
@@ -35,7 +57,7 @@ class Model:
         self._rows = Rows(functions, self.point)
         #: Columns: those before `plain` are plain unknowns, and those from `steps` to `n` are lifted. Rows: those from
         #: `constraints` to `m` are lifted. Then the numbers of entries in the Hessian and the Jacobian.
-        self.plain, self.steps, self.n, self.constraints, self.m, self.curvatures, self.slopes = (
+        self.plain, self.steps, self.n, self.constraints, self.m, self.hessian_count, self.jacobian_count = (
             found_size() for _ in range(7)
         )
         self.trial, self.cost = Buffer("trial", F64, self.n + self.m), Var()
@@ -48,14 +70,18 @@ class Model:
         self._jacobian = Entries.of_jacobian(self._rows.rules, self.point.offset)
         self._hessian = Entries.of_hessian(self._rows.rules, self.point.offset, weights.read)
         self.needs = self._jacobian.needs | self._hessian.needs
-        # The Jacobian by columns, with the objective as row m; the Jacobian by rows; and the Hessian.
-        self.column_first, self.column_row, self.column_place = _tables("first", "row", "place")
-        self.row_first, self.slope_row, self.slope_column, self.slope_place = _tables("first", "row", "column", "place")
-        self.curvature_row, self.curvature_column, self.curvature_place = _tables("row", "column", "place")
-        #: Whether each row is an inequality.
-        (self.inequality,) = _tables("inequality")
+        #: The Jacobian by columns, with the objective as row m; by rows, without it; and both halves of the Hessian.
+        self.jacobian_columns, self.jacobian_rows, self.hessian_rows = Compressed(), Compressed(), Compressed()
+        #: The row, the column and the place of each entry of the Jacobian by rows, and of one half of the Hessian.
+        self.jacobian_entries, self.hessian_entries = Table("jacobian", 3), Table("hessian", 3)
+        self.inequality = Buffer("inequality", INT, given=True)
+        #: For each column of a manifold, the size of the numbers that it changes. Zero for the others.
+        self.manifold_sizes = Buffer("sizes", F64, self.n)
+        #: One if the objective depends on no unknown, else zero.
+        self.constant_cost = found_size()
         setup.step(self._arrange, self.needs, structural=True)
-        self.evaluate, self.differentiate, self.curve = map(Procedure, (self._values, self._first, self._second))
+        self.eval_values, self.eval_jacobian = Procedure(self._values), Procedure(self._first)
+        self.eval_hessian = Procedure(self._second)
         self.accept = Procedure(lambda: self.point.accept(lambda: TRUE))
 
     def _run(self, targets: list[Stage]) -> list[Buffer]:
@@ -77,6 +103,12 @@ class Model:
 
     def _first(self) -> None:
         (self.jacobian,) = self._run([self._jacobian.stage])
+        for segment in self.point.segments:
+            if segment.family.manifold:
+                scales = segment.scales()
+                with parallel(segment.count) as i:
+                    for j, size in zip(segment.columns(i), scales(i)):
+                        self.manifold_sizes[j] = size
 
     def _second(self) -> None:
         (self.hessian,) = self._run([self._hessian.stage])
@@ -86,23 +118,20 @@ class Model:
         lifted, constraints = data.size(self._rows.lifted_count), data.size(self.functions.gaps.size)
         n, m = point.columns + lifted, constraints + lifted
         jacobian, hessian = self._jacobian.pattern(data), self._hessian.pattern(data)
-        rows, columns, places = jacobian[:, np.argsort(jacobian[1], kind="stable")]
-        put(self.column_first, np.searchsorted(columns, np.arange(n + 1)))
-        put(self.column_row, rows)
-        put(self.column_place, places)
-        jacobian = jacobian[:, np.argsort(jacobian[0], kind="stable")[: np.count_nonzero(jacobian[0] < m)]]
-        put(self.row_first, np.searchsorted(jacobian[0], np.arange(m + 1)))
-        slopes, curvatures = (
-            (self.slope_row, self.slope_column, self.slope_place),
-            (self.curvature_row, self.curvature_column, self.curvature_place),
-        )
-        for buffer, table in zip((*slopes, *curvatures), (*jacobian, *hessian)):
-            put(buffer, table)
+        self.jacobian_columns.load(bound, n, jacobian[1], jacobian[0], jacobian[2])
+        bound.set_size(self.constant_cost, not (jacobian[0] == m).any())
+        jacobian = jacobian[:, jacobian[0] < m]
+        jacobian = jacobian[:, self.jacobian_rows.load(bound, m, *jacobian)]
+        self.hessian_rows.load(bound, n, *np.c_[hessian, hessian[:, hessian[0] != hessian[1]][[1, 0, 2]]])
+        self.jacobian_entries.load(bound, *jacobian)
+        self.hessian_entries.load(bound, *hessian)
         counts = [math.prod(data.size(axis.size) for axis in c.gap.axes) for c in self._constraints]
         put(self.inequality, np.repeat([*(not c.equality for c in self._constraints), False], [*counts, lifted]))
         plain = sum(s.family.blocks for s in point.segments if not s.family.manifold)
         sizes = {self.plain: plain, self.steps: point.columns, self.n: n, self.constraints: constraints, self.m: m}
-        for size, value in (sizes | {self.curvatures: hessian.shape[1], self.slopes: jacobian.shape[1]}).items():
+        for size, value in (
+            sizes | {self.hessian_count: hessian.shape[1], self.jacobian_count: jacobian.shape[1]}
+        ).items():
             bound.set_size(size, value)
         diagonal = np.arange(n + m)
         rows, columns = np.r_[diagonal, hessian[0], n + jacobian[0]], np.r_[diagonal, hessian[1], jacobian[1]]
