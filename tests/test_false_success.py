@@ -169,11 +169,21 @@ KINDS = {
     "underflow": (cp.Problem(B**2 - cp.exp(-((A - 100) ** 2))), [0, 1], "plateau"),
     "exponential tail": (cp.Problem(1 + cp.exp(-A) + B**2), [0, 1], "plateau"),
     "rational tail": (cp.Problem(1 + 1 / A**2 + B**2), [2, 1], "plateau"),
+    "hinge": (cp.Problem(1 + cp.maximum(3 - A, 0) ** 3 + B**2), [1, 1], 1),
 }
 OTHERS = {
     "lbfgs": ["norm's kink", "flat valley", "falling valley", "logarithm"],
     "admm": ["infinite limit", "underflow"],
-    "cobyla": ["saddle in large units", "far minimum", "infinite limit", "falling valley", "underflow", "gauge"],
+    "cobyla": [
+        "saddle in large units",
+        "far minimum",
+        "infinite limit",
+        "falling valley",
+        "underflow",
+        "gauge",
+        "flat bottom",
+        "hinge",
+    ],
 }
 
 
@@ -192,6 +202,20 @@ def test_each_verdict_is_true(method, kind):
     else:
         assert result.success, result.message
         assert result.cost == pytest.approx(truth, rel=1e-7)
+
+
+def test_a_pole_or_a_level_tail_is_no_minimum_by_values_alone():
+    x = cp.Symbol("x", value=1.0)
+    assert not cp.Problem(1 + 1 / x).solve(target="cpu", method="cobyla").success
+    assert "plateau" in cp.Problem(1 + 1 / x**2).solve(target="cpu", method="cobyla").message
+
+
+def test_unbounded_multipliers_excuse_no_error_in_the_cost():
+    """Hock and Schittkowski's problem 13, whose least cost is 1, with a shifted origin."""
+    a, b = X - 1000
+    problem = cp.Problem((a - 2) ** 2 + b**2, [(1 - a) ** 3 >= b, X >= 1000])
+    result = problem.solve([998, 998], target="cpu", method="lbfgs")
+    assert not result.success or result.cost == pytest.approx(1, abs=1e-5)
 
 
 def test_a_vast_fall_in_one_unknown_hides_no_other():

@@ -28,6 +28,8 @@ SHARE, RUNGS = 0.1, 20
 PATTERN = 1e-4, 1e-2, 1.0
 #: Rows are asked to hold no better than this. Infeasible is so many tolerances off, with this share left to gain.
 FEASIBLE, FAR_OFF, LEAST_VIOLATION = 1e-8, 100, 1e-6
+#: Beside a pole, rounding moves the cost by more than this share, and the first moves changed it by less.
+POLE = 1e-3
 
 
 class Evidence(NamedTuple):
@@ -52,6 +54,7 @@ class DirectSearch:
         self.step, self.values, self._initial_cost = np.zeros(len(start)), first, first[0]
         self._row_scale, self._allowed = np.ones(len(equal)), np.zeros(len(equal))
         self._rng, self._mark, self._last_gain = np.random.default_rng(0), first[0], 0.0
+        self._first_change = 0.0
 
     def violations(self, values: np.ndarray) -> np.ndarray:
         return np.where(self._equal, abs(values[1:-1]), np.maximum(values[1:-1], 0))
@@ -89,7 +92,9 @@ class DirectSearch:
                     far_off = (self.violations(self.values) > FAR_OFF * self._allowed).any()
                     return Reason.INFEASIBLE if far_off else Reason.STALLED
             elif reason := judge(Evidence(self._initial_cost, self.values[0], noise, gain)):
-                return Reason.PLATEAU if drifts else reason
+                if self._first_change < POLE * abs(self.values[0]) < noise:
+                    return Reason.STALLED
+                return Reason.PLATEAU if drifts or any(self._fades(j, enough) for j in self._free) else reason
             elif self._falls(self.step - step, gain):
                 return Reason.UNBOUNDED
 
@@ -140,6 +145,7 @@ class DirectSearch:
                     step, j, 1.0, lambda v: ~(abs(v - values) <= abs(values))[:, sized].all()
                 )
             changes.append(seen - values)
+        self._first_change = max((np.nan_to_num(abs(change[:, 0])).max() for change in changes), default=0.0)
         self._scale_rows(changes)
 
     def _scale_rows(self, changes: list[np.ndarray]) -> None:
@@ -170,6 +176,21 @@ class DirectSearch:
         if rescale and changes:
             self._scale_rows([change / SHARE for change in changes])
         return drifts
+
+    def _fades(self, j: Any, enough: float) -> bool:
+        """Whether an unknown has run out along a tail until the cost is level to rounding: it does not rise further
+        out, and on the way back it begins to rise by less than matters. From a flat bottom it would rise abruptly."""
+        step, level = self.step, self.values[0]
+        rounding = 4 * ROUNDING * abs(level)
+
+        def rise(share: float) -> float:
+            values = self._evaluate(np.where(np.arange(len(step)) == j, share * step, step))
+            return float(values[0] - level) if self._feasible(values) else math.nan
+
+        if not (self._below[j] < 4 * step[j] < self._above[j] and rise(4) <= rounding and rise(0) > enough):
+            return False
+        rises = (rise(4.0**-k) for k in range(1, 5 * RUNGS))
+        return next((x for x in rises if not x <= rounding), math.inf) <= enough
 
     def _noise(self, resolution: np.ndarray) -> float:
         """How far the cost moves with the rounding of the unknowns, or with the least move that is asked for."""

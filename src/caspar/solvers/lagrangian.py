@@ -36,6 +36,8 @@ STUBBORN_RHO, FAR_OFF = 1e4, 1e3
 RUNAWAY = 1e20
 #: The rounding of an overwhelming penalty can hide the cost's slope. So the first answer under one is tried at this ρ.
 RELAXED_RHO = 1e3
+#: Where multipliers grow without bound, so does the effect of the rows' rounding. It excuses this share of the cost.
+MOST_EXCUSED = 1e-7
 
 
 def with_own_stages(point: Point, setup: Setup) -> Point:
@@ -184,9 +186,10 @@ class AugmentedLagrangian(Course):
             cost_error.add(select(scales.cost > 0, abs(y) * off, 0.0))
             noise.add(abs(y) * (scales.resolution[i] + ROUNDING * abs(y) / self._weight[i]))
         termination.stationarity.set(progress.optimality)
-        termination.observe(self._plain_cost, scales.strain, self.objective.noise() + noise)
+        termination.observe(self._plain_cost, scales.strain, self.objective.noise())
+        excused = minimum(noise, MOST_EXCUSED * maximum(termination.change(), scales.strain))
         # A cost that ends at zero is known no better than its fall.
-        termination.noise.set(termination.noise + ROUNDING * minimum(scales.cost, termination.change()))
+        termination.noise.set(termination.noise + excused + ROUNDING * minimum(scales.cost, termination.change()))
 
     def _test_infeasibility(self) -> None:
         """The certificate: with no cost, the weighted violation is at a minimum, far above its rounding error."""
