@@ -203,3 +203,52 @@ def test_a_check_that_is_cut_short_is_no_success(monkeypatch):
     monkeypatch.setattr("caspar.solvers.lm.perf_counter", lambda: next(ticks))
     assert solver.solve(time_limit=100).status == "time_limit"
     assert solved(solver.solve()).cost < 1e-20
+
+
+@pytest.mark.parametrize(
+    ("linear_solver", "dtype"), [("pcg", "float64"), ("pcg", "float32"), ("schur", "float64"), ("cholesky", "float64")]
+)
+def test_rows_that_a_weight_drowns_are_no_success(linear_solver, dtype):
+    """Each z is tied to one of four hubs, whose best place is the mean of their data."""
+    z, hubs, weight = cp.Symbol("z", 80), cp.Symbol("hubs", 4), cp.Parameter("weight")
+    rng = np.random.default_rng(0)
+    data = rng.normal(4, 1, 80)
+    problem = cp.Problem(cp.least_squares(weight * (z - hubs[np.arange(80) % 4])) + cp.least_squares(z - data))
+    solver = problem.compile("cpu", dtype=dtype, options={"linear_solver": linear_solver})
+    least = 10 * data.reshape(20, 4).var(0).sum()
+    for start in (np.zeros(84), rng.normal(size=84), rng.normal(4, 30, 84)):
+        assert solved(solver.solve(start, params={weight: 1e5})).cost == pytest.approx(least, rel=1e-4)
+        for exponent in range(8, 19):
+            result = solver.solve(start, params={weight: 10.0**exponent})
+            assert "ill-conditioned" in result.message or result.cost == pytest.approx(least, rel=1e-4)
+
+
+@pytest.mark.parametrize("linear_solver", ["qr", "pcg"])
+def test_the_rounding_of_a_heavy_row_excuses_no_other(linear_solver):
+    x, weight = cp.Symbol("x", 3), cp.Parameter("weight")
+    rows = cp.stack([weight * (x[0] ** 2 - 3), 10 * (x[2] - x[1] ** 2), 1 - x[1]])
+    solver = compiled(cp.least_squares(rows), linear_solver)
+    for start in ([1, -1.2, 1], [3**0.5, -1.2, 1]):
+        for exponent in (14, 16, 18):
+            result = solver.solve(start, params={weight: 10.0**exponent})
+            assert not result.success or result.x[1:] == pytest.approx(1, rel=1e-4)
+
+
+def test_rounding_as_large_as_the_noise_is_no_success():
+    b, t, y = cp.Symbol("b", 3), cp.Parameter("t", 50), cp.Parameter("y", 50)
+    solver, exact = compiled(cp.least_squares(b[0] + b[1] * t + b[2] * t**2 - y)), 1 + 0.2 * T + 0.03 * T**2
+    assert "ill-conditioned" in solver.solve(params={t: 2.46e6 + T / 5, y: exact + NOISE}).message
+    for origin in (0, 2000, 2.46e6):
+        assert solved(solver.solve(params={t: origin + T, y: exact})).x[2] == pytest.approx(0.03, rel=1e-3)
+
+
+@pytest.mark.parametrize("linear_solver", ["qr", "pcg"])
+def test_the_tails_of_a_peak_are_not_drowned_by_a_weight(linear_solver):
+    """With a free gauge, and a level whose rounding dwarfs the exact data in the tails."""
+    b, y = cp.Symbol("b", value=[1, 4.8, 0.6, 1, 0.1]), cp.Parameter("y", 50)
+    for level in (0, b[4]):
+        solver = compiled(cp.least_squares(b[3] * peak(b) + level - y), linear_solver)
+        for noise in (0, 1):
+            params = {y: peak([2, 5, 0.5]) + noise * NOISE}
+            x = solved(solver.solve(solved(solver.solve(params=params)).x, params=params)).x
+            assert_allclose([x[0] * x[3], x[1], abs(x[2])], [2, 5, 0.5], rtol=1e-2)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from caspar.graph.integers import flatten
-from caspar.graph.node import ONE, Node, const, minimum, select, total
-from caspar.linear.system import Column, System
+from caspar.graph.node import F64, ONE, ZERO, Node, const, minimum, select, total
+from caspar.linear.system import Column, RowParts, RowSample, System
 from caspar.program.language import Buffer, parallel
+from caspar.program.vectors import irregular
 from caspar.terms.nonlinearity import Nonlinearity
 from caspar.terms.point import Point
 from caspar.terms.setup import Setup
-from caspar.terms.squares import LeastSquares
-from caspar.terms.stage import Rule, Stage, row_count, runtime_size
+from caspar.terms.squares import LeastSquares, data_size
+from caspar.terms.stage import Rule, Source, Stage, row_count, runtime_size
 
 #: An unknown may be small by chance, so its size raises its entry of D by this factor at most.
 MOST_CAUTION = 1e6
@@ -42,6 +43,10 @@ def residual_stage(problem: LeastSquares) -> Stage:
 
 def cost_stage(problem: LeastSquares) -> Stage:
     return Stage(runtime_size(1), [Rule.of(term.loops, [(const(0), term.cost)]) for term in problem.terms])
+
+
+def _constant(value: Node) -> Callable[[Node], Node]:
+    return lambda _: value
 
 
 class Flat(System):
@@ -96,7 +101,7 @@ class Flat(System):
         """Find the step. Returns how to load its entry j."""
 
     def try_step(self, interrupted: Callable[[], Node]) -> None:
-        load = self.solve(interrupted)
+        load = self._load = self.solve(interrupted)
         for segment in self.point.segments:
             with parallel(segment.count) as i:
                 indices = segment.columns(i)
@@ -107,6 +112,28 @@ class Flat(System):
                 self.measure_step(step, square, self.damping.node(), singular[0])
             segment.retract()
         self.trial_cost.set(self.point.evaluate([cost_stage(self.problem)], trial=True)[0][0])
+
+    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
+        move, direction = Source(self.n), Buffer("direction", F64, self.n)
+        shared = {Source(runtime_size(1)): level for level in levels}
+        reads = [source.read(const(0)) for source in shared]
+        with parallel(self.n) as j:
+            direction[j] = irregular(j) * self._load(j).unit
+        tangents = self.derivatives.product(self.residuals, move.read).rules
+        slopes = {(rule.loops, index): x for rule in tangents for index, x in zip(rule.indices, rule.values)}
+        rules, count = [], len(parts(RowSample(ZERO, ZERO, ZERO), levels))
+        for term, rule in zip(self.problem.terms, self.residuals.rules):
+            moves = self.problem.model.mover(term.residuals)
+            samples = (
+                RowSample(r, abs(slopes.get((rule.loops, index), ZERO)), data_size(r, moves))
+                for index, r in zip(rule.indices, term.residuals)
+            )
+            rules.append(
+                Rule.of(rule.loops, [(const(k), x) for row in samples for k, x in enumerate(parts(row, reads))])
+            )
+        loaders = {source: _constant(level) for source, level in shared.items()} | {move: direction.__getitem__}
+        (sums,) = self.point.evaluate([Stage(runtime_size(count), [x for x in rules if x.values])], loaders)
+        return [sums[k] for k in range(count)]
 
     def move(self, stepped: Callable[[], Node]) -> None:
         """The two points change places, so a second move undoes the first."""

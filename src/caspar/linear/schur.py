@@ -17,14 +17,31 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from caspar.graph.node import BOOL, F32, F64, ZERO, Node, Type, cast, dot, finite, maximum, minimum, select, sqrt
+from caspar.graph.node import (
+    BOOL,
+    F32,
+    F64,
+    ONE,
+    ZERO,
+    Node,
+    Type,
+    cast,
+    dot,
+    finite,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+    total,
+)
 from caspar.linear.block_store import BlockStore
 from caspar.linear.pcg import ConjugateGradients, Part, is_singular, unit_of
-from caspar.linear.system import Column, System
+from caspar.linear.system import Column, RowParts, RowSample, System
 from caspar.model.symbols import Symbol
-from caspar.program.language import Var, lanes, parallel
+from caspar.program.language import Var, clear, lanes, parallel
 from caspar.program.records import Columns, records
 from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled, times, transposed
+from caspar.program.vectors import irregular
 from caspar.terms.blocks import Blocks, BlockTerm, Row, Slot
 from caspar.terms.bounds import Bounds
 from caspar.terms.layout import Chunked, Place, Sliced, lay_out
@@ -323,6 +340,41 @@ class Schur(System):
             return self._row(place, lambda _, slot: end if slot is place.visit.slot else others(place, slot), F64).cost
 
         return lambda place: [cost(place, end) for end in ends]
+
+    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
+        sums = [Var() for _ in parts(RowSample(ZERO, ZERO, ZERO), levels)]
+        clear(*sums)
+        for seed, store in enumerate(self.stores.values()):
+            with (lanes if store is self.p else parallel)(store.family.count) as i:
+                dof = store.family.dof
+                if store is self.p:
+                    units = [unit_of(d, ONE) for d in Ldl(self.v_factor[i], dof).diagonal()]
+                else:
+                    units = [unit_of(d, self._kept_damping()) for d in self.kept[store].shift[i]]
+                move = [irregular(i * dof + k, seed) * unit for k, unit in enumerate(units)]
+                if store is self.p:
+                    store.direction[i] = move
+                else:
+                    store.publish(i, move)
+        for store in self.stores.values():
+
+            def summand(i: Node, store: BlockStore = store) -> RowSum:
+                exact, directions = self._loader(store.exact[i], "exact"), self._loader(store.direction[i], "direction")
+
+                def add(place: Place) -> Sequence[Node]:
+                    row = self._row(place, exact, F64)
+                    moves = {s: [cast(x, F64) for x in directions(place, s)] for s in place.visit.term.slots}
+                    samples = map(RowSample, row.residuals, map(abs, row.push(moves)), row.data_sizes())
+                    rows = [parts(sample, levels) for sample in samples]
+                    for variable, column in zip(sums, zip(*rows)):
+                        variable.add(total(column))
+                    return []
+
+                return add
+
+            if visits := [visit for visit in store.layout.visits if self._counts(visit.slot)]:
+                store.layout.sum([], summand, None, visits)
+        return [x.node() for x in sums]
 
     def move(self, stepped: Callable[[], Node]) -> None:
         for store in self.stores.values():

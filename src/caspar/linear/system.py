@@ -32,6 +32,18 @@ class Column(NamedTuple):
     scale: Node = ONE
 
 
+class RowSample(NamedTuple):
+    residual: Node
+    #: How far an irregular move changes it, of about one in each unknown in the metric D.
+    slope: Node
+    #: The size of its summands that no unknown affects.
+    data: Node
+
+
+#: What a residual adds to each of some sums, given numbers that all rows share.
+RowParts = Callable[[RowSample, Sequence[Node]], list[Node]]
+
+
 class System(ABC):
     """Holds the current point x, and stages the step δ that minimises ‖r + J δ‖² + damping · δᵀ D δ.
 
@@ -68,6 +80,8 @@ class System(ABC):
         self.cost, self.gradient, self.scaled_gradient = Var(), Var(), Var()
         #: The squared size of the numbers whose differences the residuals are; and xᵀ D x.
         self.magnitude, self.extent = Var(), Var()
+        #: The greatest size of a free unknown.
+        self.largest = Var()
         #: Whether a column is zero, or an unknown rests on a bound with no slope. JᵀJ then misses a direction.
         self.degenerate = Var(BOOL)
         #: Whether a column has changed its scale, so that the point must be measured again.
@@ -96,7 +110,7 @@ class System(ABC):
         """Clear the measurements, before `linearize`."""
         clear(self.cost, self.gradient, self.scaled_gradient, self.magnitude, self.extent, self.degenerate)
         clear(self.rescaled, self.overshot, self.fading, self.growth, self.insensitivity, self.dependent)
-        clear(self.singular_block)
+        clear(self.singular_block, self.largest)
         clear(self.predicted, self.trial_cost, self.step_length, self.damping_term, self.bias, self.singular_bias)
 
     def forget(self) -> None:  # noqa: B027
@@ -114,6 +128,10 @@ class System(ABC):
     def move(self, stepped: Callable[[], Node]) -> None:
         """Make the trial point the current one; or, if not `stepped`, the point that the host has loaded."""
 
+    @abstractmethod
+    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
+        """Add up each of some parts over all residuals. To follow `try_step`, whose step it may spoil."""
+
     # The rest is called from inside a parallel loop, for one block of unknowns.
 
     def measure_columns(self, columns: Sequence[Column], on_manifold: bool) -> None:
@@ -126,6 +144,7 @@ class System(ABC):
         self.gradient.raise_to(reduce(maximum, (g / c.scale for g, c in zip(slopes, columns))))
         self.scaled_gradient.raise_to(reduce(maximum, scaled))
         self.extent.add(total(select(c.active, 0.0, norm * c.size / c.scale) ** 2 for norm, c in zip(norms, columns)))
+        self.largest.raise_to(reduce(maximum, (select(c.active, 0.0, c.size) for c in columns)))
         if self.nonlinearity.any:
             weakly_active = [] if on_manifold else [c.active & c.gradient.eq(0) for c in columns]
             self.degenerate.raise_to(reduce(or_, [*(c.squared_norm.eq(0) for c in columns), *weakly_active]))

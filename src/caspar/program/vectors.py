@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from caspar.graph.node import F64, Node, Scalar, make, node_of
+from caspar.graph.node import F64, Node, Scalar, cast, make, node_of, select
 from caspar.program.language import Buffer, Var, lanes
 
 
@@ -74,3 +74,11 @@ class Vector:
         with lanes(self.size) as j:
             largest.raise_to(abs(self[j]))
         return largest
+
+
+def irregular(j: Node, seed: Scalar = 0) -> Node:
+    """A number of either sign and a size from ½ to 1, in no pattern that a model's symmetry could share."""
+    k = cast(j + 1, F64) + 0.37 * seed
+    turns = k * (0.618034 * k - make("floor", 0.618034 * k) + 0.414214)
+    share = turns - make("floor", turns)
+    return select(share < 0.5, share - 1, share)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from caspar.graph.node import F64, Node, finite, maximum, minimum, select, sqrt
 from caspar.program.language import Buffer, Procedure, Var, clear, lanes, loop, when
-from caspar.solvers.objective import Objective, irregular
+from caspar.program.vectors import irregular
+from caspar.solvers.objective import Objective
 from caspar.solvers.termination import ROUNDING
 from caspar.terms.point import Point
 from caspar.terms.scales import variance

@@ -6,7 +6,8 @@ import math
 
 from caspar.graph.node import BOOL, INT, Node, Scalar, maximum, minimum, select, sqrt
 from caspar.program.language import Procedure, Var, break_if, clear, lanes, loop, when
-from caspar.solvers.objective import Objective, irregular
+from caspar.program.vectors import irregular
+from caspar.solvers.objective import Objective
 from caspar.solvers.progress import Progress
 
 #: Up to FEW unknowns, a step that is solved to TIGHT costs little more than a rough one.

@@ -12,16 +12,15 @@ from caspar.graph.node import (
     TRUE,
     Node,
     Scalar,
-    cast,
     const,
     finite,
-    make,
     maximum,
     minimum,
     select,
     sqrt,
 )
 from caspar.program.language import Buffer, Procedure, Var, break_if, clear, lanes, loop, when
+from caspar.program.vectors import irregular
 from caspar.solvers.termination import ROUNDING
 from caspar.terms.point import Point
 from caspar.terms.scales import curvature_and_magnitude
@@ -34,14 +33,6 @@ TINY = 1e-300
 SHARE = 0.25
 #: An estimated curvature is refuted if it is this much above each of so many samples. Then all are sampled anew.
 SLACK, SAMPLES, ROUNDS = 30.0, 5, 12
-
-
-def irregular(j: Node, seed: Scalar = 0) -> Node:
-    """A number of either sign and a size from ½ to 1, in no pattern that a model's symmetry could share."""
-    k = cast(j + 1, F64) + 0.37 * seed
-    turns = k * (0.618034 * k - make("floor", 0.618034 * k) + 0.414214)
-    share = turns - make("floor", turns)
-    return select(share < 0.5, share - 1, share)
 
 
 def as_stage(value: Node) -> Stage:

@@ -6,8 +6,9 @@ import math
 
 from caspar.graph.node import BOOL, INT, Scalar, finite, maximum, minimum, select, sqrt
 from caspar.program.language import Procedure, Var, break_if, clear, lanes, loop, when
+from caspar.program.vectors import irregular
 from caspar.solvers.newton import FEW, TIGHT, Newton
-from caspar.solvers.objective import TINY, Objective, irregular
+from caspar.solvers.objective import TINY, Objective
 from caspar.solvers.progress import Progress
 from caspar.solvers.termination import ROUNDING
 

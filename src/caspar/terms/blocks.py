@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from caspar.graph import derive, walk
 from caspar.graph.integers import linear
@@ -19,7 +19,7 @@ from caspar.graph.node import INT, REAL, ZERO, Node, Type, cast, leaf
 from caspar.model.symbols import Symbol
 from caspar.terms.families import Family
 from caspar.terms.setup import Setup, unchecked
-from caspar.terms.squares import LeastSquares, Term
+from caspar.terms.squares import LeastSquares, Term, data_size
 from caspar.terms.stage import at_zero, reads, reread
 
 #: Past these, code that goes over each row once for each of its blocks is too long.
@@ -197,9 +197,18 @@ class Row:
         for slot in term.slots:
             loaded = values(slot)
             leaves |= {x: loaded[place] for x, place in slot.values.items()}
-        self.cost, self.magnitude, *rest = instantiate(term.template, leaves | self._seeds, type, setup)
+        self._term = term
+        self._instantiate = partial(instantiate, leaves=leaves | self._seeds, type=type, setup=setup)
+        self.cost, self.magnitude, *rest = self._instantiate(term.template)
         self.residuals, self._tangents = rest[: len(rest) // 2], rest[len(rest) // 2 :]
         self._linear, self.type = derive.Linear(self._tangents, list(self._seeds.values())), type
+
+    def data_sizes(self) -> list[Node]:
+        """For each residual, the size of its summands that no unknown affects."""
+        residuals = self._term.template[2 : 2 + len(self.residuals)]
+        unknowns = {x for slot in self._term.slots for x in slot.values}
+        moves = walk.dependents(walk.nodes(residuals), unknowns.__contains__).__contains__
+        return self._instantiate([data_size(r, moves) for r in residuals])
 
     def push(self, directions: Mapping[Slot, Sequence[Node]]) -> list[Node]:
         """J·v, for the slots that are given."""

@@ -146,6 +146,11 @@ class LeastSquares:
         return Term(loops, cost * ONE, magnitude * ONE, tuple(w * r for r, w in weighted))
 
 
+def data_size(residual: Node, moves: Callable[[Node], bool]) -> Node:
+    """The size of a residual's summands that no unknown affects."""
+    return total(abs(factor * part) for part, factor in _summands(residual, ONE, moves) if not moves(part)) * ONE
+
+
 def _is_one_sum(stage: Stage) -> bool:
     return stage.combine == "add" and is_single(stage.size) and not any(rule.direction for rule in stage.rules)
 

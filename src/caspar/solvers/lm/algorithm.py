@@ -19,6 +19,7 @@ from caspar.linear.system import System
 from caspar.program.language import Var, clear, loop, otherwise, when
 from caspar.solvers.course import Course
 from caspar.solvers.lm.convergence import Convergence
+from caspar.solvers.lm.rows import rounding_hides_misfit
 from caspar.solvers.progress import Reason
 from caspar.solvers.termination import ratio
 
@@ -96,6 +97,9 @@ class Iteration:
                 system.try_step(progress.interrupted)
             with when(self._measured):
                 self._judge_step()
+        if not self._inner:
+            with when(self.course.ended(Reason.STATIONARY, Reason.ROUNDING)), when(rounding_hides_misfit(self.tests)):
+                progress.reason.set(Reason.ILL_CONDITIONED)
 
     def _begin(self) -> None:
         self.damping.set(self.system.first_damping)
@@ -192,4 +196,5 @@ class Iteration:
             self.damping.set(system.undamped)
         with otherwise():  # the linear model promises what the cost does not give: backtrack
             tests.judge_backtracking(self._saturates)
-            self.damping.grow(BACKTRACKING)
+            with when(progress.running()):
+                self.damping.grow(BACKTRACKING)

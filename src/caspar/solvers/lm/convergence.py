@@ -40,6 +40,8 @@ class Convergence(Termination):
         self._curvature, self._falling = Var(), Var(BOOL)
         #: Whether the undamped step was exact; and whether it promised more than rounding could hide.
         self.exact, self.promised_more = Var(BOOL), Var(BOOL)
+        #: Whether it left nothing of the gradient, and no direction to the damping.
+        self.clear_cut = Var(BOOL)
         #: How many columns it found to depend on others.
         self.dependent = Var()
 
@@ -132,11 +134,15 @@ class Convergence(Termination):
         gradient σ·r stays whole in their residual, while the prediction shows nothing of the gain ½r²."""
         system = self.system
         rounding = system.rounding**2
-        curved = system.damping_term <= 2 / 3 * system.predicted  # the curvature along the step outweighs the damping
+        curved = self._is_curved()
         noise = curved & (self._scaled_square() <= NOISY_STEP**2 * self.noise)
         small = curved & (system.bias <= system.accuracy**2) & (system.singular_bias <= rounding)
         small &= system.nonlinearity.recedes  # it then always has directions that are nearly flat
         return ~system.unfinished & (noise | small | (system.bias <= rounding))
+
+    def _is_curved(self) -> Node:
+        """Whether the curvature along the step outweighs the damping."""
+        return self.system.damping_term <= 2 / 3 * self.system.predicted
 
     def _scaled_square(self) -> Node:
         """δᵀ D δ."""
@@ -149,6 +155,8 @@ class Convergence(Termination):
         predicted = abs(self.system.predicted)
         clear(self._curvature, self._falling)
         self.exact.set(self._is_exact() | self.is_zero())
+        unbiased = self._is_curved() & (self.system.bias <= self.system.rounding**2)
+        self.clear_cut.set(unbiased & self.dependent.eq(0) & ~self.is_zero())
         self.promised_more.set(~(predicted <= self.measurable()) & ~self.is_zero())
         self.conclude(select(self.is_zero(), abs(self.cost), predicted), self.exact, self.at_floor())
 

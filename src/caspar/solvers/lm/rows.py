@@ -1,0 +1,53 @@
+"""A last look at the residuals, row by row. Norms over all rows, and their rounding, see only the largest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from caspar.graph.node import BOOL, Node, maximum, minimum, select, sqrt
+from caspar.linear.system import RowSample
+from caspar.program.language import Var, when
+from caspar.solvers.lm.convergence import Convergence
+from caspar.solvers.termination import ratio
+
+#: A row of J D^-½ that is shorter than this is drowned by heavier rows in its columns.
+DROWNED = 3e-11
+#: A residual is real if it is so many times what the rounding of all rows could explain.
+REAL = 1e8
+#: Drowned rows may hold this part of the real residuals' cost.
+NEGLIGIBLE = 1e-4
+#: A function that levels off drowns rows too. They count then only where rounding is this part of the cost.
+HEAVY = 1e-14
+#: Conjugate gradients stop at rounding. A gradient within this factor of that leaves them no room to find a direction.
+ROOM = 1e4
+#: The bound on rounding may be this part of the cost, unless the fit is exact: off by the second part of the data.
+VISIBLE, EXACT = 0.5, 2e-5
+
+
+def rounding_hides_misfit(tests: Convergence) -> Node:
+    """Whether a point that has passed the tests has residuals that they were blind to."""
+    system, cost, hides = tests.system, abs(tests.cost), Var(BOOL)
+    levels_off = system.nonlinearity.saturates or system.nonlinearity.recedes
+    heavy, visible = tests.noise > HEAVY * cost, tests.noise > VISIBLE * cost
+    explored = (~heavy & (system.scaled_gradient > ROOM * system.rounding)) | system.direct
+    in_doubt = ~(tests.clear_cut & explored) & (heavy | (not levels_off))
+    # Backtracking has found no gain, but could have measured only a large one.
+    blurred = visible | (tests.promised_more & (tests.resolution() > EXACT * cost))
+    hides.set(False)
+    with when((in_doubt | blurred) & ~tests.vanished(cost)):
+        # Under a damping λ, a row of length σ adds σ²r²/λ to the prediction, which may be less than rounding does.
+        damping = ratio(system.bias, system.damping_term)
+        shortest = maximum(DROWNED, sqrt(damping * minimum(ratio(tests.noise, cost), 1.0)))
+        real, drowned, misfit, data, inexact = system.sum_over_rows(_parts, [REAL * sqrt(tests.noise), shortest])
+        # The data of heavy rows swamp the sums. But an exact fit with an inexact row also has no step left to take.
+        unsettled = blurred & (inexact > 0) & (system.step_length > EXACT * system.largest)
+        hides.set((in_doubt & (drowned > NEGLIGIBLE * real)) | (visible & (misfit > EXACT**2 * data)) | unsettled)
+    return hides.node()
+
+
+def _parts(row: RowSample, levels: Sequence[Node]) -> list[Node]:
+    (explained, shortest), size, square = levels, abs(row.residual), row.residual**2
+    real = select((row.slope > 0) & (size > row.slope * explained), square, 0.0)
+    misfit = select(row.data > 0, square, 0.0)
+    inexact = select(size > EXACT * row.data, misfit, 0.0)
+    return [real, select(row.slope < shortest, real, 0.0), misfit, row.data**2, inexact]
