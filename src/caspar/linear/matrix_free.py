@@ -49,7 +49,7 @@ class MatrixFree(Flat):
             self.cg.receive(self.part, j, [product[j]])
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
-        self.cg.solve(self._multiply, interrupted)
+        self.cg.solve(self._multiply, interrupted, self.damping.node())
 
         def entry(j: Node) -> StepEntry:
             x = self.part.x[j]

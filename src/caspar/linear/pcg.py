@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
 
-from caspar.graph.node import BOOL, F64, INT, ZERO, Node, dot, maximum, minimum, select, sqrt
+from caspar.graph.node import BOOL, F64, INT, ZERO, Node, Scalar, dot, maximum, minimum, select, sqrt
 from caspar.linear.system import System
 from caspar.program.language import Var, loop, parallel, when
 from caspar.program.records import Columns
 from caspar.program.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled
 
-#: A solve ends when the preconditioned residual has shrunk by this much, and a tight solve by the second at least.
+#: A solve ends when the preconditioned residual has shrunk by this much, and an undamped one by the second at least.
 LOOSE, TIGHT = 1e-1, 1e-3
 #: Early linear models are not worth solving well, so steps are limited. Each time the limit is reached it grows,
 #: slowly at first, and doubling from DOUBLING_LIMIT on. A tight solve has TIGHT_LIMIT times as many.
@@ -84,15 +84,23 @@ class ConjugateGradients:
         part.az[i] = az
         self.zaz.add(dot(z, az))
 
-    def solve(self, multiply: Callable[[], None], interrupted: Callable[[], Node]) -> None:
-        """`multiply` stages the product with A, and hands each block of it to `receive`."""
+    def solve(
+        self, multiply: Callable[[], None], interrupted: Callable[[], Node], damping: Scalar, least: Scalar = 0.0
+    ) -> None:
+        """`multiply` stages the product with A, and hands each block of it to `receive`.
+
+        A residual r hides a decrease of at most rᵀD⁻¹r / λ, where λ is the least curvature relative to D. That of A
+        is known to be `least` or more. The damping counts too, unless the step is to stand for an undamped one.
+        """
         steps, going, goal, alpha, beta, last_rz = Var(INT), Var(BOOL), Var(), Var(), Var(), Var()
         self.limit.set(maximum(self.limit, FIRST_LIMIT))
         system, enough = self.system, Var()
-        accurate = maximum(minimum(TIGHT**2 * self.rz, system.accuracy**2), system.rounding**2)
-        enough.set(select(system.tight, accurate, LOOSE**2 * self.rz))
+        damped = system.damping > system.undamped
+        accurate = maximum(minimum(select(damped, LOOSE, TIGHT) ** 2 * self.rz, system.accuracy**2), system.rounding**2)
+        bounded = system.negligible * (least + select(damped, damping, 0.0))
+        enough.set(select(system.tight, maximum(accurate, bounded), LOOSE**2 * self.rz))
         # A direction of very little curvature shows only in the last digits. A model that recedes always has some.
-        goal.set(select(system.tight & (not system.nonlinearity.recedes), system.rounding**2, enough))
+        goal.set(select(system.tight & (not system.nonlinearity.recedes), maximum(system.rounding**2, bounded), enough))
         steps.set(0)
         self.zaz.set(0)
         going.set(self.rz > 0)

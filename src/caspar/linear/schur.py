@@ -257,7 +257,7 @@ class Schur(System):
 
     def try_step(self, interrupted: Callable[[], Node]) -> None:
         if self.kept:
-            self.cg.solve(self._multiply, interrupted)
+            self.cg.solve(self._multiply, interrupted, self._kept_damping())
         for store, part in self.kept.items():
             with parallel(store.family.count) as i:
                 step, shift, damping = part.x[i], part.shift[i], self._kept_damping()

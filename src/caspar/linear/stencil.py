@@ -15,7 +15,7 @@ from caspar.graph.integers import flatten, linear
 from caspar.graph.node import F64, ZERO, Node, select, total
 from caspar.linear.flat import Flat, StepEntry
 from caspar.linear.pcg import ConjugateGradients, Part, unit_of
-from caspar.program.language import Buffer, Local, parallel, when
+from caspar.program.language import Buffer, Local, Var, parallel, when
 from caspar.program.small_matrices import Ldl, lower_pairs
 from caspar.terms.kernels import one_to_one
 from caspar.terms.setup import Setup
@@ -123,13 +123,27 @@ class Stencil(Flat):
                 _accumulate(sums, [x * jv for x in mine])
             self.cg.receive(self.part, i, [x.node() for x in sums])
 
+    def _least_curvature(self) -> Node:
+        """For a tight solve, a lower bound relative to D: what the residuals that read one unknown alone give each."""
+        if not any(len(row) == 1 for term in self._terms for row in term.slopes):
+            return ZERO
+        part, inverse = self.part, Var()
+        inverse.set(1)
+        with when(self.tight), parallel(part.count, 8 * self.n) as i:
+            sums = [Local(F64) for _ in range(self._width)]
+            for _, slopes, mine in self._rows_of(i):
+                _accumulate(sums, [x * x for x in mine] if len(slopes) == 1 else [])
+            for shift, own in zip(part.shift[i], sums):
+                inverse.raise_to(select(shift > 0, shift / (self.damping * own), 0.0))
+        return 1 / inverse
+
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
         def entry(j: Node) -> StepEntry:
             x, b, shift = (self._at(vector.buffer, j) for vector in (self.part.x, self.part.b, self.part.shift))
             singular = self.part.is_singular(j // self._width)
             return StepEntry(x, unit_of(shift, self.damping.node()), x * (b + shift * x), singular)
 
-        self.cg.solve(self._multiply, interrupted)
+        self.cg.solve(self._multiply, interrupted, self.damping.node(), self._least_curvature())
         return entry
 
 

@@ -67,6 +67,8 @@ class System(ABC):
         self.tight = Var(BOOL)
         #: For a tight iterative solve: the residual to reach, that of rounding, and a factor on its limit of steps.
         self.accuracy, self.rounding, self.effort = Var(), Var(), Var()
+        #: An error in its predicted decrease that cannot matter.
+        self.negligible = Var()
         #: Whether steps are small, good and shrinking fast: the curvature is then much as it was.
         self.closing_in = Var(BOOL)
         #: Whether the point is the start; and whether `move` is to undo the last move.

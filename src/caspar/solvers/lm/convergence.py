@@ -20,6 +20,8 @@ from caspar.solvers.termination import ROUNDING, Termination, ratio
 GRADIENT_ROUNDING = 4 * ROUNDING
 #: What an iterative solve leaves of the gradient may be worth this part of the cost, over the unknowns' whole size.
 UNSEEN = 1e-2
+#: Where it can bound what it leaves of the decrease, that may be this part of the tolerance.
+NEGLIGIBLE = 1e-2
 #: A step that moves the residuals by at most so many of their roundings, column by column, is itself rounding.
 NOISY_STEP = 1e3
 #: The cost is flat along a step if it does not change measurably, where so many times that was predicted.
@@ -62,6 +64,7 @@ class Convergence(Termination):
         # Until the cost has fallen, the unknowns' size says nothing of how far the solution is.
         sized = (self.change() > UNSEEN * abs(self.cost)) | system.nonlinearity.recedes
         system.accuracy.set(select(sized, UNSEEN * abs(self.cost) / reach, 0.0))
+        system.negligible.set(NEGLIGIBLE * self.tol * self.scale())
         system.rounding.set(GRADIENT_ROUNDING * self._residual_norm())
 
     def _residual_norm(self) -> Node:
