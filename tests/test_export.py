@@ -51,6 +51,38 @@ def test_it_gives_pythons_answer(tmp_path, target, model):
     np.testing.assert_allclose(np.loadtxt(tmp_path / "x.txt"), solver.solve().x, rtol=1e-7, atol=1e-7)
 
 
+@pytest.mark.parametrize("linear_solver", ["schur", "pcg"])
+def test_blocks_on_a_plateau_are_no_success(tmp_path, linear_solver):
+    """Four peaks are fitted, of which the last starts near its data, far off, or where its slopes underflow.
+    No row reads a fifth."""
+    t, b = np.linspace(0, 10, 50), cp.Symbol("b", (5, 3))
+    y = np.exp(-((t - 5) ** 2)) + np.random.default_rng(0).normal(0, 0.01, 50)
+    errors = cp.vmap(lambda b, t, y: b[0] * cp.exp(-((t - b[1]) ** 2) / b[2] ** 2) - y)(
+        b[np.repeat(np.arange(4), 50)], np.tile(t, 4), np.tile(y, 4)
+    )
+    solver = cp.Problem(cp.least_squares(errors)).compile("cpu", options={"linear_solver": linear_solver})
+    solver.export(tmp_path)
+    (tmp_path / "example.cpp").write_text(PEAKS)
+    assert run(build(tmp_path) / "solver_example").split() == ["converged", "stalled", "stalled"]
+
+
+PEAKS = r"""
+#include "solver.h"
+#include <stdio.h>
+int main(void) {
+  solver_solver *solver = solver_create(1, 1);
+  const solver_options options = solver_defaults();
+  const double centres[] = {4.5, 22, 300};
+  for (int k = 0; k < 3; ++k) {
+    double x[] = {1, 4.5, 1, 1, 4.5, 1, 1, 4.5, 1, 1, centres[k], 1, 1, 1, 1};
+    const int status = solver_solve(solver, x, NULL, &options).status;
+    puts(status == SOLVER_CONVERGED ? "converged" : status == SOLVER_STALLED ? "stalled" : "other");
+  }
+  solver_destroy(solver);
+}
+"""
+
+
 PROGRAM = r"""
 #include <feet.h>
 #include <stdio.h>

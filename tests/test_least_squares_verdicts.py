@@ -252,3 +252,29 @@ def test_the_tails_of_a_peak_are_not_drowned_by_a_weight(linear_solver):
             params = {y: peak([2, 5, 0.5]) + noise * NOISE}
             x = solved(solver.solve(solved(solver.solve(params=params)).x, params=params)).x
             assert_allclose([x[0] * x[3], x[1], abs(x[2])], [2, 5, 0.5], rtol=1e-2)
+
+
+@pytest.mark.parametrize("linear_solver", ["ldlt", "schur"])
+def test_a_start_at_a_minimum_needs_no_second_order_check(linear_solver, monkeypatch):
+    """The slope at zero vanishes and J is regular. That is the minimum if the tie is strong, and else a maximum."""
+    x, tie = cp.Symbol("x", 120), cp.Parameter("tie")
+    solver = compiled(cp.least_squares(x**2 - 1) + cp.least_squares(tie * x), linear_solver)
+    assert_allclose(abs(solved(solver.solve(params={tie: 1})).x), 0.5**0.5, atol=1e-5)
+    assert solved(solver.solve(params={tie: 1.41})).cost < 60 - 1e-4
+    monkeypatch.setattr(checks.SeparateCheck, "run", lambda *_: pytest.fail("a check was run"))
+    for _ in range(3):
+        result = solved(solver.solve(params={tie: 2}))
+        assert (result.nit, result.history.cost.tolist()) == (0, [60]) and not result.x.any()
+
+
+def test_a_data_term_spares_a_grid_the_last_digits():
+    """It bounds the curvature from below. Jacobi's preconditioner leaves a condition number of 9, so that each
+    product halves the residual, and rounding is 50 products away."""
+    z, data = cp.Symbol("z", (30, 30)), np.random.default_rng(0).normal(4, 1, (30, 30))
+    ties = cp.least_squares(z[1:] - z[:-1]) + cp.least_squares(z[:, 1:] - z[:, :-1])
+    with cp.profiler.profile() as profile:
+        result = solved(compiled(ties + cp.least_squares(z - data), "pcg").solve())
+    line = np.diff(np.eye(30), axis=0).T @ np.diff(np.eye(30), axis=0)
+    matrix = np.kron(line, np.eye(30)) + np.kron(np.eye(30), line) + np.eye(900)
+    assert_allclose(result.x.ravel(), np.linalg.solve(matrix, data.ravel()), atol=1e-3)
+    assert sum(row.launches for row in profile.rows if row.name == "Stencil.multiply") < 35

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
 from caspar.backends.base import Backend
-from caspar.graph.node import BOOL, F64, FALSE, Node, Type, finite, sqrt
+from caspar.graph.node import BOOL, F64, FALSE, Node, Type, sqrt
 from caspar.linear.choose import affords_qr, flat_system_for, residual_count, system_for, unknown_count
 from caspar.linear.flat import Flat
 from caspar.linear.schur import Schur
@@ -27,6 +28,7 @@ from caspar.solvers.lm.checks import (
     SeparateCheck,
 )
 from caspar.solvers.lm.convergence import Convergence
+from caspar.solvers.lm.rows import is_flat
 from caspar.solvers.method import Method
 from caspar.solvers.penalty import Penalty
 from caspar.solvers.progress import Progress, Reason, Role
@@ -38,6 +40,8 @@ from caspar.terms.stage import Precomputed
 
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
+#: Descent from beside a minimum has so many iterations to return to it.
+RETURN = 50
 CheckKind = Callable[[LeastSquares, Point, Progress], Check]
 
 
@@ -95,16 +99,15 @@ class LevenbergMarquardt(Method):
         tests, descended = iteration.tests, self.memory["descended"]
         descended[0] = (descended[0] > 0) | (tests.longest_step > 0)
         self._enough.set(tests.measurable())
-        self._dependent = tests.dependent
+        self._dependent, self._aside, self._regular = tests.dependent, iteration.aside, Var(BOOL)
+        self._regular.set(~system.degenerate & ~(tests.promised_more & system.direct))
         if isinstance(course, AugmentedLagrangian):  # JᵀJ misses the constraints' curvature, whatever steps were taken
             stopped = course.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
             self._check(SecondOrderCheck(course.probe, progress), stopped)
             return
         if not (self.point or attended) and system.nonlinearity.saturates:
             # An export that lays out blocks can run no check, so it refuses what is plainly a plateau.
-            insensitivity = sqrt(2 * abs(tests.cost)) * system.insensitivity
-            flat = finite(insensitivity) & (INSENSITIVE**2 * insensitivity > 1)
-            with when(course.ended(Reason.STATIONARY, Reason.ROUNDING) & flat & ~tests.is_zero()):
+            with when(course.ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero()), when(is_flat(tests)):
                 progress.reason.set(Reason.PLATEAU)
         for kind, due in self._doubts(tests).items():
             if self.point and not attended:
@@ -162,6 +165,8 @@ class LevenbergMarquardt(Method):
         deadline = perf_counter() + space[progress.time_limit] - space[progress.reached]
         with space.memory.active():
             point = self.model.bounds.inside(start, values) | self.fetch(bound, space.memory.read)
+        if kinds == [SecondOrderCheck.of] and space[self._regular] and self._descent_returns(bound, point):
+            return
         for kind in kinds:
             lower, plateau = None, False
             if kind not in self._separate and perf_counter() < deadline:
@@ -180,6 +185,28 @@ class LevenbergMarquardt(Method):
             else:
                 continue
             return
+
+    def _descent_returns(self, bound: Binding, point: Mapping[Any, Any]) -> bool:
+        """Whether descent from beside a solution ends at the same cost, as it would not near a saddle. That takes no
+        other program than the solver's own, which is then put back as it was."""
+        space, progress = bound.space, self._course.progress
+        variables, cost, enough = space.variables().copy(), space[progress.cost], space[self._enough]
+        kept = {
+            x: space[x] for x in (progress.tol, progress.tol_grad, progress.time_limit, progress.began, progress.sign)
+        }
+        kept |= {self._aside: True, progress.max_iter: RETURN}
+        kept |= dict.fromkeys((progress.pause_at_row, progress.pause_at_time), math.inf)
+        space.variables().fill(0)
+        for variable, value in kept.items():
+            space[variable] = value
+        space.run()
+        solved = space[progress.reason] in (Reason.STATIONARY, Reason.ROUNDING) and not self.in_doubt(bound)
+        returned = solved and abs(space[progress.cost] - cost) <= enough + space[self._enough]
+        space.variables()[:] = variables
+        with space.memory.active():
+            self.place(bound, point)
+            space.memory.write(space.arrays[self.memory["descended"]], float(returned))
+        return returned
 
     def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
         if isinstance(self.system, Schur) and any(x.fixed is not None for x in self.model.bounds.written):

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 
-from caspar.graph.node import BOOL, Node, Scalar, finite, maximum, minimum, select
+from caspar.graph.node import BOOL, Node, Scalar, finite, maximum, minimum, select, sqrt
 from caspar.linear.system import System
 from caspar.program.language import Var, clear, loop, otherwise, when
 from caspar.solvers.course import Course
@@ -30,6 +30,8 @@ RETREATS = 12
 FADING = 0.7
 #: The part of the scaled gradient by which the first step breaks a symmetry.
 PERTURBATION = 1e-2
+#: This damping leaves nothing of a step but that.
+STILL = 1e12
 #: So many steps may be held back by the least damping, or fail to refine the one before, with no real gain between.
 PATIENCE = 8
 #: A step crawls if it gains less than this part of the cost.
@@ -77,6 +79,9 @@ class Iteration:
         self._moving, self._counted, self._measured = Var(BOOL), Var(BOOL), Var(BOOL)
         #: The part of the cost that the last step gained, or 1 if it was rejected.
         self._gained, self._retreats, self._idle = Var(), Var(), Var()
+        #: The host sets this to test a solution: the first step then only moves aside, for descent to return or leave.
+        self.aside = Var(BOOL)
+        self._may_step_aside = system.nonlinearity.any and not inner
         #: What a step changes, and the values that it had before.
         self._saved = {x: Var() for x in (self.tests.cost, self.damping.value, self.damping.growth)}
 
@@ -146,15 +151,22 @@ class Iteration:
         first = tests.change().eq(0) & ~tests.is_near() & ~system.degenerate & (not self._inner)
         size = PERTURBATION * system.scaled_gradient / (math.sqrt(self._unknowns) * (1 + system.damping))
         system.perturbation.set(select(first, size, 0.0))
+        if self._may_step_aside:
+            with when(self.aside):
+                system.perturbation.set(PERTURBATION * sqrt(tests.cost / self._unknowns))
+                self.damping.set(STILL)
 
     def _judge_step(self) -> None:
         system, tests = self.system, self.tests
         self._counted.set(False)
-        with when(~tests.is_near() | tests.is_worthwhile()):
+        with when(~tests.is_near() | tests.is_worthwhile() | self.aside):
             held_back = self.damping.is_least() & tests.is_damped_out()
             self._idle.set(select(held_back, self._idle + 1, select(tests.is_worthwhile(), 0.0, self._idle)))
             system.tight.set(False)
             self._take_step()
+            if self._may_step_aside:
+                with when(self.aside):
+                    self._step_aside()
         with otherwise():
             with when(system.tight & ~self.progress.interrupted()):  # a solve that was cut short proves nothing
                 self._verify()
@@ -182,6 +194,16 @@ class Iteration:
             self._counted.set(True)
             system.caution.set(FADING * system.caution)
             progress.count_step()
+
+    def _step_aside(self) -> None:
+        """Accept the trial point, whatever it costs."""
+        self._moving.set(True)
+        self._retreats.set(RETREATS)
+        for cost in (self.tests.cost, self.tests.initial_cost):
+            cost.set(self.system.trial_cost)
+        self.tests.last_gradient.set(math.inf)
+        self.damping.set(self.system.first_damping)
+        self.aside.set(False)
 
     def _verify(self) -> None:
         """The point looks like a solution, and a tight solve has found no step worth taking."""
