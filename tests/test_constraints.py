@@ -1,5 +1,7 @@
 """Constraints in the many ways that users write them, and unknowns that the cost barely sees."""
 
+import operator
+
 import numpy as np
 import pytest
 from scipy.optimize import linprog
@@ -114,3 +116,13 @@ def test_linear_programs_agree_with_highs_from_any_warm_start():
         if ours.success:
             assert ours.cost == pytest.approx(theirs.fun, rel=1e-6, abs=1e-6)
             earlier = ours
+
+
+@pytest.mark.parametrize(("compare", "limit"), [(operator.eq, 2.0), (operator.ge, 2.0), (operator.le, -2.0)])
+def test_a_bare_array_on_the_right_keeps_the_sign_of_the_multiplier(compare, limit):
+    """Python gives the first turn at a comparison to the right side, if its class derives from the left's."""
+    x, y, z = cp.Symbol("x", (3, 2)), cp.Symbol("y"), cp.Parameter("z", value=limit)
+    fixed = cp.Symbol("fixed", value=limit, fixed=True)
+    rows = [compare(x[0].sum(), z), compare(x[1].sum(), fixed), compare(x[2].sum() - z, 0), compare(y[None], z)]
+    result = cp.Problem(cp.Sum(x**2) + y**2, rows).solve(target="numpy")
+    np.testing.assert_allclose(np.hstack([*map(result.multiplier, rows)]), -limit * np.array([1, 1, 1, 2]), rtol=1e-6)

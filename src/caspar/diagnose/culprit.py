@@ -10,7 +10,7 @@ import numpy as np
 
 from caspar.graph.node import building
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Array, Constant, Expr, asexpr, place_of, replace
+from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, place_of, replace
 from caspar.model.printing import brief
 from caspar.model.symbols import Offset
 from caspar.terms.values import values_of
@@ -63,7 +63,7 @@ class _Trail:
     def values(self, expressions: list[Expr], plain: bool = False) -> list[Any]:
         expressions = replace(expressions, self._rows | ({} if plain else self._moved))
         if self._slopes and not plain:
-            expressions = [Expr("derivative", [e], self._step, e.axes) for e in expressions]
+            expressions = [Formula("derivative", [e], self._step, e.axes) for e in expressions]
         return values_of(expressions, self._values)
 
     def _at(self, e: Expr, index: Index, plain: bool = False) -> float:
@@ -142,7 +142,7 @@ class _Trail:
             Constant(np.arange(start, start := start + np.prod(s, dtype=int), dtype=float).reshape(s)) for s in shapes
         ]
         number = int(
-            self.values([Expr(e.op, [*numbered, *e.args[len(sources) :]], e.attr, e.axes)], plain=True)[0][index]
+            self.values([Formula(e.op, [*numbered, *e.args[len(sources) :]], e.attr, e.axes)], plain=True)[0][index]
         )
         for source, own in zip(sources, numbered):
             if number < own.size:

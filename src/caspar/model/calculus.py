@@ -9,7 +9,7 @@ from caspar.errors import ModelError
 from caspar.graph.node import building
 from caspar.graph.walk import postorder
 from caspar.model.axis import Axis, entries
-from caspar.model.expr import Constant, Expr, asexpr, replace, spelled, walk
+from caspar.model.expr import Constant, Expr, Formula, asexpr, replace, spelled, walk
 from caspar.model.symbols import Named, Offset, Symbol
 
 
@@ -65,7 +65,7 @@ def tangent_of(x: Expr, step: Expr) -> Expr:
         return step
     inner = tangent_of(x.args[0], step)
     attr = x.attr[: inner.ndim] if x.op == "view" else x.attr  # a tangent is one axis
-    return Expr(x.op, [inner, *x.args[1:]], attr, _tangent_axes(x, symbol_on_manifold(x)))
+    return Formula(x.op, [inner, *x.args[1:]], attr, _tangent_axes(x, symbol_on_manifold(x)))
 
 
 def _keeps_last(e: Expr, n: int) -> bool:
@@ -97,12 +97,12 @@ def _carried(step: Offset, x: Expr, bases: list[Expr], symbol: Symbol | None) ->
         if _rearranged(part):
             args = [linear.get(arg, arg) for arg in _rearranged(part)]
             attr = part.attr[: args[0].ndim] if part.op == "view" else part.attr  # a tangent is one axis
-            linear[part] = Expr(part.op, [*args, *part.args[len(args) :]], attr, _tangent_axes(part, symbol))
+            linear[part] = Formula(part.op, [*args, *part.args[len(args) :]], attr, _tangent_axes(part, symbol))
     return split(_slopes((linear[x] * step).sum(), inner))
 
 
 def _slopes(e: Expr, step: Offset) -> Expr:
-    return Expr("derivative", [e], step, e.axes + step.axes)
+    return Formula("derivative", [e], step, e.axes + step.axes)
 
 
 def derivative(e: Expr, x: Any, order: int) -> Expr:

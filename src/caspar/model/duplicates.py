@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.model.expr import Constant, Expr, walk
+from caspar.model.expr import Constant, Expr, Formula, walk
 
 #: Constants are compared in full only if they agree at about this many entries.
 SAMPLES = 1024
@@ -34,7 +34,7 @@ def merge_duplicates(roots: Sequence[Expr]) -> list[Expr]:
             key = (e.op, e.attr, e.axes, *args)
             if key not in formulas:
                 unchanged = all(new is old for new, old in zip(args, e.args))
-                formulas[key] = e if unchanged else Expr(e.op, args, e.attr, e.axes)
+                formulas[key] = e if unchanged else Formula(e.op, args, e.attr, e.axes)
             merged[e] = formulas[key]
     return [merged[root] for root in roots]
 

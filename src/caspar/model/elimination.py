@@ -6,7 +6,7 @@ import numpy as np
 
 from caspar.model.axis import Axis, Role, broadcast
 from caspar.model.elementwise import sqrt, where
-from caspar.model.expr import Expr, asexpr
+from caspar.model.expr import Expr, Formula, asexpr
 from caspar.model.products import diagonal
 from caspar.model.reductions import Sum
 from caspar.model.shaping import spread
@@ -62,20 +62,20 @@ def cholesky(a: Expr) -> Expr:
 def _factors(a: Expr, signed: bool = False) -> Expr:
     """U on and above the diagonal, and below it L with each column times its pivot."""
     a = looped(a)
-    return Expr("eliminate", [a], TURNING if signed else None, a.axes)
+    return Formula("eliminate", [a], TURNING if signed else None, a.axes)
 
 
 def _substituted(lower: Expr, b: Expr) -> Expr:
     """x with L @ x = b, where L has ones on its diagonal and `lower` below it."""
     axes = (*broadcast(lower.axes[:-2], b.axes[:-2]), *b.axes[-2:])
     b = looped(spread(b, axes))
-    return Expr("substitute", [b, lower], None, b.axes)
+    return Formula("substitute", [b, lower], None, b.axes)
 
 
 def _pivot_rows(a: Expr) -> Expr:
     """The row that partial pivoting takes at each step."""
     a = looped(a)
-    return Expr("pivot_rows", [a], None, a.axes[:-1])
+    return Formula("pivot_rows", [a], None, a.axes[:-1])
 
 
 def _permuted(a: Expr, order: Expr) -> Expr:
@@ -86,11 +86,11 @@ def _permuted(a: Expr, order: Expr) -> Expr:
 
 def numbers(n: int) -> Expr:
     """0 to n - 1, along a loop."""
-    return Expr("view", [asexpr(np.arange(n))], ((0, 0, 1),), (Axis(n, Role.ROWS),))
+    return Formula("view", [asexpr(np.arange(n))], ((0, 0, 1),), (Axis(n, Role.ROWS),))
 
 
 def looped(a: Expr) -> Expr:
     """a, with loops for its last two axes. Entries that were stacked are stored, or every trip would compute all."""
-    stored = Expr("buffer", [a], None, a.axes) if a.op == "concatenate" else a
+    stored = Formula("buffer", [a], None, a.axes) if a.op == "concatenate" else a
     axes = (*a.axes[:-2], *(Axis(axis.size, Role.ROWS) for axis in a.axes[-2:]))
-    return Expr("view", [stored], tuple((k, 0, 1) for k in range(a.ndim)), axes)
+    return Formula("view", [stored], tuple((k, 0, 1) for k in range(a.ndim)), axes)

@@ -282,6 +282,16 @@ class Expr:
         return f"${latex(self)}$"
 
 
+class Formula(Expr):
+    """The result of an operation.
+
+    Nothing is a bare `Expr`, and no kind that has instances derives from another. Python would turn `a >= b` into
+    `b <= a` if b's class derived from a's, and that changes the sign of the constraint's multiplier.
+    """
+
+    __slots__ = ()
+
+
 class AtLeast(Expr):
     """`a >= b`, held as `b <= a`. The sign of a constraint's multiplier depends on which way round it was written."""
 
@@ -335,7 +345,7 @@ def asexpr(x: Any) -> Expr:
     if isinstance(x, Expr):
         return x
     if isinstance(x, (int, float)):
-        return Expr("number", (), x if type(x) is bool else float(x), ())
+        return Formula("number", (), x if type(x) is bool else float(x), ())
     if isinstance(x, Wrapper):
         return x.data
     if isinstance(x, Iterator):
@@ -374,7 +384,7 @@ def real_array(x: Any, what: str) -> np.ndarray:
 
 def apply(op: str, *operands: Any) -> Expr:
     """A scalar operation of `caspar.graph.ops`, elementwise."""
-    args = [x if type(x) is Expr else asexpr(x) for x in operands]
+    args = [x if type(x) is Formula else asexpr(x) for x in operands]
     axes: tuple[Axis, ...] = ()
     for arg in args:  # loops write millions of these, nearly all on scalars or on equal axes
         if arg.axes and arg.axes != axes:
@@ -382,14 +392,14 @@ def apply(op: str, *operands: Any) -> Expr:
                 axes = broadcast(*[arg.axes for arg in args])
                 break
             axes = arg.axes
-    e = Expr("apply", args, op, axes)
+    e = Formula("apply", args, op, axes)
     e.written = here()
     return e
 
 
 def spelled(e: Expr, name: str, /, *args: Any, **options: Any) -> Expr:
     """e, which is to print as the call `name(*args, **options)`."""
-    e = Expr(e.op, e.args, e.attr, e.axes) if e.args else apply("add", e, 0)  # e itself may be in use
+    e = Formula(e.op, e.args, e.attr, e.axes) if e.args else apply("add", e, 0)  # e itself may be in use
     e.spelling, e.written = (name, args, options), here()
     return e
 
@@ -437,7 +447,7 @@ def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Ex
     new = dict(replacements)
     for e in postorder(roots, lambda e: () if e in replacements else e.args):
         if e not in new and any(arg in new for arg in e.args):
-            new[e] = Expr(e.op, [new.get(arg, arg) for arg in e.args], e.attr, e.axes)
+            new[e] = Formula(e.op, [new.get(arg, arg) for arg in e.args], e.attr, e.axes)
     return [new.get(root, root) for root in roots]
 
 

@@ -11,14 +11,14 @@ from caspar.errors import ModelError, ModelIndexError
 from caspar.graph.node import maximum, minimum
 from caspar.model import from_torch
 from caspar.model.axis import SHORT, UNIT, Axis, Role, Size, as_size, broadcast, entries
-from caspar.model.expr import Array, Constant, Expr, asexpr, is_condition, is_symbolic, spelled
+from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, is_condition, is_symbolic, spelled
 
 MAX_ROWS = 2**31 - 1
 
 
 def subscript(e: Expr, key: Any) -> Expr:
     if type(key) is int and len(e.axes) == 1 and type(n := e.axes[0].size) is int and -n <= key < n:
-        return Expr("view", (e,), ((None, key % n, 0),), ())  # by far the commonest, in a model written as a loop
+        return Formula("view", (e,), ((None, key % n, 0),), ())  # by far the commonest, in a model written as a loop
     items = _spelled_out(e, key if isinstance(key, tuple) else (key,))
     gathering = any(isinstance(item, np.ndarray | Expr) for item in items)
     mapping: list[tuple[int | None, Size, int]] = []
@@ -40,7 +40,7 @@ def subscript(e: Expr, key: Any) -> Expr:
             mapping.append((len(axes), start, step))
             axes.append(new)
     whole = all(step == (k, 0, 1) for k, step in enumerate(mapping)) and tuple(axes) == e.axes
-    view = e if whole else Expr("view", [e], tuple(mapping), tuple(axes))
+    view = e if whole else Formula("view", [e], tuple(mapping), tuple(axes))
     if not gathered:  # a slice of a row count that is not known cannot be read back from the view
         return spelled(view, "[]", e, _text(items)) if None in e.shape and not whole else view
     places = [k for k, item in enumerate(items) if isinstance(item, int | np.ndarray | Expr)]
@@ -160,6 +160,6 @@ def _gather(e: Expr, indices: dict[int, tuple[Expr, str | None]], adjacent: bool
     )
     args = [e.transpose([*indices, *rest]), *(index for index, _ in indices.values())]
     checks = tuple(where for _, where in indices.values())
-    taken = Expr("take", args, checks, (*picked, *(e.axes[k] for k in rest)))
+    taken = Formula("take", args, checks, (*picked, *(e.axes[k] for k in rest)))
     n = len(picked)
     return taken.transpose([*range(n, n + first), *range(n), *range(n + first, taken.ndim)])

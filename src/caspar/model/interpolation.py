@@ -10,7 +10,7 @@ import numpy as np
 from caspar.errors import ModelError, unknown_name
 from caspar.model.axis import broadcast
 from caspar.model.elementwise import clip, floor, where
-from caspar.model.expr import Expr, asexpr, spelled
+from caspar.model.expr import Expr, Formula, asexpr, spelled
 from caspar.model.symbols import Symbol, named
 
 METHODS = ("linear", "cubic")
@@ -41,7 +41,9 @@ def interpolate(grid: Any, *coordinates: Any, method: str = "linear") -> Expr:
             value = (asexpr(weights)[(..., *[None] * (table.ndim - k - 1))] * value).sum(k - table.ndim)
         return spelled(value, "interpolate", table, *points)
     checks, corners = ("the grid" if checked else None,) * len(points), itertools.product(*stencils)
-    terms = [Expr("take", [table, *(index for index, _ in corner)], checks, (*axes, *rest)) for corner in corners]
+    terms: list[Expr] = [
+        Formula("take", [table, *(index for index, _ in corner)], checks, (*axes, *rest)) for corner in corners
+    ]
     for stencil in stencils[::-1]:  # one axis at a time, which shares the products
         weights_of = [weight[kept] for _, weight in stencil]
         terms = [_blend(weights_of, terms[k : k + len(stencil)]) for k in range(0, len(terms), len(stencil))]

@@ -9,7 +9,7 @@ from typing import Any
 from caspar.errors import ModelError
 from caspar.model.axis import Axis, Role
 from caspar.model.elementwise import log1p, sqrt, where
-from caspar.model.expr import Expr, apply, asexpr, is_symbolic, real_array
+from caspar.model.expr import Expr, Formula, apply, asexpr, is_symbolic, real_array
 from caspar.model.reductions import Sum, reduce
 
 
@@ -68,7 +68,7 @@ def least_squares(r: Any, loss: Callable[[Expr], Any] | None = None) -> Expr:
     rows = r.axes[0]
     if rows.role == Role.DATA and not rows.parts and not rows.factors:
         rows = Axis(rows.size, Role.ROWS)
-    squares = Expr("apply", [r], "opaque", (rows, *r.axes[1:])) ** 2
+    squares = Formula("apply", [r], "opaque", (rows, *r.axes[1:])) ** 2
     if loss is None:
         return 0.5 * Sum(squares)
     if isinstance(loss, type) or not callable(loss):

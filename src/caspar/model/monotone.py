@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
-from caspar.model.expr import Constant, Expr
+from caspar.model.expr import Constant, Expr, Formula
 
 #: An expression, and whether the gap that it is in rises (1) or falls (-1) with it.
 Place = tuple[Expr, int]
@@ -65,5 +65,5 @@ class UpperBounded:
         for e, sign in self._order:
             args = [new.get((arg, sign * slope), arg) for arg, slope in zip(e.args, _slopes(e, self._sign))]
             if any(a is not b for a, b in zip(args, e.args)):
-                new[e, sign] = Expr(e.op, args, e.attr, e.axes)
+                new[e, sign] = Formula(e.op, args, e.attr, e.axes)
         return {e: result for (e, sign), result in new.items() if sign > 0}

@@ -9,7 +9,7 @@ import numpy as np
 from caspar.errors import ModelError
 from caspar.model import reductions, shaping
 from caspar.model.axis import Axis
-from caspar.model.expr import Array, Expr, asexpr, spelled
+from caspar.model.expr import Array, Expr, Formula, asexpr, spelled
 
 
 def matmul(a: Any, b: Any) -> Expr:
@@ -70,7 +70,7 @@ def diag(e: Any) -> Expr:
     e = asexpr(e)
     if e.ndim == 1:
         k = asexpr(np.arange(len(e)))
-        return spelled(Expr("apply", [k[:, None] == k, e, asexpr(0)], "select", (e.axes[0], e.axes[0])), "diag", e)
+        return spelled(Formula("apply", [k[:, None] == k, e, asexpr(0)], "select", (e.axes[0], e.axes[0])), "diag", e)
     if e.ndim != 2 or None in e.shape:
         raise ModelError(f"diag needs a vector or a matrix; got shape {e.shape}")
     return diagonal(e)
@@ -80,7 +80,7 @@ def diagonal(e: Expr) -> Expr:
     """The diagonal of the last two axes."""
     lead = e.ndim - 2
     shorter = min(e.axes[-2:], key=lambda axis: (axis.length, -axis.role))
-    return Expr("view", [e], (*((k, 0, 1) for k in range(lead + 1)), (lead, 0, 1)), (*e.axes[:lead], shorter))
+    return Formula("view", [e], (*((k, 0, 1) for k in range(lead + 1)), (lead, 0, 1)), (*e.axes[:lead], shorter))
 
 
 def trace(e: Any) -> Expr:

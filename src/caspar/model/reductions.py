@@ -9,7 +9,7 @@ from caspar.errors import ModelError
 from caspar.graph.integers import product
 from caspar.model import indexing, shaping
 from caspar.model.axis import SHORT, Axis, Role
-from caspar.model.expr import AxisLike, Expr, apply, asexpr, is_symbolic, spelled
+from caspar.model.expr import AxisLike, Expr, Formula, apply, asexpr, is_symbolic, spelled
 
 #: A sum over at most this many entries, none of them rows, is written out in the template that uses it.
 UNROLLED = 256
@@ -19,7 +19,7 @@ def reduce(e: Expr, axis: AxisLike, op: str, keepdims: bool = False, in_row: boo
     """Combine entries by the scalar operation `op`. `in_row` asks to unroll even axes that are rows."""
     over = shaping.positions(axis, e.ndim)
     kept = tuple(a for k, a in enumerate(e.axes) if k not in over)
-    reduced = Expr("reduce", [e], (over, op, _unrolls(e, over, in_row)), kept) if over else e + 0
+    reduced = Formula("reduce", [e], (over, op, _unrolls(e, over, in_row)), kept) if over else e + 0
     return shaping.expand_dims(reduced, over) if keepdims and over else reduced
 
 
@@ -53,7 +53,7 @@ def count(e: Expr, axis: AxisLike) -> Expr:
     """How many entries a reduction combines. That of a loop is a run-time value, like the loop's length."""
     over = shaping.positions(axis, e.ndim)
     n = product(e.axes[k].size for k in over)
-    return asexpr(n.value) if not over or _unrolls(e, over) else Expr("count", (), n, ())
+    return asexpr(n.value) if not over or _unrolls(e, over) else Formula("count", (), n, ())
 
 
 def Product(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
@@ -78,7 +78,7 @@ def greatest(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     if not over or _unrolls(e, over):
         return reduce(e, over, "maximum", keepdims)
     # The slope is the mean of those of the greatest entries, which are found by comparing stored values.
-    e = Expr("buffer", [e], None, e.axes)
+    e = Formula("buffer", [e], None, e.axes)
     top = _frozen_maximum(e, over)
     winners = apply("eq", e, top)
     slope = Sum(apply("select", winners, apply("drift", e), 0), over) / apply("maximum", Sum(winners, over), 1)
@@ -122,7 +122,7 @@ def norm(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
 
 def _scan(e: Expr, k: int, op: str) -> Expr:
     axis = e.axes[k]
-    return Expr("scan", [e], (k, op), (*e.axes[:k], Axis(axis.size, axis.role), *e.axes[k + 1 :]))
+    return Formula("scan", [e], (k, op), (*e.axes[:k], Axis(axis.size, axis.role), *e.axes[k + 1 :]))
 
 
 def _running(e: Expr, axis: int | None, op: str) -> Expr:
@@ -147,4 +147,4 @@ def segment_sum(e: Any, index: Any, n: int) -> Expr:
     targets, check = indexing.checked_index(index, Axis(int(n)), f"the {n} segments of segment_sum")
     if targets.ndim != 1 or not e.ndim or len({e.shape[0], targets.shape[0]} - {None}) > 1:
         raise ModelError(f"segment_sum needs one index for each row; got shapes {e.shape} and {targets.shape}")
-    return Expr("segment_sum", [e, targets], check, (Axis(int(n)), *e.axes[1:]))
+    return Formula("segment_sum", [e, targets], check, (Axis(int(n)), *e.axes[1:]))

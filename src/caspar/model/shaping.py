@@ -9,7 +9,7 @@ from typing import Any
 from caspar.errors import ModelError
 from caspar.graph.integers import product
 from caspar.model.axis import SHORT, UNIT, Axis, Size, as_size, broadcast, entries, flattened, joined, merge, shape_of
-from caspar.model.expr import AxisLike, Expr, apply, asexpr, spelled
+from caspar.model.expr import AxisLike, Expr, Formula, apply, asexpr, spelled
 
 
 def positions(axis: AxisLike | Sequence[int], ndim: int) -> tuple[int, ...]:
@@ -32,7 +32,7 @@ def transpose(e: Any, axes: Sequence[int] | None = None) -> Expr:
         raise ModelError(f"transpose needs all {e.ndim} axes; got {axes}")
     if order == tuple(range(e.ndim)):
         return e
-    return Expr("view", [e], tuple((order.index(k), 0, 1) for k in range(e.ndim)), tuple(e.axes[k] for k in order))
+    return Formula("view", [e], tuple((order.index(k), 0, 1) for k in range(e.ndim)), tuple(e.axes[k] for k in order))
 
 
 def expand_dims(e: Any, axis: AxisLike) -> Expr:
@@ -41,13 +41,13 @@ def expand_dims(e: Any, axis: AxisLike) -> Expr:
     new = positions(axis, ndim)
     old = [k for k in range(ndim) if k not in new]
     axes = tuple(UNIT if k in new else e.axes[old.index(k)] for k in range(ndim))
-    return Expr("view", [e], tuple((k, 0, 1) for k in old), axes)
+    return Formula("view", [e], tuple((k, 0, 1) for k in old), axes)
 
 
 def spread(e: Expr, axes: tuple[Axis, ...]) -> Expr:
     """Broadcast to the given axes."""
     axes = broadcast(axes, e.axes)
-    return spelled(apply("add", e, Expr("view", [asexpr(0)], (), axes)), "broadcast_to", e, shape_of(axes))
+    return spelled(apply("add", e, Formula("view", [asexpr(0)], (), axes)), "broadcast_to", e, shape_of(axes))
 
 
 def reshape(e: Any, shape: Any) -> Expr:
@@ -64,7 +64,7 @@ def reshape(e: Any, shape: Any) -> Expr:
     left = as_size(product(sizes) - count)  # where it depends on a row count, it is checked at run time
     if not fits or -1 in sizes or (isinstance(left, int) and left):
         raise ModelError(f"Cannot reshape {e.shape} to {shape}")
-    return Expr("reshape", [e], None, _regrouped(e.axes, sizes))
+    return Formula("reshape", [e], None, _regrouped(e.axes, sizes))
 
 
 def _regrouped(old: tuple[Axis, ...], sizes: list[Size]) -> tuple[Axis, ...]:
@@ -100,16 +100,16 @@ def concatenate(items: Iterable[Any], axis: int | None = 0) -> Expr:
             raise ModelError(f"Cannot join shapes {parts[0].shape} and {part.shape} along axis {axis}")
         axes = [a if i == k else merge(a, b) for i, (a, b) in enumerate(zip(axes, part.axes))]
     axes[k] = joined([UNIT if part.shape[k] == 1 else part.axes[k] for part in parts])
-    return Expr("concatenate", parts, k, tuple(axes))
+    return Formula("concatenate", parts, k, tuple(axes))
 
 
 def stack(items: Iterable[Any], axis: int = 0) -> Expr:
     """Join expressions of one shape along a new axis."""
     parts = [asexpr(item) for item in items]
     if parts and axis in (0, -1) and not any(part.axes for part in parts):  # scalars need none of the checks
-        units = [Expr("view", (part,), (), (UNIT,)) for part in parts]
+        units = [Formula("view", (part,), (), (UNIT,)) for part in parts]
         along = entries(len(parts)) if len(parts) <= SHORT else joined([UNIT] * len(parts))
-        return spelled(Expr("concatenate", units, 0, (along,)), "stack", parts, axis=axis or None)
+        return spelled(Formula("concatenate", units, 0, (along,)), "stack", parts, axis=axis or None)
     lengths = zip(*{part.shape for part in parts})
     if len({part.ndim for part in parts}) != 1 or any(len(set(along) - {None}) > 1 for along in lengths):
         shapes = " and ".join(map(str, list(dict.fromkeys(part.shape for part in parts))[:2])) or "none"

@@ -8,7 +8,7 @@ from typing import Any
 
 from caspar.errors import ModelError
 from caspar.model.axis import Axis, Role
-from caspar.model.expr import Expr, Wrapper, asexpr
+from caspar.model.expr import Expr, Formula, Wrapper, asexpr
 
 
 def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] | None = 0) -> Callable[..., Any]:
@@ -25,10 +25,10 @@ def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] | None = 0) 
             found = ", ".join(f"argument {k} has {e.shape[0]}" for k, e in rows.items()) or "none is mapped"
             raise ModelError(f"vmap needs arguments with one common number of rows, but {found}")
         size = lengths.pop() if lengths else next(iter(rows.values())).axes[0].size
-        row = Expr("row", (), Axis(size, Role.ROWS), ())
+        row = Formula("row", (), Axis(size, Role.ROWS), ())
         inputs = list(args)
         for k, e in rows.items():
-            inputs[k] = _like(args[k], Expr("take", (e, row), (None,), e.axes[1:]))
+            inputs[k] = _like(args[k], Formula("take", (e, row), (None,), e.axes[1:]))
         return _over(row, f(*inputs, **shared))
 
     return mapped
@@ -44,7 +44,7 @@ def in_all_rows(e: Expr) -> Expr:
 def in_rows_of(e: Expr, array: Expr) -> Expr:
     """The part of an array like `in_all_rows(e)` that corresponds to e."""
     for row in e.free:
-        array = Expr("take", (array, row), (None,), array.axes[1:])
+        array = Formula("take", (array, row), (None,), array.axes[1:])
     return array
 
 
@@ -67,4 +67,4 @@ def _over(row: Expr, output: Any) -> Any:
     if output is None:
         raise ModelError("The function given to vmap returned None")
     body = asexpr(output)
-    return _like(output, Expr("map", (body,), row, (row.attr, *body.axes)))
+    return _like(output, Formula("map", (body,), row, (row.attr, *body.axes)))

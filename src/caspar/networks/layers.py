@@ -9,7 +9,7 @@ from typing import Any
 from caspar.errors import ModelError
 from caspar.model.axis import SHORT, Axis, Role, entries
 from caspar.model.elementwise import clip, erf, expm1, minimum, sqrt, tanh, where
-from caspar.model.expr import Expr, apply
+from caspar.model.expr import Expr, Formula, apply
 from caspar.model.reductions import logsumexp, softmax
 
 #: Makes or finds the parameter for a named weight.
@@ -25,8 +25,8 @@ def dense(weight: Expr, x: Expr, bias: Any = None) -> Expr:
         return weight @ x if bias is None else weight @ x + bias
     # Stored, an activation is worked out once, and not once for each entry of the next layer.
     rows, columns = (Axis(n, Role.ROWS) for n in weight.shape)
-    product = Expr("view", [weight], ((0, 0, 1), (1, 0, 1)), (rows, columns)) * Expr("buffer", [x], None, x.axes)
-    y = Expr("reduce", [product], ((1,), "add", False), (entries(len(weight)),))
+    product = Formula("view", [weight], ((0, 0, 1), (1, 0, 1)), (rows, columns)) * Formula("buffer", [x], None, x.axes)
+    y = Formula("reduce", [product], ((1,), "add", False), (entries(len(weight)),))
     return y if bias is None else y + bias
 
 

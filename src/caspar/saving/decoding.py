@@ -11,7 +11,7 @@ import numpy as np
 from caspar.graph.node import OPS, Node, const, make
 from caspar.model.axis import Axis, Role, broadcast, shape_of
 from caspar.model.elementwise import where
-from caspar.model.expr import Array, AtLeast, Constant, Expr
+from caspar.model.expr import Array, AtLeast, Constant, Expr, Formula
 from caspar.model.geometry import Sphere, Stiefel
 from caspar.model.geometry.group import manifold_of
 from caspar.model.indexing import MAX_ROWS
@@ -166,7 +166,7 @@ def _shape(e: Expr) -> tuple[Any, ...]:
 
 
 _MAKERS: dict[str, Callable[..., Any]] = {
-    "formula": lambda *fields: _formula(Expr, *fields),
+    "formula": lambda *fields: _formula(Formula, *fields),
     "at_least": lambda *fields: _formula(AtLeast, *fields),
     "group": lambda name: manifold_of(GROUPS[name]),
     **{"symbol": _symbol, "parameter": _parameter, "constant": _constant, "offset": Offset, "label": Array},

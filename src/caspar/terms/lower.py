@@ -23,7 +23,7 @@ from caspar.graph.node import (
 )
 from caspar.model.axis import SHORT, Axis, Role, Size, as_size
 from caspar.model.duplicates import merge_duplicates
-from caspar.model.expr import Constant, Expr
+from caspar.model.expr import Constant, Expr, Formula
 from caspar.model.rolling.reroll import Rolling
 from caspar.model.rolling.template import Places
 from caspar.model.symbols import Offset, Symbol
@@ -110,7 +110,7 @@ class Lowering(Picking):
             if content is not None:  # go over a concatenation piece by piece, whatever it was broadcast with
                 axes = list(e.axes)
                 axes[e.attr] = Axis(axes[e.attr].size, parts=tuple(_piece(p.axes[e.attr]) for p in e.args))
-                content = Expr(e.op, e.args, e.attr, tuple(axes))
+                content = Formula(e.op, e.args, e.attr, tuple(axes))
             rules = yield from self._fill(e, e.args[0] if content is None else content, range(e.ndim))
             self._new_stage(e, rules, tiled=True)
         return self._read(e, index, rows)
@@ -189,7 +189,7 @@ class Lowering(Picking):
 
     def _pivot_rows(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         (matrix,), n = e.args, e.shape[-1]
-        work = Expr("buffer", [matrix], None, (*matrix.axes[:-2], Axis(n + recurrences.NOTES), Axis(n)))
+        work = Formula("buffer", [matrix], None, (*matrix.axes[:-2], Axis(n + recurrences.NOTES), Axis(n)))
         if e not in self._stages:
             rules = yield from self._fill(work, matrix, range(work.ndim))
             stage = self._stages[e] = self._new_stage(work, rules, discrete=True)

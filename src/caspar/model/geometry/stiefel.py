@@ -16,7 +16,7 @@ from caspar.errors import ModelError
 from caspar.model import elimination
 from caspar.model.elementwise import where
 from caspar.model.elimination import looped
-from caspar.model.expr import Expr, asexpr
+from caspar.model.expr import Expr, Formula, asexpr
 from caspar.model.shaping import concatenate
 from caspar.model.symbols import Manifold
 
@@ -110,7 +110,7 @@ def _times(a: Expr, b: Expr) -> Expr:
 
 def _gram(a: Expr) -> Expr:
     """AᵀA. Its diagonal is written as squares, which is where the solvers' estimate of curvature looks."""
-    copy = Expr("buffer", [a], None, a.axes)  # two reads of one stage would send their slopes back through a table
+    copy = Formula("buffer", [a], None, a.axes)  # two reads of one stage would send their slopes back through a table
     left, right = a[..., None], copy[..., None, :]
     return _summed(where(_identity(a.shape[-1]), left**2, left * right), -3)
 
@@ -118,14 +118,14 @@ def _gram(a: Expr) -> Expr:
 def _summed(e: Expr, axis: int) -> Expr:
     """A sum that stays a loop. Written out, each of these products would be repeated inside the next."""
     k = e.ndim + axis
-    return Expr("reduce", [e], ((k,), "add", False), e.axes[:k] + e.axes[k + 1 :])
+    return Formula("reduce", [e], ((k,), "add", False), e.axes[:k] + e.axes[k + 1 :])
 
 
 def _stored(a: Expr) -> Expr:
     if a.op in ("buffer", "reduce"):
         return a
     a = looped(a)
-    return Expr("buffer", [a], None, a.axes)
+    return Formula("buffer", [a], None, a.axes)
 
 
 def _transposed(a: Expr) -> Expr:

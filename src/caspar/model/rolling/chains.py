@@ -13,7 +13,7 @@ import numpy as np
 
 from caspar.graph.walk import postorder
 from caspar.model.axis import SHORT, Axis, Role
-from caspar.model.expr import Expr, replace, walk
+from caspar.model.expr import Expr, Formula, replace, walk
 from caspar.model.rolling.bundles import Homes
 from caspar.model.rolling.signatures import Signatures, is_sum
 from caspar.model.rolling.template import Template
@@ -51,7 +51,7 @@ def rolled_chain(roots: Sequence[Expr], order: Sequence[Expr], homes: Homes) -> 
     formula = template.of(tuple(steps), len(signs.of)) if len({signs.of[e] for e in steps}) == 1 else None
     if formula is None or not _is_inline(formula, stored):
         return None
-    chain = Expr("iterate", [*states[:given], template.over(formula)], stored, stored.axes)
+    chain = Formula("iterate", [*states[:given], template.over(formula)], stored, stored.axes)
     return replace(roots, {x: _row(chain, k) for k, x in enumerate(states)})
 
 
@@ -94,13 +94,13 @@ def _repeat(path: list[Expr]) -> tuple[int, int, int]:
 
 def _steps(states: list[Expr], given: int) -> tuple[list[Expr], Expr]:
     """Each state after the given ones as a formula in the earlier ones, and the array from which it reads those."""
-    stored = Expr("states", (), object(), (Axis(len(states), Role.ROWS), *states[0].axes))
-    copies = [Expr(x.op, x.args, x.attr, x.axes) for x in states[given:]]
+    stored = Formula("states", (), object(), (Axis(len(states), Role.ROWS), *states[0].axes))
+    copies = [Formula(x.op, x.args, x.attr, x.axes) for x in states[given:]]
     return replace(copies, {x: _row(stored, k) for k, x in enumerate(states)}), stored
 
 
 def _row(e: Expr, k: int) -> Expr:
-    return Expr("view", [e], ((None, k, 0), *((axis, 0, 1) for axis in range(e.ndim - 1))), e.axes[1:])
+    return Formula("view", [e], ((None, k, 0), *((axis, 0, 1) for axis in range(e.ndim - 1))), e.axes[1:])
 
 
 def _is_inline(formula: Expr, stored: Expr) -> bool:

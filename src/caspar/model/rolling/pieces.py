@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from caspar.graph.walk import postorder
 from caspar.model.axis import Axis, entries
-from caspar.model.expr import Expr
+from caspar.model.expr import Expr, Formula
 from caspar.model.rolling.bundles import FEWEST
 
 
@@ -28,7 +28,7 @@ def pieces(e: Expr) -> list[Expr]:
             continue
         if inner := _along(x):
             args = zip(*[cut[arg] if any(arg is y for y in inner) else [arg] * len(axes) for arg in x.args])
-            cut[x] = [Expr(x.op, own, x.attr, (axis, *x.axes[1:])) for own, axis in zip(args, axes)]
+            cut[x] = [Formula(x.op, own, x.attr, (axis, *x.axes[1:])) for own, axis in zip(args, axes)]
         else:
             cut[x] = [_rows(x, start, axis) for start, axis in zip(accumulate(lengths, initial=0), axes)]
     return cut[e]
@@ -43,10 +43,10 @@ def _along(e: Expr) -> list[Expr]:
 
 def _parts(e: Expr) -> list[Expr]:
     if e.op == "reshape" and e.ndim == 1 and e.args[0].op == "concatenate":
-        return [Expr("reshape", [part], None, (entries(part.size),)) for part in _parts(e.args[0])]
+        return [Formula("reshape", [part], None, (entries(part.size),)) for part in _parts(e.args[0])]
     known = e.op == "concatenate" and e.attr == 0 and all(None not in part.shape for part in e.args)
     return list(e.args) if known else []
 
 
 def _rows(e: Expr, start: int, axis: Axis) -> Expr:
-    return Expr("view", [e], ((0, start, 1), *((k, 0, 1) for k in range(1, e.ndim))), (axis, *e.axes[1:]))
+    return Formula("view", [e], ((0, start, 1), *((k, 0, 1) for k in range(1, e.ndim))), (axis, *e.axes[1:]))

@@ -11,7 +11,7 @@ import numpy as np
 from caspar.errors import warn
 from caspar.graph.walk import postorder
 from caspar.model.axis import as_rows, flattened
-from caspar.model.expr import Expr, asexpr, walk
+from caspar.model.expr import Expr, Formula, asexpr, walk
 from caspar.model.reductions import UNROLLED, Sum, reduce
 from caspar.model.rolling.bundles import FEWEST, Homes, bundled
 from caspar.model.rolling.chains import rolled_chain
@@ -119,10 +119,10 @@ class Rolling:
         for e in postorder(roots, arguments):
             new = rolled[e]
             if any(rolled[arg] is not arg for arg in new.args):
-                rolled[e] = new = Expr(new.op, [rolled[arg] for arg in new.args], new.attr, new.axes)
+                rolled[e] = new = Formula(new.op, [rolled[arg] for arg in new.args], new.attr, new.axes)
             if e.axes and (e in self._stacks or not self._stacks.isdisjoint(e.args)):
                 self._stacks.add(e)
-                rolled[e] = Expr(new.op, new.args, new.attr, tuple(map(as_rows, new.axes)))
+                rolled[e] = Formula(new.op, new.args, new.attr, tuple(map(as_rows, new.axes)))
         return [rolled[root] for root in roots]
 
     def _rolled(self, e: Expr) -> Expr:
@@ -159,9 +159,9 @@ class Rolling:
         for positions, template, formula in groups:
             rows = template.over(formula).transpose([*range(1, k + 1), 0, *range(k + 1, e.ndim + 1)])
             axes = (*formula.axes[:k], flattened(rows.axes[k : k + 2]), *formula.axes[k + 1 :])
-            parts[positions[0]] = Expr("reshape", [rows], None, axes)
+            parts[positions[0]] = Formula("reshape", [rows], None, axes)
         self._stacks.add(e)
-        return Expr(e.op, [parts[position] for position in sorted(parts)], k, e.axes)
+        return Formula(e.op, [parts[position] for position in sorted(parts)], k, e.axes)
 
     def _summed(self, e: Expr, terms: list[tuple[Expr, int]], fewest: int) -> Expr:
         """e, which is the sum of the terms."""
@@ -180,7 +180,7 @@ class Rolling:
             sums.append((Sum(template.over(self._total(formulas)), 0), 1))
         self._settled.update(x for x, _ in sums)
         total = self._total([*(terms[k] for k in rest), *sums])
-        return Expr(total.op, total.args, total.attr, e.axes)
+        return Formula(total.op, total.args, total.attr, e.axes)
 
     def _total(self, terms: list[tuple[Expr, int]]) -> Expr:
         total = asexpr(0)

@@ -10,7 +10,7 @@ import numpy as np
 from caspar.graph.walk import postorder
 from caspar.model.axis import Axis, Role
 from caspar.model.duplicates import same_bits
-from caspar.model.expr import Constant, Expr
+from caspar.model.expr import Constant, Expr, Formula
 from caspar.model.reductions import reduce
 from caspar.model.rolling.bundles import Homes
 
@@ -38,7 +38,7 @@ class Template:
     """Formulas over `count` rows. Those from one template share whatever their members shared, row by row."""
 
     def __init__(self, count: int, homes: Homes) -> None:
-        self.row, self._homes = Expr("row", (), Axis(count, Role.ROWS), ()), homes
+        self.row, self._homes = Formula("row", (), Axis(count, Role.ROWS), ()), homes
         self.formulas: dict[Members, Expr] = {}
         self._tables: dict[tuple[Any, ...], Expr] = {}
 
@@ -66,7 +66,7 @@ class Template:
         return formula if {*formula.free} <= {self.row, *members[0].free} else None
 
     def over(self, formula: Expr) -> Expr:
-        return Expr("map", [formula], self.row, (self.row.attr, *formula.axes))
+        return Formula("map", [formula], self.row, (self.row.attr, *formula.axes))
 
     def _merged(self, alike: Members, args: list[Expr]) -> Expr:
         e = alike[0]
@@ -76,16 +76,16 @@ class Template:
             return e if all(same_bits(x.value, e.value) for x in alike) else self._data(_values(alike), e)
         if e.op == "array":
             bundle, first = self._shifted(self._homes[e][0], 0, [self._homes[x][1] for x in alike])
-            return Expr("view", [bundle], ((None, first, 0), *((k, 0, 1) for k in range(e.ndim))), e.axes)
+            return Formula("view", [bundle], ((None, first, 0), *((k, 0, 1) for k in range(e.ndim))), e.axes)
         if e.op == "view":
             return self._view(alike, args[0])
         if e.op == "row":
-            return Expr("row", (), e.attr, ())
+            return Formula("row", (), e.attr, ())
         if e.op == "map":
-            return Expr("map", args, self.formulas.get(tuple(x.attr for x in alike), e.attr), e.axes)
+            return Formula("map", args, self.formulas.get(tuple(x.attr for x in alike), e.attr), e.axes)
         if e.op == "reduce" and not e.attr[2]:  # in a row, a longer sum is unrolled
-            return Expr(e.op, args, reduce(args[0], *e.attr[:2]).attr, e.axes)
-        return Expr(e.op, args, e.attr, e.axes)
+            return Formula(e.op, args, reduce(args[0], *e.attr[:2]).attr, e.axes)
+        return Formula(e.op, args, e.attr, e.axes)
 
     def _view(self, alike: Members, array: Expr) -> Expr:
         mapping = list(alike[0].attr)
@@ -93,13 +93,13 @@ class Template:
             if len(set(along)) > 1:
                 array, first = self._shifted(array, axis, [start for _, start, _ in along])
                 mapping[axis] = (along[0][0], first, along[0][2])
-        return Expr("view", [array], tuple(mapping), alike[0].axes)
+        return Formula("view", [array], tuple(mapping), alike[0].axes)
 
     def _shifted(self, array: Expr, axis: int, starts: Sequence[int]) -> tuple[Expr, int]:
         """An array and one start in it, which stand for each row's own start."""
         first, stride, table = Places.of(starts)
         number = self.row if table is None else self._lookup(table, ())
-        return Expr("shift", [array, number], (axis, stride), array.axes), first
+        return Formula("shift", [array, number], (axis, stride), array.axes), first
 
     def _data(self, values: np.ndarray, first: Expr) -> Expr:
         return first if same_bits(values[1:], values[:-1]) else self._lookup(values, first.axes)
@@ -107,7 +107,7 @@ class Template:
     def _lookup(self, table: np.ndarray, axes: tuple[Axis, ...]) -> Expr:
         key = (table.dtype, axes, table.tobytes())
         if key not in self._tables:
-            self._tables[key] = Expr("take", [Constant(table), self.row], (None,), axes)
+            self._tables[key] = Formula("take", [Constant(table), self.row], (None,), axes)
         return self._tables[key]
 
 

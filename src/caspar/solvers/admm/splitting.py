@@ -10,7 +10,7 @@ import numpy as np
 from caspar.errors import ModelError
 from caspar.model.axis import Axis
 from caspar.model.constraints import Constraint, Formulation
-from caspar.model.expr import Constant, Expr, asexpr, replace
+from caspar.model.expr import Constant, Expr, Formula, asexpr, replace
 from caspar.model.monotone import UpperBounded, constant_sign
 from caspar.model.norms import square_of_norm, squared_entries
 from caspar.model.shaping import concatenate, spread
@@ -70,7 +70,7 @@ class Splitting:
         }
         linear = found.replaced(stand_ins).get(problem.objective, problem.objective)
         self.smooth = replace([linear], {values: spread(asexpr(0), values.axes)})[0]
-        self.weights = Expr("derivative", [linear], values, values.axes)
+        self.weights = Formula("derivative", [linear], values, values.axes)
         terms = [(group[0], in_all_rows(group[1])) for e in found.terms if (group := _group_of(e))]
         self.groups = [*map(_constraint_group, problem.constraints), *terms]
         counts = [rows.size // max(rows.shape[-1], 1) for _, rows in self.groups]
