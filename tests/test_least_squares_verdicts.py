@@ -237,7 +237,8 @@ def test_the_rounding_of_a_heavy_row_excuses_no_other(linear_solver):
 def test_rounding_as_large_as_the_noise_is_no_success():
     b, t, y = cp.Symbol("b", 3), cp.Parameter("t", 50), cp.Parameter("y", 50)
     solver, exact = compiled(cp.least_squares(b[0] + b[1] * t + b[2] * t**2 - y)), 1 + 0.2 * T + 0.03 * T**2
-    assert "ill-conditioned" in solver.solve(params={t: 2.46e6 + T / 5, y: exact + NOISE}).message
+    for days in (2, 0.5, 0.01):  # over the last two, float64 cannot tell t² from a line
+        assert "ill-conditioned" in solver.solve(params={t: 2.46e6 + T * days / 10, y: exact + NOISE}).message
     for origin in (0, 2000, 2.46e6):
         assert solved(solver.solve(params={t: origin + T, y: exact})).x[2] == pytest.approx(0.03, rel=1e-3)
 

@@ -22,6 +22,8 @@ WIDEST = 16
 RESCALING = 2.0**300
 #: QR takes a column for dependent on those before it if they leave less than this of its norm.
 DEPENDENT = 1e-14
+#: That may be no gauge but the next in a graded series, if they leave less than this of a column that is kept.
+GRADED = 1e-6
 
 
 class Direct(Flat):
@@ -104,7 +106,8 @@ class Qr(Direct):
                 a[j * rows + i] = -self.r[i]
             with across(lane, 0, n) as i:
                 a[j * rows + m + i] = select(i.eq(j), select(self.unit[i].eq(0), 1.0, sqrt(self.damping)), 0.0)
-        solve_by_qr(a, rows, n, self.step, DEPENDENT**2, self.dependent)
+        weakest = solve_by_qr(a, rows, n, self.step, DEPENDENT**2, self.dependent)
+        self.uncertain_rank.set((self.dependent > 0) & (GRADED**2 * weakest > 1))
         return self._entry
 
 

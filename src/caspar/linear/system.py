@@ -102,6 +102,8 @@ class System(ABC):
         self.unfinished = Var(BOOL)
         #: How many columns QR has found to depend on others; and whether the factor of some block is singular.
         self.dependent, self.singular_block = Var(), Var(BOOL)
+        #: Whether those columns may only seem to, as J is ill-conditioned without them.
+        self.uncertain_rank = Var(BOOL)
 
     @property
     def undamped(self) -> float:
@@ -112,7 +114,7 @@ class System(ABC):
         """Clear the measurements, before `linearize`."""
         clear(self.cost, self.gradient, self.scaled_gradient, self.magnitude, self.extent, self.degenerate)
         clear(self.rescaled, self.overshot, self.fading, self.growth, self.insensitivity, self.dependent)
-        clear(self.singular_block, self.largest)
+        clear(self.singular_block, self.uncertain_rank, self.largest)
         clear(self.predicted, self.trial_cost, self.step_length, self.damping_term, self.bias, self.singular_bias)
 
     def forget(self) -> None:  # noqa: B027

@@ -10,14 +10,17 @@ def _inverse(pivot: Node, negligible: Scalar = 0.0) -> Node:
     return select(pivot > negligible, 1 / pivot, 0.0)
 
 
-def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, left_out: Var) -> None:
+def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, left_out: Var) -> Var:
     """Minimise ‖A x - b‖, where b is column n of `a`, which is destroyed.
 
     Modified Gram-Schmidt on [A b] is backward stable for least squares, as Householder's method is. A column is left
-    out, and counted, if those before it leave a `negligible` squared norm of it.
+    out, and counted, if those before it leave a `negligible` squared norm of it. Returns one over the least
+    that they leave of any other.
     """
     upper, k = Buffer("upper", F64, n * (n + 1)), Var(INT)
+    weakest = Var()
     k.set(0)
+    weakest.set(0)
     with loop(lambda: k < n):
         with teams(n + 1, rows * n) as (j, lane), when(j > k):
             pivot, square, product = k * rows, Local(F64), Local(F64)
@@ -28,11 +31,13 @@ def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, le
             norm2 = lane_sum(square)
             share = lane_sum(product) * _inverse(norm2, negligible)
             left_out.add(j.eq(n) & lane.eq(0) & (norm2 <= negligible))
+            weakest.raise_to(_inverse(norm2, negligible))
             upper[j * n + k] = share
             with across(lane, 0, rows) as i:
                 a[j * rows + i] -= share * a[pivot + i]
         k.set(k + 1)
     _substitute(upper, n, x)
+    return weakest
 
 
 def solve_by_cholesky(a: Buffer, n: Node, x: Buffer, floor: Scalar = 0.0) -> None:

@@ -39,15 +39,16 @@ def rounding_hides_misfit(tests: Convergence) -> Node:
     in_doubt = ~(tests.clear_cut & explored) & (heavy | (not levels_off))
     # Backtracking has found no gain, but could have measured only a large one.
     blurred = visible | (tests.promised_more & (tests.resolution() > EXACT * cost))
+    inaccurate = visible | system.uncertain_rank
     hides.set(False)
-    with when((in_doubt | blurred) & ~tests.vanished(cost)):
+    with when((in_doubt | blurred | inaccurate) & ~tests.vanished(cost)):
         # Under a damping λ, a row of length σ adds σ²r²/λ to the prediction, which may be less than rounding does.
         damping = ratio(system.bias, system.damping_term)
         shortest = maximum(DROWNED, sqrt(damping * minimum(ratio(tests.noise, cost), 1.0)))
         real, drowned, misfit, data, inexact = system.sum_over_rows(_parts, [REAL * sqrt(tests.noise), shortest])
         # The data of heavy rows swamp the sums. But an exact fit with an inexact row also has no step left to take.
         unsettled = blurred & (inexact > 0) & (system.step_length > EXACT * system.largest)
-        hides.set((in_doubt & (drowned > NEGLIGIBLE * real)) | (visible & (misfit > EXACT**2 * data)) | unsettled)
+        hides.set((in_doubt & (drowned > NEGLIGIBLE * real)) | (inaccurate & (misfit > EXACT**2 * data)) | unsettled)
     return hides.node()
 
 
