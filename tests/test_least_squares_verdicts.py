@@ -162,10 +162,12 @@ def test_a_heavy_weight(linear_solver):
 
 def test_a_heavy_weight_on_a_grid():
     z, data = cp.Symbol("z", (40, 40)), np.random.default_rng(0).normal(4, 1, (40, 40))
-    ties = cp.least_squares(1e10 * (z[1:] - z[:-1])) + cp.least_squares(1e10 * (z[:, 1:] - z[:, :-1]))
+    weight = cp.Parameter("weight")
+    ties = cp.least_squares(weight * (z[1:] - z[:-1])) + cp.least_squares(weight * (z[:, 1:] - z[:, :-1]))
     solver = compiled(ties + cp.least_squares(z - data), "pcg")
-    for start in (0, 1):
-        assert "ill-conditioned" in solver.solve(np.full(z.shape, start)).message
+    for start in (0 * data, 0 * data + 1, data[::-1]):
+        for size in (1e10, 1e13, 1e16):
+            assert "ill-conditioned" in solver.solve(start, params={weight: size}).message
 
 
 def test_units_change_no_iteration_count():
@@ -271,11 +273,11 @@ def test_a_start_at_a_minimum_needs_no_second_order_check(linear_solver, monkeyp
 def test_a_data_term_spares_a_grid_the_last_digits():
     """It bounds the curvature from below. Jacobi's preconditioner leaves a condition number of 9, so that each
     product halves the residual, and rounding is 50 products away."""
-    z, data = cp.Symbol("z", (30, 30)), np.random.default_rng(0).normal(4, 1, (30, 30))
+    z, data = cp.Symbol("z", (40, 40)), np.random.default_rng(0).normal(4, 1, (40, 40))
     ties = cp.least_squares(z[1:] - z[:-1]) + cp.least_squares(z[:, 1:] - z[:, :-1])
     with cp.profiler.profile() as profile:
         result = solved(compiled(ties + cp.least_squares(z - data), "pcg").solve())
-    line = np.diff(np.eye(30), axis=0).T @ np.diff(np.eye(30), axis=0)
-    matrix = np.kron(line, np.eye(30)) + np.kron(np.eye(30), line) + np.eye(900)
+    line = np.diff(np.eye(40), axis=0).T @ np.diff(np.eye(40), axis=0)
+    matrix = np.kron(line, np.eye(40)) + np.kron(np.eye(40), line) + np.eye(1600)
     assert_allclose(result.x.ravel(), np.linalg.solve(matrix, data.ravel()), atol=1e-3)
-    assert sum(row.launches for row in profile.rows if row.name == "Stencil.multiply") < 35
+    assert 0 < sum(row.launches for row in profile.rows if row.name == "Stencil.multiply") < 35
