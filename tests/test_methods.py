@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, sparse
 from scipy.optimize import minimize, rosen, rosen_der
 
 import caspar as cp
@@ -131,3 +132,17 @@ def test_hock_schittkowski(data, k):
         assert result.success, case["name"]
         assert result.violation < 1e-7
         assert result.cost == pytest.approx(case["f_opt"], rel=1e-5, abs=1e-5)
+
+
+@pytest.mark.parametrize(("n", "skipped", "quartic"), [(6, 0, 0), (100, 0, 0), (100, 3, 1)])
+def test_a_string_on_an_obstacle(target, n, skipped, quartic):
+    """All the curvature of x·(K x) is in the cross terms between x and the product."""
+    K = 1e4 * (n + 1) * sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(n, n)).tocsr()
+    unknowns, load = cp.Symbol("x", skipped + n, lower=-1e-3), np.full(n, 200 / (n + 1))
+    x = unknowns[skipped:]
+    cost = 0.5 * x @ (K @ x) + load @ x + (cp.Sum(x**4) if quartic else 0)  # which is below 1e-10
+    result = cp.Problem(cost).solve(target=target, max_iter=30)
+    root = np.linalg.cholesky(K.toarray())
+    expected = optimize.lsq_linear(root.T, -np.linalg.solve(root, load), (-1e-3, np.inf), "bvls", 1e-14).x
+    assert result.success and result.method == "trust-region"
+    np.testing.assert_allclose(result.x[skipped:], expected, rtol=1e-5)

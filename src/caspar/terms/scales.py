@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from caspar.graph import derive, walk
@@ -18,19 +18,31 @@ def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stag
     """The size of each entry on the Hessian's diagonal, and that of the numbers whose rounding the cost inherits.
 
     This is Becker and LeCun's reverse sweep, which drops the cross terms between a template's reads. Where paths
-    cancel, as in Gaussian elimination, the diagonal can be too high by any factor.
+    cancel, as in Gaussian elimination, the diagonal can be too high by any factor. The cross terms of a quadratic form
+    x·(K x) are kept, as they are all the curvature that it has.
     """
     moving = [stage for stage in stages([cost]) if derivatives.moves(stage)]
     first, second = ({x: Stage(x.size) for x in (derivatives.step, *moving)} for _ in range(2))
     magnitude = Stage(runtime_size(1))
+    # For a stage s and a shift: the cost's second derivative by each s[k] and the unknown k + shift.
+    mixed: dict[Stage, dict[Node, Stage]] = {x: {} for x in moving}
     for stage in reversed(moving):
         for rule in reversed(stage.rules):
             sent: dict[Stage, list[tuple[Node, Node]]] = {}
-            for index, read, slope in derivatives.entries(rule):
+            slopes = list(derivatives.entries(rule))
+            for index, factor, shift, bend in _paired(rule, slopes, derivatives.step):
+                weight = ONE if stage is cost else first[stage].read(index)
+                to = mixed[factor.value].setdefault(shift, Stage(factor.value.size))
+                sent.setdefault(to, []).append((factor.args[0], make("gate", bend, weight)))
+            for index, read, slope in slopes:
                 weight, bend = (ONE, ZERO) if stage is cost else (first[stage].read(index), second[stage].read(index))
                 own = make("gate", derive.forward([slope], {read: ONE})[0], weight)
                 sent.setdefault(first[read.value], []).append((read.args[0], make("gate", slope, weight)))
-                sent.setdefault(second[read.value], []).append((read.args[0], abs(own) + make("gate", slope**2, bend)))
+                curvature = abs(own) + make("gate", slope**2, bend)
+                for shift, cross in mixed[stage].items() if read.value is derivatives.step else ():
+                    both = 2 * abs(make("gate", slope, cross.read(index)))
+                    curvature += select(read.args[0].eq(index + shift), both, 0.0)
+                sent.setdefault(second[read.value], []).append((read.args[0], curvature))
             for to, entries in sent.items():
                 recurs = to in (first[stage], second[stage])
                 back = Rule.of(rule.loops, entries, rule.apart if recurs else ())
@@ -39,6 +51,24 @@ def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stag
             sizes = total(make("gate", size, w) for size, w in zip(_uncancelled(rule.values), weights))
             magnitude.rules.append(Rule(rule.loops, (const(0),), (sizes * ONE,)))
     return second[derivatives.step], magnitude
+
+
+def _paired(rule: Rule, slopes: list[tuple[Node, Node, Node]], step: Source) -> Iterator[tuple[Node, Node, Node, Node]]:
+    """Where a rule multiplies a stage by the unknowns, entry for entry: the rule's index, the stage's read, how far
+    the unknown's position is from the read's, and the mixed second derivative.
+    """
+    direct = [entry for entry in slopes if entry[1].value is step]
+    staged = list(dict.fromkeys(read for _, read, _ in slopes if read.value is not step))
+    if rule.direction or not direct or not staged:
+        return
+    found: dict[Stage, list[tuple[Node, Node, Node, Node]]] = {}
+    for (index, read, _), row in zip(direct, derive.slopes([slope for _, _, slope in direct], staged)):
+        for factor, bend in row.items():
+            found.setdefault(factor.value, []).append((index, factor, read.args[0] - factor.args[0], bend))
+    for pairs in found.values():
+        shifts = {shift for _, _, shift, _ in pairs}
+        if len(shifts) == 1 and {loop.index for loop in rule.loops}.isdisjoint(walk.nodes([*shifts])):
+            yield from pairs
 
 
 def _uncancelled(roots: tuple[Node, ...]) -> list[Node]:
