@@ -159,6 +159,8 @@ class InteriorPointLoop:
         it, progress = self.it, self.progress
         self.plateau.found.set(False)
         self.plateau.search()
+        with when(self.plateau.is_far_out):
+            progress.reason.set(Reason.PLATEAU)
         with when(self.plateau.found):
             self._plateaus.set(self._plateaus + 1)
             progress.reason.set(select(self._plateaus > MOST_PLATEAUS, Reason.PLATEAU, Reason.RUNNING))
@@ -176,12 +178,12 @@ class InteriorPointLoop:
     def _certify(self) -> None:
         """Linear rows are infeasible by Farkas's lemma, and others at a strict local minimum of the violation."""
         it, newton, progress, residuals = self.it, self.newton, self.progress, self.residuals
-        with when(it.quadratic & (residuals.feasibility > progress.tol) & (it.restoring | (residuals.y_norm > LARGE))):
+        linear = (residuals.feasibility > progress.tol) & (it.restoring | (residuals.y_norm > LARGE))
+        least = newton.final & newton.exact & (self.convergence.cost_error() <= 1e-2 * self.restoration.cost())
+        broken = it.restoring & (residuals.feasibility > 100 * progress.tol)
+        with when(select(it.quadratic, linear, broken & least & ~self._violation_is_flat())):
             self.farkas.check()
             progress.stop(self.farkas.holds, Reason.INFEASIBLE)
-        least = newton.final & newton.exact & (self.convergence.cost_error() <= 1e-2 * self.restoration.cost())
-        broken = it.restoring & ~it.quadratic & (residuals.feasibility > 100 * progress.tol)
-        progress.stop(broken & least & ~self._violation_is_flat(), Reason.INFEASIBLE)
         far = maximum(newton.length, select(it.convex, 0.0, self.scaling.distance)) > LARGE
         with when(far & ~it.restoring & ~self._has_ray & progress.running() & ~self._restarting):
             self.ray.check()
@@ -214,9 +216,13 @@ class InteriorPointLoop:
         refused = ~self.line.accepted | self.convergence.is_idle()
         failed = (refused & (it.restoring | feasible)) | restoration.is_stuck() | self._violation_is_flat()
         jammed = self.start.is_warm() & (self.line.longest < select(mode.eq(Mode.HOT), HOT_STEP, WARM_STEP))
-        self._restarting.set((failed | jammed | restoration.is_crawling()) & (mode < Mode.CAUTIOUS))
+        slow = (jammed | restoration.is_crawling()) & (mode < Mode.CAUTIOUS)
+        self._restarting.set(slow | (failed & (mode < select(it.quadratic, Mode.CAUTIOUS, Mode.RESCALED))))
         mode.set(mode + self._restarting)
         progress.stop(failed & ~self._restarting, Reason.STALLED)
+        with when(~self._restarting & restoration.is_due() & self.start.is_outweighed()):
+            self.start.reweigh()
+            self._restarting.set(True)
         going = progress.running() & ~self._restarting
         leaving.set(going & it.restoring & (restoration.is_done() | feasible) & ~self._has_ray)
         entering.set(going & ~it.restoring & (refused | restoration.is_due()) & ~feasible)

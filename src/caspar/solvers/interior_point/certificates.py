@@ -6,7 +6,9 @@ sizes of the equation's own terms. So no choice of units can pass one that is fa
 
 from __future__ import annotations
 
-from caspar.graph.node import BOOL, F64, Node, maximum, select
+from math import inf
+
+from caspar.graph.node import BOOL, F64, Node, maximum, minimum, select
 from caspar.program.language import Buffer, Local, Procedure, Var, break_if, clear, lanes, loop, parallel, when
 from caspar.program.vectors import Vector
 from caspar.solvers.interior_point.residuals import ROW_TRACE
@@ -15,7 +17,9 @@ from caspar.solvers.kkt.model import Compressed
 from caspar.solvers.termination import EPS, ratio
 
 #: The share of the largest entry below which one is cleared, and the share of its terms by which a sum may be off.
-NEGLIGIBLE, PARALLEL = 1e-7, 1e-9
+NEGLIGIBLE, PARALLEL = 1e-7, 100 * EPS
+#: The latter share for the multipliers of linear rows, and of others.
+BALANCED, STATIONARY = 1e-12, 1e-6
 #: The ray of a nonlinear problem is followed in so many strides, each this much longer than the last.
 STRIDES, GROWTH = 40, 100.0
 
@@ -57,7 +61,7 @@ class RecessionDirection:
             curvature_terms.add(abs(d[j]) * terms)
             bent.raise_to(ratio(abs(change), terms))
         descends = slope < -NEGLIGIBLE * slope_terms
-        falls = (descends & (bent <= 1e-3 * PARALLEL)) | (curvature < -NEGLIGIBLE * curvature_terms)
+        falls = (descends & (bent <= PARALLEL)) | (curvature < -NEGLIGIBLE * curvature_terms)
         self.holds.set((blocked <= PARALLEL) & select(it.quadratic, falls, descends))
         with when(self.holds & ~it.quadratic):
             self._follow()
@@ -72,7 +76,7 @@ class RecessionDirection:
         clear(strides, fall, broken)
         last.set(it.current.cost)
         it.alpha.set(1)
-        with loop(lambda: (strides < STRIDES) & (last > -float("inf"))):
+        with loop(lambda: (strides < STRIDES) & (last > -inf)):
             it.try_step()
             with parallel(model.constraints) as i:
                 inequality, gap = it.free(model.n + i), model.gaps[i]
@@ -88,7 +92,10 @@ class RecessionDirection:
 
 
 class Farkas:
-    """For linear rows: multipliers y with yᵀ gap > 0 everywhere within the bounds. They are the iterate's."""
+    """Multipliers y with yᵀ gap > 0 everywhere within the bounds. They are the iterate's.
+
+    That is a proof for linear rows and cones. Others are taken by their slopes and their curvature at the iterate.
+    """
 
     def __init__(self, newton: NewtonStep) -> None:
         self.it, self.model, self.residuals = newton.it, newton.model, newton.residuals
@@ -96,10 +103,10 @@ class Farkas:
 
     def _check(self) -> None:
         it, model, residuals, y = self.it, self.model, self.residuals, Vector.new("farkas", self.model.m + 1)
-        least, doubt, leak = Var(), Var(), Var()
-        clear(least, doubt, leak)
+        least, doubt = Var(), Var()
+        clear(least, doubt)
         with parallel(model.m) as i:
-            own, j = it.y[i], model.n + i
+            own, j = it.y[i] + select(it.restoring, it.dy[i], 0.0), model.n + i  # y alone has the rounding of c
             used = (abs(own) * it.unit[j] > NEGLIGIBLE * residuals.y_norm * it.cost_unit) & ((own > 0) | ~it.free(j))
             y[i] = select(used, own, 0.0)
             with when(used):
@@ -111,9 +118,10 @@ class Farkas:
                 it.w[j],
                 it.sides(j),
             )
-            sloped = it.free(j) & (abs(slope) > PARALLEL * terms)
+            sloped = it.free(j) & (abs(slope) > select(it.quadratic, BALANCED, STATIONARY) * terms)
             with when(sloped):
-                least.add(-abs(slope) * select(slope > 0, low.gap(w), high.gap(w)))
-                leak.raise_to(~select(slope > 0, low.exists, high.exists))
+                way = select(slope > 0, select(low.exists, low.gap(w), inf), select(high.exists, high.gap(w), inf))
+                curvature = select(it.quadratic | it.cones.has_column(j), 0.0, residuals.diagonal[j])
+                least.add(-abs(slope) * minimum(way, abs(slope) / curvature))
             doubt.add((100 * EPS * terms + select(sloped | ~it.free(j), 0.0, abs(slope))) * abs(w))
-        self.holds.set(leak.eq(0) & (least > doubt))
+        self.holds.set(least > doubt)

@@ -49,6 +49,9 @@ class ConePath:
         """Whether a row is some ‖v‖²/t <= t."""
         return (row >= self.model.constraints - self.count) & (row < self.model.constraints)
 
+    def has_column(self, j: Node) -> Node:
+        return (j >= self.column) & (j < self.column + self.size)
+
     def load(self, warm: Var) -> None:
         """Cold, each v is its a and each t its norm, just off the apex. Warm, they are where they were."""
         if self.cones.values is None:

@@ -15,6 +15,8 @@ LEEWAY_AFTER, LEEWAY = 4, 1e-3
 SETTLING, IDLE, TINY = 3, 30, 10
 #: A cost counts as zero only under steps this short, in units.
 SETTLED = 1e-4
+#: The share of the cost that the rounding of a drift may reach.
+LOST = 1e-6
 
 
 class KKTConvergence:
@@ -47,11 +49,8 @@ class KKTConvergence:
         was = select(self._most_change > 0, minimum(self._most_change, it.cost_unit), it.cost_unit)
         zero = (abs(it.current.cost) <= EPS * was) | self._most_change.eq(0)
         settled = it.quadratic | (self.newton.length <= SETTLED)
-        termination.observe(
-            it.current.cost,
-            extent,
-            select(finite(rounding), rounding, 0.0) + select(zero & settled, VANISHED * was, 0.0),
-        )
+        floor = select(settled, select(zero, VANISHED**2 * was, EPS * minimum(abs(it.current.cost), was)), 0.0)
+        termination.observe(it.current.cost, extent, select(finite(rounding), rounding, 0.0) + floor)
 
     def is_feasibility_problem(self) -> Node:
         """Any feasible point then solves it, with multipliers of zero."""
@@ -99,10 +98,17 @@ class KKTConvergence:
         """Whether only the evidence of Newton's step is missing."""
         return (self._settling > 0) & (self.termination.is_stationary() | self._at_floor)
 
+    def _is_lost(self) -> Node:
+        """Whether the iterate has drifted so far along a level direction that its cost is rounding error."""
+        it = self.it
+        return it.quadratic & (
+            ROUNDING * self.residuals.gross_change > LOST * maximum(abs(it.current.cost), it.cost_unit)
+        )
+
     def conclude(self, allowed: Node) -> None:
         newton, termination, trivial = self.newton, self.termination, self.is_feasibility_problem()
         termination.stepped(newton.length)
-        exact = allowed & ~self.it.restoring & (trivial | (newton.final & newton.exact))
+        exact = allowed & ~self.it.restoring & ~self._is_lost() & (trivial | (newton.final & newton.exact))
         termination.conclude(select(trivial, 0.0, self.cost_error()), exact, self._at_floor)
 
     def is_idle(self) -> Node:

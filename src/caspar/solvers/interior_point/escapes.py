@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from caspar.graph.node import BOOL, Node, make, maximum, select
-from caspar.program.language import Procedure, Var, break_if, clear, lanes, loop, when
+from math import inf
+
+from caspar.graph.node import BOOL, Node, make, maximum, minimum, select
+from caspar.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, parallel, when
 from caspar.program.vectors import Vector
 from caspar.solvers.interior_point.step import NewtonStep
 
@@ -11,6 +13,8 @@ from caspar.solvers.interior_point.step import NewtonStep
 CURVATURE_STEP, SIDES, INVERSE_ITERATIONS = 0.05, 2, 8
 #: An unknown is on a plateau if it has kept less than this share of its effect on the cost.
 FADED = 1e-10
+#: It has run off if it has come so many units, and as far again would change the cost by less than this share.
+FAR, FLAT = 1e3, 1e-5
 #: The way back to the start is halved so many times from each end.
 HALVINGS = 20
 
@@ -74,27 +78,45 @@ class PlateauSearch:
         self.residuals, self.it, self.model = newton.residuals, newton.it, newton.model
         #: Whether the trial point is lower, and as feasible.
         self.found = Var(BOOL)
-        self._first_response, self.search = Vector.new("response", self.model.n), Procedure(self._search)
+        #: Whether an unknown has run far along a plateau, toward a level that the cost only approaches.
+        self.is_far_out = Var(BOOL)
+        self._start, self._first_response = (Vector.new(name, self.model.n) for name in ("start", "response"))
+        self.search = Procedure(self._search)
 
     def _response(self, j: Node) -> Node:
         return abs(self.residuals.gradient[j]) + self.residuals.diagonal[j] * self.it.first_unit[j]
 
     def begin(self) -> None:
         self._first_response.assign(Vector(self.model.n, self._response))
+        self._start.assign(Vector(self.model.n, self.it.first.__getitem__))
+
+    def _has_run_off(self, j: Node) -> Node:
+        """Unless an equation has taken it there."""
+        it, model, residuals = self.it, self.model, self.residuals
+        way, gradient, first = abs(it.w[j] - self._start[j]), abs(residuals.gradient[j]), abs(self._start[j])
+        held = residuals.terms[j] - gradient + it.z_lower[j] + it.z_upper[j]
+        slope = maximum(abs(residuals.lagrangian[j] - it.z_lower[j] + it.z_upper[j]), gradient - held)
+        far = way > FAR * minimum(it.first_unit[j], select(first > 0, first, inf))
+        flat = (residuals.terms[j] + residuals.diagonal[j] * way) * way <= FLAT * residuals.termination.scale()
+        runs = (gradient > 0) & (slope > maximum(0.1 * gradient, residuals.diagonal[j] * way / FAR))
+        tied = Local(BOOL, False)
+        with model.jacobian_columns.entries(j, model.jacobian) as (i, _), when(i < model.constraints):
+            tied.set(tied | ~it.free(model.n + i))
+        return far & flat & ~tied & (runs | self._has_faded(j))
+
+    def _has_faded(self, j: Node) -> Node:
+        return self._response(j) < FADED * self._first_response[j]
 
     def _search(self) -> None:
         it, model, residuals, suspects, trials, share = self.it, self.model, self.residuals, Var(), Var(), Var()
-
-        def faded(j: Node) -> Node:
-            return self._response(j) < FADED * self._first_response[j]
-
         clear(suspects, trials)
-        with lanes(model.plain) as j:
-            suspects.raise_to(faded(j))
+        with parallel(model.plain, model.jacobian_count) as j:
+            suspects.raise_to(select(self._has_run_off(j), 2.0, select(self._has_faded(j), 1.0, 0.0)))
+        self.is_far_out.set(suspects > 1)
         with when(suspects > 0):
             it.dw.assign(0.0)
             with lanes(model.plain) as j:
-                it.dw[j] = select(faded(j), it.first[j] - it.w[j], 0.0)
+                it.dw[j] = select(self._has_faded(j), self._start[j] - it.w[j], 0.0)
             share.set(0.5)
             with loop(lambda: trials < 2 * HALVINGS):
                 it.alpha.set(select((trials % 2).eq(0), share, 1 - share))

@@ -67,6 +67,8 @@ class Iterate:
         #: Those units as they were at the start; and the unknowns there.
         self.first_unit, self.first_cost_unit = Vector.new("first_unit", self.size), Var()
         self.first = Vector.new("first", model.n)
+        #: The size of each row at the origin, where that is not zero.
+        self.constants = Vector.new("constants", model.m)
         self.current, self.trial = Values(), Values()
         #: Whether the problem is a quadratic programme; and whether it is being solved as a convex one.
         self.quadratic, self.convex, self.restoring = Var(BOOL), Var(BOOL), Var(BOOL)

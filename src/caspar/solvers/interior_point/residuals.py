@@ -85,12 +85,14 @@ class Residuals:
             terms = self.terms[j] + sqrt(self.diagonal[j]) * sqrt(self.cost_scale)
             # Other unknowns may have set the cost's unit, so an unknown's own curvature is the better guide.
             own = select(it.convex | self.diagonal[j].eq(0), inf, self.diagonal[j] * it.unit[j])
-            self.steepest.raise_to(self._measure_slope(j, self.lagrangian[j], terms, self._curved_terms[j], own))
+            reach = select(it.quadratic & ~it.restoring, size, 0.0)
+            residual = self._measure_slope(j, self.lagrangian[j], terms, self._curved_terms[j], own, reach)
+            self.steepest.raise_to(residual)
         with lanes(model.m) as i:
             j, y = model.n + i, it.y[i]
             self._measure_row(i)
             self.gradient[j] = 0.0
-            self._measure_slope(j, select(it.free(j), -y, 0.0), abs(y), 0.0, inf)
+            self._measure_slope(j, select(it.free(j), -y, 0.0), abs(y), 0.0, inf, 0.0)
 
     def _add_up_column(self, j: Node) -> None:
         model, free = self.model, self.it.free(j)
@@ -107,7 +109,9 @@ class Residuals:
             vector[j] = select(free, value, 0.0)
         self._curved_terms[j], self.diagonal[j] = _or_zero(curved), abs(_or_zero(diagonal))
 
-    def _measure_slope(self, j: Node, slope: Node, terms: Node, curved_terms: Scalar, most: Scalar) -> Node:
+    def _measure_slope(
+        self, j: Node, slope: Node, terms: Node, curved_terms: Scalar, most: Scalar, reach: Scalar
+    ) -> Node:
         """Returns the residual. What a bound's multiplier could take up is no error, but adds to the gap."""
         it, sides, w, termination = self.it, self.it.sides(j), self.it.w[j], self.termination
         (z_low, z_high), (low, high) = (side.z[j] for side in sides), (side.gap(w) for side in sides)
@@ -123,7 +127,9 @@ class Residuals:
         self.dual.raise_to(error * per_unit)
         products = low * z_low, high * z_high
         excess = [maximum(gap - 2 * side.least_gap, 0) * side.z[j] for side, gap in zip(sides, (low, high))]
-        self.gap.add(select(absorbed, error * way, 0.0) + excess[0] + excess[1])
+        # As in the duality gap: between columns that are nearly parallel, a slope that is small may lead far.
+        far = maximum(error - ROUNDINGS * EPS * (terms + curved_terms), 0) * reach
+        self.gap.add(select(absorbed, error * way, far) + excess[0] + excess[1])
         self.bounds.add(select(sides[0].exists, 1.0, 0.0) + select(sides[1].exists, 1.0, 0.0))
         self._products.add(products[0] + products[1])
         self._most_product.raise_to(maximum(*excess))
@@ -134,7 +140,9 @@ class Residuals:
         it, j, terms = self.it, self.model.n + i, self.row_terms[i]
         gap, slack = select(it.is_dropped(i), 0.0, self.model.gaps[i]), abs(it.w[j])
         y, c, unit = abs(it.y[i]), abs(it.c[i]), it.unit[j]
-        rounding, traced = 2 * ROUNDING * (terms + slack), terms + ROW_TRACE * unit
+        # The constant of a linear row may be what rounding left of a zero.
+        constant = select(it.quadratic & (it.constants[i] < 1e2 * ROUNDING * minimum(unit, 1)), inf, it.constants[i])
+        rounding, traced = 2 * ROUNDING * (terms + slack), terms + minimum(ROW_TRACE * unit, constant)
         # The terms grow with the distance from the origin, and the unit does not.
         size = maximum(minimum(minimum(unit, traced), OWN_UNITS), traced * (ROUNDINGS * EPS / self.termination.tol))
         broken = select(it.free(j), gap, abs(gap))

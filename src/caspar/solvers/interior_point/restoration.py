@@ -17,6 +17,7 @@ WEIGHT, FIRST_DAMPING, RESTORED = 1e3, 100.0, 0.1
 SHORT_STEPS, SHORT, EXPLODED = 5, 0.05, 1e8
 #: A step of its own crawls if it changes the violation by less than this share. So many of those are too many.
 CRAWL, CRAWLS = 1e-3, 30
+UNBALANCED = 0.1
 
 
 class Restoration:
@@ -32,7 +33,8 @@ class Restoration:
         return self.line.penalty * self.it.current.theta
 
     def _slope(self) -> Node:
-        return self.residuals.dual / WEIGHT
+        """In units; but one that nothing balances is not small, however far the rows' limits are."""
+        return maximum(self.residuals.dual / WEIGHT, select(self.residuals.stationarity > UNBALANCED, 1.0, 0.0))
 
     def watch(self) -> None:
         """After each step, of either kind."""
@@ -63,7 +65,7 @@ class Restoration:
         it, model, theta = self.it, self.it.model, self.it.current.theta
         self._gain.set(abs(self._last_theta / theta - 1))
         self._last_theta.set(theta)
-        self._crawls.set(self._crawls + ((self._gain < CRAWL) & (self._slope() > 1e-2)))
+        self._crawls.set(self._crawls + ((self._gain < CRAWL) & (self.residuals.dual > 1e-2 * WEIGHT)))
         self.line.penalty.set(WEIGHT * it.cost_unit)
         self.newton.elasticity.set(theta / WEIGHT)
         with lanes(model.constraints) as i:

@@ -28,6 +28,8 @@ WIDE = 1e4
 SLACK = 10.0
 #: The units are renewed when an unknown has come this many of them, the cost's is off by that, or a row's by the last.
 TRAVEL, COST_DRIFT, ROW_DRIFT = 100.0, 1e4, 1e6
+#: A distance above this many units is that of slopes that have died out.
+FARTHEST = 1e50
 #: A distance below this is a mere first guess, such as a cone's height.
 NO_DISTANCE = 1e-50
 
@@ -63,6 +65,8 @@ class Scaling:
         self.is_stale, self.distance = Var(BOOL), Var()
         #: Also set by `check`: the most that one unknown adds to the Lagrangian as it moves by its unit.
         self.response = Var()
+        #: To be set for `find`: whether the distances alone decide, whatever the user's own units.
+        self.by_distance = Var(BOOL)
         self._change, self._settled, self._gradient = Var(), Var(BOOL), Vector.new("gradient", self.model.n)
         self._rows_and_cost = Procedure(self._sweep_rows_and_cost)
         self.find, self.check, self.renew = map(Procedure, (self._find, self._check, self._renew))
@@ -106,7 +110,7 @@ class Scaling:
             count.add(1.0)
         with lanes(self.model.n) as j:
             unit, span = it.unit[j], select(it.free(j), it.upper[j] - it.lower[j], inf)
-            natural = (agreeing >= AGREEING * count) & ~it.quadratic & (_spread(unit) < BAND)
+            natural = (agreeing >= AGREEING * count) & ~self.by_distance & (_spread(unit) < BAND)
             it.unit[j] = minimum(select(natural, 1.0, select(span < WIDE * unit, sqrt(unit * span), unit)), span)
 
     def _sweep_rows_and_cost(self) -> None:
@@ -178,9 +182,9 @@ class Scaling:
         space = select(way > 0, minimum(space, select(it.quadratic, WIDE, SLACK) * way), space)
         way = select(way > 0, way, space)
         least, most = minimum(minimum(way, space), size.mean(inf, logarithm=True)), maximum(way, space)
-        factor.set(select(it.quadratic, most, minimum(maximum(own.mean(1.0, logarithm=True), least), most)))
+        factor.set(select(self.by_distance, most, minimum(maximum(own.mean(1.0, logarithm=True), least), most)))
         with lanes(model.n) as j:
-            unit[j] *= factor
+            unit[j] *= select(factor < FARTHEST, factor, 1.0)
 
     def _due_unit(self, j: Node) -> Node:
         """No unknown's unit is less than the way that it has come."""

@@ -9,7 +9,7 @@ from caspar.graph.node import BOOL, F64, INT, Node, Scalar, finite, make, maximu
 from caspar.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
 from caspar.program.vectors import Vector
 from caspar.solvers.interior_point.iterate import Values
-from caspar.solvers.interior_point.scaling import Scaling
+from caspar.solvers.interior_point.scaling import NO_DISTANCE, WIDE, Scaling
 from caspar.solvers.interior_point.step import NewtonStep
 
 
@@ -22,6 +22,8 @@ class Mode(IntEnum):
     COLD = 2
     #: From the first point again, with a barrier that only falls and a narrow funnel.
     CAUTIOUS = 3
+    #: From where that failed, in units that are found anew there.
+    RESCALED = 4
 
 
 #: μ, and the distance from a bound, both in units: for each of the first three modes, and for Mehrotra's start.
@@ -29,12 +31,14 @@ HOT, WARM, COLD, CONVEX = (1e-10, 1e-7), (1e-4, 1e-2), (0.1, 0.1), (1.0, 1.0)
 #: Inequalities' multipliers start at this, in units. With zero, the first Hessian would know nothing of them.
 FIRST_MULTIPLIER = 0.1
 NUDGE, NUDGES = 0.01, 2
+#: Multipliers of so many units dwarf them. The cost's unit is then raised until they are of the second number.
+HEAVY, REWEIGHED = 1e3, 10.0
 
 
 class Start:
     def __init__(self, newton: NewtonStep, scaling: Scaling) -> None:
         self.newton, self.it, self.model, self.scaling = newton, newton.it, newton.model, scaling
-        self.mode, self._has_units = Var(INT), Var(BOOL)
+        self.mode, self._has_units, self._reweighed = Var(INT), Var(BOOL), Var(BOOL)
         #: The values at the point that the user gave.
         self.given = Values()
         self._distance, self._push = Var(), Procedure(self._push_inside)
@@ -49,6 +53,7 @@ class Start:
         clear(newton.regularisation, newton.last_regularisation)
         with when(~self.is_warm()):
             it.y.assign(0.0)
+        self._find_constants()
         it.try_step()
         self.given.copy(it.trial)
         it.margin.set(1)
@@ -73,6 +78,15 @@ class Start:
         self._set_slacks_and_multipliers()
         it.reevaluate()
 
+    def _find_constants(self) -> None:
+        """They tell x·y = 1e-14 from x·y = 0, long before the iterates do."""
+        it, model = self.it, self.model
+        with lanes(model.n) as j:
+            model.trial[j] = minimum(maximum(it.lower[j], 0), it.upper[j])
+        model.eval_values()
+        with lanes(model.m) as i:
+            it.constants[i] = select(abs(model.gaps[i]) > NO_DISTANCE, abs(model.gaps[i]), inf)
+
     def _drop_what_is_unused(self) -> None:
         """A row with an infinite limit loses its bound. An unknown that nothing reads is frozen, or the barrier would
         drive it away from its own."""
@@ -89,9 +103,10 @@ class Start:
                 it.upper[j] = inf
 
     def _find_units(self) -> None:
-        """Once: the distances at a later point say little."""
+        """The distances at a later point say little, so the first units are kept until all else has failed."""
         it = self.it
-        with when(~self._has_units):
+        self.scaling.by_distance.set(it.quadratic | self.mode.eq(Mode.RESCALED))
+        with when(~self._has_units | self.mode.eq(Mode.RESCALED)):
             with when(~self.is_warm()):
                 self.scaling.find()
             it.first.assign(Vector(self.model.n, it.w.__getitem__))
@@ -165,7 +180,28 @@ class Start:
             unit = it.cost_unit / it.unit[j]
             for side in it.sides(j):
                 warm = maximum(side.z[j], minimum(it.mu / side.gap(it.w[j]), unit))
-                side.z[j] = select(side.exists, select(self.is_warm(), warm, unit), 0.0)
+                cold = unit * select(it.convex, self._nearness(side.gap(it.w[j]) / it.unit[j], 1.0), 1.0)
+                side.z[j] = select(side.exists, select(self.is_warm(), warm, cold), 0.0)
+        with when(it.convex & ~self.is_warm()), lanes(model.m) as i:
+            it.y[i] = it.z_upper[model.n + i]
+
+    def _nearness(self, gap: Node, shift: Scalar) -> Node:
+        """A limit that is very far off gets a smaller multiplier, or it would draw the whole start as far out."""
+        return minimum(WIDE * maximum(shift, 1) / abs(gap), 1)
+
+    def is_outweighed(self) -> Node:
+        """Whether a cone programme's multipliers dwarf their units while it is far from feasible, as along a chain."""
+        it, residuals = self.it, self.newton.residuals
+        early = self.mode.eq(Mode.COLD) & ~self._reweighed & ~it.restoring & (residuals.primal > 1)
+        return (it.cones.size > 0) & early & (residuals.y_norm > HEAVY)
+
+    def reweigh(self) -> None:
+        """Prepare to start again with multipliers, and so a barrier, of that size."""
+        it = self.it
+        it.first_cost_unit.set(self.newton.residuals.y_norm / REWEIGHED * it.cost_unit)
+        self._reweighed.set(True)
+        with lanes(self.model.n) as j:
+            it.w[j] = it.first[j]
 
     def recentre(self) -> None:
         """Mehrotra's start (1992), from the affine-scaling step: take all of it, and shift back inside the bounds."""
@@ -188,8 +224,9 @@ class Start:
         with lanes(it.size) as j:
             exists, gap, z = nearer_side(j)
             with when(exists):
-                products.add((gap + primal) * (z + dual))
-                gaps.add(gap + primal)
+                near = (gap + primal) * self._nearness(gap, primal)
+                products.add(near * (z + dual))
+                gaps.add(near)
                 multipliers.add(z + dual)
         usable = (products > 0) & finite(products)
         primal.set(select(usable, primal + 0.5 * products / multipliers, 1.0))
@@ -197,7 +234,8 @@ class Start:
         with lanes(it.size) as j:
             it.w[j] = self._inside(j, it.w[j] + it.dw[j], primal * it.unit[j], 0.25)
             for side in it.sides(j):
-                z = maximum(side.z[j] + side.dz[j], 0) + dual * it.cost_unit / it.unit[j]
+                shift = dual * self._nearness(side.gap(it.w[j]) / it.unit[j], primal)
+                z = maximum(side.z[j] + side.dz[j], 0) + shift * it.cost_unit / it.unit[j]
                 side.z[j] = select(side.exists, z, 0.0)
         it.y.assign(it.y + it.dy)
         it.reevaluate()

@@ -62,7 +62,8 @@ class NewtonStep:
         with loop():
             self._set_diagonal()
             kkt.factorise(tolerance)
-            with when(kkt.has_inertia | self.any_inertia):
+            # A convex problem has the right inertia, whatever rounding did to the pivots.
+            with when(kkt.has_inertia | self.any_inertia | (it.convex & self.final & delta.eq(0) & (tolerance > 0))):
                 aim()
                 self._set_rhs()
                 kkt.solve(self._wanted(), select(delta > 0, 1.0, self._needed()))
