@@ -19,6 +19,8 @@ from caspar.solvers.termination import EPS, ROUNDING, Termination, ratio
 SLOPE_TRACE, ROW_TRACE = 1e-6, 1e-4
 #: No success has a row off by more than this times `tol` in the user's own units, unless by so many roundings.
 OWN_UNITS, ROUNDINGS = 100.0, 500
+#: What is put down to the data of a row may be worth so many times the error that is allowed in the cost.
+LEEWAY_COST = 10.0
 
 
 def _or_zero(total: Local) -> Node:
@@ -150,7 +152,9 @@ class Residuals:
         self.doubt.raise_to((broken + ROUNDING * terms) / it.first_unit[j])
         self.raw_error.raise_to(c / (terms + slack + SLOPE_TRACE * unit))
         self.primal.raise_to(maximum(c - rounding, 0) * (1 / unit))
-        leeway = self.leeway * minimum(unit, traced)
+        # At a cusp the multiplier is so large that even this little would move the cost.
+        affordable = select(it.quadratic, inf, LEEWAY_COST * self.termination.allowance() / maximum(y, 1e-300))
+        leeway = minimum(self.leeway * minimum(unit, traced), affordable)
         self.row_noise[i] = maximum(EPS * (terms + slack), leeway)
         self.gap.add(select(it.restoring, 0.0, y * maximum(abs(gap) - slack - rounding - leeway, 0)))
         self.y_norm.raise_to(y * unit * (1 / it.cost_unit))
