@@ -20,7 +20,7 @@ SLOPE_TRACE, ROW_TRACE = 1e-6, 1e-4
 #: No success has a row off by more than this times `tol` in the user's own units, unless by so many roundings.
 OWN_UNITS, ROUNDINGS = 100.0, 500
 #: What is put down to the data of a row may be worth so many times the error that is allowed in the cost.
-LEEWAY_COST = 10.0
+LEEWAY_COST = 100.0
 
 
 def _or_zero(total: Local) -> Node:
@@ -146,7 +146,7 @@ class Residuals:
         constant = select(it.quadratic & (it.constants[i] < 1e2 * ROUNDING * minimum(unit, 1)), inf, it.constants[i])
         rounding, traced = 2 * ROUNDING * (terms + slack), terms + minimum(ROW_TRACE * unit, constant)
         # The terms grow with the distance from the origin, and the unit does not.
-        size = maximum(minimum(minimum(unit, traced), OWN_UNITS), traced * (ROUNDINGS * EPS / self.termination.tol))
+        size = maximum(minimum(minimum(unit, traced), OWN_UNITS), terms * (ROUNDINGS * EPS / self.termination.tol))
         broken = select(it.free(j), gap, abs(gap))
         self.feasibility.raise_to(ratio(maximum(broken - rounding, 0), size))
         self.doubt.raise_to((broken + ROUNDING * terms) / it.first_unit[j])

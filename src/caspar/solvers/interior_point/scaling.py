@@ -142,8 +142,9 @@ class Scaling:
         self._change.set(1)
         with parallel(model.n, model.jacobian_count + model.hessian_count) as j:
             linear, square = _Mean(), _Mean()
-            with model.jacobian_columns.entries(j, model.jacobian) as (i, slope):
-                linear.add(slope / select(i < model.m, unit[minimum(model.n + i, it.size - 1)], it.cost_unit))
+            linear.add(self._gradient[j] / it.cost_unit)
+            with model.jacobian_columns.entries(j, model.jacobian) as (i, slope), when(i < model.m):
+                linear.add(slope / unit[model.n + i])
             with model.hessian_rows.entries(j, model.hessian) as (k, entry):
                 square.add(entry * unit[k], it.free(k))
             a, b, entries = linear.total * unit[j], square.total * unit[j] / it.cost_unit, linear.count + square.count
