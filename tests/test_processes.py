@@ -97,9 +97,9 @@ def test_a_bundle_adjustment_of_another_size_compiles_nothing(empty_cache, targe
         cameras, points = cp.Symbol("cameras", value=s.cameras), cp.Symbol("points", value=s.points)
         return cp.Problem(cp.least_squares(errors(s, cameras, points))).solve(target=target, max_iter=5)
 
-    solve(scene(4, 14))
+    solve(scene(8, 30))  # up to 100 unknowns, a program also watches for plateaus
     with caplog.at_level(logging.INFO, "caspar"):
-        for size in [(3, 9), (9, 32), (40, 130)]:
+        for size in [(7, 20), (9, 32), (40, 130)]:
             result = solve(scene(*size))
             assert result.cost < 0.5 * result.initial_cost
     assert "Compiling" not in caplog.text

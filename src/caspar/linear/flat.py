@@ -53,8 +53,8 @@ class Flat(System):
     """Subclasses say how to find the gradient and the step; this moves the point and measures it."""
 
     def __init__(self, problem: LeastSquares, setup: Setup) -> None:
-        super().__init__(Nonlinearity.of(problem))
         self.problem, self.point = problem, Point(problem.model, setup)
+        super().__init__(Nonlinearity.of(problem), self.point.n)
         self.n, self.columns, self.derivatives = self.point.n, self.point.columns, self.point.derivatives
         (self.residuals,) = self.point.perturbed([residual_stage(problem)])
         self.m, terms = self.residuals.size, problem.terms

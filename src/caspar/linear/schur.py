@@ -70,7 +70,7 @@ class Schur(System):
         nonlinearity: Nonlinearity,
         setup: Setup,
     ) -> None:
-        super().__init__(nonlinearity)
+        super().__init__(nonlinearity, total([family.count * family.dof for family in families]))
         self.name, self.real, self.setup = "schur" if eliminated else "pcg", real, setup
         #: Whether float32 lacks the digits for some block.
         self.coarse = Var(BOOL)

@@ -59,8 +59,8 @@ class System(ABC):
     #: Whether there are few unknowns, and the damping may change after `linearize`.
     dense = False
 
-    def __init__(self, nonlinearity: Nonlinearity) -> None:
-        self.nonlinearity = nonlinearity
+    def __init__(self, nonlinearity: Nonlinearity, unknowns: Node) -> None:
+        self.nonlinearity, self.unknowns = nonlinearity, cast(unknowns, F64)
         # The solver sets these.
         self.damping = Var()
         #: Whether success is to rest on the step.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from caspar.graph.node import BOOL, Node, finite, maximum, minimum, select
-from caspar.program.language import Var, break_if, clear, lanes, loop, otherwise, when
+from caspar.program.language import Var, break_if, clear, loop, otherwise, when
 from caspar.solvers.interior_point.barrier import BarrierUpdate
 from caspar.solvers.interior_point.certificates import Farkas, RecessionDirection
 from caspar.solvers.interior_point.convergence import KKTConvergence
@@ -65,8 +65,8 @@ class InteriorPointLoop:
 
     def begin(self) -> None:
         it, start = self.it, self.start
-        with when(self._restarting & (start.mode.eq(Mode.CAUTIOUS) | self._has_ray)), lanes(self.model.n) as j:
-            it.w[j] = it.first[j]
+        with when(self._restarting & (start.mode.eq(Mode.CAUTIOUS) | self._has_ray)):
+            start.go_back()
         start.stage()
         with when(self._restarting):
             self.model.accept()
@@ -152,7 +152,10 @@ class InteriorPointLoop:
         with when(~progress.running() & ~it.quadratic):
             self._leave_plateau()
         self._certify()
-        progress.stop(self.newton.regularisation > MOST_REGULARISATION, Reason.NOT_FINITE)
+        with when(progress.running() & self.start.is_inflated()):
+            self.start.deflate()
+            self._restarting.set(True)
+        progress.stop((self.newton.regularisation > MOST_REGULARISATION) & ~self._restarting, Reason.NOT_FINITE)
         progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
 
     def _leave_plateau(self) -> None:

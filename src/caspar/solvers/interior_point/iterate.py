@@ -146,7 +146,7 @@ class Iterate:
                 z, central = side.z[j] + select(self.alpha_z > 0, self.alpha_z * side.dz[j], 0.0), self.mu * inverse
                 near_path = minimum(maximum(z, central * (1 / CENTRAL)), central * CENTRAL)
                 side.z[j] = select(side.exists, select(self.convex, z, near_path), 0.0)
-            self.w[j] = select((j >= model.plain) & (j < model.steps), 0.0, new)
+            self.w[j] = select(model.is_tangent(j), 0.0, new)
         with lanes(model.m) as i:
             y = self.y[i] + select(self.alpha_y > 0, self.alpha_y * self.dy[i], 0.0)
             curved = self.cones.is_curved(i) & (self.alpha > 0) & ~self.restoring

@@ -85,8 +85,11 @@ class Residuals:
             self.quadratic_extent.add(select(free, self._curved_terms[j] * size, 0.0))
             # √(H f) is the most that the terms inside the gradient of a sum of squares add up to.
             terms = self.terms[j] + sqrt(self.diagonal[j]) * sqrt(self.cost_scale)
+            # A turn that changes nothing has a slope all the same, from terms that cancel out of sight.
+            terms += select(model.is_tangent(j), minimum(self.cost_scale, it.cost_unit) / it.unit[j], 0.0)
             # Other unknowns may have set the cost's unit, so an unknown's own curvature is the better guide.
-            own = select(it.convex | self.diagonal[j].eq(0), inf, self.diagonal[j] * it.unit[j])
+            curvature = self.diagonal[j] * it.unit[j]
+            own = select(it.convex | (curvature * it.unit[j] <= ROUNDING * self.cost_scale), inf, curvature)
             reach = select(it.quadratic & ~it.restoring, size, 0.0)
             residual = self._measure_slope(j, self.lagrangian[j], terms, self._curved_terms[j], own, reach)
             self.steepest.raise_to(residual)

@@ -67,6 +67,8 @@ class Scaling:
         self.response = Var()
         #: To be set for `find`: whether the distances alone decide, whatever the user's own units.
         self.by_distance = Var(BOOL)
+        #: Whether `find` left a unit far above both one and the unknown's size; and, to be set, that it may not.
+        self.is_inflated, self.capped = Var(), Var(BOOL)
         self._change, self._settled, self._gradient = Var(), Var(BOOL), Vector.new("gradient", self.model.n)
         self._rows_and_cost = Procedure(self._sweep_rows_and_cost)
         self.find, self.check, self.renew = map(Procedure, (self._find, self._check, self._renew))
@@ -104,12 +106,16 @@ class Scaling:
 
     def _heed_the_user(self) -> None:
         it, agreeing, count = self.it, Var(), Var()
-        clear(agreeing, count)
+        clear(agreeing, count, self.is_inflated)
         with lanes(self.model.n) as j, when(it.free(j)):
             agreeing.add(select(_spread(it.unit[j]) < BAND, 1.0, 0.0))
             count.add(1.0)
         with lanes(self.model.n) as j:
             unit, span = it.unit[j], select(it.free(j), it.upper[j] - it.lower[j], inf)
+            span = select(self.model.is_tangent(j), minimum(span, self.model.manifold_sizes[j]), span)  # a turn or so
+            own = maximum(abs(it.w[j]), 1)
+            self.is_inflated.raise_to(~self.capped & (minimum(unit, span) > BAND * own))
+            span = select(self.capped, minimum(span, own), span)
             natural = (agreeing >= AGREEING * count) & ~self.by_distance & (_spread(unit) < BAND)
             it.unit[j] = minimum(select(natural, 1.0, select(span < WIDE * unit, sqrt(unit * span), unit)), span)
 

@@ -33,11 +33,14 @@ FIRST_MULTIPLIER = 0.1
 NUDGE, NUDGES = 0.01, 2
 #: Multipliers of so many units dwarf them. The cost's unit is then raised until they are of the second number.
 HEAVY, REWEIGHED = 1e3, 10.0
+#: Units are too large if one of the first so many steps needs such a regularisation.
+EARLY, BELIED = 6, 1e6
 
 
 class Start:
     def __init__(self, newton: NewtonStep, scaling: Scaling) -> None:
         self.newton, self.it, self.model, self.scaling = newton, newton.it, newton.model, scaling
+        self.residuals = newton.residuals
         self.mode, self._has_units, self._reweighed = Var(INT), Var(BOOL), Var(BOOL)
         #: The values at the point that the user gave.
         self.given = Values()
@@ -191,17 +194,31 @@ class Start:
 
     def is_outweighed(self) -> Node:
         """Whether a cone programme's multipliers dwarf their units while it is far from feasible, as along a chain."""
-        it, residuals = self.it, self.newton.residuals
+        it, residuals = self.it, self.residuals
         early = self.mode.eq(Mode.COLD) & ~self._reweighed & ~it.restoring & (residuals.primal > 1)
         return (it.cones.size > 0) & early & (residuals.y_norm > HEAVY)
 
     def reweigh(self) -> None:
         """Prepare to start again with multipliers, and so a barrier, of that size."""
         it = self.it
-        it.first_cost_unit.set(self.newton.residuals.y_norm / REWEIGHED * it.cost_unit)
+        it.first_cost_unit.set(self.residuals.y_norm / REWEIGHED * it.cost_unit)
         self._reweighed.set(True)
+        self.go_back()
+
+    def is_inflated(self) -> Node:
+        """Whether the curvature belies large units, as where they come from slopes that all but vanish at the start."""
+        it, early = self.it, self.mode.eq(Mode.COLD) & (self.residuals.termination.progress.nit < EARLY)
+        return early & ~it.quadratic & (self.scaling.is_inflated > 0) & (self.newton.regularisation > BELIED)
+
+    def deflate(self) -> None:
+        """Prepare to start again in units that are no larger than the user's."""
+        self.scaling.capped.set(True)
+        clear(self._has_units)
+        self.go_back()
+
+    def go_back(self) -> None:
         with lanes(self.model.n) as j:
-            it.w[j] = it.first[j]
+            self.it.w[j] = self.it.first[j]
 
     def recentre(self) -> None:
         """Mehrotra's start (1992), from the affine-scaling step: take all of it, and shift back inside the bounds."""

@@ -84,6 +84,10 @@ class Model:
         self.eval_hessian = Procedure(self._second)
         self.accept = Procedure(lambda: self.point.accept(lambda: TRUE))
 
+    def is_tangent(self, j: Node) -> Node:
+        """Whether a column is a step on a manifold."""
+        return (j >= self.plain) & (j < self.steps)
+
     def _run(self, targets: list[Stage]) -> list[Buffer]:
         return Stages(self.setup).run(finish(targets), self._loaders)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from caspar.backends.base import Backend
 from caspar.graph.node import BOOL, F64, FALSE, Node, Type, sqrt
-from caspar.linear.choose import affords_qr, flat_system_for, residual_count, system_for, unknown_count
+from caspar.linear.choose import affords_qr, flat_system_for, residual_count, system_for
 from caspar.linear.flat import Flat
 from caspar.linear.schur import Schur
 from caspar.linear.system import System
@@ -94,7 +94,7 @@ class LevenbergMarquardt(Method):
         course, system, progress = self._course, self.system, self._course.progress
         attended = progress.role is Role.ATTENDED
         coarse = system.coarse if attended and self._mixed and isinstance(system, Schur) else None
-        iteration = Iteration(system, course, unknown_count(self.problem.variables), coarse, bool(self._penalty))
+        iteration = Iteration(system, course, coarse, bool(self._penalty))
         iteration.run()
         tests, descended = iteration.tests, self.memory["descended"]
         descended[0] = (descended[0] > 0) | (tests.longest_step > 0)

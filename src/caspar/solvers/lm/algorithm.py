@@ -70,10 +70,10 @@ class Iteration:
     An `inner` iteration serves an outer loop, which knows of no plateau or ill-conditioning.
     """
 
-    def __init__(self, system: System, course: Course, unknowns: int, coarse: Var | None, inner: bool) -> None:
+    def __init__(self, system: System, course: Course, coarse: Var | None, inner: bool) -> None:
         self.system, self.course, self.progress = system, course, course.progress
         self.damping, self.tests = Damping(system), Convergence(system, course)
-        self._unknowns, self._coarse, self._inner = unknowns, coarse, inner
+        self._coarse, self._inner = coarse, inner
         self._saturates = system.nonlinearity.saturates and not inner
         #: Whether the point is to move; whether the last step counts as an iteration; whether the measurements hold.
         self._moving, self._counted, self._measured = Var(BOOL), Var(BOOL), Var(BOOL)
@@ -149,11 +149,11 @@ class Iteration:
         system.closing_in.set((self._gained < CLOSING) & (system.scaled_gradient < SHRINKING * tests.last_gradient))
         # A zero column would become a tiny one, which is worse. It is left to the second-order check.
         first = tests.change().eq(0) & ~tests.is_near() & ~system.degenerate & (not self._inner)
-        size = PERTURBATION * system.scaled_gradient / (math.sqrt(self._unknowns) * (1 + system.damping))
+        size = PERTURBATION * system.scaled_gradient / (sqrt(system.unknowns) * (1 + system.damping))
         system.perturbation.set(select(first, size, 0.0))
         if self._may_step_aside:
             with when(self.aside):
-                system.perturbation.set(PERTURBATION * sqrt(tests.cost / self._unknowns))
+                system.perturbation.set(PERTURBATION * sqrt(tests.cost / system.unknowns))
                 self.damping.set(STILL)
 
     def _judge_step(self) -> None:
