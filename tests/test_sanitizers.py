@@ -20,7 +20,8 @@ def test_c(names, tmp_path):
     checks = "-O0 -fsanitize=address,undefined -fno-sanitize-recover"  # last, as optimising them takes a minute
     (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec gcc "$@" {checks}\n')
     compiler.chmod(0o755)
-    settings = {"CC": str(compiler), "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    options = "detect_leaks=0:detect_stack_use_after_return=0"  # its fake stack misaligns AVX-512 vectors in GCC 13
+    settings = {"CC": str(compiler), "LD_PRELOAD": runtime, "ASAN_OPTIONS": options}
     done = subprocess.run([*SCRIPT, "cpu", *names], env=os.environ | settings, capture_output=True, text=True)
     assert ("out of bounds" in done.stderr) if names else (done.returncode, done.stderr) == (0, ""), done.stderr
 
