@@ -53,7 +53,7 @@ def planted(target):
 
 
 def without_graphs(target):
-    """Racecheck crashes on conditional nodes. So the host launches the same kernels, and reads their signals."""
+    """The tools crash on conditional nodes. So the host launches the same kernels, and reads their signals."""
     import cupy
 
     from caspar.backends import cuda

@@ -31,7 +31,7 @@ def test_c(names, tmp_path):
 @pytest.mark.parametrize("name", ["schur", "interior_point", "dense", "grid", "descent"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_cuda(tool, name):
-    names = ["without_graphs", name] if tool == "racecheck" else [name]
+    names = ["without_graphs", name]
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
     done = subprocess.run([*command, *SCRIPT, "cuda", *names], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and " 0 errors" in done.stdout.replace("(", " "), done.stdout[-3000:] + done.stderr

@@ -22,8 +22,11 @@ from caspar.solvers.termination import EPS
 FIRST_REGULARISATION, CONVEX_REGULARISATION, MOST_REGULARISATION = 1e-4, 1e-10, 1e40
 DUAL_REGULARISATION = 1e-8
 #: Negative curvature up to this share of a row's entries may be the factorisation's rounding error.
-#: That is tried for a convex problem, and once the backward error is this small.
-FIRST_TOLERANCE, MOST_TOLERANCE, NEAR = 1e-8, 1e-6, 1e-4
+#: That is tried for a convex problem, and for a step on which a verdict may rest.
+FIRST_TOLERANCE, MOST_TOLERANCE = 1e-8, 1e-6
+#: Once the backward error is this small, δw begins at that times the dual residual. Among minima that are not isolated,
+#: the steps then converge quadratically, and do not wander (Yamashita and Fukushima, 2001).
+NEAR, DAMPING = 1e-4, 10.0
 #: A solve is refined to the first residual or beyond, and counts as exact within the second.
 WANTED, NEEDED = 1e-4, 1e-3
 #: Where curvature is negative the gradient is disturbed by this share, so that symmetry keeps no iterate on a ridge.
@@ -70,11 +73,12 @@ class NewtonStep:
                 accurate.set(kkt.residual <= self._needed())
                 self.exact.set(accurate & delta.eq(0) & self.damping.eq(0))
                 break_if(accurate | (delta > 0))
-            nearly = it.convex | self.final | (self.residuals.termination.backward_error() <= NEAR)
-            with when(nearly & ~kkt.has_inertia & (tolerance < MOST_TOLERANCE / 2)):
+            with when((it.convex | self.final) & ~kkt.has_inertia & (tolerance < MOST_TOLERANCE / 2)):
                 tolerance.set(maximum(100 * tolerance, FIRST_TOLERANCE))
             with otherwise():
                 first = select(last > 0, maximum(last / 3, 1e-20), FIRST_REGULARISATION)
+                near = self.residuals.termination.backward_error() <= NEAR
+                first = minimum(first, select(near, maximum(DAMPING * self.residuals.dual, 1e-12), first))
                 growth = select((last > 0) & ~it.convex, 8.0, 100.0)
                 delta.set(select(delta > 0, growth * delta, select(it.convex, CONVEX_REGULARISATION, first)))
                 break_if(delta > MOST_REGULARISATION)
