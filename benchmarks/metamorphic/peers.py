@@ -72,7 +72,11 @@ class Peer:
                 self._solvers[structure(case)] = self.build(case, *self._expressions(case))
             p = np.concatenate([value.ravel() for value in values(case).values()])
             bounds = [case.transformation.forward(limit) for limit in (case.instance.lower, case.instance.upper)]
-            outcome = self._solvers[structure(case)](np.clip(start(case), *bounds), p, *bounds)
+            first = np.clip(start(case), *bounds)
+            try:
+                outcome = self._solvers[structure(case)](first, p, *bounds)
+            except ValueError:  # SciPy's answer to a Jacobian that is not finite
+                outcome = "failed", 0, first
             self._records[key] = Record.judged(case, *outcome)
         return self._records[key]._replace(case=case)
 
