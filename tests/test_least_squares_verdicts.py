@@ -281,3 +281,11 @@ def test_a_data_term_spares_a_grid_the_last_digits():
     matrix = np.kron(line, np.eye(40)) + np.kron(np.eye(40), line) + np.eye(1600)
     assert_allclose(result.x.ravel(), np.linalg.solve(matrix, data.ravel()), atol=1e-3)
     assert 0 < sum(row.launches for row in profile.rows if row.name == "Stencil.multiply") < 35
+
+
+@pytest.mark.parametrize("name", ["palmer3", "denschnd"])
+def test_a_retreat_from_a_pole_and_a_singular_origin(data, name):
+    from benchmarks import constrained
+
+    result = constrained.load(data, "nl", name).problem.solve()
+    assert result.success and result.cost < (2420 if name == "palmer3" else 1e-40)

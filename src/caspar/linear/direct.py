@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from caspar.graph.node import BOOL, F64, ONE, TRUE, Node, make, maximum, select, sqrt
+from caspar.graph.node import BOOL, F64, ONE, TRUE, Node, finite, make, maximum, select, sqrt
 from caspar.linear.flat import Flat, StepEntry
 from caspar.linear.system import Column
 from caspar.program.dense import solve_by_cholesky, solve_by_qr
@@ -59,7 +59,8 @@ class Direct(Flat):
         return scale
 
     def _keep(self, j: Node, gradient: Node, diagonal: Node, active: Node) -> None:
-        remembered = select(self.tight | self._afresh, 0.0, MEMORY * self.d[j])
+        # A point that was retreated from may have had no finite slopes.
+        remembered = select(self.tight | self._afresh | ~finite(self.d[j]), 0.0, MEMORY * self.d[j])
         d = select(active, 0.0, maximum(diagonal, remembered))
         self.g[j], self.d[j], self.unit[j] = gradient, d, select(active, 0.0, 1 / sqrt(d))
 

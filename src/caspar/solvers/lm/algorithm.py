@@ -118,7 +118,7 @@ class Iteration:
         system = self.system
         if self._saturates:
             stepped = self._moving & ~system.undo & ~self.course.fresh()
-            system.undo.set(stepped & system.overshot & (self._retreats < RETREATS))
+            system.undo.set(stepped & (system.overshot | ~finite(system.gradient)) & (self._retreats < RETREATS))
             with when(system.undo):
                 for variable, before in self._saved.items():
                     variable.set(before)

@@ -30,7 +30,8 @@ FLAT = 10
 SWAMPING = 1e14
 #: A measure that a step leaves more than this of has stopped shrinking.
 STAGNANT = 0.9
-UNDERFLOW = 1e-300
+#: The cost that counts as zero; and the same where it crawls, and has also shrunk as `Termination.vanished` asks.
+UNDERFLOW, CRAWLED_TO = 1e-300, 1e-50
 
 
 class Convergence(Termination):
@@ -71,8 +72,11 @@ class Convergence(Termination):
         return sqrt(2 * abs(self.cost))
 
     def vanished(self, error: Scalar) -> Node:
-        """A solution at the origin has no rounding to come down to. Gauss-Newton is quick enough to reach underflow."""
-        return (abs(self.cost) <= UNDERFLOW) & (abs(node_of(error)) <= UNDERFLOW)
+        """A solution at the origin has no rounding to come down to. Gauss-Newton is quick enough to reach underflow,
+        unless J is singular there and it crawls."""
+        left = maximum(abs(self.cost), abs(node_of(error)))
+        crawls = self.system.scaled_gradient >= STAGNANT * self.last_gradient
+        return (left <= UNDERFLOW) | (crawls & (left <= CRAWLED_TO) & super().vanished(left))
 
     # These steer.
 
