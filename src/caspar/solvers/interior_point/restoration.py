@@ -17,7 +17,8 @@ WEIGHT, FIRST_DAMPING, RESTORED = 1e3, 100.0, 0.1
 SHORT_STEPS, SHORT, EXPLODED = 5, 0.05, 1e8
 #: A step of its own crawls if it changes the violation by less than this share. So many of those are too many.
 CRAWL, CRAWLS = 1e-3, 30
-UNBALANCED = 0.1
+#: A slope is unbalanced at this share of its terms, until so many steps that gain nothing have been cut short.
+UNBALANCED, CUT_STEPS = 0.1, 6
 
 
 class Restoration:
@@ -25,6 +26,7 @@ class Restoration:
         self.line, self.it, self.newton, self.residuals = line, line.it, line.newton, line.residuals
         self.damping, self._saved_mu, self._was_convex, self._entry_theta = Var(), Var(), Var(BOOL), Var()
         self._short_steps, self._way, self._last_theta, self._gain, self._crawls = (Var() for _ in range(5))
+        self._cut_steps = Var()
 
     def begin(self) -> None:
         clear(self._short_steps, self._way, self._crawls, self.newton.damping, self.newton.elasticity)
@@ -34,13 +36,16 @@ class Restoration:
 
     def _slope(self) -> Node:
         """In units; but one that nothing balances is not small, however far the rows' limits are."""
-        return maximum(self.residuals.dual / WEIGHT, select(self.residuals.stationarity > UNBALANCED, 1.0, 0.0))
+        unbalanced = (self.residuals.stationarity > UNBALANCED) & (self._cut_steps < CUT_STEPS)
+        return maximum(self.residuals.dual / WEIGHT, select(unbalanced, 1.0, 0.0))
 
     def watch(self) -> None:
         """After each step, of either kind."""
         it, line = self.it, self.line
         self._short_steps.set(select(~it.restoring & (self._way + it.alpha < SHORT), self._short_steps + 1, 0.0))
         self._way.set(select(self._short_steps > 0, self._way + it.alpha, 0.0))
+        cut = (it.alpha < line.longest) & (self._gain < CRAWL)
+        self._cut_steps.set(select(it.restoring, self._cut_steps + cut, 0.0))
         change = select(it.alpha.eq(line.longest), 0.25, minimum(2 * line.longest / it.alpha, 1e3))
         self.damping.set(select(it.restoring, self.damping * change, self.damping))
 
