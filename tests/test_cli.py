@@ -14,6 +14,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import caspar as cp
+from caspar.cli.solve import solve
 from caspar.formats import bal_scene
 
 CASPAR = [sys.executable, "-m", "caspar"]
@@ -150,6 +151,17 @@ def test_bad_files_and_missing_targets_are_refused(scene, tmp_path):
     assert_refused(run("solve", scene, "--json", "--target=cuda", CUDA_VISIBLE_DEVICES=""), "")
 
 
+def test_an_input_is_replaced_only_under_its_own_name(tmp_path):
+    file, link, picture = tmp_path / "graph.g2o", tmp_path / "link.png", tmp_path / "plot.png"
+    file.write_text(text := "EDGE_SE2 0 1 3 0 0 1 0 0 1 0 1\n")
+    link.symlink_to(file)
+    for flags in ({"output": link}, {"plot": link}, {"output": picture, "plot": picture}):
+        with pytest.raises(cp.CasparError, match="would replace"):
+            solve(file, **flags)
+    assert file.read_text() == text
+    assert run("solve", file, "--target=numpy", "-o", file).returncode == 0 and "VERTEX_SE2 1 3" in file.read_text()
+
+
 def test_a_pose_graph_with_a_loss_and_either_weights(tmp_path):
     file, out = tmp_path / "graph.g2o", tmp_path / "out.g2o.gz"
     file.write_text("VERTEX_SE2 0 0 0 0\nVERTEX_SE2 1 3 0 1\nEDGE_SE2 0 1 0 0 0 1 0 0 1 0 1\n")
@@ -172,6 +184,7 @@ def test_an_nl_file_that_maximises_its_first_objective(tmp_path):
     assert (result["initial_cost"], result["cost"], result["history"]["cost"][-1]) == pytest.approx((3, 7, 7))
     assert done.stderr.startswith("caspar: warning: ") and "2 objectives" in done.stderr
     assert out.read_text().endswith("objno 0 0\n")
+    assert "would replace" in run("solve", file, "-o", file).stderr and file.read_text().startswith(header)
     assert_refused(run("solve", file, "--loss=huber"), "a loss needs residuals")
     assert_refused(run("solve", file, "--weights=g2o"), "an option for g2o files")
 

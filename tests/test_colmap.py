@@ -2,6 +2,9 @@
 
 import gzip
 import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +12,9 @@ from test_cli import run, summary
 
 import caspar as cp
 from benchmarks.colmap import adjusted, cost_of, scene
+from caspar.cli.solve import solve
 from caspar.formats.colmap.cameras import MODELS
+from caspar.formats.colmap.priors import read_priors
 
 pycolmap = pytest.importorskip("pycolmap")
 SMALL = {"num_rigs": 2, "num_frames_per_rig": 4, "num_points3D": 60}
@@ -101,6 +106,107 @@ def test_priors_from_a_database(system, tmp_path):
     model = cp.formats.read(saved(start, tmp_path), priors=tmp_path / "database.db")
     pull = cp.evaluate(model.problem.objective) - cost_of(start)
     assert 1e-4 < pull < 0.5  # the priors are true, and the start is centimetres off
+
+
+def contents(folder):
+    return {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()}, folder.stat().st_mtime_ns
+
+
+@pytest.mark.parametrize("pending", [False, True])
+@pytest.mark.parametrize("system", ["CARTESIAN", "WGS84"])
+@pytest.mark.parametrize("layout", ["4", "3.12", "3.10"])
+def test_a_database_of_any_layout_is_read_whole_and_left_alone(layout, system, pending, tmp_path):
+    (folder := tmp_path / "a b?#%41").mkdir()
+    with pycolmap.Database.open(path := folder / "database.db") as database:
+        start = scene(database, **SMALL, prior_position=True, prior_position_coordinate_system=system)
+        priors = database.read_all_pose_priors()
+    positions, covariance = [x.position for x in priors], np.array([[4.0, 1, 0], [1, 2, 0], [0, 0, 9]])
+    if system == "WGS84":
+        transform = pycolmap.GPSTransform(pycolmap.GPSTransformEllipsoid.WGS84)
+        positions = transform.ellipsoid_to_enu(positions, *positions[0])
+    (link := tmp_path / "link.db").symlink_to(path)
+    with closing(sqlite3.connect(path, isolation_level=None)) as writer:
+        writer.execute("update pose_priors set position_covariance = ? where corr_data_id > 1", [covariance.tobytes()])
+        if layout == "4":
+            writer.execute("insert into pose_priors values (99, 1, 1, 1, ?, null, null, 1)", [bytes(24)])  # an IMU's
+        else:
+            columns = "position, coordinate_system" + ", position_covariance" * (layout == "3.12")
+            writer.execute(f"create table old as select corr_data_id as image_id, {columns} from pose_priors")
+            writer.executescript("drop table pose_priors; alter table old rename to pose_priors")
+        if not pending:
+            writer.close()
+        assert (folder / "database.db-wal").exists() == pending
+        before = contents(folder)
+        found = read_priors(link, {x.name: k for k, x in start.images.items()}, 1e9)
+        assert contents(folder) == before
+    assert len(found) == len(priors) == 8
+    for (image, position, spread), prior, expected in zip(found, priors, positions):
+        assert image == prior.corr_data_id.id and position == pytest.approx(expected)
+        assert np.array_equal(spread, covariance if image > 1 and layout != "3.10" else np.eye(3))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("drop table images", "no COLMAP database"),
+        ("drop table pose_priors", "no table pose_priors"),
+        ("update pose_priors set position = zeroblob(12)", "not 3 numbers"),
+        ("update pose_priors set position_covariance = zeroblob(72)", "not positive definite"),
+        ("update pose_priors set coordinate_system = corr_data_id % 2", "some are not"),
+        ("update pose_priors set coordinate_system = 7", "neither WGS84 nor Cartesian"),
+    ],
+)
+def test_bad_databases_are_refused(change, message, tmp_path):
+    with pycolmap.Database.open(path := tmp_path / "database.db") as database:
+        start = scene(database, **SMALL, prior_position=True)
+    with closing(sqlite3.connect(path, isolation_level=None)) as writer:
+        writer.execute(change)
+    with pytest.raises(cp.FormatError, match=message):
+        cp.formats.read(saved(start, tmp_path), priors=path)
+
+
+def parts_of(model):
+    """What each name holds: of all, and first of id 1."""
+    cameras = np.array([model.camera(k).params for k in sorted(model.cameras)])
+    poses = np.array([model.image(k).frame.rig_from_world.matrix() for k in sorted(model.images)])
+    rigs = np.array([x.matrix() for k in sorted(model.rigs) for x in model.rig(k).non_ref_sensors.values()])
+    points = np.array([model.point3D(k).xyz for k in sorted(model.point3D_ids())])
+    lenses = {"focal": cameras[:, 0], "distortion": cameras[:, 3], "intrinsics": cameras}
+    places = {"rotations": poses[..., :3], "translations": poses[..., 3], "poses": poses}
+    return lenses | places | {"rigs": rigs, "points": points}
+
+
+@pytest.mark.parametrize("hold", ["rigs", "rigs:1", "rotations,focal", "translations", "poses:1", "points:1"])
+def test_what_is_held_stays_though_priors_are_in_another_frame(hold, tmp_path):
+    start = scene(**RIG)
+    elsewhere = pycolmap.Sim3d(1.3, pycolmap.Rotation3d(np.array([0.1, 0.2, -0.1])), np.array([1.0, 2, 3]))
+    lines = (f"{x.name} {' '.join(map(str, elsewhere * x.projection_center()))}\n" for x in start.images.values())
+    (tmp_path / "gps.txt").write_text("".join(lines))
+    model = cp.formats.read(saved(start, tmp_path, "binary"), hold=hold, priors=tmp_path / "gps.txt")
+    result = model.problem.solve(target="numpy", max_iter=1)
+    assert result.cost < result.initial_cost
+    before, after = parts_of(start), parts_of(model.reconstruction(result))
+    names, _, one = hold.partition(":")
+    for name in names.split(","):
+        assert abs(after[name] - before[name])[: 1 if one else None].max() < 1e-14
+
+
+@pytest.mark.parametrize(("sizes", "hold"), [(SMALL, "rigs"), (RIG, "rotations")])
+def test_a_model_is_scaled_onto_priors_if_no_length_is_held(sizes, hold, tmp_path):
+    start = scene(**sizes)
+    lines = (f"{x.name} {' '.join(map(str, 5e6 + 70 * x.projection_center()))}\n" for x in start.images.values())
+    (tmp_path / "gps.txt").write_text("".join(lines))
+    model = cp.formats.read(saved(start, tmp_path), hold=hold, priors=tmp_path / "gps.txt")
+    assert cp.evaluate(model.problem.objective) == pytest.approx(cost_of(start))
+
+
+def test_no_output_replaces_a_model_by_another_name(tmp_path):
+    folder, links = saved(scene(**SMALL), tmp_path / "model"), tmp_path / "links"
+    shutil.copytree(folder, links, copy_function=lambda file, link: Path(link).symlink_to(file))
+    (tmp_path / "alias").symlink_to(folder)
+    for file, output in ((folder, tmp_path / "alias"), (links, folder), (folder, tmp_path)):
+        with pytest.raises(cp.CasparError, match="would replace"):
+            solve(file, output=output, priors=tmp_path / "frames.txt")
 
 
 def test_files_as_people_save_them(tmp_path):

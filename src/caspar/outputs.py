@@ -6,9 +6,11 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from caspar.errors import CasparError
 
 FileName = str | os.PathLike[str]
 
@@ -29,6 +31,13 @@ def check_folder(path: FileName) -> None:
     nearest = next(x for x in (final, *final.parents) if x.exists())
     if fault := errno.ENOTDIR if not nearest.is_dir() else None if os.access(nearest, os.W_OK) else errno.EACCES:
         raise OSError(fault, os.strerror(fault), os.fspath(path))
+
+
+def check_apart(path: FileName, others: Iterable[FileName]) -> None:
+    """Raise if writing `path` would replace one of the others, under whatever name."""
+    for other in others:
+        if os.path.realpath(path) == os.path.realpath(other) and not _is_stream(path):
+            raise CasparError(f"Writing {path} would replace {other}. Give the output another name")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from time import perf_counter
 from typing import Annotated
 
@@ -12,8 +13,9 @@ from caspar import formats
 from caspar.api.options import threshold
 from caspar.cli import flags, report
 from caspar.diagnose.figures import require_matplotlib
+from caspar.formats.colmap.folder import FORMS, NEEDED, OF_RIGS, files_in
 from caspar.formats.colmap.holding import PARTS
-from caspar.outputs import check_folder, check_writable
+from caspar.outputs import check_apart, check_folder, check_writable
 from caspar.solvers.choose import METHODS
 
 
@@ -61,10 +63,13 @@ def solve(
     if plot is not None:
         check_writable(plot)
         require_matplotlib(plot)
+    _check_inputs_stay(file, priors, output, plot)
 
     began = perf_counter()
     model = formats.read(file, loss=robust, weights=weights, max_bytes=max_bytes, hold=hold or (), priors=priors)
     read_seconds = perf_counter() - began
+    if output is not None and isinstance(model, formats.Nl):
+        check_apart(output, [file])  # a .sol file has none of the model
     if not as_json:
         print(f"{file}: {model}", flush=True)
     solver = model.problem.compile(**settings)
@@ -80,3 +85,17 @@ def solve(
     else:
         print(result)
     raise typer.Exit(0 if result.success else 1)
+
+
+def _check_inputs_stay(file: str, priors: str | None, output: str | None, plot: str | None) -> None:
+    """No output replaces an input or another output, unless OUT is spelled as FILE is, to refine that in place."""
+    own = [Path(file), *(x for form in FORMS for x in files_in(Path(file), form).values())]
+    others = [] if priors is None else [Path(priors)]
+    written = [] if output is None else [Path(output)]
+    if output is not None and os.path.isdir(file):
+        written += [Path(output, name + form) for name in (*NEEDED, *OF_RIGS) for form in FORMS]
+    in_place = output is not None and Path(output).absolute() == Path(file).absolute()
+    for path in written:
+        check_apart(path, others if in_place else own + others)
+    if plot is not None:
+        check_apart(plot, own + others + written)

@@ -20,6 +20,7 @@ from caspar.api.problem import Problem
 from caspar.api.result import Step
 from caspar.errors import FormatError, warn
 from caspar.formats import pictures
+from caspar.formats.colmap.alignment import align
 from caspar.formats.colmap.cameras import MODELS
 from caspar.formats.colmap.folder import NO_POINT, Folder, files_in
 from caspar.formats.colmap.holding import Held
@@ -44,7 +45,7 @@ class Colmap:
         self._model, self._form = model, folder.form
         self._images = [model.image(k) for k in sorted(model.images)]
         held.check(camera=model.cameras, image=model.images, rig=model.rigs, point=model.point3D_ids())
-        self.origin = np.zeros(3) if held.any_of("rotations", "translations", "points") else self._align(priors)
+        self.origin = align(model, priors, held)
         self.dropped = self._drop_behind(folder)
         if not model.compute_num_observations():
             raise FormatError(folder.path, None, "the model has no observation of a point in front of a camera")
@@ -57,19 +58,6 @@ class Colmap:
         model, dropped = self._model, f" ({self.dropped:,} behind a camera are dropped)" if self.dropped else ""
         counts = f"{model.num_cameras():,} cameras, {len(self._images):,} images, {len(self.point_ids):,} points"
         return f"{counts}, {sum(map(len, self.errors)):,} observations{dropped}"
-
-    def _align(self, priors: Sequence[Prior]) -> np.ndarray:
-        """Move the model onto the priors, about their mean, since map coordinates can be millions of metres."""
-        import pycolmap
-
-        if len(priors) < 3:
-            return np.zeros(3)
-        centres = {image.image_id: image.projection_center() for image in self._images}
-        now, wanted = np.array([centres[x[0]] for x in priors]), np.array([x[1] for x in priors])
-        if (similarity := pycolmap.estimate_sim3d(now, wanted - wanted.mean(0))) is None or not similarity.scale > 0:
-            return np.zeros(3)
-        self._model.transform(similarity)
-        return wanted.mean(0)
 
     def _drop_behind(self, folder: Folder) -> int:
         """As COLMAP does: a point that is left with one observation goes too."""

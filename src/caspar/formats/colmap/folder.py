@@ -14,6 +14,7 @@ from caspar.formats.colmap.cursors import Binary, Cursor, Text
 from caspar.formats.files import COMPRESSORS, read_bytes, read_chunks
 
 NEEDED, OF_RIGS = ("cameras", "images", "points3D"), ("rigs", "frames")
+FORMS = (".bin", ".txt")
 SENSORS = {"CAMERA": 0, "IMU": 1}
 NO_POINT = -1
 
@@ -25,7 +26,7 @@ def files_in(folder: Path, form: str) -> dict[str, Path]:
 
 
 def form_of(folder: Path) -> str | None:
-    return next((form for form in (".bin", ".txt") if files_in(folder, form).keys() >= set(NEEDED)), None)
+    return next((form for form in FORMS if files_in(folder, form).keys() >= set(NEEDED)), None)
 
 
 class Folder:
@@ -149,6 +150,6 @@ def _why_no_model(path: Path) -> str:
     inside = (x for pattern in ("*", "sparse/*") for x in sorted(path.glob(pattern)))
     if models := [str(x) for x in inside if form_of(x)]:
         return f"this folder is no COLMAP model, but it holds some. Name one of: {', '.join(models)}"
-    form = max((".bin", ".txt"), key=lambda form: len(files_in(path, form)))
+    form = max(FORMS, key=lambda form: len(files_in(path, form)))
     missing = [f"{name}{form}" for name in NEEDED if name not in files_in(path, form)]
     return f"this folder is no COLMAP model, in text or binary: it lacks {', '.join(missing)}"

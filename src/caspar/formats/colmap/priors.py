@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import FormatError, warn
+from caspar.formats.colmap.database import positions_in
 from caspar.formats.files import FileName, read_chunks
 from caspar.formats.numbers import fault, quoted
 
@@ -19,7 +20,7 @@ Prior = tuple[Any, np.ndarray, np.ndarray]
 
 def read_priors(path: FileName, names: Mapping[str, int], max_bytes: float) -> list[Prior]:
     """Those of the images with these names, under their ids."""
-    priors = list(_from_database(path) if Path(path).suffix.lower() == ".db" else _from_text(path, names, max_bytes))
+    priors = list(positions_in(path) if Path(path).suffix.lower() == ".db" else _from_text(path, names, max_bytes))
     if not (known := [(names[name], place, spread) for name, place, spread in priors if name in names]):
         raise FormatError(path, None, "it gives the position of no image of the model")
     if len(known) < len(priors):
@@ -43,29 +44,3 @@ def _from_text(path: FileName, names: Container[str], max_bytes: float) -> Itera
         if len(values) not in (3, 4, 6) or not all(map(math.isfinite, values)) or min(values[3:], default=1) <= 0:
             raise FormatError(path, number, "a prior is NAME X Y Z, then perhaps one or three positive deviations")
         yield name, np.array(values[:3]), np.eye(3) * np.square(values[3:] or 1)
-
-
-def _from_database(path: FileName) -> Iterator[Prior]:
-    """Latitudes and longitudes become metres east, north and up from the first."""
-    import pycolmap
-
-    if not Path(path).is_file():  # opening would create it
-        raise FormatError(path, None, "No such file")
-    try:
-        with pycolmap.Database.open(str(path)) as database:
-            names, priors = {x.image_id: x.name for x in database.read_all_images()}, database.read_all_pose_priors()
-    except (RuntimeError, ValueError) as error:
-        raise FormatError(path, None, f"this is no COLMAP database: {error}") from None
-    priors = [x for x in priors if x.corr_data_id.sensor_id.type == pycolmap.SensorType.CAMERA and x.has_position()]
-    positions = [x.position for x in priors]
-    if len(geodetic := {x.coordinate_system.name == "WGS84" for x in priors}) > 1:
-        raise FormatError(path, None, "some of its positions are latitudes and longitudes, and some are not")
-    if True in geodetic:
-        positions = pycolmap.GPSTransform(pycolmap.GPSTransformEllipsoid.WGS84).ellipsoid_to_enu(
-            positions, *positions[0]
-        )
-    for prior, position in zip(priors, positions):
-        covariance = prior.position_covariance if prior.has_position_cov() else np.eye(3)
-        if np.linalg.eigvalsh(covariance)[0] <= 0:
-            raise FormatError(path, None, f"the covariance of image {prior.corr_data_id.id} is not positive definite")
-        yield names.get(prior.corr_data_id.id, ""), np.array(position), np.array(covariance)
