@@ -1,6 +1,7 @@
 """Long runs and mishaps. After each, the process can solve again."""
 
 import errno
+import gc
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ import caspar as cp
 from benchmarks import endurance
 from caspar.backends import cache
 from caspar.formats import bal_scene
+from caspar.graph import node
 
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -24,9 +26,21 @@ def in_a_process(call):
     return float(python(script).stdout)
 
 
-def test_repeated_solves_and_many_models_leave_memory_flat():
+def test_repeated_solves_leave_memory_flat():
     assert in_a_process("repeated_solves('cpu', 5000)") < 3
-    assert in_a_process("different_models('numpy', 100)") < 20  # a model that is kept takes 0.5 MB
+
+
+def test_models_leave_nothing_behind():
+    """Blocks are counted, since the size of the process depends on how many threads were building at once."""
+
+    def blocks_after_models():
+        endurance.different_models("numpy", 8)
+        node._sweep()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after_models()
+    assert blocks_after_models() - before < 5000  # one model that is kept has more
 
 
 @pytest.mark.parametrize("target", TARGETS)
