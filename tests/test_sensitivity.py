@@ -94,3 +94,19 @@ def test_no_derivative_is_said():
         solver.solve().sensitivity(a, x)
     with pytest.warns(cp.CasparWarning, match="max_iterations"):
         solver.solve(params={a: 2}, max_iter=0).sensitivity(x, a)
+
+
+@pytest.mark.parametrize("group", [None, cp.SE2])
+def test_what_moves_with_a_free_gauge_has_none(group):
+    gap = cp.Parameter("gap", value=0.7)
+    if group:
+        poses = group.symbol("poses", value=[[1, 2, 0.3], [3, 1, 0.8], [0, 4, 2]])
+        steps, own = (poses[:-1].inverse() @ poses[1:]).log(), poses.translation
+    else:
+        own = cp.Symbol("heights", 3)
+        steps = cp.diff(own)
+    result = cp.Problem(cp.least_squares(steps - gap)).solve()
+    np.testing.assert_allclose(result.sensitivity(steps, gap), 1, atol=1e-6)
+    for e in (own, own.ravel()[0]):
+        with pytest.raises(cp.ModelError, match="gauge"):
+            result.sensitivity(e, gap)

@@ -18,6 +18,7 @@ from caspar.graph.node import building
 from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
+from caspar.model.kinks import Kinks
 from caspar.model.symbols import named
 from caspar.terms.values import value_of
 
@@ -35,6 +36,7 @@ class Covariance:
         self._model, self._data, self._columns = self._local.model, self._local.data, self._local.columns
         self._linearise(multipliers)
         self._inverse: Inverse | None = None
+        self._refuse_kinks(np.r_[1.0, multipliers])
 
     @building()
     def of(self, e: Expr) -> Any:
@@ -79,6 +81,17 @@ class Covariance:
             return self._inverse.solve(right)
         except NotDefinite as error:
             raise self._refusal(self._free[error.column]) from None
+
+    def _refuse_kinks(self, weights: np.ndarray) -> None:
+        if not (kinks := Kinks(self._problem)).groups or not len(self._free):
+            return
+        gradient, newton, free = weights @ self._local.slopes(), np.zeros(self._local.n), self._free
+        try:
+            newton[free] = -self._solve(gradient[free, None])[:, 0]
+        except ModelError:  # only kinks can hold a point along which nothing curves, so go down the slope
+            newton[free] = -gradient[free] * self._scale**2
+        if (group := self._local.holding_kink(kinks, weights, newton, free, -gradient @ newton)) >= 0:
+            raise kinks.refusal(group, "covariance")
 
     def _refuse_freedom(self) -> None:
         rows = sparse.vstack([self._hessian if self._root is None else self._root, self._normals], "csr")

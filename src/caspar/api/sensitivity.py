@@ -21,12 +21,14 @@ from caspar.api.result import Result
 from caspar.api.single import Single
 from caspar.api.verdict import Limits
 from caspar.api.watch import Interrupt
+from caspar.arrays import on_host
 from caspar.backends.choose import backend_for
 from caspar.errors import ModelError, warn
 from caspar.graph.node import F64, building
 from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
+from caspar.model.kinks import Kinks
 from caspar.model.symbols import Named, find, named
 from caspar.solvers.progress import Reason, Role
 from caspar.solvers.sensitivity import Question, Sensitivity
@@ -94,13 +96,22 @@ def row_count(problem: Formulation, parameters: Mapping[Named, Any]) -> int:
 
 
 def answer(origin: Origin, question: Question, solution: Inputs, strict: bool) -> Any:
-    """Where there is no derivative it is NaN, with a warning; or, if `strict` and for one problem, an error."""
+    """Where there is no derivative it is NaN, with a warning; or, if `strict` and for one problem, an error.
+
+    A kink that holds a solution is always an error, unless that member's weights are all zero.
+    """
     programs = origin.derivatives
     program = programs[question] = programs.pop(question, None) or _Program(origin, question)
     for stale in list(programs)[:-KEPT]:
         programs.pop(stale, None)
     others = {x: Data({}).stored(x) for x in named(question.outputs) if x not in solution.parameters | solution.start}
-    reasons, rows = program.run(replace(solution, parameters=solution.parameters | others))
+    reasons, kinks, rows = program.run(replace(solution, parameters=solution.parameters | others))
+    held = on_host(kinks >= 0)
+    if held.any() and "seed" in solution.memory:
+        held &= on_host((solution.memory["seed"] != 0).any(axis=-1))
+    if held.any():
+        what = "derivative" + f" of member {held.argmax()}" * (rows.ndim > 1)
+        raise Kinks(origin.smooth).refusal(int(on_host(kinks)[held][0]), what)
     if missing := int((reasons != Reason.STATIONARY.value).sum()):
         if strict and rows.ndim == 1:
             raise ModelError(f"This solution has {_NONE}")
@@ -120,17 +131,17 @@ class _Program:
             self._single = Single(Compiled(make(), backend, F64, Role.ATTENDED), origin, Interrupt())
         self._batches, self._lock = Batches(self._single, make), threading.Lock()
 
-    def run(self, inputs: Inputs) -> tuple[Any, Any]:
-        """Why each member stopped, and the answers."""
+    def run(self, inputs: Inputs) -> tuple[Any, Any, Any]:
+        """Why each member stopped, the kinks that hold it, and the answers."""
         self._single.compiled.backend.check()
         with self._lock:
             self._single.interrupt.clear()
             if not inputs.varying:
                 outcome, _, memory, _ = self._single.attempt(inputs, _UNLIMITED)
-                return np.array(outcome[:1]), memory["answer"]
+                return np.array(outcome[:1]), memory["kink"], memory["answer"]
             if not inputs.count():
-                return np.zeros(0), np.zeros((0, 0))
+                return np.zeros(0), np.zeros(0), np.zeros((0, 0))
             chunks = self._batches.plan(inputs, _UNLIMITED, history=False, watched=False)(lambda begun: None)
-            kept: list[Rows] = [{key: rows[key] for key in ("outcome", "answer")} for rows in chunks]
+            kept: list[Rows] = [{key: rows[key] for key in ("outcome", "kink", "answer")} for rows in chunks]
             rows = joined(kept, inputs.kind and inputs.kind.gpu)
-            return rows["outcome"][:, 0], rows["answer"]
+            return rows["outcome"][:, 0], rows["kink"][:, 0], rows["answer"]

@@ -15,6 +15,7 @@ from caspar.graph.node import building
 from caspar.model.axis import Axis, shape_of
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, Expr, replace
+from caspar.model.kinks import Kinks, holding, scattered
 from caspar.model.symbols import Offset, Symbol
 from caspar.terms.chain import Derivatives
 from caspar.terms.data import Data
@@ -105,6 +106,18 @@ class Linearised:
         except NotLeastSquares:
             return None
         return sparse.vstack([self._jacobian(_residuals(term)) for term in terms], "csr") if terms else None
+
+    @building()
+    def holding_kink(self, kinks: Kinks, weights: np.ndarray, newton: np.ndarray, free: np.ndarray, fall: float) -> int:
+        """The number of a group that holds the point, or -1, given the rows' weights and Newton's decrement."""
+        sizes = np.ones(self.n)
+        for x, own in self.columns.items():
+            sizes[own] += 0 if x.manifold else abs(self._values[x])
+        aside = np.zeros(self.n)
+        aside[free] = sizes[free] * scattered(free)
+        by_marks = Derivatives(self.model.step(kinks.marks), kinks.marks.size)
+        rows = self.model.stage(kinks.rows(*(moved_by(Constant(step), self.columns) for step in (newton, aside))))
+        return int(holding(weights @ sparse_jacobian(rows, by_marks, self.data), fall).value)
 
     def _jacobian(self, stage: Stage) -> Any:
         return sparse_jacobian(stage, self._derivatives, self.data)

@@ -13,9 +13,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from caspar.backends.base import Backend
-from caspar.graph.node import BOOL, F64, INT, Node, Type, const, select, total
+from caspar.graph.node import BOOL, F64, INT, Node, Scalar, Type, const, select, total
+from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Expr
+from caspar.model.expr import Array, Expr
+from caspar.model.kinks import Kinks, holding, scattered
 from caspar.model.symbols import Named
 from caspar.program.language import Buffer, Var, loop, parallel
 from caspar.solvers.interior_point import GPU_UNKNOWNS
@@ -23,7 +25,8 @@ from caspar.solvers.kkt import Model
 from caspar.solvers.method import Method
 from caspar.solvers.progress import Progress, Reason
 from caspar.solvers.sensitivity.conditions import Conditions
-from caspar.solvers.sensitivity.moved import Moved
+from caspar.solvers.sensitivity.moved import Moved, moved_by
+from caspar.terms.chain import Derivatives
 from caspar.terms.kernels import Loader
 from caspar.terms.lifting import Functions
 from caspar.terms.lowered import Lowered
@@ -40,13 +43,14 @@ class Question(NamedTuple):
 
 
 class Sensitivity(Method):
-    """It takes the memory's "multipliers", and leaves its rows in "answer"."""
+    """It takes the memory's "multipliers". It leaves its rows in "answer", and in "kink" one that holds, or -1."""
 
     name, linear_solver, defaults = "sensitivity", "ldlt", (1, 0.0)
 
     def __init__(self, problem: Formulation, question: Question) -> None:
         self.problem, self.model, self._question = problem, Lowered(problem), question
         self._functions = Functions(self.model, problem.objective, [c.gap for c in problem.constraints])
+        self._kinks = Kinks(problem)
 
     def prefers_gpu(self) -> bool:
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
@@ -61,18 +65,23 @@ class Sensitivity(Method):
         sizes = [moved.outputs.size, total(by.step.size for by in moved.by_parameters)]
         seeds, width = sizes[::-1] if mode == "forward" else sizes
         seed, rows = Buffer("seed", F64, seeds), const(1) if mode == "pullback" else seeds
-        answer, row, solved = Buffer("answer", F64, rows * width), Var(INT), Var(BOOL)
-        self.memory = {"multipliers": kkt.multipliers, "answer": answer} | (
-            {"seed": seed} if mode == "pullback" else {}
-        )
+        answer, row, solved, determined = Buffer("answer", F64, rows * width), Var(INT), Var(BOOL), Var(BOOL)
+        kink = Buffer("kink", F64, 1)
+        self.memory = {"multipliers": kkt.multipliers, "answer": answer, "kink": kink}
+        self.memory |= {"seed": seed} if mode == "pullback" else {}
 
         def store(i: Node, value: Node) -> None:
-            answer[row * width + i] = select(kkt.is_solved(), value, float("nan"))
+            answer[row * width + i] = select(determined & kkt.is_solved(), value, float("nan"))
 
         progress.resume()
         kkt.factorise()
+        kink[0] = self._holding_kink()
         row.set(0)
-        solved.set(True)
+        determined.set(True)
+        if mode == "forward":  # it has an answer for any gauge, which is right only if the outputs ignore that
+            self._solve_adjoint(Source(moved.outputs.size), scattered)
+            determined.set(kkt.is_solved())
+        solved.set(determined)
         with loop(lambda: (row < rows) & ~progress.interrupted()):
             if mode != "pullback":
                 with parallel(seeds) as i:
@@ -88,6 +97,30 @@ class Sensitivity(Method):
     def _evaluate(self, targets: Sequence[Stage], vectors: dict[Source, Loader]) -> list[Buffer]:
         return self._model.point.evaluate(targets, self._loaders | vectors)
 
+    def _holding_kink(self) -> Scalar:
+        """The number of a group of kinks that holds the solution, or -1."""
+        kinks, kkt, point, model = self._kinks, self._kkt, self._model.point, self._model
+        if not kinks.groups:
+            return -1.0
+        newton, aside = (Array(name, (Axis(point.columns),)) for name in ("newton", "aside"))
+        steps = {
+            self.model.step(newton): kkt.step,
+            self.model.step(aside): lambda j: select(kkt.takes_part(j), (1 + abs(model.trial[j])) * scattered(j), 0.0),
+        }
+        by_marks = Derivatives(self.model.step(kinks.marks), kinks.marks.size)
+        rows = self.model.stage(kinks.rows(moved_by(point, newton), moved_by(point, aside)))
+        kkt.solve(lambda j: -kkt.gradient[j], lambda i: const(0.0))
+        decrement = Var()
+        decrement.set(0)
+        with parallel(model.steps) as j:
+            decrement.add(-kkt.gradient[j] * kkt.step(j))
+        (found,) = self._evaluate([by_marks.transposed(rows, self._weights.read)], steps)
+        return holding([found[k] for k in range(kinks.marks.size)], decrement)
+
+    def _solve_adjoint(self, w: Source, seed: Loader) -> None:
+        (gradient,) = self._evaluate([self._moved.by_unknowns.transposed(self._moved.outputs, w.read)], {w: seed})
+        self._kkt.solve(gradient.__getitem__, lambda i: const(0.0))
+
     def _forward(self, seed: Loader, store: Callable[[Node, Node], None]) -> None:
         moved, kkt, by_x, (by_p,) = self._moved, self._kkt, self._moved.by_unknowns, self._moved.by_parameters
         dp, dx = Source(by_p.step.size), Source(by_x.step.size)
@@ -102,8 +135,7 @@ class Sensitivity(Method):
     def _reverse(self, seed: Loader, store: Callable[[Node, Node], None]) -> None:
         moved, kkt, by_x = self._moved, self._kkt, self._moved.by_unknowns
         w, u, v = Source(moved.outputs.size), Source(by_x.step.size), Source(moved.rows.size)
-        (gradient,) = self._evaluate([by_x.transposed(moved.outputs, w.read)], {w: seed})
-        kkt.solve(gradient.__getitem__, lambda i: const(0.0))
+        self._solve_adjoint(w, seed)
         weighted = [(moved.outputs, w), (by_x.product(moved.rows, u.read), self._weights), (moved.rows, v)]
         parts = [by_p.transposed(stage, weight.read) for by_p in moved.by_parameters for stage, weight in weighted]
         found = self._evaluate(parts, {w: seed, u: kkt.step, v: kkt.weight_step})

@@ -28,7 +28,7 @@ class Conditions:
         self.multipliers = Buffer("multipliers", F64, model.constraints)
         #: For each column the lower bound, then the upper, if that is the one that the gradient presses on. Else NaN.
         self.pressed = Buffer("pressed", F64, 2 * model.steps)
-        self._gradient, self._stiffness = Buffer("gradient", F64, model.n), Buffer("stiffness", F64, self.size)
+        self.gradient, self._stiffness = Buffer("gradient", F64, model.n), Buffer("stiffness", F64, self.size)
         #: Σ is given for the cost times this, which makes the cost of order one.
         self._scale = Var()
 
@@ -59,10 +59,10 @@ class Conditions:
                 total = Local(F64)
                 with model.jacobian_columns.entries(j, model.jacobian) as (i, slope):
                     total.set(total + model.weights[i] * slope)
-                self._gradient[j] = total
+                self.gradient[j] = total
             change.set(0)
             with parallel(model.m - model.constraints) as i:
-                weight, rest = model.weights[model.constraints + i], self._gradient[model.steps + i]
+                weight, rest = model.weights[model.constraints + i], self.gradient[model.steps + i]
                 model.weights[model.constraints + i] = weight + rest
                 change.raise_to(abs(rest) - 1e-14 * abs(weight))
             rounds.set(rounds + 1)
@@ -95,14 +95,14 @@ class Conditions:
                 j, fixed = segment.start + k, limits.fixed[k] > 0 if limits.fixed else False
                 stiffness[j] = select(fixed, RIGID, 0.0)
                 if limits.lower and limits.upper:
-                    x, lower, upper, slope = segment.x[k], limits.lower[k], limits.upper[k], self._gradient[j]
+                    x, lower, upper, slope = segment.x[k], limits.lower[k], limits.upper[k], self.gradient[j]
                     force, gap = self._scale * abs(slope), select(slope >= 0, x - lower, upper - x)
                     own = select(force > 0, minimum(force / gap, RIGID), 0.0)
                     stiffness[j] = select((lower >= upper) | fixed, RIGID, own)
                     self.pressed[2 * j] = select(fixed, math.nan, select(slope >= 0, lower, math.nan))
                     self.pressed[2 * j + 1] = select(fixed, math.nan, select(slope >= 0, math.nan, upper))
 
-    def _takes_part(self, j: Node) -> Node:
+    def takes_part(self, j: Node) -> Node:
         return ~(self._stiffness[j] >= RIGID)
 
     def _factorise(self) -> None:
@@ -110,7 +110,7 @@ class Conditions:
 
         def scale(j: Node) -> Node:
             root = sqrt(self._scale)
-            return select(self._takes_part(j), select(j < model.n, root, 1 / root), 0.0)
+            return select(self.takes_part(j), select(j < model.n, root, 1 / root), 0.0)
 
         system.equilibrate(scale)
         system.assemble()

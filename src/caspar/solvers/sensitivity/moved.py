@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,25 @@ from caspar.terms.point import Point
 SAME = 1e-13
 
 
+def _starts(point: Point) -> dict[Symbol, int]:
+    """The first column of each unknown."""
+    return {
+        x: segment.start + offset // segment.family.size * segment.family.dof
+        for segment in point.segments
+        for x, offset in segment.offsets.items()
+    }
+
+
+def _parts(point: Point, step: Expr) -> dict[Symbol, Expr]:
+    shapes: dict[Symbol, Any] = {x: shape_of(x.tangent_axes) for x in _starts(point)}
+    return {x: step[start : start + math.prod(shapes[x])].reshape(shapes[x]) for x, start in _starts(point).items()}
+
+
+def moved_by(point: Point, step: Expr) -> dict[Expr, Expr]:
+    """Each unknown after its part of a small step."""
+    return {x: x.manifold.nudge(x, own) if x.manifold else x + own for x, own in _parts(point, step).items()}
+
+
 class Moved:
     """`rows` is the objective and then the gaps. With `tangents`, an output on a manifold is its step."""
 
@@ -36,17 +56,10 @@ class Moved:
         self.pressed = model.step(self._pressed)
         self.by_unknowns = Derivatives(model.step(step), point.columns)
         self.by_parameters = [Derivatives(model.step(offset), 0) for offset in offsets.values()]
-        moved, steps = dict(self._parameters), dict[Symbol, Expr]()
-        for segment in point.segments:
-            for x, offset in segment.offsets.items():
-                start, shape = (
-                    segment.start + offset // segment.family.size * segment.family.dof,
-                    shape_of(x.tangent_axes),
-                )
-                own = steps[x] = step[start : start + math.prod(n or 0 for n in shape)].reshape(shape)
-                moved[x] = x.manifold.nudge(x, own) if x.manifold else x + own
-                if any(p in offsets for p in named(piece.limit for piece in model.bounds.pieces(x))):
-                    moved[x] += self._carried(x, start, model.bounds.pieces(x))
+        moved, steps = self._parameters | moved_by(point, step), _parts(point, step)
+        for x, start in _starts(point).items():
+            if any(p in offsets for p in named(piece.limit for piece in model.bounds.pieces(x))):
+                moved[x] += self._carried(x, start, model.bounds.pieces(x))
 
         def output(e: Expr) -> Expr:
             symbol = symbol_on_manifold(e) if tangents else None
