@@ -11,9 +11,9 @@ import numpy as np
 
 from caspar.arrays import on_host
 from caspar.errors import ModelError
-from caspar.model.constraints import Bound, Constraint, Formulation, is_squares
+from caspar.model.constraints import Bound, Constraint, Formulation, is_squares, picked_entries
 from caspar.model.expr import Expr
-from caspar.terms.bounds import Bounds, limit_of
+from caspar.model.symbols import Symbol
 from caspar.terms.data import Data
 from caspar.terms.values import value_of
 
@@ -28,10 +28,10 @@ class Multipliers:
         self.problem, self.values, self.flat = problem, values, flat
 
     def of_constraints(self) -> np.ndarray:
-        return np.concatenate([[], *(y.ravel() for y in self._general.values())])
+        return np.concatenate([[], *(y.ravel() for y in self.by_constraint.values())])
 
     @cached_property
-    def _general(self) -> dict[Constraint, np.ndarray]:
+    def by_constraint(self) -> dict[Constraint, np.ndarray]:
         flat, found, start = np.asarray(on_host(self.flat)), {}, 0
         data = Data({x: value[0] if value.ndim > x.ndim else value for x, value in self.values.items()})
         if not flat.shape[-1] and any(all(c.gap.shape) for c in self.problem.constraints):
@@ -41,45 +41,38 @@ class Multipliers:
             found[constraint] = flat[..., start : (start := start + math.prod(shape))].reshape(flat.shape[:-1] + shape)
         return found
 
+    @property
+    def _all(self) -> list[Constraint]:
+        return [*self.problem.constraints, *(bound.constraint for bound in self.problem.bounds)]
+
     def _find(self, key: Any) -> Constraint:
-        known = [*self.problem.constraints, *(bound.constraint for bound in self.problem.bounds)]
-        matches = [c for c in known if c.condition is key or (isinstance(key, str) and c.name == key)]
+        matches = [c for c in self._all if c.condition is key or (isinstance(key, str) and c.name == key)]
         if len({c.condition for c in matches}) != 1:
             raise ModelError(
-                f"{key!r} is not one exact constraint of this problem. Pass the very object that was given to the "
-                "problem, or a name that only it has"
+                f"{key!r} is not one exact constraint of this problem, nor an unknown. Pass the very object that was "
+                "given to the problem, or a name that only it has"
             )
         return matches[0]
 
-    def of(self, key: Any) -> Any:
-        """λ in cost + λ·(left - right), for a constraint given as its condition or its name."""
-        constraint, bounds = self._find(key), {bound.constraint: bound for bound in self.problem.bounds}
-        by_gap = self._of_bound(bounds[constraint]) if constraint in bounds else self._general[constraint]
-        return (self.problem.sign * constraint.sign * by_gap)[()]
+    def bound(self, key: Any) -> Bound | None:
+        """The bound that a constraint is, if it is one."""
+        constraint = self._find(key)
+        return next((bound for bound in self.problem.bounds if bound.constraint is constraint), None)
 
-    def of_rows(self, key: Any) -> np.ndarray | None:
-        """`of` for all members of a batch at once, unless it is a bound."""
-        return self.of(key) if self._find(key) in self._general else None
+    def entries(self, key: Any) -> tuple[Symbol, np.ndarray] | None:
+        """The unknown and its flat entries, if that is what `key` is or names. A constraint's name goes first."""
+        if isinstance(key, str) and all(c.name != key for c in self._all):
+            named = [x for x in self.problem.variables if x.name == key]
+            key = named[0] if len(named) == 1 else key
+        picked = picked_entries(key) if isinstance(key, Expr) else None
+        return picked if picked and picked[0] in set(self.problem.variables) else None
 
-    def _of_bound(self, bound: Bound) -> np.ndarray:
-        """What is left of the Lagrangian's gradient is borne by the first of the tightest bounds."""
-        lagrangian: Expr = self.problem.objective + sum((y * c.gap).sum() for c, y in self._general.items())
-        left = np.array(value_of(lagrangian.grad(bound.symbol), self.values)).ravel()
-        if bound.symbol.fixed is not None:
-            left[np.broadcast_to(bound.symbol.fixed, bound.symbol.shape).ravel()] = 0
-        bounds = Bounds(self.problem)
-        lower, upper = (np.ravel(x) for x in bounds.of(bound.symbol, self.values))
-        for other in bounds.written[bound.symbol]:
-            at, slope = other.entries, left[other.entries]
-            limit = limit_of(other.limit, self.values)
-            presses = ((slope < 0) & (limit == upper[at]) & (other.side >= 0)) | (
-                (slope > 0) & (limit == lower[at]) & (other.side <= 0)
-            )
-            if other is bound:
-                own_side_first = bound.constraint.condition.args[1] is bound.limit
-                return np.where(presses, -slope if own_side_first else slope, 0.0)
-            left[at[presses]] = 0
-        raise AssertionError("every bound is listed under its symbol")
+    def of_rows(self, key: Any) -> Any:
+        """λ in cost + λ·(left - right), for all members of a batch at once. None for bounds."""
+        if self.entries(key) or self.bound(key):
+            return None
+        constraint = self._find(key)
+        return (self.problem.sign * constraint.sign * self.by_constraint[constraint])[()]
 
     def conflict(self) -> str:
         """The constraints that the point breaks, worst first."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from caspar.api.bound_multipliers import BoundMultipliers
 from caspar.api.multipliers import Multipliers
 from caspar.arrays import Kind, on_host
 from caspar.errors import warn
@@ -110,8 +111,15 @@ class Result(Step):
         return self.status is Status.converged
 
     def multiplier(self, constraint: Any) -> Any:
-        """λ in cost + λ·(left - right), in the constraint's shape. Give the condition itself, or its name."""
-        return self._exported(self._multipliers.of(constraint))
+        """λ in cost + λ·(left - right), in the constraint's shape. Give the condition itself, or its name.
+
+        For a symbol or a part of one, it is λ in cost + λ·(symbol - bound), of whichever bound holds each entry.
+        """
+        if picked := self._multipliers.entries(constraint):
+            return self._exported(self._bound_multipliers.of_symbol(picked[0])[picked[1]])
+        if bound := self._multipliers.bound(constraint):
+            return self._exported(self._bound_multipliers.of(bound))
+        return self._exported(self._multipliers.of_rows(constraint))
 
     def covariance(self, symbol: Any) -> Any:
         """The block of (JᵀJ)⁻¹ for a symbol, a part of one or any expression, in its (tangent's) shape twice.
@@ -146,6 +154,10 @@ class Result(Step):
         return self._exported(sensitivity(self, self._expression(x, "sensitivity"), p))
 
     @cached_property
+    def _bound_multipliers(self) -> BoundMultipliers:
+        return BoundMultipliers(self._origin, self._values, self._memory)
+
+    @cached_property
     def _covariance(self) -> Any:
         from caspar.api.covariance import Covariance  # SciPy is slow to import
 
@@ -153,7 +165,8 @@ class Result(Step):
         return Covariance(self._multipliers.problem, values, self._multipliers.of_constraints())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_covariance"}  # factors do not pickle
+        remade = ("_covariance", "_bound_multipliers")  # factors and deep formulas do not pickle
+        return {name: value for name, value in vars(self).items() if name not in remade}
 
     def _how(self) -> str:
         times = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items())
