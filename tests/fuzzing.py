@@ -1,6 +1,6 @@
 """Fuzzing the readers and `load`. Any outcome but a problem or a refusal is a finding.
 
-    python tests/fuzzing.py bal|g2o|nl|colmap|saved [libFuzzer's flags]
+    python tests/fuzzing.py bal|g2o|nl|binary-nl|colmap|saved [libFuzzer's flags]
 
 runs atheris for ten minutes, with 3 GB and 20 s for each input. `test_fuzzing` runs the same mutations from a seed.
 """
@@ -8,6 +8,7 @@ runs atheris for ten minutes, with 3 GB and 20 s for each input. `test_fuzzing` 
 import random
 import re
 import shutil
+import struct
 import sys
 import tempfile
 import warnings
@@ -26,9 +27,29 @@ G2O = [
 ]
 NL = (
     "g3 1 1 0;3 2 1 1 1;1 1;0 0;2 2 2;0 0 0 1;0 0 0 0 0;4 1;0 0;1 0 0 0 0;S0 1 scale;0 2;V3 1 0;0 2;o2;v0;v1;"
-    "C0;o54;3;o5;v0;n2;o44;v3;o35;o23;v1;n0;o15;v0;o12;2;v1;n1;C1;n0;O0 1;o0;o41;v3;o3;v1;n3;d1;0 1;x2;0 1;1 0.5;"
-    "r;0 -1 9;4 1;b;2 0;3;1 4;k2;1;3;J0 2;0 0;1 0;J1 2;1 1;2 -1;G0 1;2 1;"
+    "C0;o54;3;o5;v0;n2;o44;v3;o35;o23;v1;n0;o15;v0;o12;2;v1;n1;C1;n0;O0 1;o0;o41;v3;o57;o3;v1;l3;s2;d1;0 1;"
+    "x2;0 1;1 0.5;r;0 -1 9;4 1;b;2 0;3;1 4;k2;1;3;J0 2;0 0;1 0;J1 2;1 1;2 -1;G0 1;2 1;"
 ).replace(";", "\n")
+
+
+def packed(text, form="b", arithmetic=1):
+    """A text .nl file in a binary form, as "Writing .nl Files" (Gay, 2005) has it."""
+    lines = [line.partition("#")[0] for line in text.splitlines()]
+    lines[0], lines[5] = form + lines[0][1:], f"0 0 {arithmetic} 1"
+    data, segment = "".join(f"{line}\n" for line in lines[:10]).encode(), ""
+    for line in lines[10:]:
+        key = line[0] if line[0].isalpha() or segment in ("r", "b") else ""
+        words = line[len(key) :].split()
+        if key.isalpha() and key not in "nslvo":
+            segment = "integers" if key == "S" and not int(words[0]) & 4 else key
+        pair = "ii" if segment == "integers" else "id"
+        types = {"": pair, "n": "d", "s": "h", "l": "l", "o": "i" if form == "b" else "h", "S": "iiw", "F": "iiiw"}
+        data += key.encode()
+        for code, word in zip(types.get(key, "dd" if key.isdigit() else "iii"), words):
+            value = len(word) if code == "w" else float(word) if code == "d" else int(word)
+            layout = "=<>"[arithmetic] + {"i": "q" if form == "h" else "i", "w": "i"}.get(code, code)
+            data += struct.pack(layout, value) + word.encode() * (code == "w")
+    return data
 
 
 @cache
@@ -36,6 +57,8 @@ def samples(kind):
     """Sound inputs, each as its files by name."""
     if kind == "saved":
         return list(map(_saved, _models()))
+    if kind == "binary-nl":
+        return [{"file.nl": packed(NL, *how)} for how in (("b", 1), ("z", 2), ("h", 0))]
     if kind != "colmap":
         return [{f"file.{kind}": text.encode()} for text in {"bal": [BAL], "g2o": G2O, "nl": [NL]}[kind]]
     import pycolmap

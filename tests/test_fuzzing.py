@@ -9,7 +9,7 @@ from fuzzing import attempt, mutated, places, samples
 import caspar as cp
 
 
-@pytest.mark.parametrize("kind", ["bal", "g2o", "nl", "colmap", "saved"])
+@pytest.mark.parametrize("kind", ["bal", "g2o", "nl", "binary-nl", "colmap", "saved"])
 def test_seeded_mutations(kind, tmp_path):
     if kind == "colmap":
         pytest.importorskip("pycolmap")

@@ -1,13 +1,17 @@
 """AMPL's .nl files: what is read, what is refused, and the .sol files that answer them."""
 
+import gzip
 import math
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
+from fuzzing import packed
 
 import caspar as cp
+from caspar.cli.ampl import answer
+from caspar.formats.nl.expressions import OPERATORS
 
 benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "constrained.py"))
 
@@ -34,12 +38,16 @@ SEGMENTS = [
 ]
 COUNTS = {"n": 2, "rows": 2, "nonzeros": "4 2", "defined": 1}
 DISC = nl(*SEGMENTS, **COUNTS)
+WITH_EXTRAS = nl("S4 1 scale;0 2.5", "S1 2 sstatus;0 1;1 3", "d1;0 1", *SEGMENTS, **COUNTS)
+WITH_EXTRAS = WITH_EXTRAS.replace("n2", "s2").replace("n-1", "l-1")
+#: DISC in binary, by fg_write of the AMPL Solver Library.
+WRITTEN_BY_ASL = (Path(__file__).parent / "saved" / "disc.nl").read_bytes()
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(text):
-        (tmp_path / "model.nl").write_bytes(text.encode())
+        (tmp_path / "model.nl").write_bytes(text.encode() if isinstance(text, str) else text)
         return cp.formats.read(tmp_path / "model.nl")
 
     return read
@@ -68,6 +76,8 @@ def test_a_maximum_keeps_its_sign_and_the_duals_are_its_slopes(read, tmp_path):
         nl(*SEGMENTS[::-1], **COUNTS),
         nl("S4 1 scaling_factor;0 2.5", "d2;0 1;1 -1", *SEGMENTS, **COUNTS),
         DISC.replace("\n3\n2 -3", "\n0 -Infinity 1e30\n2 -3").replace("n2", "s2"),
+        pytest.param(WRITTEN_BY_ASL, id="binary"),
+        *(pytest.param(packed(WITH_EXTRAS, *how), id=str(how)) for how in [("b", 0), ("b", 2), ("z", 1), ("h", 2)]),
     ],
 )
 def test_spellings_of_one_problem(read, text):
@@ -91,9 +101,80 @@ def test_operators(read):
     cases |= {"o39;v1": b**0.5, "o42;v1": math.log10(b), "o43;v1": math.log(b), "o52;o3;n1;v1": math.acosh(1 / b)}
     cases |= {"o5;v1;v0": b**a, "o11;3;v1;v0;n0": a, "o12;3;v0;v1;n0": b, "o54;3;v0;v1;n1": a + b + 1, "o16;v0": -a}
     cases |= {"o57;o2;v0;v0;n1": 0.5, "o58;o3;v0;v1;n1": -2.3, "o35;o34;o22;v0;v1;n1;n2": 2, "o6;v1;v0": b - a}
+    cases |= {"o79;v0": 1 / (1 + math.exp(-a)), "o80;v0;v1": -((-a) ** b), "o80;v1;n2": b**2, "o56;o3;v0;v1;n2": -2.3}
+    cases |= {"o57;n2.675;n2": 2.67, "o58;n0.29;n2": 0.29, "o58;n-0.299;n2": -0.29, "o58;n1299;n-2": 1200}
+    cases |= {"o0;o22;v0;v1;o22;v0;v1": 2, "o21;v0;v1": 1, "o34;v0": 0, "o70;3;v0;v1;n0": 0, "o71;3;n0;n0;v0": 1}
+    cases |= {"o72;o22;v1;v0;n0;n1": 1, "o73;o22;v1;v0;n0": 1, "o73;v0;n0": 0}
     for formula, expected in cases.items():
         model = read(nl(f"O0 0;{formula}", f"x2;0 {a};1 {b}", "b;3;3", n=2))
         assert cp.evaluate(model.problem.objective) == pytest.approx(expected), formula
+
+
+def test_rounding_is_that_of_exact_decimal_conversion():
+    """Python's round and format use the routine that the AMPL Solver Library does."""
+    rng = np.random.default_rng(0)
+    ties = [float(f"{k}5e{e}") for k, e in zip(rng.integers(-999, 999, 2000), rng.integers(-6, 3, 2000))]
+    x, n = [*ties, *(np.arange(-40, 40) / 8).tolist(), 1e300], rng.integers(-3, 7, 2081).tolist()
+    for code, function, second in (
+        (57, round, n),
+        (56, lambda x, digits: float(f"{x:.{digits}g}"), [abs(k) % 5 + 1 for k in n[:-1]]),
+        (4, math.fmod, [0.1 * k or 3.0 for k in n]),
+    ):
+        formula = OPERATORS[code].apply(cp.Symbol("x", value=x[: len(second)]), cp.Parameter("n", value=second))
+        assert cp.evaluate(formula).tolist() == list(map(function, x, second)), code
+
+
+@pytest.mark.parametrize(("formula", "slope"), [("o80;v0;n2", 1.4), ("o4;v0;n0.3", 1), ("o57;v0;n1", 0)])
+def test_slopes_of_the_operators_that_are_built_of_others(read, formula, slope):
+    model = read(nl(f"O0 0;{formula}", "x1;0 -0.7", "b;3"))
+    assert cp.evaluate(model.problem.objective.grad(model.x)) == pytest.approx([slope])
+
+
+def test_a_start_on_or_past_a_bound_moves_inside_as_in_ipopt(read):
+    bounds = "b;2 0;1 -200;0 0 0.1;4 3;2 -1;2 0;2 0;0 1 2"
+    model = read(nl("O0 0;o1;v0;o43;v0", "x3;5 1e-9;6 0;7 5", bounds, n=8))
+    assert model.x.value == pytest.approx([0.01, -202, 0.001, 3, 0, 1e-9, 0.01, 1.99])
+    result = model.problem.solve(target="numpy")
+    assert result.success and result.cost == pytest.approx(1)
+
+
+def test_a_row_that_is_one_variable_keeps_its_dual_apart_from_the_reduced_cost(read):
+    model = read(nl("C0;v0", "O0 1;o0;o2;n4;v0;o2;n9;v1", "r;1 7", "b;0 0 10;0 0 3", n=2, rows=1))
+    result = model.problem.solve(target="numpy")
+    assert [*model.duals(result), *model.reduced_costs(result)] == pytest.approx([4, 0, 9])
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "counts"),
+    [
+        (DISC.replace("0 0 0 1\n0 0", "0 0 0 1\n0 1").encode(), [], "3 1 1 0 2 0 2 0"),
+        (DISC.replace("2 2 1 0 0", "5 4 1 0 0 1").encode(), [], "3 1 1 0 4 0 5 0"),
+        (DISC.replace("g3 1 1 0", "g0").encode(), ["maxiter=1"], "3 1 1 0 2 0 2 0"),
+        (packed(DISC.replace("g3 1 1 0", "g3 1 3 0 1e-5"))[:-1], [], "5 1 3 0 2 0 2 0 1e-5"),
+        (b"", [], "3 1 1 0 0 0 0 0"),
+    ],
+    ids=["integers", "logical", "option", "binary", "empty"],
+)
+def test_a_refusal_repeats_the_options_and_counts(content, words, counts, tmp_path):
+    (tmp_path / "stub.nl").write_bytes(content)
+    answer([str(tmp_path / "stub"), "-AMPL", *words], str)
+    assert (tmp_path / "stub.sol").read_text().partition("\n\nOptions")[2].split() == f"{counts} objno 0 500".split()
+
+
+def test_a_method_without_multipliers_still_gives_its_point(tmp_path):
+    (tmp_path / "stub.nl").write_text(DISC)
+    answer([str(tmp_path / "stub"), "-AMPL", "method=cobyla", "target=numpy", "max_iter=5"], str)
+    assert (tmp_path / "stub.sol").read_text().splitlines()[7:11] == ["2", "0", "2", "2"]
+
+
+def test_binary_files_are_refused_by_the_same_rules(read, tmp_path):
+    for old, new, cause in (("V2", "F0 1 -1 erf\nV2", "function 'erf'"), ("n-1", "nnan", "at byte .* not a finite")):
+        with pytest.raises(cp.FormatError, match=cause):
+            read(packed(DISC.replace(old, new, 1)))
+    with pytest.raises(cp.FormatError, match="IEEE"):
+        read(packed(DISC).replace(b"0 0 1 1", b"0 0 4 1"))
+    (tmp_path / "model.gz").write_bytes(gzip.compress(packed(DISC)))
+    assert str(cp.formats.read(tmp_path / "model.gz")) == "2 variables, 2 constraints, maximised"
 
 
 def test_defined_variables_have_linear_parts_and_use_each_other(read):
@@ -148,7 +229,6 @@ def test_crossed_bounds_are_infeasible(read):
     ("old", "new", "line", "cause"),
     [
         (DISC, "", 1, "empty"),
-        ("g3", "b3", 1, "Write text"),
         ("2 2 1 0 0", "2 2 1 0 0 1", 2, "logical constraints"),
         ("2 2 1 0 0\n0 0", "2 2 1 0 0\n0 0 1 0 0 0", 3, "complementarity"),
         ("0 0 0 1\n0 0", "0 0 0 1\n0 1", 7, "integer variables"),
@@ -174,9 +254,10 @@ def test_refusals(read, old, new, line, cause):
 
 
 def test_a_file_cut_anywhere_is_refused(read):
-    for end in range(len(DISC) - 1):
-        with pytest.raises(cp.FormatError):
-            read(DISC[:end])
+    for whole in (DISC[:-1], packed(DISC)):
+        for end in range(len(whole)):
+            with pytest.raises(cp.FormatError):
+                read(whole[:end])
 
 
 def test_public_files_agree_with_a_second_reader(data):

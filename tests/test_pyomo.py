@@ -32,7 +32,14 @@ def disc(sense, radius2=2.0):
 @pytest.mark.parametrize("sense", [pyo.minimize, pyo.maximize])
 def test_values_and_duals(solver, sense):
     model, sign = disc(sense), int(sense)
+    model.low, model.high = pyo.Var(within=pyo.PositiveReals), pyo.Var(bounds=(-1, 2))
+    model.free = pyo.Var(within=pyo.PositiveReals)
+    model.goal.expr += sign * (5 * model.low - model.high**3 - 4 * model.high + model.free - pyo.log(model.free))
+    for name in ("rc", "ipopt_zL_out", "ipopt_zU_out"):
+        setattr(model, name, pyo.Suffix(direction=pyo.Suffix.IMPORT))
     assert pyo.check_optimal_termination(solver.solve(model, options={"tol": 1e-9}))
+    for suffix, slopes in ((model.rc, [5, -16, 0]), (model.ipopt_zL_out, [5, 0, 0]), (model.ipopt_zU_out, [0, -16, 0])):
+        assert [sign * suffix[x] for x in (model.low, model.high, model.free)] == pytest.approx(slopes, abs=1e-6)
     assert [model.x(), model.y(), model.z()] == pytest.approx([-sign, -sign, 3])
     assert [model.dual[model.inside], model.dual[model.above]] == pytest.approx([-0.5 * sign, 6 * sign])
 

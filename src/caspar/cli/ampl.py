@@ -13,8 +13,10 @@ from typing import Any
 
 from caspar import __version__, formats
 from caspar.cli import flags
-from caspar.errors import CasparError, ModelError, unknown_name
-from caspar.formats.nl import write_failure
+from caspar.errors import CasparError, FormatError, ModelError, unknown_name
+from caspar.formats.nl import Nl
+from caspar.formats.nl.sol import write_refusal
+from caspar.outputs import check_apart
 
 FLAG = "-AMPL"
 COMPILING = ("target", "dtype", "method")
@@ -28,16 +30,19 @@ KEYWORDS: dict[str, Callable[[str], Any]] = {
 def answer(arguments: Sequence[str], cause_of: Callable[[Exception], str]) -> None:
     stub, *words = (word for word in arguments if word != FLAG)
     stub = stub.removesuffix(".nl")
+    check_apart(f"{stub}.sol", [f"{stub}.nl"])
     try:
         options = _options(" ".join([os.environ.get("caspar_options", ""), *words]))  # noqa: SIM112
         settings = flags.given(**{name: options.pop(name, None) for name in COMPILING})
         verbose, _ = bool(options.pop("outlev", 0)), options.pop("wantsol", None)
         model = formats.read(f"{stub}.nl")
+        if not isinstance(model, Nl):
+            raise FormatError(f"{stub}.nl", 1, "this is no AMPL .nl file")
         result = model.problem.compile(**settings).solve(verbose=verbose, **options)
-        model.write(f"{stub}.sol", result)
+        model.write(f"{stub}.sol", result, zeros=True)  # Pyomo has no entry for what is left out
         print(f"Caspar {__version__}: {result.status}, cost {result.cost:.10g} after {result.nit} iterations")
     except (CasparError, MemoryError) as error:
-        write_failure(f"{stub}.sol", cause_of(error))
+        write_refusal(f"{stub}.sol", f"{stub}.nl", cause_of(error))
         print(f"Caspar {__version__}: {cause_of(error)}")
 
 

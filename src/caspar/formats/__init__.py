@@ -25,7 +25,7 @@ MAX_BYTES = 16 * 2**30
 SIGNS = {
     "Bundler": (".out", r"# Bundle file"),
     "g2o": (".g2o", r"(#.*\s*)*+(VERTEX|EDGE|FIX|PARAMS|ROBOTLASER)"),
-    "AMPL .nl": (".nl", r"[gb]\d+\s"),
+    "AMPL .nl": (".nl", r"[gbzh]\d+\s"),
 }
 
 
@@ -69,7 +69,7 @@ def read(
             return bal.read(path, text, loss)
         if loss is not None:
             raise FormatError(path, None, "a loss needs residuals, as in BAL and g2o files; an .nl file has none")
-        return nl.read(path, text)
+        return nl.read(path, text, max_bytes)
 
 
 def _format_of(path: Path, head: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
@@ -10,38 +11,36 @@ from typing import Any
 import numpy as np
 
 from caspar.api.problem import Problem
-from caspar.api.result import Result, Status
+from caspar.api.result import Result
 from caspar.errors import FormatError, ModelError, warn
-from caspar.formats.files import FileName, write_chunks
-from caspar.formats.nl_expressions import formula
-from caspar.formats.nl_lines import Lines
-from caspar.formats.nl_segments import Body, Segments
+from caspar.formats.files import FileName, read_bytes
+from caspar.formats.nl.expressions import formula
+from caspar.formats.nl.header import Header
+from caspar.formats.nl.records import BINARY_FORMS, BYTE_ORDERS, HEADER_LINES, Lines, Packed
+from caspar.formats.nl.segments import Body, Segments
+from caspar.formats.nl.sol import FAILURE, OUTCOMES, write_solution
+from caspar.model.constraints import picked_entries
 from caspar.model.expr import Expr
 from caspar.model.symbols import Symbol
 
 #: Linear parts with more entries than this become arrays of data, so that the code does not grow with them.
 WRITTEN_OUT = 64
-#: AMPL's solve_result_num. Any other status is a failure, 500.
-OUTCOMES = {
-    Status.converged: 0,
-    Status.infeasible: 200,
-    Status.unbounded: 300,
-    Status.max_iterations: 400,
-    Status.time_limit: 400,
-    Status.cancelled: 400,
-}
+#: A start on or past a bound goes this share of its size, or of the range, inside it, as in Ipopt.
+PUSH = 0.01
 
 
 class Nl:
     """A general problem: its `problem`, the unknowns `x` in the file's order, and its constraints' `names`."""
 
     def __init__(self, path: FileName, file: Segments) -> None:
-        self._path, self._options, self._tolerance = path, file.options, file.tolerance
-        start = np.zeros(file.unknowns)
+        self._path, self._header = path, file.header
+        start = np.zeros(file.header.unknowns)
         start[list(file.start)] = list(file.start.values())
         lower, upper = np.transpose(file.bounds)
         crossed = lower > upper  # as constraints, these make the problem infeasible and not malformed
-        self.x = Symbol("x", value=start, lower=_limit(lower, crossed, -np.inf), upper=_limit(upper, crossed, np.inf))
+        self._bounds = np.where(crossed, -np.inf, lower), np.where(crossed, np.inf, upper)
+        least, most = (limits if np.isfinite(limits).any() else None for limits in self._bounds)
+        self.x = Symbol("x", value=_inside(start, *self._bounds), lower=least, upper=most)
         self._variables: dict[int, Expr] = {}
         for number in sorted(file.defined):
             self._variables[number] = self._value(file.defined[number])
@@ -53,7 +52,7 @@ class Nl:
         for k in np.flatnonzero(crossed):
             self.problem.add_constraint([self.x[k] >= lower[k], self.x[k] <= upper[k]], f"bounds of v{k}")
 
-        rows = [file.constraints[k] for k in range(file.rows)]
+        rows = [file.constraints[k] for k in range(file.header.rows)]
         self.names = [row.name for row in rows]
         self._conditions: list[tuple[Any, Expr]] = []  # with the rows that each stands for
         self._constrain(rows, *np.reshape(file.ranges, (-1, 2)).T)
@@ -69,15 +68,31 @@ class Nl:
             duals[rows] -= result.multiplier(condition)
         return duals
 
-    def write(self, path: FileName, result: Result) -> None:
-        """A text .sol file, as in "Hooking Your Solver to AMPL" (Gay, 1997): the duals, then the unknowns."""
-        x, duals = result[self.x].tolist(), self.duals(result).tolist()
-        tolerance = self._tolerance if self._options[1:2] == ["3"] else []
-        message = f"Caspar: {result.status}. {' '.join(result.message.split())}"
-        options = ["Options", len(self._options) + 2 * len(tolerance), *self._options]
-        counts = [len(duals), len(duals), len(x), len(x), *tolerance]
-        lines = [message, "", *options, *counts, *duals, *x, f"objno 0 {OUTCOMES.get(result.status, 500)}"]
-        write_chunks(path, (f"{line}\n" for line in lines))
+    def reduced_costs(self, result: Result) -> np.ndarray:
+        """d(cost)/d(bound) of each variable, in the file's order."""
+        costs = 0.0 - result.multiplier(self.x)
+        for _, condition in self._conditions:  # a row that is one variable is solved as a bound, but has its own dual
+            for picked in filter(None, map(picked_entries, condition.args)):
+                costs[picked[1]] += result.multiplier(condition)
+        return costs
+
+    def write(self, path: FileName, result: Result, *, zeros: bool = False) -> None:
+        """A .sol file. Reduced costs are in it if a bound is active, or with `zeros` if there is any bound."""
+        x, (lower, upper), suffixes = result[self.x], self._bounds, {}
+        try:
+            duals = self.duals(result)
+            costs = self.reduced_costs(result) if result.success and np.isfinite(self._bounds).any() else None
+        except ModelError:  # the method finds no multipliers
+            duals, costs = np.zeros(0), None
+        if costs is not None and (zeros or (np.minimum(x - lower, upper - x) <= abs(costs)).any()):
+            from_below = (costs > 0) != self.problem.maximize
+            suffixes = {
+                "rc": costs,
+                "ipopt_zL_out": np.where(from_below, costs, 0.0),  # the only names that JuMP reads
+                "ipopt_zU_out": np.where(from_below, 0.0, costs),
+            }
+        message, outcome = f"{result.status}. {result.message}", OUTCOMES.get(result.status, FAILURE)
+        write_solution(path, self._header, message, outcome, duals, x, suffixes)
 
     def plot(self, result: Result, path: FileName | None = None) -> Any:
         return result.plot(path)
@@ -122,15 +137,11 @@ class Nl:
             raise FormatError(self._path, body.line, error.message) from None
 
 
-def write_failure(path: FileName, cause: str) -> None:
-    """A .sol file with no values."""
-    lines = [f"Caspar: {' '.join(cause.split())}", "", "Options", 3, 1, 1, 0, 0, 0, 0, 0, "objno 0 500"]
-    write_chunks(path, (f"{line}\n" for line in lines))
-
-
-def _limit(limits: np.ndarray, crossed: np.ndarray, none: float) -> np.ndarray | None:
-    limits = np.where(crossed, none, limits)
-    return limits if np.isfinite(limits).any() else None
+def _inside(start: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """Models count on this: log(x) with x ≥ 0 and no start is common."""
+    start = np.clip(start, lower, upper)
+    push = PUSH * np.minimum(np.maximum(abs(start), 1), upper - lower)
+    return np.where(start == lower, start + push, np.where(start == upper, start - push, start))
 
 
 def _matrix(rows: Sequence[Body], columns: int) -> Any:
@@ -141,5 +152,15 @@ def _matrix(rows: Sequence[Body], columns: int) -> Any:
     return coo_array((factors, (i.astype(int), j.astype(int))), shape=(len(rows), columns))
 
 
-def read(path: FileName, chunks: Iterable[str]) -> Nl:
-    return Nl(path, Segments(Lines(path, "".join(chunks))))
+def read(path: FileName, chunks: Iterable[str], max_bytes: float) -> Nl:
+    """A binary file is told by the first of its chunks of text, and then read again as bytes."""
+    chunks = iter(chunks)
+    header = Header(Lines(path, text := next(chunks, "")))
+    if header.form not in BINARY_FORMS:
+        lines = Lines(path, text + "".join(chunks))
+        return Nl(path, Segments(Header(lines), lines))
+    if not os.path.isfile(path):
+        raise FormatError(path, None, "a binary .nl file cannot come through a pipe. Save it first")
+    data = read_bytes(path, max_bytes)
+    start = len(data) - len(data.split(b"\n", HEADER_LINES)[-1])
+    return Nl(path, Segments(header, Packed(path, data, start, header.form, BYTE_ORDERS[header.arithmetic])))
