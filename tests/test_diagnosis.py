@@ -76,6 +76,23 @@ def test_guards_keep_a_solve_inside():
     assert not cp.evaluate(guarded.constraints[0], {x: [-3, -3, 0]}).all()  # its determinant is positive
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_the_log_of_a_determinant_is_guarded(symmetric):
+    x = cp.Symbol("x", value=[1, -2, 0.1])
+    matrix = cp.stack([[x[0], x[2]], [x[2] if symmetric else 0, x[1]]])
+    problem = cp.Problem(x[0] + x[1] + x[2] ** 2 - cp.log(cp.det(matrix)))
+    guarded = problem.guard_domains()
+    assert "log(det(" in problem.check([1, 1, 0])[0].message and not guarded.check([1, 1, 0])
+    result = guarded.solve([2, -0.5, 0.1])
+    assert result.success and np.allclose(result[x], [1, 1, 0], atol=1e-6)
+
+
+def test_a_guard_does_not_move_a_small_solution():
+    farads = cp.Symbol("farads", value=5e-12)
+    result = cp.Problem(farads / 1e-12 - cp.log(farads)).guard_domains().solve()
+    assert result.success and result[farads] == pytest.approx(1e-12, rel=1e-4, abs=0)
+
+
 @pytest.mark.parametrize("method", ["lm", "interior-point"])
 def test_a_nan_names_its_operation_line_term_and_row(method):
     b, t = cp.Symbol("b", value=1.0), np.array([3.0, 2, -4, 5])

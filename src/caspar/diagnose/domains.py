@@ -17,10 +17,11 @@ from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, Expr, parts_of, place_of, walk
 from caspar.model.printing import brief
 from caspar.model.products import diagonal
-from caspar.model.symbols import named
+from caspar.model.symbols import Symbol, named
 from caspar.model.vectorize import in_all_rows
+from caspar.terms.values import value_of
 
-#: How far inside an open domain a guard keeps its operand.
+#: How far inside an open domain a guard keeps its operand; from zero, as a part of its size.
 MARGIN = 1e-9
 #: Compiling looks at so many operations of each line, the first trips of a loop, and at so many constraints.
 TRIPS, CONSTRAINTS = 8, 100
@@ -39,6 +40,11 @@ class Risk(NamedTuple):
     @property
     def definite(self) -> bool:
         return self.e.spelling is not None and self.e.spelling[0] in _DEFINITE
+
+    @property
+    def matrix(self) -> Expr | None:
+        """One for which it is enough to be positive definite."""
+        return self.operand if self.definite else _matrix_in_log(self.e)
 
     def need(self) -> str:
         if self.definite or self.limits is None:
@@ -63,11 +69,19 @@ class Risk(NamedTuple):
         return may, never, x
 
 
+def _matrix_in_log(e: Expr) -> Expr | None:
+    """The a of log(det(a)), which is one operation so that it cannot overflow."""
+    inner = e.spelling[1][0].spelling if e.spelling and e.spelling[0] == "log" else None
+    return inner[1][0] if inner and inner[0] == "det" else None
+
+
 def _risks(e: Expr) -> Iterator[Risk]:
     if e.written is None:
         return
     if e.spelling and e.spelling[0] in _DEFINITE:
         yield Risk(e, e.spelling[1][0], DOMAINS["log"])
+    elif _matrix_in_log(e) is not None:
+        yield Risk(e, e.spelling[1][0], DOMAINS["log"])  # type: ignore[index]
     elif e.op != "apply" or e.written[2] or e.spelling:
         return
     elif e.attr in DOMAINS and e.attr != "root":
@@ -140,7 +154,8 @@ class Domains:
                     named([risk.operand])
                 ):
                     continue
-            if np.any(may) and not (risk.definite and np.all(ranges[in_all_rows(linalg.pivots(risk.operand))].low > 0)):
+            pivots = None if risk.matrix is None else in_all_rows(linalg.pivots(risk.matrix))
+            if np.any(may) and (pivots is None or not np.all(ranges[pivots].low > 0)):
                 yield risk, may, never, x
 
     def findings(self) -> list[Finding]:
@@ -160,10 +175,32 @@ class Domains:
         for risk, *_ in self._doubtful():
             if risk.limits and not self._uses[risk.e][1] and not unknown.isdisjoint(named([risk.operand])):
                 first, last, closed = risk.limits
-                margin, name = 0 if closed else MARGIN, f"domain of {brief(risk.e, 60)}"
-                x = in_all_rows(linalg.pivots(risk.operand) if risk.definite else risk.operand)
+                # A symmetric matrix is kept definite, since its determinant may be out of range.
+                definite = risk.matrix if risk.definite or _is_symmetric(risk.matrix) else None
+                x = in_all_rows(risk.operand if definite is None else linalg.pivots(definite))
+                margin, name = 0 if closed else MARGIN * (1 if first else _size(x)), f"domain of {brief(risk.e, 60)}"
                 guards += [(x >= first + margin, name), *([(x <= last - margin, name)] if last < np.inf else [])]
         return guards
+
+
+def _sample(e: Expr, start: bool) -> np.ndarray:
+    """e at the start, or at an arbitrary point. NaN if a parameter has no value yet."""
+    rng, symbols = np.random.default_rng(0), [x for x in named([e]) if isinstance(x, Symbol)]
+    if any(x.value is None for x in set(named([e])).difference(symbols)):
+        return np.full((1, 1), np.nan)
+    values: dict[Any, Any] = {x: rng.uniform(1, 2, x.shape) for x in symbols if not start or x.value is None}
+    return np.asarray(value_of(e, values))
+
+
+def _is_symmetric(matrix: Expr | None) -> bool:
+    value = np.full((1, 1), np.nan) if matrix is None else _sample(in_all_rows(matrix), start=False)
+    return np.allclose(value, value.swapaxes(-1, -2), rtol=1e-9, atol=0)
+
+
+def _size(x: Expr) -> float:
+    """Its least size at the start, up to 1, so that a guard's margin is small in any units."""
+    sizes = abs(_sample(x, start=True))
+    return float(sizes[sizes > 0].min(initial=1))
 
 
 def _message(risk: Risk, faulty: Any, x: Interval, certain: bool) -> str:
