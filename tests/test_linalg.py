@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -84,6 +86,21 @@ def test_det_of_singular_matrices(n):
     for columns in [[0], [1], [n - 1], [0, 1], range(n)]:
         a.value = general(n, n) * ~np.isin(range(n), columns)
         close(results, np.r_[0, np.ravel(cofactors(a.value))])
+
+
+@pytest.mark.parametrize("n", [5, 8])
+def test_slopes_and_curvature_of_det_at_any_rank(n):
+    """Columns repeat exactly, or to rounding. The oracle is the polynomial det(a + t·b), from values on a circle."""
+    rng, t, a = np.random.default_rng(n), cp.Symbol("t", value=0.0), cp.Parameter("a", (n, n))
+    b, circle = rng.normal(size=(n, n)), np.exp(2j * np.pi * np.arange(n + 1) / (n + 1))
+    det = cp.det(a + t * b)
+    results = cp.function([a], cp.stack([det, det.grad(t), det.hessian(t) / 2]), target="cpu")
+    for lost, factor in itertools.product(range(4), (0, 1, 1 / 3)):
+        value = rng.normal(size=(n, n))
+        value[:, 1 : 1 + lost] = factor * value[:, :1]
+        for matrix in (value, value.T, np.eye(n, k=lost)):
+            coefficients = np.fft.fft([np.linalg.det(matrix + z * b) for z in circle]).real / (n + 1)
+            assert_allclose(results(matrix), coefficients[:3], atol=1e-9)
 
 
 def test_curvature_of_det_at_zero():

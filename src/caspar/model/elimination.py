@@ -6,7 +6,7 @@ import numpy as np
 
 from caspar.model.axis import Axis, Role, broadcast
 from caspar.model.elementwise import sqrt, where
-from caspar.model.expr import Expr, Formula, asexpr
+from caspar.model.expr import Expr, Formula, apply, asexpr
 from caspar.model.products import diagonal
 from caspar.model.reductions import Sum
 from caspar.model.shaping import spread
@@ -22,9 +22,29 @@ def pivots(a: Expr) -> Expr:
 
 def signed_pivots(a: Expr) -> tuple[Expr, Expr]:
     """The pivots of partial pivoting, and the sign of its permutation."""
-    order, k = _pivot_rows(a), numbers(a.shape[-1])
-    inversions = Sum((k[:, None] < k) & (order[..., None, :] < order[..., None]), (-2, -1))
-    return pivots(_permuted(a, order)), 1 - 2 * (inversions % 2)
+    order = _pivot_rows(a)
+    return pivots(_permuted(a, order)), _sign(order)
+
+
+def down_to_two(a: Expr) -> tuple[Expr, Expr, Expr]:
+    """The pivots of complete pivoting but the last two, the sign of its permutations, and the 2 × 2 that is left."""
+    a = looped(a)
+    across = Formula("pivot_columns", [a], None, a.axes[:-1])
+    a = _transposed(_permuted(_transposed(a), across))
+    down = _pivot_rows(a)
+    factors = _factors(a := _permuted(a, down))
+    first = diagonal(factors)[..., :-2]
+    lower = apply("opaque", factors[..., -2:, :-2] / where(first == 0, 1, first)[..., None, :])
+    return first, _sign(across) * _sign(down), a[..., -2:, -2:] - lower @ factors[..., :-2, -2:]
+
+
+def _sign(order: Expr) -> Expr:
+    k = numbers(order.shape[-1])
+    return 1 - 2 * (Sum((k[:, None] < k) & (order[..., None, :] < order[..., None]), (-2, -1)) % 2)
+
+
+def _transposed(a: Expr) -> Expr:
+    return a.transpose([*range(a.ndim - 2), -1, -2])
 
 
 def solve(a: Expr, b: Expr) -> Expr:
@@ -55,7 +75,7 @@ def _solved(factors: Expr, pivot: Expr, b: Expr) -> Expr:
 def cholesky(a: Expr) -> Expr:
     a, k = looped(a), numbers(a.shape[-1])
     below = k <= k[:, None]
-    factors = _factors(where(below, a, a.transpose([*range(a.ndim - 2), -1, -2])))
+    factors = _factors(where(below, a, _transposed(a)))
     return where(below, factors / sqrt(diagonal(factors))[..., None, :], 0)
 
 

@@ -40,7 +40,8 @@ class Expr:
     eliminate    the matrices after Gaussian elimination with no pivoting; with a number in `attr`, a pivot below it
                  counts as 1 less, and any other as 1 more
     substitute   args[0] after forward substitution with the unit lower triangles of args[1]
-    pivot_rows   the order in which partial pivoting takes the matrices' rows
+    pivot_rows   the order in which partial pivoting takes the matrices' rows; pivot_columns, complete pivoting
+                 their columns
     iterate      the first rows, then those of args[-1], which reads the earlier rows as the `states` in `attr`
     buffer       the argument, computed once and stored
     map          the argument for each value of the row number `attr`

@@ -16,12 +16,14 @@ UNROLLED, POLYNOMIAL = 6, 4
 
 
 def det(matrix: Any) -> Expr:
-    """The determinant. At singular matrices its slopes are right up to 6 × 6, and all its derivatives up to 4 × 4."""
+    """The determinant. Its slopes and curvatures hold at singular matrices too."""
     a = _square(matrix, "det")
     if a.shape[-1] <= POLYNOMIAL:
         return spelled(unrolled_elimination.laplace(a), "det", a)
-    pivots, sign = _method(a).signed_pivots(a)
-    return spelled(sign * reductions.Product(pivots, -1), "det", a)
+    # Derivatives must not divide by a pivot that vanishes. Complete pivoting leaves those to the last two steps, which
+    # a polynomial replaces; and if more vanish, so do all first and second derivatives.
+    pivots, sign, corner = _method(a).down_to_two(a)
+    return spelled(sign * reductions.Product(pivots, -1) * unrolled_elimination.laplace(corner), "det", a)
 
 
 def log_of_det(a: Expr) -> Expr:

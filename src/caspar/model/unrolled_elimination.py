@@ -6,10 +6,10 @@ axes a loop.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import combinations
-from operator import add, and_
+from operator import add
 from typing import TypeAlias
 
 from caspar.model.elementwise import sqrt, where
@@ -32,13 +32,21 @@ def signed_pivots(a: Expr) -> tuple[Expr, Expr]:
     """The pivots of partial pivoting, and the sign of its permutation."""
     rows, found, sign = _rows(a), [], asexpr(1)
     while len(rows) > 1:
-        # A column of zeros goes last, where nothing divides by it: the slopes by its entries would be lost here.
-        empty = reduce(and_, [row[0] == 0 for row in rows])
-        rows = [[where(empty, row[-1], row[0]), *row[1:-1], where(empty, -row[0], row[-1])] for row in rows]
         rows, swaps = _pivoted(rows)
         found.append(pivot := rows[0][0])
         sign, rows = sign * swaps, _complement(rows, where(pivot == 0, 1, pivot))
     return stack([*found, rows[0][0]], -1), sign
+
+
+def down_to_two(a: Expr) -> tuple[Expr, Expr, Expr]:
+    """The pivots of complete pivoting but the last two, the sign of its permutations, and the 2 × 2 that is left."""
+    rows, found, sign = _rows(a), [], asexpr(1)
+    while len(rows) > 2:
+        columns, across = _pivoted(_transposed(rows), lambda column: reduce(add, map(abs, column)))
+        rows, down = _pivoted(_transposed(columns))
+        found.append(pivot := rows[0][0])
+        sign, rows = sign * across * down, _complement(rows, where(pivot == 0, 1, pivot))
+    return stack(found, -1), sign, stack([stack(row, -1) for row in rows], -2)
 
 
 def solve(a: Expr, b: Expr) -> Expr:
@@ -89,11 +97,15 @@ def _less(x: Expr, a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
     return x
 
 
-def _pivoted(rows: Rows) -> tuple[Rows, Expr]:
-    """The rows with the greatest first entry on top, and the sign of that permutation."""
+def _transposed(rows: Rows) -> Rows:
+    return [list(column) for column in zip(*rows)]
+
+
+def _pivoted(rows: Rows, size: Callable[[list[Expr]], Expr] = lambda row: abs(row[0])) -> tuple[Rows, Expr]:
+    """The rows with the greatest on top, and the sign of that permutation."""
     top, rest, sign = rows[0], [], asexpr(1)
     for row in rows[1:]:
-        swap = abs(row[0]) > abs(top[0])
+        swap = size(row) > size(top)
         rest.append([where(swap, x, y) for x, y in zip(top, row)])
         top, sign = [where(swap, y, x) for x, y in zip(top, row)], where(swap, -sign, sign)
     return [top, *rest], sign

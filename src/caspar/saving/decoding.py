@@ -158,9 +158,9 @@ def _shape(e: Expr) -> tuple[Any, ...]:
             return (e.shape[0], *first[1:])
         case "map" | "derivative":
             return (attr.attr.length, *first) if e.op == "map" else first + attr.shape
-        case "eliminate" | "substitute" | "pivot_rows":
+        case "eliminate" | "substitute" | "pivot_rows" | "pivot_columns":
             require(e.args[-1].shape[-2:] == (first[-2],) * 2, "an elimination")
-            return first[:-1] if e.op == "pivot_rows" else first
+            return first[:-1] if e.op.startswith("pivot") else first
     require(e.op == "buffer", "an operation")
     return first
 

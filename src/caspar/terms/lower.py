@@ -188,13 +188,16 @@ class Lowering(Picking):
         return self._read(e, index, rows)
 
     def _pivot_rows(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        (matrix,), n = e.args, e.shape[-1]
+        (matrix,), n, complete = e.args, e.shape[-1], e.op == "pivot_columns"
         work = Formula("buffer", [matrix], None, (*matrix.axes[:-2], Axis(n + recurrences.NOTES), Axis(n)))
         if e not in self._stages:
             rules = yield from self._fill(work, matrix, range(work.ndim))
             stage = self._stages[e] = self._new_stage(work, rules, discrete=True)
-            stage.rules.append(recurrences.search(stage, *_lanes(work), n))
-        return self._stages[e].read(_place(work, (*index[:-1], const(n + recurrences.ORDER), index[-1]), rows))
+            stage.rules.append(recurrences.search(stage, *_lanes(work), n, complete))
+        order = n + (recurrences.COLUMNS if complete else recurrences.ROWS) + recurrences.ORDER
+        return self._stages[e].read(_place(work, (*index[:-1], const(order), index[-1]), rows))
+
+    _pivot_columns = _pivot_rows
 
     def _segment_sum(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         if e not in self._stages:

@@ -34,35 +34,46 @@ def substitute(stage: Stage, lanes: tuple[Loop, ...], at: Place, loops: tuple[Lo
     return Rule((*lanes, *loops), (at(i, j),), (select(k < i, -factor * stage.read(at(k, j)), 0.0),), lanes, 1)
 
 
-#: Rows under the matrix in `search`: the pivot of each step, whether each row was one, and how many rows beat it.
-NOTES = 3
-ORDER, USED, BEATEN = range(NOTES)
+#: Rows under the matrix in a search: the pivot of each step, whether each was one, and how many beat it. The same for
+#: columns follow, and then the columns' sizes.
+NOTES = 7
+ROWS, COLUMNS, SIZES = 0, 3, 6
+ORDER, USED, BEATEN = range(3)
 
 
-def search(stage: Stage, lanes: tuple[Loop, ...], at: Place, n: int) -> Rule:
-    """Partial pivoting, with the rows left in place. A step has three phases: rank the rows, take one, eliminate."""
-    loops = (Loop.over(3 * n), Loop.over(n), Loop.over(n))
+def search(stage: Stage, lanes: tuple[Loop, ...], at: Place, n: int, complete: bool) -> Rule:
+    """Pivoting, with all left in place. A step has three phases: rank the rows, take one, eliminate.
+
+    If it is `complete`, three come before those: add up each free column, rank the columns, take one.
+    """
+    phases = 6 if complete else 3
+    loops = (Loop.over(phases * n), Loop.over(n), Loop.over(n))
     time, i, j = (loop.index for loop in loops)
-    k, phase = time // 3, time % 3
+    k, phase = time // phases, time % phases - (phases - 3)
+    entries: dict[Node, Node] = {}
 
-    def free(row: Node) -> Node:
-        return stage.read(at(n + USED, row)).eq(0)
+    def note(kind: int, index: Node) -> Node:
+        return stage.read(at(n + kind, index))
 
-    def size(row: Node) -> Node:
-        x = abs(stage.read(at(row, k)))
-        return select(x.eq(x), x, 0.0)  # NaN would neither beat nor be beaten
+    def choose(side: int, sizes: list[Node], ranking: int) -> Node:
+        """The greatest that is free, given the sizes of i and j. NaN would neither beat nor be beaten."""
+        own, other = (select(x.eq(x), x, 0.0) for x in sizes)
+        beats = note(side + USED, j).eq(0) & ((own < other) | (own.eq(other) & (j < i)))
+        beaten, clears = note(side + BEATEN, i), phase.eq(2) & j.eq(0)
+        wins = phase.eq(ranking + 1) & j.eq(0) & note(side + USED, i).eq(0) & beaten.eq(0)
+        entries[at(n + side + BEATEN, i)] = select(phase.eq(ranking) & beats, ONE, select(clears, -beaten, 0.0))
+        entries[at(n + side + ORDER, k)] = select(wins, i * ONE, 0.0)
+        entries[at(n + side + USED, i)] = select(wins, ONE, 0.0)
+        return minimum(cast(note(side + ORDER, k), INT), n - 1)
 
-    beats = free(j) & ((size(i) < size(j)) | (size(i).eq(size(j)) & (j < i)))
-    beaten = stage.read(at(n + BEATEN, i))
-    wins = phase.eq(1) & j.eq(0) & free(i) & beaten.eq(0)
-    pivot = minimum(cast(stage.read(at(n + ORDER, k)), INT), n - 1)
-    update = -_factor(stage.read(at(i, k)), stage.read(at(pivot, k))) * stage.read(at(pivot, j))
-    entries = {
-        at(n + BEATEN, i): select(phase.eq(0) & beats, ONE, select(phase.eq(2) & j.eq(0), -beaten, 0.0)),
-        at(n + ORDER, k): select(wins, i * ONE, 0.0),
-        at(n + USED, i): select(wins, ONE, 0.0),
-        at(i, j): select(phase.eq(2) & free(i) & (k < j), update, 0.0),
-    }
+    free, column, later = note(ROWS + USED, i).eq(0), k, k < j
+    if complete:
+        column, later = choose(COLUMNS, [note(SIZES, i), note(SIZES, j)], -2), note(COLUMNS + USED, j).eq(0)
+        adds, clears = phase.eq(-3) & free, phase.eq(2) & i.eq(0)
+        entries[at(n + SIZES, j)] = select(adds, abs(stage.read(at(i, j))), select(clears, -note(SIZES, j), 0.0))
+    row = choose(ROWS, [abs(stage.read(at(x, column))) for x in (i, j)], 0)
+    update = -_factor(stage.read(at(i, column)), stage.read(at(row, column))) * stage.read(at(row, j))
+    entries[at(i, j)] = select(phase.eq(2) & free & later, update, 0.0)
     return Rule((*lanes, *loops), tuple(entries), tuple(entries.values()), lanes, direction=1)
 
 
