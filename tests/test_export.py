@@ -1,5 +1,6 @@
 """Exported projects are built by CMake, and run with no Python."""
 
+import ctypes
 import importlib.util
 import os
 import shutil
@@ -177,3 +178,14 @@ def test_onnx_runtime_runs_a_constrained_solve(tmp_path):
         found, status, cost = session.run(["forces", "status", "cost"], params)
         ours = solver.solve(params=params)
         np.testing.assert_allclose([*found.ravel(), cost, status], [*ours[forces].ravel(), ours.cost, 0], atol=1e-8)
+    assert "needs ONNX Runtime 1.16" in registered_with_version_15(tmp_path / "libsolver_onnx.so")
+
+
+def registered_with_version_15(library):
+    """The error that a runtime gets whose `GetApi` has no later table. `CreateStatus` is each table's first entry."""
+    errors, pointer = [], ctypes.c_void_p
+    create_status = ctypes.CFUNCTYPE(pointer, ctypes.c_int, ctypes.c_char_p)(lambda _, text: errors.append(text) or 1)
+    table = ctypes.pointer(create_status)
+    get_api = ctypes.CFUNCTYPE(pointer, ctypes.c_uint32)(lambda n: ctypes.cast(table, pointer).value if n <= 15 else 0)
+    assert ctypes.CDLL(library).RegisterCustomOps(None, ctypes.pointer(get_api)) == 1
+    return errors[0].decode()

@@ -9,6 +9,7 @@
 
 #include "@name@.h"
 
+// Version 16 is the first in which an operator can report an error.
 enum { VERSION = 16, DOUBLE = 11, FAIL = 1, INVALID_ARGUMENT = 2 };
 enum { CREATE_STATUS = 0, CREATE_DOMAIN = 26, DOMAIN_ADD = 27, ADD_DOMAIN = 28, TENSOR_DATA = 51, ELEMENT_COUNT = 64,
        TENSOR_SHAPE = 65, GET_INPUT = 90, GET_OUTPUT = 91, RELEASE_SHAPE = 99 };
@@ -76,7 +77,11 @@ static const struct { uint32_t version; Function table[19]; } operator = {VERSIO
 
 Status RegisterCustomOps(void *options, const struct { const Function *(*get)(uint32_t); } *base) {
   static void *domain;
-  api = base->get(VERSION);
+  const Function *table = base->get(VERSION);
+  if (!table)  // every release has version 1
+    return ((Status(*)(int, const char *))base->get(1)[CREATE_STATUS])(
+        FAIL, "The operator caspar.@name@ needs ONNX Runtime 1.16 or later. Upgrade ONNX Runtime");
+  api = table;
   if (!domain) {
     TRY(API(CREATE_DOMAIN, const char *, void **)("caspar.@name@", &domain));
     TRY(API(DOMAIN_ADD, void *, const void *)(domain, &operator));
