@@ -1,5 +1,8 @@
 """Solves inside PyTorch and JAX, and arrays that come from there."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -135,3 +138,116 @@ def test_jax_under_jit_vmap_and_grad(device):
     for found, each, expected in zip(whole, (rows[0], rows[1].sum(), rows[2].sum()), given):
         np.testing.assert_allclose([found, each], [expected.grad] * 2, atol=1e-5)
     np.testing.assert_allclose(one, np.eye(3) - 1 / 3, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def cubic():
+    """q·x³ + x = p, entry by entry. At q = 1 and p = 2, 10 and 30, x is 1, 2 and 3."""
+    p, q, x = cp.Parameter("p", 3), cp.Parameter("q", value=1.0), cp.Symbol("x", 3)
+    return cp.Problem(cp.Sum(q * x**4 / 4 + x**2 / 2 - p * x)).compile(target="cpu"), p, q, x
+
+
+ROOTS = np.array([[1.0, 2, 3], [2, 0, -1]])
+SIDES, BY_P, BY_Q = ROOTS**3 + ROOTS, 1 / (3 * ROOTS**2 + 1), -(ROOTS**3) / (3 * ROOTS**2 + 1)
+
+
+@pytest.fixture(params=["torch", "jax"])
+def library(request):
+    """The maker of layers, the module with grad, vmap and jacrev, and the maker of arrays."""
+    if request.param == "torch":
+        return caspar.torch.Layer, torch.func, lambda x: torch.tensor(x, dtype=torch.float64)
+    jax = pytest.importorskip("jax")
+    return pytest.importorskip("caspar.jax").layer, jax, jax.numpy.array
+
+
+def test_transforms(cubic, library):
+    (solver, p, q, x), (make, func, array) = cubic, library
+    layer, sides, one = make(solver, [p, q], [x]), array(SIDES), array(1.0)
+    gradient = func.grad(lambda p, q: layer(p, q)[0].sum(), (0, 1))
+    for found, expected in [
+        (func.vmap(layer, (1, None))(sides.T, one)[0], ROOTS),
+        (func.vmap(func.vmap(layer, (0, None)), (None, 0))(sides, array([1.0] * 3))[0], [ROOTS] * 3),
+        *zip(gradient(sides, one), (BY_P, BY_Q.sum())),
+        *zip(func.vmap(gradient, (0, None))(sides, one), (BY_P, BY_Q.sum(1))),
+        (func.grad(lambda q: func.vmap(layer, (0, None))(sides, q)[0].sum())(one), BY_Q.sum()),
+        (func.jacrev(lambda p: layer(p, one)[0])(sides[0]), np.diag(BY_P[0])),
+        (func.jacrev(lambda q: layer(sides, q)[0])(one), BY_Q),
+    ]:
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_second_derivatives_are_refused(cubic, library):
+    (solver, p, _, x), (make, func, array) = cubic, library
+    layer = make(solver, [p], [x])
+    for second in (func.hessian, lambda f: func.jacrev(func.grad(f))):
+        with pytest.raises(cp.CasparError, match="no second derivatives"):
+            second(lambda p: layer(p)[0].sum())(array(SIDES[0]))
+    with pytest.raises((cp.CasparError, TypeError), match=r"forward.mode"):
+        func.jacfwd(layer)(array(SIDES[0]))
+
+
+def test_a_graph_of_the_gradient_fails_only_if_it_is_used(cubic):
+    solver, p, _, x = cubic
+    layer, (at,) = caspar.torch.Layer(solver, [p], [x]), tensors("cpu", SIDES[0])
+    (gradient,) = torch.autograd.grad(layer(at)[0].sum(), at, create_graph=True)
+    np.testing.assert_allclose(gradient.detach(), BY_P[0], atol=1e-7)
+    with pytest.raises(cp.CasparError, match="no second derivatives"):
+        (gradient + at).sum().backward()
+    with pytest.raises(cp.CasparError, match="no second derivatives"):
+        torch.autograd.functional.hessian(lambda p: layer(p)[0].sum(), at)
+
+
+def test_a_failed_member_counts_only_if_it_is_in_the_loss(cubic, library):
+    (solver, p, q, x), (make, func, array) = cubic, library
+    layer, sides = make(solver, [p, q], [x]), array([SIDES[0].tolist(), [np.nan, 0, 0]])
+    status = layer(sides, 1.0, return_status=True)[1]
+    assert [list(cp.Status)[k] for k in status] == ["converged", "not_finite"]
+
+    def gradients(members):
+        return func.grad(lambda p, q: layer(p, q, return_status=True)[0][:members].sum(), (0, 1))(sides, array(1.0))
+
+    for found, expected in zip(gradients(1), ([BY_P[0], [0, 0, 0]], BY_Q[0].sum())):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    with pytest.warns(cp.CasparWarning, match="depends on 1 of 2"):
+        assert np.isnan(float(gradients(2)[1]))
+
+
+def test_each_call_takes_a_start(library):
+    (make, func, array), x, p = library, cp.Symbol("x"), cp.Parameter("p")
+    layer = make(cp.Problem(cp.least_squares(x**2 - p)).compile(target="numpy"), [p], [x], x0=-5.0)
+    four, starts = array(4.0), array([1.0, -1])
+    assert float(layer(four)[0]) == pytest.approx(-2) and float(layer(four, x0={x: 1})[0]) == pytest.approx(2)
+    np.testing.assert_allclose([layer(four, x0=x0)[0] for x0 in (starts, {"x": starts})], [[2, -2]] * 2, atol=1e-6)
+    slopes = func.vmap(func.grad(lambda p, x0: layer(p, x0=x0)[0], (0, 1)), (None, 0))(four, starts)
+    np.testing.assert_allclose(slopes, [[0.25, -0.25], [0, 0]], atol=1e-6)
+
+
+def test_a_gradient_is_at_the_parameters_of_its_own_solve(cubic, library):
+    (solver, p, q, x), (make, func, array) = cubic, library
+    layer = make(solver, [p], [x])
+    pullback = func.vjp(layer, array(SIDES[0]))
+    np.testing.assert_allclose(pullback[0][0], ROOTS[0], atol=1e-5)
+    q.value = 5.0
+    found = np.asarray(pullback[1]((array([1.0] * 3),))[0])
+    q.value = 1.0
+    np.testing.assert_allclose(found, BY_P[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_torch_compile(cubic, backend):
+    solver, p, q, x = cubic
+    layer = caspar.torch.Layer(solver, [p, q], [x])
+
+    @torch.compile(backend=backend, fullgraph=True, dynamic=True)
+    def loss(p, q):
+        roots, status = layer(p, q, x0={"x": p / 10}, return_status=True)
+        return roots.sum() + status.sum()
+
+    loss(*(given := tensors("cpu", SIDES, 1.0))).backward()
+    np.testing.assert_allclose([*given[0].grad.ravel(), given[1].grad], [*BY_P.ravel(), BY_Q.sum()], atol=1e-7)
+
+
+def test_a_copy_of_a_layer_outlives_it(cubic):
+    solver, p, _, x = cubic
+    for copied in (copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))):
+        np.testing.assert_allclose(copied(caspar.torch.Layer(solver, [p], [x]))(SIDES[0])[0], ROOTS[0], atol=1e-7)

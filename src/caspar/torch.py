@@ -1,15 +1,25 @@
-"""A solve as a layer of PyTorch."""
+"""A solve as a layer of PyTorch.
+
+Each pass is a custom operator, which `torch.compile` and `vmap` keep whole, inside a `Function`, which `torch.func`
+can differentiate. An operator takes no objects, so it finds its layer by a key.
+"""
 
 from __future__ import annotations
 
-from functools import reduce
-from typing import Any
+import uuid
+import weakref
+from collections.abc import Sequence
+from functools import partial, reduce
+from itertools import compress
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
-from caspar.api.layers import Differentiable
-from caspar.api.sensitivity import solution_of
+from caspar.api.layers import Differentiable, no_such_derivative
 from caspar.api.solver import Solver
+
+_CORES: weakref.WeakValueDictionary[str, Differentiable] = weakref.WeakValueDictionary()
 
 
 class Layer(torch.nn.Module):
@@ -21,30 +31,121 @@ class Layer(torch.nn.Module):
     def __init__(self, solver: Solver, inputs: Any, outputs: Any, **arguments: Any) -> None:
         super().__init__()
         self._core = Differentiable(solver, inputs, outputs, arguments)
+        self._register()
 
-    def forward(self, *tensors: Any) -> tuple[torch.Tensor, ...]:
-        given = (x if torch.is_tensor(x) else torch.tensor(x, dtype=torch.float64) for x in tensors)
-        return _Solve.apply(self._core, *given)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
+
+    def _register(self) -> None:
+        self._key = uuid.uuid4().hex  # compiled graphs are cached between processes, so no counter will do
+        _CORES[self._key] = self._core
+
+    def forward(self, *tensors: Any, x0: Any = None, return_status: bool = False) -> tuple[Tensor, ...]:
+        """`x0` is this call's start. `return_status` adds a last tensor, with places in `Status`: 0 is converged."""
+        places, starts = self._core.starts(x0)
+        given = [x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64) for x in (*tensors, *starts)]
+        return _call(self._key, tuple(places), return_status, *given)
 
 
-class _Solve(torch.autograd.Function):
+@torch.compiler.allow_in_graph
+def _call(key: str, places: tuple[int, ...], return_status: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    core = _CORES[key]
+    varying = core.varying([x.shape for x in tensors], places)
+    rows = [x if varies else x[None] for x, varies in zip(tensors, varying)]
+    inputs, starts = rows[: len(core.inputs)], [x.detach() for x in rows[len(core.inputs) :]]
+    *outputs, status, _ = _Solve.apply((key, places, not return_status), *inputs, *starts)
+    return tuple(x if any(varying) else x.squeeze(0) for x in (*outputs, *[status] * return_status))
+
+
+class _ReverseOnce(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, core: Differentiable, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        result = core.forward(tensors)
-        ctx.core, ctx.origin, ctx.solution = core, result._origin, solution_of(result)
-        ctx.save_for_backward(*tensors)  # a batch reads them in place, so PyTorch must notice if they change
-        dtype = reduce(torch.promote_types, (x.dtype for x in tensors))
-        device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
-        dtype = dtype if dtype.is_floating_point else torch.float64
-        return tuple(torch.as_tensor(result[e]).to(device, dtype) for e in core.outputs)
+    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
+        raise no_such_derivative()
+
+
+class _Solve(_ReverseOnce):
+    @staticmethod
+    def forward(settings: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_solve(list(tensors), *settings))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *weights: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        def like(x: torch.Tensor, rows: Any) -> torch.Tensor:
-            gradient = torch.as_tensor(kind.exported(rows) if kind else rows)
-            return (gradient.sum(0) if gradient.ndim > x.ndim else gradient).to(x)
+    def setup_context(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+        (ctx.key, *_), *tensors = arguments
+        ctx.core = _CORES[ctx.key]
+        ctx.snapshots = tuple(ctx.core.recent)
+        ctx.mark_non_differentiable(*results[-2:])
+        ctx.save_for_backward(*tensors[: len(ctx.core.inputs)], results[-1])
 
-        tensors, kind = ctx.saved_tensors, ctx.solution.kind
-        gradients = ctx.core.backward(ctx.origin, ctx.solution, weights, ctx.needs_input_grad[1:])
-        return None, *(None if rows is None else like(x, rows) for x, rows in zip(tensors, gradients))
+    @staticmethod
+    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[1 : 1 + len(ctx.core.inputs)]
+        gradients = iter(_Pullback.apply((ctx.key, wanted), *ctx.saved_tensors, *weights[:-2]))
+        return tuple(next(gradients) if want else None for want in ctx.needs_input_grad)
+
+
+class _Pullback(_ReverseOnce):
+    """It takes the inputs, so that every second derivative comes through here and none is taken for zero."""
+
+    @staticmethod
+    def forward(settings: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_pullback(list(tensors), *settings))
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *weights: Tensor) -> NoReturn:
+        raise no_such_derivative()
+
+
+def _result_types(core: Differentiable, tensors: Sequence[Tensor]) -> list[tuple[torch.device, torch.dtype]]:
+    inputs = tensors[: len(core.inputs)]
+    dtype = reduce(torch.promote_types, (x.dtype for x in inputs))
+    device = next((x.device for x in inputs if x.device.type != "cpu"), inputs[0].device)
+    outputs = [(device, dtype if dtype.is_floating_point else torch.float64)] * len(core.outputs)
+    return [*outputs, (device, torch.int64), (device if device.type == "cuda" else torch.device("cpu"), torch.float64)]
+
+
+@torch.library.custom_op(
+    "caspar::solve", mutates_args=(), schema="(Tensor[] tensors, str key, int[] places, bool warns) -> Tensor[]"
+)
+def _solve(tensors: list[Tensor], key: str, places: list[int], warns: bool) -> list[Tensor]:
+    """From the inputs and the starts, to the outputs, the status and the state."""
+    results = zip(_CORES[key].forward(tensors, places, warns), _result_types(_CORES[key], tensors))
+    return [torch.as_tensor(x).to(*kind).contiguous() for x, kind in results]
+
+
+@_solve.register_fake
+def _(tensors: list[Tensor], key: str, places: list[int], warns: bool) -> list[Tensor]:
+    results = zip(_CORES[key].result_shapes([x.shape for x in tensors]), _result_types(_CORES[key], tensors))
+    return [torch.empty(shape, device=device, dtype=dtype) for shape, (device, dtype) in results]
+
+
+@torch.library.custom_op(
+    "caspar::pullback", mutates_args=(), schema="(Tensor[] tensors, str key, bool[] wanted) -> Tensor[]"
+)
+def _pullback(tensors: list[Tensor], key: str, wanted: list[bool]) -> list[Tensor]:
+    """From the inputs, the state and the weights, to the gradients that are wanted."""
+    inputs, (state, *weights) = tensors[: len(wanted)], tensors[len(wanted) :]
+    gradients = _CORES[key].backward(inputs, weights, state, wanted)
+    return [torch.as_tensor(gradient).to(x) for gradient, x in zip(gradients, compress(inputs, wanted))]
+
+
+@_pullback.register_fake
+def _(tensors: list[Tensor], key: str, wanted: list[bool]) -> list[Tensor]:
+    shapes = _CORES[key].gradient_shapes([x.shape for x in tensors])
+    return [x.new_empty(shape) for x, shape in compress(zip(tensors, shapes), wanted)]
+
+
+def _mapped(operator: Any, info: Any, axes: Any, tensors: list[Tensor], *settings: Any) -> tuple[Any, Any]:
+    """A `vmap` is one more leading axis."""
+    results = operator([x[None] if k is None else x.movedim(k, 0) for x, k in zip(tensors, axes[0])], *settings)
+    return results, [0] * len(results)
+
+
+_solve.register_vmap(partial(_mapped, _solve))
+_pullback.register_vmap(partial(_mapped, _pullback))
