@@ -251,3 +251,13 @@ def test_a_copy_of_a_layer_outlives_it(cubic):
     solver, p, _, x = cubic
     for copied in (copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))):
         np.testing.assert_allclose(copied(caspar.torch.Layer(solver, [p], [x]))(SIDES[0])[0], ROOTS[0], atol=1e-7)
+
+
+def test_a_kink_is_an_error_only_for_members_in_the_loss():
+    x, p = cp.Symbol("x"), cp.Parameter("p")
+    layer = caspar.torch.Layer(cp.Problem((x - p) ** 2 / 2 + abs(x)).compile(target="numpy"), [p], [x])
+    (at,) = tensors("cpu", [3.0, 2, 0.5])
+    layer(at)[0][:2].sum().backward()
+    np.testing.assert_allclose(at.grad, [1, 1, 0], atol=1e-6)
+    with pytest.raises(cp.CasparError, match="member 2"):
+        layer(at)[0][1:].sum().backward()

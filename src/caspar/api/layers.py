@@ -182,7 +182,7 @@ class Differentiable:
             if (counted := counted & ~unsolvable).any():
                 solution = _chosen(self._solution(solver, given, state, seed), counted)
                 question = Question(self.outputs, parameters, "pullback")
-                rows[counted] = on(xp, answer(solver._origin, question, solution, strict=False))
+                rows[counted] = on(xp, answer(solver._origin, question, solution, False, xp.flatnonzero(counted)))
             gradients, start = [], 0
             for shape, size, want in zip(self.gradient_shapes(shapes), sizes, wanted):
                 if want:

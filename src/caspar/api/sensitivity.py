@@ -95,10 +95,10 @@ def row_count(problem: Formulation, parameters: Mapping[Named, Any]) -> int:
     return sum(math.prod(data.size(axis.size) for axis in c.gap.axes) for c in problem.constraints)
 
 
-def answer(origin: Origin, question: Question, solution: Inputs, strict: bool) -> Any:
+def answer(origin: Origin, question: Question, solution: Inputs, strict: bool, members: Any = None) -> Any:
     """Where there is no derivative it is NaN, with a warning; or, if `strict` and for one problem, an error.
 
-    A kink that holds a solution is always an error, unless that member's weights are all zero.
+    A kink that holds a solution is always an error. `members` numbers the rows, if they are part of a batch.
     """
     programs = origin.derivatives
     program = programs[question] = programs.pop(question, None) or _Program(origin, question)
@@ -107,10 +107,9 @@ def answer(origin: Origin, question: Question, solution: Inputs, strict: bool) -
     others = {x: Data({}).stored(x) for x in named(question.outputs) if x not in solution.parameters | solution.start}
     reasons, kinks, rows = program.run(replace(solution, parameters=solution.parameters | others))
     held = on_host(kinks >= 0)
-    if held.any() and "seed" in solution.memory:
-        held &= on_host((solution.memory["seed"] != 0).any(axis=-1))
     if held.any():
-        what = "derivative" + f" of member {held.argmax()}" * (rows.ndim > 1)
+        first = held.argmax() if members is None else int(members[int(held.argmax())])
+        what = "derivative" + f" of member {first}" * (rows.ndim > 1)
         raise Kinks(origin.smooth).refusal(int(on_host(kinks)[held][0]), what)
     if missing := int((reasons != Reason.STATIONARY.value).sum()):
         if strict and rows.ndim == 1:
