@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_GO_BETWEENS = ("numpy", "scipy", "torch", "contextlib", "functools")
+_GO_BETWEENS = ("numpy", "scipy", "pandas", "torch", "contextlib", "functools")
 
 
 def is_ours(frame: FrameType) -> bool:

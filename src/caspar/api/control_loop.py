@@ -21,6 +21,8 @@ from caspar.api.origin import Origin
 from caspar.api.result import ByName, Result
 from caspar.api.verdict import STATUS, Limits
 from caspar.api.watch import SLICE, Interrupt
+from caspar.arrays import as_floats
+from caspar.errors import ModelError
 from caspar.graph.node import F64
 from caspar.model.symbols import Named
 from caspar.solvers.progress import OUTCOME, TRACE_LENGTH, TRACED, Reason
@@ -94,14 +96,16 @@ class ControlLoop:
         given = {self._keys.get(key): value for key, value in (params or {}).items()}
         for x in self._parameters:
             value, view = given.get(x, x.value), self._views[x]
-            if type(value) is not np.ndarray:
-                if not isinstance(value, float | int | list | tuple):
+            if isinstance(value, float):
+                value = np.array(value)
+            elif type(value) is not np.ndarray or value.dtype.kind != "f":
+                if not isinstance(value, (list, tuple, int, np.ndarray)):
                     return False
                 try:
-                    value = np.array(value)
-                except (TypeError, ValueError):
+                    value = as_floats(value, x.name)
+                except ModelError:
                     return False
-            if value.shape != view.shape or value.dtype.kind not in "fib":
+            if value.shape != view.shape:
                 return False
             view[...] = value
         return None not in given

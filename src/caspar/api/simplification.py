@@ -11,7 +11,7 @@ import numpy as np
 from caspar.graph import walk as graph
 from caspar.graph.like_terms import collect
 from caspar.graph.node import ONE, REAL, Node, building, const, is_number, leaf
-from caspar.model.expr import Constant, Expr, apply, asexpr, is_condition, replace, spelled
+from caspar.model.expr import Constant, Expr, apply, asexpr, replace, spelled
 from caspar.model.shaping import spread, stack
 from caspar.terms.cover import every_entry
 from caspar.terms.lower import Lowering
@@ -49,7 +49,7 @@ def simplify(e: Any) -> Expr:
 
     def rebuilt(old: Expr) -> Expr:
         new = _formula(simpler[old], formulas)
-        new = new + 0 if is_condition(new) and not is_condition(old) else new
+        new = new + 0 if new.boolean and not old.boolean else new
         return new if new.shape == old.shape else spread(new, old.axes)
 
     for node, call in calls.items():

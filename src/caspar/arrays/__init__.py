@@ -1,5 +1,6 @@
 """Arrays on the host or on a GPU: our own, which are counted, and those of other libraries."""
 
+from caspar.arrays.conversion import as_floats, as_numpy, unwrapped
 from caspar.arrays.exchange import Kind, as_stream, gpu_of, imported, library_of, on_host, placed_on
 from caspar.arrays.memory import GRAIN, DeviceMemory, Memory, OutOfMemory, Tally, pieces
 
@@ -10,6 +11,8 @@ __all__ = [
     "Memory",
     "OutOfMemory",
     "Tally",
+    "as_floats",
+    "as_numpy",
     "as_stream",
     "gpu_of",
     "imported",
@@ -17,4 +20,5 @@ __all__ = [
     "on_host",
     "pieces",
     "placed_on",
+    "unwrapped",
 ]

@@ -22,10 +22,13 @@ _MAKERS = {"torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 
 
 def gpu_of(x: Any) -> int | None:
-    """The number of the GPU that holds x, if one does."""
+    """The number of the GPU that holds x, if one holds all of it and can share it."""
     if type(x) is np.ndarray or not hasattr(x, "__dlpack_device__"):
         return None
-    kind, number = x.__dlpack_device__()
+    try:
+        kind, number = x.__dlpack_device__()
+    except (BufferError, ValueError):  # it is sharded, or on a device that DLPack does not know
+        return None
     return int(number) if kind in _ON_GPU else None
 
 
@@ -34,7 +37,8 @@ def on_host(x: Any) -> Any:
     if type(x) is np.ndarray:
         return x
     if hasattr(x, "detach"):  # PyTorch; NumPy has no bfloat16
-        return (x.detach().double() if x.is_floating_point() else x.detach()).cpu().numpy()
+        tensor = x.detach().cpu().to_dense()
+        return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
     return x.get() if hasattr(x, "__cuda_array_interface__") and hasattr(x, "get") else x
 
 
@@ -69,11 +73,15 @@ def as_stream(stream: Any) -> Any:
 
 
 def imported(x: Any, gpu: int | None, copy: bool = False) -> Any:
-    """x as a contiguous float64 array of CuPy, if it is real and lies on this GPU. Else None."""
+    """x as a contiguous float64 array of CuPy, if it is real and this GPU can share it. Else None."""
     if gpu is None or gpu_of(x) != gpu or "complex" in str(x.dtype):
         return None
     with library_of(gpu) as cupy:
-        return cupy.from_dlpack(x.detach().double() if hasattr(x, "detach") else x).astype(float, "C", copy=copy)
+        try:  # DLPack knows nothing of a tensor's pending negation
+            shared = cupy.from_dlpack(x.detach().double().resolve_neg() if hasattr(x, "detach") else x)
+        except (BufferError, TypeError):  # a layout or a type that the two libraries do not have in common
+            return None
+        return shared.astype(float, "C", copy=copy)
 
 
 class Kind(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from caspar.diagnose.boxes import Enclosed, halves, middle
 from caspar.errors import ModelError
 from caspar.graph.intervals import EPS, Interval
-from caspar.model.expr import Expr, Wrapper, asexpr, is_condition, real_array
+from caspar.model.expr import Expr, Wrapper, asexpr, real_array
 from caspar.model.shaping import concatenate
 from caspar.model.symbols import Named, keyed, named
 
@@ -92,7 +92,7 @@ class Verifier:
         """Whether every entry of a condition, or of a list of them, is defined and true."""
         parts, gaps, strict = list(condition) if isinstance(condition, list | tuple) else [condition], [], []
         while parts:
-            if not is_condition(part := asexpr(parts.pop())):
+            if not (part := asexpr(parts.pop())).boolean:
                 raise ModelError(f"prove needs a condition, such as e <= 1; got {part}")
             if (part.op, part.attr) == ("apply", "and"):
                 parts += part.args

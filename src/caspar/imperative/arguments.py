@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import gpu_of, library_of, on_host
+from caspar.arrays import gpu_of, library_of, on_host, unwrapped
 from caspar.errors import ModelError
 from caspar.graph.node import BOOL, F32, INT, REAL
 from caspar.imperative.values import type_of
@@ -23,12 +23,12 @@ class Given:
     """An array of NumPy or CuPy that shares the caller's memory, if `writable`."""
 
     def __init__(self, value: Any, name: str) -> None:
-        self.name, self.gpu, self.writable = name, gpu_of(value), True
+        self.name, self.gpu = name, gpu_of(value)
         with library_of(self.gpu) as xp:
-            if hasattr(value, "detach"):
-                value = xp.from_dlpack(value.detach())
-            elif not isinstance(value, xp.ndarray):
-                value, self.writable = xp.asarray(value), False
+            if (shared := _shared(value, xp)) is None:
+                self.gpu = None
+            self.writable = isinstance(value, xp.ndarray) or (shared is not None and hasattr(value, "detach"))
+            value = unwrapped(value, repr(name)) if shared is None else shared
         self.array, self.shape, self.dtype = value, value.shape, value.dtype
         self.writable &= self.gpu is not None or value.flags.writeable
         if type_of(self.dtype) is None:
@@ -45,6 +45,16 @@ class Given:
         )
 
 
+def _shared(value: Any, xp: Any) -> Any:
+    """A tensor or an array on a GPU, as an array of `xp` over the same memory, if there can be one."""
+    try:
+        if hasattr(value, "detach"):
+            return None if value.is_neg() else xp.from_dlpack(value.detach())  # DLPack drops a pending negation
+        return None if xp is np else xp.asarray(value)
+    except (BufferError, RuntimeError, TypeError):
+        return None
+
+
 class Arguments:
     def __init__(self, function: Any, values: Sequence[Any]) -> None:
         self.arrays: list[Given] = []
@@ -55,6 +65,8 @@ class Arguments:
         self.gpu = next((x.gpu for x in self.arrays if x.gpu is not None), None)
 
     def _tree(self, value: Any, name: str) -> tuple[Any, ...]:
+        if isinstance(value, np.timedelta64):  # to NumPy, a kind of integer
+            raise ModelError(f"{name!r} is a duration. Divide by a unit, as in `dt / numpy.timedelta64(1, 's')`")
         if isinstance(value, bool | int | float | np.bool_ | np.integer | np.floating):
             kind = BOOL if isinstance(value, bool | np.bool_) else INT if isinstance(value, int | np.integer) else REAL
             if kind == INT and not -(2**63) <= value < 2**63:

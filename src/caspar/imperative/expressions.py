@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.arrays import as_numpy
 from caspar.graph.integers import bounds
 from caspar.graph.node import BOOL, INT, Node, cast, is_number as is_constant, select
 from caspar.imperative.arithmetic import binary
@@ -54,7 +55,7 @@ class Record:
 def frozen(value: Any) -> Any:
     """A constant as the kernel sees it."""
     if isinstance(value, np.ndarray | np.generic) and value.size <= SMALL_TABLE:
-        value = value.tolist()
+        value = as_numpy(value, "A kernel's constant").tolist()
     return tuple(map(frozen, value)) if type(value) in (list, tuple) else value
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.model import reductions
+from caspar.model import booleans, reductions
 from caspar.model.expr import Expr, apply, asexpr, spelled
 
 
 def _unary(op: str) -> Callable[[Any], Expr]:
     def function(x: Any) -> Expr:
-        return apply(op, x)
+        return booleans.apply_like(op, x) if op in ("abs", "floor", "ceil") else apply(op, x)
 
     function.__name__ = function.__qualname__ = op
     function.__doc__ = f"{op} of each entry."
@@ -61,11 +61,11 @@ def hypot(x: Any, y: Any) -> Expr:
 
 
 def minimum(a: Any, b: Any) -> Expr:
-    return apply("minimum", a, b)
+    return booleans.apply_like("minimum", a, b)
 
 
 def maximum(a: Any, b: Any) -> Expr:
-    return apply("maximum", a, b)
+    return booleans.apply_like("maximum", a, b)
 
 
 def clip(x: Any, lower: Any = None, upper: Any = None) -> Expr:

@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from caspar.arrays import on_host
+from caspar.arrays import as_floats, as_numpy, unwrapped
 from caspar.errors import ModelError, SymbolicValueError, user_frame
 from caspar.graph.walk import postorder
+from caspar.model import labels
 from caspar.model.axis import Axis, broadcast, shape_of
 from caspar.model.places import Place, here
 
 MAX_DEPTH = 1_000_000
-CONDITIONS = ("lt", "le", "eq", "and", "or", "not")
+CONDITIONS = frozenset(["lt", "le", "eq", "and", "or", "not"])
+#: Operations whose entries are entries of their first argument.
+PICKING = frozenset(["view", "reshape", "take", "map"])
 AxisLike = int | tuple[int, ...] | None
+
+
+def _method(name: str) -> Callable[..., Expr]:
+    def method(*args: Any, **options: Any) -> Expr:
+        return from_numpy.call_as(name, from_numpy.functions()[name], args, options)
+
+    method.__name__, method.__doc__ = name, f"As `numpy.{name}`."
+    return method
 
 
 class Expr:
@@ -48,7 +60,19 @@ class Expr:
     derivative   the argument's slopes by the `Offset` in `attr`, along new trailing axes
     """
 
-    __slots__ = ("__weakref__", "args", "attr", "axes", "depth", "free", "op", "spelling", "written")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "attr",
+        "axes",
+        "boolean",
+        "depth",
+        "free",
+        "labels",
+        "op",
+        "spelling",
+        "written",
+    )
     __array_priority__ = 1000
 
     def __init__(self, op: str, args: Sequence[Expr], attr: Any, axes: tuple[Axis, ...]) -> None:
@@ -57,6 +81,15 @@ class Expr:
         self.spelling: tuple[str, tuple[Any, ...], dict[str, Any]] | None = None
         #: For an elementwise operation, a call or a named array: see `places.here`.
         self.written: tuple[str, int, bool] | None = None
+        self.labels: labels.Labels = ()
+        #: Whether the entries are true or false, as in an array of NumPy's type bool.
+        self.boolean: bool
+        if op == "apply":
+            self.boolean = attr in CONDITIONS or (attr == "select" and all(arg.boolean for arg in args[1:]))
+        elif op in PICKING:
+            self.boolean = args[0].boolean
+        else:
+            self.boolean = all(arg.boolean for arg in args) if op == "concatenate" else type(attr) is bool
         free: tuple[Expr, ...] = ()
         depth = 0
         for arg in args:
@@ -88,6 +121,11 @@ class Expr:
         return math.prod(self.shape)
 
     @property
+    def dtype(self) -> np.dtype:
+        """That of `numpy.asarray(e)`."""
+        return np.dtype(object)
+
+    @property
     def T(self) -> Expr:
         return shaping.transpose(self)
 
@@ -97,7 +135,7 @@ class Expr:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Expr]:
-        return (self[i] for i in range(len(self)))
+        return object_arrays.rows(self, sys._getframe(1))
 
     def __getitem__(self, key: Any) -> Expr:
         return indexing.subscript(self, key)
@@ -105,37 +143,18 @@ class Expr:
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise SymbolicValueError("An expression cannot be changed in place. Use stack, concatenate or where")
 
-    def reshape(self, *shape: Any) -> Expr:
-        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def ravel(self) -> Expr:
-        return self.reshape(-1)
-
-    flatten = ravel
+    def reshape(self, *shape: Any, **options: Any) -> Expr:
+        new = shape[0] if len(shape) == 1 else shape
+        return from_numpy.call(np.reshape, (self, new), options) if options else shaping.reshape(self, new)
 
     def transpose(self, *axes: Any) -> Expr:
+        if len(axes) == 2 and shaping.positions(axes, self.ndim) == (0, 1):
+            raise ModelError("transpose(0, 1) keeps the axes in NumPy, and swaps them in PyTorch. To swap, write e.T")
         return shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def sum(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
-        return reductions.Sum(self, axis, keepdims=keepdims)
-
-    def mean(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
-        return reductions.mean(self, axis, keepdims=keepdims)
-
-    def max(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
-        return spelled(reductions.greatest(self, axis, keepdims=keepdims), "max", self, axis=axis, keepdims=keepdims)
-
-    def min(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
-        return spelled(-reductions.greatest(-self, axis, keepdims=keepdims), "min", self, axis=axis, keepdims=keepdims)
-
-    def prod(self, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
-        return reductions.Product(self, axis, keepdims=keepdims)
-
-    def dot(self, other: Any) -> Expr:
-        return products.dot(self, other)
-
-    def cumsum(self, axis: int | None = None) -> Expr:
-        return reductions.cumsum(self, axis)
+    ravel = flatten = _method("ravel")
+    sum, mean, prod, cumsum = _method("sum"), _method("mean"), _method("prod"), _method("cumsum")
+    max, min, dot = _method("max"), _method("min"), _method("dot")
 
     def jacobian(self, x: Any) -> Expr:
         """The slope of each entry by each entry of x, of shape `self.shape + x.shape`."""
@@ -148,10 +167,10 @@ class Expr:
         return calculus.derivative(self, x, 2)
 
     def __add__(self, other: Any) -> Expr:
-        return apply("add", self, other)
+        return booleans.total(apply("add", self, other)) if self.boolean else apply("add", self, other)
 
     def __radd__(self, other: Any) -> Expr:
-        return apply("add", other, self)
+        return booleans.total(apply("add", other, self)) if self.boolean else apply("add", other, self)
 
     def __sub__(self, other: Any) -> Expr:
         return apply("sub", self, other)
@@ -160,10 +179,10 @@ class Expr:
         return apply("sub", other, self)
 
     def __mul__(self, other: Any) -> Expr:
-        return apply("mul", self, other)
+        return booleans.apply_like("mul", self, other) if self.boolean else apply("mul", self, other)
 
     def __rmul__(self, other: Any) -> Expr:
-        return apply("mul", other, self)
+        return booleans.apply_like("mul", other, self) if self.boolean else apply("mul", other, self)
 
     def __truediv__(self, other: Any) -> Expr:
         return apply("div", self, other)
@@ -182,6 +201,12 @@ class Expr:
 
     def __rmod__(self, other: Any) -> Expr:
         return apply("mod", other, self)
+
+    def __divmod__(self, other: Any) -> tuple[Expr, Expr]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Expr, Expr]:
+        return apply("floordiv", other, self), apply("mod", other, self)
 
     def __pow__(self, other: Any) -> Expr:
         return apply("pow", self, other)
@@ -202,7 +227,7 @@ class Expr:
         return self
 
     def __abs__(self) -> Expr:
-        return apply("abs", self)
+        return booleans.apply_like("abs", self)
 
     def __lt__(self, other: Any) -> Expr:
         return apply("lt", self, other)
@@ -216,7 +241,7 @@ class Expr:
     def __ge__(self, other: Any) -> Expr:
         condition = apply("le", other, self)
         at_least = AtLeast(condition.op, condition.args, condition.attr, condition.axes)
-        at_least.written = condition.written
+        at_least.written, at_least.labels = condition.written, condition.labels
         return at_least
 
     def __eq__(self, other: Any) -> Expr:  # type: ignore[override]
@@ -228,21 +253,24 @@ class Expr:
     __hash__ = object.__hash__
 
     def __and__(self, other: Any) -> Expr:
-        return apply("and", self, other)
+        return booleans.logical("and", self, other)
 
     def __or__(self, other: Any) -> Expr:
-        return apply("or", self, other)
+        return booleans.logical("or", self, other)
 
-    __rand__, __ror__ = __and__, __or__
+    def __xor__(self, other: Any) -> Expr:
+        return booleans.bitwise("xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> Expr:
-        return apply("not", self)
+        return booleans.logical("not", self)
 
     def __bool__(self) -> NoReturn:
         raise SymbolicValueError(
             "A symbolic condition is neither true nor false yet. Use caspar.where(c, a, b) for `if`, caspar.maximum "
             "and caspar.minimum for max() and min(), & | ~ for `and`, `or` and `not`, and (a <= x) & (x <= b) for "
-            "a <= x <= b"
+            "a <= x <= b. To compare an array or a column that holds expressions, use caspar.asexpr(a) <= b"
         )
 
     def __float__(self) -> NoReturn:
@@ -257,12 +285,14 @@ class Expr:
         self.__bool__()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        """To NumPy and SciPy an expression is one opaque object, so they leave operators to it."""
-        if dtype is not None and np.dtype(dtype) != object:
-            float(self)
-        box = np.empty((), object)
-        box[()] = self
-        return box
+        return object_arrays.entries(self, dtype, sys._getframe(1))
+
+    @property
+    def __pandas_priority__(self) -> int:
+        """Above pandas's own, so that it leaves operators to the expression."""
+        if (caller := sys._getframe(1).f_back) and caller.f_code.co_name == "_inplace_method":
+            raise SymbolicValueError("pandas cannot store an expression in place. Write `a = a + e` for `a += e`")
+        return 10_000
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         return from_numpy.call(ufunc if method == "__call__" else getattr(ufunc, method), args, options)
@@ -351,14 +381,25 @@ def asexpr(x: Any) -> Expr:
         return x.data
     if isinstance(x, Iterator):
         x = list(x)
-    if is_symbolic(x):
-        return shaping.stack(list(x)) if not isinstance(x, np.ndarray) or x.ndim else asexpr(x.item())
-    if hasattr(x, "tocoo"):
-        raise ModelError("A sparse matrix can only meet an expression in `@`. For anything else, use its toarray()")
-    numbers = from_torch.as_numpy(x)
-    value = real_array(numbers, "A formula's constant")
-    e = Constant(value, x) if value.ndim else asexpr(float(value))
-    return ~apply("eq", e, 0) if getattr(numbers, "dtype", None) == np.bool_ else e
+    what = "A formula's constant"
+    if isinstance(x, np.matrix):
+        raise ModelError(
+            "A numpy.matrix has its own rules for *, ** and shapes, and a formula has those of an array. "
+            "Convert it with numpy.asarray(m), and write @ for the matrix product"
+        )
+    if not is_symbolic(x):
+        numbers = as_numpy(x, what)
+        value = real_array(numbers, what)
+        e = Constant(value, x) if value.ndim else asexpr(float(value))
+        e = ~apply("eq", e, 0) if numbers.dtype == bool else e
+    elif isinstance(x, list | tuple):
+        return shaping.stack(x)
+    elif (objects := unwrapped(x, what)).ndim:
+        e = shaping.stack(objects)
+    else:
+        return asexpr(objects.item())
+    e.labels = labels.of(x)
+    return e
 
 
 def is_symbolic(x: Any) -> bool:
@@ -366,43 +407,42 @@ def is_symbolic(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return any(map(is_symbolic, x))
     if isinstance(x, np.ndarray):
-        return x.dtype == object and any(map(is_symbolic, x.flat))
-    return isinstance(x, Expr | Wrapper)
+        return x.dtype == object and any(map(is_symbolic, np.asarray(x).flat))
+    if isinstance(x, Expr | Wrapper):
+        return True
+    return hasattr(x, "to_numpy") and str(getattr(x, "dtype", "object")) == "object" and is_symbolic(x.to_numpy())
 
 
 def real_array(x: Any, what: str) -> np.ndarray:
     """A read-only float64 copy."""
-    try:
-        x = on_host(x)
-        if x is None or isinstance(x, str) or np.iscomplexobj(x):
-            raise TypeError(f"got {type(x).__name__}")
-        value = np.array(x, dtype=np.float64, order="C")
-    except (TypeError, ValueError) as error:
-        raise ModelError(f"{what} must be real numbers in a regular array: {error}") from None
-    value.flags.writeable = False
+    value = as_floats(x, what)
+    value.setflags(write=False)
     return value
 
 
 def apply(op: str, *operands: Any) -> Expr:
     """A scalar operation of `caspar.graph.ops`, elementwise."""
-    args = [x if type(x) is Formula else asexpr(x) for x in operands]
+    args = []
     axes: tuple[Axis, ...] = ()
-    for arg in args:  # loops write millions of these, nearly all on scalars or on equal axes
+    differ = False
+    for x in operands:  # loops write millions of these, nearly all on scalars or on equal axes
+        args.append(arg := x if type(x) is Formula else asexpr(x))
         if arg.axes and arg.axes != axes:
-            if axes:
-                axes = broadcast(*[arg.axes for arg in args])
-                break
-            axes = arg.axes
-    e = Formula("apply", args, op, axes)
+            axes, differ = arg.axes, bool(axes)
+    e = Formula("apply", args, op, broadcast(*[arg.axes for arg in args]) if differ else axes)
     e.written = here()
+    if axes:
+        for arg in args:
+            if arg.labels:
+                e.labels = labels.merged(e.labels, arg.labels)
     return e
 
 
 def spelled(e: Expr, name: str, /, *args: Any, **options: Any) -> Expr:
     """e, which is to print as the call `name(*args, **options)`."""
-    e = Formula(e.op, e.args, e.attr, e.axes) if e.args else apply("add", e, 0)  # e itself may be in use
-    e.spelling, e.written = (name, args, options), here()
-    return e
+    call = Formula(e.op, e.args, e.attr, e.axes) if e.args else apply("add", e, 0)  # e itself may be in use
+    call.spelling, call.written, call.labels = (name, args, options), here(), e.labels
+    return call
 
 
 def place_of(e: Expr) -> Place | None:
@@ -410,18 +450,6 @@ def place_of(e: Expr) -> Place | None:
     while e.written is None and e.args:
         e = e.args[0]
     return Place(*e.written[:2]) if e.written else None
-
-
-def is_condition(e: Expr) -> bool:
-    """Whether the entries are true or false, as in an array of NumPy's type bool."""
-
-    def picked_from(x: Expr) -> Sequence[Expr]:
-        if x.op == "apply":
-            return x.args[1:] if x.attr == "select" else ()
-        return x.args if x.op == "concatenate" else x.args[:1] if x.op in ("view", "reshape", "take", "map") else ()
-
-    ends = (x for x in postorder([e], picked_from) if not picked_from(x))
-    return all(x.attr in CONDITIONS if x.op == "apply" else isinstance(x.attr, bool) for x in ends)
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
@@ -453,4 +481,15 @@ def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Ex
 
 
 # Last, since these need `Expr` while its methods need them only when called.
-from caspar.model import calculus, from_numpy, from_torch, indexing, printing, products, reductions, shaping  # noqa: E402
+from caspar.model import (  # noqa: E402, F401
+    booleans,
+    calculus,
+    from_numpy,
+    from_torch,
+    indexing,
+    methods,
+    object_arrays,
+    printing,
+    products,
+    shaping,
+)

@@ -10,22 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from caspar.errors import ModelError, SymbolicValueError
-from caspar.model import elementwise, linalg, products, reductions, shaping
+from caspar.arrays import as_numpy
+from caspar.errors import CasparError, ModelError, SymbolicValueError
+from caspar.model import booleans, elementwise, linalg, products, reductions, shaping
 from caspar.model.axis import Axis
-from caspar.model.expr import AxisLike, Expr, apply, asexpr
+from caspar.model.expr import AxisLike, Expr, apply, asexpr, is_symbolic
 
 _SAME_NAME = "sin cos tan sinh cosh tanh exp expm1 log10 log1p erf sign floor ceil hypot logaddexp minimum maximum add"
-_OF_OBJECTS = """sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh exp exp2 expm1 log log2
-    log10 log1p sqrt hypot fabs conjugate deg2rad rad2deg radians degrees"""
 _OPERATIONS = (
     {name: name for name in _SAME_NAME.split()}
     | {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
     | {"subtract": "sub", "multiply": "mul", "divide": "div", "floor_divide": "floordiv", "remainder": "mod"}
     | {"power": "pow", "float_power": "pow", "negative": "neg", "absolute": "abs", "fabs": "abs", "rint": "round"}
-    | {"less": "lt", "less_equal": "le", "equal": "eq", "expit": "logistic", "invert": "not", "logical_not": "not"}
-    | {f"{kind}_{name}": name for kind in ("logical", "bitwise") for name in ("and", "or")}
+    | {"less": "lt", "less_equal": "le", "equal": "eq", "expit": "logistic"}
+    | {f"logical_{name}": name for name in ("and", "or", "not")}
 )
+_KEEPING_BOOLEANS = ("add", "mul", "abs", "floor", "ceil", "minimum", "maximum")
 
 
 def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -41,17 +41,40 @@ def call_as(name: str, ours: Callable[..., Any] | None, args: Sequence[Any], opt
             f"{name} cannot store an expression in an array. Write `a = a + e` for `a += e`, and leave out `out=`"
         )
     if ours is None:
-        raise SymbolicValueError(
-            f"{name} does not work on a symbolic expression. Write it with Caspar's functions (caspar.where, "
-            "caspar.Sum, caspar.vmap, ...), or apply it to the numbers from caspar.evaluate(e, values)"
-        )
-    idle = {"out": (None,), "dtype": (None, float, np.float64), "order": ("C",)}
-    options = {key: value for key, value in options.items() if value not in idle.get(key, ())}
+        raise unsupported(name)
+    if options:
+        if _is_float64(options.get("dtype")):
+            args = [x + 0 if isinstance(x, Expr) and x.boolean else x for x in args]
+        options = {key: value for key, value in options.items() if not _is_idle(key, value)}
     try:
-        _signature(ours).bind(*args, **options)
-    except TypeError as error:
-        raise SymbolicValueError(f"{name} of an expression takes only {_arguments(ours)}: {error}") from None
-    return ours(*args, **options)
+        return ours(*args, **options)
+    except CasparError:
+        raise
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
+        try:
+            inspect.signature(ours).bind(*args, **options)
+        except TypeError as misfit:
+            taken = ", ".join(inspect.signature(ours).parameters)
+            raise SymbolicValueError(f"{name} of an expression takes only ({taken}): {misfit}") from None
+        raise ModelError(f"{name} of an expression cannot take these arguments: {error}") from error
+
+
+def _is_float64(dtype: Any) -> bool:
+    return isinstance(dtype, str | type | np.dtype) and np.dtype(dtype) == np.float64
+
+
+def _is_idle(option: str, value: Any) -> bool:
+    """Whether it changes nothing in a formula."""
+    if option in ("out", "dtype"):
+        return value is None or _is_float64(value)
+    return option == "order" and value == "C"
+
+
+def unsupported(name: str) -> SymbolicValueError:
+    return SymbolicValueError(
+        f"{name} does not work on a symbolic expression. Write it with Caspar's functions (caspar.where, "
+        "caspar.Sum, caspar.vmap, ...), or apply it to the numbers from caspar.evaluate(e, values)"
+    )
 
 
 def _name(function: Any) -> str:
@@ -59,13 +82,6 @@ def _name(function: Any) -> str:
         return f"{owner.__name__}.{function.__name__}"
     module = "" if isinstance(function, np.ufunc) else function.__module__
     return f"{module}.{function.__name__}".removeprefix("numpy").lstrip(".")
-
-
-_signature = cache(inspect.signature)
-
-
-def _arguments(function: Callable[..., Any]) -> str:
-    return f"({', '.join(_signature(function).parameters)})"
 
 
 def _norm(x: Any, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Expr:
@@ -83,14 +99,15 @@ def vector_norm(x: Expr, ord: Any, axis: AxisLike, keepdims: bool) -> Expr:
     if isinstance(ord, str) or ord == 0:
         raise SymbolicValueError(f"linalg.norm of an expression of shape {x.shape} does not support ord={ord!r}")
     if math.isinf(ord):
-        return (Expr.max if ord > 0 else Expr.min)(abs(x), axis, keepdims=keepdims)
+        return (reductions.amax if ord > 0 else reductions.amin)(abs(x), axis, keepdims=keepdims)
     return reductions.Sum(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
 
 
 def _variance(a: Any, axis: AxisLike = None, *, ddof: float = 0, keepdims: bool = False) -> Expr:
     a = asexpr(a)
     squares = reductions.Sum((a - a.mean(axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
-    return squares / (reductions.count(a, axis) - ddof)
+    count = reductions.count(a, axis)
+    return squares / (elementwise.maximum(count - ddof, 0) if ddof > 1 else count - ddof)
 
 
 def _deviation(a: Any, axis: AxisLike = None, *, ddof: float = 0, keepdims: bool = False) -> Expr:
@@ -130,6 +147,8 @@ def _swapaxes(a: Expr, axis1: int, axis2: int) -> Expr:
 
 def _take(a: Any, indices: Any, axis: int | None = None) -> Expr:
     a = asexpr(a)
+    if not is_symbolic(indices) and (indices := as_numpy(indices, "An index")).dtype == bool:
+        indices = indices.astype(int)  # and no mask
     return a.ravel()[indices] if axis is None else a[(*[slice(None)] * shaping.positions(axis, a.ndim)[0], indices)]
 
 
@@ -143,7 +162,12 @@ def _broadcast_to(array: Expr, shape: Any) -> Expr:
     result = shaping.spread(array, tuple(map(Axis, shape)))
     if result.shape != shape:
         raise ModelError(f"Cannot broadcast shape {array.shape} to {shape}")
-    return result
+    return booleans.like(result, array)
+
+
+def _inner(a: Any, b: Any) -> Expr:
+    a, b = asexpr(a), asexpr(b)
+    return products.dot(a, _swapaxes(b, -1, -2) if a.ndim and b.ndim > 1 else b)
 
 
 def _trace(a: Expr) -> Expr:
@@ -155,16 +179,7 @@ def _over_rows(function: Callable[..., Expr]) -> Callable[..., Expr]:
 
 
 def _operation(op: str) -> Callable[..., Expr]:
-    return lambda *operands: apply(op, *operands)
-
-
-def _as_method(name: str) -> Callable[..., Expr]:
-    return lambda *operands: functions()[name](*operands)
-
-
-# NumPy applies a function to an array of objects by calling the method of that name on each.
-for _name_of_ufunc in _OF_OBJECTS.split():
-    setattr(Expr, _name_of_ufunc, _as_method(_name_of_ufunc))
+    return lambda *operands: (booleans.apply_like if op in _KEEPING_BOOLEANS else apply)(op, *operands)
 
 
 @cache
@@ -173,12 +188,15 @@ def functions() -> dict[str, Callable[..., Any]]:
     reducing: dict[str, Callable[..., Expr]] = {
         "add": reductions.Sum,
         "multiply": reductions.Product,
-        "maximum": Expr.max,
-        "minimum": Expr.min,
+        "maximum": reductions.amax,
+        "minimum": reductions.amin,
     }
     return {
         **{name: _operation(op) for name, op in _OPERATIONS.items()},
         **{f"{name}.reduce": _over_rows(function) for name, function in reducing.items()},
+        **{f"bitwise_{op}": partial(booleans.bitwise, op) for op in ("and", "or", "xor")},
+        "invert": partial(booleans.bitwise, "not"),
+        "divmod": lambda a, b: divmod(asexpr(a), b),
         "log": elementwise.log,
         "sqrt": elementwise.sqrt,
         "square": lambda x: x**2,
@@ -203,8 +221,8 @@ def functions() -> dict[str, Callable[..., Any]]:
         "mean": reductions.mean,
         "var": _variance,
         "std": _deviation,
-        **dict.fromkeys(["max", "amax"], Expr.max),
-        **dict.fromkeys(["min", "amin"], Expr.min),
+        **dict.fromkeys(["max", "amax"], reductions.amax),
+        **dict.fromkeys(["min", "amin"], reductions.amin),
         "cumsum": reductions.cumsum,
         "cumprod": reductions.cumprod,
         "diff": shaping.diff,
@@ -213,10 +231,10 @@ def functions() -> dict[str, Callable[..., Any]]:
         "ndim": lambda a: a.ndim,
         "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
         "copy": asexpr,
-        "zeros_like": lambda a: shaping.spread(asexpr(0), a.axes),
-        "ones_like": lambda a: shaping.spread(asexpr(1), a.axes),
+        "zeros_like": lambda a: booleans.like(shaping.spread(asexpr(0), a.axes), a),
+        "ones_like": lambda a: booleans.like(shaping.spread(asexpr(1), a.axes), a),
         "reshape": shaping.reshape,
-        "ravel": Expr.ravel,
+        "ravel": lambda a: shaping.reshape(a, -1),
         "transpose": shaping.transpose,
         "swapaxes": _swapaxes,
         "expand_dims": shaping.expand_dims,
@@ -236,7 +254,7 @@ def functions() -> dict[str, Callable[..., Any]]:
         # Linear algebra
         "matmul": products.matmul,
         "dot": products.dot,
-        "inner": lambda a, b: products.dot(a, _swapaxes(b, -1, -2) if (b := asexpr(b)).ndim > 1 else b),
+        "inner": _inner,
         "cross": products.cross,
         "outer": products.outer,
         "diag": products.diag,

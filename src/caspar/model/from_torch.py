@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from caspar.arrays import as_numpy
 from caspar.errors import SymbolicValueError
-from caspar.model import from_numpy, reductions, shaping
+from caspar.model import booleans, from_numpy, reductions, shaping
 from caspar.model.expr import AxisLike, Expr, asexpr
 
 Function = Callable[..., Any]
@@ -18,7 +19,7 @@ _UNARY = """
     sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh asin:arcsin acos:arccos atan:arctan
     asinh:arcsinh acosh:arccosh atanh:arctanh exp exp2 expm1 log log2 log10 log1p sqrt square reciprocal erf expit
     sigmoid:expit abs:absolute absolute sign floor ceil neg:negative negative positive deg2rad rad2deg logical_not
-    clone:copy zeros_like ones_like ravel atleast_1d atleast_2d numel:size t:transpose diag trace det:linalg.det
+    clone:copy zeros_like ones_like ravel numel:size t:transpose diag trace det:linalg.det
     linalg.det inverse:linalg.inv linalg.inv linalg.cholesky hstack vstack column_stack
 """
 _BINARY = """
@@ -36,21 +37,19 @@ def call(function: Function, args: Sequence[Any], options: Mapping[str, Any]) ->
     """The expression for `function(*args, **options)`."""
     name = function.__name__.removeprefix("__").removesuffix("__").removeprefix("special_")
     name = name.replace("linalg_", "linalg.")
+    if function is sys.modules["torch"].Tensor.where and len(args) > 1:  # unlike the function, it has the input first
+        args = (args[1], args[0], *args[2:])
     options = {
-        {"axis": "dim", "keepdims": "keepdim"}.get(key, key): as_numpy(value)
+        {"axis": "dim", "keepdims": "keepdim"}.get(key, key): _argument(value)
         for key, value in options.items()
-        if key not in _IDLE and value is not None and value is not sys.modules["torch"].float64
+        if key not in _IDLE and value is not None
     }
-    return from_numpy.call_as(f"torch.{name}", _functions().get(name), [*map(as_numpy, args)], options)
+    return from_numpy.call_as(f"torch.{name}", _functions().get(name), [*map(_argument, args)], options)
 
 
-def as_numpy(x: Any) -> Any:
-    """A tensor's numbers, wherever it lives and whatever graph it is in. Anything else stays as it is."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.is_tensor(x):
-        return x
-    tensor = x.detach().cpu().to_dense()
-    return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
+def _argument(x: Any) -> Any:
+    torch = sys.modules["torch"]
+    return as_numpy(x, "A tensor") if torch.is_tensor(x) else float if x is torch.float64 else x
 
 
 def _pairs(names: str) -> list[tuple[str, Function]]:
@@ -96,6 +95,15 @@ def _extreme(name: str) -> Function:
     return function
 
 
+def _add(input: Any, other: Any, *, alpha: Any = 1) -> Expr:
+    a, b = asexpr(input), asexpr(other)
+    return booleans.like(a + (b if alpha == 1 else alpha * b), a, b)
+
+
+def _each(ours: Function) -> Function:
+    return lambda tensors: tuple(map(ours, tensors)) if isinstance(tensors, Sequence) else ours(tensors)
+
+
 def _flatten(input: Expr, start_dim: int = 0, end_dim: int = -1) -> Expr:
     (first,), (last,) = (shaping.positions(dim, max(input.ndim, 1)) for dim in (start_dim, end_dim))
     return input.reshape((*input.shape[:first], -1, *input.shape[last + 1 :]))
@@ -126,7 +134,7 @@ def _functions() -> dict[str, Function]:
     return {
         **{name: _unary(ours) for name, ours in _pairs(_UNARY)},
         **{name: _binary(ours) for name, ours in _pairs(_BINARY)},
-        "add": lambda input, other, *, alpha=1: np["add"](input, other if alpha == 1 else alpha * asexpr(other)),
+        "add": _add,
         **dict.fromkeys(
             ["sub", "subtract"],
             lambda input, other, *, alpha=1: np["subtract"](input, other if alpha == 1 else alpha * asexpr(other)),
@@ -155,6 +163,7 @@ def _functions() -> dict[str, Function]:
         "cumprod": lambda input, dim: np["cumprod"](input, dim),
         "diff": lambda input, n=1, dim=-1: np["diff"](input, n, dim),
         # Shapes
+        **{name: _each(ours) for name, ours in _pairs("atleast_1d atleast_2d")},
         "stack": lambda tensors, dim=0: np["stack"](tensors, dim),
         **dict.fromkeys(["cat", "concat", "concatenate"], lambda tensors, dim=0: np["concatenate"](tensors, dim)),
         "reshape": lambda input, shape: np["reshape"](input, shape),

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from caspar.arrays import as_numpy
 from caspar.errors import ModelError, ModelIndexError
 from caspar.graph.node import maximum, minimum
-from caspar.model import from_torch
 from caspar.model.axis import SHORT, UNIT, Axis, Role, Size, as_size, broadcast, entries
-from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, is_condition, is_symbolic, spelled
+from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, is_symbolic, spelled
 
 MAX_ROWS = 2**31 - 1
 
@@ -87,9 +87,9 @@ def _text(items: list[Any]) -> str:
 
 def _as_array(item: Any) -> np.ndarray:
     try:
-        return np.asarray(from_torch.as_numpy(item))
-    except ValueError:
-        raise ModelIndexError("Indices must form a regular array; these lists differ in length") from None
+        return as_numpy(item, "An index")
+    except ModelError as error:
+        raise ModelIndexError(f"Indices must be integers or booleans. {error.message}") from None
 
 
 def _slice(axis: Axis, item: slice) -> tuple[Size, int, Axis]:
@@ -123,7 +123,7 @@ def _axis_name(e: Expr, k: int) -> str:
 def checked_index(item: Any, axis: Axis, where: str) -> tuple[Expr, str | None]:
     """An index as an expression, and `where` if it can only be checked once the parameters have values."""
     if isinstance(item, Expr):
-        if is_condition(item):
+        if item.boolean:
             raise ModelError("A symbolic condition cannot be a mask, as the shape would depend on it: use where")
         return item, where
     index = _as_array(item)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.model import reductions, shaping
+from caspar.model import booleans, reductions, shaping
 from caspar.model.axis import Axis
 from caspar.model.expr import Array, Expr, Formula, asexpr, spelled
 
@@ -21,9 +21,8 @@ def matmul(a: Any, b: Any) -> Expr:
     a, b = asexpr(a), asexpr(b)
     if not a.ndim or not b.ndim or len({a.shape[-1], b.shape[-min(b.ndim, 2)]} - {None}) > 1:
         raise ModelError(f"Shapes {a.shape} and {b.shape} do not fit a matrix product")
-    if b.ndim == 1:
-        return spelled(reductions.Sum(a * b, -1), "matmul", a, b)
-    return spelled(reductions.Sum(a[..., None] * (b[..., None, :, :] if a.ndim > 1 else b), -2), "matmul", a, b)
+    terms = a * b if b.ndim == 1 else a[..., None] * (b[..., None, :, :] if a.ndim > 1 else b)
+    return spelled(booleans.like(reductions.Sum(terms, -min(b.ndim, 2)), a, b), "matmul", a, b)
 
 
 def _sparse_times(matrix: Any, e: Expr) -> Expr:
@@ -70,7 +69,8 @@ def diag(e: Any) -> Expr:
     e = asexpr(e)
     if e.ndim == 1:
         k = asexpr(np.arange(len(e)))
-        return spelled(Formula("apply", [k[:, None] == k, e, asexpr(0)], "select", (e.axes[0], e.axes[0])), "diag", e)
+        zero = asexpr(False if e.boolean else 0)
+        return spelled(Formula("apply", [k[:, None] == k, e, zero], "select", (e.axes[0], e.axes[0])), "diag", e)
     if e.ndim != 2 or None in e.shape:
         raise ModelError(f"diag needs a vector or a matrix; got shape {e.shape}")
     return diagonal(e)

@@ -7,7 +7,7 @@ from typing import Any
 
 from caspar.errors import ModelError
 from caspar.graph.integers import product
-from caspar.model import indexing, shaping
+from caspar.model import booleans, indexing, shaping
 from caspar.model.axis import SHORT, Axis, Role
 from caspar.model.expr import AxisLike, Expr, Formula, apply, asexpr, is_symbolic, spelled
 
@@ -84,6 +84,16 @@ def greatest(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     slope = Sum(apply("select", winners, apply("drift", e), 0), over) / apply("maximum", Sum(winners, over), 1)
     value = top[tuple(0 if k in over else slice(None) for k in range(e.ndim))] + slope
     return shaping.expand_dims(value, over) if keepdims else value
+
+
+def amax(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+    e = asexpr(e)
+    return spelled(booleans.like(greatest(e, axis, keepdims=keepdims), e), "max", e, axis=axis, keepdims=keepdims)
+
+
+def amin(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
+    e = asexpr(e)
+    return spelled(booleans.like(-greatest(-e, axis, keepdims=keepdims), e), "min", e, axis=axis, keepdims=keepdims)
 
 
 def _frozen_maximum(e: Expr, axis: AxisLike) -> Expr:

@@ -125,5 +125,6 @@ def diff(e: Any, n: int = 1, axis: int = -1) -> Expr:
         raise ModelError(f"diff cannot be taken a negative number of times; got n={n}")
     before = (slice(None),) * positions(axis, e.ndim)[0]
     for _ in range(n):
-        e = e[(*before, slice(1, None))] - e[(*before, slice(None, -1))]
+        later, earlier = e[(*before, slice(1, None))], e[(*before, slice(None, -1))]
+        e = later != earlier if e.boolean else later - earlier
     return e

@@ -166,7 +166,7 @@ class Symbol(Named):
             raise ModelError(f"{name!r} lies on a manifold, so it cannot have bounds")
         self.value = value
         self.lower, self.upper = self._bound(lower, "lower"), self._bound(upper, "upper")
-        self.fixed = None if fixed is None else self._mask(fixed)
+        self.fixed = None if fixed is None else self._held(fixed)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in Symbol.__slots__ and hasattr(self, name):  # compiled solvers would not see the change
@@ -206,7 +206,7 @@ class Symbol(Named):
         except ValueError:
             raise ModelError(f"`{what}` of {self.name!r} has shape {array.shape}, which does not fit {shape}") from None
 
-    def _mask(self, fixed: Any) -> np.ndarray:
+    def _held(self, fixed: Any) -> np.ndarray:
         what = f"`fixed` of {self.name!r}"
         mask = real_array(fixed, what)
         if not np.isin(mask, (0, 1)).all():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from caspar.graph.node import building
-from caspar.model.expr import Expr, is_condition
+from caspar.model.expr import Expr
 from caspar.terms.data import Data
 from caspar.terms.lower import Lowering
 from caspar.terms.stage import finish
@@ -34,6 +34,6 @@ def unpack(flat: np.ndarray, expressions: Sequence[Expr], data: Data) -> list[An
         shape = [data.size(axis.size) for axis in e.axes]
         stop = start + int(np.prod(shape))
         array = flat[start:stop].reshape(shape)
-        arrays.append((array != 0 if is_condition(e) else array)[()])
+        arrays.append((array != 0 if e.boolean else array)[()])
         start = stop
     return arrays

@@ -1,0 +1,107 @@
+"""The user's data as a plain array. What `numpy.asarray` would drop or change, such as a mask or a unit, is refused."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from caspar.arrays.exchange import on_host
+from caspar.errors import ModelError
+
+_NUMBERS = frozenset([float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_])
+_MISSING = (
+    "has {} entries, which hold no number. Leave those rows out of all the arrays, as in `y[keep]` with "
+    "`keep = {}`, or replace them with {}"
+)
+_TEXT = "must be real numbers, not text. Convert it with astype(float)"
+#: By NumPy's letter for a kind of type.
+_NOT_REAL = {
+    "c": "must be real numbers, not complex ones. Pass the real and imaginary parts apart",
+    "m": "must be real numbers, not durations. Divide by a unit, as in `dt / numpy.timedelta64(1, 's')`",
+    "M": "must be real numbers, not dates. Count from a start, as in `(t - t.min()) / numpy.timedelta64(1, 's')`",
+    "V": "must be real numbers, not records. Pick a field, as in `a['name']`",
+    **dict.fromkeys("SUT", _TEXT),
+}
+
+
+def as_numpy(x: Any, what: str) -> np.ndarray:
+    """Booleans, integers or floats on the host. They may share memory with x."""
+    array = x if type(x) is np.ndarray else unwrapped(x, what)
+    kind = array.dtype.kind
+    if kind in "fiub":
+        return array
+    if kind == "O":
+        return np.array([_number(item, what) for item in array.flat]).reshape(array.shape)
+    if not np.can_cast(array.dtype, float):  # as JAX's bfloat16 can be
+        raise ModelError(f"{what} {_NOT_REAL[kind]}")
+    return array.astype(float)
+
+
+def as_floats(x: Any, what: str) -> np.ndarray:
+    """A float64 copy, in which no integer has been rounded."""
+    plain = type(x) in (list, tuple) and _NUMBERS.issuperset(map(type, x))  # a control loop's parameters, for one
+    if plain and (array := np.array(x)).dtype.char == "d":
+        return array
+    array = as_numpy(array if plain else x, what)
+    floats = array.astype(float, "C")
+    if array.dtype.kind in "iu" and np.vdot(floats, floats) >= 2.0**106:
+        large = array[abs(floats) >= 2.0**53].tolist()
+        if rounded := next((n for n in large if float(n) != n), None):
+            raise ModelError(
+                f"{what} holds the integer {rounded}, which float64 would round, as it is past 2**53. "
+                "Subtract an offset first, or round on purpose with astype(float)"
+            )
+    return floats
+
+
+def unwrapped(x: Any, what: str) -> np.ndarray:
+    """An array of any type, out of a container that adds no meaning to it."""
+    try:
+        return np.asarray(_contents(x, what))
+    except ModelError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ModelError(f"{what} must be real numbers in a regular array: {error}") from None
+
+
+def _contents(x: Any, what: str) -> Any:
+    if type(x) in _NUMBERS or type(x) is np.ndarray:
+        return x
+    if isinstance(x, (list, tuple, deque)):
+        return x if _NUMBERS.issuperset(map(type, x)) else [_contents(item, what) for item in x]
+    if hasattr(x, "tocoo"):
+        raise ModelError(f"{what} is a sparse matrix, which only works in `@`. For anything else, use its toarray()")
+    owner = x if isinstance(x, np.ndarray) else type(x)  # a table may have a column of that name
+    unit = next((getattr(x, name) for name in ("units", "unit") if hasattr(owner, name)), None)
+    if unit is not None and not isinstance(unit, str):  # pandas names the resolution of its times so
+        raise ModelError(f"{what} has units ({unit}), and a formula has none. Pass its magnitude in the unit you mean")
+    if hasattr(x, "get_mask") or (isinstance(x, np.ndarray) and np.any(getattr(x, "mask", False))):
+        raise ModelError(f"{what} {_MISSING.format('masked', '~numpy.ma.getmaskarray(y)', 'y.filled(value)')}")
+    if hasattr(type(x), "isna") and _has_missing(x):
+        raise ModelError(f"{what} {_MISSING.format('missing (NA)', 'y.notna()', 'y.fillna(value)')}")
+    if hasattr(type(x), "hessian"):  # before NumPy takes it apart, entry by entry
+        raise ModelError(f"{what} must be real numbers, not a formula. Use caspar.evaluate(e) to get them")
+    return on_host(x)
+
+
+def _has_missing(x: Any) -> bool:
+    """Whether pandas would turn a missing entry into NaN. In a column of NumPy's floats, NaN is just that."""
+    if x.ndim > 1:
+        return any(_has_missing(column) for _, column in x.items())
+    return not isinstance(x.dtype, np.dtype) and x.dtype.kind not in "mM" and bool(x.isna().any())
+
+
+def _number(item: Any, what: str) -> Any:
+    """An entry of an array of objects."""
+    if type(item) in _NUMBERS and (type(item) is not int or abs(item) < 2**63):
+        return item
+    if (array := unwrapped(item, what)).dtype != object and not array.ndim:
+        return as_numpy(array, what)[()]
+    try:
+        return float(item)
+    except (TypeError, ValueError, OverflowError):
+        kind = "M" if hasattr(item, "toordinal") else "m" if hasattr(item, "total_seconds") else ""
+        fault = _NOT_REAL.get(kind, f"must be real numbers in a regular array; got {item!r:.50}")
+        raise ModelError(f"{what} {fault}") from None

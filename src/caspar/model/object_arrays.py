@@ -1,0 +1,79 @@
+"""What `numpy.asarray` makes of an expression: its entries, as objects. Libraries that need numbers are refused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import SymbolicValueError
+from caspar.model import from_numpy
+from caspar.model.expr import Expr
+
+_LIBRARIES = ("numpy.", "scipy.", "pandas.", "torch.")
+#: These go on to compiled code that takes no objects, but for the functions listed, which only move, add and multiply.
+_NEED_NUMBERS = {
+    "numpy.linalg": "norm vector_norm cross matmul outer vecdot multi_dot matrix_power",
+    "numpy.fft": "",
+    "numpy.ma": "__add__ __sub__ __mul__",
+    "scipy.integrate": "trapezoid cumulative_trapezoid simpson cumulative_simpson romb",
+    "scipy.linalg": "norm block_diag toeplitz hankel circulant fiedler",
+    "scipy.optimize": "rosen rosen_der",
+    "scipy.spatial": "minkowski_distance minkowski_distance_p",
+    "scipy": "",
+}
+
+
+def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
+    module, name = _called(caller)
+    if module and caller.f_code.co_name.endswith("matmul_dispatch"):  # SciPy leaves `@` only to one opaque object
+        return _box(e)
+    numeric = dtype is not None and np.dtype(dtype) != object
+    if module == "numpy.ma" and name.startswith("__") and not _takes(e, module, name):
+        raise SymbolicValueError(
+            "A masked array cannot be on the left of this operator. Leave out the masked rows, and use its `.data`"
+        )
+    if module and (numeric or not _takes(e, module, name)):
+        raise from_numpy.unsupported(f"{module}.{name}")
+    if numeric:
+        float(e)
+    if not e.axes:
+        return _box(e)
+    if None in e.shape:
+        raise SymbolicValueError(
+            f"An expression of shape {e.shape} cannot become an array. Use it as it is, or join some with caspar.stack"
+        )
+    items = list(e) if e.ndim == 1 else [e[k] for k in np.ndindex(e.shape)]
+    return np.fromiter(items, object, len(items)).reshape(e.shape)
+
+
+def rows(e: Expr, caller: FrameType) -> Iterator[Expr]:
+    if e.ndim > 1 and (called := _called(caller))[0] == "pandas":  # it would take them for a ragged list
+        raise from_numpy.unsupported(".".join(called))
+    return (e[k] for k in range(len(e)))
+
+
+def _takes(e: Expr, module: str, name: str) -> bool:
+    library = module.partition(".")[0]
+    if e.boolean and (library == "scipy" or name in ("diff", "trapezoid")):  # booleans would have other rules there
+        return False
+    return name in _NEED_NUMBERS.get(module, _NEED_NUMBERS.get(library, name)).split()
+
+
+def _called(frame: FrameType | None) -> tuple[str, str]:
+    """The public module and the name of the library's function that the user has called, if this frame is in one."""
+    called = "", ""
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith(_LIBRARIES):
+        path, name = module.split("."), frame.f_code.co_name
+        if not called[0] or not (path[:2] == ["scipy", "_lib"] or "wrapper" in name):  # no decorator
+            called = ".".join(part for part in path[:2] if part[0] != "_" and part not in ("core", "lib")), name
+        frame = frame.f_back
+    return called
+
+
+def _box(e: Expr) -> np.ndarray:
+    box = np.empty((), object)
+    box[()] = e
+    return box
