@@ -65,6 +65,10 @@ def test_a_refusal_names_the_function():
         np.asarray(cp.Parameter("p", (None,)))
     with pytest.raises(cp.ModelError, match="PyTorch"):
         cp.Symbol("x", (2, 2)).transpose(0, 1)
+    with pytest.raises(cp.SymbolicValueError, match="toarray"):
+        scipy.sparse.eye_array(2) * k
+    with pytest.raises(cp.SymbolicValueError, match="no number yet"):
+        round(k, 2)
     assert not hasattr(k, "detach")
 
 

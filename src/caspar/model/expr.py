@@ -131,7 +131,9 @@ class Expr:
 
     def __len__(self) -> int:
         if not self.axes or self.shape[0] is None:
-            raise SymbolicValueError(f"An expression of shape {self.shape} has no len(); to go over rows, use vmap")
+            raise SymbolicValueError(
+                f"An expression of shape {self.shape} has no len(). To go over rows, use vmap; to join entries, stack"
+            )
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Expr]:
@@ -279,7 +281,10 @@ class Expr:
             "math's functions, caspar.stack to collect entries, and caspar.evaluate(e, values) for its value"
         )
 
-    __int__ = __round__ = __floor__ = __ceil__ = __trunc__ = __float__
+    __int__ = __floor__ = __ceil__ = __trunc__ = __float__
+
+    def __round__(self, digits: int | None = None) -> NoReturn:
+        self.__float__()
 
     def __contains__(self, item: Any) -> NoReturn:
         self.__bool__()

@@ -24,6 +24,10 @@ _NEED_NUMBERS = {
     "scipy.spatial": "minkowski_distance minkowski_distance_p",
     "scipy": "",
 }
+_OPERATOR_ADVICE = {
+    "numpy.ma": "A masked array cannot be on the left of this operator. Leave out the masked rows, and use its `.data`",
+    "scipy.sparse": "A sparse matrix can only meet an expression in `@`. For anything else, use its toarray()",
+}
 
 
 def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
@@ -31,11 +35,9 @@ def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
     if module and caller.f_code.co_name.endswith("matmul_dispatch"):  # SciPy leaves `@` only to one opaque object
         return _box(e)
     numeric = dtype is not None and np.dtype(dtype) != object
-    if module == "numpy.ma" and name.startswith("__") and not _takes(e, module, name):
-        raise SymbolicValueError(
-            "A masked array cannot be on the left of this operator. Leave out the masked rows, and use its `.data`"
-        )
     if module and (numeric or not _takes(e, module, name)):
+        if name.startswith("__") and module in _OPERATOR_ADVICE:
+            raise SymbolicValueError(_OPERATOR_ADVICE[module])
         raise from_numpy.unsupported(f"{module}.{name}")
     if numeric:
         float(e)
