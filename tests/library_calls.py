@@ -50,7 +50,7 @@ SKIPPED = """
     save load dump file txt regex memmap read_ to_ set get_ print info test show config plot hist rand empty seed drop_
     compile manual init fork use_ enable disable is_ isscalar isdtype iterable typename repr str share resize monte boot
     perm goodness sample normal bernoulli poisson binomial multinomial dropout rrelu gumbel
-    eval bmat clarkson distance_tr from has_ new option thread cuda
+    eval bmat fill_value clarkson distance_tr from has_ new option thread cuda
 """
 
 

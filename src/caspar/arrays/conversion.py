@@ -44,6 +44,8 @@ def as_floats(x: Any, what: str) -> np.ndarray:
     plain = type(x) in (list, tuple) and _NUMBERS.issuperset(map(type, x))  # a control loop's parameters, for one
     if plain and (array := np.array(x)).dtype.char == "d":
         return array
+    if plain and min(x) > -(2**53) and max(x) < 2**53:
+        return array.astype(float)
     array = as_numpy(array if plain else x, what)
     floats = array.astype(float, "C")
     if array.dtype.kind in "iu" and np.vdot(floats, floats) >= 2.0**106:
