@@ -16,8 +16,11 @@ set_up() {
 
 machine_extras() {
     [ -n "${CC:-}" ] || command -v cc >/dev/null || command -v gcc >/dev/null || command -v clang >/dev/null || echo zig
-    case $(nvidia-smi 2>/dev/null) in
-        *"CUDA Version: 12."*) echo cuda12 ;;
+    # CUDA 13 builds for no card before compute capability 7.5.
+    oldest=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sort -n | head -n 1)
+    case $oldest:$(nvidia-smi 2>/dev/null) in
+        [1-5].*) ;;
+        *"CUDA Version: 12."* | 6.* | 7.[02]:*) echo cuda12 ;;
         *"CUDA"*"Version: 1"[3-9].*) echo cuda13 ;;
     esac
 }

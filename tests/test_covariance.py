@@ -158,3 +158,16 @@ def test_gtsam_marginals(data, tmp_path, name, order):
     for k in (5, 1600):
         assert close(result.covariance(model.poses[k]), marginals.marginalCovariance(k)[np.ix_(order, order)], 1e-3)
     assert result.covariance(model.poses[3:5]).shape == (2, len(order)) * 2
+
+
+@pytest.mark.parametrize("group", [cp.SE2, cp.SO3, cp.SE3, cp.Sim3])
+def test_of_any_element_of_a_group_is_in_its_tangent(group):
+    """The residual is the tangent of the relative pose, so that has the noise's covariance, wherever the anchor is."""
+    rng = np.random.default_rng(0)
+    anchor, sigma = group.exp(rng.normal(size=group.dof)), rng.uniform(0.1, 1, group.dof)
+    pose, twist = group.symbol("pose"), cp.Parameter("twist", value=np.zeros(group.dof))
+    relative, measured = anchor.inverse() @ pose, group.exp(0.5 * rng.normal(size=group.dof)) @ group.exp(twist)
+    result = cp.Problem(cp.least_squares((measured.inverse() @ relative).log() / sigma)).solve(target="numpy")
+    np.testing.assert_allclose(result.covariance(relative), np.diag(sigma**2), atol=1e-8)
+    if group is cp.SE2:
+        np.testing.assert_allclose(result.sensitivity(relative, twist), np.eye(3), atol=1e-8)

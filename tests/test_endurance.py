@@ -71,6 +71,39 @@ def test_running_out_of_memory(target):
     assert centre(2, target=target) == 2
 
 
+def test_a_process_that_may_have_little_memory():
+    """The machine has enough, so only the allocation itself can tell."""
+    script = """
+import resource, caspar as cp
+x = cp.Symbol("x", 2_000_000)
+solver = cp.Problem(cp.Sum(cp.cosh(x - 1))).compile(target="cpu", method="lbfgs", options={"history": 100})
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + 2**29,) * 2)
+for call in (solver.solve, lambda: cp.evaluate(x[:, None] * x[:100], {x: 1})):
+    try:
+        call()
+    except cp.DeviceError as error:
+        print(error)
+"""
+    assert python(script).stdout.count("out of memory") == 2
+
+
+def test_a_full_disk(empty_cache, tmp_path, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    x, earlier = cp.Symbol("x"), tmp_path / "solver.caspar"
+    solver = cp.Problem((x - 1) ** 2).compile(target="numpy")
+    earlier.write_text("earlier")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(cp.CasparError, match=r"disk space.*solver\.caspar"):
+        solver.save(earlier)
+    assert earlier.read_text() == "earlier"
+    monkeypatch.setattr(Path, "write_text", full)
+    with pytest.raises(cp.CasparError, match="disk space"):
+        cp.Problem((x - 1) ** 2).compile(target="cpu")
+
+
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_cache(code, empty_cache, monkeypatch, caplog):
     def write(path, content, write=Path.write_bytes):

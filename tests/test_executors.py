@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -83,3 +84,15 @@ def test_workers_on_a_gpu(batch):
         result = foot_forces.model()[0].compile(target="cuda").solve_batch(params=params, executor=pool)
     assert result.success.all() and result.target == "cuda"
     np.testing.assert_allclose(result.cost, expected.cost, rtol=1e-7)
+
+
+@pytest.mark.parametrize("when", ["before", "meanwhile"])
+def test_a_pool_that_is_shut_down_loses_nothing(batch, when):
+    (solver, params, expected), pool, ended = batch, ThreadPoolExecutor(1), threading.Event()
+    pool.submit(ended.wait, 60)  # so that no worker ever sees the tasks
+    stop = threading.Timer(0.3 * (when == "meanwhile"), pool.shutdown, [False], {"cancel_futures": True})
+    stop.start()
+    stop.join(0.1)
+    with pytest.warns(cp.CasparWarning, match="shut down"):
+        assert_same(solver.solve_batch(params=params, executor=pool), expected)
+    ended.set()

@@ -198,3 +198,11 @@ def test_a_sample_of_the_standard_problems(data, suite):
     results = [case.problem.solve(target="cpu") for case in cases]
     assert all(result.success and case.violation(result.x) <= 1e-6 for case, result in zip(cases, results))
     assert sum(case.reached(result) for case, result in zip(cases, results)) >= 15
+
+
+def test_a_control_at_each_state():
+    x, u = cp.Symbol("x", (11, 1)), np.linspace(0, 1, 11)[:, None]  # dx/dt = t
+    motion = cp.FiniteDifference(lambda x, u: u, x, u, 0.1, scheme="trapezoid")
+    np.testing.assert_allclose(*(cp.evaluate(side, {x: u**2 / 2}) for side in motion.args))
+    with pytest.raises(cp.ModelError, match=r"controls\[:-1\]"):
+        cp.FiniteDifference(lambda x, u: u, x, u, 0.1)

@@ -26,7 +26,8 @@ from caspar.errors import (
     SymbolicValueError as SymbolicValueError,
 )
 from caspar.imperative import atomic_add as atomic_add, kernel as kernel, launch as launch, tid as tid
-from caspar.model.constraints import FiniteDifference, UnitQuaternionConstraint
+from caspar.model.constraints import UnitQuaternionConstraint
+from caspar.model.dynamics import FiniteDifference
 from caspar.model.elementwise import (
     Piecewise as Piecewise,
     abs as abs,

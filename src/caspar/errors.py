@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import errno
+import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from types import FrameType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _GO_BETWEENS = ("numpy", "scipy", "pandas", "torch", "contextlib", "functools")
 
@@ -68,6 +72,41 @@ class CompileError(CasparError):
 
 class DeviceError(CasparError):
     """The requested device is missing or failed."""
+
+
+class OutOfMemory(DeviceError, MemoryError):
+    """The host, the GPU or `memory_limit` has too little memory."""
+
+
+class OutOfDisk(DeviceError, OSError):
+    """A disk is full, or its quota is used up."""
+
+
+def naming_shortages(function: Callable[P, T]) -> Callable[P, T]:
+    """The function, with a lack of memory or of disk raised as an error of ours."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*args, **options)
+        except (MemoryError, OSError) as error:
+            raise_if_shortage(error)
+            raise
+
+    return guarded
+
+
+def raise_if_shortage(error: Exception) -> None:
+    code = getattr(error, "errno", None)
+    if isinstance(error, CasparError):
+        return
+    if isinstance(error, MemoryError) or code == errno.ENOMEM:
+        raise OutOfMemory(
+            f"The host is out of memory. {str(error) or 'Free some, or take a smaller problem'}"
+        ) from error
+    if code in (errno.ENOSPC, errno.EDQUOT):
+        advice = "Out of disk space. Free some; for temporary files, TMPDIR names another folder"
+        raise OutOfDisk(code, advice, getattr(error, "filename", None)) from error
 
 
 class FormatError(CasparError):

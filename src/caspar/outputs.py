@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from caspar.errors import CasparError
+from caspar.errors import CasparError, raise_if_shortage
 
 FileName = str | os.PathLike[str]
 
@@ -22,7 +22,8 @@ def check_writable(path: FileName) -> None:
     if os.path.exists(path) and not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     if not _is_stream(path):
-        _folder_beside(path).cleanup()
+        with _folder_beside(path):
+            pass
 
 
 def check_folder(path: FileName) -> None:
@@ -81,8 +82,14 @@ def _is_stream(path: FileName) -> bool:
     return os.path.exists(path) and not os.path.isfile(path)
 
 
-def _folder_beside(path: FileName) -> tempfile.TemporaryDirectory[str]:
+@contextmanager
+def _folder_beside(path: FileName) -> Iterator[str]:
+    """An error in writing there names the output, which the user knows."""
     try:
-        return tempfile.TemporaryDirectory(prefix=".partial-", dir=os.path.dirname(os.path.realpath(path)))
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=os.path.dirname(os.path.realpath(path))) as folder:
+            yield folder
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        if error.errno and (error.filename is None or ".partial-" in os.fspath(error.filename)):
+            error.filename = os.fspath(path)
+        raise_if_shortage(error)
+        raise

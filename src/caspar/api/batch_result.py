@@ -41,7 +41,7 @@ class BatchResult(Result):
     def __init__(
         self, origin: Origin, inputs: Inputs, limits: Limits, rows: Rows, seconds: ByName[float], peak: int
     ) -> None:
-        self._origin, self._limits, self._kind = origin, limits, inputs.kind
+        self._origin, self._limits, self._kind, self._declared = origin, limits, inputs.kind, origin.declared()
         self._variables, self._outcome, self._trace = origin.problem.variables, rows["outcome"], rows.get("trace")
         self._values = inputs.parameters | {x: rows[k] for k, x in enumerate(origin.smooth.variables)}
         self._memory = {k: x for k, x in rows.items() if isinstance(k, str) and k not in ("outcome", "trace")}
@@ -64,7 +64,9 @@ class BatchResult(Result):
         memory, outcome = {name: rows[k] for name, rows in self._memory.items()}, self._outcome[k].tolist()
         history = ByName({name: rows[k, : int(outcome[1]) + 1] for name, rows in self.history.items()})
         measured = {"history": history, "seconds": self.seconds, "memory_bytes": self.memory_bytes}
-        return self._origin.result(outcome, values, memory, self._limits, self._kind, **measured)
+        return self._origin.result(
+            outcome, values, memory, self._limits, self._kind, _declared=self._declared, **measured
+        )
 
     def best(self) -> Result:
         """The converged member with the best cost, or the best of all if none has converged."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -14,13 +13,12 @@ from caspar.api.batch import Together, joined, one_by_one, template_of
 from caspar.api.batch_result import BatchResult, Rows
 from caspar.api.compiled import Compiled
 from caspar.api.inputs import Inputs
-from caspar.api.options import precision
 from caspar.api.result import ByName
 from caspar.api.single import Single
 from caspar.api.verdict import Limits
 from caspar.api.watch import progress_bar
 from caspar.backends.batch import Arena, Ports
-from caspar.graph.node import building
+from caspar.graph.node import F64, building
 from caspar.solvers.method import Method
 from caspar.solvers.progress import OUTCOME, Reason, Role
 
@@ -55,7 +53,10 @@ class Batches:
     def _together(self, inputs: Inputs) -> Together | None:
         single, origin, began = self.single.compiled, self.single.origin, perf_counter()
         self.origin = origin
-        if origin.options.get("linear_solver") == "schur" or single.method.prefers_gpu() or single.method.by_host:
+        apart = origin.options.get("linear_solver") == "schur" or (
+            single.backend.host and origin.linear_solver == "ldlt"
+        )
+        if apart or single.method.prefers_gpu() or single.method.by_host:
             return None
         shapes = tuple(value.shape[value.ndim - x.ndim :] for x, value in inputs.parameters.items())
         if shapes not in self._member_bytes:
@@ -65,13 +66,13 @@ class Batches:
         if (key := (backend.lanes, backend.teams)) not in self._programs:
             with building():
                 method = self._anew()
-            compiled = Compiled(method, backend, precision(origin.dtype), Role.MEMBER)
+            compiled = Compiled(method, backend, F64, Role.MEMBER)
             self._programs[key] = Together(compiled, origin.problem.sign, self.single.interrupt)
             origin.compile_seconds += perf_counter() - began
         together = self._programs[key]
         if not together.compiled.setup.host_needs.isdisjoint(inputs.varying):
             return None
-        self.origin = replace(origin, linear_solver=together.compiled.method.linear_solver)
+        self.origin = origin.run_by(together.compiled.method)
         return together
 
     def empty(self, inputs: Inputs, limits: Limits, history: bool) -> BatchResult:

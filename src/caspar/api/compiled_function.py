@@ -11,7 +11,7 @@ from caspar.api.inputs import Reader
 from caspar.api.options import precision
 from caspar.arrays import library_of
 from caspar.backends.choose import backend_for
-from caspar.errors import ModelError
+from caspar.errors import ModelError, naming_shortages
 from caspar.graph.node import building
 from caspar.model.expr import Expr, Wrapper, asexpr, replace
 from caspar.model.shaping import spread
@@ -31,6 +31,7 @@ GPU_ROWS = 20_000_000
 class Function:
     """Call it with a value for each input, in order or by name. An input that is left out uses its own value."""
 
+    @naming_shortages
     def __init__(
         self,
         inputs: list[Named],
@@ -58,6 +59,7 @@ class Function:
             self._executable = self._backend.compile(self._program)
         self.target, self._lock = self._backend.name, threading.Lock()
 
+    @naming_shortages
     def __call__(self, *args: Any, **by_name: Any) -> Any:
         if len(args) > len(self.inputs):
             raise ModelError(f"The function takes {len(self.inputs)} inputs, and was given {len(args)}")

@@ -84,7 +84,7 @@ class ControlLoop:
         self.interrupt.connect(self._request.fill)
         ready = perf_counter()
         outcome = space.run_from(self._variables)[: len(OUTCOME)].tolist()
-        if outcome[0] not in _PLAIN_ENDS or compiled.method.in_doubt(bound):
+        if outcome[0] not in _PLAIN_ENDS or outcome[0] in compiled.method.fallbacks or compiled.method.in_doubt(bound):
             return None
         record = np.concatenate([*self._kept, self._trace[1 : 1 + int(self._trace[0]) * len(TRACED)]])
         return Recorded(self.origin, self.layout, record, outcome, limits, (began, ready), space.memory.peak)
@@ -111,6 +111,10 @@ class ControlLoop:
         return None not in given
 
     def _start(self, earlier: Any) -> bool:
+        if (declared := getattr(earlier, "_declared", None)) and any(
+            x.value is not then for x, then in declared.items()
+        ):
+            return False
         if type(earlier) is Recorded and earlier._layout is self.layout:
             for array, span in self._carried:
                 array[...] = earlier._record[span]
@@ -152,7 +156,7 @@ class Recorded(Result):
         self.status, self.nit = _PLAIN_ENDS[int(outcome[0])], int(outcome[1])
         self.cost, self.initial_cost, self.optimality, self.violation = outcome[2:6]
         self.method, self.linear_solver = origin.method, origin.linear_solver
-        self.target, self.dtype = origin.target, origin.dtype
+        self.target, self.dtype, self._declared = origin.target, origin.dtype, origin.declared()
 
     @cached_property
     def _values(self) -> Any:  # type: ignore[override]

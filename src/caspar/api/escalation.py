@@ -11,7 +11,7 @@ from caspar.api.compiled import Compiled
 from caspar.api.inputs import Inputs
 from caspar.api.single import Callback, Left, Single
 from caspar.api.verdict import Limits
-from caspar.arrays import OutOfMemory
+from caspar.errors import OutOfMemory
 from caspar.graph.node import F64, building
 from caspar.solvers.choose import method_for
 from caspar.solvers.progress import OUTCOME, TRACED, Reason, Role
@@ -29,7 +29,7 @@ class Escalating(Single):
             with building():
                 method = method_for(self.origin.problem, self.origin.method, options)
             compiled = Compiled(method, self.compiled.backend, F64, Role.ATTENDED)
-            self._precise = Escalating(compiled, self.origin, self.interrupt)
+            self._precise = Escalating(compiled, self.origin.run_by(method), self.interrupt)
         return self._precise
 
     def go_on(
@@ -37,6 +37,7 @@ class Escalating(Single):
     ) -> Left:
         began, left = perf_counter(), super().go_on(bound, inputs, callback, verbose, traces)
         (reason, nit, _, initial_cost, *_), values, _, before = left
+        self.finisher = self.origin
         if reason not in self.compiled.method.fallbacks:
             return left
         precise = self._fallback(Reason(int(reason)))
@@ -55,5 +56,6 @@ class Escalating(Single):
         outcome, values, memory, trace = precise.go_on(again, inputs, callback, verbose, [before[:-1]])
         outcome[OUTCOME.index("initial_cost")], trace[len(before) - 1] = initial_cost, before[-1]
         trace[len(before) :, TRACED.index("seconds")] += spent
+        self.finisher = precise.finisher
         bound.space.memory.peak = max(bound.space.memory.peak, again.space.memory.peak)
         return outcome, values, memory, trace

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from caspar.errors import naming_shortages
 from caspar.graph.node import building
 from caspar.model.expr import Wrapper, asexpr
 from caspar.model.symbols import Named, assign, named
 from caspar.terms.values import value_of
 
 
+@naming_shortages
 @building()
 def evaluate(e: Any, values: Mapping[Any, Any] | None = None) -> Any:
     """The value of e. `values` maps symbols and parameters, or their names, to arrays; others use their own value."""

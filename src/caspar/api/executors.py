@@ -42,28 +42,29 @@ def spread_over(executor: Any, solver: Solver, inputs: Inputs, limits: Limits, h
         executor = executor.get_executor(pure=False)
     size, recipe = math.ceil(count / tasks), pickle.dumps(solver.__reduce__()[1])
 
-    def submit(first: int) -> Future[tuple[Rows, str, int]]:
+    def submit(first: int) -> Future[tuple[Rows, dict[str, Any], int]]:
         part = inputs[first : first + size].changed(on_host, on_host)
         arrays = {x.serial: value for x, value in (part.parameters | part.start).items()}
         try:
             return executor.submit(_work, type(solver), solver._token, recipe, arrays, part.memory, limits, history)
-        except BrokenExecutor as error:
-            (future := Future[Any]()).set_exception(error)
+        except RuntimeError:  # it is broken, or has been shut down
+            (future := Future[Any]()).cancel()
             return future
 
     def chunks(poll: Callable[[int], None]) -> Iterator[Rows]:
         futures, batches, warned = {first: submit(first) for first in range(0, count, size)}, solver._batches, False
         try:
             for first, future in futures.items():
-                while not solver._interrupt.reason and not wait([future], POLL_SECONDS).done:
+                # `wait` never counts a future as done that was cancelled before a worker saw it.
+                while not (solver._interrupt.reason or future.done() or wait([future], POLL_SECONDS).done):
                     poll(size * sum(other.done() for other in futures.values()))
                 if future.done() and not _lost(future):
-                    rows, linear_solver, batches.peak = future.result()
-                    batches.origin = replace(solver._origin, linear_solver=linear_solver)
+                    rows, how, batches.peak = future.result()
+                    batches.origin = replace(solver._origin, **how)
                     yield rows
                     continue
                 if not (solver._interrupt.reason or warned):
-                    warn("The executor has lost a worker for good, so this process solves what is missing")
+                    warn("The executor has lost a worker, or was shut down, so this process solves the rest")
                 future.cancel()
                 warned = True
                 here = batches.plan(inputs[first : first + size], limits, history, watched=False)
@@ -89,7 +90,7 @@ def _work(
     memory: Any,
     limits: Limits,
     history: bool,
-) -> tuple[Rows, str, int]:
+) -> tuple[Rows, dict[str, Any], int]:
     if getattr(_worker, "token", None) != token:
         _worker.token = _worker.solver = None  # its memory goes first
         problem, target, device, *settings = pickle.loads(recipe)
@@ -99,4 +100,4 @@ def _work(
     inputs = Inputs(parameters, start, memory)
     batches = _worker.solver._for_batch(None, None, inputs)._batches
     rows = joined(list(batches.plan(inputs, limits, history, watched=False)(lambda begun: None)), None)
-    return rows, batches.origin.linear_solver, batches.peak
+    return rows, {name: getattr(batches.origin, name) for name in ("linear_solver", "dtype")}, batches.peak

@@ -78,7 +78,7 @@ class _Staged:
     ) -> None:
         problem, parameters = solver._origin.problem, inputs.parameters
         self.compiled = compiled = Compiled(
-            method_for(problem, solver.method, solver.options), backend, precision(solver.dtype), role
+            method_for(problem, solver.method, solver.options), backend, precision(solver._precision), role
         )
 
         def load(values: Any) -> Binding:

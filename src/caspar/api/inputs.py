@@ -138,4 +138,16 @@ class Reader:
             raise ModelError("`warm_start` is the result of a batch. Use solve_batch, or pass result.member(k)")
         if result._kind and result._kind.gpu == self.gpu:
             self.kind = self.kind or result._kind
-        return {x: self.here(value) for x, value in found.items()}
+        declared = {x: then for twin, then in result._declared.items() for x in found if twin.stands_for(x)}
+        return {x: self.here(_renewed(x, value, declared[x]) if x in declared else value) for x, value in found.items()}
+
+
+def _renewed(x: Any, earlier: Any, then: np.ndarray | None) -> Any:
+    """An earlier point, but for fixed entries that the symbol has been given new values for since."""
+    if x.value is None or x.value is then:
+        return earlier
+    new = x.value != (0 if then is None else then)
+    if x.manifold:
+        new = new.any(tuple(range(-x.point_ndim, 0)), keepdims=True)
+    fixed = x.fixed.any(-1).reshape(new.shape) if x.manifold else x.fixed
+    return np.where(fixed & new, x.value, on_host(earlier))

@@ -7,9 +7,12 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from caspar.errors import ModelError, unknown_name
 from caspar.graph.node import F32, F64, Type
 from caspar.linear.choose import LINEAR_SOLVERS
+from caspar.solvers.method import Method
 
 #: Options that are whole numbers, with the least and the greatest value of each.
 COUNTS = {
@@ -37,7 +40,23 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise unknown_name("linear_solver", given["linear_solver"], LINEAR_SOLVERS)
     if given.get("factorize_on", "cpu") not in ("cpu", "target"):
         raise unknown_name("factorize_on", given["factorize_on"], ("cpu", "target"))
+    if not isinstance(given.get("use_tensor_cores", False), bool | np.bool_):
+        raise ModelError(f"use_tensor_cores must be True or False; got {given['use_tensor_cores']!r}")
     return given
+
+
+def refuse_unused(options: Mapping[str, Any], method: Method, on_gpu: bool) -> None:
+    """Raise for an option that would not act. Those that tune a GPU are harmless off one."""
+    for name, owner in {"linear_solver": "lm", "history": "lbfgs"}.items():
+        if options.get(name, "auto") not in ("auto", method.linear_solver) and method.name != owner:
+            raise ModelError(
+                f'{name}={options[name]!r} is an option of method="{owner}", and this solver\'s is "{method.name}". '
+                "Name that method, or leave the option out"
+            )
+    if on_gpu and options.get("factorize_on") == "cpu" and method.linear_solver != "ldlt":
+        raise ModelError(f'factorize_on="cpu" is for the sparse "ldlt", and this solver uses "{method.linear_solver}"')
+    if on_gpu and options.get("use_tensor_cores"):
+        raise ModelError("No method uses tensor cores. Leave use_tensor_cores out, or set it to False")
 
 
 def whole_number(value: Any, name: str, least: float, most: float = math.inf) -> int:

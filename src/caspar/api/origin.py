@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from caspar.api import verdict
@@ -12,7 +13,8 @@ from caspar.api.multipliers import Multipliers
 from caspar.api.result import Result
 from caspar.arrays import Kind, on_host
 from caspar.model.constraints import Formulation
-from caspar.model.symbols import Named
+from caspar.model.symbols import Named, Symbol
+from caspar.solvers.method import Method
 from caspar.solvers.progress import Reason
 
 _REASONS, _BROKEN = list(Reason), (Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS)
@@ -38,6 +40,18 @@ class Origin:
     def __getstate__(self) -> dict[str, Any]:
         options = {name: x for name, x in self.options.items() if name != "stream"}
         return vars(self) | {"options": options, "derivatives": {}}
+
+    def run_by(self, method: Method) -> Origin:
+        """For results that another program of the same method has finished."""
+        return replace(self, linear_solver=method.linear_solver, dtype=method.dtype)
+
+    def declared(self) -> dict[Symbol, Any]:
+        """The own values of the symbols that have fixed entries, by which a warm start sees which are new."""
+        return {x: x.value for x in self._with_fixed}
+
+    @cached_property
+    def _with_fixed(self) -> list[Symbol]:
+        return [x for x in self.problem.variables if x.fixed is not None]
 
     def result(
         self,
@@ -84,7 +98,6 @@ class Origin:
             message = verdict.message(reason, limits, optimality, violation, gradient, unknowns)
             if violation > limits.tol and reason in _BROKEN:
                 message += f" Broken: {multipliers.conflict()}"
-        single = self.dtype == "float32" and self.linear_solver in ("schur", "pcg")
-        if single and reason in (Reason.STALLED, Reason.ILL_CONDITIONED, Reason.NOT_FINITE):
+        if self.dtype == "float32" and reason in (Reason.STALLED, Reason.ILL_CONDITIONED, Reason.NOT_FINITE):
             message += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
         return message

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from caspar.api.defaults import AUTO, FIRST, FLOAT64, Defaults
 from caspar.api.inputs import read_inputs
+from caspar.api.listing import Listing
 from caspar.api.options import checked_options
 from caspar.api.result import Result
 from caspar.api.solver import Solver
 from caspar.diagnose.domains import Domains
 from caspar.diagnose.dot import to_dot
 from caspar.diagnose.findings import Finding
-from caspar.errors import ModelError
+from caspar.errors import ModelError, naming_shortages
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.elementwise import maximum
 from caspar.model.expr import Expr, Wrapper, asexpr, shallow_state
@@ -65,14 +66,15 @@ class Problem:
 
     @property
     def variables(self) -> list[Symbol]:
-        if self._variables is not None:
-            return list(self._variables)
-        return [x for x in named([self._objective, *self.constraints]) if isinstance(x, Symbol)]
+        symbols = self._variables
+        if symbols is None:
+            symbols = [x for x in named([self._objective, *self.constraints]) if isinstance(x, Symbol)]
+        return Listing(symbols, "Pass variables=... to Problem")
 
     @property
     def constraints(self) -> list[Expr]:
         """The exact constraints' conditions."""
-        return [constraint.condition for constraint in self._constraints]
+        return Listing((c.condition for c in self._constraints), "Use add_constraint, or make a new Problem")
 
     def add_constraint(self, condition: Any, name: str | Iterable[str] | None = None, weight: Any = None) -> Any:
         """Require a condition with <=, >= or ==, and return it. With a weight, add weight · Σ violation² instead.
@@ -104,8 +106,9 @@ class Problem:
         problem, defaults = self._formulation(), Defaults()
         Domains(problem).refuse_impossible()
         target, device, dtype, method = defaults.under(target=target, device=device, dtype=dtype, method=method)
-        options = defaults.options() | checked_options(options)
-        return Solver(problem, target, device, dtype, method, options, defaults.solve_arguments())
+        given = checked_options(options)
+        options = defaults.options() | given
+        return Solver(problem, target, device, dtype, method, options, defaults.solve_arguments(), given)
 
     def _formulation(self) -> Formulation:
         problem = formulate(-self._objective if self.maximize else self._objective, self.variables, self._constraints)
@@ -135,6 +138,7 @@ class Problem:
             latest = self._latest = key, self.compile(*settings)
         return latest[1].solve(x0, **arguments)
 
+    @naming_shortages
     def check(self, x0: Any = None, *, params: Any = None) -> list[Finding]:
         """What looks wrong, each with its `kind`, `message` and `location`. Nothing is compiled."""
         from caspar.diagnose.checks import findings  # SciPy is slow to import
@@ -158,6 +162,7 @@ class Problem:
 
         return pulls(self._formulation(), self._objective, self._point(x0, params))
 
+    @naming_shortages
     def verify_gradient(
         self, x0: Any = None, *, params: Any = None, target: str = AUTO, device: int | str = FIRST
     ) -> GradientCheck:

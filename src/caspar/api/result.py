@@ -13,8 +13,10 @@ import numpy as np
 from caspar.api.bound_multipliers import BoundMultipliers
 from caspar.api.multipliers import Multipliers
 from caspar.arrays import Kind, on_host
-from caspar.errors import warn
-from caspar.model.expr import asexpr
+from caspar.errors import naming_shortages, warn
+from caspar.model.calculus import symbol_on_manifold
+from caspar.model.expr import apply, asexpr
+from caspar.model.geometry.group import Group
 from caspar.model.symbols import Named, Symbol, find, in_terms_of
 from caspar.terms.packing import join
 from caspar.terms.values import value_of
@@ -64,7 +66,9 @@ class Step:
     _values: Mapping[Named, Any]
     _kind: Kind | None = None
     _memory: Mapping[str, Any] = field(default_factory=dict)
+    _declared: Mapping[Symbol, Any] = field(default_factory=dict)
 
+    @naming_shortages
     def __getitem__(self, e: Any) -> Any:
         e = self._expression(e, "result[...]")
         return self._exported(self._values[e] if e in self._values else value_of(e, self._values))
@@ -121,6 +125,7 @@ class Result(Step):
             return self._exported(self._bound_multipliers.of(bound))
         return self._exported(self._multipliers.of_rows(constraint))
 
+    @naming_shortages
     def covariance(self, symbol: Any) -> Any:
         """The block of (JᵀJ)⁻¹ for a symbol, a part of one or any expression, in its (tangent's) shape twice.
 
@@ -129,8 +134,9 @@ class Result(Step):
         """
         if not self.success:
             warn(f"The solve ended as {self.status}, so this covariance is not that of a solution")
-        return self._exported(self._covariance.of(self._expression(symbol, "covariance")))
+        return self._exported(self._covariance.of(self._varied(symbol, "covariance")))
 
+    @naming_shortages
     def free_directions(self) -> Any:
         """The steps from here that change neither the cost nor any constraint. It prints them by name."""
         from caspar.diagnose.gauge import free_directions
@@ -151,11 +157,17 @@ class Result(Step):
         """
         from caspar.api.sensitivity import sensitivity  # which needs this module
 
-        return self._exported(sensitivity(self, self._expression(x, "sensitivity"), p))
+        return self._exported(sensitivity(self, self._varied(x, "sensitivity"), p))
 
     @cached_property
     def _bound_multipliers(self) -> BoundMultipliers:
         return BoundMultipliers(self._origin, self._values, self._memory)
+
+    def _varied(self, e: Any, what: str) -> Any:
+        """What varies for e. For elements of a group that is their step δ in x @ exp(δ), however they were made."""
+        if isinstance(e, Group) and symbol_on_manifold(e.data) is None:
+            e = (e.like(apply("freeze", e.data)).inverse() @ e).log()
+        return self._expression(e, what)
 
     @cached_property
     def _covariance(self) -> Any:

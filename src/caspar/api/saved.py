@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from caspar.api.custom import CustomKernel
 from caspar.api.defaults import check_setting
-from caspar.api.options import checked_options
+from caspar.api.options import checked_options, refuse_unused
 from caspar.backends.choose import has_gpu
-from caspar.errors import CompileError, DeviceError, FormatError
+from caspar.errors import CompileError, DeviceError, FormatError, naming_shortages, raise_if_shortage
 from caspar.graph.node import building
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.symbols import Symbol
@@ -35,6 +35,7 @@ def save(path: FileName, problem: Formulation, settings: Mapping[str, Any]) -> N
     archive.write(path, index | {"settings": settings, "table": encoder.table}, encoder.arrays)
 
 
+@naming_shortages
 def load(
     path: FileName,
     *,
@@ -62,13 +63,15 @@ def load(
         problem, saved = _problem(index, Decoder(index["table"], arrays, custom)), index["settings"]
         target = target or ("auto" if saved["target"] == "cuda" and not has_gpu() else saved["target"])
         place = target, saved["device"] if device is None else device
-        return Solver(
-            problem, *place, saved["dtype"], saved["method"], saved["options"] | given, dict(saved["defaults"])
-        )
+        own = {name: bool(x) if name == "use_tensor_cores" else x for name, x in saved["options"].items()}
+        solver = Solver(problem, *place, saved["dtype"], saved["method"], own | given, dict(saved["defaults"]))
     except Exception as error:  # a table that is malformed can fail anywhere
+        raise_if_shortage(error)
         if isinstance(error, FormatError | CompileError | DeviceError):
             raise
         raise FormatError(path, None, f"its model is damaged ({getattr(error, 'message', repr(error))})") from error
+    refuse_unused(given, solver._compiled.method, solver.target == "cuda")
+    return solver
 
 
 def _problem(index: Mapping[str, Any], decoder: Decoder) -> Formulation:

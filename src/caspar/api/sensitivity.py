@@ -23,7 +23,7 @@ from caspar.api.verdict import Limits
 from caspar.api.watch import Interrupt
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for
-from caspar.errors import ModelError, warn
+from caspar.errors import ModelError, naming_shortages, warn
 from caspar.graph.node import F64, building
 from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
@@ -95,6 +95,7 @@ def row_count(problem: Formulation, parameters: Mapping[Named, Any]) -> int:
     return sum(math.prod(data.size(axis.size) for axis in c.gap.axes) for c in problem.constraints)
 
 
+@naming_shortages
 def answer(origin: Origin, question: Question, solution: Inputs, strict: bool, members: Any = None) -> Any:
     """Where there is no derivative it is NaN, with a warning; or, if `strict` and for one problem, an error.
 

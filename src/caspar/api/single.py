@@ -28,6 +28,8 @@ Left = tuple[list[float], dict[Named, Any], dict[str, Any], np.ndarray]
 class Single:
     def __init__(self, compiled: Compiled, origin: Origin, interrupt: Interrupt) -> None:
         self.compiled, self.origin, self.interrupt = compiled, origin, interrupt
+        #: The origin of the program that ended the latest solve.
+        self.finisher = origin
         #: There is one while solves are quick.
         self.control_loop: ControlLoop | None = None
 
@@ -41,12 +43,13 @@ class Single:
             self.control_loop = ControlLoop(self.compiled, self.origin, self.interrupt, bound)
         if not len(trace):  # the bounds are at fault: this says how
             self.compiled.method.model.bounds.inside(inputs.start, inputs.parameters)
-        return self.origin.result(
+        return self.finisher.result(
             outcome,
             values,
             memory,
             limits,
             inputs.kind,
+            _declared=self.origin.declared(),
             history=ByName(zip(TRACED, trace.T)),
             seconds=ByName(compile=self.origin.compile_seconds, setup=ready - began, solve=perf_counter() - ready),
             memory_bytes=bound.space.memory.peak,
@@ -114,6 +117,7 @@ class Single:
             _variables=self.origin.problem.variables,
             _values=self._read(bound, inputs)[0],
             _kind=inputs.kind,
+            _declared=self.origin.declared(),
         )
 
     def _read(self, bound: Binding, inputs: Inputs) -> tuple[dict[Named, Any], dict[str, Any]]:

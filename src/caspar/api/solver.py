@@ -25,7 +25,8 @@ from caspar.api.escalation import Escalating
 from caspar.api.executors import spread_over
 from caspar.api.explanation import Explanation, explain
 from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
-from caspar.api.options import checked_options, precision, threshold, whole_number
+from caspar.api.listing import Listing
+from caspar.api.options import checked_options, precision, refuse_unused, threshold, whole_number
 from caspar.api.origin import Origin
 from caspar.api.result import Result, Step
 from caspar.api.saved import save
@@ -35,7 +36,7 @@ from caspar.api.watch import Interrupt
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, has_gpu
 from caspar.backends.cpu.source import Source
-from caspar.errors import ModelError
+from caspar.errors import ModelError, naming_shortages
 from caspar.graph.node import F32, building
 from caspar.model.constraints import Formulation
 from caspar.model.expr import asexpr
@@ -55,6 +56,7 @@ class Solver:
     It pickles as its model and settings, and is compiled again where it is loaded.
     """
 
+    @naming_shortages
     def __init__(
         self,
         problem: Formulation,
@@ -64,7 +66,9 @@ class Solver:
         method: str,
         options: Mapping[str, Any] | None,
         defaults: Mapping[str, Any],
+        demanded: Mapping[str, Any] | None = None,
     ) -> None:
+        """The `demanded` options must act. Others are defaults, or were given for another method."""
         began, real = perf_counter(), precision(dtype)
         check_method(method)
         if not any(symbol.size for symbol in problem.variables):
@@ -72,13 +76,16 @@ class Solver:
         for x in problem.parameters:
             if isinstance(x, Symbol) and x.value is None:
                 raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
-        self.variables, self.parameters = list(problem.variables), list(problem.parameters)
+        self.variables = Listing(problem.variables, "Compile a new Problem")
+        self.parameters = Listing(problem.parameters, "Compile a new Problem")
         self.options = checked_options(options)
         with building():
             chosen = method_for(problem, method or "auto", self.options)
             backend = backend_for(target, device, self.options, chosen.prefers_gpu())
             self._compiled = Compiled(chosen, backend, real, Role.ATTENDED)
-        self.method, self.target, self.dtype = chosen.name, backend.name, "float32" if real == F32 else "float64"
+        refuse_unused(demanded or {}, chosen, backend.gpu is not None)
+        self.method, self.target, self.dtype = chosen.name, backend.name, chosen.dtype
+        self._precision = "float32" if real == F32 else "float64"
         settings = self.method, chosen.linear_solver, self.target, device, self.dtype, self.options
         self._origin = Origin(problem, chosen.problem, *settings, perf_counter() - began)
         self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
@@ -96,14 +103,16 @@ class Solver:
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = {name: value for name, value in self.options.items() if name != "stream"}
-        settings = self._asked, self._origin.device, self.dtype, self.method, options, self._given
+        settings = self._asked, self._origin.device, self._precision, self.method, options, self._given
         return Solver, (self._origin.problem, *settings)
 
+    @naming_shortages
     def save(self, path: FileName) -> None:
         """Write the model, with its parameters' values, and the settings. `caspar.load` compiles it again."""
         names = "target", "device", "dtype", "method", "options", "defaults"
         save(path, self._origin.problem, dict(zip(names, self.__reduce__()[1][1:])))
 
+    @naming_shortages
     def export(self, folder: FileName, format: str = "c", *, name: str = "solver", target: str | None = None) -> None:
         """Write a project that needs no Python: for CMake, or with "onnx" for ONNX Runtime. `name` prefixes its API.
 
@@ -132,7 +141,7 @@ class Solver:
         began, origin = perf_counter(), self._origin
         with building():
             method = method_for(origin.problem, self.method, self.options)
-            compiled = Compiled(method, self._compiled.backend, precision(self.dtype), Role.ATTENDED, timed=True)
+            compiled = Compiled(method, self._compiled.backend, precision(self._precision), Role.ATTENDED, timed=True)
         observers.profile.get().compile_seconds += perf_counter() - began
         return type(self._single)(compiled, replace(origin, smooth=method.problem, derivatives={}), self._interrupt)
 
@@ -142,6 +151,7 @@ class Solver:
         for variant in list(self._variants.values()):
             variant.cancel()
 
+    @naming_shortages
     def solve(
         self,
         x0: Any = None,
@@ -191,6 +201,7 @@ class Solver:
         inside = Solver(guards, "auto", 0, "float64", "auto", None, {}).solve(inputs.start, params=params, tol=1e-2)
         return {x: inside._values[x] for x in problem.variables}
 
+    @naming_shortages
     def solve_batch(
         self,
         x0: Any = None,
@@ -237,7 +248,7 @@ class Solver:
         return self._placed(method, options, large or inputs.kind is not None)
 
     def _placed(self, method: Any, options: Mapping[str, Any] | None, wants_gpu: bool) -> Solver:
-        moves = self._asked == "auto" and wants_gpu and has_gpu()
+        moves = self._asked == "auto" and wants_gpu and has_gpu(self._origin.device)
         return self._variant(method, "cuda" if moves else self.target, options)
 
     def _limits(self, max_iter: Any, tol: Any, tol_grad: Any, time_limit: Any, callback: Any) -> Limits:
@@ -256,14 +267,12 @@ class Solver:
     def _variant(self, method: Any, target: str, options: Mapping[str, Any] | None) -> Solver:
         """The same problem with other settings. The latest for each method and target is kept."""
         check_method(method)
-        key, options = (
-            (self.method if method in (None, "auto") else method, target),
-            self.options | checked_options(options),
-        )
+        given = checked_options(options)
+        key, options = (self.method if method in (None, "auto") else method, target), self.options | given
         variant = self if (key, options) == ((self.method, self.target), self.options) else self._variants.get(key)
         if variant is None or variant.options != options:
             variant = Solver(
-                self._origin.problem, target, self._origin.device, self.dtype, key[0], options, self._given
+                self._origin.problem, target, self._origin.device, self._precision, key[0], options, self._given, given
             )
             variant._asked = self._asked if target == self.target else target
             self._variants[key] = variant

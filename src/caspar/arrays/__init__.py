@@ -2,14 +2,13 @@
 
 from caspar.arrays.conversion import as_floats, as_numpy, unwrapped
 from caspar.arrays.exchange import Kind, as_stream, gpu_of, imported, library_of, on_host, placed_on
-from caspar.arrays.memory import GRAIN, DeviceMemory, Memory, OutOfMemory, Tally, pieces
+from caspar.arrays.memory import GRAIN, DeviceMemory, Memory, Tally, pieces
 
 __all__ = [
     "GRAIN",
     "DeviceMemory",
     "Kind",
     "Memory",
-    "OutOfMemory",
     "Tally",
     "as_floats",
     "as_numpy",

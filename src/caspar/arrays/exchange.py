@@ -68,8 +68,9 @@ def as_stream(stream: Any) -> Any:
     """CuPy's stream for its own, PyTorch's or cuda-core's, or for a raw handle."""
     import cupy
 
-    raw = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
-    return cupy.cuda.Stream.from_external(raw if isinstance(stream, int) else stream)
+    handle = getattr(stream, "cuda_stream", stream)  # only recent versions of PyTorch have the stream protocol
+    raw = SimpleNamespace(__cuda_stream__=lambda: (0, handle), owner=stream)
+    return cupy.cuda.Stream.from_external(raw if isinstance(handle, int) else stream)
 
 
 def imported(x: Any, gpu: int | None, copy: bool = False) -> Any:

@@ -13,7 +13,7 @@ from weakref import WeakSet
 import numpy as np
 
 from caspar.arrays.transfers import download, upload
-from caspar.errors import DeviceError
+from caspar.errors import OutOfMemory
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128
@@ -29,10 +29,6 @@ _ANYWHERE = nullcontext()
 def pieces(count: int, xp: Any) -> Iterator[slice]:
     length = HOST_ROWS if xp is np else DEVICE_ROWS
     return (slice(start, min(start + length, count)) for start in range(0, count, length))
-
-
-class OutOfMemory(DeviceError):
-    pass
 
 
 class Memory:

@@ -19,7 +19,7 @@ def backend_for(target: str, device: int | str, options: Mapping[str, Any], larg
     if target not in TARGETS:
         raise unknown_name("target", target, TARGETS)
     if target == "auto":
-        target = "cuda" if large and has_gpu() else "cpu" if toolchain.find_compiler() else "numpy"
+        target = "cuda" if large and has_gpu(device) else "cpu" if toolchain.find_compiler() else "numpy"
         if target == "numpy":
             warn(f"No C compiler was found, so the slow NumPy interpreter is used. {toolchain.ADVICE}")
     limit = options.get("memory_limit")
@@ -33,8 +33,16 @@ def backend_for(target: str, device: int | str, options: Mapping[str, Any], larg
     return backend
 
 
-def has_gpu() -> bool:
+def has_gpu(device: int | str = 0) -> bool:
+    """Whether there is one that can be used. One that cannot is worth a warning."""
     try:
-        return bool(driver.device_names())
+        driver.start()
     except DeviceError:
         return False
+    index = driver.find_device(device)
+    try:
+        driver.check_card(index)
+    except DeviceError as error:
+        warn(f"The GPU is left unused. {error}")
+        return False
+    return True

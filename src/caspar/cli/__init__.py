@@ -61,7 +61,7 @@ def _cause(error: Any) -> str:
         return error.message  # its file and line would be Typer's
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError) and not isinstance(error, CasparError):
         return f"Out of memory. {error}"
     if isinstance(error, UsageError):
         return f"{error.format_message()} (see `{error.ctx.command_path if error.ctx else 'caspar'} --help`)"

@@ -6,6 +6,7 @@ import platform
 import shlex
 import shutil
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -48,7 +49,11 @@ def _cpu() -> str:
 
 
 def _cuda() -> str:
-    return _found(lambda: ", ".join(f"{k}: {name}" for k, name in enumerate(driver.device_names())))
+    def card(index: int, name: str) -> str:
+        driver.check_card(index)
+        return name
+
+    return _found(lambda: ", ".join(f"{k}: {_found(partial(card, k, x))}" for k, x in enumerate(driver.device_names())))
 
 
 def _found(look: Callable[[], str]) -> str:

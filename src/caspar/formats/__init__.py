@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from caspar.errors import FormatError, unknown_name
+from caspar.errors import FormatError, naming_shortages, unknown_name
 from caspar.formats import bal, colmap, g2o, nl
 from caspar.formats.bal import Bal
 from caspar.formats.colmap import Colmap
@@ -29,6 +29,7 @@ SIGNS = {
 }
 
 
+@naming_shortages
 def read(
     path: FileName,
     *,

@@ -11,7 +11,7 @@ from typing import Any
 
 from caspar.backends.base import Backend, Workspace
 from caspar.backends.choose import backend_for
-from caspar.errors import ModelError, ModelIndexError
+from caspar.errors import ModelError, ModelIndexError, naming_shortages
 from caspar.graph.integers import product, unflatten
 from caspar.graph.node import BOOL, INT, TRUE, building, cast, const, leaf
 from caspar.imperative.arguments import Arguments
@@ -44,6 +44,7 @@ def kernel(function: Callable[..., Any]) -> KernelFunction:
     return KernelFunction(function)
 
 
+@naming_shortages
 def launch(
     kernel: KernelFunction,
     dim: int | Sequence[int],

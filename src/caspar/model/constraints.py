@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from caspar.errors import ModelError, unknown_name
+from caspar.errors import ModelError
 from caspar.model.expr import AtLeast, Constant, Expr, apply, asexpr, shallow_state
 from caspar.model.symbols import Named, Symbol, named
-from caspar.model.vectorize import vmap
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,49 +79,6 @@ def UnitQuaternionConstraint(q: Any) -> Expr:
     if q.shape[-1:] != (4,):
         raise ModelError(f"UnitQuaternionConstraint needs a last axis of 4; got shape {q.shape}")
     return (q**2).sum(-1) == 1
-
-
-def FiniteDifference(f: Callable[..., Any], states: Any, controls: Any, dt: Any, scheme: str = "rk4") -> Expr:
-    """The equalities that make states[k + 1] one step of dx/dt = f(x, u) from states[k], with u = controls[k].
-
-    `dt` is one step, or one for each; it may be unknown. With `controls=None`, f takes x alone.
-    """
-    x, h = asexpr(states), asexpr(dt)
-    u = None if controls is None else asexpr(controls)
-    if not x.ndim or len(x) < 2 or (u is not None and u.shape[:1] not in ((len(x) - 1,), (len(x),))):
-        shapes = [e.shape for e in (x, u) if e is not None]
-        raise ModelError(f"FiniteDifference needs N + 1 states and N controls; got shapes {shapes}")
-    if scheme not in _SLOPES:
-        raise unknown_name("scheme", scheme, _SLOPES)
-
-    def step(now: Expr, then: Expr, control: Expr | None, h: Expr) -> Expr:
-        def rate(state: Expr) -> Expr:
-            value = asexpr(f(state) if control is None else f(state, control))
-            if value.shape != now.shape:
-                raise ModelError(f"The dynamics must return the state's shape {now.shape}; got {value.shape}")
-            return value
-
-        return now + h * _SLOPES[scheme](rate, now, then, h)
-
-    rows = (0, 0, None if u is None else 0, 0 if h.ndim else None)
-    return x[1:] == vmap(step, rows)(x[:-1], x[1:], None if u is None else u[: len(x) - 1], h)
-
-
-def _runge_kutta(rate: Callable[[Expr], Expr], now: Expr, _: Expr, h: Expr) -> Expr:
-    k1 = rate(now)
-    k2 = rate(now + h / 2 * k1)
-    k3 = rate(now + h / 2 * k2)
-    return (k1 + 2 * k2 + 2 * k3 + rate(now + h * k3)) / 6
-
-
-#: The mean slope over a step, from (rate, state now, next state, step).
-_SLOPES: dict[str, Callable[..., Expr]] = {
-    "euler": lambda rate, now, then, h: rate(now),
-    "backward-euler": lambda rate, now, then, h: rate(then),
-    "midpoint": lambda rate, now, then, h: rate(now + h / 2 * rate(now)),
-    "trapezoid": lambda rate, now, then, h: (rate(now) + rate(then)) / 2,
-    "rk4": _runge_kutta,
-}
 
 
 @dataclass(frozen=True, eq=False)

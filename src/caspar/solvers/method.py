@@ -34,6 +34,8 @@ class Method(ABC):
     #: Known after `stage`: how steps are found, and the defaults of `max_iter` and `tol`.
     linear_solver: str
     defaults: tuple[int, float]
+    #: Known after `stage`: "float32" if it works in mixed precision.
+    dtype = "float64"
     #: The unknowns, unless set-up lays them out. Then the method has its own `load` and `fetch`.
     point: Point | None
     #: What one solve leaves for the next; NaN where it left nothing. "multipliers" is λ in cost + λ·gap.

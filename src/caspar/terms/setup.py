@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import GRAIN, Memory, OutOfMemory, Tally, on_host
+from caspar.arrays import GRAIN, Memory, Tally, on_host
 from caspar.backends.base import Backend, Executable, Workspace
+from caspar.errors import OutOfMemory
 from caspar.graph import walk
 from caspar.graph.node import F64, INT, Node, Type, cast, leaf, select
 from caspar.model.rolling.bundles import members_of

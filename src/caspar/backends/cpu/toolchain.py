@@ -10,13 +10,14 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import weakref
 from pathlib import Path
 
 from caspar.backends.cache import cached
-from caspar.errors import CompileError
+from caspar.errors import CompileError, raise_if_shortage
 
 ADVICE = "Install gcc or clang, or `pip install ziglang`"
 
@@ -67,9 +68,11 @@ def run(command: list[str], library: str, folder: Path) -> None:
             [*command, "-o", library, "-lm", "-pthread"], cwd=folder, capture_output=True, errors="replace"
         )
     except OSError as error:
+        raise_if_shortage(error)
         raise CompileError(f"Could not build with {command[0]}: {error}. {ADVICE}") from None
     if done.returncode or not Path(folder, library).exists():
-        raise CompileError(f"{command[0]} failed with status {done.returncode}:\n{done.stderr[:4000]}")
+        killed = ", probably as it ran out of memory" * (done.returncode == -signal.SIGKILL or "Killed" in done.stderr)
+        raise CompileError(f"{command[0]} failed with status {done.returncode}{killed}:\n{done.stderr[:4000]}")
 
 
 def _build(command: list[str], source: str) -> bytes:

@@ -42,13 +42,15 @@ class Cuda(Backend):
     ) -> None:
         super().__init__(memory_limit)
         self.cu, self.index = driver.start(), driver.find_device(device)
+        driver.check_card(self.index)
         import cupy
 
         self.device, self.block, self.max_registers = cupy.cuda.Device(self.index), block_size or BLOCK, max_registers
         self.gpu, self._cupy, self._asked_block = self.index, cupy, block_size
         with self.device:
             self.stream = cupy.cuda.Stream(non_blocking=True) if stream is None else as_stream(stream)
-            self.context = ok(self.cu.cuCtxGetCurrent())
+        # A thread that has made no call of its own has no current context.
+        self.context = ok(self.cu.cuDevicePrimaryCtxRetain(ok(self.cu.cuDeviceGet(self.index))))
 
     def memory(self) -> Memory:
         return DeviceMemory(self.index, self.stream, self.memory_limit)

@@ -8,12 +8,14 @@ import os
 from typing import Any
 
 from caspar.backends.cache import cached
-from caspar.errors import CompileError, DeviceError
+from caspar.errors import CompileError, DeviceError, OutOfMemory
 
-INSTALL = "Install Caspar with its extra `cuda12` or `cuda13`, whichever `nvidia-smi` reports"
+INSTALL = "Install Caspar's extra `cuda13`; or `cuda12` if `nvidia-smi` reports CUDA 12, or for a Pascal or Volta card"
 GET_DRIVER = "With an NVIDIA GPU, install its driver for CUDA 12.4 or later; in a container, pass `--gpus all`"
 #: Conditional graph nodes came with CUDA 12.4.
 OLDEST_DRIVER = 12040
+#: Compute capabilities. Atomic sums in float64 came with Pascal, and CUDA 13 has dropped all before Turing.
+OLDEST_CARD, OLDEST_CARD_OF_13 = 60, 75
 
 _started_in: int | None = None
 
@@ -21,6 +23,8 @@ _started_in: int | None = None
 def ok(result: tuple[Any, ...]) -> Any:
     """The value of a driver call, which comes after its status."""
     if int(result[0]):
+        if result[0].name.endswith("OUT_OF_MEMORY"):
+            raise OutOfMemory(f"CUDA is out of memory ({result[0].name})")
         raise DeviceError(f"CUDA failed with {result[0].name}")
     return result[-1]
 
@@ -68,6 +72,34 @@ def find_device(device: int | str) -> int:
         if device == k or (isinstance(device, str) and device.lower() in name.lower()):
             return k
     raise DeviceError(f"There is no GPU {device!r}. Found: {', '.join(f'{k}: {n}' for k, n in enumerate(names))}")
+
+
+def check_card(index: int) -> None:
+    """Raise unless the installed NVRTC can build for this GPU, and the driver can load what it builds."""
+    driver = start()
+    kinds, device = driver.CUdevice_attribute, ok(driver.cuDeviceGet(index))
+    major = ok(driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
+    minor = ok(driver.cuDeviceGetAttribute(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
+    card, newest = 10 * major + minor, ok(driver.cuDriverGetVersion()) // 1000
+    if card < OLDEST_CARD:
+        raise DeviceError(f"GPU {index} has compute capability {major}.{minor}, and 6.0 (Pascal) or later is needed")
+    try:
+        installed = nvrtc_version()
+    except CompileError as error:
+        raise DeviceError(str(error)) from None
+    if installed[0] > newest or card not in architectures():
+        extra = "cuda13" if newest >= 13 and card >= OLDEST_CARD_OF_13 else "cuda12"
+        raise DeviceError(
+            f"NVRTC {'.'.join(map(str, installed))} does not suit GPU {index}, of compute capability {major}.{minor} "
+            f"under a driver for CUDA {newest}. Install Caspar's extra `{extra}` at its latest, in place of the other"
+        )
+
+
+def architectures() -> list[int]:
+    """The compute capabilities that NVRTC builds for, such as 90."""
+    from cuda.bindings import nvrtc
+
+    return ok(nvrtc.nvrtcGetSupportedArchs())
 
 
 def version() -> str:

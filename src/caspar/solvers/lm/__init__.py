@@ -65,7 +65,7 @@ class LevenbergMarquardt(Method):
             self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup)
         self.point = point = self.system.point if isinstance(self.system, Flat) else None
         self._mixed = isinstance(self.system, Schur) and real != F64
-        self.fallbacks = {}
+        self.dtype, self.fallbacks = "float32" if self._mixed else "float64", {}
         if self._linear_solver == "auto" and self.system.name != "qr" and affords_qr(self.squares):
             self.fallbacks[Reason.ILL_CONDITIONED] = {"linear_solver": "qr"}
         if self._mixed:
