@@ -30,6 +30,7 @@ class Escalating(Single):
                 method = method_for(self.origin.problem, self.origin.method, options)
             compiled = Compiled(method, self.compiled.backend, F64, Role.ATTENDED)
             self._precise = Escalating(compiled, self.origin.run_by(method), self.interrupt)
+            self._precise.evaluations = self.evaluations
         return self._precise
 
     def go_on(
@@ -53,6 +54,8 @@ class Escalating(Single):
             return left
         compiled.setup.binding, spent = None, perf_counter() - began
         again.space[compiled.progress.nit], again.space[compiled.progress.time_limit] = nit, limits.time_limit - spent
+        for counter, count in zip(compiled.progress.evaluations, self.evaluations):
+            again.space[counter] = count
         outcome, values, memory, trace = precise.go_on(again, inputs, callback, verbose, [before[:-1]])
         outcome[OUTCOME.index("initial_cost")], trace[len(before) - 1] = initial_cost, before[-1]
         trace[len(before) :, TRACED.index("seconds")] += spent

@@ -32,6 +32,8 @@ class Single:
         self.finisher = origin
         #: There is one while solves are quick.
         self.control_loop: ControlLoop | None = None
+        #: `Progress.evaluations`, at the latest point that was read.
+        self.evaluations = [0, 0, 0]
 
     def solve(self, inputs: Inputs, limits: Limits, callback: Callback | None, verbose: bool, began: float) -> Result:
         loop, self.control_loop = self.control_loop, None
@@ -123,6 +125,7 @@ class Single:
     def _read(self, bound: Binding, inputs: Inputs) -> tuple[dict[Named, Any], dict[str, Any]]:
         """The values of all arrays, and the memory."""
         method, space = self.compiled.method, bound.space
+        self.evaluations[:] = (int(space[x]) for x in self.compiled.progress.evaluations)
         read = space.memory.copy if inputs.kind else space.memory.read
         with space.memory.active():
             values: dict[Any, Any] = method.fetch(bound, read)

@@ -61,7 +61,7 @@ class AugmentedLagrangian(Course):
         setup.provide({penalty.multiplier: self._multiplier, penalty.weight: self._weight})
         setup.provide({penalty.floor: self._floor, counts: self._counts})
         parts = make("gate", cost, counts.read(0)) + make("gate", penalty.value(), counts.read(1))
-        self.objective = Objective(self.point, as_stage(parts))
+        self.objective = Objective(self.point, as_stage(parts), progress)
         self.probe, self._termination = Probe(self.objective, progress), Termination(progress)
         self._scales = Equilibration(self.objective, self.point, penalty.gaps, penalty.m)
         self._kept = [Buffer("kept", F64, segment.x.size) for segment in point.segments]

@@ -21,6 +21,7 @@ from caspar.graph.node import (
 )
 from caspar.program.language import Buffer, Procedure, Var, break_if, clear, lanes, loop, when
 from caspar.program.vectors import irregular
+from caspar.solvers.progress import Progress
 from caspar.solvers.termination import ROUNDING
 from caspar.terms.point import Point
 from caspar.terms.scales import curvature_and_magnitude
@@ -60,8 +61,8 @@ class Objective:
     D is only estimated, so nothing may be concluded from it before `calibrate`.
     """
 
-    def __init__(self, point: Point, cost: Stage) -> None:
-        self.point, self.n = point, point.n
+    def __init__(self, point: Point, cost: Stage, progress: Progress) -> None:
+        self.point, self.n, self._progress = point, point.n, progress
         self.gradient, self.trial_gradient, self.step = map(self.vector, ("gradient", "trial_gradient", "step"))
         self.bounded = any(segment.limits.lower or segment.limits.fixed for segment in point.segments)
         #: D; and 1/D, or zero for a binding unknown.
@@ -135,6 +136,7 @@ class Objective:
             segment.retract()
         cost, gradient = self.point.evaluate([self._cost, self._gradient], trial=True)
         self.trial_cost.set(cost[0])
+        self._progress.count(self._progress.nfev, self._progress.njev)
         self.work.set(self.work + 1)
         clear(self.slope, self.trial_slope, self.open_slope, self.open_trial_slope)
         with lanes(self.n) as j:
@@ -228,6 +230,7 @@ class Objective:
 
     def _multiply(self) -> None:
         v = Source(self.n)
+        self._progress.count(self._progress.nhev)
         self.work.set(self.work + 1)
         stage = self.point.derivatives.product(self._gradient, v.read)
         (product,) = self.point.evaluate([stage], {v: self.direction.__getitem__})

@@ -60,7 +60,7 @@ class SmoothMethod(Method):
             self._course: Course = lagrangian
             probe = lagrangian.probe
         else:
-            self._course, probe = Course(progress), Probe(Objective(point, as_stage(self._cost)), progress)
+            self._course, probe = Course(progress), Probe(Objective(point, as_stage(self._cost), progress), progress)
         self.memory = self._course.memory
         self._course.run(self.descent(probe, self._course, self._options).minimise)
 

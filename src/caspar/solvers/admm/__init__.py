@@ -74,7 +74,9 @@ class Admm(Method):
         rho = penalty.read(row.index)
         pull = select(rho > 0, 0.5 * rho * (self._rows.read(row.index) - aim.read(row.index)) ** 2, 0.0)
         self._f = Objective(
-            point, as_stage(self._smooth + Stage(runtime_size(1), [Rule((row,), (const(0),), (pull,))]).read(0))
+            point,
+            as_stage(self._smooth + Stage(runtime_size(1), [Rule((row,), (const(0),), (pull,))]).read(0)),
+            progress,
         )
         self._probe, self._own = Probe(self._f, progress), with_own_stages(point, setup)
         self._termination, self._scales = Termination(progress), Equilibration(self._f, self._own, self._rows, self._m)
@@ -282,6 +284,7 @@ class Admm(Method):
             self._termination.feasibility,
         )
         self._cost.set(values[0])
+        self._progress.count(self._progress.nfev)
         clear(self._violation, feasibility)
         with parallel(self._constraints, self._m) as k:
             violation, allowed = self._violation_of(k, values), Local(F64)

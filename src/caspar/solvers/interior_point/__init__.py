@@ -38,7 +38,7 @@ class InteriorPoint(Method):
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
-        model = Model(self.functions, self.problem.constraints, setup)
+        model = Model(self.functions, self.problem.constraints, setup, progress)
         it = self.iterate = Iterate(model, ConePath(self.cones, model))
         self.loop, self.point = InteriorPointLoop(it, AugmentedSystem(model), progress), model.point
         sizes = {"multipliers": model.m, "bounds": 2 * model.n, "units": it.size + 2}

@@ -18,6 +18,7 @@ from caspar.linear.sparse.indices import grouped
 from caspar.linear.sparse.tables import Table
 from caspar.model.constraints import Constraint
 from caspar.program.language import Buffer, Procedure, Var, parallel, serial
+from caspar.solvers.progress import Progress
 from caspar.terms.data import Data
 from caspar.terms.kernels import Stages
 from caspar.terms.lifting import Functions, Rows
@@ -51,8 +52,10 @@ class Compressed:
 
 
 class Model:
-    def __init__(self, functions: Functions, constraints: Sequence[Constraint], setup: Setup) -> None:
-        self._constraints = constraints
+    def __init__(
+        self, functions: Functions, constraints: Sequence[Constraint], setup: Setup, progress: Progress
+    ) -> None:
+        self._constraints, self._progress = constraints, progress
         self.functions, self.setup, self.point = functions, setup, Point(functions.model, setup)
         self._rows = Rows(functions, self.point)
         #: Columns: those before `plain` are plain unknowns, and those from `steps` to `n` are lifted. Rows: those from
@@ -101,12 +104,14 @@ class Model:
             segment.retract()
         self.gaps, *lifted = self._run([self._rows.values, *self._rows.lifted])
         self.cost.set(self.gaps[self.m])
+        self._progress.count(self._progress.nfev)
         for stage, buffer, start in zip(self._rows.lifted, lifted, self._rows.starts):
             with parallel(stage.size) as i:
                 self.trial[self.steps + start + i] = buffer[i]
 
     def _first(self) -> None:
         (self.jacobian,) = self._run([self._jacobian.stage])
+        self._progress.count(self._progress.njev)
         for segment in self.point.segments:
             if segment.family.manifold:
                 scales = segment.scales()
@@ -116,6 +121,7 @@ class Model:
 
     def _second(self) -> None:
         (self.hessian,) = self._run([self._hessian.stage])
+        self._progress.count(self._progress.nhev)
 
     def _arrange(self, bound: Binding) -> None:
         data, put, point = Data(bound.data.values), bound.space.put, self.point

@@ -94,12 +94,14 @@ class Iteration:
                 system.move(lambda: ~self.course.fresh())
             system.reset()
             system.linearize()
+            progress.count(progress.nfev, progress.njev)
             self._retreat_from_plateau()
             with when(self._measured):
                 self._judge_point()
             progress.checkpoint(self._measured)
             with when(~system.undo) if self._saturates else nullcontext():
                 system.try_step(progress.interrupted)
+                progress.count(progress.nfev)
             with when(self._measured):
                 self._judge_step()
         if not self._inner:

@@ -78,7 +78,7 @@ class SecondOrderCheck(Check):
 
     @classmethod
     def of(cls, squares: LeastSquares, point: Point, progress: Progress) -> SecondOrderCheck:
-        return cls(Probe(Objective(point, cost_stage(squares)), progress), progress)
+        return cls(Probe(Objective(point, cost_stage(squares), progress), progress), progress)
 
     def __call__(self) -> None:
         self._f.attempt(0)
