@@ -1,0 +1,92 @@
+"""SciPy's functions, bounds and constraints as formulas."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping
+from operator import eq, ge, le
+from typing import Any
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint
+
+from caspar.errors import ModelError, is_ours
+from caspar.model.expr import Expr, asexpr, real_array
+from caspar.model.symbols import Symbol
+from caspar.terms.values import value_of
+
+
+def limits(bounds: Any, n: int) -> tuple[Any, Any]:
+    if bounds is None:
+        return None, None
+    if isinstance(bounds, Bounds):
+        lower, upper = bounds.lb, bounds.ub
+    else:
+        pairs = [(-np.inf if low is None else low, np.inf if high is None else high) for low, high in bounds]
+        if len(pairs) not in (1, n):
+            raise ModelError(f"bounds has {len(pairs)} pairs, and x0 has {n} entries")
+        lower, upper = real_array(pairs, "bounds").reshape(-1, 2).T
+    if np.any(lower > upper):
+        raise ModelError("An upper bound is less than the corresponding lower bound")
+    return lower, upper
+
+
+class Rows:
+    """One of SciPy's constraints, as lower ≤ value ≤ upper."""
+
+    def __init__(self, c: Any, x: Symbol) -> None:
+        #: The Jacobian, if it is given as a matrix.
+        self.matrix = c.A if isinstance(c, LinearConstraint) else None
+        if isinstance(c, Mapping):
+            if (kind := str(c.get("type")).lower()) not in ("eq", "ineq") or "fun" not in c:
+                raise ModelError('A constraint that is a dictionary needs "fun", and a "type" of "eq" or "ineq"')
+            value, ends = traced(lambda x: c["fun"](x, *c.get("args", ())), x), (0, 0 if kind == "eq" else np.inf)
+        else:
+            value, ends = traced(c.fun, x) if self.matrix is None else c.A @ x, (c.lb, c.ub)
+        self.keep_feasible = np.any(getattr(c, "keep_feasible", False))
+        self.value = value.ravel()
+        self.lower, self.upper = (np.broadcast_to(end, self.value.shape) for end in ends)
+        #: By its relation, each condition with the entries that it is for.
+        self.conditions: dict[Any, tuple[Expr, np.ndarray]] = {}
+        equal = self.lower == self.upper
+        for relation, limit, used in ((eq, self.lower, equal), (ge, self.lower, ~equal), (le, self.upper, ~equal)):
+            if (used := used & np.isfinite(limit)).any():
+                self.conditions[relation] = relation(self.value if used.all() else self.value[used], limit[used]), used
+
+
+def rows_of(constraints: Any, x: Symbol) -> list[Rows]:
+    single = isinstance(constraints, Mapping | LinearConstraint | NonlinearConstraint)
+    return [Rows(c, x) for c in ([constraints] if single else constraints or ())]
+
+
+def traced(function: Callable[[Any], Any], x: Symbol) -> Expr:
+    """On the symbol, or else on an array of its entries. The formula must agree with the function, on numbers."""
+    failures = []
+    for as_objects in (False, True):
+        entries = np.empty(x.size if as_objects else 0, object)
+        for k in range(len(entries)):
+            entries[k] = x[k]
+        try:
+            e = asexpr(function(entries if as_objects else x))
+            return _checked(e, function, x)
+        except Exception as error:  # whatever the user's code raises
+            failures.append(error)
+    frames = [(frame, line) for frame, line in traceback.walk_tb(failures[0].__traceback__) if not is_ours(frame)]
+    place = (frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
+    function(np.array(x.value))  # an error that has nothing to do with tracing is the user's own
+    raise ModelError(
+        f"The function cannot be traced. {getattr(failures[0], 'message', failures[0])}", place
+    ) from failures[0]
+
+
+def _checked(e: Expr, function: Callable[[Any], Any], x: Symbol) -> Expr:
+    low, high = (
+        default if end is None else value_of(end, {}) for end, default in ((x.lower, -np.inf), (x.upper, np.inf))
+    )
+    point = np.clip(x.value + 1e-3 * np.sin(np.arange(1, x.size + 1)) * (1 + abs(x.value)), low, high)
+    with np.errstate(all="ignore"):
+        ours, theirs = np.ravel(value_of(e, {x: point})), np.ravel(function(point.copy())).astype(float)
+    finite = np.isfinite(theirs)
+    if ours.shape != theirs.shape or not np.allclose(ours[finite], theirs[finite], rtol=1e-6, atol=1e-9):
+        raise ModelError("Its formula gives other values than it does: it must depend on x and args alone")
+    return e
