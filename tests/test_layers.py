@@ -50,6 +50,8 @@ def test_a_layer_says_what_is_wrong():
     layer = caspar.torch.Layer(solver, inputs, x)
     with pytest.raises(cp.ModelError, match="one array for each of 'point', 'radius', 'cap'"):
         layer(torch.zeros(3))
+    with pytest.raises(cp.ModelError, match="mask"):
+        layer(np.ma.masked_less(POINTS, 0), 1, 1)
     with pytest.warns(cp.CasparWarning, match="1 of 2 members"):
         layer(*tensors("cpu", POINTS[0], [0.01, 1], 1))
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from caspar.api.layers import Differentiable, no_such_derivative
 from caspar.api.solver import Solver
+from caspar.arrays import as_floats
 
 _CORES: weakref.WeakValueDictionary[str, Differentiable] = weakref.WeakValueDictionary()
 
@@ -44,8 +45,19 @@ class Layer(torch.nn.Module):
     def forward(self, *tensors: Any, x0: Any = None, return_status: bool = False) -> tuple[Tensor, ...]:
         """`x0` is this call's start. `return_status` adds a last tensor, with places in `Status`: 0 is converged."""
         places, starts = self._core.starts(x0)
-        given = [x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64) for x in (*tensors, *starts)]
+        given = [_tensor(x) for x in (*tensors, *starts)]
         return _call(self._key, tuple(places), return_status, *given)
+
+
+def _tensor(x: Any) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    return torch.tensor(x, dtype=torch.float64) if isinstance(x, (int, float)) else _copied(x)
+
+
+@torch.compiler.disable
+def _copied(x: Any) -> Tensor:
+    return torch.tensor(as_floats(x, "A layer's input"))
 
 
 @torch.compiler.allow_in_graph
@@ -116,7 +128,7 @@ def _result_types(core: Differentiable, tensors: Sequence[Tensor]) -> list[tuple
 def _solve(tensors: list[Tensor], key: str, places: list[int], warns: bool) -> list[Tensor]:
     """From the inputs and the starts, to the outputs, the status and the state."""
     results = zip(_CORES[key].forward(tensors, places, warns), _result_types(_CORES[key], tensors))
-    return [torch.as_tensor(x).to(*kind).contiguous() for x, kind in results]
+    return [torch.from_dlpack(x).to(*kind).contiguous() for x, kind in results]
 
 
 @_solve.register_fake
@@ -132,7 +144,7 @@ def _pullback(tensors: list[Tensor], key: str, wanted: list[bool]) -> list[Tenso
     """From the inputs, the state and the weights, to the gradients that are wanted."""
     inputs, (state, *weights) = tensors[: len(wanted)], tensors[len(wanted) :]
     gradients = _CORES[key].backward(inputs, weights, state, wanted)
-    return [torch.as_tensor(gradient).to(x) for gradient, x in zip(gradients, compress(inputs, wanted))]
+    return [torch.from_dlpack(gradient).to(x) for gradient, x in zip(gradients, compress(inputs, wanted))]
 
 
 @_pullback.register_fake

@@ -22,7 +22,7 @@ from caspar.api.result import Result, Status
 from caspar.api.sensitivity import answer, failures, parameter_of, row_count, solution_of
 from caspar.api.solver import Solver
 from caspar.api.verdict import STATUS
-from caspar.arrays import imported, library_of, on_host
+from caspar.arrays import as_floats, imported, library_of, on_host
 from caspar.errors import CasparError, ModelError, unknown_name, warn
 from caspar.model.expr import Expr, Wrapper, asexpr
 from caspar.model.symbols import Named, find, in_terms_of, named
@@ -167,9 +167,7 @@ class Differentiable:
         widths = [size for size, want in zip(sizes, wanted) if want]
         with library_of(gpu) as xp:
             state, *seeds = (_rows(on(xp, _read(x, gpu)), leading, gpu) for x in (state, *weights))
-            seed = xp.concatenate([w.reshape(members, n) for w, n in zip(seeds, sizes[len(values) :])], -1).astype(
-                float
-            )
+            seed = xp.concatenate([w.reshape(members, n) for w, n in zip(seeds, sizes[len(values) :])], -1)
             counted, status = (seed != 0).any(-1), state[:, 0]
             if failed := int((counted & (status != 0)).sum()):
                 warn(
@@ -230,7 +228,7 @@ def _listed(things: Any) -> list[Any]:
 
 
 def _read(x: Any, gpu: int | None) -> Any:
-    return np.asarray(on_host(x)) if (own := imported(x, gpu)) is None else own
+    return as_floats(x, "A layer's input") if (own := imported(x, gpu)) is None else own
 
 
 def _rows(x: Any, leading: Shape, gpu: int | None) -> Any:

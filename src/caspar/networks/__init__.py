@@ -6,9 +6,6 @@ import os
 from operator import attrgetter
 from typing import Any, Protocol
 
-import numpy as np
-
-from caspar.arrays import on_host
 from caspar.errors import ModelError
 from caspar.model.expr import Expr, asexpr
 from caspar.model.shaping import concatenate
@@ -46,7 +43,7 @@ class NNModel:
 
     def _weight(self, name: str, value: Any) -> Parameter:
         if name not in self.parameters:
-            self.parameters[name] = Parameter(name, value=np.asarray(on_host(value), float))
+            self.parameters[name] = Parameter(name, value=value)
         return self.parameters[name]
 
     def __call__(self, *inputs: Any) -> Expr:

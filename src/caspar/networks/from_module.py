@@ -60,7 +60,7 @@ class TracedModule:
             if node.op == "call_module":
                 _check_layer(node.target[2:], self._root.get_submodule(node.target))
         #: Each weight's parameter, by its path from the root.
-        self._used: dict[str, Expr] = {}
+        self._used: dict[str, Any] = {}
         #: For each length of vector that has been checked, whether it is taken as a batch of one.
         self._batched: dict[int, bool] = {}
         for name, value in module.state_dict().items():
@@ -95,7 +95,7 @@ class TracedModule:
         formula, theirs = self._formula(asexpr(x), batched), as_row if batched else as_vector
         if theirs is None:
             raise ModelError(f"The module fails on a vector of {n} numbers, and on a batch of one such")
-        weights = {p: np.asarray(on_host(attrgetter(path)(self._root)), float) for path, p in self._used.items()}
+        weights = {p: p.checked(attrgetter(path)(self._root)) for path, p in self._used.items()}
         if not agree(value_of(formula, weights), theirs):
             raise ModelError(
                 "The module gives other values than its trace by torch.fx. Its forward must use no random numbers, "

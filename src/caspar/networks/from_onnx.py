@@ -101,7 +101,10 @@ class OnnxGraph:
         if len(self._shape) < 2 or self._shape[0] == 1 or (-1 not in self._shape and math.prod(self._shape) == n):
             return False
         rows, own = asexpr(samples(max(self._shape[0], 2), n)), self._shape[1:]
-        whole, first = values_of([self._of(rows, [len(rows), *own]), self._of(rows[0], [1, *own])], {})
+        try:
+            whole, first = values_of([self._of(rows, [len(rows), *own]), self._of(rows[0], [1, *own])], {})
+        except FormatError:  # it takes one size of batch only
+            return False
         return not agree(whole[: len(first)], first) or len(whole) != len(rows) * len(first)
 
     def _of(self, x: Expr, shape: list[int]) -> Expr:
