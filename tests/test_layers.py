@@ -242,7 +242,7 @@ def test_torch_compile(cubic, backend):
 
     @torch.compile(backend=backend, fullgraph=True, dynamic=True)
     def loss(p, q):
-        roots, status = layer(p, q, x0={"x": p / 10}, return_status=True)
+        roots, status = layer(p, q, x0=p / 10, return_status=True)
         return roots.sum() + status.sum()
 
     loss(*(given := tensors("cpu", SIDES, 1.0))).backward()

@@ -1,7 +1,7 @@
 """A solve as a layer of PyTorch.
 
-Each pass is a custom operator, which `torch.compile` and `vmap` keep whole, inside a `Function`, which `torch.func`
-can differentiate. An operator takes no objects, so it finds its layer by a key.
+Each pass is a custom operator, which `torch.compile` keeps whole, inside a `Function`, which `torch.func` can
+transform. An operator takes no objects, so it finds its layer by a key.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import uuid
 import weakref
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from itertools import compress
 from typing import Any, NoReturn
 
@@ -71,7 +71,11 @@ def _call(key: str, places: tuple[int, ...], return_status: bool, *tensors: Tens
 
 
 class _ReverseOnce(torch.autograd.Function):
-    generate_vmap_rule = True
+    @classmethod
+    def vmap(cls, info: Any, axes: Any, settings: Any, *tensors: Tensor) -> tuple[Any, int]:
+        """It is one more leading axis."""
+        rows = (x[None] if k is None else x.movedim(k, 0) for x, k in zip(tensors, axes[1:]))
+        return cls.apply(settings, *rows), 0
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
@@ -151,13 +155,3 @@ def _pullback(tensors: list[Tensor], key: str, wanted: list[bool]) -> list[Tenso
 def _(tensors: list[Tensor], key: str, wanted: list[bool]) -> list[Tensor]:
     shapes = _CORES[key].gradient_shapes([x.shape for x in tensors])
     return [x.new_empty(shape) for x, shape in compress(zip(tensors, shapes), wanted)]
-
-
-def _mapped(operator: Any, info: Any, axes: Any, tensors: list[Tensor], *settings: Any) -> tuple[Any, Any]:
-    """A `vmap` is one more leading axis."""
-    results = operator([x[None] if k is None else x.movedim(k, 0) for x, k in zip(tensors, axes[0])], *settings)
-    return results, [0] * len(results)
-
-
-_solve.register_vmap(partial(_mapped, _solve))
-_pullback.register_vmap(partial(_mapped, _pullback))
