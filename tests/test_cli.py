@@ -77,6 +77,7 @@ def test_public_problems_reach_the_best_known_cost_with_the_same_bits(
     assert outputs[0].read_bytes() == outputs[1].read_bytes()
 
 
+@pytest.mark.lowest
 def test_json_has_the_documented_keys(scene):
     done = run("solve", scene, "--target", "cpu", "--json")
     result = summary(done)
@@ -139,6 +140,7 @@ def assert_refused(done, words):
         ("--output=results/", "Is a directory"),
     ],
 )
+@pytest.mark.lowest
 def test_bad_flags_are_refused_before_the_file_is_opened(flag, words):
     assert_refused(run("solve", "[/red]missing.txt", flag), words)
 
@@ -238,6 +240,7 @@ def test_demo_with_only_the_ziglang_wheel():
     assert summary(done)["target"] == "cpu" and done.stderr == ""
 
 
+@pytest.mark.lowest
 def test_version_and_info():
     assert run("--version").stdout == f"caspar {cp.__version__}\n"
     done = run("info")

@@ -82,6 +82,7 @@ def test_rotations_alone_are_held(tmp_path):
             cp.formats.read(tmp_path, hold=wrong)
 
 
+@pytest.mark.lowest
 def test_poses_alone_move_when_the_rest_is_held(tmp_path):
     start = scene(**SMALL)
     ours, result = refined(saved(start, tmp_path), hold="intrinsics,points", loss=cp.Cauchy(5.0))
@@ -100,6 +101,7 @@ def test_priors_place_the_model_in_map_coordinates(tmp_path):
 
 
 @pytest.mark.parametrize("system", ["CARTESIAN", "WGS84"])
+@pytest.mark.lowest
 def test_priors_from_a_database(system, tmp_path):
     with pycolmap.Database.open(tmp_path / "database.db") as database:
         start = scene(database, **RIG, prior_position=True, prior_position_coordinate_system=system)
@@ -115,6 +117,7 @@ def contents(folder):
 @pytest.mark.parametrize("pending", [False, True])
 @pytest.mark.parametrize("system", ["CARTESIAN", "WGS84"])
 @pytest.mark.parametrize("layout", ["4", "3.12", "3.10"])
+@pytest.mark.lowest
 def test_a_database_of_any_layout_is_read_whole_and_left_alone(layout, system, pending, tmp_path):
     (folder := tmp_path / "a b?#%41").mkdir()
     with pycolmap.Database.open(path := folder / "database.db") as database:

@@ -33,6 +33,7 @@ def reduced(hessian, normals):
     return z @ np.linalg.inv(z.T @ hessian @ z) @ z.T
 
 
+@pytest.mark.lowest
 def test_parts_names_and_expressions():
     m, c = cp.Symbol("m", (3, 1)), cp.Symbol("c")
     result = solved(cp.least_squares((A[:, :3] @ m)[:, 0] + c * A[:, 3] - B))
@@ -59,6 +60,7 @@ def test_a_model_written_as_a_loop_over_scalars():
     assert close(result.covariance(x), (1 + np.minimum.outer(range(40), range(40))) / 2)  # a random walk
 
 
+@pytest.mark.lowest
 def test_a_loss_weighs_the_rows():
     x = cp.Symbol("x", 4)
     result = solved(cp.least_squares(A @ x - B, loss=cp.Cauchy(0.7)))
@@ -103,6 +105,7 @@ def test_a_constraint_lends_its_curvature_to_a_general_cost():
     assert close(result.covariance(x), reduced(3 * np.eye(3), [1, 2, 2]), 1e-5)
 
 
+@pytest.mark.lowest
 def test_a_free_gauge_is_refused():
     x, unseen = cp.Symbol("x", 4), cp.Symbol("unseen", 2)
     with pytest.raises(cp.ModelError, match=r"rank-deficient.* x\[\d\]"):

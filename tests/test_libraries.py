@@ -42,6 +42,7 @@ COMMON = {
 
 
 @pytest.mark.parametrize("module", COMMON)
+@pytest.mark.lowest
 def test_a_function_is_right_or_gives_advice(module):
     pytest.importorskip(module.partition(":")[0])
     names = COMMON[module].split()
@@ -93,6 +94,7 @@ def same(call, value):
     np.sum([x[0] > 0, x[2] > 0]); np.mean([x[0] > 0, x[2] > 0]); np.inner(2, np.outer(x, A[0]))
 """),
 )
+@pytest.mark.lowest
 def test_arrays_of_objects(call):
     same(lambda x: eval(call, globals() | {"x": x}), VALUES["vector"])
 
@@ -142,6 +144,7 @@ UFUNCS = "add subtract multiply divide power maximum arctan2 hypot less_equal lo
 
 
 @pytest.mark.parametrize("kind", ["Series", "DataFrame", "Index", "array"])
+@pytest.mark.lowest
 def test_pandas_on_either_side(kind):
     pd = pytest.importorskip("pandas")
     value = abs(A if kind == "DataFrame" else A[0])

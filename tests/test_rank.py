@@ -48,6 +48,7 @@ def test_one_gauge_among_weak_directions(lines, seed):
     assert is_deficient(problem)
 
 
+@pytest.mark.lowest
 def test_a_heavy_row_does_not_drown_the_others():
     a, x = np.random.default_rng(0).normal(size=(30, 3)), cp.Symbol("x", 3)
     problem = cp.Problem(cp.least_squares(a @ x - 1) + cp.least_squares(1e14 * (x[1] - x[2])))
@@ -124,6 +125,7 @@ def test_an_unstable_recurrence_is_determined():
     assert not is_deficient(cp.Problem(cp.least_squares(u), [x[0] == 1, x[1:] == 1.5 * x[:-1] + u]))
 
 
+@pytest.mark.lowest
 def test_a_long_smoother():
     """Third differences from a known start: the last point is a sum of independent terms."""
     n = 5000
@@ -134,6 +136,7 @@ def test_a_long_smoother():
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.lowest
 def test_constraints_that_are_redundant_to_rounding(seed):
     rng, unit = np.random.default_rng(seed), units(seed)
     a, normals, x = rng.normal(size=(9, 6)), rng.normal(size=(2, 6)), cp.Symbol("x", 6) * unit(6)

@@ -60,6 +60,7 @@ def test_names_stay_text():
     assert "kernel0" in (source := problem.compile(target="numpy").source()) and x.name not in source
 
 
+@pytest.mark.lowest
 def test_pictures(tmp_path):
     pytest.importorskip("matplotlib")
     x, p = cp.Symbol("$x", 2), cp.Parameter("p", value=[1.0, 100])
@@ -108,6 +109,7 @@ def test_arguments_override_the_environment_which_overrides_the_file(configure, 
         ("compiler:\n  dtype: float16", ":2: Unknown dtype"),
     ],
 )
+@pytest.mark.lowest
 def test_a_bad_file_names_its_line(configure, text, cause):
     configure(text)
     with pytest.raises(cp.FormatError, match=cause):

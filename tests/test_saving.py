@@ -79,6 +79,7 @@ def rewritten(path, change):
     return path
 
 
+@pytest.mark.lowest
 def test_damaged_and_foreign_files_are_refused(tmp_path):
     whole, path = VERSION_1.read_bytes(), tmp_path / "a"
     for content in (b"", whole[: len(whole) // 2], whole[:-1], whole[:99] + b"x" + whole[100:], b"\x80\x04N."):

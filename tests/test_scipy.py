@@ -91,6 +91,7 @@ def ending(result):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.lowest
 def test_each_methods_limit_and_fields(method):
     ours, theirs = both(method, options={"maxfun" if method == "TNC" else "maxiter": 4})
     assert ending(ours) == ending(theirs) and ours.keys() >= theirs.keys()
@@ -117,6 +118,7 @@ def test_only_trust_constr_heeds_what_a_callback_returns():
     assert all(r.success for r in both("BFGS", callback=lambda x: x.fill(0) or True))
 
 
+@pytest.mark.lowest
 def test_fields_have_true_values():
     def at_end(method, **options):
         result = pickle.loads(pickle.dumps(minimize(optimize.rosen, START, method=method, options=options)))

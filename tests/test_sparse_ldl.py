@@ -157,6 +157,7 @@ def test_four_lanes(monkeypatch):
 
 @pytest.mark.parametrize("method", [ordering.minimum_degree, ordering.nested_dissection])
 @pytest.mark.parametrize("matrix", [grid(9, 2), arrow(300), kkt(200, 100, 0.005), kkt(150, 50, 0.1)])
+@pytest.mark.lowest
 def test_fronts_hold_every_entry_of_the_factor(method, matrix):
     pattern, _ = split(*matrix)
     graph = ordering.Graph.of(pattern.rows, pattern.columns, np.ones(pattern.size, int))
@@ -177,6 +178,7 @@ def test_a_long_chain_gets_a_low_tree_on_a_gpu(matrix):
     assert plan.depth(analysis.analyse(*pattern[:3], None, plan.WARPS), plan.WARPS) < 20
 
 
+@pytest.mark.lowest
 def test_a_network_is_ordered_by_its_core():
     """A flow on each edge of a grid, with an equation that ties it to the potentials at its ends."""
     line, eye = sp.diags([1.0, -1.0], [0, 1], (39, 40)), sp.eye(40)

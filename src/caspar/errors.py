@@ -105,7 +105,7 @@ def raise_if_shortage(error: Exception) -> None:
             f"The host is out of memory. {str(error) or 'Free some, or take a smaller problem'}"
         ) from error
     if code in (errno.ENOSPC, errno.EDQUOT):
-        advice = "Out of disk space. Free some; for temporary files, TMPDIR names another folder"
+        advice = f"{os.strerror(code)}. Free some disk space; for temporary files, TMPDIR names another folder"
         raise OutOfDisk(code, advice, getattr(error, "filename", None)) from error
 
 

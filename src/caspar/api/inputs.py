@@ -95,8 +95,8 @@ class Reader:
         return value if type(value) is np.ndarray or gpu_of(value) == self.gpu else on_host(value)
 
     def _array(self, value: Any, what: str) -> Any:
-        """A batch reads a GPU's array in place. A single solve keeps a copy, to know later what has changed."""
-        array = imported(value, self.gpu, copy=not self.batch)
+        """A copy, since the caller may change its own while a result or a solver still needs it."""
+        array = imported(value, self.gpu, copy=True)
         if array is None:
             return real_array(value.numbers() if isinstance(value, Wrapper) else value, what)
         self.kind = self.kind or Kind.of(value)
