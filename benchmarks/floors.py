@@ -9,8 +9,8 @@ import numpy as np
 import caspar as cp
 from benchmarks import bundle_adjustment
 from benchmarks.measuring import copy_bandwidth, timed
-from caspar.graph.node import F32, F64
-from caspar.program import statements as st
+from caspar.ir.program import statements as st
+from caspar.ir.scalar.node import F32, F64
 
 HOT = ("Schur.multiply", "Schur.linearize_kept", "Schur.linearize_eliminated", "Schur.try_step")
 

@@ -132,7 +132,7 @@ def attempt(kind, files, folder):
 def main(kind, *flags):
     import atheris
 
-    with atheris.instrument_imports(include=["caspar.formats", "caspar.saving", "caspar.api.saved"]):
+    with atheris.instrument_imports(include=["caspar.formats", "caspar.model.saving", "caspar.api.saved"]):
         import caspar.formats  # noqa: F401
 
     def one(data):

@@ -57,7 +57,7 @@ def without_graphs(target):
     import cupy
 
     from caspar.backends import cuda
-    from caspar.program.launches import Repeat, Unit
+    from caspar.ir.program.launches import Repeat, Unit
 
     def launch(self, launches, signals, space):
         for part in launches:

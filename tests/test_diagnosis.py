@@ -7,7 +7,7 @@ import pytest
 
 import caspar as cp
 from caspar.formats.bal_scene import scene
-from caspar.graph.node import OPS
+from caspar.ir.scalar.node import OPS
 from examples import quadrotor
 
 

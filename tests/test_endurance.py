@@ -14,7 +14,7 @@ import caspar as cp
 from benchmarks import endurance
 from caspar.backends import cache
 from caspar.formats import bal_scene
-from caspar.graph import node
+from caspar.ir.scalar import node
 
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

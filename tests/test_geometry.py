@@ -6,9 +6,9 @@ from scipy.linalg import expm
 from scipy.spatial.transform import Rotation
 
 import caspar as cp
-from caspar.graph import walk
-from caspar.terms.lower import Lowering
-from caspar.terms.stage import finish
+from caspar.compiler.lower.lowering import Lowering
+from caspar.ir.scalar import walk
+from caspar.ir.stages import finish
 
 GROUPS = [cp.SO2, cp.SE2, cp.SO3, cp.SE3, cp.Sim3]
 every_group = pytest.mark.parametrize("G", GROUPS)

@@ -4,7 +4,7 @@ from scipy import optimize, sparse
 
 import caspar as cp
 from benchmarks import constrained
-from caspar.terms import sparse_derivatives
+from caspar.compiler.autodiff import sparse_derivatives
 
 
 def solve(objective, constraints=(), x0=None, target="numpy", **arguments):

@@ -10,9 +10,9 @@ from scipy.integrate import solve_ivp
 
 import caspar as cp
 from benchmarks import quadratic
+from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.lifting import Functions
 from caspar.model.constraints import Constraint, Formulation
-from caspar.terms.lifting import Functions
-from caspar.terms.lowered import Lowered
 
 #: From Maros and Mészáros, "A repository of convex quadratic programming problems" (1999).
 PUBLISHED = {
@@ -180,5 +180,5 @@ def test_quadratic_programmes_are_told_from_the_rest(name):
     x = cp.Symbol("x", 50)
     cost, row = (QUADRATIC | NOT_QUADRATIC)[name](x, cp.Parameter("p", 50))
     problem = Formulation(cost, [x], [Constraint(row <= 1)], [])
-    functions = Functions(Lowered(problem), cost, [c.gap for c in problem.constraints])
+    functions = Functions(LoweredProblem(problem), cost, [c.gap for c in problem.constraints])
     assert functions.is_quadratic() == (name in QUADRATIC)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from caspar.graph.node import INT
-from caspar.program.language import Program, Var, break_if, clear, loop, otherwise, parallel, pause_if, when
-from caspar.program.vectors import Vector
-from caspar.terms.setup import Setup
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Program, Var, break_if, clear, loop, otherwise, parallel, pause_if, when
+from caspar.ir.program.vectors import Vector
+from caspar.ir.scalar.node import INT
 
 
 def bound(program, backend):

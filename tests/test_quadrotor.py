@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.program.launches import units_of
+from caspar.ir.program.launches import units_of
 
 quadrotor = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "quadrotor.py")))
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)

@@ -6,15 +6,15 @@ from numpy.testing import assert_allclose
 
 import caspar as cp
 from caspar.backends.cpu import pieces
-from caspar.graph import walk
+from caspar.compiler.lower.lowering import Lowering
+from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.blocks import find_blocks
+from caspar.compiler.structure.squares import LeastSquares
+from caspar.ir.scalar import walk
+from caspar.ir.stages import stages
 from caspar.model.constraints import Formulation
 from caspar.model.rolling import reroll
 from caspar.model.symbols import named
-from caspar.terms.blocks import find_blocks
-from caspar.terms.lower import Lowering
-from caspar.terms.lowered import Lowered
-from caspar.terms.squares import LeastSquares
-from caspar.terms.stage import stages
 
 
 def normal(*shape):
@@ -231,7 +231,7 @@ def test_rows_share_one_rule_and_need_no_table():
 @pytest.mark.parametrize(("model", "sizes"), [(springs, [2]), (MODELS["loss"], [4, 2]), (MODELS["poses"], [7])])
 def test_blocks_are_found(model, sizes):
     (cost,) = model(40)
-    lowered = Lowered(Formulation(cost, named([cost]), [], []))
+    lowered = LoweredProblem(Formulation(cost, named([cost]), [], []))
     families, terms = find_blocks(LeastSquares(lowered, lowered.scalar(cost)))
     assert [family.size for family in families] == sizes and len(terms) == 1
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.graph import integers, rules, walk
-from caspar.graph.like_terms import collect, share_divisors
-from caspar.graph.node import INTEGER_RULES, OPS, RULES, const, leaf, make
+from caspar.ir.scalar import integers, rules, walk
+from caspar.ir.scalar.like_terms import collect, share_divisors
+from caspar.ir.scalar.node import INTEGER_RULES, OPS, RULES, const, leaf, make
 
 X, Y = leaf(), leaf()
 POINTS = dict(zip((X, Y), np.random.default_rng(0).uniform(-2, 2, (2, 16))))

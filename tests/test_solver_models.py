@@ -10,7 +10,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caspar as cp
-from caspar.linear import choose
+from caspar.solvers.least_squares.systems import choose
 
 rng = np.random.default_rng(0)
 T = np.linspace(0, 2, 70)

@@ -5,10 +5,10 @@ import pytest
 import scipy.sparse as sp
 
 from caspar.backends.cpu import Cpu, toolchain
-from caspar.linear.sparse import Pattern, SparseLdl, analysis, fronts, ordering, plan, twigs
-from caspar.program.language import Program, Var
-from caspar.terms.setup import Setup
-from caspar.terms.stage import runtime_size
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Program, Var
+from caspar.ir.stages import runtime_size
+from caspar.linalg.sparse import Pattern, SparseLdl, analysis, fronts, ordering, plan, pre_elimination as twigs
 
 
 class Factorisation:

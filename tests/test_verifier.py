@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.graph import intervals
-from caspar.graph.node import INT, OPS
+from caspar.ir.scalar import intervals
+from caspar.ir.scalar.node import INT, OPS
 
 SIMPLE = sorted(name for name, op in OPS.items() if op.numpy and not op.source and op.result != INT)
 ARITY = {name: 1 + ("{1}" in OPS[name].c) + ("{2}" in OPS[name].c) for name in SIMPLE}

@@ -4,18 +4,18 @@ __version__ = "0.1.0"
 
 # `x as x` tells type checkers that a name is public.
 from caspar import formats as formats, logs, plots as plots, profiler as profiler, runtime as runtime
+from caspar.analysis.simplification import simplify as simplify
+from caspar.analysis.sparsity import sparsity as sparsity
+from caspar.analysis.verifier import Verifier as Verifier
 from caspar.api.batch_result import BatchResult as BatchResult
-from caspar.api.compiled_function import Function as Function, function as function
 from caspar.api.conflicts import ConstraintAnalyzer as ConstraintAnalyzer
-from caspar.api.custom import CustomKernel as CustomKernel
 from caspar.api.evaluation import evaluate as evaluate
+from caspar.api.function import Function as Function, function as function
 from caspar.api.problem import OptimizationProblem as OptimizationProblem, Problem as Problem
 from caspar.api.result import Result as Result, Status as Status, Step as Step
 from caspar.api.saved import load as load
-from caspar.api.simplification import simplify as simplify
 from caspar.api.solver import Solver as Solver
-from caspar.api.structure import sparsity as sparsity
-from caspar.diagnose.verifier import Verifier as Verifier
+from caspar.compiler.custom import CustomKernel as CustomKernel
 from caspar.errors import (
     CasparError as CasparError,
     CasparWarning as CasparWarning,
@@ -25,7 +25,8 @@ from caspar.errors import (
     ModelError as ModelError,
     SymbolicValueError as SymbolicValueError,
 )
-from caspar.imperative import atomic_add as atomic_add, kernel as kernel, launch as launch, tid as tid
+from caspar.interop.kernels import atomic_add as atomic_add, kernel as kernel, launch as launch, tid as tid
+from caspar.interop.networks import NNModel as NNModel
 from caspar.model.constraints import UnitQuaternionConstraint
 from caspar.model.dynamics import FiniteDifference
 from caspar.model.elementwise import (
@@ -100,6 +101,5 @@ from caspar.model.reductions import (
 from caspar.model.shaping import concatenate as concatenate, diff as diff, stack as stack, transpose as transpose
 from caspar.model.symbols import Manifold as Manifold, Parameter as Parameter, Symbol as Symbol
 from caspar.model.vectorize import vmap as vmap
-from caspar.networks import NNModel as NNModel
 
 logs.configure_logging()

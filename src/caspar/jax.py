@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from caspar.api.layers import Differentiable, no_such_derivative, on
 from caspar.api.solver import Solver
 from caspar.arrays import as_stream, gpu_of, library_of
+from caspar.interop.layers import Differentiable, no_such_derivative, on
 
 Arrays = tuple[jax.Array, ...]
 #: The state is kept in float64 whatever JAX allows, as pairs of integers of a type that nothing else here has.

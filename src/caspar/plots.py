@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from caspar.analysis.figures import BLUE, ORANGE, convergence, drawing, plain, thinned
 from caspar.api.problem import Problem
 from caspar.api.result import Result
 from caspar.api.solver import Solver
 from caspar.arrays import on_host
-from caspar.diagnose.figures import BLUE, ORANGE, convergence, drawing, plain, thinned
 from caspar.model.expr import asexpr
 from caspar.model.printing import brief
 from caspar.outputs import FileName
@@ -20,7 +20,7 @@ __all__ = ["convergence", "iterates", "sensitivity", "sparsity"]
 
 def sparsity(problem: Problem, path: FileName | None = None, *, params: Any = None) -> Any:
     """The Hessian of the Lagrangian, and the Jacobian of the constraints if there are any."""
-    from caspar.diagnose.linearised import pattern_of  # SciPy is slow to import
+    from caspar.analysis.linearised import pattern_of  # SciPy is slow to import
 
     whole, values = problem._formulation(), problem._point(None, params)
     gaps = [c.gap for c in whole.constraints]

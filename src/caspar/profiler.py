@@ -15,18 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api import observers
+from caspar.analysis import observers
+from caspar.analysis.anatomy import sparsity_line, sparsity_of
+from caspar.analysis.tables import Report, in_bytes, markdown
 from caspar.api.result import Result
 from caspar.api.single import Single
-from caspar.diagnose.anatomy import sparsity_line, sparsity_of
-from caspar.diagnose.tables import Text, in_bytes, markdown
-from caspar.program.launches import Kernel
-from caspar.program.timing import FIELDS
-from caspar.terms.setup import Binding
+from caspar.execution.setup import Binding
+from caspar.ir.program.launches import Kernel
+from caspar.ir.program.timing import FIELDS
 
 
 @dataclass
-class Row:
+class KernelTime:
     name: str
     seconds: float = 0.0
     launches: int = 0
@@ -40,18 +40,18 @@ class Profile:
     """`rows` has the kernels of each part of the solver, and the host's share. Together they make `solve_seconds`."""
 
     def __init__(self) -> None:
-        self._rows: dict[str, Row] = {}
+        self._rows: dict[str, KernelTime] = {}
         self.solves, self.solve_seconds, self.setup_seconds, self.compile_seconds = 0, 0.0, 0.0, 0.0
         #: Of whole programs; then the copies to a GPU and from it, with their bytes.
         self.launches, self.transfers = 0, Counter[str]()
         self.sparsity: dict[str, Any] = {}
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[KernelTime]:
         return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
-    def _row(self, name: str) -> Row:
-        return self._rows.setdefault(name, Row(name))
+    def _row(self, name: str) -> KernelTime:
+        return self._rows.setdefault(name, KernelTime(name))
 
     def add_whole(self, name: str, seconds: float) -> None:
         """Work that is not timed kernel by kernel."""
@@ -102,7 +102,7 @@ class Profile:
             f"({in_bytes(moved['downloaded'])})",
             *([f"- Sparsity: {sparsity_line(self.sparsity)}"] if self.sparsity else []),
         ]
-        return Text("\n".join(lines))
+        return Report("\n".join(lines))
 
     __str__ = _repr_markdown_ = table
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
-from caspar.api.observers import process
+from caspar.analysis.observers import process
 from caspar.api.solver import Solver
 from caspar.arrays import Memory
 from caspar.backends import cache

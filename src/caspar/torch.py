@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from caspar.api.layers import Differentiable, no_such_derivative
 from caspar.api.solver import Solver
 from caspar.arrays import as_floats
+from caspar.interop.layers import Differentiable, no_such_derivative
 
 _CORES: weakref.WeakValueDictionary[str, Differentiable] = weakref.WeakValueDictionary()
 

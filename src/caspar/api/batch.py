@@ -13,14 +13,14 @@ from caspar.api.compiled import Compiled
 from caspar.api.inputs import Inputs
 from caspar.api.single import Single
 from caspar.api.verdict import Limits
-from caspar.api.watch import Interrupt, run_watched
 from caspar.arrays import library_of, on_host
 from caspar.backends.batch import Batch, Ports
 from caspar.errors import DeviceError
-from caspar.program.language import Buffer
-from caspar.solvers.progress import OUTCOME, TRACE_LENGTH, TRACED
-from caspar.terms.packing import join, split
-from caspar.terms.setup import Binding
+from caspar.execution.packing import join, split
+from caspar.execution.progress import OUTCOME, TRACE_LENGTH, TRACED
+from caspar.execution.setup import Binding
+from caspar.execution.watch import Interrupt, run_watched
+from caspar.ir.program.language import Buffer
 
 #: The share of free memory that a chunk may take.
 HEADROOM = 0.8

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from caspar.analysis.multipliers import Multipliers
 from caspar.api.inputs import Inputs
-from caspar.api.multipliers import Multipliers
 from caspar.api.origin import Origin
 from caspar.api.result import ByName, Result
 from caspar.api.verdict import STATUS, Limits
 from caspar.arrays import on_host
+from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
+from caspar.execution.progress import OUTCOME, TRACED, Reason
 from caspar.model.expr import Constant, Expr, replace
 from caspar.model.symbols import named
 from caspar.model.vectorize import vmap
-from caspar.solvers.progress import OUTCOME, TRACED, Reason
-from caspar.terms.values import value_of
 
 #: What members leave, a row for each: under its number among the method's unknowns, each of those; under its name, each
 #: part of the memory; and "outcome" and perhaps "trace". The keys mean the same in every process.

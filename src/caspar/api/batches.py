@@ -16,11 +16,11 @@ from caspar.api.inputs import Inputs
 from caspar.api.result import ByName
 from caspar.api.single import Single
 from caspar.api.verdict import Limits
-from caspar.api.watch import progress_bar
 from caspar.backends.batch import Arena, Ports
-from caspar.graph.node import F64, building
-from caspar.solvers.method import Method
-from caspar.solvers.progress import OUTCOME, Reason, Role
+from caspar.execution.progress import OUTCOME, Reason, Role
+from caspar.execution.watch import progress_bar
+from caspar.ir.scalar.node import F64, building
+from caspar.solvers.common.method import Method
 
 #: A callback is called after each of about so many chunks, or of more if memory is short.
 WATCHED_CHUNKS = 16

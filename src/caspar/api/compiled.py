@@ -11,12 +11,12 @@ import numpy as np
 from caspar.api.inputs import Inputs
 from caspar.api.verdict import Limits
 from caspar.backends.base import Backend, Workspace
-from caspar.graph.node import F64, Type, building
-from caspar.program.language import Buffer, Program
-from caspar.solvers.method import Method
-from caspar.solvers.progress import Progress, Reason, Role
-from caspar.solvers.whole import stage_solve
-from caspar.terms.setup import Binding, Setup
+from caspar.execution.progress import Progress, Reason, Role
+from caspar.execution.setup import Binding, Setup
+from caspar.ir.program.language import Buffer, Program
+from caspar.ir.scalar.node import F64, Type, building
+from caspar.solvers.common.method import Method
+from caspar.solvers.common.program import stage_solve
 
 
 class Compiled:

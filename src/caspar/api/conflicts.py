@@ -13,20 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api.compiled_function import function
+from caspar.analysis.convexity import AFFINE, CONVEX, curvature
+from caspar.analysis.culprit import within
+from caspar.analysis.ranges import Ranges
+from caspar.analysis.verifier import Verifier
+from caspar.api.function import function
 from caspar.api.problem import Problem
 from caspar.api.result import Result
-from caspar.diagnose.convexity import AFFINE, CONVEX, curvature
-from caspar.diagnose.culprit import within
-from caspar.diagnose.ranges import Ranges
-from caspar.diagnose.verifier import Verifier
+from caspar.compiler.lower.values import values_of
 from caspar.model.constraints import Constraint
 from caspar.model.elementwise import maximum, where
 from caspar.model.expr import Expr, asexpr, place_of, replace
 from caspar.model.losses import least_squares
 from caspar.model.shaping import concatenate
 from caspar.model.symbols import Parameter, Symbol, named
-from caspar.terms.values import values_of
 
 #: A row holds if it is within this distance of doing so.
 HOLDS = 1e-7
@@ -87,7 +87,7 @@ class ConstraintAnalyzer:
         return found
 
     def _prepare(self) -> None:
-        from caspar.diagnose.linearised import Linearised  # SciPy is slow to import
+        from caspar.analysis.linearised import Linearised  # SciPy is slow to import
 
         values, variables = self._values, self._problem.variables
         self._free = {

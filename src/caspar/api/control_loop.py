@@ -15,18 +15,18 @@ from typing import Any
 
 import numpy as np
 
+from caspar.analysis.multipliers import Multipliers
 from caspar.api.compiled import Compiled
-from caspar.api.multipliers import Multipliers
 from caspar.api.origin import Origin
 from caspar.api.result import ByName, Result
 from caspar.api.verdict import STATUS, Limits
-from caspar.api.watch import SLICE, Interrupt
 from caspar.arrays import as_floats
 from caspar.errors import ModelError
-from caspar.graph.node import F64
+from caspar.execution.progress import OUTCOME, TRACE_LENGTH, TRACED, Reason
+from caspar.execution.setup import Binding
+from caspar.execution.watch import SLICE, Interrupt
+from caspar.ir.scalar.node import F64
 from caspar.model.symbols import Named
-from caspar.solvers.progress import OUTCOME, TRACE_LENGTH, TRACED, Reason
-from caspar.terms.setup import Binding
 
 #: After any other, the long way has more to do or to say.
 _PLAIN_ENDS = {int(reason): STATUS[reason] for reason in STATUS if reason not in (Reason.NOT_FINITE, Reason.CROSSED)}
@@ -44,7 +44,7 @@ class ControlLoop:
     def __init__(self, compiled: Compiled, origin: Origin, interrupt: Interrupt, bound: Binding) -> None:
         self.compiled, self.origin, self.interrupt, self.bound = compiled, origin, interrupt, bound
         arrays, method, progress = bound.space.arrays, compiled.method, compiled.progress
-        holders: Mapping[Any, Sequence[Named]] = {**method.unknowns, **compiled.setup.inputs}
+        holders: Mapping[Any, Sequence[Any]] = {**method.unknowns, **compiled.setup.inputs}
         named = [x for members in holders.values() for x in members]
         self._views: dict[Any, np.ndarray] = {
             x: arrays[buffer][start : start + x.size].reshape(x.shape)

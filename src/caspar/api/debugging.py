@@ -6,13 +6,13 @@ import logging
 import math
 from typing import Any
 
+from caspar.analysis.culprit import blame
 from caspar.api.result import Step
 from caspar.api.single import Callback, Single
 from caspar.arrays import on_host
-from caspar.diagnose.culprit import blame
+from caspar.compiler.lower.values import value_of
 from caspar.errors import warn
-from caspar.terms.packing import split
-from caspar.terms.values import value_of
+from caspar.execution.packing import split
 
 log = logging.getLogger("caspar")
 

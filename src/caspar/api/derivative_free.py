@@ -11,11 +11,11 @@ import numpy as np
 
 from caspar.api.inputs import Inputs
 from caspar.api.single import Callback, Left, Single
-from caspar.api.watch import live_display
-from caspar.solvers.cobyla import Cobyla
-from caspar.solvers.direct_search import FIRST_RADIUS, DirectSearch, Evidence
-from caspar.solvers.progress import Reason
-from caspar.terms.setup import Binding
+from caspar.execution.progress import Reason
+from caspar.execution.setup import Binding
+from caspar.execution.watch import live_display
+from caspar.solvers.derivative_free.cobyla import Cobyla
+from caspar.solvers.derivative_free.direct_search import FIRST_RADIUS, DirectSearch, Evidence
 
 
 class _Stop(Exception):

@@ -12,10 +12,10 @@ from caspar.api.inputs import Inputs
 from caspar.api.single import Callback, Left, Single
 from caspar.api.verdict import Limits
 from caspar.errors import OutOfMemory
-from caspar.graph.node import F64, building
+from caspar.execution.progress import OUTCOME, TRACED, Reason, Role
+from caspar.execution.setup import Binding
+from caspar.ir.scalar.node import F64, building
 from caspar.solvers.choose import method_for
-from caspar.solvers.progress import OUTCOME, TRACED, Reason, Role
-from caspar.terms.setup import Binding
 
 
 class Escalating(Single):

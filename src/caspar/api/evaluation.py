@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from caspar.compiler.lower.values import value_of
 from caspar.errors import naming_shortages
-from caspar.graph.node import building
+from caspar.ir.scalar.node import building
 from caspar.model.expr import Wrapper, asexpr
 from caspar.model.symbols import Named, assign, named
-from caspar.terms.values import value_of
 
 
 @naming_shortages

@@ -19,10 +19,10 @@ from caspar.api.batch_result import Rows
 from caspar.api.batches import Chunks
 from caspar.api.inputs import Inputs
 from caspar.api.verdict import Limits
-from caspar.api.watch import POLL_SECONDS
 from caspar.arrays import on_host
 from caspar.backends.cuda.claims import claimed_gpu
 from caspar.errors import ModelError, warn
+from caspar.execution.watch import POLL_SECONDS
 
 if TYPE_CHECKING:
     from caspar.api.solver import Solver

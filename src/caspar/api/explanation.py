@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from caspar.analysis.anatomy import anatomy, sparsity_line, sparsity_of
+from caspar.analysis.tables import Report, in_bytes, markdown
 from caspar.api.compiled import Compiled
 from caspar.api.origin import Origin
 from caspar.backends.choose import has_gpu
-from caspar.diagnose.anatomy import anatomy, sparsity_line, sparsity_of
-from caspar.diagnose.tables import Text, in_bytes, markdown
-from caspar.linear import choose as linear
-from caspar.linear.sparse import HostLdl
+from caspar.execution.setup import Binding
+from caspar.linalg.sparse import HostLdl
 from caspar.solvers import choose as methods
-from caspar.terms.setup import Binding
+from caspar.solvers.least_squares.systems import choose as linear
 
 
-class Explanation(Text):
+class Explanation(Report):
     """A report, with its figures as attributes."""
 
     memory_bytes: int

@@ -21,15 +21,15 @@ from caspar.backends.cuda import Cuda
 from caspar.backends.cuda.batch import registers_for, source_for, threads_for
 from caspar.backends.cuda.source import WARP
 from caspar.errors import ModelError, unknown_name, warn
+from caspar.execution.progress import Reason, Role
+from caspar.execution.setup import Binding
 from caspar.export import onnx, project
 from caspar.export.image import Image, Moves, Unbuilt, moves_of
-from caspar.export.tables import Tables, for_cpu, for_gpu, ports, private
-from caspar.graph.node import building
+from caspar.export.tables import Header, for_cpu, for_gpu, ports, private
+from caspar.ir.scalar.node import building
 from caspar.model.symbols import Named
 from caspar.outputs import FileName, folder_aside
 from caspar.solvers.choose import method_for
-from caspar.solvers.progress import Reason, Role
-from caspar.terms.setup import Binding
 
 if TYPE_CHECKING:
     from caspar.api.solver import Solver
@@ -109,8 +109,8 @@ def _joined(parts: list[tuple[list[Named], Any]], order: list[Named], values: An
     return moves
 
 
-def _shared_tables(solver: Solver, inputs: Inputs, single: _Staged) -> Tables:
-    tables, image, progress, method = Tables(), single.image, single.compiled.progress, single.compiled.method
+def _shared_tables(solver: Solver, inputs: Inputs, single: _Staged) -> Header:
+    tables, image, progress, method = Header(), single.image, single.compiled.progress, single.compiled.method
     space = image.space
     space[progress.room] = 1  # the clock runs only while there is a trace
     space.store_variables()
@@ -135,7 +135,7 @@ def _shared_tables(solver: Solver, inputs: Inputs, single: _Staged) -> Tables:
     return tables
 
 
-def _members(tables: Tables, solver: Solver, inputs: Inputs, single: _Staged) -> dict[str, str]:
+def _members(tables: Header, solver: Solver, inputs: Inputs, single: _Staged) -> dict[str, str]:
     """The one kernel of a batch, unless its members would run one after another."""
     compiled, nothing = single.compiled, Ports((), ())
     if (

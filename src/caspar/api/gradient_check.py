@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api.compiled_function import function
-from caspar.diagnose.linearised import columns_of, moved_by, name_of
+from caspar.analysis.linearised import columns_of, moved_by, name_of
+from caspar.api.function import function
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr, replace
 from caspar.model.shaping import stack

@@ -11,11 +11,11 @@ import numpy as np
 from caspar.api.result import Step
 from caspar.arrays import Kind, gpu_of, imported, on_host
 from caspar.errors import ModelError
+from caspar.execution.data import Data
+from caspar.execution.packing import split
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Wrapper, real_array
 from caspar.model.symbols import Named, Symbol, keyed
-from caspar.terms.data import Data
-from caspar.terms.packing import split
 
 
 @dataclass(slots=True)

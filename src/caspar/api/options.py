@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError, unknown_name
-from caspar.graph.node import F32, F64, Type
-from caspar.linear.choose import LINEAR_SOLVERS
-from caspar.solvers.method import Method
+from caspar.ir.scalar.node import F32, F64, Type
+from caspar.solvers.common.method import Method
+from caspar.solvers.least_squares.systems.choose import LINEAR_SOLVERS
 
 #: Options that are whole numbers, with the least and the greatest value of each.
 COUNTS = {

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from caspar.analysis.multipliers import Multipliers
 from caspar.api import verdict
-from caspar.api.multipliers import Multipliers
 from caspar.api.result import Result
 from caspar.arrays import Kind, on_host
+from caspar.execution.progress import Reason
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Named, Symbol
-from caspar.solvers.method import Method
-from caspar.solvers.progress import Reason
+from caspar.solvers.common.method import Method
 
 _REASONS, _BROKEN = list(Reason), (Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS)
 

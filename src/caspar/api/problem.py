@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from caspar.analysis.domains import Domains
+from caspar.analysis.dot import to_dot
+from caspar.analysis.findings import Finding
 from caspar.api.defaults import AUTO, FIRST, FLOAT64, Defaults
 from caspar.api.inputs import read_inputs
 from caspar.api.listing import Listing
 from caspar.api.options import checked_options
 from caspar.api.result import Result
 from caspar.api.solver import Solver
-from caspar.diagnose.domains import Domains
-from caspar.diagnose.dot import to_dot
-from caspar.diagnose.findings import Finding
+from caspar.compiler.bounds import Bounds, formulate
 from caspar.errors import ModelError, naming_shortages
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.elementwise import maximum
 from caspar.model.expr import Expr, Wrapper, asexpr, shallow_state
 from caspar.model.latex import latex
 from caspar.model.symbols import Symbol, named
-from caspar.terms.bounds import Bounds, formulate
 
 if TYPE_CHECKING:
+    from caspar.analysis.pulls import Pulls
     from caspar.api.gradient_check import GradientCheck
-    from caspar.diagnose.pulls import Pulls
 
 
 class Problem:
@@ -141,7 +141,7 @@ class Problem:
     @naming_shortages
     def check(self, x0: Any = None, *, params: Any = None) -> list[Finding]:
         """What looks wrong, each with its `kind`, `message` and `location`. Nothing is compiled."""
-        from caspar.diagnose.checks import findings  # SciPy is slow to import
+        from caspar.analysis.checks import findings  # SciPy is slow to import
 
         problem = self._formulation()
         valueless = params is None and any(x.value is None for x in problem.parameters)
@@ -158,7 +158,7 @@ class Problem:
 
     def analyze_gradient(self, x0: Any = None, *, params: Any = None) -> Pulls:
         """The objective's terms at the start, the greatest gradient first."""
-        from caspar.diagnose.pulls import pulls
+        from caspar.analysis.pulls import pulls
 
         return pulls(self._formulation(), self._objective, self._point(x0, params))
 

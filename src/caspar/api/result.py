@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from caspar.api.bound_multipliers import BoundMultipliers
-from caspar.api.multipliers import Multipliers
+from caspar.analysis.bound_multipliers import BoundMultipliers
+from caspar.analysis.multipliers import Multipliers
 from caspar.arrays import Kind, on_host
+from caspar.compiler.lower.values import value_of
 from caspar.errors import naming_shortages, warn
+from caspar.execution.packing import join
 from caspar.model.calculus import symbol_on_manifold
 from caspar.model.expr import apply, asexpr
 from caspar.model.geometry.group import Group
 from caspar.model.symbols import Named, Symbol, find, in_terms_of
-from caspar.terms.packing import join
-from caspar.terms.values import value_of
 
 if TYPE_CHECKING:
     from caspar.api.origin import Origin
@@ -139,14 +139,14 @@ class Result(Step):
     @naming_shortages
     def free_directions(self) -> Any:
         """The steps from here that change neither the cost nor any constraint. It prints them by name."""
-        from caspar.diagnose.gauge import free_directions
-        from caspar.diagnose.linearised import Linearised
+        from caspar.analysis.gauge import free_directions
+        from caspar.analysis.linearised import Linearised
 
         return free_directions(Linearised(self._origin.problem, {x: on_host(v) for x, v in self._values.items()}))
 
     def plot(self, path: Any = None) -> Any:
         """How the solve converged, as a figure of Matplotlib, saved if a path is given. `caspar.plots` has more."""
-        from caspar.diagnose.figures import convergence
+        from caspar.analysis.figures import convergence
 
         return convergence(self, path)
 
@@ -171,7 +171,7 @@ class Result(Step):
 
     @cached_property
     def _covariance(self) -> Any:
-        from caspar.api.covariance import Covariance  # SciPy is slow to import
+        from caspar.analysis.covariance import Covariance  # SciPy is slow to import
 
         values = {x: on_host(value) for x, value in self._values.items()}
         return Covariance(self._multipliers.problem, values, self._multipliers.of_constraints())

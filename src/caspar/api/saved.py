@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from caspar.api.custom import CustomKernel
 from caspar.api.defaults import check_setting
 from caspar.api.options import checked_options, refuse_unused
 from caspar.backends.choose import has_gpu
+from caspar.compiler.bounds import formulate
+from caspar.compiler.custom import CustomKernel
 from caspar.errors import CompileError, DeviceError, FormatError, naming_shortages, raise_if_shortage
-from caspar.graph.node import building
+from caspar.ir.scalar.node import building
 from caspar.model.constraints import Constraint, Formulation, comparisons
+from caspar.model.saving import archive
+from caspar.model.saving.decoding import Decoder, require
+from caspar.model.saving.encoding import Encoder
 from caspar.model.symbols import Symbol
 from caspar.outputs import FileName
-from caspar.saving import archive
-from caspar.saving.decoding import Decoder, require
-from caspar.saving.encoding import Encoder
-from caspar.terms.bounds import formulate
 
 if TYPE_CHECKING:
     from caspar.api.solver import Solver

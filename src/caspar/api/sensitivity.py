@@ -20,19 +20,19 @@ from caspar.api.origin import Origin
 from caspar.api.result import Result
 from caspar.api.single import Single
 from caspar.api.verdict import Limits
-from caspar.api.watch import Interrupt
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for
 from caspar.errors import ModelError, naming_shortages, warn
-from caspar.graph.node import F64, building
+from caspar.execution.data import Data
+from caspar.execution.progress import Reason, Role
+from caspar.execution.watch import Interrupt
+from caspar.ir.scalar.node import F64, building
 from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
 from caspar.model.kinks import Kinks
 from caspar.model.symbols import Named, find, named
-from caspar.solvers.progress import Reason, Role
-from caspar.solvers.sensitivity import Question, Sensitivity
-from caspar.terms.data import Data
+from caspar.solvers.sensitivity.method import Question, Sensitivity
 
 #: So many programs are kept for one solver.
 KEPT = 8

@@ -15,10 +15,10 @@ from caspar.api.inputs import Inputs
 from caspar.api.origin import Origin
 from caspar.api.result import ByName, Result, Step
 from caspar.api.verdict import Limits
-from caspar.api.watch import QUICK, SLICE, Interrupt, live_display, run_watched
+from caspar.execution.progress import OUTCOME, TRACE_LENGTH, TRACED, Reason
+from caspar.execution.setup import Binding
+from caspar.execution.watch import QUICK, SLICE, Interrupt, live_display, run_watched
 from caspar.model.symbols import Named
-from caspar.solvers.progress import OUTCOME, TRACE_LENGTH, TRACED, Reason
-from caspar.terms.setup import Binding
 
 Callback = Callable[[Step], Any]
 #: What a solve leaves: its outcome, the values of all arrays, its memory, and its trace.

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api import observers
+from caspar.analysis import observers
 from caspar.api.batch_result import BatchResult
 from caspar.api.batches import Batches
 from caspar.api.compiled import Compiled
@@ -32,18 +32,18 @@ from caspar.api.result import Result, Step
 from caspar.api.saved import save
 from caspar.api.single import Single
 from caspar.api.verdict import Limits
-from caspar.api.watch import Interrupt
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, has_gpu
-from caspar.backends.cpu.source import Source
+from caspar.backends.cpu.source import CSource
 from caspar.errors import ModelError, naming_shortages
-from caspar.graph.node import F32, building
+from caspar.execution.progress import Role
+from caspar.execution.watch import Interrupt
+from caspar.ir.scalar.node import F32, building
 from caspar.model.constraints import Formulation
 from caspar.model.expr import asexpr
 from caspar.model.symbols import Symbol
 from caspar.outputs import FileName
 from caspar.solvers.choose import check_method, method_for
-from caspar.solvers.progress import Role
 
 #: From so many unknowns in all members on, `auto` takes a GPU for a batch.
 GPU_BATCH = 200_000
@@ -133,7 +133,7 @@ class Solver:
         """The generated C or CUDA. For the interpreter, it is the C of the same program."""
         executable = self._compiled.executable
         return executable.source or "\n".join(
-            Source(unit, self._compiled.backend.lanes).text for unit in executable.units
+            CSource(unit, self._compiled.backend.lanes).text for unit in executable.units
         )
 
     @cached_property

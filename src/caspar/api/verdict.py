@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from caspar.analysis.culprit import blame
 from caspar.api.result import Status
-from caspar.diagnose.culprit import blame
+from caspar.compiler.lower.values import values_of
+from caspar.execution.progress import Reason
 from caspar.model.calculus import derivative
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, walk
 from caspar.model.symbols import Named
-from caspar.solvers.progress import Reason
-from caspar.terms.values import values_of
 
 #: A small move, relative to an unknown's size; and the most unknowns that a message names.
 NEARBY, MOST_NAMED = 1e-3, 8

@@ -16,9 +16,9 @@ import numpy as np
 
 from caspar.arrays import Memory
 from caspar.backends.batch import Batch, Ports
-from caspar.graph.node import Node
-from caspar.program.language import Buffer, Program, Var
-from caspar.program.launches import Kernel, Unit
+from caspar.ir.program.language import Buffer, Program, Var
+from caspar.ir.program.launches import Kernel, Unit
+from caspar.ir.scalar.node import Node
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caspar.program.language import Buffer, Var
-from caspar.program.launches import Unit
+from caspar.ir.program.language import Buffer, Var
+from caspar.ir.program.launches import Unit
 
 if TYPE_CHECKING:
     from caspar.backends.base import Workspace

@@ -11,11 +11,11 @@ import numpy as np
 
 from caspar.backends.base import Backend, Executable, Workspace
 from caspar.backends.batch import Arena, Batch, Ports
-from caspar.graph.node import DTYPES, OPS, Node
-from caspar.graph.walk import compute
-from caspar.program import statements as st
-from caspar.program.language import Program
-from caspar.program.launches import Kernel, Launch, Repeat, Unit, units_of
+from caspar.ir.program import statements as st
+from caspar.ir.program.language import Program
+from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
+from caspar.ir.scalar.node import DTYPES, OPS, Node
+from caspar.ir.scalar.walk import compute
 
 
 class Interpreter(Backend):

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from caspar.graph.node import BOOL, F32, F64, INT, OPS, REAL, Node, Type
-from caspar.program import statements as st
-from caspar.program.language import Buffer
-from caspar.program.launches import Kernel
+from caspar.ir.program import statements as st
+from caspar.ir.program.language import Buffer
+from caspar.ir.program.launches import Kernel
+from caspar.ir.scalar.node import BOOL, F32, F64, INT, OPS, REAL, Node, Type
 
 TYPES = {BOOL: "int", INT: "i64", REAL: "f64", F32: "f32", F64: "f64"}
 IDENTITY = {"add": "0.0", "maximum": "-INFINITY"}

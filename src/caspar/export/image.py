@@ -10,11 +10,11 @@ import numpy as np
 
 from caspar.backends.base import Backend, Executable, Workspace
 from caspar.errors import CasparError
-from caspar.graph.node import F64
+from caspar.execution.setup import Binding
+from caspar.ir.program.language import Buffer, Program
+from caspar.ir.program.launches import Unit, units_of
+from caspar.ir.scalar.node import F64
 from caspar.model.symbols import Named
-from caspar.program.language import Buffer, Program
-from caspar.program.launches import Unit, units_of
-from caspar.terms.setup import Binding
 
 #: Buffers start at multiples of this, with as much to spare, since a SIMD load may reach past either end.
 ALIGNMENT = 256

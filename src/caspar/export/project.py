@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.export.tables import Tables, literal
+from caspar.export.tables import Header, literal
 from caspar.model.symbols import Named
 
 Arrays = Mapping[str, Mapping[Named, np.ndarray]]
@@ -29,7 +29,7 @@ def write(
     folder: Path,
     name: str,
     target: str,
-    tables: Tables,
+    tables: Header,
     generated: Mapping[str, str],
     arrays: Arrays,
     expected: Any,

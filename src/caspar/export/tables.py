@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from caspar.backends.batch import Arena
-from caspar.backends.cpu.source import Source
+from caspar.backends.cpu.source import CSource
 from caspar.backends.cuda import BLOCK, grid_of
 from caspar.backends.cuda.source import source_of
 from caspar.export.image import Image, Moves
-from caspar.program.language import Buffer
-from caspar.program.launches import Kernel, Launch, Repeat, Unit
+from caspar.ir.program.language import Buffer
+from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit
 
 
-class Tables:
+class Header:
     """`data` is one file that is linked in. The header has where things lie in it."""
 
     def __init__(self) -> None:
@@ -66,11 +66,11 @@ def literal(x: Any) -> str:
     return f"{int(x)}LL"
 
 
-def for_cpu(tables: Tables, image: Image, name: str, lanes: int) -> dict[str, str]:
+def for_cpu(tables: Header, image: Image, name: str, lanes: int) -> dict[str, str]:
     """The sources. All frames form one list of (kind, value)."""
     files, words, starts = {}, list[tuple[Any, ...]](), dict[Unit, int]()
     for k, unit in enumerate(image.units):
-        code, starts[unit] = Source(unit, lanes), len(words)
+        code, starts[unit] = CSource(unit, lanes), len(words)
         renamed = f'#include "unit.h"\n#define unit {name}_unit{k}\n'
         files[f"src/unit{k}.c"] = renamed + code.text.replace("void run(", f"void {name}_run{k}(")
         tables.lines.append(f"void {name}_unit{k}(void), {name}_run{k}(const long long *, int);")
@@ -93,7 +93,7 @@ def for_cpu(tables: Tables, image: Image, name: str, lanes: int) -> dict[str, st
     return files
 
 
-def for_gpu(tables: Tables, image: Image) -> str:
+def for_gpu(tables: Header, image: Image) -> str:
     """The kernels' source. The graph is a list of steps: a kernel with its arguments, or a repeat with its length."""
     kernels, size = {k: n for n, k in enumerate(k for unit in image.units for k in unit.kernels)}, image.space.size
     steps, words, handles = list[list[Any]](), list[tuple[Any, ...]](), list[Repeat]()

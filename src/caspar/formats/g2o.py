@@ -19,7 +19,7 @@ from caspar.api.problem import Problem
 from caspar.api.result import Step
 from caspar.formats import pictures
 from caspar.formats.files import FileName, write_chunks
-from caspar.formats.g2o_records import TAGS, PoseGroup, Table, tables
+from caspar.formats.g2o_records import TAGS, PoseGroup, Records, tables
 from caspar.formats.g2o_start import anchored, completed
 from caspar.model.elementwise import where
 from caspar.model.expr import Expr
@@ -110,14 +110,14 @@ def read(path: FileName, chunks: Iterable[str], loss: Callable[[Any], Any] | Non
     return G2o(poses, ids, pairs, measurements, roots, loss, weights, lines, vertex_lines)
 
 
-def _poses(group: PoseGroup, table: Table) -> SE2 | SE3:
+def _poses(group: PoseGroup, table: Records) -> SE2 | SE3:
     stored = table.numbers[:, : group.size]
     if group is SE3:
         table.refuse(np.count_nonzero(stored[:, 3:], axis=1) == 0, "the quaternion is zero")
     return group(stored)
 
 
-def _roots(group: PoseGroup, edges: Table) -> np.ndarray:
+def _roots(group: PoseGroup, edges: Records) -> np.ndarray:
     information = np.empty((len(edges.ids), group.dof, group.dof))
     rows, columns = np.triu_indices(group.dof)
     information[:, rows, columns] = information[:, columns, rows] = edges.numbers[:, group.size :]

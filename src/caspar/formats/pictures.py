@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.diagnose.figures import BLUE, ORANGE, before_and_after, drawing, thinned
+from caspar.analysis.figures import BLUE, ORANGE, before_and_after, drawing, thinned
 from caspar.outputs import FileName
 
 

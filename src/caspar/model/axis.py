@@ -12,16 +12,15 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.graph.integers import product
-from caspar.graph.node import Node, total
+from caspar.ir.scalar.integers import product
+from caspar.ir.scalar.node import Node, total
+from caspar.ir.stages import Size as Size
 
 #: The longest axis that counts as the entries of one thing (a pose, a state) and not as a list of things.
 SHORT = 32
 
-Size = int | Node  # a node stands for a row count that a parameter sets at run time
 
-
-class Role(IntEnum):
+class AxisKind(IntEnum):
     """When axes meet in broadcasting, the greater role wins."""
 
     DATA = 0  # a loop where it leads, unrolled where it is short and trails
@@ -32,7 +31,7 @@ class Role(IntEnum):
 @dataclass(frozen=True)
 class Axis:
     size: Size
-    role: Role = Role.DATA
+    role: AxisKind = AxisKind.DATA
     parts: tuple[Axis, ...] = ()  # the pieces that were joined end to end to make it
     factors: tuple[Axis, ...] = ()  # the axes that were flattened to make it
 
@@ -69,7 +68,7 @@ def as_size(node: Node) -> Size:
 
 @cache
 def entries(size: int) -> Axis:
-    return Axis(size, Role.ENTRIES if size <= SHORT else Role.DATA)
+    return Axis(size, AxisKind.ENTRIES if size <= SHORT else AxisKind.DATA)
 
 
 UNIT = entries(1)
@@ -82,7 +81,7 @@ def joined(axes: Sequence[Axis]) -> Axis:
         return parts[0]
     known = [part.length for part in parts if part.length]
     size = sum(known) if len(known) == len(parts) else as_size(total(part.size for part in parts))
-    if isinstance(size, int) and size <= SHORT and all(part.role == Role.ENTRIES for part in parts):
+    if isinstance(size, int) and size <= SHORT and all(part.role == AxisKind.ENTRIES for part in parts):
         return entries(size)
     return Axis(size, parts=parts)
 
@@ -100,7 +99,7 @@ def as_rows(axis: Axis) -> Axis:
     if axis.factors:
         return flattened([as_rows(factor) for factor in axis.factors])
     if len(axis.parts) > SHORT and all(part == axis.parts[0] for part in axis.parts):
-        return flattened([Axis(len(axis.parts), Role.ROWS), axis.parts[0]])
+        return flattened([Axis(len(axis.parts), AxisKind.ROWS), axis.parts[0]])
     return axis
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.graph.walk import postorder
+from caspar.ir.scalar.walk import postorder
 from caspar.model.expr import PICKING, Array, Constant, Expr, apply, asexpr
 
 

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.graph.node import building
-from caspar.graph.walk import postorder
+from caspar.ir.scalar.node import building
+from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import Axis, entries
 from caspar.model.expr import Constant, Expr, Formula, asexpr, replace, spelled, walk
 from caspar.model.symbols import Named, Offset, Symbol

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from caspar.model.axis import Axis, Role, broadcast
+from caspar.model.axis import Axis, AxisKind, broadcast
 from caspar.model.elementwise import sqrt, where
 from caspar.model.expr import Expr, Formula, apply, asexpr
 from caspar.model.products import diagonal
@@ -106,11 +106,11 @@ def _permuted(a: Expr, order: Expr) -> Expr:
 
 def numbers(n: int) -> Expr:
     """0 to n - 1, along a loop."""
-    return Formula("view", [asexpr(np.arange(n))], ((0, 0, 1),), (Axis(n, Role.ROWS),))
+    return Formula("view", [asexpr(np.arange(n))], ((0, 0, 1),), (Axis(n, AxisKind.ROWS),))
 
 
 def looped(a: Expr) -> Expr:
     """a, with loops for its last two axes. Entries that were stacked are stored, or every trip would compute all."""
     stored = Formula("buffer", [a], None, a.axes) if a.op == "concatenate" else a
-    axes = (*a.axes[:-2], *(Axis(axis.size, Role.ROWS) for axis in a.axes[-2:]))
+    axes = (*a.axes[:-2], *(Axis(axis.size, AxisKind.ROWS) for axis in a.axes[-2:]))
     return Formula("view", [stored], tuple((k, 0, 1) for k in range(a.ndim)), axes)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from caspar.arrays import as_floats, as_numpy, unwrapped
 from caspar.errors import ModelError, SymbolicValueError, user_frame
-from caspar.graph.walk import postorder
+from caspar.ir.scalar.walk import postorder
 from caspar.model import labels
 from caspar.model.axis import Axis, broadcast, shape_of
 from caspar.model.places import Place, here
@@ -338,10 +338,15 @@ class Array(Expr):
     """An expression whose entries are stored."""
 
     __slots__ = ("name",)
+    per_call: ClassVar[bool] = False
 
     def __init__(self, name: str, axes: tuple[Axis, ...]) -> None:
         super().__init__("array", (), None, axes)
         self.name = name
+
+    @property
+    def integer(self) -> bool:
+        return False
 
 
 class Constant(Array):
@@ -357,6 +362,10 @@ class Constant(Array):
             f"the array {called} used at {frame.f_code.co_filename}:{frame.f_lineno}", tuple(map(Axis, value.shape))
         )
         self.value, self.variable = value, next(filter(str.isidentifier, names), None)
+
+    @property
+    def integer(self) -> bool:
+        return self.value.dtype.kind == "i"
 
 
 class Wrapper:
@@ -426,7 +435,7 @@ def real_array(x: Any, what: str) -> np.ndarray:
 
 
 def apply(op: str, *operands: Any) -> Expr:
-    """A scalar operation of `caspar.graph.ops`, elementwise."""
+    """A scalar operation of `caspar.ir.scalar.ops`, elementwise."""
     args = []
     axes: tuple[Axis, ...] = ()
     differ = False

@@ -9,11 +9,10 @@ import numpy as np
 
 from caspar.arrays import as_numpy
 from caspar.errors import ModelError, ModelIndexError
-from caspar.graph.node import maximum, minimum
-from caspar.model.axis import SHORT, UNIT, Axis, Role, Size, as_size, broadcast, entries
+from caspar.ir.scalar.node import maximum, minimum
+from caspar.ir.stages import MAX_ROWS
+from caspar.model.axis import SHORT, UNIT, Axis, AxisKind, Size, as_size, broadcast, entries
 from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, is_symbolic, spelled
-
-MAX_ROWS = 2**31 - 1
 
 
 def subscript(e: Expr, key: Any) -> Expr:
@@ -102,7 +101,7 @@ def _slice(axis: Axis, item: slice) -> tuple[Size, int, Axis]:
     if isinstance(axis.size, int):
         chosen = range(axis.size)[item]
         sliced = axis.sliced(chosen.start, chosen.step, len(chosen))
-        few = len(chosen) <= SHORT and 2 * len(chosen) < axis.size and not sliced.parts and axis.role != Role.ROWS
+        few = len(chosen) <= SHORT and 2 * len(chosen) < axis.size and not sliced.parts and axis.role != AxisKind.ROWS
         return chosen.start, chosen.step, entries(len(chosen)) if few else sliced
     n, step = axis.size, 1 if item.step is None else operator.index(item.step)
     back = int(step < 0)
@@ -151,11 +150,11 @@ def _gather(e: Expr, indices: dict[int, tuple[Expr, str | None]], adjacent: bool
     first = min(indices) if adjacent else 0
     picked = broadcast(*[index.axes for index, _ in indices.values()])
     # A gather makes rows, unless it picks a few entries of one thing or is an inner axis of the table.
-    of_entries = all(e.axes[k].role == Role.ENTRIES for k in indices) or first > 0
+    of_entries = all(e.axes[k].role == AxisKind.ENTRIES for k in indices) or first > 0
     picked = tuple(
         entries(axis.length)
         if axis.length is not None and axis.length <= SHORT and (of_entries or k > 0)
-        else Axis(axis.size, Role.ROWS)
+        else Axis(axis.size, AxisKind.ROWS)
         for k, axis in enumerate(picked)
     )
     args = [e.transpose([*indices, *rest]), *(index for index, _ in indices.values())]

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.graph.node import Node, Scalar, const, maximum, node_of, select, total
+from caspar.ir.scalar.node import Node, Scalar, const, maximum, node_of, select, total
 from caspar.model.axis import Axis
 from caspar.model.constraints import Constraint, Formulation
 from caspar.model.elementwise import where

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from caspar.graph.walk import postorder
+from caspar.ir.scalar.walk import postorder
 from caspar.model.expr import Array, Expr
-from caspar.model.printing import Binding, Form, operands, outermost, visible
+from caspar.model.printing import Form, Precedence, operands, outermost, visible
 
 #: A longer part is left out.
 LONGEST = 1500
@@ -28,13 +28,13 @@ def latex(e: Expr) -> str:
         return text if binding >= piece[1] else rf"\left({text}\right)"
 
     for part in postorder([root], lambda x: operands(forms[x]) if x in forms else ()):
-        binding, pieces = form = forms.get(part, Form(Binding.ATOM, ["..."]))
+        binding, pieces = form = forms.get(part, Form(Precedence.ATOM, ["..."]))
         inner, words = [written[x][1] for x in operands(form)], [x if isinstance(x, str) else None for x in pieces]
         match words:
             case [str(name)] if isinstance(part, Array) and name == part.name:
                 text = _word(name)
             case [None, "/", None]:
-                binding, text = Binding.POWER, rf"\frac{{{inner[0]}}}{{{inner[1]}}}"
+                binding, text = Precedence.POWER, rf"\frac{{{inner[0]}}}{{{inner[1]}}}"
             case [None, "**", None]:
                 text = f"{{{text_of(pieces[0])}}}^{{{inner[1]}}}"
             case [None, str(index)] if index.startswith("["):
@@ -43,7 +43,7 @@ def latex(e: Expr) -> str:
                 text = _ENCLOSED[name] % inner[0]
             case _:
                 text = "".join(map(text_of, pieces))
-        written[part] = (binding, text) if len(text) <= LONGEST or part is root else (Binding.ATOM, r"\dots ")
+        written[part] = (binding, text) if len(text) <= LONGEST or part is root else (Precedence.ATOM, r"\dots ")
     return written[root][1]
 
 

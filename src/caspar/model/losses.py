@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.model.axis import Axis, Role
+from caspar.model.axis import Axis, AxisKind
 from caspar.model.elementwise import log1p, sqrt, where
 from caspar.model.expr import Expr, Formula, apply, asexpr, is_symbolic, real_array
 from caspar.model.reductions import Sum, reduce
@@ -66,8 +66,8 @@ def least_squares(r: Any, loss: Callable[[Expr], Any] | None = None) -> Expr:
     r = asexpr(r)
     r = r if r.ndim else r[None]
     rows = r.axes[0]
-    if rows.role == Role.DATA and not rows.parts and not rows.factors:
-        rows = Axis(rows.size, Role.ROWS)
+    if rows.role == AxisKind.DATA and not rows.parts and not rows.factors:
+        rows = Axis(rows.size, AxisKind.ROWS)
     squares = Formula("apply", [r], "opaque", (rows, *r.axes[1:])) ** 2
     if loss is None:
         return 0.5 * Sum(squares)

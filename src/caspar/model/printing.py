@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from caspar.graph.walk import postorder
+from caspar.ir.scalar.walk import postorder
 from caspar.model.expr import Array, Constant, Expr
 
 #: The most operations shown, the most items of a list, and the longest text that is repeated rather than named.
 OPERATIONS, ITEMS, REPEATED = 300, 12, 60
 
 
-class Binding(IntEnum):
+class Precedence(IntEnum):
     """Python's order of precedence."""
 
     COMPARISON = 0
@@ -36,22 +36,22 @@ class Form(NamedTuple):
 
 
 _INFIX = {
-    "lt": (" < ", Binding.COMPARISON),
-    "le": (" <= ", Binding.COMPARISON),
-    "eq": (" == ", Binding.COMPARISON),
-    "ne": (" != ", Binding.COMPARISON),
-    "gt": (" > ", Binding.COMPARISON),
-    "ge": (" >= ", Binding.COMPARISON),
-    "or": (" | ", Binding.OR),
-    "and": (" & ", Binding.AND),
-    "add": (" + ", Binding.SUM),
-    "sub": (" - ", Binding.SUM),
-    "mul": ("*", Binding.PRODUCT),
-    "div": ("/", Binding.PRODUCT),
-    "floordiv": ("//", Binding.PRODUCT),
-    "mod": (" % ", Binding.PRODUCT),
-    "matmul": (" @ ", Binding.PRODUCT),
-    "pow": ("**", Binding.POWER),
+    "lt": (" < ", Precedence.COMPARISON),
+    "le": (" <= ", Precedence.COMPARISON),
+    "eq": (" == ", Precedence.COMPARISON),
+    "ne": (" != ", Precedence.COMPARISON),
+    "gt": (" > ", Precedence.COMPARISON),
+    "ge": (" >= ", Precedence.COMPARISON),
+    "or": (" | ", Precedence.OR),
+    "and": (" & ", Precedence.AND),
+    "add": (" + ", Precedence.SUM),
+    "sub": (" - ", Precedence.SUM),
+    "mul": ("*", Precedence.PRODUCT),
+    "div": ("/", Precedence.PRODUCT),
+    "floordiv": ("//", Precedence.PRODUCT),
+    "mod": (" % ", Precedence.PRODUCT),
+    "matmul": (" @ ", Precedence.PRODUCT),
+    "pow": ("**", Precedence.POWER),
 }
 _NAMES = {"select": "where", "root": "sqrt"}
 _MARKERS = ("opaque", "robust", "freeze")
@@ -71,15 +71,15 @@ def show(e: Expr) -> str:
         return text if binding >= piece[1] else f"({text})"
 
     for part in postorder([root], lambda x: operands(forms[x]) if x in forms else ()):
-        binding, pieces = forms.get(part, (Binding.ATOM, ["..."]))
+        binding, pieces = forms.get(part, (Precedence.ATOM, ["..."]))
         text = "".join(map(text_of, pieces))
         if part.op == "row":
             rows.append(text := "ijk"[len(rows)] if len(rows) < 3 else f"i{len(rows)}")
         elif uses[part] > 1 and len(text) > REPEATED and not part.free:
             definitions.append(f"t{len(definitions) + 1} = {text}")
-            binding, text = Binding.ATOM, f"t{len(definitions)}"
+            binding, text = Precedence.ATOM, f"t{len(definitions)}"
         elif uses[part] > 1 and len(text) > 4 * REPEATED:  # a name would stand outside the loop over its rows
-            binding, text = Binding.ATOM, "..."
+            binding, text = Precedence.ATOM, "..."
         written[part] = binding, text
     return "; ".join([*definitions, written[root][1]])
 
@@ -116,23 +116,27 @@ def form_of(e: Expr) -> Form:
     if e.spelling:
         name, args, options = e.spelling
         if name == "[]":
-            return Form(Binding.ATOM, [(args[0], Binding.ATOM), f"[{args[1]}]"])
+            return Form(Precedence.ATOM, [(args[0], Precedence.ATOM), f"[{args[1]}]"])
         return _operation(name, args) if name in _INFIX else _call(name, *args, **options)
     if isinstance(e, Array):
-        return Form(Binding.ATOM, [_constant(e) if isinstance(e, Constant) else e.name])
+        return Form(Precedence.ATOM, [_constant(e) if isinstance(e, Constant) else e.name])
     match e.op:
         case "number":
-            return Form(Binding.SIGN if e.attr < 0 else Binding.NUMBER, [_number(e.attr)])
+            return Form(Precedence.SIGN if e.attr < 0 else Precedence.NUMBER, [_number(e.attr)])
         case "apply":
             return _operation(e.attr, e.args)
         case "view":
             return _view(e)
         case "take":
-            return Form(Binding.ATOM, [(e.args[0], Binding.ATOM), "[", *_listed(e.args[1:]), "]"])
+            return Form(Precedence.ATOM, [(e.args[0], Precedence.ATOM), "[", *_listed(e.args[1:]), "]"])
         case "reshape":
-            return Form(Binding.ATOM, [(e.args[0], Binding.ATOM), f".reshape({', '.join(map(_length, e.shape))})"])
+            return Form(
+                Precedence.ATOM, [(e.args[0], Precedence.ATOM), f".reshape({', '.join(map(_length, e.shape))})"]
+            )
         case "map":
-            return Form(Binding.ATOM, ["[", (e.args[0], 0), " for ", (e.attr, 0), f" in range({e.shape[0] or 'n'})]"])
+            return Form(
+                Precedence.ATOM, ["[", (e.args[0], 0), " for ", (e.attr, 0), f" in range({e.shape[0] or 'n'})]"]
+            )
         case "concatenate":
             return _call("concatenate", list(e.args), axis=e.attr or None)
         case "reduce":
@@ -144,7 +148,7 @@ def form_of(e: Expr) -> Form:
         case "segment_sum":
             return _call(e.op, *e.args, e.shape[0])
         case "count":
-            return Form(Binding.ATOM, [str(e.attr.value) if e.attr.op == "const" else "n"])
+            return Form(Precedence.ATOM, [str(e.attr.value) if e.attr.op == "const" else "n"])
     return _call(e.op, *e.args)
 
 
@@ -154,17 +158,17 @@ def _operation(op: str, args: Sequence[Expr]) -> Form:
     if op in ("lt", "le") and args[0].op == "number":  # x > 0 is stored as 0 < x
         op, args = "g" + op[1], args[::-1]
     if op in ("neg", "not"):
-        return Form(Binding.SIGN, ["-" if op == "neg" else "~", (args[0], Binding.SIGN)])
+        return Form(Precedence.SIGN, ["-" if op == "neg" else "~", (args[0], Precedence.SIGN)])
     if op not in _INFIX:
         return _call(_NAMES.get(op, op), *args)
     sign, binding = _INFIX[op]
-    left = binding + (binding in (Binding.POWER, Binding.COMPARISON))
-    return Form(binding, [(args[0], left), sign, (args[1], Binding.SIGN if op == "pow" else binding + 1)])
+    left = binding + (binding in (Precedence.POWER, Precedence.COMPARISON))
+    return Form(binding, [(args[0], left), sign, (args[1], Precedence.SIGN if op == "pow" else binding + 1)])
 
 
 def _call(name: str, /, *args: Any, **options: Any) -> Form:
     named = [f", {key}={value}" for key, value in options.items() if value is not None and value is not False]
-    return Form(Binding.ATOM, [name, "(", *_listed(args), *named, ")"])
+    return Form(Precedence.ATOM, [name, "(", *_listed(args), *named, ")"])
 
 
 def _listed(items: Sequence[Any]) -> list[Any]:
@@ -186,7 +190,7 @@ def _view(e: Expr) -> Form:
     if order != sorted(order):
         axes = [order.index(k) for k in range(e.ndim)]
         return Form(
-            Binding.ATOM, [(arg, Binding.ATOM), ".T" if axes == sorted(axes)[::-1] else f".transpose{(*axes,)}"]
+            Precedence.ATOM, [(arg, Precedence.ATOM), ".T" if axes == sorted(axes)[::-1] else f".transpose{(*axes,)}"]
         )
     items, done = [], 0
     for (k, start, step), axis in zip(e.attr, arg.axes):
@@ -198,7 +202,7 @@ def _view(e: Expr) -> Form:
     items += ["None"] * (e.ndim - done)
     while items[1:] and items[-1] == ":":
         items.pop()
-    return Form(Binding.ATOM, [(arg, Binding.ATOM), f"[{', '.join(items)}]"])
+    return Form(Precedence.ATOM, [(arg, Precedence.ATOM), f"[{', '.join(items)}]"])
 
 
 def _slice(start: Any, step: int, count: int | None, length: int | None) -> str:

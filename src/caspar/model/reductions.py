@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.graph.integers import product
+from caspar.ir.scalar.integers import product
 from caspar.model import booleans, indexing, shaping
-from caspar.model.axis import SHORT, Axis, Role
+from caspar.model.axis import SHORT, Axis, AxisKind
 from caspar.model.expr import AxisLike, Expr, Formula, apply, asexpr, is_symbolic, spelled
 
 #: A sum over at most this many entries, none of them rows, is written out in the template that uses it.
@@ -31,7 +31,9 @@ def _unrolls(e: Expr, over: tuple[int, ...], in_row: bool = False) -> bool:
     longest = SHORT if e.free or len(over) < e.ndim else 8  # a list of data with nothing around it is better a loop
 
     def short(axis: Axis) -> bool:
-        return axis.role == Role.ENTRIES or ((axis.role == Role.DATA or bool(e.free)) and (axis.length or 0) <= longest)
+        return axis.role == AxisKind.ENTRIES or (
+            (axis.role == AxisKind.DATA or bool(e.free)) and (axis.length or 0) <= longest
+        )
 
     return in_row or (max(lengths) <= SHORT and all(map(short, axes)))
 

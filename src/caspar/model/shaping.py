@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.graph.integers import product
+from caspar.ir.scalar.integers import product
 from caspar.model.axis import SHORT, UNIT, Axis, Size, as_size, broadcast, entries, flattened, joined, merge, shape_of
 from caspar.model.expr import AxisLike, Expr, Formula, apply, asexpr, spelled
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError, unknown_name
-from caspar.graph.node import INT, leaf
-from caspar.model.axis import SHORT, Axis, Role, entries, flattened
+from caspar.ir.scalar.node import INT, leaf
+from caspar.model.axis import SHORT, Axis, AxisKind, entries, flattened
 from caspar.model.expr import Array, Expr, Wrapper, asexpr, parts_of, real_array, replace
 from caspar.model.places import here
 from caspar.model.vectorize import vmap
@@ -75,6 +75,7 @@ class Named(Array):
     """An array that the user names and gives values to."""
 
     __slots__ = ("_value", "serial")
+    per_call = True
 
     def __init__(self, name: str, shape: Any, value: Any) -> None:
         if not isinstance(name, str):
@@ -160,7 +161,7 @@ class Symbol(Named):
                 f"{name!r} needs {whole}a last axis of {manifold.size} for its manifold; got shape {self.shape}"
             )
         if manifold and len(manifold.shape) > 1 and manifold.size > SHORT:  # so that formulas on it loop, not unroll
-            point = tuple(Axis(size, Role.ROWS) if size > 1 else entries(1) for size in manifold.shape)
+            point = tuple(Axis(size, AxisKind.ROWS) if size > 1 else entries(1) for size in manifold.shape)
             self.axes = (*self.axes[: -self.point_ndim], *(point if self.point_ndim > 1 else [flattened(point)]))
         if manifold and (lower is not None or upper is not None):
             raise ModelError(f"{name!r} lies on a manifold, so it cannot have bounds")

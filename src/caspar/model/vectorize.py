@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.model.axis import Axis, Role
+from caspar.model.axis import Axis, AxisKind
 from caspar.model.expr import Expr, Formula, Wrapper, asexpr
 
 
@@ -25,7 +25,7 @@ def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] | None = 0) 
             found = ", ".join(f"argument {k} has {e.shape[0]}" for k, e in rows.items()) or "none is mapped"
             raise ModelError(f"vmap needs arguments with one common number of rows, but {found}")
         size = lengths.pop() if lengths else next(iter(rows.values())).axes[0].size
-        row = Formula("row", (), Axis(size, Role.ROWS), ())
+        row = Formula("row", (), Axis(size, AxisKind.ROWS), ())
         inputs = list(args)
         for k, e in rows.items():
             inputs[k] = _like(args[k], Formula("take", (e, row), (None,), e.axes[1:]))

@@ -13,11 +13,11 @@ from scipy.optimize import OptimizeResult
 from scipy.sparse.linalg import LinearOperator, lsqr
 
 from caspar.api.result import Result, Step
+from caspar.compiler.lower.values import value_of, values_of
 from caspar.model.expr import Constant, Expr, replace, walk
 from caspar.model.symbols import Symbol
 from caspar.model.vectorize import vmap
-from caspar.scipy.tracing import Rows
-from caspar.terms.values import value_of, values_of
+from caspar.scipy.tracing import ConstraintRows
 
 #: The edges of a final simplex, relative to the unknowns.
 EDGE = 1e-8
@@ -73,7 +73,9 @@ class InverseHessian(LinearOperator):
 class Fields:
     """Its properties have SciPy's names and signs."""
 
-    def __init__(self, method: str, cost: Expr, x: Symbol, bounds: Any, rows: Sequence[Rows], step: Step) -> None:
+    def __init__(
+        self, method: str, cost: Expr, x: Symbol, bounds: Any, rows: Sequence[ConstraintRows], step: Step
+    ) -> None:
         self._method, self._cost, self._x, self._rows, self._step, self._point = method, cost, x, rows, step, step.x
         self._bounded = bounds[0] is not None
         self._lower, self._upper = map(np.asarray, bounds if self._bounded else (-np.inf, np.inf))
@@ -132,7 +134,7 @@ class Fields:
         found = [(1 if r is le else -1) * self._multiplier(c, r) for c, r in order if r in c.conditions]
         return np.concatenate([[], *found])
 
-    def _multiplier(self, c: Rows, relation: Any) -> np.ndarray:
+    def _multiplier(self, c: ConstraintRows, relation: Any) -> np.ndarray:
         assert isinstance(self._step, Result)
         return self._step.multiplier(c.conditions[relation][0])
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint
 
+from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError, is_ours
 from caspar.model.expr import Expr, asexpr, real_array
 from caspar.model.symbols import Symbol
-from caspar.terms.values import value_of
 
 
 def limits(bounds: Any, n: int) -> tuple[Any, Any]:
@@ -31,7 +31,7 @@ def limits(bounds: Any, n: int) -> tuple[Any, Any]:
     return lower, upper
 
 
-class Rows:
+class ConstraintRows:
     """One of SciPy's constraints, as lower ≤ value ≤ upper."""
 
     def __init__(self, c: Any, x: Symbol) -> None:
@@ -54,9 +54,9 @@ class Rows:
                 self.conditions[relation] = relation(self.value if used.all() else self.value[used], limit[used]), used
 
 
-def rows_of(constraints: Any, x: Symbol) -> list[Rows]:
+def rows_of(constraints: Any, x: Symbol) -> list[ConstraintRows]:
     single = isinstance(constraints, Mapping | LinearConstraint | NonlinearConstraint)
-    return [Rows(c, x) for c in ([constraints] if single else constraints or ())]
+    return [ConstraintRows(c, x) for c in ([constraints] if single else constraints or ())]
 
 
 def traced(function: Callable[[Any], Any], x: Symbol) -> Expr:

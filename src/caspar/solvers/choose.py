@@ -6,19 +6,19 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from caspar.compiler.lower.retractions import any_staged
+from caspar.compiler.structure.squares import NotLeastSquares
 from caspar.errors import unknown_name
-from caspar.linear.choose import unknown_count
 from caspar.model.constraints import Formulation
-from caspar.solvers.admm import Admm
+from caspar.solvers.admm.method import Admm
 from caspar.solvers.admm.splitting import nonsmooth_terms
-from caspar.solvers.cobyla import Cobyla
-from caspar.solvers.interior_point import InteriorPoint
-from caspar.solvers.lbfgs import Lbfgs
-from caspar.solvers.lm import LevenbergMarquardt
-from caspar.solvers.method import Method
-from caspar.solvers.trust_region import TrustRegion
-from caspar.terms.retractions import any_staged
-from caspar.terms.squares import NotLeastSquares
+from caspar.solvers.common.method import Method
+from caspar.solvers.derivative_free.cobyla import Cobyla
+from caspar.solvers.least_squares.method import LevenbergMarquardt
+from caspar.solvers.least_squares.systems.choose import unknown_count
+from caspar.solvers.nlp.method import InteriorPoint
+from caspar.solvers.smooth.lbfgs import Lbfgs
+from caspar.solvers.smooth.trust_region import TrustRegion
 
 METHODS: dict[str, Callable[[Formulation, Mapping[str, Any]], Method]] = {
     method.name: method for method in (LevenbergMarquardt, Lbfgs, TrustRegion, InteriorPoint, Admm, Cobyla)

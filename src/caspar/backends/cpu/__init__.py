@@ -13,10 +13,10 @@ from caspar.backends.base import Backend, Executable, Workspace, build_all
 from caspar.backends.batch import Arena, Batch, Ports
 from caspar.backends.cpu import toolchain
 from caspar.backends.cpu.batch import ThreadedBatch
-from caspar.backends.cpu.source import Source
-from caspar.graph.node import Node
-from caspar.program.language import Buffer, Program
-from caspar.program.launches import Unit, units_of
+from caspar.backends.cpu.source import CSource
+from caspar.ir.program.language import Buffer, Program
+from caspar.ir.program.launches import Unit, units_of
+from caspar.ir.scalar.node import Node
 
 
 class Cpu(Backend):
@@ -35,7 +35,7 @@ class Cpu(Backend):
 
 class _Libraries(Executable):
     def __init__(self, units: list[Unit], backend: Cpu) -> None:
-        self.units, self.backend, self.codes = units, backend, [Source(unit, backend.lanes) for unit in units]
+        self.units, self.backend, self.codes = units, backend, [CSource(unit, backend.lanes) for unit in units]
         texts = [code.text for code in self.codes]
         self.source, self.libraries = "\n".join(texts), build_all(partial(toolchain.load, backend.compiler), texts)
         self.libraries[-1].run.argtypes = [ctypes.c_void_p, ctypes.c_int]

@@ -13,7 +13,7 @@ from caspar.backends.base import Workspace
 from caspar.backends.batch import Arena, Batch, Ports
 from caspar.backends.cpu import toolchain
 from caspar.backends.writer import header
-from caspar.program.language import Buffer
+from caspar.ir.program.language import Buffer
 
 #: A thread takes up to MOST_AT_ONCE members at a time, so that threads do not write to one cache line, but comes back
 #: for more at least TURNS times, so that all end together.

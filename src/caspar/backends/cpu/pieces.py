@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from caspar.backends.writer import TYPES, Writer
-from caspar.graph.node import INT, OPS, Node
-from caspar.program import statements as st
+from caspar.ir.program import statements as st
+from caspar.ir.scalar.node import INT, OPS, Node
 
 #: A block with more than LONG statements is cut into pieces of at most PIECE, and at least SHORT.
 LONG, PIECE, SHORT = 4000, 400, 40

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from caspar.backends.writer import TYPES, Writer, operand_types
-from caspar.graph.integers import linear
-from caspar.graph.node import BOOL, F64, INT, Node, Type
-from caspar.program import statements as st
+from caspar.ir.program import statements as st
+from caspar.ir.scalar.integers import linear
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, Type
 
 #: Operations that have a vector form. The others are applied lane by lane.
 VECTOR_FORMS = {

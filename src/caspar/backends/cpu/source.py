@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from caspar.backends.cpu.pieces import PieceWriter
 from caspar.backends.cpu.simd import ELEMENTARY, SimdWriter
 from caspar.backends.writer import IDENTITY, Writer, definitions, header
-from caspar.graph.node import Node
-from caspar.program import statements as st
-from caspar.program.language import Buffer
-from caspar.program.launches import Kernel, Launch, Repeat, Unit
+from caspar.ir.program import statements as st
+from caspar.ir.program.language import Buffer
+from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit
+from caspar.ir.scalar.node import Node
 
 #: What a call into the maths library costs, in simple operations.
 CALL_COST = 60
@@ -36,7 +36,7 @@ class _ScalarWriter(PieceWriter):
         self.line(f"signal = {self.value(s.value)};")
 
 
-class Source:
+class CSource:
     def __init__(self, unit: Unit, lanes: int) -> None:
         self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
         #: What the frame holds: a buffer's address, a size, or the address of a callee.

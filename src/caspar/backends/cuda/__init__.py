@@ -18,9 +18,9 @@ from caspar.backends.cuda import driver
 from caspar.backends.cuda.batch import OneKernel, threads_for
 from caspar.backends.cuda.driver import ok
 from caspar.backends.cuda.source import WARP, source_of
-from caspar.graph.node import Node
-from caspar.program.language import Program
-from caspar.program.launches import Kernel, Launch, Repeat, Unit, units_of
+from caspar.ir.program.language import Program
+from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
+from caspar.ir.scalar.node import Node
 
 BLOCK = 128
 #: One block adds up the partial results of all, so kernels that have an epilogue keep their grid small.

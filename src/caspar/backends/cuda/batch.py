@@ -13,8 +13,8 @@ from caspar.backends.batch import Arena, Batch, Ports
 from caspar.backends.cuda.batch_source import BatchSource
 from caspar.backends.cuda.driver import ok
 from caspar.backends.cuda.source import WARP
-from caspar.program.language import Buffer
-from caspar.program.launches import Unit
+from caspar.ir.program.language import Buffer
+from caspar.ir.program.launches import Unit
 
 if TYPE_CHECKING:
     from caspar.backends.cuda import Cuda

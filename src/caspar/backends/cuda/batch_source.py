@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from caspar.backends.batch import Arena
 from caspar.backends.cuda.source import WARP, CudaWriter
 from caspar.backends.writer import IDENTITY, definitions, element_of, header
-from caspar.graph.node import Node, Type
-from caspar.program import statements as st
-from caspar.program.language import Buffer
-from caspar.program.launches import Kernel, Launch, Repeat, Unit
+from caspar.ir.program import statements as st
+from caspar.ir.program.language import Buffer
+from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit
+from caspar.ir.scalar.node import Node, Type
 
 #: A kernel with more statements is not inlined: compile time grows faster than a function's length.
 LONG = 400

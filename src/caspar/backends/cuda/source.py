@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from caspar.backends.writer import IDENTITY, TYPES, Writer, definitions, header
-from caspar.program import statements as st
-from caspar.program.launches import Kernel
+from caspar.ir.program import statements as st
+from caspar.ir.program.launches import Kernel
 
 WARP = 32
 

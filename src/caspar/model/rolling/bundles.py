@@ -34,7 +34,3 @@ def bundled(arrays: Iterable[Named]) -> Homes:
             kinds.setdefault((type(x), x.shape, getattr(x, "manifold", None)), []).append(x)
     bundles = [Bundle(members) for members in kinds.values() if len(members) >= FEWEST]
     return {x: (bundle, row) for bundle in bundles for row, x in enumerate(bundle.members)}
-
-
-def members_of(array: Array) -> tuple[Any, ...]:
-    return array.members if isinstance(array, Bundle) else (array,)

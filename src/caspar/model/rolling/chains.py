@@ -11,8 +11,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from caspar.graph.walk import postorder
-from caspar.model.axis import SHORT, Axis, Role
+from caspar.ir.scalar.walk import postorder
+from caspar.model.axis import SHORT, Axis, AxisKind
 from caspar.model.expr import Expr, Formula, replace, walk
 from caspar.model.rolling.bundles import Homes
 from caspar.model.rolling.signatures import Signatures, is_sum
@@ -94,7 +94,7 @@ def _repeat(path: list[Expr]) -> tuple[int, int, int]:
 
 def _steps(states: list[Expr], given: int) -> tuple[list[Expr], Expr]:
     """Each state after the given ones as a formula in the earlier ones, and the array from which it reads those."""
-    stored = Formula("states", (), object(), (Axis(len(states), Role.ROWS), *states[0].axes))
+    stored = Formula("states", (), object(), (Axis(len(states), AxisKind.ROWS), *states[0].axes))
     copies = [Formula(x.op, x.args, x.attr, x.axes) for x in states[given:]]
     return replace(copies, {x: _row(stored, k) for k, x in enumerate(states)}), stored
 

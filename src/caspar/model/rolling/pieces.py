@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from caspar.graph.walk import postorder
+from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import Axis, entries
 from caspar.model.expr import Expr, Formula
 from caspar.model.rolling.bundles import FEWEST

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caspar.errors import warn
-from caspar.graph.walk import postorder
+from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import as_rows, flattened
 from caspar.model.expr import Expr, Formula, asexpr, walk
 from caspar.model.reductions import UNROLLED, Sum, reduce
@@ -31,7 +31,7 @@ STABILISED = 64
 MANY_NODES = 1_000_000
 
 
-class Group(NamedTuple):
+class Rolled(NamedTuple):
     """The items at some positions of a list, as one formula."""
 
     positions: list[int]
@@ -84,7 +84,7 @@ class Rolling:
         return [*_placed(items, starts, groups, rest), *scattered] if groups or scattered else None
 
     def _scattered(
-        self, items: Sequence[Expr], starts: list[int], groups: list[Group], rest: list[int]
+        self, items: Sequence[Expr], starts: list[int], groups: list[Rolled], rest: list[int]
     ) -> tuple[list[Placed], set[int]]:
         """Sums that differ in length but have like terms, as the balances of a network do: their terms, and which."""
 
@@ -191,7 +191,7 @@ class Rolling:
 
     def _grouped(
         self, items: Sequence[Expr], labels: Sequence[int] | None = None, fewest: int = FEWEST
-    ) -> tuple[list[Group], list[int]]:
+    ) -> tuple[list[Rolled], list[int]]:
         """Groups of items with one signature and one label, and the positions of the other items."""
         self._signs.add(items)
         kinds: dict[Hashable, list[int]] = {}
@@ -204,7 +204,7 @@ class Rolling:
         grouped = {k for group in groups for k in group.positions}
         return groups, [k for k in range(len(items)) if k not in grouped]
 
-    def _group(self, items: Sequence[Expr], positions: list[int]) -> Group | None:
+    def _group(self, items: Sequence[Expr], positions: list[int]) -> Rolled | None:
         key = (len(positions), frozenset(items[positions[0]].free))
         if key not in self._templates:
             self._templates[key] = Template(len(positions), self._signs.homes)
@@ -215,10 +215,10 @@ class Rolling:
             return None
         operations = postorder([formula], lambda x: [arg for arg in x.args if arg.free])
         work = len(positions) * sum(x.op != "shift" and x.op != "row" for x in operations) * max(formula.size, 1)
-        return Group(positions, template, formula) if work >= WORTH_A_LOOP else None
+        return Rolled(positions, template, formula) if work >= WORTH_A_LOOP else None
 
 
-def _placed(items: Sequence[Expr], starts: list[int], groups: list[Group], rest: list[int]) -> list[Placed]:
+def _placed(items: Sequence[Expr], starts: list[int], groups: list[Rolled], rest: list[int]) -> list[Placed]:
     loops = [Placed(g.template.over(g.formula), Places.of([starts[k] for k in g.positions])) for g in groups]
     return [*loops, *(Placed(items[k], starts[k]) for k in rest)]
 

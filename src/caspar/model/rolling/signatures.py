@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from caspar.graph.walk import postorder
-from caspar.model.axis import Role
+from caspar.ir.scalar.walk import postorder
+from caspar.model.axis import AxisKind
 from caspar.model.expr import Array, Constant, Expr
 from caspar.model.rolling.bundles import Homes
 
@@ -75,7 +75,7 @@ class Signatures:
 
     def _lists_rows(self, e: Expr, axis: int) -> bool:
         """Whether an axis lists things. The entries of one thing are told apart, and so stay in one row."""
-        if e.axes[axis].role != Role.ENTRIES:
+        if e.axes[axis].role != AxisKind.ENTRIES:
             return True
         stored = e.args if is_sum(e) else (e,)  # to be differentiated by, a symbol has a step added
         return axis == 0 and all(isinstance(x, Array) and x not in self.homes for x in stored)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from caspar.graph.walk import postorder
-from caspar.model.axis import Axis, Role
+from caspar.ir.scalar.walk import postorder
+from caspar.model.axis import Axis, AxisKind
 from caspar.model.duplicates import same_bits
 from caspar.model.expr import Constant, Expr, Formula
 from caspar.model.reductions import reduce
@@ -38,7 +38,7 @@ class Template:
     """Formulas over `count` rows. Those from one template share whatever their members shared, row by row."""
 
     def __init__(self, count: int, homes: Homes) -> None:
-        self.row, self._homes = Formula("row", (), Axis(count, Role.ROWS), ()), homes
+        self.row, self._homes = Formula("row", (), Axis(count, AxisKind.ROWS), ()), homes
         self.formulas: dict[Members, Expr] = {}
         self._tables: dict[tuple[Any, ...], Expr] = {}
 

@@ -18,7 +18,7 @@ from caspar.model.symbols import Offset, Parameter, named
 from caspar.model.vectorize import in_all_rows, in_rows_of
 
 
-class Kind(IntEnum):
+class Prox(IntEnum):
     """What g is, for a group a with the weight w. A cone's first row is its b."""
 
     NORM = 0  # w·‖a‖, and so w·|a|
@@ -29,14 +29,14 @@ class Kind(IntEnum):
     L1_CONE = 5  # Σ|a| <= b
 
 
-def _group_of(e: Expr) -> tuple[Kind, Expr] | None:
+def _group_of(e: Expr) -> tuple[Prox, Expr] | None:
     """For each entry of a nonsmooth term, its rows, along a new last axis."""
     if (square := square_of_norm(e)) is not None:
         rows = e.args[0][..., None] if e.attr == "abs" else squared_entries(square)
-        return None if rows is None else (Kind.NORM, rows)
+        return None if rows is None else (Prox.NORM, rows)
     if (e.op, e.attr) == ("apply", "maximum") and None not in e.shape and all(row.attr.length for row in e.free):
         return next(
-            ((Kind.HINGE, a[..., None]) for a, b in (e.args, e.args[::-1]) if (b.op, b.attr) == ("number", 0)), None
+            ((Prox.HINGE, a[..., None]) for a, b in (e.args, e.args[::-1]) if (b.op, b.attr) == ("number", 0)), None
         )
     return None
 
@@ -79,7 +79,7 @@ class Splitting:
         self.first = np.r_[0, np.repeat([rows.shape[-1] for _, rows in self.groups], counts).cumsum()].astype(int)
 
 
-def _constraint_group(constraint: Constraint) -> tuple[Kind, Expr]:
+def _constraint_group(constraint: Constraint) -> tuple[Prox, Expr]:
     lesser, greater = constraint.condition.args
     if None in constraint.gap.shape:
         raise ModelError('method="admm" needs constraints whose row counts are known when compiling')
@@ -89,9 +89,9 @@ def _constraint_group(constraint: Constraint) -> tuple[Kind, Expr]:
             lesser.args[0] if lesser.op == "reduce" and lesser.attr[1] == "add" else lesser,
         )
         limit = spread(greater, lesser.axes)[..., None]
-        if group and group[0] == Kind.NORM:
-            return Kind.CONE, concatenate([limit, group[1]], -1)
+        if group and group[0] == Prox.NORM:
+            return Prox.CONE, concatenate([limit, group[1]], -1)
         if inner is not lesser and (inner.op, inner.attr) == ("apply", "abs"):
             order = [*(k for k in range(inner.ndim) if k not in lesser.attr[0]), *lesser.attr[0]]
-            return Kind.L1_CONE, concatenate([limit, inner.args[0].transpose(order).reshape((*lesser.shape, -1))], -1)
-    return Kind.ZERO if constraint.equality else Kind.BELOW, constraint.gap[..., None]
+            return Prox.L1_CONE, concatenate([limit, inner.args[0].transpose(order).reshape((*lesser.shape, -1))], -1)
+    return Prox.ZERO if constraint.equality else Prox.BELOW, constraint.gap[..., None]

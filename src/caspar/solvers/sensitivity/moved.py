@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from caspar.compiler.autodiff.stages import Derivatives
+from caspar.compiler.bounds import Piece
+from caspar.compiler.codegen.point import Point
 from caspar.model.axis import Axis, shape_of
 from caspar.model.calculus import symbol_on_manifold, tangent_of
 from caspar.model.constraints import Formulation
@@ -15,9 +18,6 @@ from caspar.model.expr import Array, Expr, apply, replace
 from caspar.model.reductions import segment_sum
 from caspar.model.shaping import concatenate, spread
 from caspar.model.symbols import Named, Offset, Symbol, named
-from caspar.terms.bounds import Piece
-from caspar.terms.chain import Derivatives
-from caspar.terms.point import Point
 
 #: Two kernels that work out one limit may round it differently.
 SAME = 1e-13

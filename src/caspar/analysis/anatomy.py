@@ -1,0 +1,63 @@
+"""The terms that lowering has found in a problem, and how sparse they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from caspar.execution.setup import Binding
+from caspar.ir.scalar import walk
+from caspar.ir.scalar.node import Node, building
+from caspar.ir.stages import Loop, Source, members_of, reads, stages
+from caspar.linalg.sparse import SparseLdl
+from caspar.solvers.common.method import Method
+from caspar.solvers.least_squares.method import LevenbergMarquardt
+from caspar.solvers.least_squares.systems.choose import unknown_count
+
+
+class Anatomy(NamedTuple):
+    kind: str
+    rows: int
+    #: For each row.
+    values: int
+    operations: int
+    slopes: int
+    unknowns: str
+
+
+def anatomy(method: Method, bound: Binding) -> list[Anatomy]:
+    unknown: dict[Source, Any] = method.model.unknown
+
+    def describe(kind: str, loops: Sequence[Loop], values: Sequence[Node]) -> Anatomy:
+        touched = [[x.value for x in reads([value]) if x.value in unknown] for value in values]
+        names = list(dict.fromkeys(x.name for own in touched for source in own for x in members_of(unknown[source])))
+        operations = sum(bool(x.args) and x.op != "read" for x in walk.nodes(walk.expand(values)))
+        listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
+        return Anatomy(kind, bound.data.rows(loops), len(values), operations, sum(map(len, touched)), listed)
+
+    return [describe(*term) for term in _terms(method)]
+
+
+def _terms(method: Method) -> Iterator[tuple[str, Sequence[Loop], Sequence[Node]]]:
+    problem, squares = method.problem, method.squares.terms if isinstance(method, LevenbergMarquardt) else []
+    yield from (("residuals", term.loops, term.residuals) for term in squares)
+    with building():
+        parts = {"cost": [problem.objective], "constraints": [c.gap for c in problem.constraints]}
+        lowered = {kind: method.model.stage(own) for kind, own in parts.items() if own and not squares}
+    for kind, target in lowered.items():
+        yield from ((kind, rule.loops, rule.values) for stage in stages([target]) for rule in stage.rules)
+
+
+def sparsity_of(method: Method, bound: Binding) -> dict[str, Any]:
+    """Of the Jacobian of all terms' rows by the unknowns, and of the matrix that is factorised, if a sparse one is."""
+    terms, n = anatomy(method, bound), unknown_count(method.problem.variables)
+    rows, nonzeros = (sum(term.rows * getattr(term, field) for term in terms) for field in ("values", "slopes"))
+    matrix = {f"matrix_{name}": count for name, count in bound.notes.get(SparseLdl, {}).items()}
+    return {"rows": rows, "columns": n, "nonzeros": nonzeros, "density": min(nonzeros / max(rows * n, 1), 1), **matrix}
+
+
+def sparsity_line(found: dict[str, Any]) -> str:
+    text = "Jacobian {rows:,} x {columns:,} with {nonzeros:,} entries ({density:.2%})"
+    if "matrix_rows" in found:
+        text += "; matrix of {matrix_rows:,} rows, {matrix_entries:,} entries, {matrix_factor_entries:,} in its factor"
+    return text.format(**found)

@@ -1,0 +1,125 @@
+"""What can be seen before solving."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from caspar.analysis.culprit import blame
+from caspar.analysis.domains import Domains
+from caspar.analysis.findings import Finding
+from caspar.analysis.gauge import FreeDirections, free_directions
+from caspar.analysis.linearised import Linearised, columns_of, name_of, pattern_of
+from caspar.compiler.bounds import Bounds
+from caspar.compiler.lower.values import value_of
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Constant, place_of
+from caspar.model.symbols import named
+
+#: Slopes that are this far apart, or this far from one, are badly scaled.
+SPREAD = 1e6
+#: How far from the start, relative to each entry, free directions are sought; and in how many unknowns at most.
+DISTANCES, LARGEST = (0.1, 1e-4, 1e-8), 100_000
+
+
+def findings(problem: Formulation, values: Mapping[Any, Any] | None) -> list[Finding]:
+    """`values` is the start and the parameters. Without them, only what needs no numbers is looked at."""
+    found = Domains(problem).findings()
+    unused = _unused(problem, values)
+    found += [*_unused_findings(problem, unused), *_constant_constraints(problem, values)]
+    if values is not None:
+        if not any(x.kind == "undefined" for x in found) and (culprit := blame(problem, values)):
+            found.append(Finding("not_finite", f"At the start, {culprit}"))
+        local = Linearised(problem, _nearby(problem, values, DISTANCES[0]))
+        found += _scaling(local)
+        if np.sum(~(local.fixed() | unused)) <= LARGEST and (free := _always_free(local, values, unused)):
+            advice = "If the answer should be unique, hold some entries with fixed=... or add a prior"
+            found.append(Finding.at("rank_deficient", f"{free}. {advice}", place_of(next(iter(free[0])))))
+    return found
+
+
+def _always_free(local: Linearised, values: Mapping[Any, Any], unused: np.ndarray) -> FreeDirections:
+    """True freedom shows at every point. Slopes may also vanish at one that is too far off, in the model's units."""
+    free = free_directions(local, unused)
+    for distance in DISTANCES[1:]:
+        if free:
+            nearer = Linearised(local.problem, _nearby(local.problem, values, distance))
+            free = min(free, free_directions(nearer, unused), key=len)
+    return free
+
+
+def _nearby(problem: Formulation, values: Mapping[Any, Any], distance: float) -> dict[Any, Any]:
+    """A start is often special, all zeros for one. A random point near it is not."""
+    rng, moved, bounds = np.random.default_rng(0), dict(values), Bounds(problem)
+    for x, columns in columns_of(problem.variables).items():
+        step = distance * rng.uniform(0.1, 1, columns.shape) * (1 if x.fixed is None else ~x.fixed)
+        if x.manifold:
+            moved[x] = value_of(x.manifold.move(x, Constant(step)), values)
+        else:
+            (lower, upper), here = bounds.of(x, values), values[x]
+            size = np.minimum(np.where(here == 0, 1, abs(here)), upper - lower)
+            moved[x] = np.asarray(np.where(here + step * size < upper, here + step * size, here - step * size))
+    return moved
+
+
+def _unused(problem: Formulation, values: Mapping[Any, Any] | None) -> np.ndarray:
+    """For each entry of a step, whether no formula has a slope by it."""
+    rows, columns = [problem.objective, *(c.gap for c in problem.constraints)], columns_of(problem.variables)
+    if values is None:
+        used = set(named(rows))
+        return np.concatenate([np.full(own.size, x not in used) for x, own in columns.items()])
+    return pattern_of(rows, problem.variables, values).sum(axis=0) == 0
+
+
+def _unused_findings(problem: Formulation, unused: np.ndarray) -> Iterator[Finding]:
+    columns = columns_of(problem.variables)
+    for x, own in columns.items():
+        idle = own[unused[own] & (True if x.fixed is None else ~x.fixed)]
+        if idle.size and (idle.size == own.size or not x.manifold):
+            some = ", ".join(name_of(j, columns) for j in idle[:4]) + f" and {idle.size - 4:,} more" * (idle.size > 4)
+            what = repr(x.name) if idle.size == own.size else some
+            yield Finding.at("unused", f"Neither the cost nor a constraint depends on {what}", place_of(x))
+
+
+def _constant_constraints(problem: Formulation, values: Mapping[Any, Any] | None) -> Iterator[Finding]:
+    unknown, gaps = set(problem.variables), [c.gap for c in problem.constraints]
+    if values is not None and gaps:
+        moves = pattern_of(gaps, problem.variables, values).sum(axis=1) > 0
+    start = 0
+    for c in problem.constraints:
+        if values is None:
+            if unknown.isdisjoint(named([c.gap])):
+                yield Finding.at("constant_constraint", f"{c} depends on no unknown", place_of(c.condition))
+            continue
+        size = c.gap.size if None not in c.gap.shape else np.size(value_of(c.gap, values))
+        if (still := ~moves[start : (start := start + size)]).any():
+            gap = np.ravel(value_of(c.gap, values))[still]
+            verdict = "always holds" if np.all(gap == 0 if c.equality else gap <= 0) else "can never hold"
+            part = "" if still.all() else f"At entries {np.flatnonzero(still)[:4].tolist()}, "
+            yield Finding.at(
+                "constant_constraint", f"{part}{c} depends on no unknown, and {verdict}", place_of(c.condition)
+            )
+
+
+def _scaling(local: Linearised) -> Iterator[Finding]:
+    """A column's size is the root of the cost's curvature, or a constraint's slope."""
+    problem, slopes, residuals = local.problem, abs(local.slopes()[1:]), local.residual_slopes()
+    if residuals is None:
+        sizes = np.sqrt(abs(local.hessian(np.zeros(slopes.shape[0])).diagonal()))
+    else:
+        sizes = np.sqrt((residuals * residuals).sum(axis=0))
+    if slopes.nnz:
+        sizes = np.where(sizes > 0, sizes, slopes.max(axis=0).toarray().ravel())
+    seen = np.flatnonzero((sizes > 0) & np.isfinite(sizes) & ~local.fixed())
+    if len(seen) and (ratio := sizes[seen].max() / sizes[seen].min()) >= SPREAD / 2:
+        most, least = (name_of(seen[k], local.columns) for k in (sizes[seen].argmax(), sizes[seen].argmin()))
+        text = f"A change in {most} matters {ratio:.0e} times as much as the same change in {least}. Change their units"
+        yield Finding.at("scaling", text, place_of(problem.objective))
+    steepest, start = slopes.max(axis=1).toarray().ravel() if slopes.nnz else np.zeros(0), 0
+    for c in problem.constraints:
+        own = steepest[start : (start := start + np.prod([local.data.size(a.size) for a in c.gap.axes], dtype=int))]
+        if len(odd := own[(own >= SPREAD) | ((own > 0) & (own <= 1 / SPREAD))]):
+            text = f"{c} has a slope of {odd[0]:.0e}. Multiply both of its sides by {1 / odd[0]:.0e}"
+            yield Finding.at("scaling", text, place_of(c.condition))

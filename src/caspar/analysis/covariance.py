@@ -1,0 +1,149 @@
+"""The covariance of a solution: the inverse of the cost's curvature there, along what is free to move."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from caspar.analysis.gauge import null_directions
+from caspar.analysis.linearised import Linearised, name_of
+from caspar.analysis.rank import determined
+from caspar.analysis.sparse_inverse import Augmented, Inverse, NotDefinite, SparseCholesky, deviations
+from caspar.compiler.lower.values import value_of
+from caspar.errors import ModelError
+from caspar.ir.scalar.node import building
+from caspar.model.calculus import symbol_on_manifold
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Expr
+from caspar.model.kinks import Kinks
+from caspar.model.symbols import named
+
+MOST_ENTRIES, COLUMNS_AT_ONCE = 20_000, 64
+#: A point's turns and shifts have like units, so curvatures this far apart are rounding.
+NOISE = 1e-28
+
+
+class Covariance:
+    """Factorised once. Columns are the entries of a step: each variable's tangent, flat, one after another."""
+
+    @building()
+    def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], multipliers: np.ndarray) -> None:
+        self._problem, self._values, self._local = problem, values, Linearised(problem, values)
+        self._model, self._data, self._columns = self._local.model, self._local.data, self._local.columns
+        self._linearise(multipliers)
+        self._inverse: Inverse | None = None
+        self._refuse_kinks(np.r_[1.0, multipliers])
+
+    @building()
+    def of(self, e: Expr) -> Any:
+        """Of whole points on a manifold, in their tangents; of anything else, to first order."""
+        if not any(x in self._columns for x in named([e])):
+            raise ModelError(f"{e} depends on no unknown of this problem, so it has no covariance")
+        if (symbol := symbol_on_manifold(e)) is not None and symbol in self._columns:
+            own, corner = self._columns[symbol], (..., *[0] * symbol.point_ndim)
+            first = np.broadcast_to(own[..., 0][(..., *[None] * symbol.point_ndim)], symbol.shape).astype(float)
+            columns = value_of(e, {**self._values, symbol: first})[corner].astype(int)[..., None]
+            columns = columns + np.arange(own.shape[-1])
+            shape, slopes = columns.shape, sparse.eye_array(self._local.n, format="csr")[columns.ravel()]
+        else:
+            shape, slopes = tuple(self._data.size(axis.size) for axis in e.axes), _finite(self._local.slopes([e]))
+        if (size := math.prod(shape)) > MOST_ENTRIES:
+            raise ModelError(
+                f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
+                "result.covariance(points[5])"
+            )
+        slopes, matrix = slopes[:, self._free], np.zeros((size, size))
+        for start in range(0, size if len(self._free) else 0, COLUMNS_AT_ONCE):
+            part = slice(start, start + COLUMNS_AT_ONCE)
+            matrix[:, part] = slopes @ self._solve(slopes[part].T.toarray())
+        matrix = (matrix + matrix.T) / 2
+        np.fill_diagonal(matrix, matrix.diagonal().clip(0))  # what constraints hold can be below zero by rounding
+        return matrix.reshape(shape * 2)[()]
+
+    def _solve(self, right: np.ndarray) -> np.ndarray:
+        """By the normal equations where they prove accurate, as they are much cheaper."""
+        if not self._normals.shape[0] and not isinstance(self._inverse, Augmented):
+            try:
+                self._inverse = self._inverse or SparseCholesky(self._root, self._hessian, self._scale)
+                return self._inverse.solve(right)
+            except NotDefinite as error:
+                if self._root is None:
+                    self._refuse_freedom()
+                    raise self._refusal(self._free[error.column]) from None
+        try:
+            if not isinstance(self._inverse, Augmented):
+                self._refuse_freedom()
+                self._inverse = Augmented(self._root, self._hessian, self._normals)
+            return self._inverse.solve(right)
+        except NotDefinite as error:
+            raise self._refusal(self._free[error.column]) from None
+
+    def _refuse_kinks(self, weights: np.ndarray) -> None:
+        if not (kinks := Kinks(self._problem)).groups or not len(self._free):
+            return
+        gradient, newton, free = weights @ self._local.slopes(), np.zeros(self._local.n), self._free
+        try:
+            newton[free] = -self._solve(gradient[free, None])[:, 0]
+        except ModelError:  # only kinks can hold a point along which nothing curves, so go down the slope
+            newton[free] = -gradient[free] * self._scale**2
+        if (group := self._local.holding_kink(kinks, weights, newton, free, -gradient @ newton)) >= 0:
+            raise kinks.refusal(group, "covariance")
+
+    def _refuse_freedom(self) -> None:
+        rows = sparse.vstack([self._hessian if self._root is None else self._root, self._normals], "csr")
+        if free := null_directions(self._local, rows, self._free):
+            raise self._refusal(free.column(), f"{free}. ") from None
+
+    def _linearise(self, multipliers: np.ndarray) -> None:
+        problem, root = self._problem, _finite(self._local.residual_slopes())
+        hessian = _finite(self._local.hessian(multipliers)) if root is None else None
+        curvature = abs(hessian.diagonal()) if hessian is not None else (root * root).sum(axis=0)
+        for x, columns in self._columns.items():
+            if x.manifold:
+                curvature[columns] *= curvature[columns] > NOISE * curvature[columns].max(axis=-1, keepdims=True)
+
+        held, active = np.zeros(len(curvature), bool), sparse.csr_array((0, len(curvature)))
+        if problem.constraints or self._model.bounds.written:
+            slopes = _finite(self._local.slopes())
+            held, active = self._active(slopes, multipliers, deviations(curvature, slopes[1:]))
+        free = np.flatnonzero(~(held | self._local.fixed()))
+        free = self._free = free[~determined(active[:, free], self._local.points()[free] == 0)]
+        active = active[np.flatnonzero(np.diff(active[:, free].indptr))]
+        self._root = None if root is None else root[:, free]
+        self._hessian = None if hessian is None else hessian[free][:, free]
+        self._normals, self._scale = active[:, free], deviations(curvature, active[:0])[free]
+
+    def _active(self, slopes: Any, multipliers: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The entries that bounds hold, and the active constraints' Jacobian.
+
+        An interior point stops short of its limits. One is active if its force, once let go, would carry the point
+        past it: a test that depends on no units.
+        """
+        held, push = np.zeros(len(scale), bool), -(np.r_[1.0, multipliers] @ slopes) * scale**2
+        for x in self._model.bounds.written:
+            lower, upper = self._model.bounds.of(x, self._values)
+            here, columns = self._values[x], self._columns[x]
+            there = here + push[columns]
+            held[columns] = (np.minimum(here, there) <= lower) | (np.maximum(here, there) >= upper)
+        normals, constraints = slopes[1:], self._problem.constraints
+        gaps = [np.ravel(value_of(c.gap, self._values)) for c in constraints]
+        slack = np.concatenate([[], *(0 * gap if c.equality else -gap for c, gap in zip(constraints, gaps))])
+        return held, normals[np.flatnonzero(slack <= abs(multipliers) * ((normals * normals) @ scale**2))]
+
+    def _refusal(self, column: int, free: str = "") -> ModelError:
+        return ModelError(
+            "There is no covariance, as the problem is rank-deficient or this point is no minimum: the cost does not "
+            f"rise along a direction that moves {name_of(column, self._columns)}. "
+            f"{free}Remove any free gauge with fixed=... or a prior, and drop unknowns that "
+            "nothing observes"
+        )
+
+
+def _finite(jacobian: Any) -> Any:
+    if jacobian is not None and not np.isfinite(jacobian.data).all():
+        raise ModelError("There is no covariance at this point: a derivative there is not finite")
+    return jacobian

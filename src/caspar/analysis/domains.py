@@ -1,0 +1,214 @@
+"""Operations that may leave their domains, or that can never be in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from caspar.analysis.findings import Finding
+from caspar.analysis.ranges import DEEPEST, Ranges
+from caspar.compiler.lower.values import value_of
+from caspar.errors import ModelError
+from caspar.ir.scalar.intervals import DOMAINS, Interval
+from caspar.model import linalg
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Constant, Expr, parts_of, place_of, walk
+from caspar.model.printing import brief
+from caspar.model.products import diagonal
+from caspar.model.symbols import Symbol, named
+from caspar.model.vectorize import in_all_rows
+
+#: How far inside an open domain a guard keeps its operand; from zero, as a part of its size.
+MARGIN = 1e-9
+#: Compiling looks at so many operations of each line, the first trips of a loop, and at so many constraints.
+TRIPS, CONSTRAINTS = 8, 100
+#: Whether all entries of an expression surely reach the result, or some do, or perhaps none.
+NONE, SOME, ALL = range(3)
+_DIVISIONS, _DEFINITE = ("div", "mod", "floordiv"), ("logdet", "cholesky")
+
+
+class Risk(NamedTuple):
+    """`operand` must lie between two limits. If those are None, it must not be zero."""
+
+    e: Expr
+    operand: Expr
+    limits: tuple[float, float, bool] | None
+
+    @property
+    def definite(self) -> bool:
+        return self.e.spelling is not None and self.e.spelling[0] in _DEFINITE
+
+    @property
+    def matrix(self) -> Expr | None:
+        """One for which it is enough to be positive definite."""
+        return self.operand if self.definite else _matrix_in_log(self.e)
+
+    def need(self) -> str:
+        if self.definite or self.limits is None:
+            return f"{brief(self.operand)} {'to be positive definite' if self.definite else '!= 0'}"
+        first, last, closed = self.limits
+        upper = f" and <{'=' * closed} {last}" if last < np.inf else ""
+        return f"{brief(self.operand)} >{'=' * closed} {first}{upper}"
+
+    def judged(self, ranges: Ranges) -> tuple[Any, Any, Interval]:
+        """For each entry: whether it may be undefined, whether it always is, and the operand's range."""
+        x = ranges[diagonal(self.operand) if self.definite else self.operand]
+        if self.limits is None:
+            return x.holds(0), (x.low == 0) & (x.high == 0), x
+        first, last, closed = self.limits
+        may = (x.low < first) | (x.high > last) if closed else (x.low <= first) | ((x.high >= last) & (last < np.inf))
+        never = (x.high < first) | (x.low > last) | (not closed) & (x.high <= first) & (x.low < first)
+        if self.definite:  # Gershgorin's discs
+            size = np.broadcast_to(
+                np.maximum(*map(abs, ranges[self.operand][:2])), [n or 1 for n in self.operand.shape]
+            )
+            may = may | ~(x.low > np.where(np.eye(size.shape[-1]), 0, size).sum(-1))
+        return may, never, x
+
+
+def _matrix_in_log(e: Expr) -> Expr | None:
+    """The a of log(det(a)), which is one operation so that it cannot overflow."""
+    inner = e.spelling[1][0].spelling if e.spelling and e.spelling[0] == "log" else None
+    return inner[1][0] if inner and inner[0] == "det" else None
+
+
+def _risks(e: Expr) -> Iterator[Risk]:
+    if e.written is None:
+        return
+    if e.spelling and e.spelling[0] in _DEFINITE:
+        yield Risk(e, e.spelling[1][0], DOMAINS["log"])
+    elif _matrix_in_log(e) is not None:
+        yield Risk(e, e.spelling[1][0], DOMAINS["log"])  # type: ignore[index]
+    elif e.op != "apply" or e.written[2] or e.spelling:
+        return
+    elif e.attr in DOMAINS and e.attr != "root":
+        yield Risk(e, e.args[0], DOMAINS[e.attr])
+    elif e.attr in _DIVISIONS and (e.args[1].op != "number" or e.args[1].attr == 0):
+        yield Risk(e, e.args[1], None)
+    elif e.attr == "pow" and not (e.args[1].op == "number" and e.args[1].attr >= 0 and e.args[1].attr % 1 == 0):
+        p: Any = e.args[1].attr if e.args[1].op == "number" else getattr(e.args[1], "value", None)
+        known = p is not None and (e.args[1].op == "number" or isinstance(e.args[1], Constant))
+        if not known or np.any(p % 1):
+            yield Risk(e, e.args[0], (0, np.inf, not known or bool(np.all(p >= 0))))
+        elif np.all(p < 0):
+            yield Risk(e, e.args[0], None)
+
+
+class Domains:
+    def __init__(self, problem: Formulation) -> None:
+        self.problem, self._roots = problem, [problem.objective, *(c.gap for c in problem.constraints)]
+        self._conditions = [
+            c.condition for c in (*(bound.constraint for bound in problem.bounds), *problem.constraints)
+        ]
+
+    @cached_property
+    def _uses(self) -> dict[Expr, tuple[int, frozenset[tuple[Expr, bool]]]]:
+        """For each part, how much of it is surely used, and the conditions that hold wherever it is."""
+        uses = dict.fromkeys(self._roots, (ALL, frozenset[tuple[Expr, bool]]()))
+        for e in reversed(walk(self._roots)):
+            share, given = uses[e]
+            if None in e.shape or not e.size or (e.op == "apply" and e.attr in ("select", "lt", "le", "eq")):
+                share = NONE
+            elif (e.op in ("view", "take") and e.size != e.args[0].size) or e.op == "take":
+                share = min(share, SOME)
+            elif e.op == "concatenate" and share == SOME:
+                share = NONE
+            for k, arg in enumerate(e.args):
+                own = given | {(e.args[0], k == 1)} if k and (e.op, e.attr) == ("apply", "select") else given
+                uses[arg] = (max(share, uses[arg][0]), own & uses[arg][1]) if arg in uses else (share, own)
+        return uses
+
+    def _is_certain(self, risk: Risk, never: Any) -> bool:
+        if not np.any(never) or None in risk.e.shape or not risk.e.size:
+            return False
+        share = self._uses[risk.e][0]
+        return share == ALL or (share == SOME and bool(np.all(never)))
+
+    def refuse_impossible(self) -> None:
+        """Raise for what no point and no value of a parameter can define. It must take next to no time."""
+        by_line: dict[Any, list[Risk]] = {}
+        for e in parts_of(self._roots):
+            if e.written and (e.spelling or e.attr not in ("add", "sub", "mul", "neg")):
+                by_line.setdefault((e.written, e.attr), []).extend(_risks(e))
+        risks = [risk for own in by_line.values() for risk in sorted(own, key=lambda risk: risk.e.depth)[:TRIPS]]
+        limited = set(named(risk.operand for risk in risks if risk.limits))
+        shallow = [c for c in self._conditions if c.depth <= DEEPEST][: CONSTRAINTS if limited else 0]
+        ranges = Ranges(self.problem.variables, values=False)
+        ranges = ranges.given((c, True) for c in shallow if not limited.isdisjoint(named([c])))
+        for risk in sorted(risks, key=lambda risk: (risk.e.depth, risk.e.written)):
+            _, never, x = risk.judged(ranges)
+            if self._is_certain(risk, never):
+                raise ModelError(_message(risk, never, x, certain=True), place_of(risk.e))
+
+    def _doubtful(self) -> Iterator[tuple[Risk, Any, Any, Interval]]:
+        ranges = Ranges(self.problem.variables, values=True).given((c, True) for c in self._conditions)
+        for risk in (risk for e in walk(self._roots) for risk in _risks(e)):
+            (may, never, x), given = risk.judged(ranges), self._uses[risk.e][1]
+            if np.any(may) and given:
+                may, never, x = risk.judged(ranges.given(given))
+                # No range can leave out just a zero, and none tells rows apart: such a branch is taken on trust.
+                if (risk.limits is None or risk.e.free) and set(named(c for c, _ in given)) & set(
+                    named([risk.operand])
+                ):
+                    continue
+            pivots = None if risk.matrix is None else in_all_rows(linalg.pivots(risk.matrix))
+            if np.any(may) and (pivots is None or not np.all(ranges[pivots].low > 0)):
+                yield risk, may, never, x
+
+    def findings(self) -> list[Finding]:
+        """One for each operation in the source, however often a loop repeats it."""
+        found: dict[Any, Finding] = {}
+        for risk, may, never, x in self._doubtful():
+            certain = self._is_certain(risk, never)
+            key = certain, risk.e.written, risk.e.attr, tuple(named([risk.operand])[:1])
+            if key not in found:
+                message = _message(risk, never if certain else may, x, certain)
+                found[key] = Finding.at("undefined" if certain else "domain", message, place_of(risk.e))
+        return list(found.values())
+
+    def guards(self) -> Sequence[tuple[Expr, str]]:
+        """Conditions, with names, for what is in doubt. A division and what is in a branch have none."""
+        guards, unknown = [], set(self.problem.variables)
+        for risk, *_ in self._doubtful():
+            if risk.limits and not self._uses[risk.e][1] and not unknown.isdisjoint(named([risk.operand])):
+                first, last, closed = risk.limits
+                # A symmetric matrix is kept definite, since its determinant may be out of range.
+                definite = risk.matrix if risk.definite or _is_symmetric(risk.matrix) else None
+                x = in_all_rows(risk.operand if definite is None else linalg.pivots(definite))
+                margin, name = 0 if closed else MARGIN * (1 if first else _size(x)), f"domain of {brief(risk.e, 60)}"
+                guards += [(x >= first + margin, name), *([(x <= last - margin, name)] if last < np.inf else [])]
+        return guards
+
+
+def _sample(e: Expr, start: bool) -> np.ndarray:
+    """e at the start, or at an arbitrary point. NaN if a parameter has no value yet."""
+    rng, symbols = np.random.default_rng(0), [x for x in named([e]) if isinstance(x, Symbol)]
+    if any(x.value is None for x in set(named([e])).difference(symbols)):
+        return np.full((1, 1), np.nan)
+    values: dict[Any, Any] = {x: rng.uniform(1, 2, x.shape) for x in symbols if not start or x.value is None}
+    return np.asarray(value_of(e, values))
+
+
+def _is_symmetric(matrix: Expr | None) -> bool:
+    value = np.full((1, 1), np.nan) if matrix is None else _sample(in_all_rows(matrix), start=False)
+    return np.allclose(value, value.swapaxes(-1, -2), rtol=1e-9, atol=0)
+
+
+def _size(x: Expr) -> float:
+    """Its least size at the start, up to 1, so that a guard's margin is small in any units."""
+    sizes = abs(_sample(x, start=True))
+    return float(sizes[sizes > 0].min(initial=1))
+
+
+def _message(risk: Risk, faulty: Any, x: Interval, certain: bool) -> str:
+    low, high, faulty = np.broadcast_arrays(x.low, x.high, faulty)
+    at = np.unravel_index(faulty.argmax(), faulty.shape)
+    entry = f" at entry {list(map(int, at))}" if not faulty.all() else ""
+    span = f"{'its diagonal' if risk.definite else 'that'} lies in [{low[at]:.6g}, {high[at]:.6g}]{entry}"
+    if certain:
+        return f"{brief(risk.e)} can never be defined: it needs {risk.need()}, but {span}"
+    advice = "Keep it from zero with a bound" if risk.limits is None else "Add a bound, or use guard_domains()"
+    return f"{brief(risk.e)} needs {risk.need()}, but {span}. {advice}"

@@ -1,0 +1,34 @@
+"""`sparsity`: which derivatives of an expression can be other than zero."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from caspar.compiler.autodiff.stages import Derivatives
+from caspar.compiler.lower.lowering import Lowering
+from caspar.errors import ModelError
+from caspar.execution.data import Data
+from caspar.ir.scalar.node import building
+from caspar.model.calculus import perturbed
+from caspar.model.expr import asexpr
+
+
+@building()
+def sparsity(e: Any, x: Any, order: int = 1) -> Any:
+    """A boolean SciPy sparse array over the flattened entries (the tangent's, on a manifold), covering every branch.
+
+    Order 1 is the Jacobian's pattern, e.size × x.size. Order 2 is the union of the patterns of the Hessians of e's
+    entries, x.size × x.size. Only parameters that index, or that set a row count, need values.
+    """
+    from caspar.compiler.autodiff.patterns import Patterns  # SciPy is slow to import
+
+    if order not in (1, 2):
+        raise ModelError(f"sparsity has order 1 (the Jacobian) or 2 (the Hessian); got {order!r}")
+    moved, step = perturbed(asexpr(e), x)
+    lowering, data = Lowering(), Data({})
+    target = lowering.stage([moved])
+    data.check_sizes(lowering.equal_sizes)
+    patterns = Patterns(target, Derivatives(lowering.source(step), step.size), data)
+    pattern = (patterns.jacobian() if order == 1 else patterns.hessian()).tocsr()
+    pattern.sort_indices()
+    return pattern

@@ -1,0 +1,1 @@
+"""Derivatives of stages, and their sparsity."""

@@ -1,0 +1,136 @@
+"""Stages that estimate sizes: of curvature, of rounding, and of the effect of a move. All follow a change of units."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from caspar.compiler.autodiff.stages import Derivatives
+from caspar.ir.scalar import derive, walk
+from caspar.ir.scalar.node import ONE, ZERO, Node, const, make, select, total
+from caspar.ir.stages import Rule, Source, Stage, runtime_size, stages
+
+#: Past this argument, an exponential's tail has all but lost its slope.
+TAIL = 12.0
+
+
+def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stage, Stage]:
+    """The size of each entry on the Hessian's diagonal, and that of the numbers whose rounding the cost inherits.
+
+    This is Becker and LeCun's reverse sweep, which drops the cross terms between a template's reads. Where paths
+    cancel, as in Gaussian elimination, the diagonal can be too high by any factor. The cross terms of a quadratic form
+    x·(K x) are kept, as they are all the curvature that it has.
+    """
+    moving = [stage for stage in stages([cost]) if derivatives.moves(stage)]
+    first, second = ({x: Stage(x.size) for x in (derivatives.step, *moving)} for _ in range(2))
+    magnitude = Stage(runtime_size(1))
+    # For a stage s and a shift: the cost's second derivative by each s[k] and the unknown k + shift.
+    mixed: dict[Stage, dict[Node, Stage]] = {x: {} for x in moving}
+    for stage in reversed(moving):
+        for rule in reversed(stage.rules):
+            sent: dict[Stage, list[tuple[Node, Node]]] = {}
+            slopes = list(derivatives.entries(rule))
+            for index, factor, shift, bend in _paired(rule, slopes, derivatives.step):
+                weight = ONE if stage is cost else first[stage].read(index)
+                to = mixed[factor.value].setdefault(shift, Stage(factor.value.size))
+                sent.setdefault(to, []).append((factor.args[0], make("gate", bend, weight)))
+            for index, read, slope in slopes:
+                weight, bend = (ONE, ZERO) if stage is cost else (first[stage].read(index), second[stage].read(index))
+                own = make("gate", derive.forward([slope], {read: ONE})[0], weight)
+                sent.setdefault(first[read.value], []).append((read.args[0], make("gate", slope, weight)))
+                curvature = abs(own) + make("gate", slope**2, bend)
+                for shift, cross in mixed[stage].items() if read.value is derivatives.step else ():
+                    both = 2 * abs(make("gate", slope, cross.read(index)))
+                    curvature += select(read.args[0].eq(index + shift), both, 0.0)
+                sent.setdefault(second[read.value], []).append((read.args[0], curvature))
+            for to, entries in sent.items():
+                recurs = to in (first[stage], second[stage])
+                back = Rule.of(rule.loops, entries, rule.apart if recurs else ())
+                to.rules += [replace(back, direction=-rule.direction if recurs else 0)] if back.values else []
+            weights = [ONE if stage is cost else abs(first[stage].read(index)) for index in rule.indices]
+            sizes = total(make("gate", size, w) for size, w in zip(_uncancelled(rule.values), weights))
+            magnitude.rules.append(Rule(rule.loops, (const(0),), (sizes * ONE,)))
+    return second[derivatives.step], magnitude
+
+
+def _paired(rule: Rule, slopes: list[tuple[Node, Node, Node]], step: Source) -> Iterator[tuple[Node, Node, Node, Node]]:
+    """Where a rule multiplies a stage by the unknowns, entry for entry: the rule's index, the stage's read, how far
+    the unknown's position is from the read's, and the mixed second derivative.
+    """
+    direct = [entry for entry in slopes if entry[1].value is step]
+    staged = list(dict.fromkeys(read for _, read, _ in slopes if read.value is not step))
+    if rule.direction or not direct or not staged:
+        return
+    found: dict[Stage, list[tuple[Node, Node, Node, Node]]] = {}
+    for (index, read, _), row in zip(direct, derive.slopes([slope for _, _, slope in direct], staged)):
+        for factor, bend in row.items():
+            found.setdefault(factor.value, []).append((index, factor, read.args[0] - factor.args[0], bend))
+    for pairs in found.values():
+        shifts = {shift for _, _, shift, _ in pairs}
+        if len(shifts) == 1 and {loop.index for loop in rule.loops}.isdisjoint(walk.nodes([*shifts])):
+            yield from pairs
+
+
+def _uncancelled(roots: tuple[Node, ...]) -> list[Node]:
+    """How large each value would be if no sum in it cancelled, to first order."""
+    size: dict[Node, Node] = {}
+    for x in walk.nodes(roots):
+        match x.op, x.args:
+            case (("add" | "sub"), (a, b)):
+                size[x] = size[a] + size[b]
+            case "mul", (a, b):
+                size[x] = make("maximum", size[a] * abs(b), abs(a) * size[b])
+            case "gate", (a, weight):
+                size[x] = make("gate", size[a], abs(weight))
+            case "square", (a,):
+                size[x] = size[a] * abs(a)
+            case "div", (a, b):
+                size[x] = size[a] / abs(b)
+            case (("neg" | "abs" | "opaque"), (a,)):
+                size[x] = size[a]
+            case "select", (condition, a, b):
+                size[x] = make("select", condition, size[a], size[b])
+            case _:
+                size[x] = abs(x)
+    return [size[root] for root in roots]
+
+
+def tails(model: Stage) -> Stage:
+    """Σ log |a| over the arguments a that are far out on a function's flat tail.
+
+    Such an argument has no units, so this gives an unknown a length even where its slopes have underflowed.
+    """
+    rules = []
+    for rule in (rule for stage in stages([model]) for rule in stage.rules):
+        depths = [depth for x in walk.nodes(rule.values) if (depth := depth_in_tail(x)) is not None]
+        rules += [Rule(rule.loops, (const(0),), (select(d > TAIL, make("log", d), 0.0),)) for d in depths]
+    return Stage(runtime_size(1), rules)
+
+
+def depth_in_tail(x: Node) -> Node | None:
+    """The d for which an operation's slope, or that of its reciprocal, decays as exp(-d)."""
+    match x.op, x.args:
+        case (("exp" | "expm1" | "logistic" | "cosh"), (a,)):
+            return abs(a)
+        case "tanh", (a,):
+            return 2 * abs(a)
+        case "erf", (a,):
+            return a * a
+        case "logaddexp", (a, b):
+            return abs(a - b)
+    return None
+
+
+def variance(derivatives: Derivatives, target: Stage, of_step: Callable[[Node], Node]) -> Stage:
+    """Σⱼ Jᵢⱼ² · of_step(j) for each entry i, as if the paths through the stages were independent."""
+    found: dict[Source, Stage] = {x: Stage(x.size) for x in stages([target]) if derivatives.moves(x) or x is target}
+    for stage, spread in found.items():
+        assert isinstance(stage, Stage)
+        for rule in stage.rules:
+            entries = [
+                (index, make("gate", slope**2, (found[x.value].read if x.value in found else of_step)(x.args[0])))
+                for index, x, slope in derivatives.entries(rule)
+            ]
+            if entries:
+                spread.rules.append(replace(Rule.of(rule.loops, entries, rule.apart), direction=rule.direction))
+    return found[target]

@@ -1,0 +1,136 @@
+"""The chain rule across stages. The derivative of a stage is again a stage, so this nests to any order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from caspar.ir.scalar import derive
+from caspar.ir.scalar.like_terms import collect
+from caspar.ir.scalar.node import ONE, REAL, ZERO, Node, const, make, select, total
+from caspar.ir.scalar.walk import postorder
+from caspar.ir.stages import Loop, Rule, Source, Stage, reads, sources, stages
+from caspar.model.axis import SHORT
+
+
+def _gate(slope: Node, weight: Node) -> Node:
+    """slope · weight. A weight of zero, or the slope of a branch not taken, gives zero even against NaN."""
+    if slope.op == "select" and ZERO in slope.args[1:]:
+        return select(slope.args[0], *(x if x is ZERO else make("gate", x, weight) for x in slope.args[1:]))
+    return make("gate", slope, weight)
+
+
+class Derivatives:
+    """Derivatives by one source, `step`, which has `columns` entries."""
+
+    def __init__(self, step: Source, columns: int) -> None:
+        self.step, self.columns = step, columns
+        self._moves: dict[Source, bool] = {step: True}
+        self._slopes: dict[Node, dict[Node, Node]] = {}
+        self._jacobians: dict[Source, Stage] = {}
+        self._gradients: dict[Node, Stage] = {}
+
+    def moves(self, source: Source) -> bool:
+        """Whether a source has a derivative that is not zero."""
+
+        def inputs(x: Source) -> list[Source]:
+            rules = x.rules if isinstance(x, Stage) and x.smooth and x not in self._moves else []
+            return sources(value for rule in rules for value in rule.values)
+
+        for earlier in () if source in self._moves else postorder([source], inputs):
+            self._moves.setdefault(earlier, any(self._moves.get(x) for x in inputs(earlier)))
+        return self._moves[source]
+
+    def slopes(self, values: Sequence[Node]) -> list[dict[Node, Node]]:
+        """For each value, its slope by each read that moves."""
+        values = collect(values)
+        return derive.slopes(values, [x for x in reads(values) if x.type >= REAL and self.moves(x.value)])
+
+    def entries(self, rule: Rule) -> Iterator[tuple[Node, Node, Node]]:
+        """(index written, read, slope) for each entry of a rule's own Jacobian."""
+        for index, row in zip(rule.indices, self.slopes(rule.values)):
+            for read, slope in row.items():
+                yield index, read, slope
+
+    def slope(self, value: Node, column: Node, scalar: bool) -> Node:
+        """The slope of one scalar by one entry of the step. `scalar` says that the value is in no loop."""
+        if value not in self._slopes:
+            (self._slopes[value],) = self.slopes([value])
+        row = self._slopes[value]
+        # One reverse sweep gives every column, where choosing among the slopes in each column would be quadratic.
+        if scalar and (len(row) > SHORT or any(read.value is not self.step for read in row)):
+            if value not in self._gradients:
+                stage = Stage(const(1), [Rule.of((), [(const(0), value)])])
+                self._gradients[value] = self.transposed(stage, lambda index: ONE)
+            return self._gradients[value].read(column)
+        return (
+            total(
+                select(read.args[0].eq(column), slope, 0.0)
+                if read.value is self.step
+                else _gate(slope, self.jacobian(read.value).read(read.args[0] * self.columns + column))
+                for read, slope in row.items()
+            )
+            * ONE
+        )
+
+    def jacobian(self, target: Stage) -> Stage:
+        """The dense Jacobian, row-major."""
+        n, jacobians = self.columns, self._jacobians
+        for stage in [] if target in jacobians else stages([target]):
+            if stage in jacobians or not (self.moves(stage) or stage is target):
+                continue
+            jacobian = jacobians[stage] = Stage(stage.size * n)
+            for rule in stage.rules:
+                column, direct, chained = Loop.over(n), [], []
+                for index, read, slope in self.entries(rule):
+                    if read.value is self.step:
+                        direct.append((index * n + read.args[0], slope))
+                    else:
+                        inner = jacobians[read.value].read(read.args[0] * n + column.index)
+                        chained.append((index * n + column.index, _gate(slope, inner)))
+                through = Rule.of((column, *rule.loops), chained, (column, *rule.apart))
+                jacobian.rules += _used(Rule.of(rule.loops, direct, rule.apart), _like(rule, through))
+        return jacobians[target]
+
+    def product(self, target: Stage, direction: Callable[[Node], Node]) -> Stage:
+        """J·v, where v[i] = direction(i)."""
+        tangents = {stage: Stage(stage.size) for stage in stages([target]) if self.moves(stage) or stage is target}
+        for stage, tangent in tangents.items():
+            for rule in stage.rules:
+                seeds = {
+                    read: direction(read.args[0])
+                    if read.value is self.step
+                    else tangents[read.value].read(read.args[0])
+                    for read in reads(rule.values)
+                    if self.moves(read.value)
+                }
+                values = derive.forward(collect(rule.values), seeds)
+                tangent.rules += _used(_like(rule, Rule.of(rule.loops, zip(rule.indices, values), rule.apart)))
+        return tangents[target]
+
+    def transposed(self, target: Stage, weight: Callable[[Node], Node], squared: bool = False) -> Stage:
+        """Jᵀ·u, where u[i] = weight(i). `squared` squares every slope, which estimates the diagonal of JᵀJ."""
+        moving = [stage for stage in stages([target]) if self.moves(stage)]
+        adjoints: dict[Source, Stage] = {source: Stage(source.size) for source in (self.step, *moving)}
+        for stage in reversed(moving):
+            weight_of = weight if stage is target else adjoints[stage].read
+            for rule in reversed(stage.rules):
+                sent: dict[Source, list[tuple[Node, Node]]] = {}
+                for index, read, slope in self.entries(rule):
+                    value = _gate(slope * slope if squared else slope, weight_of(index))
+                    sent.setdefault(read.value, []).append((read.args[0], value))
+                for source, entries in sent.items():
+                    if source is stage:  # a recurrence runs backwards
+                        back = Rule.of(rule.loops, entries, rule.apart)
+                        adjoints[source].rules += _used(replace(back, direction=-rule.direction))
+                    else:
+                        adjoints[source].rules += _used(Rule.of(rule.loops, entries))
+        return adjoints[self.step]
+
+
+def _like(original: Rule, derived: Rule) -> Rule:
+    return replace(derived, direction=original.direction)
+
+
+def _used(*rules: Rule) -> list[Rule]:
+    return [rule for rule in rules if rule.values]

@@ -1,0 +1,1 @@
+"""From stages and blocks to the loops and buffers of a program."""

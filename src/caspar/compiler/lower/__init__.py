@@ -1,0 +1,1 @@
+"""From array expressions to stages of scalar templates."""

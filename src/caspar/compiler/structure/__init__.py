@@ -1,0 +1,1 @@
+"""What a lowered model is made of: squares, blocks of unknowns, sparse rows."""

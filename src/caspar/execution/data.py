@@ -1,0 +1,172 @@
+"""A model's numbers for one call, and stages evaluated over them with array operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from caspar.arrays import on_host, placed_on
+from caspar.errors import ModelError, ModelIndexError
+from caspar.ir.scalar import walk
+from caspar.ir.scalar.node import INT, Node
+from caspar.ir.stages import MAX_ROWS, Input, Loop, Precomputed, Rule, Source, Stage, Stored, reads, stages
+
+#: Rows evaluated at a time, which bounds the size of temporaries.
+BATCH = 1 << 20
+
+
+class Data:
+    """`values` holds arrays for symbols and parameters; those left out use their own. `xp` is NumPy or CuPy.
+
+    `values` also holds the sizes that are found during set-up, under their nodes.
+    """
+
+    def __init__(self, values: Mapping[Any, Any], xp: Any = np) -> None:
+        self.values, self.xp = values, xp
+        self._flat: dict[Source, Any] = {}
+
+    def stored(self, array: Stored) -> Any:
+        """An array's value where it lies, which may be on a GPU."""
+        value = self.values[array] if array in self.values else getattr(array, "value", None)
+        if value is None:
+            raise ModelError(f"{array.name!r} has no value. Give it one with value=..., or pass one in this call")
+        return value
+
+    def array(self, array: Stored) -> Any:
+        if hasattr(array, "members"):
+            return np.array([on_host(self.stored(member)) for member in array.members])
+        return on_host(self.stored(array)) if self.xp is np else self.stored(array)
+
+    def flat(self, source: Source) -> Any:
+        if source not in self._flat:
+            if isinstance(source, Input):
+                self._flat[source] = placed_on(self.xp, self.array(source.array)).reshape(-1)
+            elif isinstance(source, Precomputed):
+                self._flat[source] = placed_on(self.xp, Data(self.values).flat(source.stage))
+            else:
+                assert isinstance(source, Stage)
+                for stage in stages([source]):
+                    if stage not in self._flat:
+                        self._run(stage)
+        return self._flat[source]
+
+    def forget(self) -> None:
+        """Drop the copies on the device."""
+        self._flat.clear()
+
+    def size(self, size: Node | int) -> int:
+        if isinstance(size, int) or isinstance(size.value, int):
+            return size if isinstance(size, int) else size.value
+        if size.linear:
+            return sum(factor * self.size(atom) for atom, factor in size.linear[0].items()) + size.linear[1]
+        return int(Data(self.values).evaluate([size], {})[0])
+
+    def rows(self, loops: Sequence[Loop]) -> int:
+        rows = math.prod(self.size(loop.count) for loop in loops)
+        if rows > MAX_ROWS:
+            raise ModelError(f"A term may have at most {MAX_ROWS:,} rows; this one has {rows:,}")
+        return rows
+
+    def at_rows(self, roots: Sequence[Node], loops: Sequence[Loop], rows: Any) -> list[Any]:
+        """Values of expanded nodes at the given row numbers, which count through the loops in row-major order."""
+        counters, rest = {}, rows
+        for loop in loops[:0:-1]:
+            rest, counters[loop.index] = self.xp.divmod(rest, max(self.size(loop.count), 1))
+        counters |= {loop.index: rest for loop in loops[:1]}
+        return [self.xp.broadcast_to(self.xp.asarray(x), rows.shape) for x in self.evaluate(roots, counters)]
+
+    def evaluate(self, roots: Sequence[Node], counters: Mapping[Node, Any]) -> list[Any]:
+        def outside(node: Node, args: list[Any]) -> Any:
+            if node.op == "read":
+                flat = self.flat(node.value)
+                values = flat[args[0]] if flat.size else self.xp.zeros(np.shape(args[0]), flat.dtype)
+                return values.astype(np.int64) if node.type == INT else values
+            if node.op == "size" and node.value is None:
+                return np.int64(self.values[node])
+            if node.op == "size":
+                return np.int64(node.value if isinstance(node.value, int) else len(self.stored(node.value)))
+            return self.checked(node, args[0], args[1], counters) if node.op == "checked" else counters[node]
+
+        return walk.evaluate(roots, outside)
+
+    def checked(self, node: Node, index: Any, size: Any, counters: Mapping[Node, Any]) -> Any:
+        wrong = self.xp.asarray(~((-size <= index) & (index < size) & (index == np.floor(index))))
+        if wrong.any():
+
+            def at_fault(values: Any) -> float:
+                values, faults = self.xp.broadcast_arrays(self.xp.asarray(values), wrong)
+                return float(values.reshape(-1)[int(faults.argmax())])
+
+            number, places = at_fault(index), []
+            for read in reads(node.args[:1]):
+                if isinstance(read.value, Input):
+                    table, entry = read.value.array, int(at_fault(self.evaluate(read.args, counters)[0]))
+                    name = repr(table.name) if table.per_call else table.name
+                    places.append(f"row {entry // math.prod(table.shape[1:])} of {name}" if table.ndim else name)
+            raise ModelIndexError(
+                f"Index {number:.15g}{' in ' if places else ''}{' and '.join(places[:3])} is "
+                f"{'out of range' if number == np.floor(number) else 'not a whole number'} for {node.value}"
+            )
+        return (index + size * (index < 0)).astype(np.int64)
+
+    def check_sizes(self, pairs: Iterable[tuple[Node, Node]]) -> None:
+        for a, b in pairs:
+            if self.size(a) != self.size(b):
+                open_ended = [x.value for x in walk.nodes([a, b]) if x.op == "size" and hasattr(x.value, "per_call")]
+                given = ", ".join(f"{x.name!r} has {len(self.array(x))} rows" for x in open_ended)
+                raise ModelError(f"Row counts {self.size(a)} and {self.size(b)} must be equal; {given}")
+
+    def _run(self, stage: Stage) -> None:
+        adding = stage.combine == "add"
+        out = self._flat[stage] = self.xp.full(self.size(stage.size), 0.0 if adding else -np.inf)
+        combine = (np.add if adding else np.maximum).at
+        for rule in stage.rules:
+            for counters in self.grids(rule):
+                shape = np.broadcast_shapes(*(np.shape(x) for x in counters.values()))
+                if rule.direction:
+                    self._recur(stage, rule, counters, shape)
+                    continue
+                results = self.evaluate(rule.roots, counters)
+                for index, value in zip(results, results[len(rule.indices) :]):
+                    index, value = np.broadcast_to(index, shape), np.broadcast_to(value, shape)
+                    if stage.tiled:
+                        out[index] = value
+                    else:
+                        with np.errstate(all="ignore"):
+                            combine(out, index.ravel(), value.ravel())
+
+    def _recur(self, stage: Stage, rule: Rule, counters: Mapping[Node, Any], shape: tuple[int, ...]) -> None:
+        """Steps along the first axis. What does not depend on the stage itself is evaluated for all steps at once."""
+        out, order = self._flat[stage], walk.nodes(rule.roots)
+        own = walk.dependents(order, lambda x: x.op == "read" and x.value is stage)
+        known = walk.frontier(rule.roots, lambda x: x not in own)
+        tables = [np.broadcast_to(x, (shape[0], *np.shape(x)[1:])) for x in self.evaluate(known, counters)]
+        steps = [x for x in order if x in own]
+        with np.errstate(all="ignore"):
+            for row in zip(*tables):
+                values = dict(zip(known, row))
+                for x in steps:
+                    args = [values[arg] for arg in x.args]
+                    values[x] = out[args[0]] if x.op == "read" else walk.compute(x, args)
+                for index, value in zip(rule.indices, rule.values):
+                    if len(shape) == 1:
+                        out[values[index]] += values[value]
+                    else:
+                        np.add.at(out, *(np.broadcast_to(values[x], shape[1:]).ravel() for x in (index, value)))
+
+    def grids(self, rule: Rule) -> Iterator[dict[Node, Any]]:
+        """Grids of rows. The steps of a recurrence go along the first axis, in their order."""
+        steps = [loop for loop in rule.loops if loop not in rule.apart][:1] if rule.direction else []
+        loops = [*steps, *(loop for loop in rule.loops if loop not in steps)]
+        counts = [self.size(loop.count) for loop in loops]
+        if 0 in counts:
+            return
+        stride = max(1, BATCH // math.prod(counts[1:]))
+        for start in range(0, counts[0] if loops else 1, stride):
+            ranges = [np.arange(start, min(start + stride, n)) for n in counts[:1]] + [*map(np.arange, counts[1:])]
+            if rule.direction < 0:
+                ranges[0] = counts[0] - 1 - ranges[0]
+            yield dict(zip((loop.index for loop in loops), np.ix_(*ranges)))

@@ -1,0 +1,183 @@
+"""What the host does before a program runs: check indices, build tables, and fill the buffers that hold data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from caspar.arrays import GRAIN, Memory, Tally, on_host
+from caspar.backends.base import Backend, Executable, Workspace
+from caspar.errors import OutOfMemory
+from caspar.execution.data import Data
+from caspar.ir.program.language import Buffer, Program
+from caspar.ir.scalar import walk
+from caspar.ir.scalar.node import F64, INT, Node, Type, cast, leaf, select
+from caspar.ir.stages import Input, Loop, Precomputed, Source, Stored, members_of, sources, upstream
+
+#: Below this many numbers, sorting on the host is quicker than launching the kernels that would sort on a GPU.
+SMALL = 1_000_000
+
+
+@dataclass
+class Binding:
+    """One set of data, loaded into a workspace. `notes` is where steps of set-up leave things for later ones."""
+
+    data: Data
+    space: Workspace
+    notes: dict[Any, Any] = field(default_factory=dict)
+
+    def set_size(self, size: Node, value: int) -> None:
+        self.data.values[size] = int(value)  # type: ignore[index]
+
+
+@dataclass
+class _Step:
+    run: Callable[[Binding], None]
+    needs: set[Stored]
+    structural: bool
+
+
+def found_size() -> Node:
+    """A size that a step of set-up will find."""
+    return leaf(INT, None, "size")
+
+
+def named_in(roots: Iterable[Node]) -> set[Stored]:
+    """The symbols and parameters whose values some nodes depend on."""
+    found: set[Stored] = set()
+    pending = sources(roots)
+    while pending:
+        for source in upstream([pending.pop()]):
+            if isinstance(source, Precomputed):
+                pending.append(source.stage)
+            elif isinstance(source, Input):
+                found.update(x for x in members_of(source.array) if x.per_call)
+    return found
+
+
+class Setup:
+    """Collects steps while a program is staged, then carries them out, and repeats only those that a change affects."""
+
+    def __init__(self, equal_sizes: Iterable[tuple[Node, Node]]) -> None:
+        self._equal_sizes = equal_sizes
+        self._steps: list[_Step] = []
+        self._buffers: dict[tuple[Source, Type], Buffer] = {}
+        self._checked: set[Node] = set()
+        self.binding: Binding | None = None
+        #: The buffers that hold parameters as they are given, one after another.
+        self.inputs: dict[Buffer, tuple[Stored, ...]] = {}
+        #: Those that hold what follows from parameters alone, until `intake` has seen to them.
+        self.derived: dict[Buffer, Precomputed] = {}
+        #: The parameters that the host works on. A program takes in all others by itself.
+        self.host_needs: set[Stored] = set()
+
+    def step(self, run: Callable[[Binding], None], needs: Iterable[Stored] = (), structural: bool = False) -> None:
+        """Add a step. A `structural` one sets sizes, so a change in what it needs starts set-up afresh."""
+        self._steps.append(_Step(run, set(needs), structural))
+        self.host_needs |= self._steps[-1].needs
+
+    def load(self, read: Node, real: Type = F64) -> Node:
+        """A read of the model's data, as a load. `real` is the precision in which to keep the numbers."""
+        source = read.value
+        key = (source, INT if source.type == INT else real)
+        if key not in self._buffers:
+            buffer = self._buffers[key] = Buffer("data", key[1], source.size, given=True)
+            if not (needs := named_in([read])):
+                self.compute(buffer, source, needs)
+            elif isinstance(source, Precomputed):
+                self.derived[buffer] = source
+            else:
+                self.inputs[buffer] = members_of(source.array)
+        return self._buffers[key][read.args[0]]
+
+    def compute(self, buffer: Buffer, source: Source, needs: Iterable[Stored]) -> None:
+        """Have the host fill a buffer."""
+        self.step(lambda bound: bound.space.put(buffer, Data(bound.data.values).flat(source)), needs)
+
+    def provide(self, buffers: Mapping[Source, Buffer]) -> None:
+        """Have templates read some sources from buffers that the program itself writes."""
+        self._buffers |= {(source, F64): buffer for source, buffer in buffers.items()}
+
+    def check_indices(self, roots: Sequence[Node], loops: Sequence[Loop]) -> None:
+        """Have set-up check the indices that come from parameters, as generated code does not."""
+        for node in walk.nodes(roots):
+            if node.op == "checked" and node not in self._checked:
+                self._checked.add(node)
+                used = set(walk.nodes([node]))
+                own = [loop for loop in loops if loop.index in used]
+
+                def check(bound: Binding, node: Node = node, own: list[Loop] = own) -> None:
+                    data = Data(bound.data.values)
+                    data.at_rows([node], own, np.arange(data.rows(own)))
+
+                self.step(check, named_in([node]))
+
+    def bind(self, program: Program, executable: Executable, backend: Backend, values: Mapping[Any, Any]) -> Binding:
+        """Load values, which must be arrays that never change: one that is passed again is not loaded again."""
+        bound, self.binding = self.binding, None  # a failure below leaves nothing half loaded
+        changed = {x for x, value in values.items() if bound is None or bound.data.values[x] is not value}
+        touched = bound is not None and not changed.isdisjoint(self.host_needs)
+        due = [step for step in self._steps if not changed.isdisjoint(step.needs)] if touched else []
+        fresh = (
+            bound is None
+            or any(values[x].shape != bound.data.values[x].shape for x in changed)
+            or any(step.structural and _differ(step.needs & changed, values, bound) for step in due)
+        )
+        if bound is not None and not fresh:
+            bound.data.values.update(values)  # type: ignore[attr-defined]
+            self._load(bound, changed, [step for step in due if not step.structural])
+        else:
+            del bound
+            bound = self._afresh(program, executable, backend, values)
+        self.binding = bound
+        return bound
+
+    def _afresh(self, program: Program, executable: Executable, backend: Backend, values: Mapping[Any, Any]) -> Binding:
+        """A problem that will not fit is refused with all that it needs. Under a limit, that is worked out first."""
+        if backend.memory_limit is not None:
+            backend.memory().expect(self.rehearse(program, backend, values).space.memory.peak)
+        try:
+            bound = self._begin(program, backend.memory(), values)
+            with bound.space.memory.active():
+                bound.space.link(executable)
+            return bound
+        except OutOfMemory as error:
+            message, bound = str(error), None
+        backend.memory().expect(self.rehearse(program, backend, values).space.memory.peak)
+        raise OutOfMemory(message)
+
+    def rehearse(self, program: Program, backend: Backend, values: Mapping[Any, Any]) -> Binding:
+        """Set-up on the host, into a memory that only counts."""
+        bound = self._begin(program, Tally(1 if backend.gpu is None else GRAIN), values)
+        bound.space.allocate()
+        return bound
+
+    def _begin(self, program: Program, memory: Memory, values: Mapping[Any, Any]) -> Binding:
+        data = Data(dict(values))
+        data.check_sizes(self._equal_sizes)
+        self._load(bound := Binding(data, Workspace(program, memory, data.size)), None, self._steps)
+        return bound
+
+    def _load(self, bound: Binding, changed: set[Stored] | None, steps: Sequence[_Step]) -> None:
+        with bound.space.memory.active():
+            for buffer, members in self.inputs.items():
+                if changed is None or not changed.isdisjoint(members):
+                    bound.space.fill(buffer, [bound.data.stored(x) for x in members])
+            for step in steps:
+                step.run(bound)
+            bound.data.forget()
+
+
+def _differ(arrays: set[Stored], values: Mapping[Any, Any], bound: Binding) -> bool:
+    return any(not np.array_equal(on_host(values[x]), on_host(bound.data.values[x])) for x in arrays)
+
+
+def unchecked(node: Node) -> Node:
+    """An index that set-up has checked, as generated code computes it."""
+    if node.op != "checked":
+        return node
+    index, size = cast(node.args[0], INT), node.args[1]
+    return select(index < 0, index + size, index)

@@ -1,3 +1,0 @@
-"""Scalar expressions as an interned graph: operations, rewrites and derivatives."""
-
-from caspar.graph import integers, ops, rules  # noqa: F401  (importing fills the tables that `make` reads)

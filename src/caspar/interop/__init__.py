@@ -1,0 +1,1 @@
+"""Other people's libraries and code: differentiable layers, neural networks and imperative kernels."""

@@ -1,0 +1,63 @@
+"""Python's operators on numbers, where C's differ."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from caspar.interop.kernels.values import Fail, Unsupported, number, whole
+from caspar.ir.program.language import Local, as_long_as
+from caspar.ir.scalar.node import BOOL, INT, REAL, Node, cast, const, make, minimum, select
+
+OPERATORS: dict[type, Callable[..., Any]] = {
+    getattr(ast, node): getattr(operator, name)
+    for node, name in zip(
+        "Add Sub Mult Div FloorDiv Mod Pow BitAnd BitOr BitXor LShift RShift Lt LtE Gt GtE Eq NotEq Is IsNot".split(),  # noqa: SIM905
+        "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne is_ is_not".split(),  # noqa: SIM905
+    )
+}
+_BITS = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}
+
+
+def binary(op: type, left: Any, right: Any, fail: Fail) -> Any:
+    if op not in OPERATORS:
+        raise Unsupported(f"The operator {op.__name__} is not supported in a kernel")
+    if op in (ast.Is, ast.IsNot) or all(isinstance(x, int | float | str) for x in (left, right)):
+        try:
+            return OPERATORS[op](left, right)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise Unsupported(f"This cannot be worked out: {error}") from None
+    a, b = number(left), number(right)
+    integers = max(a.type, b.type) <= INT
+    if op in (ast.Eq, ast.NotEq):
+        return a.eq(b) if op is ast.Eq else ~a.eq(b)
+    if op in _BITS:
+        bits = make(_BITS[op], whole(a, "An operand of & | ^"), whole(b, "An operand of & | ^"))
+        return cast(bits, BOOL) if a.type == b.type == BOOL else bits
+    if op in (ast.LShift, ast.RShift):
+        a, b = whole(a, "What is shifted"), whole(b, "A shift")
+        fail(b < 0, ValueError, "A shift is negative")
+        shifted = make("left_shift" if op is ast.LShift else "right_shift", a, minimum(b, 63))
+        return select(b > 63, 0, shifted) if op is ast.LShift else shifted
+    if integers and op in (ast.FloorDiv, ast.Mod):
+        fail(b.eq(0), ZeroDivisionError, "An integer is divided by zero")
+    return power(cast(a, INT), cast(b, INT), fail) if integers and op is ast.Pow else OPERATORS[op](a, b)
+
+
+def power(base: Node, exponent: Node, fail: Fail) -> Node:
+    """Of integers, by squaring."""
+    if exponent.op == "const" and exponent.value < 0:
+        return cast(base, REAL) ** float(exponent.value)
+    if exponent.op == "const":
+        half = power(base, const(exponent.value // 2), fail) if exponent.value else const(1)
+        return half * half * (base if exponent.value % 2 else 1)
+    fail(exponent < 0, ValueError, "An integer has a negative power, which would make it a float. Use float() on it")
+    result, square, left, going = Local(INT, 1), Local(INT, base), Local(INT, exponent), Local(BOOL, exponent > 0)
+    with as_long_as(going):
+        result.set(select((left % 2).eq(1), result * square, result))
+        square.set(square * square)
+        left.set(left // 2)
+        going.set(left > 0)
+    return result.node()

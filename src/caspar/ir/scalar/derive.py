@@ -1,0 +1,97 @@
+"""Derivatives. Forward mode builds a graph that is linear in the seeds; reverse mode transposes that graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from caspar.ir.scalar.node import ONE, OPS, REAL, TRUE, ZERO, Node, cast, is_number, leaf, select
+from caspar.ir.scalar.overflow import stable_forms
+from caspar.ir.scalar.walk import dependents, nodes, postorder
+
+
+def forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node]:
+    """J·v: the tangents of the outputs, given those of some nodes."""
+    tangents = dict(seeds)
+    order = nodes(outputs, seeds)
+    stable = stable_forms(order, seeds)
+
+    def arguments(node: Node) -> Sequence[Node]:
+        if node in seeds or node.type < REAL or node.op not in OPS or OPS[node.op].tangent is None:
+            return ()
+        return [stable[node]] if node in stable else node.args
+
+    for node in postorder(outputs, arguments) if stable else order:
+        if node in stable:
+            if stable[node] in tangents:
+                tangents[node] = tangents[stable[node]]
+            continue
+        if node in tangents or node.type < REAL or tangents.keys().isdisjoint(node.args):
+            continue
+        rule = OPS[node.op].tangent if node.op in OPS else None
+        if rule is not None:
+            tangent = rule(node, *node.args, *[tangents.get(arg, ZERO) for arg in node.args])
+            if not is_number(tangent, 0):
+                tangents[node] = tangent
+    return [tangents.get(output, ZERO) for output in outputs]
+
+
+class Linear:
+    """Tangents as linear functions of `inputs`, which may be any nodes that cut the graph below them."""
+
+    def __init__(self, outputs: Sequence[Node], inputs: Sequence[Node]) -> None:
+        self.outputs, self.inputs = list(outputs), list(inputs)
+        self._cut = set(inputs)
+        self._linear = dependents(nodes(outputs, self._cut), self._cut.__contains__)
+
+    def transpose(self, weights: Sequence[Node]) -> list[Node]:
+        """Jᵀ·u: the weight that reaches each input."""
+        reached = self._pull(list(zip(self.outputs, weights, strict=True)))
+        return [reached.get(x, ZERO) for x in self.inputs]
+
+    def row(self, k: int) -> dict[Node, Node]:
+        """The slopes of output k that are not identically zero."""
+        return self._pull([(self.outputs[k], ONE)])
+
+    def _pull(self, weighted: list[tuple[Node, Node]]) -> dict[Node, Node]:
+        # A weight travels with the condition under which it counts, and is cut to zero only after it has met the
+        # slopes below a branch. So a branch that is not taken adds 0, not 0 · NaN.
+        weights: dict[Node, tuple[Node, Node]] = {}
+
+        def send(node: Node, weight: Node, condition: Node) -> None:
+            if node not in self._linear:
+                return
+            if node in weights:
+                earlier, when = weights[node]
+                if when is not condition:
+                    earlier, weight = select(when, earlier, 0.0), select(condition, weight, 0.0)
+                weight, condition = earlier + weight, when | condition
+            weights[node] = weight, condition
+
+        for output, weight in weighted:
+            send(output, weight, TRUE)
+        reached = {}
+        for node in reversed(postorder(list(weights), self._linear_arguments)):
+            weight, condition = weights[node]
+            if node in self._cut:
+                reached[node] = select(condition, cast(weight, max(weight.type, REAL)), 0.0)
+            elif node.op == "select":
+                send(node.args[1], weight, condition & node.args[0])
+                send(node.args[2], weight, condition & ~node.args[0])
+            elif node.op in ("mul", "gate"):
+                a, b = node.args if node.args[0] in self._linear else node.args[::-1]
+                send(a, b * weight, condition)
+            else:
+                for arg, sign in zip(node.args, {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}[node.op]):
+                    send(arg, weight if sign > 0 else -weight, condition)
+        return {x: slope for x, slope in reversed(reached.items()) if not is_number(slope, 0)}
+
+    def _linear_arguments(self, node: Node) -> list[Node]:
+        return [] if node in self._cut else [arg for arg in node.args if arg in self._linear]
+
+
+def slopes(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[dict[Node, Node]]:
+    """The sparse Jacobian: for each output, its slope by each input on which it depends."""
+    seeds = {x: leaf(x.type) for x in inputs}
+    input_of = {seed: x for x, seed in seeds.items()}
+    tangents = Linear(forward(outputs, seeds), list(input_of))
+    return [{input_of[seed]: slope for seed, slope in tangents.row(k).items()} for k in range(len(outputs))]

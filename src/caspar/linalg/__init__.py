@@ -1,0 +1,1 @@
+"""Linear algebra in the staged language. It knows matrices, and no model."""

@@ -1,0 +1,219 @@
+"""K = L D Lᵀ in a fixed order: equilibration, static pivots, and Krylov refinement to make up for them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from caspar.execution.setup import Binding, Setup, found_size
+from caspar.ir.program.language import (
+    Buffer,
+    Local,
+    Procedure,
+    Var,
+    across,
+    break_if,
+    clear,
+    current,
+    lane_sum,
+    lanes,
+    loop,
+    parallel,
+    serial,
+    teams,
+    when,
+)
+from caspar.ir.program.vectors import Vector
+from caspar.ir.scalar.node import F64, INT, ZERO, Node, const, finite, maximum, minimum, select, sqrt
+from caspar.ir.stages import Stored
+from caspar.linalg.sparse import plan
+from caspar.linalg.sparse.analysis import analyse
+from caspar.linalg.sparse.factor import factorise
+from caspar.linalg.sparse.substitute import substitute
+from caspar.linalg.sparse.tables import Tables
+from caspar.linalg.sparse.team import Jobs, in_registers
+
+#: Refinement takes so many rounds at most, keeps so many directions, and goes down to this relative residual.
+REFINEMENTS, DIRECTIONS, ACCURACY = 12, 5, 1e-12
+#: It gives up after two rounds that together leave more than this share.
+PROGRESS = 0.5
+
+
+class Pattern(NamedTuple):
+    """The entries of a symmetric matrix, each in either triangle. Duplicates are summed."""
+
+    size: int
+    rows: np.ndarray
+    columns: np.ndarray
+    #: +1 or -1 for each row: the sign of a pivot that has to be replaced.
+    signs: np.ndarray
+    #: Perhaps a number for each row, the same for rows that have the same pattern. It saves searching for those.
+    blocks: np.ndarray | None = None
+
+
+class SparseLdl:
+    """Fill `entries` in the pattern's order and call `factor`; then fill `rhs` and call `solve`, any number of times.
+
+    `positive` and `negative` count the pivots. `residual` is the norm of the equilibrated residual, relative to that of
+    the right-hand side.
+
+    A `definite` matrix, with a diagonal near 1, is neither equilibrated nor refined against, and sets none of those.
+    """
+
+    def __init__(
+        self,
+        size: Node,
+        count: Node,
+        setup: Setup,
+        pattern: Callable[[Binding], Pattern],
+        needs: Iterable[Stored],
+        definite: bool = False,
+    ) -> None:
+        self.entries = Buffer("entries", F64, count)
+        self.rhs, self.solution = Buffer("rhs", F64, size), Buffer("solution", F64, size)
+        # A state of their own, and sizes of their own, keep the procedures' text the same in every program.
+        self._state = Buffer("state", F64, 0)
+        self.positive, self.negative, self.residual = (Var(type, self._state) for type in (INT, INT, F64))
+        #: A caller that can do with a larger residual than ACCURACY says so here. If it is infinite, none is measured.
+        self.enough = Var(F64, self._state)
+        #: Added to the equilibrated diagonal of the positive rows. It is in the factors alone: refinement undoes it.
+        self.regularisation = Var(F64, self._state)
+        self.factor = Procedure(self._factor_definite if definite else self._factor)
+        self.solve = Procedure(self._solve_definite if definite else self._solve)
+        self._size = found_size()
+        self._tables, self._factor_jobs, self._solve_jobs = Tables(mirrored=not definite), Jobs(), Jobs()
+        self._scale = Buffer("scale", F64, self._size)
+        self._matrix = Buffer("matrix", F64, 0 if definite else self._tables.entries)
+        self._machine = plan.machine_for(current().teams, in_registers())
+        setup.step(lambda bound: self._analyse(bound, pattern(bound)), needs, structural=True)
+
+    def _analyse(self, bound: Binding, pattern: Pattern) -> None:
+        rows, columns = (np.asarray(x, np.int64) for x in (pattern.rows, pattern.columns))
+        fronts = analyse(pattern.size, rows, columns, pattern.blocks, self._machine)
+        bound.set_size(self._size, pattern.size)
+        filled = fronts.pivots * (fronts.pivots + 1) // 2 + fronts.pivots * fronts.border
+        bound.notes[SparseLdl] = {"rows": pattern.size, "entries": len(rows), "factor_entries": int(filled.sum())}
+        factor, solve, forest = plan.plans(fronts, self._machine)
+        self._factor_jobs.load(bound, factor)
+        self._solve_jobs.load(bound, solve)
+        self._tables.load_fronts(bound, fronts, forest)
+        self._tables.load_matrix(bound, fronts, rows, columns, np.asarray(pattern.signs))
+
+    def _factor_definite(self) -> None:
+        factorise(
+            self._tables, self._factor_jobs, lambda _, e: self.entries[self._tables.sources.at(e)], lambda _: ZERO
+        )
+
+    def _solve_definite(self) -> None:
+        order = self._tables.order
+
+        def store(i: Node, x: Node) -> None:
+            self.solution[order.at(i)] = x
+
+        substitute(self._tables, self._solve_jobs, lambda i: self.rhs[order.at(i)], store)
+
+    def _row_sums(self, term: Callable[[Node], Node], then: Callable[[Node, Node], None]) -> None:
+        """Add up a term over the entries of each row of the ordered matrix, and pass on the row and the sum."""
+        spans = self._tables.spans
+        if in_registers():
+            with parallel(self._size, self._tables.entries) as i:
+                total = Local(F64)
+                with serial(spans.at(2 * i), spans.at(2 * i + 2)) as e:
+                    total.set(total + term(e))
+                then(i, total.node())
+        else:
+            with teams(self._size, self._tables.entries) as (i, lane):
+                total = Local(F64)
+                with across(lane, spans.at(2 * i), spans.at(2 * i + 2)) as e:
+                    total.set(total + term(e))
+                whole = lane_sum(total)
+                with when(lane.eq(0)):
+                    then(i, whole)
+
+    def _factor(self) -> None:
+        tables, scale = self._tables, self._scale
+
+        def copy(e: Node) -> Node:
+            self._matrix[e] = entry = self.entries[tables.sources.at(e)]
+            return abs(entry)
+
+        def equilibrate(i: Node, total: Node) -> None:
+            scale[i] = 1 / sqrt(select(total > 0, total, 1.0))
+
+        self._row_sums(copy, equilibrate)
+        factorise(
+            tables,
+            self._factor_jobs,
+            lambda i, e: self._matrix[e] * scale[i] * scale[tables.columns.at(e)],
+            lambda i: select(tables.signs.at(i) > 0, self.regularisation, 0.0),
+        )
+        self.positive.set(0)
+        self.negative.set(0)
+        with lanes(tables.slots) as i:
+            inverse = tables.inverses[i]
+            self.positive.add(select(inverse > 0, 1.0, 0.0))
+            self.negative.add(select(inverse < 0, 1.0, 0.0))
+
+    def _solve(self) -> None:
+        """Generalised conjugate residuals (Eisenstat, Elman and Schultz, 1983), preconditioned by the factors.
+
+        Each pivot that was replaced spoils one eigenvalue, which plain refinement would take for ever to wear down.
+        """
+        tables, scale, size = self._tables, self._scale, self._size
+        x, r = Vector.new("x", size), Vector.new("r", size)
+        steps, images = (Buffer(name, F64, DIRECTIONS * size) for name in ("steps", "images"))
+        norms, rounds, slot = Buffer("norms", F64, DIRECTIONS), Var(INT), Var(INT)
+        step, image = Vector.of(steps, size, slot), Vector.of(images, size, slot)
+        first, left, before, earlier, alpha = (Var() for _ in range(5))
+
+        def measure(i: Node, product: Node) -> None:
+            r[i] = rest = scale[i] * (self.rhs[tables.order.at(i)] - product)
+            left.add(rest * rest)
+
+        def orthogonalise() -> None:
+            other = Var(INT)
+            other.set(0)
+            with loop(lambda: other < minimum(rounds, DIRECTIONS)):
+                with when(~other.eq(slot)):
+                    alpha.set(image.dot(Vector.of(images, size, other)) / norms[other])
+                    image.assign(image - Vector.of(images, size, other) * alpha)
+                    step.assign(step - Vector.of(steps, size, other) * alpha)
+                other.set(other + 1)
+
+        clear(left, rounds, slot)
+        with parallel(size) as i:
+            x[i] = 0.0
+            measure(i, const(0.0))
+        first.set(left)
+        before.set(math.inf)
+        with loop():
+            substitute(tables, self._solve_jobs, r.__getitem__, lambda i, entry: step.__setitem__(i, scale[i] * entry))
+            break_if(self.enough.eq(math.inf))
+            self._row_sums(
+                lambda e: self._matrix[e] * step[tables.columns.at(e)],
+                lambda i, product: image.__setitem__(i, scale[i] * product),
+            )
+            orthogonalise()
+            norms[slot] = image.dot(image)
+            alpha.set(image.dot(r) / norms[slot])
+            break_if(~finite(alpha) & ((rounds > 0) | first.eq(0)))
+            earlier.set(before)
+            before.set(left)
+            left.set(0)
+            with lanes(size) as i:
+                rest = r[i] - alpha * image[i]
+                x[i], r[i] = x[i] + alpha * step[i], rest
+                left.add(rest * rest)
+            rounds.set(rounds + 1)
+            slot.set(rounds % DIRECTIONS)
+            going = (left > maximum(self.enough, ACCURACY) ** 2 * first) & (left < PROGRESS**2 * earlier)
+            break_if(~going | (rounds >= REFINEMENTS))
+        with when(rounds > 2):  # the recurrence for r does not see its own rounding
+            left.set(0)
+            self._row_sums(lambda e: self._matrix[e] * x[tables.columns.at(e)], measure)
+        self.residual.set(select(left.eq(0), 0.0, sqrt(left / first)))
+        with parallel(size) as i:
+            self.solution[tables.order.at(i)] = select(rounds > 0, x[i], step[i])

@@ -1,0 +1,99 @@
+"""Factorising on the host, for a program that runs elsewhere.
+
+A graph cannot call the host. So it leaves its matrix and a request in mapped memory, and goes round a loop until a
+thread of the host has answered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from caspar.execution.setup import Binding, Setup, found_size
+from caspar.ir.program.language import Buffer, Procedure, Program, Var, current, loop, parallel, when
+from caspar.ir.scalar.node import F64, INT, Node
+from caspar.ir.stages import Stored
+from caspar.linalg.sparse.ldl import Pattern, SparseLdl
+
+FACTOR, SOLVE = 1, 2
+
+
+def sparse_ldl(
+    size: Node,
+    count: Node,
+    setup: Setup,
+    pattern: Callable[[Binding], Pattern],
+    needs: Iterable[Stored],
+    definite: bool = False,
+) -> SparseLdl | HostLdl:
+    return (HostLdl if current().host else SparseLdl)(size, count, setup, pattern, needs, definite)
+
+
+class HostLdl:
+    """As `SparseLdl`. The mailbox holds the request, its setting, `positive`, `negative` and `residual`."""
+
+    def __init__(
+        self,
+        size: Node,
+        count: Node,
+        setup: Setup,
+        pattern: Callable[[Binding], Pattern],
+        needs: Iterable[Stored],
+        definite: bool,
+    ) -> None:
+        self.entries, self.rhs, self.solution = (Buffer("host", F64, n) for n in (count, size, size))
+        self.enough, self.positive, self.negative, self.residual = Var(), Var(INT), Var(INT), Var()
+        self.regularisation = Var()
+        self._mailbox, self._matrix, self._vector = (Buffer("mail", F64, n, mapped=True) for n in (5, count, size))
+        self.factor, self.solve = (Procedure(partial(self._ask, request)) for request in (FACTOR, SOLVE))
+        self._backend, self._setup, self._sizes = current().host, Setup(()), (found_size(), found_size())
+        with Program(self._backend.lanes) as self._program:
+            self._setup.step(self._set_sizes)
+            self._request, ldl = Var(), SparseLdl(*self._sizes, self._setup, lambda _: self._pattern, (), definite)
+            self._answers, self._ldl = [Var() for _ in range(4)], ldl
+            for request, setting, work in ((FACTOR, ldl.regularisation, ldl.factor), (SOLVE, ldl.enough, ldl.solve)):
+                with when(self._request.eq(request)):
+                    setting.set(self._answers[0])
+                    work()
+            for answer, own in zip(self._answers[1:], (ldl.positive, ldl.negative, ldl.residual)):
+                answer.set(own)
+        self._executable = self._backend.compile(self._program)
+        setup.step(lambda bound: self._bind(bound, pattern(bound)), needs, structural=True)
+
+    def _ask(self, request: int) -> None:
+        source, sent = (self.entries, self._matrix) if request == FACTOR else (self.rhs, self._vector)
+        with parallel(sent.size) as i:
+            sent[i] = source[i]
+        self._mailbox[1] = self.regularisation if request == FACTOR else self.enough
+        with parallel(1):  # a kernel of its own, so that the host sees all of the last one first
+            self._mailbox[0] = request
+        with loop(lambda: self._mailbox[0] > 0):
+            pass
+        for k, variable in enumerate((self.positive, self.negative, self.residual), 2):
+            variable.set(self._mailbox[k])
+        if request == SOLVE:
+            with parallel(self.solution.size) as i:
+                self.solution[i] = self._vector[i]
+
+    def _set_sizes(self, bound: Binding) -> None:
+        for size, value in zip(self._sizes, (self._pattern.size, len(self._pattern.rows))):
+            bound.set_size(size, value)
+
+    def _bind(self, outer: Binding, pattern: Pattern) -> None:
+        self._pattern, self._setup.binding = pattern, None
+        inner = self._setup.bind(self._program, self._executable, self._backend, {})
+        outer.notes[SparseLdl], outer.notes[HostLdl] = inner.notes[SparseLdl], (8 * len(pattern.rows), 8 * pattern.size)
+        outer.space.server = partial(self._serve, outer.space.arrays, inner.space)
+
+    def _serve(self, arrays: dict[Buffer, Any], space: Any) -> None:
+        """Answer the request that waits, if one does."""
+        mailbox, ldl = arrays[self._mailbox], self._ldl
+        if request := mailbox[0]:
+            try:
+                source, to = (self._matrix, ldl.entries) if request == FACTOR else (self._vector, ldl.rhs)
+                space.arrays[to][:], space[self._request], space[self._answers[0]] = arrays[source], request, mailbox[1]
+                space.run()
+                arrays[self._vector][:], mailbox[1:] = space.arrays[ldl.solution], [space[x] for x in self._answers]
+            finally:
+                mailbox[0] = 0

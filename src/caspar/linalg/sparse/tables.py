@@ -1,0 +1,168 @@
+"""A matrix and its fronts, as the staged code sees them.
+
+A front is cut into *bands* of PANEL rows. Each is stored column by column, as far as the diagonal, so an update reads
+two bands straight through. Entry (i, j) is at `base + row_offset(i) + PANEL * j`. Finished panels are copied out
+one after another, so a substitution reads straight through too.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from caspar.errors import ModelError
+from caspar.execution.setup import Binding, found_size
+from caspar.ir.program.language import Buffer
+from caspar.ir.scalar.node import F64, INT, Node
+from caspar.linalg.sparse.fronts import PANEL, Fronts
+from caspar.linalg.sparse.indices import Indices, changes, grouped, inverse, offsets, ranges, unpack
+from caspar.linalg.sparse.stacks import stacked
+
+Index = TypeVar("Index", Node, Indices)
+
+
+def band_offset(band: Index) -> Index:
+    return band * (band + 1) * (PANEL * PANEL // 2)
+
+
+def row_offset(i: Index) -> Index:
+    return band_offset(i // PANEL) + i % PANEL
+
+
+class Table:
+    """Records of integers, which set-up fills."""
+
+    def __init__(self, name: str, width: int = 1) -> None:
+        self.buffer, self.width = Buffer(name, INT, given=True), width
+
+    def load(self, bound: Binding, *columns: Indices) -> None:
+        bound.space.put(self.buffer, np.stack(columns, axis=1) if self.width > 1 else columns[0])
+
+    def __getitem__(self, i: Node) -> list[Node]:
+        return [self.buffer[i * self.width + k] for k in range(self.width)]
+
+    def at(self, i: Node) -> Node:
+        return self.buffer[i]
+
+    def span(self, i: Node) -> tuple[Node, Node]:
+        return self.buffer[i], self.buffer[i + 1]
+
+
+class Row(NamedTuple):
+    band: Node
+    within: Node
+
+    @property
+    def number(self) -> Node:
+        return PANEL * self.band + self.within
+
+    @property
+    def offset(self) -> Node:
+        return band_offset(self.band) + self.within
+
+    @property
+    def kept(self) -> Node:
+        return PANEL * PANEL * self.band + self.within
+
+
+class Front(NamedTuple):
+    #: Where it starts in `values` and in `factors`, its bands, and where it starts in vectors that have all their rows.
+    base: Node
+    kept: Node
+    bands: Node
+    slot: Node
+    #: The first pivot's row in the ordered matrix.
+    start: Node
+    pivots: Node
+    border: Node
+    #: Where `in_parent` has its border, and the parent's slot.
+    border_start: Node
+    parent_slot: Node
+
+    def column(self, j: Node) -> Node:
+        return self.base + PANEL * j
+
+    def kept_columns(self, panel: Node) -> list[Node]:
+        """Where `factors` would have row 0 of a panel's columns. Bands are PANEL² apart there."""
+        start = self.kept + PANEL * PANEL * panel * self.bands - band_offset(panel)
+        return [start + PANEL * j for j in range(PANEL)]
+
+
+class Tables:
+    def __init__(self, mirrored: bool) -> None:
+        self._mirrored = mirrored
+        self.slots, self._values, self._factors, self.entries = (found_size() for _ in range(4))
+        self.values = Buffer("fronts", F64, self._values)
+        #: The columns of L·D; and 1/D, with zeros in the slots of borders.
+        self.factors, self.inverses = Buffer("factors", F64, self._factors), Buffer("inverses", F64, self.slots)
+        #: The ordered matrix by rows. Each has two spans: left of the diagonal, if `mirrored`, and then the rest.
+        self.spans = Table("spans")
+        #: For each of its entries: the caller's entry, the column, and the offset of that row in this one's front.
+        self.sources, self.columns, self.positions = Table("sources"), Table("columns"), Table("positions")
+        #: For each of its rows: the caller's row, and the sign of the pivot.
+        self.order, self.signs = Table("order"), Table("signs")
+        self._fronts, self.in_parent = Table("front", len(Front._fields)), Table("in_parent")
+        #: For each row of a border, its offset in its own front and in the parent.
+        self.moves = Table("moves", 2)
+        #: For each slot, the slots of children's borders that stand for the same row.
+        self.feeders, self.feeder_spans = Table("feeders"), Table("feeder_spans")
+        #: For each panel, its front and its place in that.
+        self.panels = Table("panels", 2)
+        #: Some columns of a child's Schur complement that go into one panel: where the first starts, their number,
+        #: and the range of their rows in `in_parent` and `moves`.
+        self.updates, self.update_spans = Table("updates", 4), Table("update_spans")
+
+    def front(self, i: Node) -> Front:
+        return Front(*self._fronts[i])
+
+    def load_matrix(self, bound: Binding, fronts: Fronts, rows: Indices, columns: Indices, signs: np.ndarray) -> None:
+        self.order.load(bound, fronts.order)
+        self.signs.load(bound, signs[fronts.order])
+        place = inverse(fronts.order).astype(np.int32)
+        a, b = place[rows], place[columns]
+        size, low, high = len(fronts.order), np.minimum(a, b), np.maximum(a, b)
+        sources, spans = grouped(low, size)
+        low, high = np.repeat(np.arange(size), np.diff(spans)), high[sources]
+        positions = fronts.position(np.repeat(np.arange(len(fronts.pivots)), fronts.pivots)[low], high)
+        positions, spans = row_offset(np.arange(positions.max() + 1))[positions], np.repeat(spans, 2)[:-1]
+        if self._mirrored:
+            twice = np.flatnonzero(low != high)
+            order, spans = grouped(np.concatenate([2 * low + 1, 2 * high[twice]]), 2 * size)
+            sources, positions = np.concatenate([sources, sources[twice]])[order], positions.take(order, mode="clip")
+            self.columns.load(bound, np.concatenate([high, low[twice]])[order])
+        bound.set_size(self.entries, len(sources))
+        self.spans.load(bound, spans)
+        self.sources.load(bound, sources)
+        self.positions.load(bound, positions)
+
+    def load_fronts(self, bound: Binding, fronts: Fronts, forest: Indices) -> None:
+        count, pivots, bands = len(fronts.parent), fronts.pivots, fronts.panels
+        (bases, room), panels = stacked(forest, band_offset(bands)), (pivots + PANEL - 1) // PANEL
+        kept = offsets(PANEL * PANEL * panels * (bands + 1) - band_offset(panels))
+        slots, borders = offsets(PANEL * bands), fronts.border_starts
+        if (most := max(room, kept[-1])) >= 2**31:
+            raise ModelError(f"The sparse factorisation needs over {8 * most:,} bytes, and can address 16 GiB")
+        bound.set_size(self._values, room)
+        bound.set_size(self._factors, kept[-1])
+        bound.set_size(self.slots, slots[-1])
+        fields = (bases, kept, bands, slots, fronts.starts, pivots, fronts.border, borders, slots[fronts.parent])
+        self._fronts.load(bound, *(field[:count] for field in fields))
+        self.panels.load(bound, np.repeat(np.arange(count), bands), ranges(0 * bands, bands))
+
+        child, row = unpack(fronts.keys)
+        in_parent = fronts.position(fronts.parent[child], row)
+        self.in_parent.load(bound, in_parent)
+        own = ranges(pivots, fronts.border)
+        self.moves.load(bound, row_offset(own), row_offset(in_parent))
+        fed = slots[fronts.parent[child]] + in_parent
+        order, spans = grouped(fed, slots[-1])
+        self.feeders.load(bound, (slots[child] + own)[order])
+        self.feeder_spans.load(bound, spans)
+        panel = fed // PANEL
+        first = np.flatnonzero(changes(child) | changes(panel))
+        widths = np.diff(first, append=len(child))
+        order, spans = grouped(panel[first], slots[-1] // PANEL)
+        first, child = first[order], child[first[order]]
+        self.updates.load(bound, bases[child] + PANEL * own[first], widths[order], first, borders[child + 1])
+        self.update_spans.load(bound, spans)

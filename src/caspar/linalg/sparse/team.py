@@ -1,0 +1,68 @@
+"""How a team goes through a plan's jobs and a front's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from caspar.execution.setup import Binding, found_size
+from caspar.ir.program.language import Var, across, current, loop, serial, team_count, teams, when
+from caspar.ir.scalar.node import INT, Node, Scalar
+from caspar.linalg.sparse.fronts import PANEL
+from caspar.linalg.sparse.plan import Plan
+from caspar.linalg.sparse.tables import Front, Row, Table
+
+
+def in_registers() -> bool:
+    """Whether a team is a SIMD register, as opposed to lanes that each have their own path to memory."""
+    return current().lanes <= PANEL
+
+
+@contextmanager
+def rows_of(front: Front, lane: Node, band: Scalar = 0, backward: bool = False) -> Iterator[Row]:
+    """`across` a front's rows from some band on, for which a register needs no mask.
+
+    A CPU fetches ahead only while addresses go one way, so it takes the bands `backward` if it takes the panels so.
+    """
+    if in_registers():
+        with serial(band, front.bands) as b, serial(0, PANEL // current().lanes) as part:
+            yield Row(band + front.bands - 1 - b if backward else b, part * current().lanes + lane)
+    else:
+        with serial(0, team_count(PANEL * (front.bands - band))) as trip:
+            b = band + trip * (current().lanes // PANEL) + lane // PANEL
+            with when(b < front.bands):
+                yield Row(b, lane % PANEL)
+
+
+@contextmanager
+def scattered(lane: Node, start: Scalar, stop: Scalar) -> Iterator[Node]:
+    """`across` a range that leads to scattered stores, which a CPU makes best one by one."""
+    with serial(start, stop) if in_registers() else across(lane, start, stop) as index:
+        yield index
+
+
+class Jobs:
+    """A plan, in a program."""
+
+    def __init__(self) -> None:
+        self._steps, self._jobs = Table("steps", 1), Table("jobs", 4)
+        self._count, self._teams, self._work = found_size(), found_size(), found_size()
+
+    def load(self, bound: Binding, plan: Plan) -> None:
+        self._steps.load(bound, plan.steps)
+        self._jobs.load(bound, *plan.jobs.T)
+        bound.set_size(self._count, len(plan.steps) - 1)
+        bound.set_size(self._teams, plan.teams)
+        bound.set_size(self._work, plan.teams << 20)  # the plan has judged that each team is worth a thread
+
+    @contextmanager
+    def each(self, backward: bool = False) -> Iterator[tuple[list[Node], Node]]:
+        """Yields a job and the lane."""
+        done = Var(INT)
+        done.set(0)
+        with loop(lambda: done < self._count):
+            with teams(self._teams, self._work) as (team, lane):
+                start, stop = self._steps.span(self._count - 1 - done if backward else done.node())
+                with serial(0, (stop - start - team + self._teams - 1) // self._teams) as turn:
+                    yield self._jobs[start + team + turn * self._teams], lane
+            done.set(done + 1)

@@ -1,0 +1,1 @@
+"""What the methods share: their interface, termination, the outer loop and the second-order checks."""

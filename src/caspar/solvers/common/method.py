@@ -1,0 +1,82 @@
+"""What the front door asks of every method."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from caspar.backends.base import Backend
+from caspar.compiler.codegen.point import Point
+from caspar.compiler.problem import LoweredProblem
+from caspar.execution.packing import split
+from caspar.execution.progress import Progress, Reason
+from caspar.execution.setup import Binding, Setup
+from caspar.ir.program.language import Buffer
+from caspar.ir.scalar.node import Type
+from caspar.model.constraints import Formulation
+from caspar.model.symbols import Symbol
+
+
+class Method(ABC):
+    """Making one lowers the problem; `stage` then records its program, once the target has been chosen."""
+
+    name: str
+    #: Whether the iterations are the host's, and the program only evaluates.
+    by_host = False
+    #: Known after `stage`: the reasons for stopping after which float64 may get further, with which other options.
+    fallbacks: Mapping[Reason, Mapping[str, Any]] = {}
+    #: The problem as the method takes it, which may have more unknowns and constraints than it was given.
+    problem: Formulation
+    model: LoweredProblem
+    #: Known after `stage`: how steps are found, and the defaults of `max_iter` and `tol`.
+    linear_solver: str
+    defaults: tuple[int, float]
+    #: Known after `stage`: "float32" if it works in mixed precision.
+    dtype = "float64"
+    #: The unknowns, unless set-up lays them out. Then the method has its own `load` and `fetch`.
+    point: Point | None
+    #: What one solve leaves for the next; NaN where it left nothing. "multipliers" is λ in cost + λ·gap.
+    memory: dict[str, Buffer]
+
+    @abstractmethod
+    def prefers_gpu(self) -> bool:
+        """Whether there is enough work in an iteration to pay for launching kernels."""
+
+    @abstractmethod
+    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None: ...
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Stage what comes before the first iteration, given the start within its bounds, and the memory."""
+
+    @abstractmethod
+    def remember(self) -> None:
+        """Stage the filling of the memory, after the last iteration."""
+
+    @cached_property
+    def unknowns(self) -> dict[Buffer, list[Symbol]]:
+        """The buffers that take the start and hold the last accepted point, each for some symbols end to end."""
+        return {segment.x: segment.family.symbols for segment in self.point.segments} if self.point else {}
+
+    def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        self.place(bound, start)
+
+    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        """`load`, with no check."""
+        for buffer, symbols in self.unknowns.items():
+            bound.space.fill(buffer, [start[x] for x in symbols])
+
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
+        """The last accepted point, by `Memory.read` or `copy`. Symbols that nothing reads may be missing."""
+        parts = (split(read(bound.space.arrays[buffer]), symbols) for buffer, symbols in self.unknowns.items())
+        return dict(chain.from_iterable(parts))
+
+    def in_doubt(self, bound: Binding) -> bool:
+        """Whether `reconsider` has anything to look at."""
+        return False
+
+    def reconsider(self, bound: Binding, start: Mapping[Any, Any]) -> None:  # noqa: B027
+        """After each run of the program: a chance for the host to take back a stop, and have it run on."""

@@ -1,0 +1,60 @@
+"""What a method minimises: the problem itself, or one function after another on the way to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+
+from caspar.execution.progress import Progress, Reason
+from caspar.ir.program.language import Buffer, Var, when
+from caspar.ir.scalar.node import BOOL, Node, Scalar
+
+
+class OuterLoop:
+    """The plain course: one minimisation, to the user's tolerance."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress, self.tol = progress, progress.tol
+        #: The point or the function was changed from outside, so the method must begin again. That is an iteration.
+        self.changed = Var(BOOL)
+        self.memory: dict[str, Buffer] = {}
+
+    def run(self, minimise: Callable[[], None]) -> None:
+        """`minimise` stages a method that runs until it stops or pauses."""
+        self.resume()
+        minimise()
+
+    def resume(self) -> None:
+        self.progress.resume()
+        with when(~self.fresh()):  # the host may have cancelled during a pause
+            self.progress.stop_if_interrupted()
+
+    def fresh(self) -> Node:
+        return ~self.progress.started | self.changed
+
+    def ended(self, *reasons: Reason) -> Node:
+        return reduce(or_, (self.progress.reason.eq(reason) for reason in reasons))
+
+    def begun(self) -> None:
+        """The method has measured a fresh point."""
+        with when(self.changed):
+            self.progress.count_step()
+        self.progress.started.set(True)
+        self.changed.set(False)
+
+    def record(self, **values: Scalar) -> None:
+        self.progress.record(**values)
+
+    def prepare(self) -> None:
+        """Take what an earlier solve left in the memory."""
+
+    def remember(self) -> None:
+        """Fill the memory."""
+
+    def begin_again(self) -> None:
+        """Take back a stop, if another iteration is allowed."""
+        progress = self.progress
+        progress.reason.set(Reason.RUNNING)
+        progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
+        self.changed.set(progress.running())

@@ -1,0 +1,143 @@
+"""The second-order check: what looks like a minimum is tested with exact Hessian products, and by trials around it."""
+
+from __future__ import annotations
+
+import math
+
+from caspar.execution.progress import Progress
+from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, when
+from caspar.ir.program.vectors import irregular
+from caspar.ir.scalar.node import BOOL, INT, Scalar, finite, maximum, minimum, select, sqrt
+from caspar.solvers.common.newton import FEW, TIGHT, Newton
+from caspar.solvers.common.objective import TINY, Objective
+from caspar.solvers.common.termination import ROUNDING
+
+#: A residual r hides a gain of at most rᵀD⁻¹r / λ, where λ is the least curvature relative to D. Newton's equations are
+#: solved until that cannot matter for λ down to this, on few unknowns and on many.
+LEAST_CURVATURE = 1e-14, 1e-10
+#: Conjugate gradients cannot shrink the residual's part along negative curvature without finding it. That part is about
+#: 1/√n of an irregular vector, so on many unknowns it is enough to go well below that.
+SHARE, MOST_PRODUCTS = 1e-2, 300
+#: A descent takes about 9·√κ products for a condition number κ, and a mode as unstable as its softest is stiff shows in
+#: about 2·√κ. So after at least this much work, this share of it is enough; unless an unknown has had no part in it.
+LONG_DESCENT, SHARE_OF_WORK = 100, 1 / 3
+#: They stop where curvature first turns negative, and barely so. This many more products find a steeper direction.
+REFINEMENT = 20
+#: Trials along a direction: at least so many of a flat one, as higher derivatives may lead down, and at most of any.
+LEAST_TRIALS, MOST_TRIALS = 8, 80
+#: Where an unknown has no curvature and little size to go by, trials begin this much further out.
+WIDE = 4.0**16
+#: The cost's rounding error is taken to be at most this many times what two samples of it show.
+NOISE_MARGIN = 100
+
+
+class SecondOrderTest:
+    """Looks for a trial point whose gain matters: off a kink, along the Newton step, and along curvature that is not
+    positive. The second finds the floor of a flat valley, which hides from the gradient. The third leaves a saddle.
+    """
+
+    def __init__(self, objective: Objective, progress: Progress) -> None:
+        self.f, self.newton, self._progress = objective, Newton(objective, progress), progress
+        self.found, self._enough, self._products = Var(BOOL), Var(), Var()
+        #: If nothing was found: Newton's decrement, which is infinite unless the equations were solved and the check
+        #: ran to its end; and the cost's rounding error, no more than was seen.
+        self.decrement, self.noise = Var(), Var()
+        #: The Newton step.
+        self.step = objective.vector("newton_step")
+        self._slope, self._curvature, self._length, self._least_trials = Var(), Var(), Var(), Var(INT)
+        self._check, self._backtrack = Procedure(self._all_directions), Procedure(self._trials)
+
+    def __call__(self, enough: Scalar, products: Scalar = math.inf) -> None:
+        """A gain matters if it is above `enough`, and above rounding. No search takes more than so many `products`."""
+        self._products.set(products)
+        self._enough.set(enough)
+        self._check()
+
+    def _all_directions(self) -> None:
+        self.f.calibrate()
+        self.found.set(False)
+        self.decrement.set(math.inf)
+        self._leave_kink()
+        with when(~self.found):
+            self._newton_step()
+        with when(~self.found & ~self._progress.interrupted()):
+            self._leave_saddle()
+        self.decrement.set(select(self._progress.interrupted(), math.inf, self.decrement))
+
+    def _leave_kink(self) -> None:
+        """On a kink, the derivatives are those of one side or of neither. So look at the gradient just beside the
+        point, and follow the unknowns for which it leads on. What the trapezoid rule misses there is rounding."""
+        f, side, rise, seen, slope = self.f, Var(), Var(), Var(), Var()
+        self.noise.set(f.noise())
+        rise.set(maximum(4 * maximum(self._enough, self.noise), TINY**0.5))
+        seen.set(0)
+        side.set(1)
+        with loop(lambda: ~self.found & (side >= -1)):
+            with lanes(f.n) as j:
+                f.step[j] = side * irregular(j) * sqrt(rise / f.metric[j])
+            f.attempt(1)
+            missed = abs(f.trial_cost - f.cost - 0.5 * (f.slope + f.trial_slope))
+            seen.set(maximum(seen, select(finite(missed), missed, math.inf)))
+            slope.set(0)
+            with lanes(f.n) as j:
+                g = f.trial_gradient[j]
+                onward = finite(g) & (g * f.clipped(j, f.step[j]) < -4 * rise)
+                f.step[j] = step = select(onward, f.clipped(j, -g / f.metric[j]), 0.0)
+                slope.add(select(onward, g * step, 0.0))
+            self._search(slope, 0.0)
+            side.set(side - 2)
+        self.noise.set(minimum(self.noise, NOISE_MARGIN * seen + ROUNDING * (abs(f.cost) + ROUNDING * f.extent)))
+
+    def _newton_step(self) -> None:
+        f, newton, few = self.f, self.newton, self.f.n <= FEW
+        hidden = select(few, *LEAST_CURVATURE) * maximum(self._enough, self.noise)
+        residual = maximum(hidden, ROUNDING**2 * f.extent)  # rounding the unknowns moves the gradient this far
+        newton.solve(self._radius(), select(few, TIGHT, 1.0), minimum(5 * f.n + 50, self._products), residual=residual)
+        self.decrement.set(maximum(newton.decrement, 0.0))
+        with lanes(f.n) as j:
+            self.step[j] = f.step[j]
+        self._search(newton.slope, newton.curvature)
+
+    def _leave_saddle(self) -> None:
+        f, newton, unscaled, idle, limit = self.f, self.newton, Var(), Var(), Var()
+        clear(unscaled, idle)
+        with lanes(f.n) as j:
+            unscaled.raise_to(f.is_free(j) & (f.curvature[j] < TINY) & (f.size[j] < 1))
+            idle.raise_to(f.is_free(j) & f.gradient[j].eq(0))
+        forcing = select(f.n <= FEW, TIGHT, SHARE / sqrt(f.n))
+        explored = (f.n > FEW) & (f.work >= LONG_DESCENT) & idle.eq(0)
+        limit.set(
+            minimum(select(explored, SHARE_OF_WORK * f.work, MOST_PRODUCTS), minimum(5 * f.n + 20, self._products))
+        )
+        newton.solve(self._radius(), forcing, limit, nudged=True)
+        with when(newton.on_edge):
+            with when(newton.curvature < 0):
+                newton.straighten(minimum(REFINEMENT, limit))
+            wide = unscaled > 0
+            self._search(0.0, newton.curvature, select(wide, WIDE, 1.0), select(wide, MOST_TRIALS, LEAST_TRIALS))
+
+    def _radius(self) -> Scalar:
+        scale = self.f.magnitude + self.f.extent + self.f.decrements
+        return sqrt(select(scale > 0, scale, 1.0))
+
+    def _search(self, slope: Scalar, curvature: Scalar, length: Scalar = 1.0, least_trials: Scalar = 0) -> None:
+        """Backtrack along `step`, while its slope and curvature promise a gain. With no slope, try both ways."""
+        self._slope.set(slope)
+        self._curvature.set(curvature)
+        self._length.set(length)
+        self._least_trials.set(least_trials)
+        self._backtrack()
+
+    def _trials(self) -> None:
+        f, length, trials, enough = self.f, self._length, Var(INT), Var()
+        clear(trials)
+        enough.set(maximum(self._enough, self.noise))
+        with loop(lambda: (trials < MOST_TRIALS) & ~self._progress.interrupted()):
+            predicted = -(self._slope + 0.5 * self._curvature * length) * length
+            break_if(~(predicted > enough) & (trials >= self._least_trials))
+            f.attempt(length)
+            self.found.set((f.gain() > 0) & (f.cost - f.trial_cost > enough))
+            break_if(self.found)
+            trials.set(trials + 1)
+            length.set(select(self._slope.eq(0), -length, length))
+            length.set(select(length > 0, length / 4, length))

@@ -1,0 +1,1 @@
+"""Direct search on the host, over the compiled model."""

@@ -1,0 +1,244 @@
+"""Checks of a point at which J is no evidence of a minimum: for a saddle, and for a plateau."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from caspar.arrays import on_host
+from caspar.backends.base import Backend
+from caspar.backends.interpreter import Interpreter
+from caspar.compiler.codegen.point import Point
+from caspar.compiler.codegen.prologue import move_inside, stage_prologue
+from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.nonlinearity import EXPONENTIAL, Nonlinearity
+from caspar.compiler.structure.squares import LeastSquares
+from caspar.execution.packing import split
+from caspar.execution.progress import Progress
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Buffer, Local, Program, Var, break_if, clear, lanes, loop, parallel, serial, when
+from caspar.ir.scalar import walk
+from caspar.ir.scalar.node import (
+    BOOL,
+    F64,
+    FALSE,
+    ONE,
+    TRUE,
+    Node,
+    building,
+    cast,
+    make,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+)
+from caspar.ir.stages import Stage, rewrite
+from caspar.linalg.dense import solve_by_qr
+from caspar.model.constraints import Formulation
+from caspar.model.symbols import Symbol
+from caspar.solvers.common.objective import Objective
+from caspar.solvers.common.second_order import SecondOrderTest
+from caspar.solvers.least_squares.systems.choose import SMALL_JACOBIAN, residual_count
+from caspar.solvers.least_squares.systems.normal_equations import cost_stage, residual_stage
+
+#: The second-order check may take so many Hessian products, and two more for each iteration of the solve.
+PRODUCTS = 20
+#: An unknown is suspect if a move by its own size changes the residuals by less than this part of their norm.
+INSENSITIVE = 1e-6
+#: So many unknowns at most are moved, each as far as should raise the cost by RISE times what can be measured.
+MOST_MOVED, RISE = 16, 100
+#: No function is saturated at an argument of this size; and a column is then independent if this much is left of it.
+UNSATURATED, INDEPENDENT = 2, 1e-8
+#: Up to this many residuals, a check is interpreted, until that has taken as many seconds as compiling it would.
+INTERPRETED_RESIDUALS, INTERPRETED_SECONDS = 2000, 1.0
+
+
+class Check(ABC):
+    def __init__(self, point: Point) -> None:
+        self.point = point
+        #: Whether it has left a trial point of lower cost; and else whether the current one lies on a plateau.
+        self.improved, self.plateau = Var(BOOL), Var(BOOL)
+        #: The caller sets these: the least change of the cost that counts, and how many columns depend on others.
+        self.enough, self.dependent = Var(), Var()
+
+    @abstractmethod
+    def __call__(self) -> None: ...
+
+
+class SecondOrderCheck(Check):
+    def __init__(self, probe: SecondOrderTest, progress: Progress) -> None:
+        super().__init__(probe.f.point)
+        self._f, self._progress, self._search = probe.f, progress, probe
+
+    @classmethod
+    def of(cls, squares: LeastSquares, point: Point, progress: Progress) -> SecondOrderCheck:
+        return cls(SecondOrderTest(Objective(point, cost_stage(squares), progress), progress), progress)
+
+    def __call__(self) -> None:
+        self._f.attempt(0)
+        self._f.advance()
+        self._search(self.enough, PRODUCTS + 2 * self._progress.nit)
+        self.improved.set(self._search.found)
+
+
+class PlateauCheck(Check):
+    """A column that is zero, or that depends on others, is a plateau if it would not be so but for a saturated
+    function. That tells it from an unknown that nothing reads, and from a free gauge. An unknown with any other column
+    is moved each way, and the cost must rise. What a robust loss has emptied is left out."""
+
+    def __init__(self, squares: LeastSquares, point: Point, progress: Progress) -> None:
+        super().__init__(point)
+        self._squares, self._progress = squares, progress
+
+    def __call__(self) -> None:
+        point, least, cost, index, below = self.point, self.enough, Var(), Var(), Var()
+        #: For each unknown, how far to move it, or zero.
+        distance, tried = Buffer("distance", F64, point.n), Var()
+        clear(self.improved, self.plateau, tried)
+        self._choose_distances(distance, least, cost)
+        if (
+            point.columns * residual_count(self._squares) <= SMALL_JACOBIAN
+            and not Nonlinearity.of(self._squares).robust
+        ):
+            with when(self.dependent > 0):
+                self.plateau.set(self.plateau | (self._dependent_when_unsaturated() < self.dependent))
+        below.set(point.n)
+        with loop(lambda: (tried < 2 * MOST_MOVED) & ~self.improved & ~self._progress.interrupted()):
+            index.set(-1)
+            with lanes(point.n) as j:
+                index.raise_to(select((distance[j] > 0) & (below > j), cast(j, F64), -1.0))
+            break_if(index < 0)
+            second, rise = (tried % 2) > 0, Var()
+            side, clipped = Var(), Var(BOOL)
+            side.set(select(second, -1.0, 1.0))
+            below.set(select(second, index, below))
+            self._move(lambda j: select(index.eq(j), side * distance[j], 0.0), clipped)
+            rise.set(point.evaluate([cost_stage(self._squares)], trial=True)[0][0] - cost)
+            self.improved.set(rise < -least)
+            self.plateau.set(self.plateau | ((abs(rise) <= least) & ~clipped))
+            tried.set(tried + 1)
+
+    def _choose_distances(self, distance: Buffer, least: Var, cost: Var) -> None:
+        point, residuals = self.point, residual_stage(self._squares)
+        plain = _changed(residuals, _without_loss)
+        variants = point.perturbed([residuals, plain, _changed(plain, _unsaturated)])
+        norms = [point.derivatives.transposed(r, lambda _: ONE, squared=True) for r in variants]
+        total, weighted, unweighted, unsaturated = point.evaluate([cost_stage(self._squares), *norms])
+        cost.set(total[0])
+        with lanes(point.n) as j:
+            distance[j] = 0.0
+        for segment in (segment for segment in point.segments if not segment.family.manifold):
+            with lanes(segment.count) as i:
+                (j,), limits = segment.columns(i), segment.limits
+                fixed = ~limits.fixed[i].eq(0) if limits.fixed else FALSE
+                fixed |= limits.lower[i].eq(limits.upper[i]) if limits.lower and limits.upper else FALSE
+                d = weighted[j]
+                suspect = (point.n <= MOST_MOVED) | (d * segment.x[i] ** 2 <= 2 * INSENSITIVE**2 * cost)
+                moved = suspect & ~fixed & (d > INSENSITIVE * unweighted[j])
+                distance[j] = select(moved, sqrt(2 * RISE * least) / sqrt(d), 0.0)
+                self.plateau.raise_to(~fixed & unweighted[j].eq(0) & (unsaturated[j] > 0))
+
+    def _dependent_when_unsaturated(self) -> Var:
+        point, count = self.point, Var()
+        (r,) = point.perturbed([_changed(residual_stage(self._squares), _unsaturated)])
+        (jacobian,), m, n = point.evaluate([point.derivatives.jacobian(r)]), r.size, point.n
+        a = Buffer("columns", F64, m * (n + 1))
+        count.set(0)
+        with parallel(n, m * n) as j:
+            largest = Local(F64)
+            with serial(0, m) as i:
+                largest.set(maximum(largest, abs(jacobian[i * n + j])))
+            with serial(0, m) as i:
+                a[j * m + i] = select(largest > 0, jacobian[i * n + j] / largest, 0.0)
+            count.add(select(largest > 0, 0.0, -1.0))
+        with lanes(m) as i:
+            a[n * m + i] = 0.0
+        solve_by_qr(a, m, n, Buffer("unused", F64, n), INDEPENDENT**2, count)
+        return count
+
+    def _move(self, step: Callable[[Node], Node], clipped: Var) -> None:
+        clipped.set(False)
+        for segment in self.point.segments:
+            with lanes(segment.count) as i:
+                steps, limits = [*map(step, segment.columns(i))], segment.limits
+                segment.set_step(i, steps)
+                if limits.lower and limits.upper:
+                    end = segment.x[i] + steps[0]
+                    clipped.raise_to((end < limits.lower[i]) | (end > limits.upper[i]))
+            segment.retract()
+
+
+def _changed(stage: Stage, change: Callable[[Node], Node]) -> Stage:
+    def in_template(roots: Sequence[Node]) -> list[Node]:
+        return walk.transform(roots, change)
+
+    return rewrite([stage], lambda read: read, in_template)[0]
+
+
+def _without_loss(x: Node) -> Node:
+    """A loss enters the residuals as a frozen weight."""
+    return ONE if x.op == "freeze" else x
+
+
+def _unsaturated(x: Node) -> Node:
+    """The operation, with large arguments compressed to where it still has a slope."""
+    if x.op not in EXPONENTIAL:
+        return x
+
+    def compressed(z: Node) -> Node:
+        inside = minimum(maximum(z, -UNSATURATED), UNSATURATED)
+        return make("freeze", inside + make("asinh", make("asinh", z - inside))) + make("drift", z)
+
+    return make(x.op, *map(compressed, x.args))
+
+
+class SeparateCheck:
+    """A check as a program of its own, for a solver that seldom needs it and should not pay for compiling it."""
+
+    @building()
+    def __init__(
+        self, kind: Callable[[LeastSquares, Point, Progress], Check], problem: Formulation, backend: Backend
+    ) -> None:
+        self._kind, self._problem, self._target, self._spent = kind, problem, backend, 0.0
+        self._model = LoweredProblem(problem)
+        self._squares = LeastSquares(self._model, self._model.scalar(problem.objective))
+        self._build(Interpreter() if residual_count(self._squares) <= INTERPRETED_RESIDUALS else backend)
+
+    @building()
+    def _build(self, backend: Backend) -> None:
+        self._backend, self._setup = backend, Setup(self._model.lowering.equal_sizes)
+        with Program(backend.lanes) as self._program:
+            self._progress, self._point = Progress(), Point(self._model, self._setup)
+            self._check = self._kind(self._squares, self._point, self._progress)
+            self._progress.resume()
+            self._check()
+            self._point.accept(self._check.improved.node)
+            stage_prologue(self._setup, lambda: TRUE, lambda: move_inside(self._point, Var()))
+        self._executable = backend.compile(self._program)
+
+    def run(
+        self, point: Mapping[Any, Any], values: Mapping[Any, Any], evidence: Sequence[float], seconds: float
+    ) -> tuple[dict[Symbol, np.ndarray] | None, bool]:
+        """`evidence` has `enough`, `dependent` and `nit`. Returns any lower point, and whether this is a plateau."""
+        if self._spent > INTERPRETED_SECONDS and self._backend is not self._target and seconds == np.inf:
+            self._build(self._target)
+        began, on_device, progress = perf_counter(), self._backend.gpu is not None, self._progress
+        parameters = {x: values[x] if on_device else on_host(values[x]) for x in self._problem.parameters}
+        space = self._setup.bind(self._program, self._executable, self._backend, parameters).space
+        space.variables().fill(0)
+        space[self._check.enough], space[self._check.dependent], space[progress.nit] = evidence
+        space[progress.time_limit], space[progress.room] = seconds, 1  # with room for a trace, it starts its clock
+        with space.memory.active():
+            for segment in self._point.segments:
+                space.fill(segment.x, [on_host(point[x]) for x in segment.family.symbols])
+            space.run()
+            found = (split(space.get(segment.x), segment.family.symbols) for segment in self._point.segments)
+            lower = dict(chain(*found)) if space[self._check.improved] else None
+        self._spent += perf_counter() - began
+        return lower, bool(space[self._check.plateau])

@@ -1,0 +1,145 @@
+"""The linear solver follows the structure."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+
+from caspar.compiler.structure.blocks import Blocks, BlockTerm, eliminable, find_blocks
+from caspar.compiler.structure.nonlinearity import Nonlinearity
+from caspar.compiler.structure.squares import LeastSquares, Term
+from caspar.errors import ModelError, unknown_name
+from caspar.execution.setup import Setup
+from caspar.ir.scalar.node import Type
+from caspar.ir.stages import reads
+from caspar.model.symbols import Symbol
+from caspar.solvers.least_squares.systems.direct import WIDEST, Cholesky, Qr
+from caspar.solvers.least_squares.systems.fill import affordable
+from caspar.solvers.least_squares.systems.ldlt import Ldlt
+from caspar.solvers.least_squares.systems.matrix_free import MatrixFree
+from caspar.solvers.least_squares.systems.normal_equations import NormalEquations
+from caspar.solvers.least_squares.systems.schur import Schur
+from caspar.solvers.least_squares.systems.stencil import Stencil, is_stencil
+from caspar.solvers.least_squares.systems.system import System
+
+LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
+DIRECT: dict[str, Callable[[LeastSquares, Setup], NormalEquations]] = {"qr": Qr, "cholesky": Cholesky, "ldlt": Ldlt}
+#: Up to TINY unknowns are never eliminated, and up to DENSE are factorised if they cannot be.
+TINY, DENSE = 32, 500
+#: A retraction of stages is run once for each column of a stored Jacobian, so fewer are factorised.
+DENSE_STAGED = 100
+#: Entries of a stored Jacobian: QR is the first choice up to the one, and possible up to the other.
+SMALL_JACOBIAN, LARGE_JACOBIAN = 100_000, 20_000_000
+#: The sparse factorisation is for more unknowns than the one, and up to the other no fill can make it slow.
+SPARSE, ANY_FILL = 100, 1500
+#: It takes the products of two slopes one by one: at most so many in the code, and so many over all rows.
+PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
+#: A grid with more unknowns takes conjugate gradients, as its factor would fill in.
+GRID = 20_000
+#: Rows assumed where a parameter sets their number.
+ASSUMED_ROWS = 20_000
+#: Why `system_for` takes each.
+REASONS = {
+    "schur": "each row reads one block at most of the largest array, which can so be eliminated",
+    "ldlt": "the rows are sparse, and so is the factor",
+    "qr": "the Jacobian is small enough to store, and QR keeps the most digits",
+    "cholesky": "there are few unknowns and many narrow rows",
+    "pcg": "a factorisation would be too large",
+}
+
+
+def rows_of(term: Term | BlockTerm) -> int:
+    return math.prod(ASSUMED_ROWS if loop.index.value is None else loop.index.value for loop in term.loops)
+
+
+def residual_count(problem: LeastSquares) -> int:
+    return sum(rows_of(term) * len(term.residuals) for term in problem.terms)
+
+
+def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, int], setup: Setup) -> System:
+    if name not in LINEAR_SOLVERS:
+        raise unknown_name("linear_solver", name, LINEAR_SOLVERS)
+    n = unknown_count(problem.variables)
+    entries = n * residual_count(problem)
+    if name in ("auto", "pcg") and _is_grid(problem, GRID if name == "auto" else 0):
+        return Stencil(problem, setup)
+    structure = find_blocks(problem) if name in ("pcg", "schur") or (name == "auto" and n > TINY) else None
+    eliminated = eliminable(*structure) if structure and name != "pcg" else None
+    if name == "schur" and not eliminated:
+        raise ModelError(
+            'linear_solver="schur" needs an array of unknowns of which each residual reads one row at most'
+        )
+    if name == "auto" and _suits_ldlt(problem, n, structure, eliminated):
+        name = "ldlt"
+    if name == "auto":
+        name = "schur" if eliminated else _without_elimination(problem, n, entries)
+    if name in DIRECT:
+        return DIRECT[name](problem, setup)
+    if structure is None:
+        return MatrixFree(problem, setup)
+    families, terms = structure
+
+    def has_many_rows(family: Blocks) -> bool:
+        rows = sum(rows_of(term) for term in terms for slot in term.slots if slot.family is family)
+        return rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
+
+    bounds, nonlinearity = problem.model.bounds, Nonlinearity.of(problem)
+    return Schur(families, terms, eliminated, has_many_rows, real, trips, bounds, nonlinearity, setup)
+
+
+def flat_system_for(problem: LeastSquares, name: str, setup: Setup) -> NormalEquations:
+    """A system that keeps unknowns and rows in their order, so that a solver can change the rows' weights."""
+    if name == "schur":
+        raise ModelError('linear_solver="schur" takes no constraints but bounds. Leave it out, or use penalties')
+    n = unknown_count(problem.variables)
+    if name in ("auto", "pcg") and _is_grid(problem, GRID if name == "auto" else 0):
+        return Stencil(problem, setup)
+    if name == "auto":
+        suits = _suits_ldlt(problem, n, None, None)
+        name = "ldlt" if suits else _without_elimination(problem, n, n * residual_count(problem))
+    return DIRECT.get(name, MatrixFree)(problem, setup)
+
+
+def affords_qr(problem: LeastSquares) -> bool:
+    """Whether QR is within reach as a last resort."""
+    n = unknown_count(problem.variables)
+    return n <= 2 * DENSE and n * residual_count(problem) <= LARGE_JACOBIAN
+
+
+def unknown_count(variables: Iterable[Symbol]) -> int:
+    return sum(math.prod(axis.length or 0 for axis in symbol.tangent_axes) for symbol in variables)
+
+
+def _is_grid(problem: LeastSquares, least: int) -> bool:
+    rank = max((len(term.loops) for term in problem.terms), default=0)
+    return rank > 1 and unknown_count(problem.variables) > least and is_stencil(problem)
+
+
+def _suits_ldlt(
+    problem: LeastSquares, n: int, structure: tuple[list[Blocks], list[BlockTerm]] | None, eliminated: Blocks | None
+) -> bool:
+    if n <= SPARSE or problem.staged or (structure and eliminated and not _chained(structure[1], eliminated)):
+        return False
+    in_code = in_all = 0
+    for term in problem.terms:
+        products = sum(sum(x.value in problem.unknown for x in reads([r])) ** 2 for r in term.residuals) // 2
+        in_code, in_all = in_code + products, in_all + products * rows_of(term)
+    if in_code > PRODUCTS_IN_CODE or in_all > (PRODUCTS_IN_ALL if n > DENSE else n**3 // 6):
+        return False
+    return n <= ANY_FILL or (structure is not None and affordable(*structure))
+
+
+def _chained(terms: list[BlockTerm], eliminated: Blocks) -> bool:
+    """Whether kept blocks are tied to their own kind, as poses are by odometry. Conjugate gradients then crawl."""
+    kinds = ([slot.family for slot in term.slots] for term in terms)
+    return any(eliminated not in families and len(set(families)) < len(families) for families in kinds)
+
+
+def _without_elimination(problem: LeastSquares, n: int, entries: int) -> str:
+    if n > (DENSE_STAGED if problem.moves_by_stages else DENSE):
+        return "pcg"
+    if entries <= SMALL_JACOBIAN:
+        return "qr"
+    if problem.width <= WIDEST:
+        return "cholesky"
+    return "qr" if entries <= LARGE_JACOBIAN else "pcg"

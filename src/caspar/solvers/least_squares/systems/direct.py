@@ -1,0 +1,161 @@
+"""Exact steps for problems with few unknowns, in float64: by QR of the Jacobian, or by Cholesky of JᵀJ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from caspar.compiler.structure.squares import LeastSquares
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, parallel, teams, when
+from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, finite, make, maximum, select, sqrt
+from caspar.ir.stages import Loop, Rule, Source, Stage
+from caspar.linalg.dense import solve_by_cholesky, solve_by_qr
+from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
+from caspar.solvers.least_squares.systems.system import Column
+
+#: D remembers this much of itself at each iteration. An unknown whose column has just collapsed (an exponential that
+#: has died out) would otherwise be thrown far away; with a perfect memory, one that started steep could never move.
+MEMORY = 0.5
+#: The most unknowns in a row whose part of JᵀJ is written out entry by entry: the code grows as their square.
+WIDEST = 16
+#: A column's scale changes by this factor once its norm is as far from 1, which it may do three times either way.
+RESCALING = 2.0**300
+#: QR takes a column for dependent on those before it if they leave less than this of its norm.
+DEPENDENT = 1e-14
+#: That may be no gauge but the next in a graded series, if they leave less than this of a column that is kept.
+GRADED = 1e-6
+
+
+class Direct(NormalEquations):
+    direct = True
+
+    def __init__(self, problem: LeastSquares, setup: Setup) -> None:
+        super().__init__(problem, setup)
+        # The free gradient, D, and D^-½ or zero in the active set. The step is found in those units.
+        self.g, self.d, self.unit, self.step = (Buffer(name, F64, self.n) for name in ("g", "d", "unit", "step"))
+        # All of those belong to J's columns times their scales: powers of two, and nearly always 1.
+        self._scales, self._scale_source = Buffer("scales", F64, self.n), Source(self.n)
+        setup.provide({self._scale_source: self._scales})
+        #: Whether a scale has changed since D was last measured.
+        self._afresh = Var(BOOL)
+
+    def forget(self) -> None:
+        with parallel(self.n) as j:
+            self.d[j], self._scales[j] = 0.0, 1.0
+
+    def _in_range(self, j: Node, slope: Node) -> Node:
+        """In a template, an entry of column j times its scale. No rewrite may square the factors apart."""
+        if all(x.manifold for x in self.problem.variables):
+            return slope
+        return make("opaque", slope * self._scale_source.read(j))
+
+    def rescale(self, j: Node, column: Column) -> Node:
+        scale, square = self._scales[j], column.squared_norm
+        large = (square > RESCALING**2) & (scale > RESCALING**-3)
+        small = (square < RESCALING**-2) & (abs(column.gradient) + square > 0) & (scale < RESCALING**3)
+        factor = select(column.active, 1.0, select(large, 1 / RESCALING, select(small, RESCALING, ONE)))
+        self._scales[j] = scale * factor
+        self.rescaled.raise_to(~factor.eq(1))
+        return scale
+
+    def _keep(self, j: Node, gradient: Node, diagonal: Node, active: Node) -> None:
+        # A point that was retreated from may have had no finite slopes.
+        remembered = select(self.tight | self._afresh | ~finite(self.d[j]), 0.0, MEMORY * self.d[j])
+        d = select(active, 0.0, maximum(diagonal, remembered))
+        self.g[j], self.d[j], self.unit[j] = gradient, d, select(active, 0.0, 1 / sqrt(d))
+
+    def reset(self) -> None:
+        self._afresh.set(self.rescaled)
+        super().reset()
+
+    def _entry(self, j: Node) -> StepEntry:
+        scaled, unit = self.step[j], self.unit[j]
+        gain, own_unit = scaled * (self.damping * scaled - self.g[j] * unit), unit * self._scales[j]
+        return StepEntry(scaled * own_unit, own_unit, gain, TRUE)
+
+    def _scaled(self, j: Node, value: Node) -> Node:
+        unit = self.unit[j]
+        return select(unit.eq(0), 0.0, value * unit)
+
+
+class Qr(Direct):
+    """Never squares the condition number, and stores the whole Jacobian."""
+
+    name, least_damping, dense = "qr", 1e-22, True
+    undamped = 1e-34
+
+    def linearize(self) -> None:
+        targets = [self.totals, self.residuals, self.derivatives.jacobian(self.residuals)]
+        totals, self.r, self.jacobian = self.point.evaluate(targets)
+        sums = Buffer("sums", F64, 2 * self.n)
+        with teams(self.n, self.m * self.n) as (j, lane):
+            gradient, diagonal = Local(F64), Local(F64)
+            with across(lane, 0, self.m) as i:
+                slope = self.jacobian[i * self.n + j] * self._scales[j]
+                gradient.set(gradient + slope * self.r[i])
+                diagonal.set(diagonal + slope * slope)
+            sums[2 * j], sums[2 * j + 1] = lane_sum(gradient), lane_sum(diagonal)
+        self.measure(totals, lambda j: (sums[2 * j], sums[2 * j + 1]), self._keep)
+
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        m, n, rows = self.m, self.n, self.m + self.n
+        a = Buffer("augmented", F64, rows * (n + 1))  # [J D^-½, -r] above [√damping I, 0]
+        with teams(n + 1, rows * n) as (j, lane):
+            with when(j < n), across(lane, 0, m) as i:
+                a[j * rows + i] = self._scaled(j, self.jacobian[i * n + j] * self._scales[j])
+            with when(j.eq(n)), across(lane, 0, m) as i:
+                a[j * rows + i] = -self.r[i]
+            with across(lane, 0, n) as i:
+                a[j * rows + m + i] = select(i.eq(j), select(self.unit[i].eq(0), 1.0, sqrt(self.damping)), 0.0)
+        weakest = solve_by_qr(a, rows, n, self.step, DEPENDENT**2, self.dependent)
+        self.uncertain_rank.set((self.dependent > 0) & (GRADED**2 * weakest > 1))
+        return self._entry
+
+
+class Cholesky(Direct):
+    """Adds up JᵀJ and Jᵀr in one pass over the rows, and stores nothing for a row that is narrow."""
+
+    name, least_damping, dense = "cholesky", 1e-14, True
+
+    def linearize(self) -> None:
+        n = self.columns
+        totals, self.normal = self.point.evaluate([self.totals, self._normal_equations()])
+        self.measure(totals, lambda j: (self.normal[j * (n + 1) + n], self.normal[j * (n + 2)]), self._keep)
+
+    def _normal_equations(self) -> Stage:
+        """Column j holds that of JᵀJ from the diagonal down, and then entry j of Jᵀr."""
+        rules = self._from_rows() if self.problem.width <= WIDEST else self._from_jacobian()
+        return Stage(self.n * (self.columns + 1), [rule for rule in rules if rule.values])
+
+    def _from_jacobian(self) -> list[Rule]:
+        """For rows that depend on many unknowns, J is stored after all."""
+        n, jacobian = self.columns, self.derivatives.jacobian(self.residuals)
+        a, b, i = Loop.over(n), Loop.over(n), Loop.over(self.m)
+        slope, other = (self._in_range(k.index, jacobian.read(i.index * n + k.index)) for k in (a, b))
+        column = a.index * (n + 1)
+        return [
+            Rule.of((a, b, i), [(column + b.index, slope * other)]),
+            Rule.of((a, i), [(column + n, slope * self.residuals.read(i.index))]),
+        ]
+
+    def _from_rows(self) -> list[Rule]:
+        n, rules = self.columns, []
+        for rule in self.residuals.rules:
+            entries = []
+            for r, row in zip(rule.values, self.derivatives.slopes(rule.values)):
+                slopes = [(read.args[0], self._in_range(read.args[0], slope)) for read, slope in row.items()]
+                for a, x in slopes:
+                    entries.append((a * (n + 1) + n, x * r))
+                    entries += [(a * (n + 1) + b, x * y) for b, y in slopes if (b < a) is not TRUE]
+            rules.append(Rule.of(rule.loops, entries))
+        return rules
+
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        n, a = self.n, Buffer("damped", F64, self.n * (self.n + 1))
+        with teams(n, n * n) as (j, lane):
+            with across(lane, j, n) as i:
+                scaled = self._scaled(i, self._scaled(j, self.normal[j * (n + 1) + i]))
+                a[j * (n + 1) + i] = scaled + select(i.eq(j), self.damping, 0.0)
+            a[j * (n + 1) + n] = -self.g[j] * self.unit[j]
+        solve_by_cholesky(a, n, self.step, self.damping)
+        return self._entry

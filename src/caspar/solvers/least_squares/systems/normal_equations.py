@@ -1,0 +1,143 @@
+"""The unknowns as one vector, and the residuals as one stage. This takes any model, however its rows are joined."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from caspar.compiler.codegen.point import Point
+from caspar.compiler.structure.nonlinearity import Nonlinearity
+from caspar.compiler.structure.squares import LeastSquares, data_size
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Buffer, parallel
+from caspar.ir.program.vectors import irregular
+from caspar.ir.scalar.integers import flatten
+from caspar.ir.scalar.node import F64, ONE, ZERO, Node, const, minimum, select, total
+from caspar.ir.stages import Rule, Source, Stage, row_count, runtime_size
+from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
+
+#: An unknown may be small by chance, so its size raises its entry of D by this factor at most.
+MOST_CAUTION = 1e6
+
+
+class StepEntry(NamedTuple):
+    step: Node
+    #: D^-½, or zero in the active set.
+    unit: Node
+    #: Twice the decrease that the entry accounts for.
+    gain: Node
+    #: Whether the factor that it comes from may be singular.
+    singular: Node
+
+
+def residual_stage(problem: LeastSquares) -> Stage:
+    start, rules = const(0), []
+    for term in problem.terms:
+        row = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops])
+        indices = tuple(start + row * len(term.residuals) + k for k in range(len(term.residuals)))
+        rules.append(Rule(term.loops, indices, term.residuals, term.loops))
+        start += row_count(term.loops) * len(term.residuals)
+    return Stage(start, rules, tiled=True)
+
+
+def cost_stage(problem: LeastSquares) -> Stage:
+    return Stage(runtime_size(1), [Rule.of(term.loops, [(const(0), term.cost)]) for term in problem.terms])
+
+
+def _constant(value: Node) -> Callable[[Node], Node]:
+    return lambda _: value
+
+
+class NormalEquations(System):
+    """Subclasses say how to find the gradient and the step; this moves the point and measures it."""
+
+    def __init__(self, problem: LeastSquares, setup: Setup) -> None:
+        self.problem, self.point = problem, Point(problem.model, setup)
+        super().__init__(Nonlinearity.of(problem), self.point.n)
+        self.n, self.columns, self.derivatives = self.point.n, self.point.columns, self.point.derivatives
+        (self.residuals,) = self.point.perturbed([residual_stage(problem)])
+        self.m, terms = self.residuals.size, problem.terms
+        self.totals = Stage(
+            runtime_size(2), [Rule.of(t.loops, [(const(0), t.cost), (const(1), t.magnitude)]) for t in terms]
+        )
+
+    def measure(
+        self,
+        totals: Buffer,
+        column: Callable[[Node], tuple[Node, Node]],
+        then: Callable[[Node, Node, Node, Node], None],
+    ) -> None:
+        """`column(j)` loads the gradient's entry and D's; `then` is given j, those two, and whether j is active."""
+        self.cost.set(totals[0])
+        self.magnitude.set(totals[1])
+        for segment in self.point.segments:
+            family, sizes, greatest = segment.family, segment.scales(), segment.greatest(lambda j: column(j)[1])
+            with parallel(segment.count) as i:
+                indices, tops = segment.columns(i), greatest(i)
+                gradient, diagonal = zip(*map(column, indices))
+                active = [a | b for a, b in zip(segment.held(i, gradient), family.unseen(diagonal, tops))]
+                columns = [*map(Column, gradient, diagonal, active, sizes(i))]
+                metric = family.evened(diagonal, tops)
+                if not family.manifold:
+                    columns = [c._replace(scale=self.rescale(j, c)) for j, c in zip(indices, columns)]
+                    if self.nonlinearity.saturates:
+                        metric = [*map(self._cautious, columns, self.watch_columns(segment.count, i, columns))]
+                self.measure_columns(columns, bool(family.manifold))
+                for j, c, d in zip(indices, columns, metric):
+                    then(j, select(c.active, 0.0, c.gradient), d, c.active | (c.squared_norm <= 0))
+
+    def _cautious(self, column: Column, size: Node) -> Node:
+        """D's entry. With the column's norm alone, the unknown that the model least responds to would go furthest."""
+        least = minimum(self.caution * 2 * self.cost * (column.scale / size) ** 2, MOST_CAUTION * column.squared_norm)
+        return select((size > 0) & (least > column.squared_norm) & ~self.tight, least, column.squared_norm)
+
+    def rescale(self, j: Node, column: Column) -> Node:
+        """The scale at which a column was measured. If that did not suit it, choose another."""
+        return ONE
+
+    @abstractmethod
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        """Find the step. Returns how to load its entry j."""
+
+    def try_step(self, interrupted: Callable[[], Node]) -> None:
+        load = self._load = self.solve(interrupted)
+        for segment in self.point.segments:
+            with parallel(segment.count) as i:
+                indices = segment.columns(i)
+                step, units, gains, singular = zip(*map(load, indices))
+                segment.set_step(i, [*map(self.perturbed, indices, step, units)])
+                self.predicted.add(0.5 * total(gains))
+                square = total(select(unit.eq(0), 0.0, (x / unit) ** 2) for x, unit in zip(step, units))
+                self.measure_step(step, square, self.damping.node(), singular[0])
+            segment.retract()
+        self.trial_cost.set(self.point.evaluate([cost_stage(self.problem)], trial=True)[0][0])
+
+    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
+        move, direction = Source(self.n), Buffer("direction", F64, self.n)
+        shared = {Source(runtime_size(1)): level for level in levels}
+        reads = [source.read(const(0)) for source in shared]
+        with parallel(self.n) as j:
+            direction[j] = irregular(j) * self._load(j).unit
+        tangents = self.derivatives.product(self.residuals, move.read).rules
+        slopes = {(rule.loops, index): x for rule in tangents for index, x in zip(rule.indices, rule.values)}
+        rules, count = [], len(parts(RowSample(ZERO, ZERO, ZERO), levels))
+        for term, rule in zip(self.problem.terms, self.residuals.rules):
+            moves = self.problem.model.mover(term.residuals)
+            samples = (
+                RowSample(r, abs(slopes.get((rule.loops, index), ZERO)), data_size(r, moves))
+                for index, r in zip(rule.indices, term.residuals)
+            )
+            rules.append(
+                Rule.of(rule.loops, [(const(k), x) for row in samples for k, x in enumerate(parts(row, reads))])
+            )
+        loaders = {source: _constant(level) for source, level in shared.items()} | {move: direction.__getitem__}
+        (sums,) = self.point.evaluate([Stage(runtime_size(count), [x for x in rules if x.values])], loaders)
+        return [sums[k] for k in range(count)]
+
+    def move(self, stepped: Callable[[], Node]) -> None:
+        """The two points change places, so a second move undoes the first."""
+        for segment in self.point.segments:
+            with parallel(segment.x.size) as i:
+                current, trial = segment.x[i], segment.trial[i]
+                segment.x[i], segment.trial[i] = select(stepped(), trial, current), current

@@ -1,0 +1,170 @@
+"""Conjugate gradients on a grid. Rows read unknowns at affine places, so no table is needed.
+
+Each block of unknowns works out which rows read it, by inverting those places, and adds up its own part of JᵀJ·v in one
+pass. Only the slopes that are not constants are stored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from caspar.compiler.codegen.kernels import one_to_one
+from caspar.compiler.structure.squares import LeastSquares
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Buffer, Local, Var, parallel, when
+from caspar.ir.scalar import walk
+from caspar.ir.scalar.integers import flatten, linear
+from caspar.ir.scalar.node import F64, ZERO, Node, select, total
+from caspar.ir.stages import Loop, Rule, Stage, reads, runtime_size
+from caspar.linalg.small_matrices import Ldl, lower_pairs
+from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
+from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, unit_of
+
+#: The most unknowns in a block, and the most reads of unknowns in all terms.
+LARGEST_BLOCK, MOST_READS = 6, 200
+
+
+def is_stencil(problem: LeastSquares) -> bool:
+    if problem.staged or any(x.manifold for x in problem.variables):
+        return False
+    found = [
+        (x.args[0], term.loops) for term in problem.terms for x in reads(term.residuals) if x.value in problem.unknown
+    ]
+    return 0 < len(found) <= MOST_READS and all(
+        set(linear(index)[0]) == {loop.index for loop in loops}
+        and all(loop.index.value for loop in loops)
+        and (not loops or one_to_one([index], loops))
+        for index, loops in found
+    )
+
+
+class _Term(NamedTuple):
+    rule: Rule
+    #: For each residual, by column: its slope if that is a constant, and else the start of its stored values.
+    slopes: list[dict[Node, Node | int]]
+
+
+class Stencil(NormalEquations):
+    name, direct, least_damping = "pcg", False, 1e-12
+
+    def __init__(self, problem: LeastSquares, setup: Setup) -> None:
+        super().__init__(problem, setup)
+        self._terms, self._stored = self._differentiate()
+        columns = (column for term in self._terms for row in term.slopes for column in row)
+        width = math.gcd(self.columns, *(c for column in columns for c in linear(column)[0].values()))
+        self._width = width if width <= LARGEST_BLOCK else 1
+        self.part = Part(runtime_size(self.columns // self._width), self._width, lambda i, v: None)
+        self.cg = ConjugateGradients([self.part], self)
+
+    def _differentiate(self) -> tuple[list[_Term], Stage]:
+        terms, rules, start = [], [], 0
+        for rule in self.residuals.rules:
+            places: dict[Node, int] = {}
+            count, rows = math.prod(loop.index.value for loop in rule.loops), self.derivatives.slopes(rule.values)
+            for slope in (slope for row in rows for slope in row.values() if slope.op != "const"):
+                places.setdefault(slope, start + count * len(places))
+            terms.append(_Term(rule, [{x.args[0]: places.get(s, s) for x, s in row.items()} for row in rows]))
+            rules.append(
+                Rule(rule.loops, tuple(at + _row(rule.loops) for at in places.values()), tuple(places), rule.loops)
+            )
+            start += count * len(places)
+        return terms, Stage(runtime_size(start), [rule for rule in rules if rule.values], tiled=True)
+
+    def _rows_of(self, block: Node) -> Iterator[tuple[Node, dict[Node, Node], list[Node]]]:
+        """Each residual that reads a block: its place, its slopes by column, and those by the block's entries."""
+        for rule, rows in self._terms:
+            for own in dict.fromkeys(column // self._width for row in rows for column in row):
+                at, inside = _inverse(own, block, rule.loops)
+                with when(inside):
+                    for index, row in zip(rule.indices, rows):
+                        if any(column // self._width is own for column in row):
+                            place, number, *columns = walk.substitute([index, _row(rule.loops), *row], at)
+                            slopes = [x if isinstance(x, Node) else self._slopes[x + number] for x in row.values()]
+                            by_column = dict(zip(row, slopes))
+                            mine = [by_column.get(own * self._width + k, ZERO) for k in range(self._width)]
+                            yield place, dict(zip(columns, slopes)), mine
+
+    def reset(self) -> None:
+        super().reset()
+        self.cg.reset()
+
+    def linearize(self) -> None:
+        part, width, pairs = self.part, self._width, lower_pairs(self._width)
+        totals, r, self._slopes = self.point.evaluate([self.totals, self.residuals, self._stored])
+        gradient, diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
+        with parallel(part.count, 8 * self.n) as i:
+            sums = [Local(F64) for _ in range(width + len(pairs))]
+            for place, _, mine in self._rows_of(i):
+                _accumulate(sums, [*(x * r[place] for x in mine), *(mine[a] * mine[b] for a, b in pairs)])
+            part.factor[i] = sums[width:]
+            for k in range(width):
+                gradient[i * width + k], diagonal[i * width + k] = sums[k], sums[width + pairs.index((k, k))]
+
+        def keep(j: Node, g: Node, d: Node, active: Node) -> None:
+            gradient[j], diagonal[j] = g, select(active, 0.0, d)
+
+        self.measure(totals, lambda j: (gradient[j], diagonal[j]), keep)
+        with parallel(part.count) as i:
+            g, d = ([buffer[i * width + k] for k in range(width)] for buffer in (gradient, diagonal))
+            shift, gram = [self.damping * x for x in d], part.factor[i]
+            damped = [x + shift[a] if a == b else x for (a, b), x in zip(pairs, gram)]
+            self.cg.begin(part, i, Ldl.of(damped, [x.eq(0) for x in d], shift), shift, [-x for x in g])
+
+    def _at(self, vector: Buffer, column: Node) -> Node:
+        return vector[column % self._width * self.part.count + column // self._width]
+
+    def _multiply(self) -> None:
+        with parallel(self.part.count, 8 * self.n) as i:
+            sums = [Local(F64) for _ in range(self._width)]
+            for _, slopes, mine in self._rows_of(i):
+                jv = total(slope * self._at(self.part.z.buffer, column) for column, slope in slopes.items())
+                _accumulate(sums, [x * jv for x in mine])
+            self.cg.receive(self.part, i, [x.node() for x in sums])
+
+    def _least_curvature(self) -> Node:
+        """For a tight solve, a lower bound relative to D: what the residuals that read one unknown alone give each."""
+        if not any(len(row) == 1 for term in self._terms for row in term.slopes):
+            return ZERO
+        part, inverse = self.part, Var()
+        inverse.set(1)
+        with when(self.tight), parallel(part.count, 8 * self.n) as i:
+            sums = [Local(F64) for _ in range(self._width)]
+            for _, slopes, mine in self._rows_of(i):
+                _accumulate(sums, [x * x for x in mine] if len(slopes) == 1 else [])
+            for shift, own in zip(part.shift[i], sums):
+                inverse.raise_to(select(shift > 0, shift / (self.damping * own), 0.0))
+        return 1 / inverse
+
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        def entry(j: Node) -> StepEntry:
+            x, b, shift = (self._at(vector.buffer, j) for vector in (self.part.x, self.part.b, self.part.shift))
+            singular = self.part.is_singular(j // self._width)
+            return StepEntry(x, unit_of(shift, self.damping.node()), x * (b + shift * x), singular)
+
+        self.cg.solve(self._multiply, interrupted, self.damping.node(), self._least_curvature())
+        return entry
+
+
+def _row(loops: Sequence[Loop]) -> Node:
+    return flatten([loop.index for loop in loops], [loop.index.value for loop in loops])
+
+
+def _accumulate(sums: Sequence[Local], values: Sequence[Node]) -> None:
+    for x, value in zip(sums, values):
+        if value is not ZERO:
+            x.set(x + value)
+
+
+def _inverse(place: Node, value: Node, loops: Sequence[Loop]) -> tuple[dict[Node, Node], Node]:
+    """The row in which an affine place has a value, as the digits of a mixed-radix number; and whether there is one."""
+    strides, first = linear(place)
+    lowest = first + sum(stride * (index.value - 1) for index, stride in strides.items() if stride < 0)
+    rest, row = value - lowest, {}
+    inside = rest >= 0
+    for index in sorted(strides, key=lambda index: -abs(strides[index])):
+        digit = rest // abs(strides[index])
+        rest, inside = rest - digit * abs(strides[index]), inside & (digit < index.value)
+        row[index] = digit if strides[index] > 0 else index.value - 1 - digit
+    return row, inside & rest.eq(0)

@@ -1,0 +1,1 @@
+"""A primal-dual interior-point method, and the KKT systems through which it solves."""

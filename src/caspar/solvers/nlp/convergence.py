@@ -1,0 +1,116 @@
+"""What the method tells `Termination`, and whether it is still getting anywhere."""
+
+from __future__ import annotations
+
+from math import inf
+
+from caspar.ir.program.language import Var, clear, when
+from caspar.ir.scalar.node import BOOL, Node, finite, maximum, minimum, select
+from caspar.solvers.common.termination import EPS, ROUNDING, VANISHED, ratio
+from caspar.solvers.nlp.line_search import LineSearch
+
+#: After so many idle iterations, a row's backward error of this share of `tol` is put down to the data.
+LEEWAY_AFTER, LEEWAY = 4, 1e-3
+#: So many iterations with only the slopes left to settle, so many idle ones, or so many tiny steps, are enough.
+SETTLING, IDLE, TINY = 3, 30, 10
+#: A cost counts as zero only under steps this short, in units.
+SETTLED = 1e-4
+#: The share of the cost that the rounding of a drift may reach.
+LOST = 1e-6
+
+
+class KKTConvergence:
+    def __init__(self, line: LineSearch) -> None:
+        self.line, self.it, self.newton, self.residuals = line, line.it, line.newton, line.residuals
+        self.termination = self.residuals.termination
+        #: How far the cost came in the solves that led to a warm start.
+        self.earlier_change = Var()
+        #: The most that it has differed from the first.
+        self._most_change, self._least_errors = Var(), (Var(), Var(), Var())
+        self._idle, self._settling, self._tiny_steps, self._at_floor = Var(), Var(), Var(), Var(BOOL)
+
+    def begin(self) -> None:
+        self.termination.begin(self.it.current.cost)
+        self.forget()
+
+    def forget(self) -> None:
+        for least in self._least_errors:
+            least.set(inf)
+        clear(self._idle, self._tiny_steps)
+
+    def observe(self) -> None:
+        """The size of the cost. The unknowns' own sizes count only as far as an earlier solve bears them out, since
+        they depend on the origin. A cost whose least is zero is measured against what it was."""
+        it, residuals, termination = self.it, self.residuals, self.termination
+        self._most_change.set(maximum(self._most_change, abs(it.current.cost - termination.initial_cost)))
+        extent = minimum(residuals.linear_extent + residuals.quadratic_extent, self.earlier_change)
+        extent = maximum(extent, residuals.gross_change)
+        rounding = ROUNDING * (residuals.linear_extent + ROUNDING * residuals.quadratic_extent)
+        was = select(self._most_change > 0, minimum(self._most_change, it.cost_unit), it.cost_unit)
+        zero = (abs(it.current.cost) <= EPS * was) | self._most_change.eq(0)
+        settled = it.quadratic | (self.newton.length <= SETTLED)
+        floor = select(settled, select(zero, VANISHED**2 * was, EPS * minimum(abs(it.current.cost), was)), 0.0)
+        termination.observe(it.current.cost, extent, select(finite(rounding), rounding, 0.0) + floor)
+
+    def is_feasibility_problem(self) -> Node:
+        """Any feasible point then solves it, with multipliers of zero."""
+        return (self.it.model.constant_cost > 0) & ~self.it.restoring
+
+    def measure(self) -> None:
+        residuals, termination = self.residuals, self.termination
+        with when(self.is_feasibility_problem()):
+            clear(residuals.stationarity, residuals.gap, residuals.steepest)
+        termination.stationarity.set(residuals.stationarity)
+        termination.feasibility.set(residuals.feasibility)
+        termination.progress.gradient.set(residuals.steepest)
+
+    def optimality(self) -> Node:
+        termination = self.termination
+        return maximum(
+            termination.backward_error(), termination.tol * ratio(self.residuals.gap, termination.allowance())
+        )
+
+    def count(self) -> None:
+        """Before each step. An iteration is idle if it has not lowered an error that was still too large."""
+        residuals, termination, tol = self.residuals, self.termination, self.termination.tol
+        errors, goals = (
+            (residuals.gap, residuals.stationarity, residuals.feasibility),
+            (termination.allowance(), tol, tol),
+        )
+        better = (errors[0] > goals[0]) & (errors[0] < 0.9 * self._least_errors[0])
+        for error, goal, least in zip(errors, goals, self._least_errors):
+            better |= (least > goal) & (error < 0.9 * least)
+            least.set(minimum(least, error))
+        self._idle.set(select(better, 0.0, self._idle + 1))
+        self._tiny_steps.set(select(self.line.tiny, self._tiny_steps + 1, 0.0))
+        with when((self._idle >= LEEWAY_AFTER) & (residuals.feasibility <= LEEWAY * tol)):
+            residuals.leeway.set(LEEWAY * tol)  # rows that disagree in their last digits have no finite multipliers
+        close = (residuals.gap <= termination.allowance()) & (residuals.feasibility <= tol)
+        self._settling.set(select(close, self._settling + 1, 0.0))
+        self._at_floor.set(
+            (self._settling > SETTLING) & (self.cost_error() <= termination.noise + ROUNDING * termination.scale())
+        )
+
+    def cost_error(self) -> Node:
+        return self.residuals.gap + abs(self.newton.decrement)
+
+    def is_near(self) -> Node:
+        """Whether only the evidence of Newton's step is missing."""
+        return (self._settling > 0) & (self.termination.is_stationary() | self._at_floor)
+
+    def _is_lost(self) -> Node:
+        """Whether the iterate has drifted so far along a level direction that its cost is rounding error."""
+        it = self.it
+        return it.quadratic & (
+            ROUNDING * self.residuals.gross_change > LOST * maximum(abs(it.current.cost), it.cost_unit)
+        )
+
+    def conclude(self, allowed: Node) -> None:
+        newton, termination, trivial = self.newton, self.termination, self.is_feasibility_problem()
+        termination.stepped(newton.length)
+        exact = allowed & ~self.it.restoring & ~self._is_lost() & (trivial | (newton.final & newton.exact))
+        termination.conclude(select(trivial, 0.0, self.cost_error()), exact, self._at_floor)
+
+    def is_idle(self) -> Node:
+        """Far from a solution, the errors of a nonconvex problem may rise for long."""
+        return ((self._idle >= IDLE) & (self.it.convex | (self._settling > 0))) | (self._tiny_steps > TINY)

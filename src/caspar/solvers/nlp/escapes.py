@@ -1,0 +1,128 @@
+"""Ways on from a point that is stationary and no minimum: off a saddle, and off a plateau."""
+
+from __future__ import annotations
+
+from math import inf
+
+from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, parallel, when
+from caspar.ir.program.vectors import Vector
+from caspar.ir.scalar.node import BOOL, Node, make, maximum, minimum, select
+from caspar.solvers.nlp.step import NewtonStep
+
+#: A saddle is left by a step of so many units. A point that is come back to from so many sides is none.
+CURVATURE_STEP, SIDES, INVERSE_ITERATIONS = 0.05, 2, 8
+#: An unknown is on a plateau if it has kept less than this share of its effect on the cost.
+FADED = 1e-10
+#: It has run off if it has come so many units, and as far again would change the cost by less than this share.
+FAR, FLAT = 1e3, 1e-5
+#: The way back to the start is halved so many times from each end.
+HALVINGS = 20
+
+
+class NegativeCurvature:
+    """Where a stationary point has the wrong inertia, step where the curvature along the constraints is least."""
+
+    def __init__(self, newton: NewtonStep) -> None:
+        self.newton, self.it, self.model = newton, newton.it, newton.model
+        #: Whether the step is now one of these.
+        self.taken = Var(BOOL)
+        self._visits, self._level, self._follow = Var(), Var(), Procedure(self._inverse_iteration)
+
+    def is_spent(self) -> Node:
+        """The wrong inertia is then put down to rounding, or to multipliers that are not unique."""
+        return self._visits > SIDES
+
+    def consider(self) -> None:
+        it, newton = self.it, self.newton
+        self.taken.set(newton.final & (newton.regularisation > 0) & ~it.convex & ~self.is_spent())
+        with when(self.taken):
+            level = select(it.restoring, it.current.theta, it.current.cost)
+            self._visits.set(select(level < self._level - 1e-6 * abs(self._level), 1.0, self._visits + 1))
+            self._level.set(level)
+            self.taken.set(~self.is_spent())
+        with when(self.taken):
+            self._follow()
+
+    def _inverse_iteration(self) -> None:
+        it, model, kkt, trips, growth, largest = self.it, self.model, self.newton.kkt, Var(), Var(), Var()
+        v = Vector.new("curved", it.size)  # in units
+        v.assign(Vector(it.size, lambda j: select(j < model.steps, make("sin", 1.0 + j), 0.0)))
+        clear(trips)
+        largest.set(1)
+        with loop(lambda: trips < INVERSE_ITERATIONS):
+            with lanes(it.size) as j:
+                kkt.set_rhs(j, select(j < model.steps, v[j] / largest * it.cost_unit / it.unit[j], 0.0))
+            kkt.solve(1e-6, 1.0)
+            largest.set(1e-300)
+            with lanes(it.size) as j:
+                v[j] = entry = select(j < model.n, kkt.solution(j) / it.unit[j], 0.0)
+                largest.raise_to(select(j < model.steps, abs(entry), 0.0))
+            trips.set(trips + 1)
+        growth.set(largest * self.newton.regularisation)  # δw / (λ + δw), which is above one if λ is negative
+        self.taken.set(growth > 1)
+        self._visits.set(select(self.taken, self._visits, SIDES + 1))
+        with when(self.taken):
+            it.dw.assign(
+                v * it.unit * Vector(it.size, lambda _: select(self._visits > 1, -1.0, 1.0) * CURVATURE_STEP / largest)
+            )
+            it.dy.assign(0.0)
+            it.mu.set(maximum(it.mu, 1e-4 * it.cost_unit))
+            self.newton.describe()
+
+
+class PlateauSearch:
+    """A vanished slope is no minimum. Where the cost no longer responds to an unknown as it did at the start, as when
+    an exponential has died out, derivatives say nothing. So the cost itself is tried, on the way back."""
+
+    def __init__(self, newton: NewtonStep) -> None:
+        self.residuals, self.it, self.model = newton.residuals, newton.it, newton.model
+        #: Whether the trial point is lower, and as feasible.
+        self.found = Var(BOOL)
+        #: Whether an unknown has run far along a plateau, toward a level that the cost only approaches.
+        self.is_far_out = Var(BOOL)
+        self._start, self._first_response = (Vector.new(name, self.model.n) for name in ("start", "response"))
+        self.search = Procedure(self._search)
+
+    def _response(self, j: Node) -> Node:
+        return abs(self.residuals.gradient[j]) + self.residuals.diagonal[j] * self.it.first_unit[j]
+
+    def begin(self) -> None:
+        self._first_response.assign(Vector(self.model.n, self._response))
+        self._start.assign(Vector(self.model.n, self.it.first.__getitem__))
+
+    def _has_run_off(self, j: Node) -> Node:
+        """Unless an equation has taken it there."""
+        it, model, residuals = self.it, self.model, self.residuals
+        way, gradient, first = abs(it.w[j] - self._start[j]), abs(residuals.gradient[j]), abs(self._start[j])
+        held = residuals.terms[j] - gradient + it.z_lower[j] + it.z_upper[j]
+        slope = maximum(abs(residuals.lagrangian[j] - it.z_lower[j] + it.z_upper[j]), gradient - held)
+        far = way > FAR * minimum(it.first_unit[j], select(first > 0, first, inf))
+        flat = (residuals.terms[j] + residuals.diagonal[j] * way) * way <= FLAT * residuals.termination.scale()
+        runs = (gradient > 0) & (slope > maximum(0.1 * gradient, residuals.diagonal[j] * way / FAR))
+        tied = Local(BOOL, False)
+        with model.jacobian_columns.entries(j, model.jacobian) as (i, _), when(i < model.constraints):
+            tied.set(tied | ~it.free(model.n + i))
+        return far & flat & ~tied & (runs | self._has_faded(j))
+
+    def _has_faded(self, j: Node) -> Node:
+        return self._response(j) < FADED * self._first_response[j]
+
+    def _search(self) -> None:
+        it, model, residuals, suspects, trials, share = self.it, self.model, self.residuals, Var(), Var(), Var()
+        clear(suspects, trials)
+        with parallel(model.plain, model.jacobian_count) as j:
+            suspects.raise_to(select(self._has_run_off(j), 2.0, select(self._has_faded(j), 1.0, 0.0)))
+        self.is_far_out.set(suspects > 1)
+        with when(suspects > 0):
+            it.dw.assign(0.0)
+            with lanes(model.plain) as j:
+                it.dw[j] = select(self._has_faded(j), self._start[j] - it.w[j], 0.0)
+            share.set(0.5)
+            with loop(lambda: trials < 2 * HALVINGS):
+                it.alpha.set(select((trials % 2).eq(0), share, 1 - share))
+                it.try_step()
+                lower = residuals.termination.matters(it.current.cost - it.trial.cost - residuals.cost_rounding())
+                self.found.set(lower & (it.trial.violation <= 2 * it.current.violation))
+                break_if(self.found)
+                share.set(select((trials % 2).eq(0), share, share / 2))
+                trials.set(trials + 1)

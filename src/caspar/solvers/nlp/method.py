@@ -1,0 +1,90 @@
+"""A primal-dual interior-point method with exact sparse derivatives, for any smooth problem."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from caspar.backends.base import Backend
+from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.lifting import Functions
+from caspar.execution.progress import Progress
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Buffer, Var, parallel, when
+from caspar.ir.scalar.node import BOOL, F64, Type, finite, maximum, select
+from caspar.model.constraints import Formulation
+from caspar.solvers.common.method import Method
+from caspar.solvers.nlp.algorithm import InteriorPointLoop
+from caspar.solvers.nlp.cone_path import ConePath
+from caspar.solvers.nlp.cones import Cones
+from caspar.solvers.nlp.iterate import Iterate
+from caspar.solvers.nlp.kkt import AugmentedSystem, Model
+from caspar.solvers.nlp.start import Mode
+
+#: From this many unknowns on, a GPU is quicker.
+GPU_UNKNOWNS = 50_000
+
+
+class InteriorPoint(Method):
+    name, linear_solver, defaults = "interior-point", "ldlt", (3000, 1e-8)
+
+    def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
+        self.cones = Cones(problem)
+        self.problem, self.model = self.cones.problem, LoweredProblem(self.cones.problem)
+        self.functions = Functions(self.model, problem.objective, [c.gap for c in self.problem.constraints])
+
+    def prefers_gpu(self) -> bool:
+        return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
+
+    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+        model = Model(self.functions, self.problem.constraints, setup, progress)
+        it = self.iterate = Iterate(model, ConePath(self.cones, model))
+        self.loop, self.point = InteriorPointLoop(it, AugmentedSystem(model), progress), model.point
+        sizes = {"multipliers": model.m, "bounds": 2 * model.n, "units": it.size + 2}
+        self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {"cones": it.cones.memory}
+        self.loop.stage()
+
+    def prepare(self) -> None:
+        """Fill w and its bounds; and y, z and the units, if the memory has them all."""
+        it, model, warm, cold = self.iterate, self.iterate.model, Var(BOOL), Var()
+        y, z, units, _ = self.memory.values()
+        cold.set(0)
+        for earlier in self.memory.values():
+            with parallel(earlier.size) as i:
+                cold.raise_to(~finite(earlier[i]))
+        warm.set(cold.eq(0))
+        self.loop.start.mode.set(select(warm, Mode.HOT, Mode.COLD))
+        it.quadratic.set(self.functions.is_quadratic())
+        it.cost_unit.set(select(warm, units[it.size], 1.0))
+        self.loop.convergence.earlier_change.set(select(warm, units[it.size + 1], 0.0))
+        it.cones.load(warm)
+        with parallel(it.size) as j:
+            it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -math.inf, math.inf, 0.0, 0.0
+            it.unit[j] = it.first_unit[j] = select(warm, units[j], 1.0)
+            with when(warm & (j < model.n)):
+                it.z_lower[j], it.z_upper[j] = z[j], z[model.n + j]
+            with when(j >= model.n):
+                i = j - model.n
+                it.lower[j], it.upper[j] = select(model.inequality[i] > 0, -math.inf, 0.0), 0.0
+                it.y[i] = select(warm, y[i], 0.0)
+        for segment in model.point.segments:
+            family, limits = segment.family, segment.limits
+            with parallel(family.count * family.dof) as k:
+                x = 0.0 if family.manifold else segment.x[k]
+                fixed = limits.fixed[k] > 0 if limits.fixed else False
+                it.w[segment.start + k] = x
+                for end, own, default in ((it.lower, limits.lower, -math.inf), (it.upper, limits.upper, math.inf)):
+                    end[segment.start + k] = select(fixed, x, own[k] if own else default)
+
+    def remember(self) -> None:
+        it, n, (y, z, units, _) = self.iterate, self.iterate.model.n, self.memory.values()
+        known = self.loop.convergence
+        with parallel(it.model.m) as i:
+            y[i] = select(known.is_feasibility_problem(), 0.0, it.y[i])
+        with parallel(n) as j:  # in restoration they are the multipliers of another problem
+            z[j], z[n + j] = (select(it.restoring, math.nan, own[j]) for own in (it.z_lower, it.z_upper))
+        with parallel(it.size) as j:
+            units[j] = it.unit[j]
+        units[it.size], units[it.size + 1] = it.cost_unit, maximum(known.earlier_change, known.termination.scale())
+        it.cones.remember(it.w)

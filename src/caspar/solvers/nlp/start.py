@@ -1,0 +1,259 @@
+"""The first iterate: equilibrated, inside the bounds, and near the central path."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from math import inf
+
+from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
+from caspar.ir.program.vectors import Vector
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, finite, make, maximum, minimum, select
+from caspar.solvers.nlp.iterate import Values
+from caspar.solvers.nlp.scaling import NO_DISTANCE, WIDE, Scaling
+from caspar.solvers.nlp.step import NewtonStep
+
+
+class Mode(IntEnum):
+    """Ways to start. When one fails, the next is tried."""
+
+    #: From an earlier solution, with its multipliers and units: right at it, or further inside the bounds.
+    HOT = 0
+    WARM = 1
+    COLD = 2
+    #: From the first point again, with a barrier that only falls and a narrow funnel.
+    CAUTIOUS = 3
+    #: From where that failed, in units that are found anew there.
+    RESCALED = 4
+
+
+#: μ, and the distance from a bound, both in units: for each of the first three modes, and for Mehrotra's start.
+HOT, WARM, COLD, CONVEX = (1e-10, 1e-7), (1e-4, 1e-2), (0.1, 0.1), (1.0, 1.0)
+#: Inequalities' multipliers start at this, in units. With zero, the first Hessian would know nothing of them.
+FIRST_MULTIPLIER = 0.1
+NUDGE, NUDGES = 0.01, 2
+#: Multipliers of so many units dwarf them. The cost's unit is then raised until they are of the second number.
+HEAVY, REWEIGHED = 1e3, 10.0
+#: Units are too large if one of the first so many steps needs such a regularisation.
+EARLY, BELIED = 6, 1e6
+
+
+class Start:
+    def __init__(self, newton: NewtonStep, scaling: Scaling) -> None:
+        self.newton, self.it, self.model, self.scaling = newton, newton.it, newton.model, scaling
+        self.residuals = newton.residuals
+        self.mode, self._has_units, self._reweighed = Var(INT), Var(BOOL), Var(BOOL)
+        #: The values at the point that the user gave.
+        self.given = Values()
+        self._distance, self._push = Var(), Procedure(self._push_inside)
+
+    def is_warm(self) -> Node:
+        return self.mode <= Mode.WARM
+
+    def stage(self) -> None:
+        """w is loaded, and for a warm start so are y, z and the units."""
+        it, model, newton = self.it, self.model, self.newton
+        clear(it.alpha, it.alpha_y, it.alpha_z, it.restoring, it.convex, it.easing)
+        clear(newton.regularisation, newton.last_regularisation)
+        with when(~self.is_warm()):
+            it.y.assign(0.0)
+        self._find_constants()
+        it.try_step()
+        self.given.copy(it.trial)
+        it.margin.set(1)
+        with when(~self.is_warm() | it.quadratic):
+            newton.residuals.weigh()
+            model.eval_jacobian()
+            model.eval_hessian()
+        self._drop_what_is_unused()
+        self._find_units()
+        with when(it.quadratic & (self.mode < Mode.CAUTIOUS)):
+            self._test_convexity()
+        mu, distance = (
+            select(self.is_warm(), select(self.mode.eq(Mode.HOT), hot, warm), select(it.convex, convex, cold))
+            for hot, warm, cold, convex in zip(HOT, WARM, COLD, CONVEX)
+        )
+        it.mu.set(mu * it.cost_unit)
+        it.easing.set(select(it.convex, 0.0, mu))
+        self._distance.set(distance)
+        with when(it.cones.size > 0):
+            it.cones.enter(it.w, it.unit, self.is_warm, self._distance)
+        self._leave_singularities()
+        self._set_slacks_and_multipliers()
+        it.reevaluate()
+
+    def _find_constants(self) -> None:
+        """They tell x·y = 1e-14 from x·y = 0, long before the iterates do."""
+        it, model = self.it, self.model
+        with lanes(model.n) as j:
+            model.trial[j] = minimum(maximum(it.lower[j], 0), it.upper[j])
+        model.eval_values()
+        with lanes(model.m) as i:
+            it.constants[i] = select(abs(model.gaps[i]) > NO_DISTANCE, abs(model.gaps[i]), inf)
+
+    def _drop_what_is_unused(self) -> None:
+        """A row with an infinite limit loses its bound. An unknown that nothing reads is frozen, or the barrier would
+        drive it away from its own."""
+        it, model = self.it, self.model
+        with parallel(it.size, model.jacobian_count) as j:
+            with when(j < model.n):
+                used = Local(BOOL, False)
+                for matrix, values in ((model.jacobian_columns, model.jacobian), (model.hessian_rows, model.hessian)):
+                    with matrix.entries(j, values) as (_, entry):
+                        used.set(used | ~it.quadratic | ~entry.eq(0))
+                with when(~used):
+                    it.lower[j] = it.upper[j] = it.w[j]
+            with otherwise(), when(it.free(j) & model.gaps[j - model.n].eq(-inf)):
+                it.upper[j] = inf
+
+    def _find_units(self) -> None:
+        """The distances at a later point say little, so the first units are kept until all else has failed."""
+        it = self.it
+        self.scaling.by_distance.set(it.quadratic | self.mode.eq(Mode.RESCALED))
+        with when(~self._has_units | self.mode.eq(Mode.RESCALED)):
+            with when(~self.is_warm()):
+                self.scaling.find()
+            it.first.assign(Vector(self.model.n, it.w.__getitem__))
+            it.first_unit.assign(it.unit)
+            it.first_cost_unit.set(it.cost_unit)
+            self._has_units.set(~self.is_warm())
+        with otherwise(), when(~self.is_warm()):
+            it.unit.assign(it.first_unit)
+            it.cost_unit.set(it.first_cost_unit)
+        self.newton.equilibrate()
+
+    def _test_convexity(self) -> None:
+        """A Hessian that is diagonally dominant needs no factorisation to tell."""
+        it, model, kkt, deficit = self.it, self.model, self.newton.kkt, Var()
+        deficit.set(0)
+        with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
+            excess = Local(F64)
+            with model.hessian_rows.entries(j, model.hessian) as (k, entry):
+                excess.set(excess + select(k.eq(j), entry, select(it.free(k), -abs(entry), 0.0)))
+            deficit.raise_to(-excess)
+        it.convex.set(deficit <= 0)
+        with when(~it.convex):
+            kkt.assemble(jacobian=False)
+            with lanes(it.size) as j:
+                kkt.set_diagonal(j, select(j < model.n, 0.0, it.unit[j] ** 2 / it.cost_unit))
+            kkt.factorise(1e-7)
+            it.convex.set(kkt.has_inertia)
+
+    def _inside(self, j: Node, w: Node, distance: Scalar, share: Scalar) -> Node:
+        """So far from each bound, but by no more than a share of the range between the two."""
+        it, (low, high) = self.it, self.it.sides(j)
+        room = minimum(distance, share * (high.limit - low.limit))
+        w = select(low.exists, maximum(w, low.limit + room), w)
+        return select(it.free(j), select(high.exists, minimum(w, high.limit - room), w), low.limit)
+
+    def _push_inside(self) -> None:
+        it = self.it
+        with lanes(it.size) as j:
+            it.w[j] = self._inside(j, it.w[j], self._distance * it.unit[j], minimum(self._distance, 0.5))
+
+    def _leave_singularities(self) -> None:
+        """A start on a kink or a pole is nudged off it."""
+        it, model, tries, total = self.it, self.model, Var(), Var()
+        tries.set(0)
+        with loop():
+            self._push()
+            it.try_step()
+            break_if(it.quadratic | (tries >= NUDGES))
+            model.eval_jacobian()
+            total.set(it.trial.cost + it.trial.theta)
+            with (
+                parallel(model.n, model.jacobian_count) as j,
+                when(it.free(j)),
+                model.jacobian_columns.entries(j, model.jacobian) as (_, slope),
+            ):
+                total.add(slope)
+            break_if(finite(total))
+            tries.set(tries + 1)
+            with parallel(model.plain) as j:
+                it.w[j] += NUDGE * it.unit[j] * make("sin", tries + j)
+
+    def _set_slacks_and_multipliers(self) -> None:
+        it, model = self.it, self.model
+        with lanes(model.m) as i:
+            j, dropped = model.n + i, it.is_dropped(i)
+            guess = select(it.free(j), select(it.convex, 1.0, FIRST_MULTIPLIER) * it.cost_unit / it.unit[j], 0.0)
+            it.w[j] = select(dropped, 0.0, model.gaps[i])
+            it.y[i] = it.z_upper[j] = select(dropped, 0.0, select(self.is_warm(), it.y[i], guess))
+        self._push()
+        with lanes(it.size) as j:
+            unit = it.cost_unit / it.unit[j]
+            for side in it.sides(j):
+                warm = maximum(side.z[j], minimum(it.mu / side.gap(it.w[j]), unit))
+                cold = unit * select(it.convex, self._nearness(side.gap(it.w[j]) / it.unit[j], 1.0), 1.0)
+                side.z[j] = select(side.exists, select(self.is_warm(), warm, cold), 0.0)
+        with when(it.convex & ~self.is_warm()), lanes(model.m) as i:
+            it.y[i] = it.z_upper[model.n + i]
+
+    def _nearness(self, gap: Node, shift: Scalar) -> Node:
+        """A limit that is very far off gets a smaller multiplier, or it would draw the whole start as far out."""
+        return minimum(WIDE * maximum(shift, 1) / abs(gap), 1)
+
+    def is_outweighed(self) -> Node:
+        """Whether a cone programme's multipliers dwarf their units while it is far from feasible, as along a chain."""
+        it, residuals = self.it, self.residuals
+        early = self.mode.eq(Mode.COLD) & ~self._reweighed & ~it.restoring & (residuals.primal > 1)
+        return (it.cones.size > 0) & early & (residuals.y_norm > HEAVY)
+
+    def reweigh(self) -> None:
+        """Prepare to start again with multipliers, and so a barrier, of that size."""
+        it = self.it
+        it.first_cost_unit.set(self.residuals.y_norm / REWEIGHED * it.cost_unit)
+        self._reweighed.set(True)
+        self.go_back()
+
+    def is_inflated(self) -> Node:
+        """Whether the curvature belies large units, as where they come from slopes that all but vanish at the start."""
+        it, early = self.it, self.mode.eq(Mode.COLD) & (self.residuals.termination.progress.nit < EARLY)
+        return early & ~it.quadratic & (self.scaling.is_inflated > 0) & (self.newton.regularisation > BELIED)
+
+    def deflate(self) -> None:
+        """Prepare to start again in units that are no larger than the user's."""
+        self.scaling.capped.set(True)
+        clear(self._has_units)
+        self.go_back()
+
+    def go_back(self) -> None:
+        with lanes(self.model.n) as j:
+            self.it.w[j] = self.it.first[j]
+
+    def recentre(self) -> None:
+        """Mehrotra's start (1992), from the affine-scaling step: take all of it, and shift back inside the bounds."""
+        it, model = self.it, self.model
+        primal, dual, products, gaps, multipliers = sums = [Var() for _ in range(5)]
+        clear(*sums)
+
+        def nearer_side(j: Node) -> tuple[Node, Node, Node]:
+            """Whether there is one, with its gap and its multiplier after the step, in units."""
+            (low, high), w, unit = it.sides(j), it.w[j] + it.dw[j], it.unit[j]
+            lower = low.exists & (~high.exists | (low.gap(w) <= high.gap(w)))
+            z = select(lower, low.z[j] + low.dz[j], high.z[j] + high.dz[j])
+            return low.exists | high.exists, select(lower, low.gap(w), high.gap(w)) / unit, z * unit / it.cost_unit
+
+        with lanes(it.size) as j:
+            exists, gap, _ = nearer_side(j)
+            primal.raise_to(select(exists, -1.5 * gap, 0.0))
+            for side in it.sides(j):
+                dual.raise_to(-1.5 * (side.z[j] + side.dz[j]) * it.unit[j] / it.cost_unit)
+        with lanes(it.size) as j:
+            exists, gap, z = nearer_side(j)
+            with when(exists):
+                near = (gap + primal) * self._nearness(gap, primal)
+                products.add(near * (z + dual))
+                gaps.add(near)
+                multipliers.add(z + dual)
+        usable = (products > 0) & finite(products)
+        primal.set(select(usable, primal + 0.5 * products / multipliers, 1.0))
+        dual.set(select(usable, dual + 0.5 * products / gaps, 1.0))
+        with lanes(it.size) as j:
+            it.w[j] = self._inside(j, it.w[j] + it.dw[j], primal * it.unit[j], 0.25)
+            for side in it.sides(j):
+                shift = dual * self._nearness(side.gap(it.w[j]) / it.unit[j], primal)
+                z = maximum(side.z[j] + side.dz[j], 0) + shift * it.cost_unit / it.unit[j]
+                side.z[j] = select(side.exists, z, 0.0)
+        it.y.assign(it.y + it.dy)
+        it.reevaluate()
+        model.accept()

@@ -1,0 +1,206 @@
+"""The primal-dual step. With Σ = z / gap and the slacks eliminated, it solves
+
+    [H + Σ + δw    Jᵀ                        ] [dw]     [∇L + barrier]
+    [J             -δc - 1 / (Σ_slack + δw)  ] [dy] = - [c + ...     ]
+
+The primal regularisation δw grows until the inertia is that of a minimum on the constraints (Wächter and Biegler, 2006,
+algorithm IC). Both it and the dual regularisation δc are given in the equilibrated units.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
+from caspar.ir.program.vectors import Vector
+from caspar.ir.scalar.node import BOOL, F64, Node, Scalar, make, maximum, minimum, select, sqrt
+from caspar.solvers.common.termination import EPS
+from caspar.solvers.nlp.kkt import KKTSystem
+from caspar.solvers.nlp.residuals import Residuals
+
+#: δw at first, for any problem and for a convex one, which needs it only where the matrix is singular; and at most.
+FIRST_REGULARISATION, CONVEX_REGULARISATION, MOST_REGULARISATION = 1e-4, 1e-10, 1e40
+DUAL_REGULARISATION = 1e-8
+#: Negative curvature up to this share of a row's entries may be the factorisation's rounding error.
+#: That is tried for a convex problem, and for a step on which a verdict may rest.
+FIRST_TOLERANCE, MOST_TOLERANCE = 1e-8, 1e-6
+#: Once the backward error is this small, δw begins at that times the dual residual. Among minima that are not isolated,
+#: the steps then converge quadratically, and do not wander (Yamashita and Fukushima, 2001).
+NEAR, DAMPING = 1e-4, 10.0
+#: A solve is refined to the first residual or beyond, and counts as exact within the second.
+WANTED, NEEDED = 1e-4, 1e-3
+#: Where curvature is negative the gradient is disturbed by this share, so that symmetry keeps no iterate on a ridge.
+RIPPLE = 1e-8
+
+
+class NewtonStep:
+    def __init__(self, residuals: Residuals, kkt: KKTSystem) -> None:
+        self.residuals, self.it, self.model, self.kkt = residuals, residuals.it, residuals.model, kkt
+        #: δw, and its last value that was not zero.
+        self.regularisation, self.last_regularisation = Var(), Var()
+        #: Restoration's own δw on the unknowns, and its δc.
+        self.damping, self.elasticity = Var(), Var()
+        #: To be set: whether a verdict may rest on this step, and whether it is to be taken whatever the inertia.
+        self.final, self.any_inertia = Var(BOOL), Var(BOOL)
+        #: Whether the step is that of the true system, solved to a measured residual.
+        self.exact = Var(BOOL)
+        #: Of the step: the merit's slope along it, Newton's decrement, and its length in units.
+        self.slope, self.decrement, self.length = Var(), Var(), Var()
+        #: By how much it exceeds the rounding of w; and its share of the way to the nearest bound of w, and of z.
+        self.resolved, self.toward_w, self.toward_z = Var(), Var(), Var()
+        self._mu, self._correction, self._tolerance = Var(), Var(), Var()
+        self._slopes, self._compliance = Vector.new("slopes", self.it.size), Vector.new("compliance", self.model.m)
+        self._set_diagonal, self._set_rhs = Procedure(self._stage_diagonal), Procedure(self._stage_rhs)
+        self._recover, self.describe = Procedure(self._stage_recovery), Procedure(self._describe)
+        self.equilibrate = Procedure(self._stage_scale)
+
+    def compute(self, aim: Callable[[], None]) -> None:
+        """Find the step. Unless δw has passed MOST_REGULARISATION, it is that of a convex problem.
+
+        `aim` is staged once the matrix is factorised. It calls `self.aim`, and may call `predict` before that.
+        """
+        it, kkt, delta, last = self.it, self.kkt, self.regularisation, self.last_regularisation
+        tolerance, accurate = self._tolerance, Var(BOOL)
+        clear(delta, tolerance, self.exact)
+        with loop():
+            self._set_diagonal()
+            kkt.factorise(tolerance)
+            # A convex problem has the right inertia, whatever rounding did to the pivots.
+            with when(kkt.has_inertia | self.any_inertia | (it.convex & self.final & delta.eq(0) & (tolerance > 0))):
+                aim()
+                self._set_rhs()
+                kkt.solve(self._wanted(), select(delta > 0, 1.0, self._needed()))
+                accurate.set(kkt.residual <= self._needed())
+                self.exact.set(accurate & delta.eq(0) & self.damping.eq(0))
+                break_if(accurate | (delta > 0))
+            with when((it.convex | self.final) & ~kkt.has_inertia & (tolerance < MOST_TOLERANCE / 2)):
+                tolerance.set(maximum(100 * tolerance, FIRST_TOLERANCE))
+            with otherwise():
+                first = select(last > 0, maximum(last / 3, 1e-20), FIRST_REGULARISATION)
+                near = self.residuals.termination.backward_error() <= NEAR
+                first = minimum(first, select(near, maximum(DAMPING * self.residuals.dual, 1e-12), first))
+                growth = select((last > 0) & ~it.convex, 8.0, 100.0)
+                delta.set(select(delta > 0, growth * delta, select(it.convex, CONVEX_REGULARISATION, first)))
+                break_if(delta > MOST_REGULARISATION)
+        last.set(select(delta > 0, delta, last))
+        self._recover()
+
+    def _noise(self) -> Node:
+        """The share of the last right-hand side that is rounding error. A singular matrix cannot match that part."""
+        return select(self.final, 10 * EPS / maximum(self.residuals.raw_error, EPS), 0.0)
+
+    def _wanted(self) -> Node:
+        """The equilibrated right-hand side is about √μ, and the rows must be met to less than μ."""
+        forcing = minimum(WANTED, 0.1 * sqrt(self.it.mu / self.it.cost_unit))
+        return maximum(select(self.residuals.bounds > 0, forcing, 1e-10), minimum(self._noise(), 0.1))
+
+    def _needed(self) -> Node:
+        return maximum(NEEDED, self._noise())
+
+    def aim(self, mu: Scalar, correction: Scalar = False) -> None:
+        """Each gap · z is aimed at μ; with Mehrotra's `correction`, less what the predicted step would leave of it."""
+        self._mu.set(mu)
+        self._correction.set(correction)
+
+    def predict(self) -> None:
+        """The affine-scaling step, which aims at a barrier of zero."""
+        self.aim(0.0)
+        self._set_rhs()
+        self.kkt.estimate()
+        self._recover()
+
+    def _stage_scale(self) -> None:
+        it, n = self.it, self.model.n
+
+        def scale(j: Node) -> Node:
+            column = it.unit[j] / sqrt(it.cost_unit)
+            return select(j < n, select(it.free(j), column, 0.0), select(it.is_dropped(j - n), 0.0, 1 / column))
+
+        self.kkt.equilibrate(scale)
+
+    def _stiffness(self, j: Node, regularisation: Scalar) -> Node:
+        it = self.it
+        low, high = (side.z[j] * side.inverse[j] for side in it.sides(j))
+        return low + high + it.cost_unit * regularisation / it.unit[j] ** 2
+
+    def _dual_regularisation(self, i: Node) -> Node:
+        """δc, which leaves each row off by δc · dy, and so shrinks as y grows. The rows of lifted stages stay hard."""
+        it, model = self.it, self.model
+        share = sqrt(sqrt(minimum(it.mu / it.cost_unit, 1))) / maximum(self.residuals.y_norm / 1e3, 1)
+        delta = select(self.regularisation > 0, DUAL_REGULARISATION * share, 0.0)
+        elasticity = select(i < model.constraints, self.elasticity, 0.0)
+        return (delta + elasticity) * (1 / it.cost_unit) * it.unit[model.n + i] ** 2
+
+    def _stage_diagonal(self) -> None:
+        it, model = self.it, self.model
+        with lanes(model.n) as j:
+            damping = select(j < model.steps, self.damping, 0.0)
+            self.kkt.set_diagonal(j, self._stiffness(j, self.regularisation + damping))
+        with lanes(model.m) as i:
+            j = model.n + i
+            inverse = 1 / maximum(self._stiffness(j, self.regularisation), 1e-300)
+            self._compliance[i] = compliance = select(it.free(j) & ~it.is_dropped(i), inverse, 0.0)
+            self.kkt.set_diagonal(j, self._dual_regularisation(i) + compliance)
+
+    def _violation(self, i: Node) -> Node:
+        """What the step is to mend of a row. Rounding error is left out, as redundant rows would disagree in it."""
+        c = self.it.c[i]
+        return select(self.it.restoring | (abs(c) <= self.residuals.row_noise[i]), 0.0, c)
+
+    def _stage_rhs(self) -> None:
+        """Until the step is recovered, dz holds what each gap · z is aimed at. No gap is aimed below its least."""
+        it, model = self.it, self.model
+        with lanes(it.size) as j:
+            slope = self.residuals.lagrangian[j] + self._mu * it.damping_slope(j)
+            for side in it.sides(j):
+                second_order = select(self._correction > 0, side.sign * it.dw[j] * side.dz[j], 0.0)
+                target = maximum(self._mu, side.least_gap * side.z[j]) - second_order
+                side.dz[j] = target = select(side.exists, target, 0.0)
+                slope -= side.sign * target * side.inverse[j]
+            self._slopes[j] = slope
+            self.kkt.set_rhs(j, -slope)
+        with lanes(model.m) as i:
+            self.kkt.set_rhs(model.n + i, -(self._violation(i) + self._compliance[i] * self._slopes[model.n + i]))
+        with when((self.regularisation > 0) & ~it.convex), lanes(model.n) as j:
+            ripple = RIPPLE * self.residuals.dual * it.cost_unit / it.unit[j] * make("sin", 1.0 + j)
+            self.kkt.set_rhs(j, ripple - self._slopes[j])
+
+    def _stage_recovery(self) -> None:
+        """A slack's step follows from either of its two equations. Each loses digits where the other does not."""
+        it, model = self.it, self.model
+        with lanes(model.n) as j:
+            it.dw[j] = self.kkt.solution(j)
+        with lanes(model.m) as i:
+            j, compliance = model.n + i, self._compliance[i]
+            it.dy[i] = dy = self.kkt.solution(j)
+            by_row = self._violation(i) - self._dual_regularisation(i) * dy
+            it.dw[j] = select(self._is_slack(i), by_row, compliance * (dy - self._slopes[j]))
+        with parallel(model.m, model.jacobian_count) as i, when(self._is_slack(i)):
+            step = Local(F64, it.dw[model.n + i])
+            with model.jacobian_rows.entries(i, model.jacobian) as (k, slope):
+                step.set(step + select(it.dw[k].eq(0), 0.0, slope * it.dw[k]))
+            it.dw[model.n + i] = step
+        self.describe()
+
+    def _is_slack(self, i: Node) -> Node:
+        return self._compliance[i] * self.it.cost_unit > self.it.unit[self.model.n + i] ** 2
+
+    def _describe(self) -> None:
+        it, residuals = self.it, self.residuals
+        clear(self.slope, self.decrement, self.length, self.resolved, self.toward_w, self.toward_z)
+        with lanes(it.size) as j:
+            dw, residual = it.dw[j], residuals.lagrangian[j]
+            slope = select(it.restoring, residual, residuals.gradient[j]) + it.mu * it.damping_slope(j)
+            toward_w, toward_z = [], []
+            for side in it.sides(j):
+                z, inverse = side.z[j], side.inverse[j]
+                side.dz[j] = dz = (side.dz[j] - z * side.sign * dw) * inverse - z
+                slope, residual = slope - side.sign * it.mu * inverse, residual - side.sign * z
+                toward_w.append(-side.sign * dw * inverse)
+                toward_z.append(select(side.exists, -dz / z, 0.0))
+            self.toward_w.raise_to(maximum(*toward_w))
+            self.toward_z.raise_to(maximum(*toward_z))
+            self.slope.add(slope * dw)
+            self.decrement.add(residual * dw)
+            self.length.raise_to(abs(dw) / it.unit[j])
+            self.resolved.raise_to(abs(dw) - 10 * EPS * abs(it.w[j]))

@@ -1,0 +1,155 @@
+"""Derivatives of a solution by parameters, from the implicit function theorem.
+
+The optimality conditions F(x, y, p) = (∇L, gaps) = 0 go on holding as p moves, so K·(dx, dy) = -∂F/∂p·dp. Forward, that
+is solved for each entry of p. In reverse, K is symmetric and is solved for each weighting of the outputs.
+
+It is a `Method` whose start is the solution, so it runs wherever a solve does, in batches too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from caspar.backends.base import Backend
+from caspar.compiler.autodiff.stages import Derivatives
+from caspar.compiler.codegen.kernels import Loader
+from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.lifting import Functions
+from caspar.execution.progress import Progress, Reason
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Buffer, Var, loop, parallel
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, Type, const, select, total
+from caspar.ir.stages import Source, Stage
+from caspar.model.axis import Axis
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Array, Expr
+from caspar.model.kinks import Kinks, holding, scattered
+from caspar.model.symbols import Named
+from caspar.solvers.common.method import Method
+from caspar.solvers.nlp.kkt import Model
+from caspar.solvers.nlp.method import GPU_UNKNOWNS
+from caspar.solvers.sensitivity.conditions import Conditions
+from caspar.solvers.sensitivity.moved import Moved, moved_by
+
+
+class Question(NamedTuple):
+    outputs: tuple[Expr, ...]
+    parameters: tuple[Named, ...]
+    #: "forward": a row for each entry of the one parameter. "reverse": a row for each entry of the outputs.
+    #: "pullback": one row, for the weights in the memory's "seed". Only this sees a manifold's points as numbers.
+    mode: str
+
+
+class Sensitivity(Method):
+    """It takes the memory's "multipliers". It leaves its rows in "answer", and in "kink" one that holds, or -1."""
+
+    name, linear_solver, defaults = "sensitivity", "ldlt", (1, 0.0)
+
+    def __init__(self, problem: Formulation, question: Question) -> None:
+        self.problem, self.model, self._question = problem, LoweredProblem(problem), question
+        self._functions = Functions(self.model, problem.objective, [c.gap for c in problem.constraints])
+        self._kinks = Kinks(problem)
+
+    def prefers_gpu(self) -> bool:
+        return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
+
+    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+        model, (outputs, parameters, mode) = (
+            Model(self._functions, self.problem.constraints, setup, progress),
+            self._question,
+        )
+        self.point, self._model = model.point, model
+        kkt = self._kkt = Conditions(model)
+        moved = self._moved = Moved(self.problem, model.point, outputs, parameters, tangents=mode != "pullback")
+        self._weights = Source(moved.rows.size)
+        self._loaders = {self._weights: kkt.weight, moved.pressed: kkt.pressed.__getitem__}
+        sizes = [moved.outputs.size, total(by.step.size for by in moved.by_parameters)]
+        seeds, width = sizes[::-1] if mode == "forward" else sizes
+        seed, rows = Buffer("seed", F64, seeds), const(1) if mode == "pullback" else seeds
+        answer, row, solved, determined = Buffer("answer", F64, rows * width), Var(INT), Var(BOOL), Var(BOOL)
+        kink = Buffer("kink", F64, 1)
+        self.memory = {"multipliers": kkt.multipliers, "answer": answer, "kink": kink}
+        self.memory |= {"seed": seed} if mode == "pullback" else {}
+
+        def store(i: Node, value: Node) -> None:
+            answer[row * width + i] = select(determined & kkt.is_solved(), value, float("nan"))
+
+        progress.resume()
+        kkt.factorise()
+        kink[0] = self._holding_kink()
+        row.set(0)
+        determined.set(True)
+        if mode == "forward":  # it has an answer for any gauge, which is right only if the outputs ignore that
+            self._solve_adjoint(Source(moved.outputs.size), scattered)
+            determined.set(kkt.is_solved())
+        solved.set(determined)
+        with loop(lambda: (row < rows) & ~progress.interrupted()):
+            if mode != "pullback":
+                with parallel(seeds) as i:
+                    seed[i] = select(i.eq(row), 1.0, 0.0)
+            (self._forward if mode == "forward" else self._reverse)(seed.__getitem__, store)
+            solved.set(solved & kkt.is_solved())
+            row.set(row + 1)
+        progress.started.set(True)
+        progress.record(cost=0.0)
+        progress.stop_if_interrupted()
+        progress.stop(True, select(solved, Reason.STATIONARY, Reason.STALLED))
+
+    def _evaluate(self, targets: Sequence[Stage], vectors: dict[Source, Loader]) -> list[Buffer]:
+        return self._model.point.evaluate(targets, self._loaders | vectors)
+
+    def _holding_kink(self) -> Scalar:
+        """The number of a group of kinks that holds the solution, or -1."""
+        kinks, kkt, point, model = self._kinks, self._kkt, self._model.point, self._model
+        if not kinks.groups:
+            return -1.0
+        newton, aside = (Array(name, (Axis(point.columns),)) for name in ("newton", "aside"))
+        steps = {
+            self.model.step(newton): kkt.step,
+            self.model.step(aside): lambda j: select(kkt.takes_part(j), (1 + abs(model.trial[j])) * scattered(j), 0.0),
+        }
+        by_marks = Derivatives(self.model.step(kinks.marks), kinks.marks.size)
+        rows = self.model.stage(kinks.rows(moved_by(point, newton), moved_by(point, aside)))
+        kkt.solve(lambda j: -kkt.gradient[j], lambda i: const(0.0))
+        decrement = Var()
+        decrement.set(0)
+        with parallel(model.steps) as j:
+            decrement.add(-kkt.gradient[j] * kkt.step(j))
+        (found,) = self._evaluate([by_marks.transposed(rows, self._weights.read)], steps)
+        return holding([found[k] for k in range(kinks.marks.size)], decrement)
+
+    def _solve_adjoint(self, w: Source, seed: Loader) -> None:
+        (gradient,) = self._evaluate([self._moved.by_unknowns.transposed(self._moved.outputs, w.read)], {w: seed})
+        self._kkt.solve(gradient.__getitem__, lambda i: const(0.0))
+
+    def _forward(self, seed: Loader, store: Callable[[Node, Node], None]) -> None:
+        moved, kkt, by_x, (by_p,) = self._moved, self._kkt, self._moved.by_unknowns, self._moved.by_parameters
+        dp, dx = Source(by_p.step.size), Source(by_x.step.size)
+        drift = by_p.product(moved.rows, dp.read)
+        gradient, rows = self._evaluate([by_x.transposed(drift, self._weights.read), drift], {dp: seed})
+        kkt.solve(lambda j: -gradient[j], lambda i: -rows[1 + i])
+        parts = [by_p.product(moved.outputs, dp.read), by_x.product(moved.outputs, dx.read)]
+        direct, through_x = self._evaluate(parts, {dp: seed, dx: kkt.step})
+        with parallel(moved.outputs.size) as i:
+            store(i, direct[i] + through_x[i])
+
+    def _reverse(self, seed: Loader, store: Callable[[Node, Node], None]) -> None:
+        moved, kkt, by_x = self._moved, self._kkt, self._moved.by_unknowns
+        w, u, v = Source(moved.outputs.size), Source(by_x.step.size), Source(moved.rows.size)
+        self._solve_adjoint(w, seed)
+        weighted = [(moved.outputs, w), (by_x.product(moved.rows, u.read), self._weights), (moved.rows, v)]
+        parts = [by_p.transposed(stage, weight.read) for by_p in moved.by_parameters for stage, weight in weighted]
+        found = self._evaluate(parts, {w: seed, u: kkt.step, v: kkt.weight_step})
+        sizes = [by_p.step.size for by_p in moved.by_parameters]
+        for k, (size, start) in enumerate(zip(sizes, accumulate(sizes, initial=const(0)))):
+            direct, through_gradient, through_rows = found[3 * k : 3 * k + 3]
+            with parallel(size) as i:
+                store(start + i, direct[i] - through_gradient[i] - through_rows[i])
+
+    def prepare(self) -> None:
+        pass
+
+    def remember(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Methods for any smooth cost: L-BFGS and a trust region."""

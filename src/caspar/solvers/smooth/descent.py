@@ -1,0 +1,155 @@
+"""The loop around any way of stepping downhill, and the evidence that it gives for a verdict.
+
+Stationarity is the largest |g|/√D over the root of the cost's scale: for a sum of squares, the cosine between the
+residuals and a column of J. The error in the cost is Newton's decrement, from the second-order check.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+
+from caspar.execution.progress import Reason
+from caspar.ir.program.language import Var, clear, lanes, loop, otherwise, when
+from caspar.ir.scalar.node import BOOL, Node, finite, maximum, minimum, select, sqrt
+from caspar.solvers.common.outer_loop import OuterLoop
+from caspar.solvers.common.plateau import Plateau
+from caspar.solvers.common.ray import Ray
+from caspar.solvers.common.second_order import SecondOrderTest
+from caspar.solvers.common.termination import ROUNDING, VANISHED, Termination, ratio
+
+#: So many iterations in a row that lower neither the cost, beyond its rounding, nor the gradient are the end.
+PATIENCE = 8
+#: A check that proved nothing is repeated once g²/D has shrunk by this.
+RECHECK = 1e-4
+#: A singular cost that is zero at the origin ends in the rounding of its curvature, once it has shrunk by this.
+SPENT = 1e-27
+#: D is calibrated, and a ray is tried, after so many steps and each time that their number has doubled.
+FIRST_REVIEW = 8
+#: The cost has run beyond float64 once it has fallen by so many of its first roundings, yet rounding blurs that fall.
+SWAMPED = 1e8
+
+
+class Descent(ABC):
+    def __init__(self, probe: SecondOrderTest, course: OuterLoop) -> None:
+        self.f, self.probe, self.course, self.progress = probe.f, probe, course, course.progress
+        self.termination = Termination(self.progress, course.tol)
+        #: Whether the trial point is to be accepted.
+        self.found, self.initial_gradient = Var(BOOL), Var()
+        self._idle, self._least_cost, self._least_gradient, self._check_below = Var(), Var(), Var(), Var()
+        self._steps, self._review_at, self._first_noise = Var(), Var(), Var()
+        self._ray, self._plateau, self._peak = Ray(probe.newton), Plateau(probe), self.f.vector("peak")
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Drop what earlier steps have taught."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Look for a lower trial point, and set `found`."""
+
+    def minimise(self) -> None:
+        f, progress, course, found = self.f, self.progress, self.course, self.found
+        with loop(progress.going):
+            found.set(course.fresh())
+            with when(found):
+                f.attempt(0)
+                self.forget()
+            with loop(lambda: ~found & progress.running()):
+                with when(self._settled()):
+                    self._conclude()
+                progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
+                with when(~found & progress.running()):
+                    self.step()
+                    self._idle.set(select(found, self._idle, PATIENCE))
+            with when(progress.running()):
+                f.advance()
+                self._judge_point()
+
+    def _observe(self) -> None:
+        f, termination = self.f, self.termination
+        termination.observe(f.cost, f.extent, f.noise())
+        termination.stationarity.set(sqrt(ratio(abs(f.decrement), 2 * termination.scale())))
+        self.progress.gradient.set(f.steepest)
+
+    def _negligible(self) -> Node:
+        return VANISHED**2 * self.termination.change()
+
+    def _settled(self) -> Node:
+        hopeful = self.termination.is_stationary() | (self.f.decrement <= self._negligible())
+        return (hopeful & (self.f.decrement < self._check_below)) | (self._idle >= PATIENCE)
+
+    def _conclude(self) -> None:
+        """Stop, or find a lower point, or leave it to further steps to bring better evidence."""
+        f, probe, progress, termination, spent = self.f, self.probe, self.progress, self.termination, Var()
+        f.calibrate()
+        self._observe()
+        with when(self._settled()):
+            spent.set(minimum(ROUNDING * f.extent, SPENT * termination.change()))
+            spent.set(select((self._idle >= PATIENCE) & (abs(f.cost) <= spent), spent, 0.0))
+            negligible = Var()
+            negligible.set(select(f.decrement <= self._negligible(), self._negligible(), spent))
+            probe(maximum(termination.tol * termination.scale(), negligible))
+            self.found.set(probe.found)
+            with when(self.found):
+                self.forget()
+            with otherwise():
+                progress.stop_if_interrupted()
+                termination.noise.set(maximum(probe.noise, spent))
+                progress.stop(self._plateau(maximum(termination.allowance(), negligible)), Reason.PLATEAU)
+                at_floor = (0.5 * f.decrement <= termination.noise) | termination.vanished(f.decrement)
+                change = termination.change()
+                swamped = (change > SWAMPED * self._first_noise) & (SWAMPED**0.5 * probe.noise > change)
+                termination.conclude(probe.decrement, finite(probe.decrement) & ~swamped, at_floor)
+                progress.stop(self._idle >= PATIENCE, Reason.STALLED)
+                self._check_below.set(RECHECK * f.decrement)
+
+    def _judge_point(self) -> None:
+        f, progress, course, termination = self.f, self.progress, self.course, self.termination
+        with when(course.fresh()):
+            self._begin()
+        with otherwise():
+            progress.count_step()
+            self._steps.set(self._steps + 1)
+            self._measure_step()
+        with when(self._steps >= self._review_at):
+            f.calibrate()
+        self._observe()
+        gradient = f.scaled_gradient()
+        lower, flatter = f.cost < self._least_cost - f.noise(), gradient < 0.9 * self._least_gradient
+        self._idle.set(select(lower | flatter, 0.0, self._idle + 1))
+        self._least_gradient.set(select(lower | flatter, gradient, self._least_gradient))
+        self._least_cost.set(select(lower, f.cost, self._least_cost))
+        course.record(cost=f.cost, optimality=termination.stationarity)
+        progress.stop(~finite(f.cost) | ~finite(f.steepest), Reason.NOT_FINITE)
+        with when((self._steps >= self._review_at) | self._ray.is_due(f.cost)):
+            progress.stop(self._ray.falls(f.cost), Reason.UNBOUNDED)
+        self._review_at.set(select(self._steps >= self._review_at, 2 * self._steps, self._review_at))
+        progress.stop_if_interrupted()
+
+    def _begin(self) -> None:
+        f = self.f
+        f.calibrate()
+        self.termination.begin(f.cost)
+        self.initial_gradient.set(f.scaled_gradient())
+        for least in (self._least_cost, self._check_below):
+            least.set(math.inf)
+        clear(self._steps)
+        self._ray.begin(f.cost)
+        self._first_noise.set(f.noise())
+        self._review_at.set(FIRST_REVIEW)
+        with lanes(f.n) as j:
+            self._peak[j] = f.size[j]
+        self.course.begun()
+
+    def _measure_step(self) -> None:
+        """Each unknown's move counts against the greatest size that it has had, so that none hides another."""
+        f, termination, length = self.f, self.termination, Var()
+        length.set(1)
+        young = (self._steps < FIRST_REVIEW) | (self._steps >= self._review_at)
+        with when(young | (f.decrement <= VANISHED * termination.change())):  # only then can it matter
+            length.set(0)
+            with lanes(f.n) as j:
+                self._peak[j] = peak = maximum(self._peak[j], f.size[j])
+                length.raise_to(select(peak > 0, minimum(abs(f.length * f.step[j]) / peak, 1.0), 0.0))
+        termination.stepped(length)

@@ -1,0 +1,74 @@
+"""What the methods for any smooth objective share: the unknowns, the cost, and the way to take constraints."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from caspar.backends.base import Backend
+from caspar.compiler.codegen.point import Point
+from caspar.compiler.problem import LoweredProblem
+from caspar.execution.progress import Progress
+from caspar.execution.setup import Setup
+from caspar.ir.scalar import walk
+from caspar.ir.scalar.node import Type
+from caspar.ir.stages import Stage, stages
+from caspar.model.constraints import Formulation
+from caspar.solvers.common.lagrangian import AugmentedLagrangian
+from caspar.solvers.common.method import Method
+from caspar.solvers.common.objective import Objective, as_stage
+from caspar.solvers.common.outer_loop import OuterLoop
+from caspar.solvers.common.penalty import Penalty
+from caspar.solvers.common.second_order import SecondOrderTest
+from caspar.solvers.least_squares.systems.choose import ASSUMED_ROWS
+from caspar.solvers.smooth.descent import Descent
+
+#: From this many operations in one evaluation on, a GPU is quicker.
+GPU_OPERATIONS = 2_000_000
+
+
+def operations(targets: list[Stage]) -> int:
+    """Roughly how many operations it takes to evaluate some stages."""
+    return sum(
+        math.prod(loop.index.value or ASSUMED_ROWS for loop in rule.loops) * len(walk.nodes(rule.values))
+        for stage in stages(targets)
+        for rule in stage.rules
+    )
+
+
+class SmoothMethod(Method):
+    def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
+        self.problem, self.model, self._options = problem, LoweredProblem(problem), options
+        self._cost = self.model.scalar(problem.objective)
+        self._penalty = Penalty(self.model, problem) if problem.constraints else None
+
+    @abstractmethod
+    def descent(self, probe: SecondOrderTest, course: OuterLoop, options: Mapping[str, Any]) -> Descent: ...
+
+    def operations(self) -> int:
+        return operations([as_stage(self._cost), *([self._penalty.gaps] if self._penalty else [])])
+
+    def prefers_gpu(self) -> bool:
+        return self.operations() >= GPU_OPERATIONS
+
+    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+        point = self.point = Point(self.model, setup)
+        if self._penalty:
+            lagrangian = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
+            self._course: OuterLoop = lagrangian
+            probe = lagrangian.probe
+        else:
+            self._course, probe = (
+                OuterLoop(progress),
+                SecondOrderTest(Objective(point, as_stage(self._cost), progress), progress),
+            )
+        self.memory = self._course.memory
+        self._course.run(self.descent(probe, self._course, self._options).minimise)
+
+    def prepare(self) -> None:
+        self._course.prepare()
+
+    def remember(self) -> None:
+        self._course.remember()

@@ -1,0 +1,49 @@
+"""Projected Newton-CG within a trust region (Nocedal and Wright, algorithms 4.1 and 7.2)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from caspar.ir.program.language import Var, break_if, loop
+from caspar.ir.scalar.node import INT, maximum, minimum, select, sqrt
+from caspar.solvers.common.newton import FEW, TIGHT
+from caspar.solvers.common.outer_loop import OuterLoop
+from caspar.solvers.common.second_order import SecondOrderTest
+from caspar.solvers.smooth.descent import Descent
+from caspar.solvers.smooth.method import SmoothMethod
+
+LOOSE, MOST_REJECTIONS = 0.1, 40
+
+
+class TrustRegion(SmoothMethod):
+    name, linear_solver, defaults = "trust-region", "cg", (10_000, 1e-8)
+
+    def descent(self, probe: SecondOrderTest, course: OuterLoop, options: Mapping[str, Any]) -> Descent:
+        return _NewtonSteps(probe, course)
+
+
+class _NewtonSteps(Descent):
+    def __init__(self, probe: SecondOrderTest, course: OuterLoop) -> None:
+        super().__init__(probe, course)
+        self._radius = Var()
+
+    def forget(self) -> None:
+        self._radius.set(0)
+
+    def step(self) -> None:
+        f, newton, radius, found, trials = self.f, self.probe.newton, self._radius, self.found, Var(INT)
+        radius.set(select(radius > 0, radius, sqrt(f.decrements)))
+        trials.set(0)
+        with loop(lambda: trials < MOST_REJECTIONS):
+            # Solving more exactly as the gradient shrinks makes convergence superlinear.
+            forcing = select(f.n <= FEW, TIGHT, minimum(sqrt(f.scaled_gradient() / self.initial_gradient), LOOSE))
+            newton.solve(radius, forcing, 2 * f.n + 20)
+            f.attempt(1)
+            gain_ratio = select(newton.predicted_decrease() > 0, f.gain() / newton.predicted_decrease(), 0.0)
+            length = minimum(sqrt(newton.squared_length), radius)
+            found.set(gain_ratio > 1e-4)
+            grown = select(gain_ratio > 0.75, maximum(radius, 3 * length), radius)
+            radius.set(select(gain_ratio > 0.25, grown, select(length > 0, length, radius) / 4))
+            trials.set(trials + 1)
+            break_if(found | self.progress.interrupted())
