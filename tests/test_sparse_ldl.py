@@ -8,7 +8,9 @@ from caspar.backends.cpu import Cpu, toolchain
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Program, Var
 from caspar.ir.stages import runtime_size
-from caspar.linalg.sparse import Pattern, SparseLdl, analysis, fronts, ordering, plan, pre_elimination as twigs
+from caspar.linalg.sparse import analysis, fronts, ordering, plan, pre_elimination as twigs
+from caspar.linalg.sparse.ldl import SparseLdl
+from caspar.linalg.sparse.setup import Pattern
 
 
 class Factorisation:

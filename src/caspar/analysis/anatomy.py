@@ -9,7 +9,6 @@ from caspar.execution.setup import Binding
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, building
 from caspar.ir.stages import Loop, Source, members_of, reads, stages
-from caspar.linalg.sparse import SparseLdl
 from caspar.solvers.common.method import Method
 from caspar.solvers.least_squares.method import LevenbergMarquardt
 from caspar.solvers.least_squares.systems.choose import unknown_count
@@ -52,7 +51,7 @@ def sparsity_of(method: Method, bound: Binding) -> dict[str, Any]:
     """Of the Jacobian of all terms' rows by the unknowns, and of the matrix that is factorised, if a sparse one is."""
     terms, n = anatomy(method, bound), unknown_count(method.problem.variables)
     rows, nonzeros = (sum(term.rows * getattr(term, field) for term in terms) for field in ("values", "slopes"))
-    matrix = {f"matrix_{name}": count for name, count in bound.notes.get(SparseLdl, {}).items()}
+    matrix = {f"matrix_{name}": count for name, count in bound.factorised.items()}
     return {"rows": rows, "columns": n, "nonzeros": nonzeros, "density": min(nonzeros / max(rows * n, 1), 1), **matrix}
 
 

@@ -10,7 +10,6 @@ from caspar.api.compiled import Compiled
 from caspar.api.origin import Origin
 from caspar.backends.choose import has_gpu
 from caspar.execution.setup import Binding
-from caspar.linalg.sparse import HostLdl
 from caspar.solvers import choose as methods
 from caspar.solvers.least_squares.systems import choose as linear
 
@@ -65,9 +64,9 @@ def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str
 
 
 def _placement(bound: Binding, asked: bool) -> list[str]:
-    if HostLdl not in bound.notes:
+    if bound.space.server is None:
         return ["Placement: all on the target, as there is no sparse factorisation to move"] * asked
-    matrix, vector = map(in_bytes, bound.notes[HostLdl])
+    matrix, vector = (in_bytes(8 * bound.factorised[count]) for count in ("entries", "rows"))
     return [
         "Placement: the model is evaluated on the target, and the matrix is factorised on the cpu",
         f"Transfers: {matrix} to the host for each factorisation, and {vector} each way for each solve with it",

@@ -27,6 +27,8 @@ class Binding:
 
     data: Data
     space: Workspace
+    #: The rows, entries and factor entries of the sparse matrix that is factorised, if one is.
+    factorised: dict[str, int] = field(default_factory=dict)
     notes: dict[Any, Any] = field(default_factory=dict)
 
     def set_size(self, size: Node, value: int) -> None:

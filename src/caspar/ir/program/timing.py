@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 #: After the time of the last reading, the buffer has these for each kernel. A launch is idle if a guard is off.
 FIELDS = ("seconds", "launches", "busy")
-_HELPERS = ("Jobs.", "Schur.eliminate")
+_HELPERS = ("each_job", "Schur.eliminate")
 _OWNERS = ("caspar.solvers.", "caspar.linalg.sparse.", "caspar.compiler.codegen.prologue")
 
 

@@ -4,8 +4,3 @@ The host orders the matrix (`analysis`), finds its dense fronts (`fronts`), and 
 (`plan`). The staged code (`factor`, `substitute`, `ldl`) reads all of that from tables, so its text is the same
 for every matrix.
 """
-
-from caspar.linalg.sparse.ldl import Pattern, SparseLdl
-from caspar.linalg.sparse.placement import HostLdl, sparse_ldl
-
-__all__ = ["HostLdl", "Pattern", "SparseLdl", "sparse_ldl"]

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from caspar.ir.program.language import Local, barrier, serial, when
 from caspar.ir.scalar.node import F64, Node, maximum, minimum, select
 from caspar.linalg.sparse.fronts import PANEL
-from caspar.linalg.sparse.tables import Tables, band_offset, row_offset
-from caspar.linalg.sparse.team import Jobs, in_registers, rows_of, scattered
+from caspar.linalg.sparse.tables import Jobs, Tables, band_offset, row_offset
+from caspar.linalg.sparse.team import each_job, in_registers, rows_of, scattered
 
 #: A pivot is raised to GROWTH · c², where c is its column's largest entry, taken between FAINT and 1. That bounds the
 #: update c² / pivot whatever the row's scale, and disturbs a faint row less than a fixed floor, which refinement then
@@ -23,7 +23,7 @@ Entry = Callable[[Node, Node], Node]
 
 def factorise(tables: Tables, jobs: Jobs, entry: Entry, shift: Callable[[Node], Node]) -> None:
     """`shift` is added to the diagonal of a row."""
-    with jobs.each() as ((first, last, since, until), lane), serial(first, last) as number:
+    with each_job(jobs) as ((first, last, since, until), lane), serial(first, last) as number:
         panel = _Panel(tables, number, lane)
         with when(since < 0):
             panel.assemble(entry, shift)

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
-import numpy as np
-
-from caspar.execution.setup import Binding, Setup, found_size
+from caspar.execution.setup import Binding, Setup
 from caspar.ir.program.language import (
     Buffer,
     Local,
@@ -30,28 +27,16 @@ from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import F64, INT, ZERO, Node, const, finite, maximum, minimum, select, sqrt
 from caspar.ir.stages import Stored
 from caspar.linalg.sparse import plan
-from caspar.linalg.sparse.analysis import analyse
 from caspar.linalg.sparse.factor import factorise
+from caspar.linalg.sparse.setup import LdlSetup, Pattern
 from caspar.linalg.sparse.substitute import substitute
-from caspar.linalg.sparse.tables import Tables
-from caspar.linalg.sparse.team import Jobs, in_registers
+from caspar.linalg.sparse.tables import Jobs, Tables
+from caspar.linalg.sparse.team import in_registers
 
 #: Refinement takes so many rounds at most, keeps so many directions, and goes down to this relative residual.
 REFINEMENTS, DIRECTIONS, ACCURACY = 12, 5, 1e-12
 #: It gives up after two rounds that together leave more than this share.
 PROGRESS = 0.5
-
-
-class Pattern(NamedTuple):
-    """The entries of a symmetric matrix, each in either triangle. Duplicates are summed."""
-
-    size: int
-    rows: np.ndarray
-    columns: np.ndarray
-    #: +1 or -1 for each row: the sign of a pivot that has to be replaced.
-    signs: np.ndarray
-    #: Perhaps a number for each row, the same for rows that have the same pattern. It saves searching for those.
-    blocks: np.ndarray | None = None
 
 
 class SparseLdl:
@@ -83,24 +68,13 @@ class SparseLdl:
         self.regularisation = Var(F64, self._state)
         self.factor = Procedure(self._factor_definite if definite else self._factor)
         self.solve = Procedure(self._solve_definite if definite else self._solve)
-        self._size = found_size()
         self._tables, self._factor_jobs, self._solve_jobs = Tables(mirrored=not definite), Jobs(), Jobs()
+        self._size = self._tables.size
         self._scale = Buffer("scale", F64, self._size)
         self._matrix = Buffer("matrix", F64, 0 if definite else self._tables.entries)
-        self._machine = plan.machine_for(current().teams, in_registers())
-        setup.step(lambda bound: self._analyse(bound, pattern(bound)), needs, structural=True)
-
-    def _analyse(self, bound: Binding, pattern: Pattern) -> None:
-        rows, columns = (np.asarray(x, np.int64) for x in (pattern.rows, pattern.columns))
-        fronts = analyse(pattern.size, rows, columns, pattern.blocks, self._machine)
-        bound.set_size(self._size, pattern.size)
-        filled = fronts.pivots * (fronts.pivots + 1) // 2 + fronts.pivots * fronts.border
-        bound.notes[SparseLdl] = {"rows": pattern.size, "entries": len(rows), "factor_entries": int(filled.sum())}
-        factor, solve, forest = plan.plans(fronts, self._machine)
-        self._factor_jobs.load(bound, factor)
-        self._solve_jobs.load(bound, solve)
-        self._tables.load_fronts(bound, fronts, forest)
-        self._tables.load_matrix(bound, fronts, rows, columns, np.asarray(pattern.signs))
+        machine = plan.machine_for(current().teams, in_registers())
+        step = LdlSetup(pattern, machine, self._tables, self._factor_jobs, self._solve_jobs)
+        setup.step(step, needs, structural=True)
 
     def _factor_definite(self) -> None:
         factorise(

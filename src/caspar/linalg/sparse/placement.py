@@ -14,7 +14,8 @@ from caspar.execution.setup import Binding, Setup, found_size
 from caspar.ir.program.language import Buffer, Procedure, Program, Var, current, loop, parallel, when
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.ir.stages import Stored
-from caspar.linalg.sparse.ldl import Pattern, SparseLdl
+from caspar.linalg.sparse.ldl import SparseLdl
+from caspar.linalg.sparse.setup import Pattern
 
 FACTOR, SOLVE = 1, 2
 
@@ -83,7 +84,7 @@ class HostLdl:
     def _bind(self, outer: Binding, pattern: Pattern) -> None:
         self._pattern, self._setup.binding = pattern, None
         inner = self._setup.bind(self._program, self._executable, self._backend, {})
-        outer.notes[SparseLdl], outer.notes[HostLdl] = inner.notes[SparseLdl], (8 * len(pattern.rows), 8 * pattern.size)
+        outer.factorised = inner.factorised
         outer.space.server = partial(self._serve, outer.space.arrays, inner.space)
 
     def _serve(self, arrays: dict[Buffer, Any], space: Any) -> None:

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from caspar.ir.program.language import Buffer, Local, barrier, lane_sum, serial, when
 from caspar.ir.scalar.node import F64, Node, dot, minimum, select
 from caspar.linalg.sparse.fronts import PANEL
-from caspar.linalg.sparse.tables import Front, Tables
-from caspar.linalg.sparse.team import Jobs, in_registers, rows_of, scattered
+from caspar.linalg.sparse.tables import Front, Jobs, Tables
+from caspar.linalg.sparse.team import each_job, in_registers, rows_of, scattered
 
 
 def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: Callable[[Node, Node], None]) -> None:
     """`rhs` loads a row of the ordered system, and `found` is given each row with its entry of the solution."""
     work = Buffer("work", F64, tables.slots)
-    with jobs.each() as ((first, last, _, _), lane), serial(first, last) as number:
+    with each_job(jobs) as ((first, last, _, _), lane), serial(first, last) as number:
         front = tables.front(number)
         with scattered(lane, 0, PANEL * front.bands) as i:
             total = Local(F64)
@@ -30,7 +30,7 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
         with serial(0, _panels(front)) as panel:
             _forward(tables, work, front, panel, lane)
 
-    with jobs.each(backward=True) as ((first, last, _, _), lane), serial(0, last - first) as turn:
+    with each_job(jobs, backward=True) as ((first, last, _, _), lane), serial(0, last - first) as turn:
         front = tables.front(last - 1 - turn)
         with scattered(lane, 0, front.border) as i:
             work[front.slot + front.pivots + i] = work[front.parent_slot + tables.in_parent.at(front.border_start + i)]

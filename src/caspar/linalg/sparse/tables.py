@@ -17,6 +17,7 @@ from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.linalg.sparse.fronts import PANEL, Fronts
 from caspar.linalg.sparse.indices import Indices, changes, grouped, inverse, offsets, ranges, unpack
+from caspar.linalg.sparse.plan import Plan
 from caspar.linalg.sparse.stacks import stacked
 
 Index = TypeVar("Index", Node, Indices)
@@ -92,7 +93,7 @@ class Front(NamedTuple):
 class Tables:
     def __init__(self, mirrored: bool) -> None:
         self._mirrored = mirrored
-        self.slots, self._values, self._factors, self.entries = (found_size() for _ in range(4))
+        self.size, self.slots, self._values, self._factors, self.entries = (found_size() for _ in range(5))
         self.values = Buffer("fronts", F64, self._values)
         #: The columns of L·D; and 1/D, with zeros in the slots of borders.
         self.factors, self.inverses = Buffer("factors", F64, self._factors), Buffer("inverses", F64, self.slots)
@@ -117,6 +118,7 @@ class Tables:
         return Front(*self._fronts[i])
 
     def load_matrix(self, bound: Binding, fronts: Fronts, rows: Indices, columns: Indices, signs: np.ndarray) -> None:
+        bound.set_size(self.size, len(fronts.order))
         self.order.load(bound, fronts.order)
         self.signs.load(bound, signs[fronts.order])
         place = inverse(fronts.order).astype(np.int32)
@@ -166,3 +168,18 @@ class Tables:
         first, child = first[order], child[first[order]]
         self.updates.load(bound, bases[child] + PANEL * own[first], widths[order], first, borders[child + 1])
         self.update_spans.load(bound, spans)
+
+
+class Jobs:
+    """A plan, in a program."""
+
+    def __init__(self) -> None:
+        self.steps, self.table = Table("steps", 1), Table("jobs", 4)
+        self.count, self.teams, self.work = found_size(), found_size(), found_size()
+
+    def load(self, bound: Binding, plan: Plan) -> None:
+        self.steps.load(bound, plan.steps)
+        self.table.load(bound, *plan.jobs.T)
+        bound.set_size(self.count, len(plan.steps) - 1)
+        bound.set_size(self.teams, plan.teams)
+        bound.set_size(self.work, plan.teams << 20)  # the plan has judged that each team is worth a thread

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from caspar.execution.setup import Binding, found_size
 from caspar.ir.program.language import Var, across, current, loop, serial, team_count, teams, when
 from caspar.ir.scalar.node import INT, Node, Scalar
 from caspar.linalg.sparse.fronts import PANEL
-from caspar.linalg.sparse.plan import Plan
-from caspar.linalg.sparse.tables import Front, Row, Table
+from caspar.linalg.sparse.tables import Front, Jobs, Row
 
 
 def in_registers() -> bool:
@@ -41,28 +39,14 @@ def scattered(lane: Node, start: Scalar, stop: Scalar) -> Iterator[Node]:
         yield index
 
 
-class Jobs:
-    """A plan, in a program."""
-
-    def __init__(self) -> None:
-        self._steps, self._jobs = Table("steps", 1), Table("jobs", 4)
-        self._count, self._teams, self._work = found_size(), found_size(), found_size()
-
-    def load(self, bound: Binding, plan: Plan) -> None:
-        self._steps.load(bound, plan.steps)
-        self._jobs.load(bound, *plan.jobs.T)
-        bound.set_size(self._count, len(plan.steps) - 1)
-        bound.set_size(self._teams, plan.teams)
-        bound.set_size(self._work, plan.teams << 20)  # the plan has judged that each team is worth a thread
-
-    @contextmanager
-    def each(self, backward: bool = False) -> Iterator[tuple[list[Node], Node]]:
-        """Yields a job and the lane."""
-        done = Var(INT)
-        done.set(0)
-        with loop(lambda: done < self._count):
-            with teams(self._teams, self._work) as (team, lane):
-                start, stop = self._steps.span(self._count - 1 - done if backward else done.node())
-                with serial(0, (stop - start - team + self._teams - 1) // self._teams) as turn:
-                    yield self._jobs[start + team + turn * self._teams], lane
-            done.set(done + 1)
+@contextmanager
+def each_job(jobs: Jobs, backward: bool = False) -> Iterator[tuple[list[Node], Node]]:
+    """Yields a job and the lane."""
+    done = Var(INT)
+    done.set(0)
+    with loop(lambda: done < jobs.count):
+        with teams(jobs.teams, jobs.work) as (team, lane):
+            start, stop = jobs.steps.span(jobs.count - 1 - done if backward else done.node())
+            with serial(0, (stop - start - team + jobs.teams - 1) // jobs.teams) as turn:
+                yield jobs.table[start + team + turn * jobs.teams], lane
+        done.set(done + 1)

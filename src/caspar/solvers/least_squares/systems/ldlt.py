@@ -16,9 +16,10 @@ from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ZERO, Node, const, select
 from caspar.ir.stages import Loop, Rule, Stage, row_count
-from caspar.linalg.sparse import Pattern, sparse_ldl
 from caspar.linalg.sparse.indices import grouped
 from caspar.linalg.sparse.ordering import classes
+from caspar.linalg.sparse.placement import sparse_ldl
+from caspar.linalg.sparse.setup import Pattern
 from caspar.linalg.sparse.tables import Table
 from caspar.solvers.least_squares.systems.direct import Direct
 from caspar.solvers.least_squares.systems.normal_equations import StepEntry

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import F64, INT, Node, Scalar, cast, finite, make, maximum, minimum, select, sqrt
-from caspar.linalg.sparse import sparse_ldl
+from caspar.linalg.sparse.placement import sparse_ldl
 from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.nlp.kkt.system import KKTSystem
 

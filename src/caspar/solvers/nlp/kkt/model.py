@@ -22,8 +22,8 @@ from caspar.execution.setup import Binding, Setup, found_size
 from caspar.ir.program.language import Buffer, Procedure, Var, parallel, serial
 from caspar.ir.scalar.node import F64, INT, TRUE, Node
 from caspar.ir.stages import Source, Stage, finish
-from caspar.linalg.sparse import Pattern
 from caspar.linalg.sparse.indices import grouped
+from caspar.linalg.sparse.setup import Pattern
 from caspar.linalg.sparse.tables import Table
 from caspar.model.constraints import Constraint
 
