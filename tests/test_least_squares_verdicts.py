@@ -202,7 +202,7 @@ def test_a_check_that_is_cut_short_is_no_success(monkeypatch):
     """The start is a saddle, and the check's first use takes longer than the time that is left."""
     x, ticks = cp.Symbol("x"), iter(range(0, 10**6, 1000))
     solver = compiled((x**2 - 1) ** 2, target="numpy")
-    monkeypatch.setattr("caspar.solvers.least_squares.method.perf_counter", lambda: next(ticks))
+    monkeypatch.setattr("caspar.solvers.least_squares.review.perf_counter", lambda: next(ticks))
     assert solver.solve(time_limit=100).status == "time_limit"
     assert solved(solver.solve()).cost < 1e-20
 

@@ -41,8 +41,10 @@ class Compiled:
         bound = self.bind(inputs.parameters)
         self.reset(space := bound.space, limits, sign)
         space.arrays[self.progress.request][0] = Reason.RUNNING
+        if review := self.method.review:
+            review.check_start(inputs.start, bound.data.values)
         with space.memory.active():
-            self.method.load(bound, self.added | inputs.start)
+            self.method.place(bound, self.added | inputs.start)
             for name, buffer in self.method.memory.items():
                 earlier, array = inputs.memory.get(name), space.arrays[buffer]
                 space.memory.write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)

@@ -84,7 +84,8 @@ class ControlLoop:
         self.interrupt.connect(self._request.fill)
         ready = perf_counter()
         outcome = space.run_from(self._variables)[: len(OUTCOME)].tolist()
-        if outcome[0] not in _PLAIN_ENDS or outcome[0] in compiled.method.fallbacks or compiled.method.in_doubt(bound):
+        fallbacks, review = compiled.method.fallbacks, compiled.method.review
+        if outcome[0] not in _PLAIN_ENDS or outcome[0] in fallbacks or (review and review.in_doubt(space)):
             return None
         record = np.concatenate([*self._kept, self._trace[1 : 1 + int(self._trace[0]) * len(TRACED)]])
         return Recorded(self.origin, self.layout, record, outcome, limits, (began, ready), space.memory.peak)

@@ -84,7 +84,8 @@ class Single:
         """Run until the program stops or pauses, and return the rows that it has traced."""
         bound.space[self.compiled.progress.filled] = bound.space.arrays[self.compiled.progress.trace][0] = 0
         run()
-        self.compiled.method.reconsider(bound, inputs.start)
+        if review := self.compiled.method.review:
+            review.reconsider(bound, inputs.start, self.compiled.backend)
         return self._traced(bound)
 
     def _traced(self, bound: Binding) -> np.ndarray:

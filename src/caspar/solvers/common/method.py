@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from caspar.backends.base import Backend
 from caspar.compiler.codegen.point import Point
@@ -18,6 +18,9 @@ from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Type
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
+
+if TYPE_CHECKING:
+    from caspar.solvers.least_squares.review import Review
 
 
 class Method(ABC):
@@ -36,10 +39,12 @@ class Method(ABC):
     defaults: tuple[int, float]
     #: Known after `stage`: "float32" if it works in mixed precision.
     dtype = "float64"
-    #: The unknowns, unless set-up lays them out. Then the method has its own `load` and `fetch`.
+    #: The unknowns, unless set-up lays them out. Then the method has its own `place` and `fetch`.
     point: Point | None
     #: What one solve leaves for the next; NaN where it left nothing. "multipliers" is λ in cost + λ·gap.
     memory: dict[str, Buffer]
+    #: Known after `stage`: the host's part of a solve, if it has one.
+    review: Review | None = None
 
     @abstractmethod
     def prefers_gpu(self) -> bool:
@@ -61,11 +66,7 @@ class Method(ABC):
         """The buffers that take the start and hold the last accepted point, each for some symbols end to end."""
         return {segment.x: segment.family.symbols for segment in self.point.segments} if self.point else {}
 
-    def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        self.place(bound, start)
-
     def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        """`load`, with no check."""
         for buffer, symbols in self.unknowns.items():
             bound.space.fill(buffer, [start[x] for x in symbols])
 
@@ -73,10 +74,3 @@ class Method(ABC):
         """The last accepted point, by `Memory.read` or `copy`. Symbols that nothing reads may be missing."""
         parts = (split(read(bound.space.arrays[buffer]), symbols) for buffer, symbols in self.unknowns.items())
         return dict(chain.from_iterable(parts))
-
-    def in_doubt(self, bound: Binding) -> bool:
-        """Whether `reconsider` has anything to look at."""
-        return False
-
-    def reconsider(self, bound: Binding, start: Mapping[Any, Any]) -> None:  # noqa: B027
-        """After each run of the program: a chance for the host to take back a stop, and have it run on."""

@@ -44,6 +44,7 @@ from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 from caspar.solvers.common.objective import Objective
 from caspar.solvers.common.second_order import SecondOrderTest
+from caspar.solvers.least_squares.review import Doubt
 from caspar.solvers.least_squares.systems.choose import SMALL_JACOBIAN, residual_count
 from caspar.solvers.least_squares.systems.normal_equations import cost_stage, residual_stage
 
@@ -198,14 +199,18 @@ def _unsaturated(x: Node) -> Node:
     return make(x.op, *map(compressed, x.args))
 
 
+CHECKS: dict[Doubt, Callable[[LeastSquares, Point, Progress], Check]] = {
+    Doubt.PLATEAU: PlateauCheck,
+    Doubt.SADDLE: SecondOrderCheck.of,
+}
+
+
 class SeparateCheck:
     """A check as a program of its own, for a solver that seldom needs it and should not pay for compiling it."""
 
     @building()
-    def __init__(
-        self, kind: Callable[[LeastSquares, Point, Progress], Check], problem: Formulation, backend: Backend
-    ) -> None:
-        self._kind, self._problem, self._target, self._spent = kind, problem, backend, 0.0
+    def __init__(self, doubt: Doubt, problem: Formulation, backend: Backend) -> None:
+        self._kind, self._problem, self._target, self._spent = CHECKS[doubt], problem, backend, 0.0
         self._model = LoweredProblem(problem)
         self._squares = LeastSquares(self._model, self._model.scalar(problem.objective))
         self._build(Interpreter() if residual_count(self._squares) <= INTERPRETED_RESIDUALS else backend)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
-from time import perf_counter
 from typing import Any
 
 from caspar.backends.base import Backend
-from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.progress import Progress, Reason, Role
@@ -24,14 +21,14 @@ from caspar.solvers.common.outer_loop import OuterLoop
 from caspar.solvers.common.penalty import Penalty
 from caspar.solvers.least_squares.algorithm import Iteration
 from caspar.solvers.least_squares.checks import (
+    CHECKS,
     INSENSITIVE,
     INTERPRETED_RESIDUALS,
     Check,
-    PlateauCheck,
     SecondOrderCheck,
-    SeparateCheck,
 )
 from caspar.solvers.least_squares.convergence import Convergence
+from caspar.solvers.least_squares.review import Doubt, Review
 from caspar.solvers.least_squares.rows import is_flat
 from caspar.solvers.least_squares.systems.choose import affords_qr, flat_system_for, residual_count, system_for
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations
@@ -40,9 +37,6 @@ from caspar.solvers.least_squares.systems.system import System
 
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
-#: Descent from beside a minimum has so many iterations to return to it.
-RETURN = 50
-CheckKind = Callable[[LeastSquares, Point, Progress], Check]
 
 
 class LevenbergMarquardt(Method):
@@ -62,7 +56,7 @@ class LevenbergMarquardt(Method):
         return residual_count(self.squares) >= GPU_RESIDUALS
 
     def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
-        self._backend, self._setup = backend, setup
+        self._setup = setup
         if self._penalty or progress.role is Role.MEMBER:
             self.system: System = flat_system_for(self.squares, self._linear_solver, setup)
         else:
@@ -79,9 +73,8 @@ class LevenbergMarquardt(Method):
             self._course = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
         self.memory = self._course.memory | {"descended": Buffer("descended", F64, 1)}
         self.linear_solver, self.defaults = self.system.name, (10_000, 1e-9) if self.system.direct else (1000, 1e-6)
-        #: The checks that are left to the host, each with whether it is due; and the change of the cost that counts.
-        self._due, self._enough = dict[CheckKind, Var](), Var()
-        self._separate: dict[CheckKind, SeparateCheck] = {}
+        #: The least change of the cost that counts.
+        self._enough = Var()
         self._course.run(self._minimise)
 
     def prepare(self) -> None:
@@ -103,8 +96,8 @@ class LevenbergMarquardt(Method):
         tests, descended = iteration.tests, self.memory["descended"]
         descended[0] = (descended[0] > 0) | (tests.longest_step > 0)
         self._enough.set(tests.measurable())
-        self._dependent, self._aside, self._regular = tests.dependent, iteration.aside, Var(BOOL)
-        self._regular.set(~system.degenerate & ~(tests.promised_more & system.direct))
+        self._dependent, regular = tests.dependent, Var(BOOL)
+        regular.set(~system.degenerate & ~(tests.promised_more & system.direct))
         if isinstance(course, AugmentedLagrangian):  # JᵀJ misses the constraints' curvature, whatever steps were taken
             stopped = course.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
             self._check(SecondOrderCheck(course.probe, progress), stopped)
@@ -113,16 +106,21 @@ class LevenbergMarquardt(Method):
             # An export that lays out blocks can run no check, so it refuses what is plainly a plateau.
             with when(course.ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero()), when(is_flat(tests)):
                 progress.reason.set(Reason.PLATEAU)
-        for kind, due in self._doubts(tests).items():
+        left = dict[Doubt, Var]()
+        for doubt, due in self._doubts(tests).items():
             if self.point and not attended:
-                self._check(kind(self.squares, with_own_stages(self.point, self._setup), progress), due())
+                self._check(CHECKS[doubt](self.squares, with_own_stages(self.point, self._setup), progress), due())
             else:
-                self._due[kind] = Var(BOOL)
-                self._due[kind].set(due())
+                left[doubt] = Var(BOOL)
+                left[doubt].set(due())
+        if left or not self.point:
+            model = self.problem, self.model.bounds, progress, self.place, self.fetch, not self.point
+            evidence = left, self._enough, tests.dependent, regular
+            self.review = Review(*model, *evidence, iteration.aside, course.changed, descended)
 
-    def _doubts(self, tests: Convergence) -> dict[CheckKind, Callable[[], Node]]:
+    def _doubts(self, tests: Convergence) -> dict[Doubt, Callable[[], Node]]:
         """The checks that this model can need, and when. Most solves need neither."""
-        system, ended, doubts = self.system, self._course.ended, dict[CheckKind, Callable[[], Node]]()
+        system, ended, doubts = self.system, self._course.ended, dict[Doubt, Callable[[], Node]]()
 
         def plateau() -> Node:
             insensitive = INSENSITIVE * sqrt(2 * abs(tests.cost)) * system.insensitivity > 1
@@ -140,9 +138,9 @@ class LevenbergMarquardt(Method):
             return ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero() & (unmoved | singular)
 
         if system.nonlinearity.saturates:
-            doubts[PlateauCheck] = plateau
+            doubts[Doubt.PLATEAU] = plateau
         if system.nonlinearity.any:
-            doubts[SecondOrderCheck.of] = saddle
+            doubts[Doubt.SADDLE] = saddle
         return doubts
 
     def _check(self, check: Check, due: Node) -> None:
@@ -157,65 +155,6 @@ class LevenbergMarquardt(Method):
                 course.begin_again()
                 progress.stop_if_interrupted()
                 check.point.accept(progress.running)
-
-    def in_doubt(self, bound: Binding) -> bool:
-        space = bound.space
-        return any(space[due] for due in self._due.values()) or space[self._course.progress.reason] in self.fallbacks
-
-    def reconsider(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        space, progress, values = bound.space, self._course.progress, bound.data.values
-        if not (kinds := [kind for kind, due in self._due.items() if space[due]]):
-            return
-        deadline = perf_counter() + space[progress.time_limit] - space[progress.reached]
-        with space.memory.active():
-            point = self.model.bounds.inside(start, values) | self.fetch(bound, space.memory.read)
-        if kinds == [SecondOrderCheck.of] and space[self._regular] and self._descent_returns(bound, point):
-            return
-        for kind in kinds:
-            lower, plateau = None, False
-            if kind not in self._separate and perf_counter() < deadline:
-                self._separate[kind] = SeparateCheck(kind, self.problem, self._backend)
-            if (seconds := deadline - perf_counter()) > 0:
-                evidence = [space[x] for x in (self._enough, self._dependent, progress.nit)]
-                lower, plateau = self._separate[kind].run(point, values, evidence, seconds)
-            if lower is not None and space[progress.nit] < space[progress.max_iter]:
-                with space.memory.active():
-                    self.load(bound, lower)
-                space[progress.reason], space[self._course.changed] = Reason.RUNNING, True
-            elif lower is not None or plateau:
-                space[progress.reason] = Reason.PLATEAU if lower is None else Reason.MAX_ITERATIONS
-            elif perf_counter() >= deadline:
-                space[progress.reason] = Reason.TIME_LIMIT
-            else:
-                continue
-            return
-
-    def _descent_returns(self, bound: Binding, point: Mapping[Any, Any]) -> bool:
-        """Whether descent from beside a solution ends at the same cost, as it would not near a saddle. That takes no
-        other program than the solver's own, which is then put back as it was."""
-        space, progress = bound.space, self._course.progress
-        variables, cost, enough = space.variables().copy(), space[progress.cost], space[self._enough]
-        kept = {
-            x: space[x] for x in (progress.tol, progress.tol_grad, progress.time_limit, progress.began, progress.sign)
-        }
-        kept |= {self._aside: True, progress.max_iter: RETURN}
-        kept |= dict.fromkeys((progress.pause_at_row, progress.pause_at_time), math.inf)
-        space.variables().fill(0)
-        for variable, value in kept.items():
-            space[variable] = value
-        space.run()
-        solved = space[progress.reason] in (Reason.STATIONARY, Reason.ROUNDING) and not self.in_doubt(bound)
-        returned = solved and abs(space[progress.cost] - cost) <= enough + space[self._enough]
-        space.variables()[:] = variables
-        with space.memory.active():
-            self.place(bound, point)
-            space.memory.write(space.arrays[self.memory["descended"]], float(returned))
-        return returned
-
-    def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        if isinstance(self.system, Schur) and any(x.fixed is not None for x in self.model.bounds.written):
-            self.model.bounds.inside(start, bound.data.values)  # only to check: the first move goes inside
-        self.place(bound, start)
 
     def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
         (self.system.load if isinstance(self.system, Schur) else super().place)(bound, start)

@@ -6,23 +6,19 @@ from collections.abc import Callable
 from itertools import combinations
 from typing import NamedTuple
 
-import numpy as np
-
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.errors import ModelError
-from caspar.execution.setup import Binding, Setup, named_in
+from caspar.execution.setup import Setup, named_in
 from caspar.ir.program.language import Buffer, Local, lanes, parallel, serial, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ZERO, Node, const, select
 from caspar.ir.stages import Loop, Rule, Stage, row_count
-from caspar.linalg.sparse.indices import grouped
-from caspar.linalg.sparse.ordering import classes
 from caspar.linalg.sparse.placement import sparse_ldl
-from caspar.linalg.sparse.setup import Pattern
 from caspar.linalg.sparse.tables import Table
 from caspar.solvers.least_squares.systems.direct import Direct
 from caspar.solvers.least_squares.systems.normal_equations import StepEntry
+from caspar.solvers.least_squares.systems.pattern import NormalPattern, RowPattern
 
 
 class _Part(NamedTuple):
@@ -55,7 +51,10 @@ class Ldlt(Direct):
         needs = named_in(column for part in self._parts for column in part.columns)
         for rule in self.residuals.rules:
             setup.check_indices(walk.expand(rule.roots), rule.loops)
-        self.ldl = sparse_ldl(self.n, self._pairs + self.n, setup, self._pattern, needs, definite=True)
+        terms = [RowPattern(part.loops, walk.expand(part.columns), [*part.products]) for part in self._parts]
+        tables = [table.buffer for table in (self._sources, self._spans, self._rows, self._columns)]
+        pattern = NormalPattern(self.columns, terms, tables)
+        self.ldl = sparse_ldl(self.n, self._pairs + self.n, setup, pattern.load, needs, definite=True)
         self.step = self.ldl.solution
 
     def _part(self, rule: Rule) -> _Part:
@@ -81,26 +80,6 @@ class Ldlt(Direct):
             rules.append(Rule(part.loops, indices, tuple(x for _, values in runs for x in values), part.loops))
             single, pair = single + count * len(part.columns), pair + count * len(part.products)
         return Stage(pair, [rule for rule in rules if rule.values], tiled=True)
-
-    def _pattern(self, bound: Binding) -> Pattern:
-        singles, rows, columns, diagonal = [], [], [], np.arange(self.columns)
-        # Each row adds a random number to its unknowns, so those that are in the same rows end with equal sums.
-        random, sums = np.random.default_rng(0), np.zeros(self.columns, np.int64)
-        for part in self._parts:
-            every = np.arange(bound.data.rows(part.loops))
-            singles += (own := bound.data.at_rows(walk.expand(part.columns), part.loops, every))
-            dense = 4 * len(part.products) >= len(own) * (len(own) - 1)  # or else its unknowns are not alike
-            shared = random.integers(2**63, size=len(every))
-            for column in own:
-                np.add.at(sums, column, shared if dense else random.integers(2**63, size=len(every)))
-            rows += [own[a] for a, _ in part.products]
-            columns += [own[b] for _, b in part.products]
-        pattern = np.concatenate([*rows, diagonal]), np.concatenate([*columns, diagonal])
-        tables = (*grouped(np.concatenate([*singles, diagonal[:0]]), self.columns), *pattern)
-        for table, values in zip((self._sources, self._spans, self._rows, self._columns), tables):
-            table.load(bound, values)
-        blocks = classes(np.where(sums == 0, diagonal, sums))
-        return Pattern(self.columns, *pattern, np.ones(self.columns), blocks)
 
     def linearize(self) -> None:
         totals, self._values = self.point.evaluate([self.totals, self._stage()])

@@ -1,0 +1,120 @@
+"""The host's part of a solve: a second look at a stop that may be a saddle or a plateau."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from caspar.backends.base import Backend, Workspace
+from caspar.compiler.bounds import Bounds
+from caspar.execution.progress import Progress, Reason
+from caspar.execution.setup import Binding
+from caspar.ir.program.language import Buffer, Var
+from caspar.model.constraints import Formulation
+
+if TYPE_CHECKING:
+    from caspar.solvers.least_squares.checks import SeparateCheck
+
+#: Descent from beside a minimum has so many iterations to return to it.
+RETURN = 50
+
+
+class Doubt(Enum):
+    PLATEAU = auto()
+    SADDLE = auto()
+
+
+@dataclass(eq=False)
+class Review:
+    problem: Formulation
+    bounds: Bounds
+    progress: Progress
+    place: Callable[..., None]
+    fetch: Callable[..., dict[Any, Any]]
+    #: Whether the program takes in its start unchecked.
+    trusts_start: bool
+    #: The program sets these: whether each check is due; the least change of the cost that counts; how many columns
+    #: of J depend on others; and whether J is regular.
+    due: dict[Doubt, Var]
+    enough: Var
+    dependent: Var
+    regular: Var
+    #: The host sets these: whether the first step is only to move aside; whether the point was changed from outside;
+    #: and whether descent has led to it.
+    aside: Var
+    changed: Var
+    descended: Buffer
+    _checks: dict[Doubt, SeparateCheck] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_checks": {}}
+
+    def check_start(self, start: Mapping[Any, Any], values: Mapping[Any, Any]) -> None:
+        """Raise if an entry is fixed outside its bounds."""
+        if self.trusts_start and any(x.fixed is not None for x in self.bounds.written):
+            self.bounds.inside(start, values)
+
+    def in_doubt(self, space: Workspace) -> bool:
+        """Whether `reconsider` has anything to look at."""
+        return any(map(space.__getitem__, self.due.values()))
+
+    def reconsider(self, bound: Binding, start: Mapping[Any, Any], backend: Backend) -> None:
+        """After each run of the program: take back a stop that is no minimum, and have it run on if it can."""
+        space, progress, values = bound.space, self.progress, bound.data.values
+        if not (doubts := [doubt for doubt, due in self.due.items() if space[due]]):
+            return
+        deadline = perf_counter() + space[progress.time_limit] - space[progress.reached]
+        with space.memory.active():
+            point = self.bounds.inside(start, values) | self.fetch(bound, space.memory.read)
+        if doubts == [Doubt.SADDLE] and space[self.regular] and self._descent_returns(bound, point):
+            return
+        for doubt in doubts:
+            lower, plateau = None, False
+            check = self._check(doubt, backend) if perf_counter() < deadline else None
+            if check and (seconds := deadline - perf_counter()) > 0:
+                evidence = [space[x] for x in (self.enough, self.dependent, progress.nit)]
+                lower, plateau = check.run(point, values, evidence, seconds)
+            if lower is not None and space[progress.nit] < space[progress.max_iter]:
+                with space.memory.active():
+                    self.place(bound, lower)
+                space[progress.reason], space[self.changed] = Reason.RUNNING, True
+            elif lower is not None or plateau:
+                space[progress.reason] = Reason.PLATEAU if lower is None else Reason.MAX_ITERATIONS
+            elif perf_counter() >= deadline:
+                space[progress.reason] = Reason.TIME_LIMIT
+            else:
+                continue
+            return
+
+    def _check(self, doubt: Doubt, backend: Backend) -> SeparateCheck:
+        if doubt not in self._checks:
+            from caspar.solvers.least_squares.checks import SeparateCheck  # it brings the compiler with it
+
+            self._checks[doubt] = SeparateCheck(doubt, self.problem, backend)
+        return self._checks[doubt]
+
+    def _descent_returns(self, bound: Binding, point: Mapping[Any, Any]) -> bool:
+        """Whether descent from beside a solution ends at the same cost, as it would not near a saddle. That takes no
+        other program than the solver's own, which is then put back as it was."""
+        space, progress = bound.space, self.progress
+        variables, cost, enough = space.variables().copy(), space[progress.cost], space[self.enough]
+        kept = {
+            x: space[x] for x in (progress.tol, progress.tol_grad, progress.time_limit, progress.began, progress.sign)
+        }
+        kept |= {self.aside: True, progress.max_iter: RETURN}
+        kept |= dict.fromkeys((progress.pause_at_row, progress.pause_at_time), math.inf)
+        space.variables().fill(0)
+        for variable, value in kept.items():
+            space[variable] = value
+        space.run()
+        solved = space[progress.reason] in (Reason.STATIONARY, Reason.ROUNDING) and not self.in_doubt(space)
+        returned = solved and abs(space[progress.cost] - cost) <= enough + space[self.enough]
+        space.variables()[:] = variables
+        with space.memory.active():
+            self.place(bound, point)
+            space.memory.write(space.arrays[self.descended], float(returned))
+        return returned
