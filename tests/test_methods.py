@@ -113,7 +113,7 @@ def test_auto_follows_the_structure():
 def hock_schittkowski(case):
     lower, upper = ([x if x is not None else sign * np.inf for x in case[side]] for side, sign in SIDES)
     x = cp.Symbol("x", value=case["x0"], lower=lower, upper=upper)
-    names = {**vars(cp), "x": x}
+    names = {name: getattr(cp, name) for name in cp.__all__} | {"x": x}
     problem = cp.Problem(eval(case["objective"], names), variables=[x])
     for row in case["constraints"]:
         e, low, high = eval(row["expr"], names), row["lower"], row["upper"]

@@ -8,7 +8,8 @@ from formulas import formulas
 import caspar as cp
 
 x, v, M, a, b = cp.Symbol("x", 2), cp.Symbol("v", 50), cp.Symbol("M", (2, 2)), cp.Symbol("a"), cp.Parameter("b")
-NAMES = vars(cp) | {"x": x, "v": v, "M": M, "a": a, "b": b, "A": np.ones((3, 2)), "index": np.array([4, 1])}
+PUBLIC = {name: getattr(cp, name) for name in cp.__all__}
+NAMES = PUBLIC | {"x": x, "v": v, "M": M, "a": a, "b": b, "A": np.ones((3, 2)), "index": np.array([4, 1])}
 AS_WRITTEN = """
 (x[0] - 1)**2 + 100*(x[1] - x[0]**2)**2; a - (b - 1); a - b - 1; a/(b*a); a/b*a; -a**2; (-a)**2; a**-2; (-2)**a
 a**b**2; (a**b)**2; -(a + b); a*-b; 0.25*a + 1e-09; a % 3 + a//2; abs(a); atan2(a, b); a > 0; a != b; a <= b
@@ -41,7 +42,7 @@ def test_the_text_is_python_for_the_same_formula(seed):
     symbols, values, expressions = formulas(seed)
     for e in expressions:
         *definitions, text = str(e).split("; ")
-        names = vars(cp) | {s.name: s for s in symbols}
+        names = PUBLIC | {s.name: s for s in symbols}
         exec("; ".join(definitions), names)
         np.testing.assert_array_equal(cp.evaluate(eval(text, names), values), cp.evaluate(e, values))
 

@@ -181,5 +181,25 @@ def test_without_a_gpu():
 
 
 def test_importing_loads_nothing_heavy():
-    loaded = python("import sys, caspar; print(*sys.modules)").stdout.split()
+    loaded = python("import sys; from caspar import *; print(*sys.modules)").stdout.split()
     assert not np.isin(["scipy", "cupy", "cuda", "rich", "typer", "matplotlib"], loaded).any()
+
+
+def test_names_load_on_first_use():
+    script = """
+        import sys, caspar as cp
+        print(*sys.modules)
+        import numpy as np
+        x = cp.Symbol("x", (5, 2))
+        cp.least_squares(cp.vmap(np.sin)(x)), cp.FiniteDifference(np.cos, x, None, 0.1)
+        print(*sys.modules)
+    """
+    at_first, with_model = (
+        {name.removeprefix("caspar.") for name in line.split() if name.startswith("caspar.")}
+        for line in python(script).stdout.splitlines()
+    )
+    assert not at_first
+    assert {name.partition(".")[0] for name in with_model} == {"model", "ir", "arrays", "errors"}
+    assert not with_model & {"model.from_torch", "model.printing", "model.geometry", "model.linalg", "ir.program"}
+    assert {"Problem", "sin", "formats", "plots", "profiler", "runtime"} <= set(dir(cp))
+    assert not hasattr(cp, "Problme")

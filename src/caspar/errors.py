@@ -8,7 +8,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from difflib import get_close_matches
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -122,6 +121,8 @@ class FormatError(CasparError):
 
 def unknown_name(kind: str, name: Any, known: Iterable[str]) -> ModelError:
     """The error for a misspelt name, with the nearest right one."""
+    from difflib import get_close_matches
+
     names = list(known)
     nearest = get_close_matches(str(name), names, n=1)
     advice = f"Did you mean {nearest[0]!r}? " if nearest else ""

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
 import warnings
 
 from caspar.errors import CasparWarning
 
 
-def configure_logging() -> None:
-    name = os.environ.get("CASPAR_LOG_LEVEL", "").strip()
-    if not name:
-        return
+def configure_logging(name: str) -> None:
     log = logging.getLogger("caspar")
     try:
         log.setLevel(int(name) if name.isdigit() else name.upper())

@@ -160,13 +160,17 @@ class Expr:
 
     def jacobian(self, x: Any) -> Expr:
         """The slope of each entry by each entry of x, of shape `self.shape + x.shape`."""
-        return calculus.derivative(self, x, 1)
+        from caspar.model.calculus import derivative
+
+        return derivative(self, x, 1)
 
     grad = jacobian
 
     def hessian(self, x: Any) -> Expr:
         """Second derivatives, of shape `self.shape + x.shape + x.shape`."""
-        return calculus.derivative(self, x, 2)
+        from caspar.model.calculus import derivative
+
+        return derivative(self, x, 2)
 
     def __add__(self, other: Any) -> Expr:
         return booleans.total(apply("add", self, other)) if self.boolean else apply("add", self, other)
@@ -307,13 +311,17 @@ class Expr:
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from caspar.model import from_torch
+
         return from_torch.call(function, args, kwargs or {})
 
     def __repr__(self) -> str:
-        return printing.show(self)
+        from caspar.model.printing import show
+
+        return show(self)
 
     def _repr_latex_(self) -> str:
-        from caspar.model.latex import latex  # which needs this module
+        from caspar.model.latex import latex
 
         return f"${latex(self)}$"
 
@@ -494,16 +502,6 @@ def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Ex
     return [new.get(root, root) for root in roots]
 
 
-# Last, since these need `Expr` while its methods need them only when called.
-from caspar.model import (  # noqa: E402, F401
-    booleans,
-    calculus,
-    from_numpy,
-    from_torch,
-    indexing,
-    methods,
-    object_arrays,
-    printing,
-    products,
-    shaping,
-)
+# Last, since these need `Expr` while its methods need them only when called. Those that few models
+# use are imported by the methods.
+from caspar.model import booleans, from_numpy, indexing, methods, object_arrays, products, shaping  # noqa: E402, F401

@@ -6,13 +6,15 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from caspar.arrays import as_numpy
 from caspar.errors import CasparError, ModelError, SymbolicValueError
-from caspar.model import booleans, elementwise, linalg, products, reductions, shaping
+from caspar.model import booleans, elementwise, products, reductions, shaping
 from caspar.model.axis import Axis
 from caspar.model.expr import AxisLike, Expr, apply, asexpr, is_symbolic
 
@@ -178,6 +180,10 @@ def _over_rows(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda array, axis=0, *, keepdims=False: function(array, axis, keepdims=keepdims)
 
 
+def _linalg() -> ModuleType:
+    return import_module("caspar.model.linalg")  # late, since few models need it
+
+
 def _operation(op: str) -> Callable[..., Expr]:
     return lambda *operands: (booleans.apply_like if op in _KEEPING_BOOLEANS else apply)(op, *operands)
 
@@ -260,8 +266,8 @@ def functions() -> dict[str, Callable[..., Any]]:
         "diag": products.diag,
         "trace": _trace,
         "linalg.norm": _norm,
-        "linalg.det": linalg.det,
-        "linalg.inv": linalg.inv,
-        "linalg.solve": linalg.linsolve,
-        "linalg.cholesky": linalg.cholesky,
+        "linalg.det": lambda a: _linalg().det(a),
+        "linalg.inv": lambda a: _linalg().inv(a),
+        "linalg.solve": lambda a, b: _linalg().linsolve(a, b),
+        "linalg.cholesky": lambda a: _linalg().cholesky(a),
     }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 
 from caspar.ir.scalar.node import FALSE, ONE, RULES, TRUE, ZERO, Node, Rule, const, is_number, make
 
@@ -64,7 +63,7 @@ def add_constants(a: Node, b: Node) -> Node | None:
     inner = _constant_and_rest(a, "add") if b.op == "const" else None
     if inner is None or not math.isfinite(both := inner[0] + b.value):
         return None
-    return inner[1] + both if Fraction(inner[0]) + Fraction(b.value) == both else None
+    return inner[1] + both if math.fsum([inner[0], b.value, -both]) == 0 else None  # the sum is exact
 
 
 @rule("add", either_order=True)
