@@ -7,10 +7,11 @@ import pytest
 
 from caspar.backends import choose
 from caspar.backends.cpu import Cpu
-from caspar.backends.cuda import BLOCK, Cuda, driver
+from caspar.backends.cuda import Cuda, driver
 from caspar.backends.cuda.batch import source_for, threads_for
+from caspar.backends.cuda.launch_tree import BLOCK
 from caspar.backends.cuda.source import source_of
-from caspar.backends.interpreter import Interpreter
+from caspar.backends.numpy import Interpreter
 from caspar.errors import DeviceError
 
 
@@ -29,18 +30,18 @@ class Rehearsal(Interpreter):
 
     lanes, trips = Cuda.lanes, Cuda.trips
 
-    def compile(self, program):
-        executable = super().compile(program)
-        bind_batch = executable.bind_batch
+    def load(self, code):
+        module = super().load(code)
+        bind_batch = module.bind_batch
 
         def build_and_bind(space, ports):
-            driver.build(source_for(executable.units, space, ports)[1].text, "sm_90")
+            driver.build(source_for(code.units, space, ports)[1].text, "sm_90")
             return bind_batch(space, ports)
 
-        executable.bind_batch = build_and_bind
-        for unit in [] if self.teams else executable.units:
+        module.bind_batch = build_and_bind
+        for unit in [] if self.teams else code.units:
             driver.build(source_of(unit.kernels, BLOCK), "sm_90")
-        return executable
+        return module
 
     def for_batches(self, member_bytes, count):
         backend, threads = Rehearsal(self.memory_limit), threads_for(member_bytes)

@@ -56,37 +56,35 @@ def without_graphs(target):
     """The tools crash on conditional nodes. So the host launches the same kernels, and reads their signals."""
     import cupy
 
-    from caspar.backends import cuda
-    from caspar.ir.program.launches import Repeat, Unit
+    from caspar.backends.cuda import graph, source
+    from caspar.backends.cuda.launch_tree import ConditionalNode
 
-    def launch(self, launches, signals, space):
-        for part in launches:
-            if isinstance(part, Unit):
-                launch(self, part.launches, cupy.zeros(len(part.parts), np.uint32), space)
-            elif isinstance(part, Repeat):
-                while signals[part.number]:
-                    launch(self, part.body, signals, space)
-                    if part.once:
+    def launch(self, nodes, signals, space):
+        device = self.device
+        for node in nodes:
+            if isinstance(node, ConditionalNode):
+                while signals[node.handle]:
+                    launch(self, node.body, signals, space)
+                    if node.once:
                         break
             else:
-                values = np.array(self._arguments(part, signals.data.ptr + 4 * np.arange(len(signals)), space))
+                values = np.array(self._arguments(node, signals.data.ptr + 4 * np.arange(len(signals)), space))
                 pointers = values.ctypes.data + 8 * np.arange(len(values))
-                shape = self.grids[part], 1, 1, self.backend.block if part.loop else 1, 1, 1, 0
-                function, stream = self.module.functions[part], self.backend.stream
-                cuda.ok(self.cu.cuLaunchKernel(function, *shape, stream.ptr, pointers.ctypes.data, 0))
-                stream.synchronize()
+                grid, block = self.tree.kernels[node.kernel].shape(space.size, device.block)
+                function, shape = self.module.functions[node.kernel], (grid, 1, 1, block, 1, 1, 0)
+                graph.ok(device.cu.cuLaunchKernel(function, *shape, device.stream.ptr, pointers.ctypes.data, 0))
+                device.stream.synchronize()
 
     def start(self, module, space):
-        self.module, self.backend, self.cu = module, module.backend, module.backend.cu
-        self.grids = {kernel: cuda.grid_of(kernel, space.size, self.backend.block) for kernel in module.functions}
-        self.scratch = cupy.zeros(1 + max(len(kernel.totals) * grid for kernel, grid in self.grids.items()))
+        self.module, self.device, self.tree = module, module.device, module.code.tree
+        self.scratch = cupy.zeros(self.tree.scratch_length(space.size, self.device.block))
         self.run = lambda: (
-            cuda.ok(self.cu.cuCtxSetCurrent(self.backend.context)),
-            launch(self, [module.main], None, space),
+            graph.ok(self.device.cu.cuCtxSetCurrent(self.device.context)),
+            launch(self, self.tree.nodes, cupy.zeros(self.tree.handles + 1, np.uint32), space),
         )
 
-    source_of, cuda._Graph.__init__ = cuda.source_of, start
-    cuda.source_of = lambda *given: re.sub(
+    source_of, graph._Graph.__init__ = source.source_of, start
+    source.source_of = lambda *given: re.sub(
         r"cudaGraphSetConditional\((signal\d+),", r"(*(int *)\1 =", source_of(*given)
     )
 

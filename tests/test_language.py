@@ -9,7 +9,7 @@ from caspar.ir.scalar.node import INT
 
 
 def bound(program, backend):
-    return Setup([]).bind(program, backend.compile(program), backend, {}).space
+    return Setup([]).bind(backend.load(backend.compile(program)), {}).space
 
 
 def test_break_and_otherwise(backend):

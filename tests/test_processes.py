@@ -119,7 +119,7 @@ def test_generated_code_is_the_same_in_every_process():
             sources.append(source)
             raise cp.CompileError
 
-        toolchain.load, s, sources = show, scene(), []
+        toolchain.build, s, sources = show, scene(), []
         residuals = [MODELS[name].residuals(cp.Symbol("x", value=MODELS[name].start)) for name in ("centred", "graph")]
         residuals.append(errors(s, cp.Symbol("c", value=s.cameras), cp.Symbol("p", value=s.points)))
         for r in residuals[:: int(sys.argv[2])]:

@@ -26,8 +26,8 @@ class Factorisation:
             ldl.solve()
             for result, value in zip(self.results, (ldl.positive, ldl.negative, ldl.residual)):
                 result.set(value)
-        self.executable = backend.compile(program)
-        self.space = setup.bind(program, self.executable, backend, {}).space
+        self.source = lambda: backend.source(program)
+        self.space = setup.bind(backend.load(backend.compile(program)), {}).space
 
     def solve(self, entries, rhs):
         with self.space.memory.active():
@@ -137,7 +137,7 @@ def test_a_singular_matrix_shows_in_the_residual(backend):
 
 def test_the_code_is_the_same_for_every_matrix():
     first, second = (Factorisation(Cpu(), split(*MATRICES[name]())[0]) for name in ("tiny", "grid"))
-    assert first.executable.source == second.executable.source
+    assert first.source() == second.source()
 
 
 def test_the_bits_do_not_depend_on_how_the_work_is_shared(monkeypatch):

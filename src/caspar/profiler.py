@@ -21,7 +21,7 @@ from caspar.analysis.tables import Report, in_bytes, markdown
 from caspar.api.result import Result
 from caspar.api.single import Single
 from caspar.execution.setup import Binding
-from caspar.ir.program.launches import Kernel
+from caspar.ir.program.launches import Kernel, kernels_of
 from caspar.ir.program.timing import FIELDS
 
 
@@ -62,17 +62,17 @@ class Profile:
     def add_solve(self, single: Single, result: Result) -> None:
         compiled, bound = single.compiled, single.compiled.setup.binding
         assert bound and compiled.program.timings
-        space, kernels = bound.space, [kernel for unit in compiled.executable.units for kernel in unit.kernels]
+        space, kernels = bound.space, kernels_of(compiled.program)
         self.transfers.update(dict(zip(("uploads", "uploaded", "downloads", "downloaded"), space.memory.transfers)))
         with space.memory.active():
             timings = space.get(compiled.program.timings)[1:].reshape(-1, len(FIELDS))
             space.arrays[compiled.program.timings].fill(0)
-        for kernel, (seconds, launches, busy) in zip(kernels, timings.tolist()):
+        for number, (kernel, (seconds, launches, busy)) in enumerate(zip(kernels, timings.tolist())):
             if launches:
                 row = self._row(kernel.loop.label if kernel.loop else "scalar code")
                 row.seconds, row.launches = row.seconds + seconds, row.launches + int(launches)
                 row.bytes += busy * _traffic(kernel, bound)
-                if used := compiled.executable.resources(kernel):
+                if used := compiled.module.resources(number):
                     row.registers, row.spilled_bytes = map(max, used, (row.registers or 0, row.spilled_bytes or 0))
         self._row("host: Python, copies and waiting").seconds += result.seconds.solve - space.seconds
         self._row("launching the program").seconds += max(space.seconds - timings[:, 0].sum(), 0)

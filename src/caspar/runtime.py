@@ -14,17 +14,17 @@ from caspar.backends.cuda import driver
 from caspar.errors import ModelError
 
 
-class Device(NamedTuple):
+class DeviceInfo(NamedTuple):
     number: int
     name: str
     memory_bytes: int
 
 
-def devices() -> list[Device]:
+def devices() -> list[DeviceInfo]:
     """The GPUs that can be used; none is no error. `caspar info` says what is missing."""
     cu = driver.start() if has_gpu() else None
     names = enumerate(driver.device_names() if cu else [])
-    return [Device(k, name, driver.ok(cu.cuDeviceTotalMem(driver.ok(cu.cuDeviceGet(k))))) for k, name in names]  # type: ignore[union-attr]
+    return [DeviceInfo(k, name, driver.ok(cu.cuDeviceTotalMem(driver.ok(cu.cuDeviceGet(k))))) for k, name in names]  # type: ignore[union-attr]
 
 
 def get_memory_usage() -> dict[str, int]:

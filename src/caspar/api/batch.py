@@ -58,7 +58,7 @@ class Together:
         with space.memory.active():
             space.store_variables()
             if ports not in bound.notes:
-                bound.notes[ports] = compiled.executable.bind_batch(space, ports)
+                bound.notes[ports] = compiled.module.bind_batch(space, ports)
             batch: Batch = bound.notes[ports]
             batch.signal(progress.request, 0)
             width = 8 * (sum(kept.values()) + sum(len(space.arrays[buffer]) for buffer in taken))

@@ -61,7 +61,7 @@ class Batches:
         shapes = tuple(value.shape[value.ndim - x.ndim :] for x, value in inputs.parameters.items())
         if shapes not in self._member_bytes:
             space = single.bind(template_of(inputs, single.setup.host_needs).parameters).space
-            self._member_bytes = {shapes: Arena(single.executable.units, space, Ports((), ()), 8).bytes}
+            self._member_bytes = {shapes: Arena(space, Ports((), ()), 8).bytes}
         backend = single.backend.for_batches(self._member_bytes[shapes], inputs.count())
         if (key := (backend.lanes, backend.teams)) not in self._programs:
             with building():

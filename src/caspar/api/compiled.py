@@ -10,7 +10,8 @@ import numpy as np
 
 from caspar.api.inputs import Inputs
 from caspar.api.verdict import Limits
-from caspar.backends.base import Backend, Workspace
+from caspar.backends.device import Device
+from caspar.backends.workspace import Workspace
 from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Binding, Setup
 from caspar.ir.program.language import Buffer, Program
@@ -21,20 +22,21 @@ from caspar.solvers.common.program import stage_solve
 
 class Compiled:
     @building()
-    def __init__(self, method: Method, backend: Backend, real: Type, role: Role, timed: bool = False) -> None:
+    def __init__(self, method: Method, backend: Device, real: Type, role: Role, timed: bool = False) -> None:
         self.method, self.backend, self.setup = method, backend, Setup(method.model.lowering.equal_sizes)
         with Program(backend.lanes, backend.teams) as self.program:
             self.progress = Progress(role)
             self.program.host = backend.host if role is Role.ATTENDED else None
             self.program.timings = Buffer("timings", F64) if timed else None
             stage_solve(method, self.progress, self.setup, backend, real)
-        self.executable = backend.compile(self.program)
+        self.code = backend.compile(self.program)
+        self.module = backend.load(self.code)
         #: For the start of any unknowns that the method has added.
         self.added = {x: np.zeros(x.shape) for x in method.problem.variables}
 
     def bind(self, parameters: Mapping[Any, Any]) -> Binding:
         self.backend.await_caller()
-        return self.setup.bind(self.program, self.executable, self.backend, parameters)
+        return self.setup.bind(self.module, parameters)
 
     def load(self, inputs: Inputs, limits: Limits, sign: int) -> Binding:
         """Make the workspace ready for a new solve that never pauses and keeps no trace."""

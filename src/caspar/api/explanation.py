@@ -25,7 +25,7 @@ class Explanation(Report):
 
 def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str, str]) -> Explanation:
     method, backend, problem = compiled.method, compiled.backend, origin.problem
-    bound = compiled.setup.rehearse(compiled.program, backend, parameters)
+    bound = compiled.setup.rehearse(compiled.code, backend, parameters)
     needed, available = bound.space.memory.peak, backend.memory_limit or backend.memory().capacity()
     size = "large enough" if method.prefers_gpu() else "too small"
     why = {
@@ -50,7 +50,7 @@ def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str
         f"Unknowns: {sum(x.size for x in problem.variables):,}, in {unknowns}{more}",
         *(f"{name}: {got}, as {cause if wish == 'auto' else 'asked'}" for name, (got, wish, cause) in why.items()),
         f"Sparsity: {sparsity_line(sparsity)}",
-        f"Code: {sum(len(unit.kernels) for unit in compiled.executable.units)} kernels in {origin.dtype}",
+        f"Code: {compiled.code.kernel_count} kernels in {origin.dtype}",
         f"Memory: {in_bytes(needed)} needed, {in_bytes(available)} available"
         + ". It will not fit" * (needed > available),
         *_placement(bound, backend.host is not None),

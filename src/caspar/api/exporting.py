@@ -19,7 +19,7 @@ from caspar.backends.batch import Arena, Ports
 from caspar.backends.cpu import Cpu, toolchain
 from caspar.backends.cuda import Cuda
 from caspar.backends.cuda.batch import registers_for, source_for, threads_for
-from caspar.backends.cuda.source import WARP
+from caspar.backends.cuda.launch_tree import WARP
 from caspar.errors import ModelError, unknown_name, warn
 from caspar.execution.progress import Reason, Role
 from caspar.execution.setup import Binding
@@ -96,7 +96,7 @@ class _Staged:
         )
         unknowns = moves_of(load, problem.variables, values)
         assert unknowns is not None
-        self.image = Image(backend.units, load(values).space, unknowns, moves)
+        self.image = Image(compiled.program.units, load(values).space, unknowns, moves)
 
 
 def _joined(parts: list[tuple[list[Named], Any]], order: list[Named], values: Any) -> Moves:
@@ -124,7 +124,7 @@ def _shared_tables(solver: Solver, inputs: Inputs, single: _Staged) -> Header:
     bound = single.compiled.setup.binding
     assert bound is not None
     rows = sum(math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in solver._origin.problem.constraints)
-    own = {"OWN": image.own, "STATE_PLACE": image.starts[space.program.state] - image.own, "MULTIPLIERS": rows}
+    own = {"OWN": image.own, "STATE_PLACE": image.starts[space.code.state] - image.own, "MULTIPLIERS": rows}
     own["MULTIPLIERS_PLACE"] = image.starts[method.memory["multipliers"]] - image.own if rows else 0
     own |= {f"{x.upper()}_SLOT": getattr(progress, x).slot for x in solver._defaults._fields}
     own |= {f"DEFAULT_{x.upper()}": value for x, value in solver._defaults._asdict().items()}
@@ -144,7 +144,7 @@ def _members(tables: Header, solver: Solver, inputs: Inputs, single: _Staged) ->
         or not compiled.setup.host_needs.isdisjoint(single.free)
     ):
         return {}
-    threads = threads_for(Arena(single.image.units, single.image.space, nothing, 8).bytes)
+    threads = threads_for(Arena(single.image.space, nothing, 8).bytes)
     backend = Unbuilt(min(threads, WARP), max(threads // WARP, 1), Cuda.trips)
     member = _Staged(solver, inputs, backend, Role.MEMBER, single.free)
     image, progress = member.image, member.compiled.progress
@@ -158,7 +158,7 @@ def _members(tables: Header, solver: Solver, inputs: Inputs, single: _Staged) ->
     tables.rows("Run", "p_runs", ports(image.parameters, arena))
     tables.rows("Span", "member_frame", ((image.starts[x], 0) for x in code.frame))
     figures = {
-        "MEMBER_STATE": arena.starts[image.space.program.state],
+        "MEMBER_STATE": arena.starts[image.space.code.state],
         "MEMBER_BLOCK": code.block,
         "MEMBER_THREADS": threads,
     }

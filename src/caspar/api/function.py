@@ -56,7 +56,7 @@ class Function:
             self._setup = Setup(lowering.equal_sizes)
             with Program(self._backend.lanes) as self._program:
                 (self._out,) = Stages(self._setup, real).run([stage], {})
-            self._executable = self._backend.compile(self._program)
+            self._module = self._backend.load(self._backend.compile(self._program))
         self.target, self._lock = self._backend.name, threading.Lock()
 
     @naming_shortages
@@ -69,7 +69,7 @@ class Function:
         with self._lock:
             self._backend.await_caller()
             values = {x: data.stored(x) for x in self._arrays}
-            bound = self._setup.bind(self._program, self._executable, self._backend, values)
+            bound = self._setup.bind(self._module, values)
             bound.space.run()
             with bound.space.memory.active():
                 flat = (bound.space.copy if reader.kind else bound.space.get)(self._out)

@@ -34,7 +34,6 @@ from caspar.api.single import Single
 from caspar.api.verdict import Limits
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, has_gpu
-from caspar.backends.cpu.source import CSource
 from caspar.errors import ModelError, naming_shortages
 from caspar.execution.progress import Role
 from caspar.execution.watch import Interrupt
@@ -131,10 +130,7 @@ class Solver:
 
     def source(self) -> str:
         """The generated C or CUDA. For the interpreter, it is the C of the same program."""
-        executable = self._compiled.executable
-        return executable.source or "\n".join(
-            CSource(unit, self._compiled.backend.lanes).text for unit in executable.units
-        )
+        return self._compiled.backend.source(self._compiled.program)
 
     @cached_property
     def _timed(self) -> Single:

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from caspar.ir.program.language import Buffer, Var
-from caspar.ir.program.launches import Unit
 
 if TYPE_CHECKING:
-    from caspar.backends.base import Workspace
+    from caspar.backends.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,10 @@ class Ports:
 class Arena:
     """A member's own buffers, end to end. A mapped one is only as long as what is kept of it."""
 
-    def __init__(self, units: Sequence[Unit], space: Workspace, ports: Ports, alignment: int) -> None:
+    def __init__(self, space: Workspace, ports: Ports, alignment: int) -> None:
         kept = dict(ports.outputs)
-        own = {space.program.state, *ports.inputs, *kept}.union(*(k.written for unit in units for k in unit.kernels))
-        lengths = {x: kept.get(x, 0) if x.mapped else len(space.arrays[x]) for x in space.program.buffers if x in own}
+        own = {space.code.state, *ports.inputs, *kept} | space.code.written
+        lengths = {x: kept.get(x, 0) if x.mapped else len(space.arrays[x]) for x in space.code.buffers if x in own}
         self.lengths = dict(sorted(lengths.items(), key=lambda item: item[1]))
         sizes = (-(-n * np.dtype(x.dtype).itemsize // alignment) * alignment for x, n in self.lengths.items())
         *starts, self.bytes = accumulate(sizes, initial=0)
@@ -53,8 +52,6 @@ class Arena:
 
 
 class Batch(ABC):
-    source = ""
-
     def __init__(self, space: Workspace, ports: Ports) -> None:
         self.space, self.ports = space, ports
 

@@ -10,15 +10,15 @@ import hashlib
 import logging
 import os
 import re
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 log = logging.getLogger("caspar")
 
 _CHECKSUM = hashlib.sha256().digest_size
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|cubin)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(so|cubin|executable)")
 _locks = [threading.Lock() for _ in range(16)]  # threads that want one entry wait for the first to build it
 os.register_at_fork(after_in_child=lambda: _locks.__setitem__(slice(None), [threading.Lock() for _ in _locks]))
 
@@ -36,28 +36,62 @@ def entries() -> list[Path]:
     return [path for path in folder().glob("*") if _ENTRY.fullmatch(path.name)]
 
 
-def cached(ingredients: Sequence[str], suffix: str, build: Callable[[], bytes]) -> bytes:
-    key = hashlib.sha256("\0".join(ingredients).encode())
-    path = folder() / (key.hexdigest() + suffix)
-    with _locks[key.digest()[0] % len(_locks)]:
-        try:
-            stored = path.read_bytes()
-        except OSError:
-            stored = b""
-        if hashlib.sha256(stored[:-_CHECKSUM]).digest() == stored[-_CHECKSUM:]:
-            log.debug("Found %s in the cache", path.name)
-            return stored[:-_CHECKSUM]
-        log.info("Compiling %s", path.name)
-        built = build()
-        _store(path, built + hashlib.sha256(built).digest())
-        return built
+class CachedBinary:
+    """Built code. A pickle holds only the name of its entry, so the programs that share a binary store it once."""
+
+    def __init__(self, name: str, content: bytes | None = None) -> None:
+        self.name, self._content = name, content
+
+    def __reduce__(self) -> tuple[type[CachedBinary], tuple[str]]:
+        return CachedBinary, (self.name,)
+
+    def content(self) -> bytes:
+        return read(self.name) if self._content is None else self._content
 
 
-def _store(path: Path, content: bytes) -> None:
+def name_for(ingredients: Sequence[str], suffix: str) -> str:
+    return hashlib.sha256("\0".join(ingredients).encode()).hexdigest() + suffix
+
+
+def read(name: str) -> bytes:
+    """An entry's content. It raises `LookupError` if there is none, or if it is damaged."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="partial-", dir=path.parent) as aside:
-            Path(aside, path.name).write_bytes(content)
-            Path(aside, path.name).replace(path)
+        stored = (folder() / name).read_bytes()
+    except OSError:
+        stored = b""
+    if hashlib.sha256(content := stored[:-_CHECKSUM]).digest() != stored[-_CHECKSUM:]:
+        raise LookupError(f"{name} is not in the cache")
+    log.debug("Found %s in the cache", name)
+    return content
+
+
+def store(name: str, content: bytes) -> None:
+    import tempfile
+
+    home = folder()
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="partial-", dir=home) as aside:
+            Path(aside, name).write_bytes(content + hashlib.sha256(content).digest())
+            Path(aside, name).replace(home / name)
     except OSError as error:
         log.warning("Compiled code is not being cached: %s", error)
+
+
+def cached(ingredients: Sequence[str], suffix: str, build: Callable[[], bytes]) -> CachedBinary:
+    name = name_for(ingredients, suffix)
+    with _locks[hash(name) % len(_locks)]:
+        with suppress(LookupError):
+            return CachedBinary(name, read(name))
+        log.info("Compiling %s", name)
+        store(name, built := build())
+        return CachedBinary(name, built)
+
+
+def build_all(build: Callable[[str], CachedBinary], sources: Sequence[str]) -> list[CachedBinary]:
+    """Compile the units of a program side by side, the longest first."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
+        futures = {text: pool.submit(build, text) for text in sorted(set(sources), key=len, reverse=True)}
+    return [futures[text].result() for text in sources]

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from caspar.backends.base import Backend
 from caspar.backends.cpu import Cpu, toolchain
 from caspar.backends.cuda import Cuda, driver
-from caspar.backends.interpreter import Interpreter
+from caspar.backends.device import Device
+from caspar.backends.numpy import Interpreter
 from caspar.errors import DeviceError, unknown_name, warn
 
 TARGETS = ("auto", "cpu", "cuda", "numpy")
 
 
-def backend_for(target: str, device: int | str, options: Mapping[str, Any], large: bool) -> Backend:
+def backend_for(target: str, device: int | str, options: Mapping[str, Any], large: bool) -> Device:
     """`auto` takes a GPU for `large` work, else C, else the interpreter. Any other target runs as named, or raises."""
     if target not in TARGETS:
         raise unknown_name("target", target, TARGETS)
@@ -23,7 +23,7 @@ def backend_for(target: str, device: int | str, options: Mapping[str, Any], larg
         if target == "numpy":
             warn(f"No C compiler was found, so the slow NumPy interpreter is used. {toolchain.ADVICE}")
     limit = options.get("memory_limit")
-    backend: Backend
+    backend: Device
     if target == "cuda":
         backend = Cuda(device, options.get("stream"), options.get("block_size"), options.get("max_registers"), limit)
     else:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.resources import files
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ TYPES = {BOOL: "int", INT: "i64", REAL: "f64", F32: "f32", F64: "f64"}
 IDENTITY = {"add": "0.0", "maximum": "-INFINITY"}
 
 
+@cache
 def header(*path: str) -> str:
     """One of the hand-written files that generated code starts with."""
-    return files("caspar.backends").joinpath(*path).read_text(encoding="utf-8")
+    return Path(__file__).parent.joinpath(*path).read_text(encoding="utf-8")
 
 
 def element_of(buffer: Buffer) -> str:

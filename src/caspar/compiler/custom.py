@@ -106,9 +106,8 @@ class CustomKernel:
             for f in self._functions
         )
         try:
-            return toolchain.load(
-                toolchain.compiler(), "\n".join(["#include <math.h>\n#define USERS static", self._text, *loops])
-            )
+            text = "\n".join(["#include <math.h>\n#define USERS static", self._text, *loops])
+            return toolchain.load(toolchain.build(toolchain.compiler(), text))
         except CompileError as error:
             raise CompileError(
                 f"The source of {self.name} does not build. {str(error).replace(self._prefix, '')}"

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from caspar.arrays import GRAIN, Memory, Tally, on_host
-from caspar.backends.base import Backend, Executable, Workspace
+from caspar.backends.code import Code, Module
+from caspar.backends.device import Device
+from caspar.backends.workspace import Workspace
 from caspar.errors import OutOfMemory
 from caspar.execution.data import Data
-from caspar.ir.program.language import Buffer, Program
+from caspar.ir.program.language import Buffer
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, INT, Node, Type, cast, leaf, select
 from caspar.ir.stages import Input, Loop, Precomputed, Source, Stored, members_of, sources, upstream
@@ -117,7 +119,7 @@ class Setup:
 
                 self.step(check, named_in([node]))
 
-    def bind(self, program: Program, executable: Executable, backend: Backend, values: Mapping[Any, Any]) -> Binding:
+    def bind(self, module: Module, values: Mapping[Any, Any]) -> Binding:
         """Load values, which must be arrays that never change: one that is passed again is not loaded again."""
         bound, self.binding = self.binding, None  # a failure below leaves nothing half loaded
         changed = {x for x, value in values.items() if bound is None or bound.data.values[x] is not value}
@@ -133,34 +135,35 @@ class Setup:
             self._load(bound, changed, [step for step in due if not step.structural])
         else:
             del bound
-            bound = self._afresh(program, executable, backend, values)
+            bound = self._afresh(module, values)
         self.binding = bound
         return bound
 
-    def _afresh(self, program: Program, executable: Executable, backend: Backend, values: Mapping[Any, Any]) -> Binding:
+    def _afresh(self, module: Module, values: Mapping[Any, Any]) -> Binding:
         """A problem that will not fit is refused with all that it needs. Under a limit, that is worked out first."""
+        code, backend = module.code, module.device
         if backend.memory_limit is not None:
-            backend.memory().expect(self.rehearse(program, backend, values).space.memory.peak)
+            backend.memory().expect(self.rehearse(code, backend, values).space.memory.peak)
         try:
-            bound = self._begin(program, backend.memory(), values)
+            bound = self._begin(code, backend.memory(), values)
             with bound.space.memory.active():
-                bound.space.link(executable)
+                bound.space.link(module)
             return bound
         except OutOfMemory as error:
             message, bound = str(error), None
-        backend.memory().expect(self.rehearse(program, backend, values).space.memory.peak)
+        backend.memory().expect(self.rehearse(code, backend, values).space.memory.peak)
         raise OutOfMemory(message)
 
-    def rehearse(self, program: Program, backend: Backend, values: Mapping[Any, Any]) -> Binding:
+    def rehearse(self, code: Code, backend: Device, values: Mapping[Any, Any]) -> Binding:
         """Set-up on the host, into a memory that only counts."""
-        bound = self._begin(program, Tally(1 if backend.gpu is None else GRAIN), values)
+        bound = self._begin(code, Tally(1 if backend.gpu is None else GRAIN), values)
         bound.space.allocate()
         return bound
 
-    def _begin(self, program: Program, memory: Memory, values: Mapping[Any, Any]) -> Binding:
+    def _begin(self, code: Code, memory: Memory, values: Mapping[Any, Any]) -> Binding:
         data = Data(dict(values))
         data.check_sizes(self._equal_sizes)
-        self._load(bound := Binding(data, Workspace(program, memory, data.size)), None, self._steps)
+        self._load(bound := Binding(data, Workspace(code, memory, data.size)), None, self._steps)
         return bound
 
     def _load(self, bound: Binding, changed: set[Stored] | None, steps: Sequence[_Step]) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends.base import Backend, Executable, Workspace
+from caspar.backends.code import Module, StagedCode
+from caspar.backends.device import Device
+from caspar.backends.workspace import Workspace
 from caspar.errors import CasparError
 from caspar.execution.setup import Binding
 from caspar.ir.program.language import Buffer, Program
-from caspar.ir.program.launches import Unit, units_of
+from caspar.ir.program.launches import Unit
 from caspar.ir.scalar.node import F64
 from caspar.model.symbols import Named
 
@@ -22,7 +24,7 @@ ALIGNMENT = 256
 Moves = dict[Buffer, tuple[np.ndarray, np.ndarray]]
 
 
-class Unbuilt(Backend, Executable):
+class Unbuilt(Device):
     """Stages a program as some target would, and sets it up on the host. Nothing is compiled."""
 
     name = "export"
@@ -31,10 +33,17 @@ class Unbuilt(Backend, Executable):
         super().__init__()
         self.lanes, self.teams, self.trips = lanes, teams, trips
 
-    def compile(self, program: Program) -> Executable:
-        self.units = units_of(program)
-        return self
+    def source(self, program: Program) -> str:
+        raise NotImplementedError
 
+    def compile(self, program: Program) -> StagedCode:
+        return StagedCode(program)
+
+    def load(self, code: StagedCode) -> Module:
+        return _Idle(code, self)
+
+
+class _Idle(Module):
     def bind(self, space: Workspace) -> Callable[[], None]:
         return lambda: None
 
@@ -87,13 +96,12 @@ class Image:
     parameters: Moves
 
     def __post_init__(self) -> None:
-        written = {self.space.program.state, *self.unknowns, *self.parameters}
-        written = written.union(*(kernel.written for unit in self.units for kernel in unit.kernels))
+        written = {self.space.code.state, *self.unknowns, *self.parameters} | self.space.code.written
         self.starts: dict[Buffer, int] = {}
         self.bytes = 0
         for own in (False, True):
             self.own, self.bytes = self.bytes, self.bytes + ALIGNMENT
-            for buffer in (x for x in self.space.program.buffers if (x in written) == own):
+            for buffer in (x for x in self.space.code.buffers if (x in written) == own):
                 self.starts[buffer] = self.bytes
                 self.bytes += -(-self.space.arrays[buffer].nbytes // 64) * 64
             self.bytes += ALIGNMENT + -self.bytes % ALIGNMENT

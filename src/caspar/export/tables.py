@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from caspar.backends.batch import Arena
 from caspar.backends.cpu.source import CSource
-from caspar.backends.cuda import BLOCK, grid_of
-from caspar.backends.cuda.source import source_of
+from caspar.backends.cuda.launch_tree import BLOCK, ConditionalNode, KernelNode
+from caspar.backends.cuda.source import launch_tree, source_of
 from caspar.export.image import Image, Moves
 from caspar.ir.program.language import Buffer
-from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit
+from caspar.ir.program.launches import Unit
 
 
 class Header:
@@ -53,14 +53,14 @@ class Header:
         self.define(f"{prefix.upper()}BYTES", image.bytes)
 
 
-class Code(str):
+class Verbatim(str):
     """Text that is C, and no string."""
 
 
 def literal(x: Any) -> str:
     if isinstance(x, str):
         safe = (chr(c) if chr(c).isalnum() and c < 128 else f"\\{c:03o}" for c in x.encode(errors="replace"))
-        return x if isinstance(x, Code) else f'"{"".join(safe)}"'
+        return x if isinstance(x, Verbatim) else f'"{"".join(safe)}"'
     if isinstance(x, float):
         return repr(float(x)) if math.isfinite(x) else "NAN" if math.isnan(x) else "INFINITY" if x > 0 else "-INFINITY"
     return f"{int(x)}LL"
@@ -70,70 +70,56 @@ def for_cpu(tables: Header, image: Image, name: str, lanes: int) -> dict[str, st
     """The sources. All frames form one list of (kind, value)."""
     files, words, starts = {}, list[tuple[Any, ...]](), dict[Unit, int]()
     for k, unit in enumerate(image.units):
-        code, starts[unit] = CSource(unit, lanes), len(words)
+        code, starts[unit] = CSource(unit, image.units, lanes), len(words)
         renamed = f'#include "unit.h"\n#define unit {name}_unit{k}\n'
         files[f"src/unit{k}.c"] = renamed + code.text.replace("void run(", f"void {name}_run{k}(")
         tables.lines.append(f"void {name}_unit{k}(void), {name}_run{k}(const long long *, int);")
-        words.append((Code("FUNCTION"), k))
+        words.append((Verbatim("FUNCTION"), k))
         for x in code.frame:
             kind, value = (
                 ("ADDRESS", image.starts[x])
                 if isinstance(x, Buffer)
-                else ("CALLEE", starts[x])
-                if isinstance(x, Unit)
+                else ("CALLEE", starts[image.units[x]])
+                if isinstance(x, int)
                 else ("NUMBER", image.space.size(x))
             )
-            words.append((Code(kind), value))
+            words.append((Verbatim(kind), value))
     tables.rows("Word", "words", words)
     tables.lines.append(
         f"static void (*const functions[])(void) = {{{', '.join(f'{name}_unit{k}' for k in range(len(starts)))}}};"
     )
     tables.define("MAIN_FRAME", starts[image.units[-1]] + 1)
-    tables.define("RUN", Code(f"{name}_run{len(starts) - 1}"))
+    tables.define("RUN", Verbatim(f"{name}_run{len(starts) - 1}"))
     return files
 
 
 def for_gpu(tables: Header, image: Image) -> str:
-    """The kernels' source. The graph is a list of steps: a kernel with its arguments, or a repeat with its length."""
-    kernels, size = {k: n for n, k in enumerate(k for unit in image.units for k in unit.kernels)}, image.space.size
-    steps, words, handles = list[list[Any]](), list[tuple[Any, ...]](), list[Repeat]()
-    grids = {kernel: grid_of(kernel, size, BLOCK) for kernel in kernels}
+    """The kernels' source. The tree becomes steps: a kernel with its arguments, or a repeat with its length."""
+    tree, size = launch_tree(image.units), image.space.size
+    steps, words = list[list[Any]](), list[tuple[Any, ...]]()
 
-    def call(unit: Unit) -> None:
-        repeats = [part for part in unit.parts if isinstance(part, Repeat)]
-        own = {repeat.number: len(handles) + k for k, repeat in enumerate(repeats)}
-        handles.extend(repeats)
-        add(unit.launches, own)
-
-    def add(launches: Sequence[Launch], own: Mapping[int, int]) -> None:
-        for launch in launches:
-            if isinstance(launch, Unit):
-                call(launch)
-            elif isinstance(launch, Repeat):
+    def add(nodes: Sequence[KernelNode | ConditionalNode]) -> None:
+        for node in nodes:
+            if isinstance(node, ConditionalNode):
                 at = len(steps)
-                steps.append([Code("ONCE" if launch.once else "REPEAT"), 0, 0, 0, own[launch.number]])
-                add(launch.body, own)
+                steps.append([Verbatim("ONCE" if node.once else "REPEAT"), 0, 0, 0, node.handle])
+                add(node.body)
                 steps[at].append(len(steps) - at - 1)
-            else:
-                first = len(words)
-                words.extend(arguments(launch, own))
-                function, block = Code(f"(const void *)kernel{kernels[launch]}"), BLOCK if launch.loop else 1
-                steps.append([Code("LAUNCH"), function, grids[launch], block, first, len(words) - first])
+                continue
+            kernel, first = tree.kernels[node.kernel], len(words)
+            words.extend((Verbatim("ADDRESS"), image.starts[buffer]) for buffer in kernel.buffers)
+            words.extend((Verbatim("NUMBER"), number) for number in kernel.numbers(size))
+            words.extend((Verbatim("ADDRESS"), image.bytes + offset) for offset in (8, 0))
+            words.extend((Verbatim("HANDLE"), handle) for handle in node.handles)
+            function = Verbatim(f"(const void *)kernel{node.kernel}")
+            steps.append([Verbatim("LAUNCH"), function, *kernel.shape(size, BLOCK), first, len(words) - first])
 
-    def arguments(kernel: Kernel, own: Mapping[int, int]) -> Iterable[tuple[Any, ...]]:
-        yield from ((Code("ADDRESS"), image.starts[buffer]) for buffer in kernel.buffers)
-        yield from (
-            (Code("NUMBER"), n) for n in (*map(size, kernel.sizes), size(kernel.loop.count) if kernel.loop else 0)
-        )
-        yield from ((Code("ADDRESS"), image.bytes + offset) for offset in (8, 0))
-        yield from ((Code("HANDLE"), own[number]) for number in kernel.signals)
-
-    call(image.units[-1])
+    add(tree.nodes)
     tables.rows("Step", "steps", steps)
     tables.rows("Word", "words", words)
-    tables.define("HANDLES", len(handles))
-    tables.define("SCRATCH_BYTES", 8 + 8 * max(len(kernel.totals) * grid for kernel, grid in grids.items()))
-    return private(source_of(list(kernels), BLOCK))
+    tables.define("HANDLES", tree.handles)
+    tables.define("SCRATCH_BYTES", 8 * tree.scratch_length(size, BLOCK))
+    return private(source_of([kernel for unit in image.units for kernel in unit.kernels], BLOCK))
 
 
 def private(source: str) -> str:

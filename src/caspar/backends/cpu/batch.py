@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends.base import Workspace
 from caspar.backends.batch import Arena, Batch, Ports
 from caspar.backends.cpu import toolchain
+from caspar.backends.workspace import Workspace
 from caspar.backends.writer import header
 from caspar.ir.program.language import Buffer
 
@@ -25,15 +25,15 @@ class ThreadedBatch(Batch):
         self,
         space: Workspace,
         ports: Ports,
-        arena: Arena,
         program: Any,
         frames: Callable[[Mapping[Buffer, np.ndarray]], list[np.ndarray]],
         compiler: list[str],
         threads: int,
     ) -> None:
         super().__init__(space, ports)
+        arena = Arena(space, ports, 64)
         self._arena, self._program, self._frames, self._threads = arena, program, frames, threads
-        self._library = toolchain.load(compiler, header("cpu", "batch.h"))
+        self._library = toolchain.load(toolchain.build(compiler, header("cpu", "batch.h")))
         self._library.run_members.argtypes = [ctypes.c_void_p] * 3
         self._first, self._next = space.memory.zeros(arena.bytes, np.uint8), space.memory.zeros(1, np.int64)
         self._workers: list[tuple[np.ndarray, list[np.ndarray]]] = []

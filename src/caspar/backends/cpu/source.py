@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from caspar.backends.cpu.libraries import Frame
 from caspar.backends.cpu.pieces import PieceWriter
 from caspar.backends.cpu.simd import ELEMENTARY, SimdWriter
 from caspar.backends.writer import IDENTITY, Writer, definitions, header
 from caspar.ir.program import statements as st
-from caspar.ir.program.language import Buffer
-from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit
+from caspar.ir.program.language import Buffer, Program
+from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
 from caspar.ir.scalar.node import Node
 
 #: What a call into the maths library costs, in simple operations.
@@ -37,10 +38,10 @@ class _ScalarWriter(PieceWriter):
 
 
 class CSource:
-    def __init__(self, unit: Unit, lanes: int) -> None:
+    def __init__(self, unit: Unit, units: Sequence[Unit], lanes: int) -> None:
+        self._units = units
         self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
-        #: What the frame holds: a buffer's address, a size, or the address of a callee.
-        self.frame: list[Buffer | Node | Unit] = []
+        self.frame: Frame = []
         parts = [f"#define LANES {lanes}", header("cpu", "threads.h"), header("scalar.h"), header("cpu", "simd.h")]
         if any(isinstance(s, st.Let) and s.node.op in ELEMENTARY for k in unit.kernels for s in k.statements):
             parts.append(header("cpu", "vector_math.h"))
@@ -54,7 +55,7 @@ class CSource:
             self._sequence(out, unit.launches)
         self.text = "\n".join([*parts, *out.lines, ENTRY])
 
-    def _take(self, thing: Buffer | Node | Unit) -> str:
+    def _take(self, thing: Buffer | Node | int) -> str:
         self.frame.append(thing)
         return f"frame[{len(self.frame) - 1}]"
 
@@ -113,9 +114,14 @@ class CSource:
                 with out.braces(f"{'if' if launch.once else 'while'} (signal)"):
                     self._sequence(out, launch.body)
             elif isinstance(launch, Unit):
-                out.line(f"call(run, (const i64 *){self._take(launch)});")
+                out.line(f"call(run, (const i64 *){self._take(self._units.index(launch))});")
             else:
                 out.line(f"signal = kernel{self._numbers[launch]}(run, frame);")
+
+
+def sources_of(program: Program) -> list[CSource]:
+    units = units_of(program)
+    return [CSource(unit, units, program.lanes) for unit in units]
 
 
 def _cost(loop: st.Parallel) -> int:

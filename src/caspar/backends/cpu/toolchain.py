@@ -10,13 +10,11 @@ import os
 import platform
 import shlex
 import shutil
-import signal
-import subprocess
 import tempfile
 import weakref
 from pathlib import Path
 
-from caspar.backends.cache import cached
+from caspar.backends.cache import CachedBinary, cached
 from caspar.errors import CompileError, raise_if_shortage
 
 ADVICE = "Install gcc or clang, or `pip install ziglang`"
@@ -63,6 +61,9 @@ def flags(source: str) -> list[str]:
 
 
 def run(command: list[str], library: str, folder: Path) -> None:
+    import signal
+    import subprocess
+
     try:
         done = subprocess.run(
             [*command, "-o", library, "-lm", "-pthread"], cwd=folder, capture_output=True, errors="replace"
@@ -82,18 +83,25 @@ def _build(command: list[str], source: str) -> bytes:
         return Path(folder, "program.so").read_bytes()
 
 
-def load(compiler: list[str], source: str) -> ctypes.CDLL:
-    command = [*compiler, *flags(source)]
+def identity(compiler: list[str]) -> list[str]:
+    """What a binary depends on, beside the command and the source."""
     path = shutil.which(compiler[0])
-    version = str(os.stat(path).st_mtime_ns) if path else ""
-    built = cached([*command, version, processor(), source], ".so", lambda: _build(command, source))
-    # A private copy: a mapped library that someone truncates in the cache would crash this process.
-    with tempfile.TemporaryDirectory(prefix="caspar-") as folder:
-        copy = Path(folder, "program.so")
-        copy.write_bytes(built)
+    return [str(os.stat(path).st_mtime_ns) if path else "", processor()]
+
+
+def build(compiler: list[str], source: str) -> CachedBinary:
+    command = [*compiler, *flags(source)]
+    return cached([*command, *identity(compiler), source], ".so", lambda: _build(command, source))
+
+
+def load(binary: CachedBinary) -> ctypes.CDLL:
+    """From a private copy: a mapped library that someone truncates in the cache would crash this process."""
+    with tempfile.NamedTemporaryFile(prefix="caspar-", suffix=".so") as copy:
+        copy.write(binary.content())
+        copy.flush()
         try:
-            library = ctypes.CDLL(str(copy))
+            library = ctypes.CDLL(copy.name)
         except OSError as error:
-            raise CompileError(f"Could not load what {command[0]} built: {error}") from None
+            raise CompileError(f"Could not load what the C compiler built: {error}") from None
     weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     return library

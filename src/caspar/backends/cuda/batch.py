@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caspar.backends.base import Executable, Workspace
 from caspar.backends.batch import Arena, Batch, Ports
+from caspar.backends.code import Module, StagedCode
 from caspar.backends.cuda.batch_source import BatchSource
 from caspar.backends.cuda.driver import ok
-from caspar.backends.cuda.source import WARP
+from caspar.backends.cuda.launch_tree import WARP
+from caspar.backends.workspace import Workspace
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.launches import Unit
 
@@ -39,22 +40,22 @@ def registers_for(units: Sequence[Unit]) -> int:
 
 def source_for(units: Sequence[Unit], space: Workspace, ports: Ports) -> tuple[Arena, BatchSource]:
     """Mapped buffers take no room in the arena: members write them straight to their rows."""
-    arena = Arena(units, space, replace(ports, outputs=tuple(x for x in ports.outputs if not x[0].mapped)), 16)
-    lanes, warps = space.program.lanes, space.program.teams or 1
+    arena = Arena(space, replace(ports, outputs=tuple(x for x in ports.outputs if not x[0].mapped)), 16)
+    lanes, warps = space.code.lanes, space.code.teams or 1
     return arena, BatchSource(units, arena, space.size, lanes * warps, LONE_THREADS if lanes == 1 else lanes * warps)
 
 
-class OneKernel(Executable):
+class OneKernel(Module):
     """It is built when a batch is bound, since sizes are constants in it."""
 
-    def __init__(self, units: list[Unit], backend: Cuda) -> None:
-        self.units, self.backend = units, backend
+    code: StagedCode
+    device: Cuda
 
     def bind(self, space: Workspace) -> Callable[[], None]:
         return lambda: None
 
     def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
-        return _Members(self.units, self.backend, space, ports)
+        return _Members(self.code.units, self.device, space, ports)
 
 
 class _Members(Batch):
@@ -62,8 +63,8 @@ class _Members(Batch):
         super().__init__(space, ports)
         self._backend, cu, memory = backend, backend.cu, space.memory
         self._arena, self._code = source_for(units, space, ports)
-        self.source, alone = self._code.text, backend.lanes == 1
-        module = backend.load(self, backend.build(self.source, registers_for(units)))
+        alone = backend.lanes == 1
+        module = backend.load_binary(self, backend.build(self._code.text, registers_for(units)))
         self._function = ok(cu.cuModuleGetFunction(module, b"members"))
         self._constants = ok(cu.cuModuleGetGlobal(module, b"batch")[:2])
         self._block, self._per_block = self._code.block, self._code.block if alone else 1

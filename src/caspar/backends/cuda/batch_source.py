@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from caspar.backends.batch import Arena
-from caspar.backends.cuda.source import WARP, CudaWriter
+from caspar.backends.cuda.launch_tree import WARP
+from caspar.backends.cuda.source import CudaWriter
 from caspar.backends.writer import IDENTITY, definitions, element_of, header
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Buffer

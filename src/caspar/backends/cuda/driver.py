@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import os
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-from caspar.backends.cache import cached
+from caspar.backends.cache import CachedBinary, cached
 from caspar.errors import CompileError, DeviceError, OutOfMemory
 
 INSTALL = "Install Caspar's extra `cuda13`; or `cuda12` if `nvidia-smi` reports CUDA 12, or for a Pascal or Volta card"
@@ -27,6 +29,11 @@ def ok(result: tuple[Any, ...]) -> Any:
             raise OutOfMemory(f"CUDA is out of memory ({result[0].name})")
         raise DeviceError(f"CUDA failed with {result[0].name}")
     return result[-1]
+
+
+def release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> None:
+    process = os.getpid()  # a forked child must leave its parent's handles alone
+    weakref.finalize(owner, lambda: os.getpid() == process and release(handle)).atexit = False
 
 
 def check_process() -> None:
@@ -120,7 +127,7 @@ def nvrtc_version() -> tuple[int, ...]:
         raise CompileError(f"NVRTC was not found ({str(error).splitlines()[0]}). {INSTALL}") from None
 
 
-def build(source: str, architecture: str, max_registers: int | None = None) -> bytes:
+def build(source: str, architecture: str, max_registers: int | None = None) -> CachedBinary:
     """Machine code for an architecture such as "sm_90". This needs no GPU."""
     version = nvrtc_version()
     from cuda.bindings import nvrtc

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from caspar.backends.cuda.launch_tree import WARP, ConditionalNode, KernelNode, KernelSignature, LaunchTree
 from caspar.backends.writer import IDENTITY, TYPES, Writer, definitions, header
 from caspar.ir.program import statements as st
-from caspar.ir.program.launches import Kernel
-
-WARP = 32
+from caspar.ir.program.language import Program
+from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
 
 
 class CudaWriter(Writer):
@@ -27,6 +29,44 @@ class CudaWriter(Writer):
 def source_of(kernels: list[Kernel], block: int) -> str:
     parts = [f"#define BLOCK {block}", header("cuda", "prelude.cuh"), header("scalar.h"), *definitions(kernels)]
     return "\n".join([*parts, *(_kernel(kernel, f"kernel{k}") for k, kernel in enumerate(kernels)), ""])
+
+
+def sources_of(program: Program, block: int) -> list[str]:
+    return [source_of(unit.kernels, block) for unit in units_of(program)]
+
+
+def launch_tree(units: Sequence[Unit]) -> LaunchTree:
+    signatures = {x: _signature(x, u, k) for u, unit in enumerate(units) for k, x in enumerate(unit.kernels)}
+    numbers, repeats = {kernel: k for k, kernel in enumerate(signatures)}, list[Repeat]()
+
+    def call(unit: Unit) -> list[KernelNode | ConditionalNode]:
+        """Each call has handles of its own."""
+        own = [part for part in unit.parts if isinstance(part, Repeat)]
+        handles = {repeat.number: k for k, repeat in enumerate(own, len(repeats))}
+        repeats.extend(own)
+        return nodes_of(unit.launches, handles)
+
+    def nodes_of(launches: Sequence[Launch], handles: dict[int, int]) -> list[KernelNode | ConditionalNode]:
+        nodes: list[KernelNode | ConditionalNode] = []
+        for launch in launches:
+            if isinstance(launch, Unit):
+                nodes += call(launch)
+            elif isinstance(launch, Repeat):
+                nodes.append(ConditionalNode(handles[launch.number], launch.once, nodes_of(launch.body, handles)))
+            else:
+                nodes.append(KernelNode(numbers[launch], [handles[number] for number in launch.signals]))
+        return nodes
+
+    nodes = call(units[-1])
+    return LaunchTree(list(signatures.values()), nodes, len(repeats))
+
+
+def _signature(kernel: Kernel, unit: int, number: int) -> KernelSignature:
+    loop = kernel.loop
+    items, threads = (loop.count, 1 if loop.lane is None else WARP) if loop else (None, 1)
+    return KernelSignature(
+        unit, number, kernel.buffers, kernel.sizes, items, threads, bool(kernel.epilogue), len(kernel.totals)
+    )
 
 
 def _kernel(kernel: Kernel, name: str) -> str:

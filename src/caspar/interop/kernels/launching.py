@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-from caspar.backends.base import Backend, Workspace
 from caspar.backends.choose import backend_for
+from caspar.backends.device import Device
+from caspar.backends.workspace import Workspace
 from caspar.errors import ModelError, ModelIndexError, naming_shortages
 from caspar.execution.data import Data
 from caspar.interop.kernels.arguments import Arguments
@@ -79,12 +80,11 @@ def launch(
 
 class _Translation:
     @building()
-    def __init__(self, function: Any, backend: Backend, given: Arguments, rank: int, as_tuple: bool) -> None:
+    def __init__(self, function: Any, backend: Device, given: Arguments, rank: int, as_tuple: bool) -> None:
         self.backend, kinds = backend, dict[Any, Any]()
         while self._stage(function, given, rank, as_tuple, kinds).stale:
             pass
-        self._executable = backend.compile(self._program)
-        self._written = set().union(*(kernel.written for kernel in self._executable.units[-1].kernels))
+        self._module = backend.load(backend.compile(self._program))
         self._bound: tuple[Any, Workspace] | None = None
 
     def _stage(self, function: Any, given: Arguments, rank: int, as_tuple: bool, kinds: dict[Any, Any]) -> Thread:
@@ -128,7 +128,7 @@ class _Translation:
         return not all(_same(frozen(read()), value) for read, value in self._thread.constants)
 
     def run(self, given: Arguments, sizes: list[int]) -> None:
-        backend, written = self.backend, [buffer in self._written for buffer in self._buffers]
+        backend, written = self.backend, [buffer in self._module.code.written for buffer in self._buffers]
         backend.check()
         with given.placed(backend.gpu, written) as arrays:
             backend.await_caller()
@@ -153,10 +153,10 @@ class _Translation:
             self._rows: min(math.prod(sizes) * (TRIPS if self._thread.loops else 1), 2**40)
         }
         values |= {node: n for nodes, shape in zip(self._shapes, shapes) for node, n in zip(nodes, shape)}
-        space = Workspace(self._program, self.backend.memory(), Data(values).size)
+        space = Workspace(self._module.code, self.backend.memory(), Data(values).size)
         space.arrays |= zip(self._buffers, arrays)
         with space.memory.active():
-            space.link(self._executable)
+            space.link(self._module)
         if self.backend.gpu is not None:
             space.arrays = {self._program.state: space.arrays[self._program.state]}
             self._bound = key, space

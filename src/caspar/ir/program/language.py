@@ -40,6 +40,8 @@ class Program:
         self.host: Any = None
         #: If it is set, the program times its own kernels: see `timing`.
         self.timings: Buffer | None = None
+        #: What `launches.units_of` has made of it.
+        self.units: list[Any] = []
         self._open = [self.body]
         self._reductions: dict[tuple[Any, ...], st.Reduction] = {}
         with self:

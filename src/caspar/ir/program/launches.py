@@ -94,7 +94,7 @@ Launch = Kernel | Repeat | Unit
 
 
 def units_of(program: Program) -> list[Unit]:
-    """Each unit after those that it calls; the main one is last."""
+    """Each unit after those that it calls; the main one is last. They are made once, as that adds to the state."""
     units: dict[Procedure | Program, Unit] = {}
 
     def unit_of(owner: Procedure | Program) -> Unit:
@@ -103,10 +103,16 @@ def units_of(program: Program) -> list[Unit]:
             units[owner] = _Splitter(owner.state, unit_of).unit(owner.body)
         return units[owner]
 
-    unit_of(program)
-    if program.timings:
-        add_timing([kernel for unit in units.values() for kernel in unit.kernels], program.timings)
-    return list(units.values())
+    if not program.units:
+        unit_of(program)
+        if program.timings:
+            add_timing([kernel for unit in units.values() for kernel in unit.kernels], program.timings)
+        program.units = list(units.values())
+    return program.units
+
+
+def kernels_of(program: Program) -> list[Kernel]:
+    return [kernel for unit in units_of(program) for kernel in unit.kernels]
 
 
 def _load(buffer: Buffer, index: Node) -> Node:

@@ -59,7 +59,7 @@ class HostLdl:
                     work()
             for answer, own in zip(self._answers[1:], (ldl.positive, ldl.negative, ldl.residual)):
                 answer.set(own)
-        self._executable = self._backend.compile(self._program)
+        self._module = self._backend.load(self._backend.compile(self._program))
         setup.step(lambda bound: self._bind(bound, pattern(bound)), needs, structural=True)
 
     def _ask(self, request: int) -> None:
@@ -83,7 +83,7 @@ class HostLdl:
 
     def _bind(self, outer: Binding, pattern: Pattern) -> None:
         self._pattern, self._setup.binding = pattern, None
-        inner = self._setup.bind(self._program, self._executable, self._backend, {})
+        inner = self._setup.bind(self._module, {})
         outer.factorised = inner.factorised
         outer.space.server = partial(self._serve, outer.space.arrays, inner.space)
 

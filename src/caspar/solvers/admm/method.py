@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends.base import Backend
+from caspar.backends.device import Device
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
 from caspar.execution.progress import Progress, Reason
@@ -68,7 +68,7 @@ class Admm(Method):
     def prefers_gpu(self) -> bool:
         return operations([as_stage(self._smooth), self._rows]) >= GPU_OPERATIONS
 
-    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+    def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         split, self._progress = self._split, progress
         point = self.point = self._point = Point(self.model, setup)
         self._m, self._groups, self._constraints = map(

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from caspar.backends.base import Backend
+from caspar.backends.device import Device
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
 from caspar.execution.packing import split
@@ -51,7 +51,7 @@ class Method(ABC):
         """Whether there is enough work in an iteration to pay for launching kernels."""
 
     @abstractmethod
-    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None: ...
+    def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None: ...
 
     @abstractmethod
     def prepare(self) -> None:

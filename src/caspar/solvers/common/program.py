@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from caspar.backends.base import Backend
+from caspar.backends.device import Device
 from caspar.compiler.codegen.prologue import UNDEFINED, move_inside, stage_prologue
 from caspar.execution.progress import Progress, Reason
 from caspar.execution.setup import Setup
@@ -13,7 +13,7 @@ from caspar.ir.scalar.node import Type
 from caspar.solvers.common.method import Method
 
 
-def stage_solve(method: Method, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+def stage_solve(method: Method, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
     def prepare() -> None:
         fault = Var()
         fault.set(0)

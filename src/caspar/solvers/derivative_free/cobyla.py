@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from caspar.backends.base import Backend
+from caspar.backends.device import Device
 from caspar.compiler.autodiff.scales import tails
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
@@ -35,7 +35,7 @@ class Cobyla(Method):
     def prefers_gpu(self) -> bool:
         return False
 
-    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+    def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         point = self.point = Point(self.model, setup)
         self.step = Buffer("step", F64, point.n)
         for segment in point.segments:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from caspar.arrays import on_host
-from caspar.backends.base import Backend
-from caspar.backends.interpreter import Interpreter
+from caspar.backends.device import Device
+from caspar.backends.numpy import Interpreter
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.prologue import move_inside, stage_prologue
 from caspar.compiler.problem import LoweredProblem
@@ -209,14 +209,14 @@ class SeparateCheck:
     """A check as a program of its own, for a solver that seldom needs it and should not pay for compiling it."""
 
     @building()
-    def __init__(self, doubt: Doubt, problem: Formulation, backend: Backend) -> None:
+    def __init__(self, doubt: Doubt, problem: Formulation, backend: Device) -> None:
         self._kind, self._problem, self._target, self._spent = CHECKS[doubt], problem, backend, 0.0
         self._model = LoweredProblem(problem)
         self._squares = LeastSquares(self._model, self._model.scalar(problem.objective))
         self._build(Interpreter() if residual_count(self._squares) <= INTERPRETED_RESIDUALS else backend)
 
     @building()
-    def _build(self, backend: Backend) -> None:
+    def _build(self, backend: Device) -> None:
         self._backend, self._setup = backend, Setup(self._model.lowering.equal_sizes)
         with Program(backend.lanes) as self._program:
             self._progress, self._point = Progress(), Point(self._model, self._setup)
@@ -225,7 +225,7 @@ class SeparateCheck:
             self._check()
             self._point.accept(self._check.improved.node)
             stage_prologue(self._setup, lambda: TRUE, lambda: move_inside(self._point, Var()))
-        self._executable = backend.compile(self._program)
+        self._module = backend.load(backend.compile(self._program))
 
     def run(
         self, point: Mapping[Any, Any], values: Mapping[Any, Any], evidence: Sequence[float], seconds: float
@@ -235,7 +235,7 @@ class SeparateCheck:
             self._build(self._target)
         began, on_device, progress = perf_counter(), self._backend.gpu is not None, self._progress
         parameters = {x: values[x] if on_device else on_host(values[x]) for x in self._problem.parameters}
-        space = self._setup.bind(self._program, self._executable, self._backend, parameters).space
+        space = self._setup.bind(self._module, parameters).space
         space.variables().fill(0)
         space[self._check.enough], space[self._check.dependent], space[progress.nit] = evidence
         space[progress.time_limit], space[progress.room] = seconds, 1  # with room for a trace, it starts its clock

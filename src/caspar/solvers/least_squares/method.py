@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from caspar.backends.base import Backend
+from caspar.backends.device import Device
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.progress import Progress, Reason, Role
@@ -55,7 +55,7 @@ class LevenbergMarquardt(Method):
     def prefers_gpu(self) -> bool:
         return residual_count(self.squares) >= GPU_RESIDUALS
 
-    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+    def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self._setup = setup
         if self._penalty or progress.role is Role.MEMBER:
             self.system: System = flat_system_for(self.squares, self._linear_solver, setup)

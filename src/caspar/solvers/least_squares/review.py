@@ -9,7 +9,8 @@ from enum import Enum, auto
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from caspar.backends.base import Backend, Workspace
+from caspar.backends.device import Device
+from caspar.backends.workspace import Workspace
 from caspar.compiler.bounds import Bounds
 from caspar.execution.progress import Progress, Reason
 from caspar.execution.setup import Binding
@@ -62,7 +63,7 @@ class Review:
         """Whether `reconsider` has anything to look at."""
         return any(map(space.__getitem__, self.due.values()))
 
-    def reconsider(self, bound: Binding, start: Mapping[Any, Any], backend: Backend) -> None:
+    def reconsider(self, bound: Binding, start: Mapping[Any, Any], backend: Device) -> None:
         """After each run of the program: take back a stop that is no minimum, and have it run on if it can."""
         space, progress, values = bound.space, self.progress, bound.data.values
         if not (doubts := [doubt for doubt, due in self.due.items() if space[due]]):
@@ -90,7 +91,7 @@ class Review:
                 continue
             return
 
-    def _check(self, doubt: Doubt, backend: Backend) -> SeparateCheck:
+    def _check(self, doubt: Doubt, backend: Device) -> SeparateCheck:
         if doubt not in self._checks:
             from caspar.solvers.least_squares.checks import SeparateCheck  # it brings the compiler with it
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from caspar.backends.base import Backend
+from caspar.backends.device import Device
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.lifting import Functions
 from caspar.execution.progress import Progress
@@ -37,7 +37,7 @@ class InteriorPoint(Method):
     def prefers_gpu(self) -> bool:
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
-    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+    def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         model = Model(self.functions, self.problem.constraints, setup, progress)
         it = self.iterate = Iterate(model, ConePath(self.cones, model))
         self.loop, self.point = InteriorPointLoop(it, AugmentedSystem(model), progress), model.point

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from caspar.backends.base import Backend
+from caspar.backends.device import Device
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.codegen.kernels import Loader
 from caspar.compiler.problem import LoweredProblem
@@ -55,7 +55,7 @@ class Sensitivity(Method):
     def prefers_gpu(self) -> bool:
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
-    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+    def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         model, (outputs, parameters, mode) = (
             Model(self._functions, self.problem.constraints, setup, progress),
             self._question,

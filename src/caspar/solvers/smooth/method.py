@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from caspar.backends.base import Backend
+from caspar.backends.device import Device
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
 from caspar.execution.progress import Progress
@@ -53,7 +53,7 @@ class SmoothMethod(Method):
     def prefers_gpu(self) -> bool:
         return self.operations() >= GPU_OPERATIONS
 
-    def stage(self, progress: Progress, setup: Setup, backend: Backend, real: Type) -> None:
+    def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         point = self.point = Point(self.model, setup)
         if self._penalty:
             lagrangian = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)

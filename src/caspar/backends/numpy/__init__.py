@@ -9,32 +9,42 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends.base import Backend, Executable, Workspace
 from caspar.backends.batch import Arena, Batch, Ports
+from caspar.backends.code import Module, StagedCode
+from caspar.backends.device import Device
+from caspar.backends.workspace import Workspace
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Program
-from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
+from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit
 from caspar.ir.scalar.node import DTYPES, OPS, Node
 from caspar.ir.scalar.walk import compute
 
 
-class Interpreter(Backend):
+class Interpreter(Device):
     name, lanes, trips = "numpy", 64, (1, 1)
 
-    def compile(self, program: Program) -> Executable:
-        return _Interpreted(units_of(program))
+    def source(self, program: Program) -> str:
+        """The C of the same program."""
+        from caspar.backends.cpu.source import sources_of
+
+        return "\n".join(source.text for source in sources_of(program))
+
+    def compile(self, program: Program) -> StagedCode:
+        return StagedCode(program)
+
+    def load(self, code: StagedCode) -> Module:
+        return _Interpreted(code, self)
 
 
-class _Interpreted(Executable):
-    def __init__(self, units: list[Unit]) -> None:
-        self.units = units
+class _Interpreted(Module):
+    code: StagedCode
 
     def bind(self, space: Workspace) -> Callable[[], None]:
-        machine = _Machine(space, [kernel for unit in self.units for kernel in unit.kernels])
+        machine = _Machine(space, [kernel for unit in self.code.units for kernel in unit.kernels])
 
         def run() -> None:
             with np.errstate(all="ignore"):
-                machine.launch(self.units[-1].launches)
+                machine.launch(self.code.units[-1].launches)
 
         return run
 
@@ -45,7 +55,7 @@ class _Interpreted(Executable):
 class _OneAfterAnother(Batch):
     def __init__(self, program: _Interpreted, space: Workspace, ports: Ports) -> None:
         super().__init__(space, ports)
-        self._arena, own, self._begun = Arena(program.units, space, ports, 8), copy.copy(space), 0
+        self._arena, own, self._begun = Arena(space, ports, 8), copy.copy(space), 0
         self._raw = space.memory.zeros(self._arena.bytes, np.uint8)
         own.arrays = self._arrays = space.arrays | self._arena.views(self._raw)
         self._run = program.bind(own)
@@ -83,7 +93,7 @@ class _Machine:
     """Values have the shape (items, lanes), or broadcast to it. `active` masks the lanes that a branch has left out."""
 
     def __init__(self, space: Workspace, kernels: list[Kernel]) -> None:
-        self.arrays, self.lanes = space.arrays, space.program.lanes
+        self.arrays, self.lanes = space.arrays, space.code.lanes
         self.sizes = {size: np.int64(space.size(size)) for kernel in kernels for size in kernel.sizes}
         self.counts = {kernel: space.size(kernel.loop.count) for kernel in kernels if kernel.loop}
         self.signal = False  # each is used by the very next launch

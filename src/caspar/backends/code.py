@@ -1,0 +1,54 @@
+"""A program once it is compiled: `Code` is data that can be stored, and a `Module` is that code loaded on a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from caspar.backends.batch import Batch, Ports
+    from caspar.backends.device import Device
+    from caspar.backends.workspace import Workspace
+    from caspar.ir.program.language import Program
+    from caspar.ir.program.launches import Unit
+
+
+class Code:
+    """What the host must know of a program, with none of its statements. Each back end adds what it launches."""
+
+    def __init__(self, program: Program) -> None:
+        from caspar.ir.program.launches import kernels_of  # which loading has no need of
+
+        kernels = kernels_of(program)
+        self.lanes, self.teams = program.lanes, program.teams
+        self.buffers, self.state, self.timings = program.buffers, program.state, program.timings
+        self.kernel_count, self.written = len(kernels), {buffer for kernel in kernels for buffer in kernel.written}
+
+
+class StagedCode(Code):
+    """Code that keeps its statements, to interpret them or to build them later. It cannot be stored."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.units: list[Unit] = program.units
+
+
+class Module(ABC):
+    def __init__(self, code: Code, device: Device) -> None:
+        self.code, self.device = code, device
+
+    @abstractmethod
+    def bind(self, space: Workspace) -> Callable[[], None]:
+        """A call that runs the program on the workspace's arrays, and returns when it has ended."""
+
+    def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
+        """Members start as the workspace stands when they run, but for their inputs."""
+        raise NotImplementedError
+
+    def resources(self, kernel: int) -> tuple[int, int] | None:
+        """On a GPU, a thread's registers and its bytes of local memory, which is where registers spill.
+
+        Kernels are numbered through all units, in order.
+        """
+        return None

@@ -1,0 +1,66 @@
+"""What a program launches on a GPU, as data. Python builds its graph from this, and so does an exported solver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from caspar.ir.program.language import Buffer
+    from caspar.ir.scalar.node import Node
+
+WARP, BLOCK = 32, 128
+#: One block adds up the partial results of all, so kernels that have an epilogue keep their grid small.
+MOST_REDUCING_BLOCKS = 4096
+
+
+class KernelSignature(NamedTuple):
+    """A kernel takes its buffers, its `numbers`, the scratch's partial results and ticket, and then its handles."""
+
+    #: It is `kernel{number}` in this unit's binary.
+    unit: int
+    number: int
+    buffers: list[Buffer]
+    sizes: list[Node]
+    #: The items of its loop, if it has one, and the threads for each.
+    items: Node | None
+    threads: int
+    has_epilogue: bool
+    #: How many partial results each block leaves.
+    totals: int
+
+    def numbers(self, size: Callable[[Node], int]) -> list[int]:
+        return [*map(size, self.sizes), 0 if self.items is None else size(self.items)]
+
+    def shape(self, size: Callable[[Node], int], block: int) -> tuple[int, int]:
+        """The blocks in its grid, and the threads in each."""
+        if self.items is None:
+            return 1, 1
+        blocks = -(-size(self.items) * self.threads // block)
+        return min(max(blocks, 1), MOST_REDUCING_BLOCKS if self.has_epilogue else 2**31 - 1), block
+
+
+class KernelNode(NamedTuple):
+    kernel: int
+    #: Those of the conditional nodes that it steers.
+    handles: list[int]
+
+
+class ConditionalNode(NamedTuple):
+    """A WHILE node, or with `once` an IF node."""
+
+    handle: int
+    once: bool
+    body: list[KernelNode | ConditionalNode]
+
+
+class LaunchTree(NamedTuple):
+    """Calls are expanded, so a kernel may have many nodes. Kernels and handles go by their numbers."""
+
+    kernels: list[KernelSignature]
+    nodes: list[KernelNode | ConditionalNode]
+    handles: int
+
+    def scratch_length(self, size: Callable[[Node], int], block: int) -> int:
+        """In float64: the ticket, then the partial results."""
+        return 1 + max((kernel.totals * kernel.shape(size, block)[0] for kernel in self.kernels), default=0)

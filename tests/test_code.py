@@ -1,0 +1,56 @@
+"""Compiled code as data: it is pickled without its binaries, and loaded again from the cache."""
+
+import os
+import pickle
+
+import pytest
+
+from caspar.backends import cache
+from caspar.backends.cpu import Cpu, toolchain
+from caspar.backends.workspace import Workspace
+from caspar.execution.data import Data
+from caspar.ir.program.language import Procedure, Program, Var, parallel
+
+
+def compiled(device):
+    """Code that adds 0 + 1 + 2 + 3 to a variable, twice."""
+
+    def add():
+        with parallel(4) as i:
+            total.add(i)
+
+    with Program(device.lanes) as program:
+        total, procedure = Var(), Procedure(add)
+        procedure()
+        procedure()
+    return device.compile(program), total
+
+
+def run(device, code, total):
+    space = Workspace(code, device.memory(), Data({}).size)
+    with space.memory.active():
+        space.link(device.load(code))
+    space.run()
+    return space[total]
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_stored_code_loads_for_as_long_as_its_binaries_are_whole(backend, empty_cache):
+    fresh = compiled(backend)
+    stored = pickle.dumps(fresh)
+    assert len(stored) < 2000 and b"statements" not in stored
+    assert run(backend, *pickle.loads(stored)) == 12
+    for damage in (lambda path: os.truncate(path, 100), os.unlink):
+        damage(min(cache.entries()))
+        with pytest.raises(LookupError):
+            backend.load(pickle.loads(stored)[0])
+        assert run(backend, *fresh) == 12
+
+
+def test_the_fingerprint_has_the_compiler_and_the_processor_but_not_the_threads(monkeypatch):
+    prints = [Cpu(1).fingerprint()]
+    assert Cpu(2, memory_limit=10**6).fingerprint() == prints[0]
+    for name, value in {"find_compiler": ["cc", "-DX"], "simd_lanes": 2, "processor": "another"}.items():
+        monkeypatch.setattr(toolchain, name, lambda value=value: value)
+        prints.append(Cpu().fingerprint())
+    assert len(set(map(tuple, prints))) == 4
