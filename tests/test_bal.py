@@ -253,7 +253,7 @@ def test_float32_goes_on_in_float64_where_it_stalls(target):
     problem = Bal(s.cameras, points, *map(np.concatenate, zip(rows, ([0], [1000], [[0, 0]])))).problem
     exact, solver = problem.solve(target=target), problem.compile(target=target, dtype="float32")
     mixed = solver.solve(callback=lambda step: seen.append(step.nit))
-    assert mixed.success and mixed.cost == pytest.approx(exact.cost, rel=1e-5) and "_precise" in vars(solver._single)
+    assert mixed.success and mixed.cost == pytest.approx(exact.cost, rel=1e-5) and mixed.dtype == "float64"
     assert seen == list(range(1, mixed.nit + 1)) and len(mixed.history.cost) == mixed.nit + 1
     assert mixed.initial_cost == mixed.history.cost[0] and (np.diff(mixed.history.seconds) > 0).all()
     assert solver.solve().cost == mixed.cost

@@ -165,11 +165,11 @@ def test_a_control_loop_sets_nothing_up_again():
         {"wrench": [0, 0, 200, 0, 0, 0], "contact": [0, 1, 1, 1]},
     )
     last = first = solver.solve(params=params)
-    space = solver._compiled.setup.binding.space
+    space = solver._executable.setup.binding.space
     for k in range(20):
         last = solver.solve(params=params | {"wrench": [0.3 * k, 0, 200, 0, 0, 0]}, warm_start=last)
         assert last.success and last.nit < first.nit
-    assert solver._compiled.setup.binding.space is space and last.memory_bytes == first.memory_bytes
+    assert solver._executable.setup.binding.space is space and last.memory_bytes == first.memory_bytes
 
 
 @pytest.mark.parametrize("method", ["lm", "interior-point"])

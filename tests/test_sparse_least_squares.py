@@ -71,7 +71,7 @@ def landmarks(n, odometry=True):
     ],
 )
 def test_auto_follows_the_structure(cost, expected):
-    assert cp.Problem(cost()).compile(target="numpy")._origin.linear_solver == expected
+    assert cp.Problem(cost()).compile(target="numpy")._executable.algorithm.linear_solver == expected
 
 
 @pytest.mark.cuda

@@ -9,7 +9,7 @@ from caspar.api.conflicts import ConstraintAnalyzer as ConstraintAnalyzer
 from caspar.api.evaluation import evaluate as evaluate
 from caspar.api.function import Function as Function, function as function
 from caspar.api.problem import OptimizationProblem as OptimizationProblem, Problem as Problem
-from caspar.api.result import Result as Result, Status as Status, Step as Step
+from caspar.api.result import Result as Result, Step as Step
 from caspar.api.saved import load as load
 from caspar.api.solver import Solver as Solver
 from caspar.compiler.custom import CustomKernel as CustomKernel
@@ -22,6 +22,7 @@ from caspar.errors import (
     ModelError as ModelError,
     SymbolicValueError as SymbolicValueError,
 )
+from caspar.execution.outcome import Status as Status
 from caspar.interop.kernels import atomic_add as atomic_add, kernel as kernel, launch as launch, tid as tid
 from caspar.interop.networks import NNModel as NNModel
 from caspar.model.constraints import UnitQuaternionConstraint as UnitQuaternionConstraint

@@ -7,6 +7,7 @@ print(p.table())
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from caspar.analysis import observers
 from caspar.analysis.anatomy import sparsity_line, sparsity_of
 from caspar.analysis.tables import Report, in_bytes, markdown
 from caspar.api.result import Result
-from caspar.api.single import Single
+from caspar.execution.executable import Executable
 from caspar.execution.setup import Binding
 from caspar.ir.program.launches import Kernel, kernels_of
 from caspar.ir.program.timing import FIELDS
@@ -45,6 +46,7 @@ class Profile:
         #: Of whole programs; then the copies to a GPU and from it, with their bytes.
         self.launches, self.transfers = 0, Counter[str]()
         self.sparsity: dict[str, Any] = {}
+        self._described: Any = lambda: None  # the workspace whose sparsity that is
 
     @property
     def rows(self) -> list[KernelTime]:
@@ -59,8 +61,8 @@ class Profile:
         row.seconds, row.launches = row.seconds + seconds, row.launches + 1
         self.solves, self.solve_seconds = self.solves + 1, self.solve_seconds + seconds
 
-    def add_solve(self, single: Single, result: Result) -> None:
-        compiled, bound = single.compiled, single.compiled.setup.binding
+    def add_solve(self, compiled: Executable, result: Result) -> None:
+        bound = compiled.setup.binding
         assert bound and compiled.program.timings
         space, kernels = bound.space, kernels_of(compiled.program)
         self.transfers.update(dict(zip(("uploads", "uploaded", "downloads", "downloaded"), space.memory.transfers)))
@@ -80,7 +82,8 @@ class Profile:
         self.solve_seconds += result.seconds.solve
         self.setup_seconds += result.seconds.setup
         space.runs, space.seconds, space.memory.transfers = 0, 0.0, [0, 0, 0, 0]
-        self.sparsity = bound.notes.get(Profile) or bound.notes.setdefault(Profile, sparsity_of(compiled.method, bound))
+        if self._described() is not space:
+            self._described, self.sparsity = weakref.ref(space), sparsity_of(compiled.method, bound)
 
     def table(self) -> str:
         """As Markdown."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,19 +17,17 @@ from caspar.model.expr import Expr
 from caspar.model.symbols import Symbol
 from caspar.solvers.admm.method import Admm
 from caspar.solvers.admm.splitting import Splitting
-
-if TYPE_CHECKING:
-    from caspar.api.origin import Origin
+from caspar.solvers.info import SolverInfo
 
 
 class BoundMultipliers:
-    def __init__(self, origin: Origin, values: Mapping[Any, Any], memory: Mapping[str, Any]) -> None:
-        self._origin, self._memory, self._values = origin, memory, {x: on_host(v) for x, v in values.items()}
-        self._bounds, self._found = Bounds(origin.problem), dict[Symbol, np.ndarray]()
+    def __init__(self, info: SolverInfo, values: Mapping[Any, Any], memory: Mapping[str, Any]) -> None:
+        self._info, self._memory, self._values = info, memory, {x: on_host(v) for x, v in values.items()}
+        self._bounds, self._found = Bounds(info.problem), dict[Symbol, np.ndarray]()
 
     def of_symbol(self, symbol: Symbol) -> np.ndarray:
         """λ in cost + λ·(symbol - bound), flat."""
-        return self._origin.problem.sign * self._forces(symbol) + 0.0  # and never -0
+        return self._info.problem.sign * self._forces(symbol) + 0.0  # and never -0
 
     def of(self, bound: Bound) -> np.ndarray:
         """λ in cost + λ·(left - right). Of several bounds on one entry, the first of the tightest bears all."""
@@ -42,7 +40,7 @@ class BoundMultipliers:
             )
             if other is bound:
                 own_side = 1 if constraint.condition.args[1] is bound.limit else -1
-                return np.where(presses, self._origin.problem.sign * constraint.sign * own_side * force, 0.0)
+                return np.where(presses, self._info.problem.sign * constraint.sign * own_side * force, 0.0)
             left[at[presses]] = 0
         raise AssertionError("every bound is listed under its symbol")
 
@@ -60,8 +58,8 @@ class BoundMultipliers:
     @cached_property
     def _lagrangian(self) -> Expr:
         """Of the problem as the method takes it: at a kink or a cone's apex, only its multipliers know the slope."""
-        problem = self._origin.smooth
-        if self._origin.method == Admm.name:
+        problem = self._info.smooth
+        if self._info.method == Admm.name:
             split, duals = Splitting(problem), on_host(self._memory["duals"])
             parts = np.split(duals, np.cumsum([rows.size for _, rows in split.groups], dtype=int))
             return split.smooth + sum((y.reshape(a.shape) * a).sum() for y, (_, a) in zip(parts, split.groups))

@@ -6,26 +6,23 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from caspar.analysis.multipliers import Multipliers
-from caspar.api.inputs import Inputs
-from caspar.api.origin import Origin
 from caspar.api.result import ByName, Result
-from caspar.api.verdict import STATUS, Limits
 from caspar.arrays import on_host
-from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
+from caspar.execution.batch import BatchRunner, Chunks, Rows, joined
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import STATUS, Limits, RawResult
 from caspar.execution.progress import OUTCOME, TRACED, Reason
+from caspar.execution.watch import progress_bar
 from caspar.model.expr import Constant, Expr, replace
 from caspar.model.symbols import named
 from caspar.model.vectorize import vmap
-
-#: What members leave, a row for each: under its number among the method's unknowns, each of those; under its name, each
-#: part of the memory; and "outcome" and perhaps "trace". The keys mean the same in every process.
-Rows = dict[int | str, Any]
+from caspar.solvers.info import SolverInfo
 
 
 def _column(name: str, dtype: type = float) -> Any:
@@ -39,14 +36,14 @@ class BatchResult(Result):
     optimality, violation = _column("optimality"), _column("violation")
 
     def __init__(
-        self, origin: Origin, inputs: Inputs, limits: Limits, rows: Rows, seconds: ByName[float], peak: int
+        self, info: SolverInfo, batches: BatchRunner, inputs: Inputs, limits: Limits, rows: Rows, seconds: Any
     ) -> None:
-        self._origin, self._limits, self._kind, self._declared = origin, limits, inputs.kind, origin.declared()
-        self._variables, self._outcome, self._trace = origin.problem.variables, rows["outcome"], rows.get("trace")
-        self._values = inputs.parameters | {x: rows[k] for k, x in enumerate(origin.smooth.variables)}
+        self._info, self._limits, self._kind, self._seconds = info, limits, inputs.kind, seconds
+        self._outcome, self._trace = rows["outcome"], rows.get("trace")
+        self._values = inputs.parameters | {x: rows[k] for k, x in enumerate(info.smooth.variables)}
         self._memory = {k: x for k, x in rows.items() if isinstance(k, str) and k not in ("outcome", "trace")}
-        self.method, self.linear_solver = origin.method, origin.linear_solver
-        self.target, self.dtype, self.seconds, self.memory_bytes = origin.target, origin.dtype, seconds, peak
+        self._declared = {x: x.value for x in info.with_fixed}
+        self._raw = RawResult(batches.algorithm, [], {}, {}, np.zeros(0), batches.peak)
 
     def __len__(self) -> int:
         return len(self._outcome)
@@ -62,15 +59,17 @@ class BatchResult(Result):
         k = range(len(self))[k]
         values = {x: value[k, ...] if value.ndim > x.ndim else value for x, value in self._values.items()}
         memory, outcome = {name: rows[k] for name, rows in self._memory.items()}, self._outcome[k].tolist()
-        history = ByName({name: rows[k, : int(outcome[1]) + 1] for name, rows in self.history.items()})
-        measured = {"history": history, "seconds": self.seconds, "memory_bytes": self.memory_bytes}
-        return self._origin.result(
-            outcome, values, memory, self._limits, self._kind, _declared=self._declared, **measured
-        )
+        trace = np.transpose([rows[k, : int(outcome[1]) + 1] for rows in self.history.values()]).ravel()
+        raw = RawResult(self._raw.algorithm, outcome, values, memory, trace, self._raw.peak)
+        member = Result(self._info, raw, self._kind, self._limits, self._seconds)
+        member._declared = self._declared
+        if not self.history:
+            member.history = ByName()
+        return member
 
     def best(self) -> Result:
         """The converged member with the best cost, or the best of all if none has converged."""
-        cost = self._origin.problem.sign * on_host(self._outcome[:, OUTCOME.index("cost")])
+        cost = self._info.problem.sign * on_host(self._outcome[:, OUTCOME.index("cost")])
         return self.member(int(np.lexsort((cost, ~on_host(self._converged())))[0]))
 
     def _converged(self) -> Any:
@@ -86,13 +85,13 @@ class BatchResult(Result):
         return np.array([STATUS.get(reason) for reason in Reason], object)[on_host(self._outcome[:, 0]).astype(int)]
 
     @cached_property
-    def message(self) -> str:  # type: ignore[override]
+    def message(self) -> str:
         counts, failed = Counter(self.status.tolist()), np.flatnonzero(~on_host(self._converged()))
         text = ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) or "No members"
         return text + (f". Member {failed[0]}: {self.member(failed[0]).message}" if len(failed) else ".")
 
     @cached_property
-    def history(self) -> ByName[np.ndarray]:  # type: ignore[override]
+    def history(self) -> ByName[np.ndarray]:
         """Empty unless it was asked for. A member's row is NaN past its last iteration."""
         if self._trace is None:
             return ByName()
@@ -113,6 +112,8 @@ class BatchResult(Result):
         return {x: value for x, value in self._values.items() if value.ndim > x.ndim}
 
     def _of_all(self, e: Expr) -> np.ndarray:
+        from caspar.compiler.lower.values import value_of
+
         if not (arrays := [x for x in named([e]) if x in self._varying]):
             value = value_of(e, self._values)
             return np.broadcast_to(value, (len(self), *np.shape(value)))
@@ -120,8 +121,7 @@ class BatchResult(Result):
         return value_of(vmap(lambda *own: replace([e], dict(zip(arrays, own)))[0])(*rows), self._values)
 
     def multiplier(self, constraint: Any) -> Any:
-        flat = self._memory.get("multipliers", np.zeros((len(self), 0)))
-        found = Multipliers(self._origin.problem, self._values, flat).of_rows(constraint)
+        found = self._multipliers.of_rows(constraint)
         return self._exported(np.array([on_host(r.multiplier(constraint)) for r in self]) if found is None else found)
 
     def covariance(self, symbol: Any) -> Any:
@@ -131,5 +131,49 @@ class BatchResult(Result):
     def free_directions(self) -> Any:
         return [result.free_directions() for result in self]
 
+    def _failure(self) -> str:
+        count = int((~self._converged()).sum())
+        return f"{count:,} of {len(self):,} members have not converged" if count else ""
+
     def __repr__(self) -> str:
         return f"{len(self):,} members: {self.message}\n{self._how()}"
+
+
+def no_members(info: SolverInfo, history: bool) -> Chunks:
+    rows: Rows = {k: np.zeros((0, *x.shape)) for k, x in enumerate(info.smooth.variables)}
+    rows["outcome"] = np.zeros((0, len(OUTCOME)))
+    if history:
+        rows["trace"] = np.zeros((0, 1))
+    return lambda poll: iter([rows])
+
+
+def collect(
+    info: SolverInfo,
+    batches: BatchRunner,
+    chunks: Chunks,
+    inputs: Inputs,
+    limits: Limits,
+    callback: Any,
+    verbose: bool,
+    began: float,
+) -> BatchResult:
+    """The time limit is for the whole batch. Members that a stop finds waiting are measured at their starts."""
+    interrupt, ready, done, parts = batches.runner.interrupt, perf_counter(), 0, list[Rows]()
+
+    def result(inputs: Inputs, rows: Rows) -> BatchResult:
+        return BatchResult(info, batches, inputs, limits, rows, (ready - began, perf_counter() - ready))
+
+    def poll(begun: int) -> None:
+        show(min(begun, count))
+        if perf_counter() - ready >= limits.time_limit:
+            interrupt.cancel(Reason.TIME_LIMIT)
+
+    with progress_bar(verbose, count := inputs.count()) as show:
+        poll(0)
+        for rows in chunks(poll):
+            parts.append(rows)
+            first, done = done, done + len(rows["outcome"])
+            poll(done)
+            if callback and count and not interrupt.reason and callback(result(inputs[first:done], rows)):
+                interrupt.cancel()
+    return result(inputs, joined(parts, inputs.kind and inputs.kind.gpu))

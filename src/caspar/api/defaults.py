@@ -13,17 +13,8 @@ from caspar.backends.choose import TARGETS
 from caspar.errors import FormatError, ModelError, unknown_name
 from caspar.solvers.choose import check_method
 
-
-class _Word(str):
-    pass
-
-
-class _Number(int):
-    pass
-
-
-#: These equal their values, and can be told from an argument that the caller gave.
-AUTO, FLOAT64, FIRST = _Word("auto"), _Word("float64"), _Number(0)
+#: What an argument of `compile` is if nothing sets it.
+BUILT_IN = {"target": "auto", "device": 0, "dtype": "float64", "method": "auto"}
 FILE, SECTIONS, MOST_BYTES = "caspar.yaml", ("compiler", "runtime"), 1 << 20
 
 
@@ -100,10 +91,7 @@ class Defaults:
 
     def under(self, **arguments: Any) -> list[Any]:
         """Each argument, or its setting if the caller left it out."""
-        return [
-            self.values.get(name, type(x).__base__(x)) if isinstance(x, _Word | _Number) else x  # type: ignore[misc]
-            for name, x in arguments.items()
-        ]
+        return [self.values.get(name, BUILT_IN[name]) if x is None else x for name, x in arguments.items()]
 
     def options(self) -> dict[str, Any]:
         return {name: value for name, value in self.values.items() if name in _OPTIONS}

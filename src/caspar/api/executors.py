@@ -11,17 +11,15 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Future, wait
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
-from caspar.api.batch import joined
-from caspar.api.batch_result import Rows
-from caspar.api.batches import Chunks
-from caspar.api.inputs import Inputs
-from caspar.api.verdict import Limits
 from caspar.arrays import on_host
 from caspar.backends.cuda.claims import claimed_gpu
 from caspar.errors import ModelError, warn
+from caspar.execution.batch import Chunks, Rows
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import Algorithm, Limits
 from caspar.execution.watch import POLL_SECONDS
 
 if TYPE_CHECKING:
@@ -31,6 +29,8 @@ if TYPE_CHECKING:
 TASKS_PER_WORKER, LEAST_TASKS, TASK_BYTES = 4, 32, 1 << 28
 
 _worker = threading.local()
+#: By these a worker knows the solver that it has.
+_tokens: WeakKeyDictionary[Solver, uuid.UUID] = WeakKeyDictionary()
 
 
 def spread_over(executor: Any, solver: Solver, inputs: Inputs, limits: Limits, history: bool) -> Chunks:
@@ -40,13 +40,14 @@ def spread_over(executor: Any, solver: Solver, inputs: Inputs, limits: Limits, h
     if hasattr(executor, "get_executor"):
         tasks = max(tasks, TASKS_PER_WORKER * sum(executor.nthreads().values()))
         executor = executor.get_executor(pure=False)
+    token = _tokens.setdefault(solver, uuid.uuid4())
     size, recipe = math.ceil(count / tasks), pickle.dumps(solver.__reduce__()[1])
 
-    def submit(first: int) -> Future[tuple[Rows, dict[str, Any], int]]:
+    def submit(first: int) -> Future[tuple[Rows, Algorithm, int]]:
         part = inputs[first : first + size].changed(on_host, on_host)
         arrays = {x.serial: value for x, value in (part.parameters | part.start).items()}
         try:
-            return executor.submit(_work, type(solver), solver._token, recipe, arrays, part.memory, limits, history)
+            return executor.submit(_work, type(solver), token, recipe, arrays, part.memory, limits, history)
         except RuntimeError:  # it is broken, or has been shut down
             (future := Future[Any]()).cancel()
             return future
@@ -59,15 +60,14 @@ def spread_over(executor: Any, solver: Solver, inputs: Inputs, limits: Limits, h
                 while not (solver._interrupt.reason or future.done() or wait([future], POLL_SECONDS).done):
                     poll(size * sum(other.done() for other in futures.values()))
                 if future.done() and not _lost(future):
-                    rows, how, batches.peak = future.result()
-                    batches.origin = replace(solver._origin, **how)
+                    rows, batches.algorithm, batches.peak = future.result()
                     yield rows
                     continue
                 if not (solver._interrupt.reason or warned):
                     warn("The executor has lost a worker, or was shut down, so this process solves the rest")
                 future.cancel()
                 warned = True
-                here = batches.plan(inputs[first : first + size], limits, history, watched=False)
+                here = batches.plan(inputs[first : first + size], limits, history)
                 yield from here(lambda begun: poll(first + begun))  # noqa: B023
         finally:
             for future in futures.values():
@@ -90,14 +90,13 @@ def _work(
     memory: Any,
     limits: Limits,
     history: bool,
-) -> tuple[Rows, dict[str, Any], int]:
+) -> tuple[Rows, Algorithm, int]:
     if getattr(_worker, "token", None) != token:
         _worker.token = _worker.solver = None  # its memory goes first
         problem, target, device, *settings = pickle.loads(recipe)
         _worker.solver, _worker.token = make(problem, target, claimed_gpu(target, device), *settings), token
-    problem = _worker.solver._origin.problem
+    problem = _worker.solver._info.problem
     parameters, start = ({x: arrays[x.serial] for x in own} for own in (problem.parameters, problem.variables))
     inputs = Inputs(parameters, start, memory)
     batches = _worker.solver._for_batch(None, None, inputs)._batches
-    rows = joined(list(batches.plan(inputs, limits, history, watched=False)(lambda begun: None)), None)
-    return rows, {name: getattr(batches.origin, name) for name in ("linear_solver", "dtype")}, batches.peak
+    return batches.solve(inputs, limits, history), batches.algorithm, batches.peak

@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caspar.api.compiled import Compiled
-from caspar.api.inputs import Inputs, read_inputs
-from caspar.api.options import precision
-from caspar.api.result import Status
-from caspar.api.verdict import STATUS
+from caspar.api.arguments import read_inputs
 from caspar.backends.batch import Arena, Ports
 from caspar.backends.cpu import Cpu, toolchain
 from caspar.backends.cuda import Cuda
 from caspar.backends.cuda.batch import registers_for, source_for, threads_for
 from caspar.backends.cuda.launch_tree import WARP
 from caspar.errors import ModelError, unknown_name, warn
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import STATUS, Status
 from caspar.execution.progress import Reason, Role
 from caspar.execution.setup import Binding
 from caspar.export import onnx, project
@@ -29,7 +27,7 @@ from caspar.export.tables import Header, for_cpu, for_gpu, ports, private
 from caspar.ir.scalar.node import building
 from caspar.model.symbols import Named
 from caspar.outputs import FileName, folder_aside
-from caspar.solvers.choose import method_for
+from caspar.solvers.build import stage
 
 if TYPE_CHECKING:
     from caspar.api.solver import Solver
@@ -47,9 +45,9 @@ def export(solver: Solver, folder: FileName, format: str, name: str, target: str
         )
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,40}", name):
         raise ModelError(f"`name` must be a short identifier of C; got {name!r}")
-    if solver._compiled.method.by_host:
+    if solver.method == "cobyla":
         raise ModelError(f'method="{solver.method}" runs in Python, so it cannot be exported')
-    problem, lanes = solver._origin.problem, WARP if target == "cuda" else toolchain.simd_lanes()
+    problem, lanes = solver._info.problem, WARP if target == "cuda" else toolchain.simd_lanes()
     unset = {x: np.zeros(x.shape) for x in problem.parameters if x.value is None and None not in x.shape}
     inputs = read_inputs(problem, None, unset, None, None, batch=False)
     single = _Staged(solver, inputs, Unbuilt(lanes, None, (Cuda if target == "cuda" else Cpu).trips), Role.EXPORTED)
@@ -76,14 +74,12 @@ class _Staged:
     def __init__(
         self, solver: Solver, inputs: Inputs, backend: Unbuilt, role: Role, free: list[Named] | None = None
     ) -> None:
-        problem, parameters = solver._origin.problem, inputs.parameters
-        self.compiled = compiled = Compiled(
-            method_for(problem, solver.method, solver.options), backend, precision(solver._precision), role
-        )
+        problem, parameters = solver._info.problem, inputs.parameters
+        self.compiled = compiled = stage(solver._recipe._replace(role=role), backend)
 
         def load(values: Any) -> Binding:
             given = replace(inputs, parameters={x: values[x] for x in parameters})
-            bound = compiled.load(given, solver._defaults, problem.sign)
+            bound = compiled.load(given, solver._defaults)
             compiled.method.place(bound, compiled.added | {x: values[x] for x in problem.variables})
             return bound
 
@@ -123,7 +119,7 @@ def _shared_tables(solver: Solver, inputs: Inputs, single: _Staged) -> Header:
     tables.rows("Span", "memory", ((image.starts[x] - image.own, len(space.arrays[x])) for x in method.memory.values()))
     bound = single.compiled.setup.binding
     assert bound is not None
-    rows = sum(math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in solver._origin.problem.constraints)
+    rows = sum(math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in solver._info.problem.constraints)
     own = {"OWN": image.own, "STATE_PLACE": image.starts[space.code.state] - image.own, "MULTIPLIERS": rows}
     own["MULTIPLIERS_PLACE"] = image.starts[method.memory["multipliers"]] - image.own if rows else 0
     own |= {f"{x.upper()}_SLOT": getattr(progress, x).slot for x in solver._defaults._fields}

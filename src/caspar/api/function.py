@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from caspar.api.inputs import Reader
+from caspar.api.arguments import Reader
 from caspar.api.options import precision
 from caspar.arrays import library_of
 from caspar.backends.choose import backend_for

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError, unknown_name
+from caspar.execution.outcome import Algorithm
 from caspar.ir.scalar.node import F32, F64, Type
-from caspar.solvers.common.method import Method
-from caspar.solvers.least_squares.systems.choose import LINEAR_SOLVERS
+from caspar.solvers.choose import LINEAR_SOLVERS
 
 #: Options that are whole numbers, with the least and the greatest value of each.
 COUNTS = {
@@ -45,16 +45,18 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return given
 
 
-def refuse_unused(options: Mapping[str, Any], method: Method, on_gpu: bool) -> None:
+def refuse_unused(options: Mapping[str, Any], algorithm: Algorithm, on_gpu: bool) -> None:
     """Raise for an option that would not act. Those that tune a GPU are harmless off one."""
     for name, owner in {"linear_solver": "lm", "history": "lbfgs"}.items():
-        if options.get(name, "auto") not in ("auto", method.linear_solver) and method.name != owner:
+        if options.get(name, "auto") not in ("auto", algorithm.linear_solver) and algorithm.method != owner:
             raise ModelError(
-                f'{name}={options[name]!r} is an option of method="{owner}", and this solver\'s is "{method.name}". '
+                f'{name}={options[name]!r} is an option of method="{owner}", and this is "{algorithm.method}". '
                 "Name that method, or leave the option out"
             )
-    if on_gpu and options.get("factorize_on") == "cpu" and method.linear_solver != "ldlt":
-        raise ModelError(f'factorize_on="cpu" is for the sparse "ldlt", and this solver uses "{method.linear_solver}"')
+    if on_gpu and options.get("factorize_on") == "cpu" and algorithm.linear_solver != "ldlt":
+        raise ModelError(
+            f'factorize_on="cpu" is for the sparse "ldlt", and this solver uses "{algorithm.linear_solver}"'
+        )
     if on_gpu and options.get("use_tensor_cores"):
         raise ModelError("No method uses tensor cores. Leave use_tensor_cores out, or set it to False")
 

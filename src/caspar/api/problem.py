@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from caspar.analysis.domains import Domains
-from caspar.analysis.dot import to_dot
-from caspar.analysis.findings import Finding
-from caspar.api.defaults import AUTO, FIRST, FLOAT64, Defaults
-from caspar.api.inputs import read_inputs
+from caspar.api.arguments import read_inputs
+from caspar.api.defaults import Defaults
 from caspar.api.listing import Listing
 from caspar.api.options import checked_options
 from caspar.api.result import Result
@@ -19,10 +16,10 @@ from caspar.errors import ModelError, naming_shortages
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.elementwise import maximum
 from caspar.model.expr import Expr, Wrapper, asexpr, shallow_state
-from caspar.model.latex import latex
 from caspar.model.symbols import Symbol, named
 
 if TYPE_CHECKING:
+    from caspar.analysis.findings import Finding
     from caspar.analysis.pulls import Pulls
     from caspar.api.gradient_check import GradientCheck
 
@@ -96,15 +93,17 @@ class Problem:
 
     def compile(
         self,
-        target: str = AUTO,
-        device: int | str = FIRST,
-        dtype: Any = FLOAT64,
-        method: str = AUTO,
+        target: str | None = None,
+        device: int | str | None = None,
+        dtype: Any = None,
+        method: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Solver:
-        """A solver for this problem, on "cpu", "cuda", "numpy" or, by hardware and size, "auto"."""
+        """A solver for this problem, on "cpu", "cuda", "numpy" or, by hardware and size, "auto".
+
+        What is left out comes from the environment or `caspar.yaml`, or else is "auto", 0, "float64" and "auto".
+        """
         problem, defaults = self._formulation(), Defaults()
-        Domains(problem).refuse_impossible()
         target, device, dtype, method = defaults.under(target=target, device=device, dtype=dtype, method=method)
         given = checked_options(options)
         options = defaults.options() | given
@@ -124,24 +123,23 @@ class Problem:
         self,
         x0: Any = None,
         *,
-        target: str = AUTO,
-        device: int | str = FIRST,
-        dtype: Any = FLOAT64,
-        method: str | None = AUTO,
+        target: str | None = None,
+        device: int | str | None = None,
+        dtype: Any = None,
+        method: str | None = None,
         options: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> Result:
         """`compile`, then `Solver.solve`, with the arguments of both. The latest solver is kept for the next call."""
-        settings, latest = (target, device, dtype, method or AUTO, checked_options(options)), self._latest
-        key = settings, tuple(map(type, settings))
-        if latest is None or latest[0] != key:
-            latest = self._latest = key, self.compile(*settings)
+        settings, latest = (target, device, dtype, method, checked_options(options)), self._latest
+        if latest is None or latest[0] != settings:
+            latest = self._latest = settings, self.compile(*settings)
         return latest[1].solve(x0, **arguments)
 
     @naming_shortages
     def check(self, x0: Any = None, *, params: Any = None) -> list[Finding]:
         """What looks wrong, each with its `kind`, `message` and `location`. Nothing is compiled."""
-        from caspar.analysis.checks import findings  # SciPy is slow to import
+        from caspar.analysis.checks import findings
 
         problem = self._formulation()
         valueless = params is None and any(x.value is None for x in problem.parameters)
@@ -149,6 +147,8 @@ class Problem:
 
     def guard_domains(self) -> Problem:
         """A copy with the constraints that keep each log, sqrt, power and logdet defined, where that is in doubt."""
+        from caspar.analysis.domains import Domains
+
         guarded = Problem(self._objective, variables=self._variables, maximize=self.maximize)
         guarded._constraints = list(self._constraints)
         for condition, name in Domains(self._formulation()).guards():
@@ -164,7 +164,7 @@ class Problem:
 
     @naming_shortages
     def verify_gradient(
-        self, x0: Any = None, *, params: Any = None, target: str = AUTO, device: int | str = FIRST
+        self, x0: Any = None, *, params: Any = None, target: str | None = None, device: int | str | None = None
     ) -> GradientCheck:
         """Compare first and second derivatives, as compiled for a target, with finite differences at the start."""
         from caspar.api.gradient_check import check_gradient
@@ -175,10 +175,14 @@ class Problem:
 
     def to_dot(self) -> str:
         """The formulas as a graph, for Graphviz."""
+        from caspar.analysis.dot import to_dot
+
         named = [(c.name if isinstance(c.name, str) else "constraint", c.condition) for c in self._constraints]
         return to_dot([("maximise" if self.maximize else "minimise", self._objective), *named])
 
     def _repr_latex_(self) -> str:
+        from caspar.model.latex import latex
+
         lines = [rf"\text{{{'maximise' if self.maximize else 'minimise'}}} \quad & {latex(self._objective)}"]
         for k, condition in enumerate(self.constraints[:13]):
             lines.append(

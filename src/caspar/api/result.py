@@ -1,46 +1,29 @@
-"""What a solve returns, and what a callback sees."""
+"""What a solve returns, and what a callback sees. Whatever costs time or imports is worked out when it is read."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import StrEnum, auto
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from caspar.analysis.bound_multipliers import BoundMultipliers
-from caspar.analysis.multipliers import Multipliers
 from caspar.arrays import Kind, on_host
-from caspar.compiler.lower.values import value_of
 from caspar.errors import naming_shortages, warn
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import STATUS, Limits, RawResult, Status
 from caspar.execution.packing import join
-from caspar.model.calculus import symbol_on_manifold
-from caspar.model.expr import apply, asexpr
-from caspar.model.geometry.group import Group
-from caspar.model.symbols import Named, Symbol, find, in_terms_of
+from caspar.execution.progress import TRACED
+from caspar.model.expr import Wrapper, apply, asexpr
+from caspar.model.symbols import Named, find, in_terms_of
+from caspar.solvers.info import SolverInfo
 
 if TYPE_CHECKING:
-    from caspar.api.origin import Origin
+    from caspar.analysis.bound_multipliers import BoundMultipliers
+    from caspar.analysis.covariance import Covariance
+    from caspar.analysis.multipliers import Multipliers
 
 T = TypeVar("T")
-
-
-class Status(StrEnum):
-    """Why a solve ended. Only `converged` is success."""
-
-    converged = auto()
-    max_iterations = auto()
-    time_limit = auto()
-    cancelled = auto()
-    stalled = auto()
-    infeasible = auto()
-    unbounded = auto()
-    not_finite = auto()
-
-    def __repr__(self) -> str:
-        return repr(self.value)
 
 
 class ByName(dict[str, T]):
@@ -52,7 +35,6 @@ class ByName(dict[str, T]):
         return self[name]
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class Step:
     """The point that a solve has reached. `step[e]` is the value there of any symbol or expression."""
 
@@ -61,17 +43,24 @@ class Step:
     optimality: float
     #: The most by which any constraint is broken, in its own units.
     violation: float
-    _variables: Sequence[Symbol]
-    #: Arrays of NumPy, or of CuPy if they are to go back as some `_kind` of array on a GPU.
-    _values: Mapping[Named, Any]
-    _kind: Kind | None = None
-    _memory: Mapping[str, Any] = field(default_factory=dict)
-    _declared: Mapping[Symbol, Any] = field(default_factory=dict)
+
+    def __init__(self, info: SolverInfo, raw: RawResult, kind: Kind | None) -> None:
+        """The arrays are NumPy's, or a GPU's if they are to go back as some `kind` of array there."""
+        self._info, self._raw, self._kind = info, raw, kind
+        self._values: Mapping[Named, Any] = raw.values
+        self._memory: Mapping[str, Any] = raw.memory
+        #: The own values of the symbols that have fixed entries, by which a warm start sees which are new.
+        self._declared = {x: x.value for x in info.with_fixed} if info.with_fixed else None
+        _, nit, self.cost, self.initial_cost, self.optimality, self.violation, _ = raw.outcome
+        self.nit = int(nit)
 
     @naming_shortages
     def __getitem__(self, e: Any) -> Any:
-        e = self._expression(e, "result[...]")
-        return self._exported(self._values[e] if e in self._values else value_of(e, self._values))
+        if (e := self._expression(e, "result[...]")) in self._values:
+            return self._exported(self._values[e])
+        from caspar.compiler.lower.values import value_of
+
+        return self._exported(value_of(e, self._values))
 
     def _expression(self, e: Any, what: str) -> Any:
         return find(e, list(self._values), what) if isinstance(e, str) else in_terms_of(asexpr(e), self._values)
@@ -83,36 +72,52 @@ class Step:
     @cached_property
     def x(self) -> Any:
         """All unknowns as one flat array, in the order of the problem's `variables`."""
-        parts = [self._values[x] for x in self._variables]
-        return self._exported(join(parts, self._variables, self._kind and self._kind.gpu))
+        variables = self._info.problem.variables
+        return self._exported(join([self._values[x] for x in variables], variables, self._kind and self._kind.gpu))
 
     def __repr__(self) -> str:
         return f"Step(nit={self.nit}, cost={self.cost:.9g}, optimality={self.optimality:.2g})"
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class Result(Step):
     """The last accepted point, and how the solve went. Costs are the objective as written, in float64."""
 
     status: Status
-    message: str
     initial_cost: float
-    method: str
-    linear_solver: str
-    target: str
-    dtype: str
-    #: `cost`, `seconds`, `optimality`, `violation` and `damping` at the start and after each iteration.
-    history: ByName[np.ndarray]
-    #: `compile`, `setup` and `solve`.
-    seconds: ByName[float]
-    #: The peak on the target.
-    memory_bytes: int
-    _multipliers: Multipliers
-    _origin: Origin
+
+    def __init__(
+        self, info: SolverInfo, raw: RawResult, kind: Kind | None, limits: Limits, seconds: tuple[float, float]
+    ) -> None:
+        Step.__init__(self, info, raw, kind)
+        self.status, self._limits, self._seconds = STATUS[raw.outcome[0]], limits, seconds
 
     @property
     def success(self) -> bool:
+        """Whether the status is `converged`."""
         return self.status is Status.converged
+
+    @cached_property
+    def message(self) -> str:
+        """The measured value, its threshold and what to try."""
+        from caspar.analysis.messages import message
+
+        return message(self._info.problem, self._raw, self._limits)
+
+    method = property(lambda self: self._raw.algorithm.method, doc="The method that ran.")
+    linear_solver = property(lambda self: self._raw.algorithm.linear_solver, doc="How the last steps were found.")
+    dtype = property(lambda self: self._raw.algorithm.dtype, doc="The precision of the last steps.")
+    target = property(lambda self: self._info.target, doc="Where the solve ran.")
+    memory_bytes = property(lambda self: self._raw.peak, doc="The peak on the target.")
+
+    @cached_property
+    def history(self) -> ByName[np.ndarray]:
+        """`cost`, `seconds`, `optimality`, `violation` and `damping` at the start and after each iteration."""
+        return ByName(zip(TRACED, self._raw.trace.reshape(-1, len(TRACED)).T.copy()))
+
+    @cached_property
+    def seconds(self) -> ByName[float]:
+        """`compile`, `setup` and `solve`."""
+        return ByName(compile=self._info.compile_seconds, setup=self._seconds[0], solve=self._seconds[1])
 
     def multiplier(self, constraint: Any) -> Any:
         """λ in cost + λ·(left - right), in the constraint's shape. Give the condition itself, or its name.
@@ -132,8 +137,8 @@ class Result(Step):
         For a cost other than least squares, it is the inverse Hessian. It is not scaled by the residuals' variance.
         What is fixed, or held by a bound or a constraint, does not vary. A rank-deficient problem raises.
         """
-        if not self.success:
-            warn(f"The solve ended as {self.status}, so this covariance is not that of a solution")
+        if failure := self._failure():
+            warn(f"{failure}, so this covariance is not that of a solution")
         return self._exported(self._covariance.of(self._varied(symbol, "covariance")))
 
     @naming_shortages
@@ -142,7 +147,7 @@ class Result(Step):
         from caspar.analysis.gauge import free_directions
         from caspar.analysis.linearised import Linearised
 
-        return free_directions(Linearised(self._origin.problem, {x: on_host(v) for x, v in self._values.items()}))
+        return free_directions(Linearised(self._info.problem, {x: on_host(v) for x, v in self._values.items()}))
 
     def plot(self, path: Any = None) -> Any:
         """How the solve converged, as a figure of Matplotlib, saved if a path is given. `caspar.plots` has more."""
@@ -155,30 +160,50 @@ class Result(Step):
 
         Active constraints and bounds stay active. Points on a manifold have their tangent's shape.
         """
-        from caspar.api.sensitivity import sensitivity  # which needs this module
+        from caspar.analysis.sensitivity import sensitivity
 
-        return self._exported(sensitivity(self, self._varied(x, "sensitivity"), p))
+        if failure := self._failure():
+            warn(f"{failure}, so the sensitivity is not that of a solution")
+        return self._exported(sensitivity(self._info, self._solution(), self._varied(x, "sensitivity"), p))
 
-    @cached_property
-    def _bound_multipliers(self) -> BoundMultipliers:
-        return BoundMultipliers(self._origin, self._values, self._memory)
+    def _failure(self) -> str:
+        """Says what has not converged, if anything."""
+        return "" if self.success else f"The solve ended as {self.status}"
+
+    def _solution(self) -> Inputs:
+        from caspar.analysis.sensitivity import solution_of
+
+        return solution_of(self._info, self._values, self._memory, self._kind)
 
     def _varied(self, e: Any, what: str) -> Any:
         """What varies for e. For elements of a group that is their step δ in x @ exp(δ), however they were made."""
-        if isinstance(e, Group) and symbol_on_manifold(e.data) is None:
+        from caspar.model.calculus import symbol_on_manifold
+
+        if isinstance(e, Wrapper) and symbol_on_manifold(e.data) is None:
             e = (e.like(apply("freeze", e.data)).inverse() @ e).log()
         return self._expression(e, what)
 
     @cached_property
-    def _covariance(self) -> Any:
-        from caspar.analysis.covariance import Covariance  # SciPy is slow to import
+    def _multipliers(self) -> Multipliers:
+        from caspar.analysis.multipliers import Multipliers
+
+        return Multipliers(self._info.problem, self._values, self._memory.get("multipliers", ()))
+
+    @cached_property
+    def _bound_multipliers(self) -> BoundMultipliers:
+        from caspar.analysis.bound_multipliers import BoundMultipliers
+
+        return BoundMultipliers(self._info, self._values, self._memory)
+
+    @cached_property
+    def _covariance(self) -> Covariance:
+        from caspar.analysis.covariance import Covariance
 
         values = {x: on_host(value) for x, value in self._values.items()}
-        return Covariance(self._multipliers.problem, values, self._multipliers.of_constraints())
+        return Covariance(self._info.problem, values, self._multipliers.of_constraints())
 
     def __getstate__(self) -> dict[str, Any]:
-        remade = ("_covariance", "_bound_multipliers")  # factors and deep formulas do not pickle
-        return {name: value for name, value in vars(self).items() if name not in remade}
+        return {name: x for name, x in vars(self).items() if name not in ("_covariance", "_bound_multipliers")}
 
     def _how(self) -> str:
         times = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items())

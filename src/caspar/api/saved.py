@@ -1,38 +1,22 @@
-"""`Solver.save` and `load`."""
+"""`load`: a solver from a saved file."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from caspar.api.defaults import check_setting
 from caspar.api.options import checked_options, refuse_unused
+from caspar.api.solver import Solver
 from caspar.backends.choose import has_gpu
 from caspar.compiler.bounds import formulate
 from caspar.compiler.custom import CustomKernel
 from caspar.errors import CompileError, DeviceError, FormatError, naming_shortages, raise_if_shortage
-from caspar.ir.scalar.node import building
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.saving import archive
 from caspar.model.saving.decoding import Decoder, require
-from caspar.model.saving.encoding import Encoder
 from caspar.model.symbols import Symbol
 from caspar.outputs import FileName
-
-if TYPE_CHECKING:
-    from caspar.api.solver import Solver
-
-
-@building()
-def save(path: FileName, problem: Formulation, settings: Mapping[str, Any]) -> None:
-    encoder, constraints = Encoder(), [*problem.constraints, *(bound.constraint for bound in problem.bounds)]
-    index = {
-        "objective": encoder.value(problem.objective),
-        "sign": problem.sign,
-        "variables": encoder.value(tuple(problem.variables)),
-        "constraints": [encoder.value((c.condition, c.name, c in problem.guards)) for c in constraints],
-    }
-    archive.write(path, index | {"settings": settings, "table": encoder.table}, encoder.arrays)
 
 
 @naming_shortages
@@ -49,7 +33,6 @@ def load(
 
     A file with a `CustomKernel` holds C that will run, so it loads only with `trust=True`.
     """
-    from caspar.api.solver import Solver  # which needs this module
 
     def custom(*definition: Any) -> str:
         if trust is not True:
@@ -70,7 +53,7 @@ def load(
         if isinstance(error, FormatError | CompileError | DeviceError):
             raise
         raise FormatError(path, None, f"its model is damaged ({getattr(error, 'message', repr(error))})") from error
-    refuse_unused(given, solver._compiled.method, solver.target == "cuda")
+    refuse_unused(given, solver._executable.algorithm, solver.target == "cuda")
     return solver
 
 

@@ -5,44 +5,40 @@ from __future__ import annotations
 import logging
 import math
 import threading
-import uuid
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from caspar.analysis import observers
-from caspar.api.batch_result import BatchResult
-from caspar.api.batches import Batches
-from caspar.api.compiled import Compiled
-from caspar.api.debugging import checking
-from caspar.api.derivative_free import DerivativeFree
-from caspar.api.escalation import Escalating
-from caspar.api.executors import spread_over
-from caspar.api.explanation import Explanation, explain
-from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
+from caspar.api.arguments import on_a_gpu, read_inputs
 from caspar.api.listing import Listing
 from caspar.api.options import checked_options, precision, refuse_unused, threshold, whole_number
-from caspar.api.origin import Origin
 from caspar.api.result import Result, Step
-from caspar.api.saved import save
-from caspar.api.single import Single
-from caspar.api.verdict import Limits
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, has_gpu
 from caspar.errors import ModelError, naming_shortages
-from caspar.execution.progress import Role
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import Limits, RawResult
+from caspar.execution.progress import Reason
+from caspar.execution.runner import Runner
 from caspar.execution.watch import Interrupt
-from caspar.ir.scalar.node import F32, building
+from caspar.ir.scalar.node import F32
 from caspar.model.constraints import Formulation
 from caspar.model.expr import asexpr
 from caspar.model.symbols import Symbol
-from caspar.outputs import FileName
-from caspar.solvers.choose import check_method, method_for
+from caspar.solvers.build import Recipe, batch_runner, build, runner, stage
+from caspar.solvers.choose import check_method
+from caspar.solvers.info import SolverInfo
+
+if TYPE_CHECKING:
+    from caspar.analysis.explanation import Explanation
+    from caspar.api.batch_result import BatchResult
+    from caspar.execution.batch import BatchRunner
+    from caspar.outputs import FileName
 
 #: From so many unknowns in all members on, `auto` takes a GPU for a batch.
 GPU_BATCH = 200_000
@@ -68,48 +64,51 @@ class Solver:
         demanded: Mapping[str, Any] | None = None,
     ) -> None:
         """The `demanded` options must act. Others are defaults, or were given for another method."""
-        began, real = perf_counter(), precision(dtype)
+        began = perf_counter()
         check_method(method)
-        if not any(symbol.size for symbol in problem.variables):
-            raise ModelError("The problem has no unknowns: it needs a Symbol")
-        for x in problem.parameters:
-            if isinstance(x, Symbol) and x.value is None:
-                raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
+        _check_arrays(problem)
         self.variables = Listing(problem.variables, "Compile a new Problem")
         self.parameters = Listing(problem.parameters, "Compile a new Problem")
-        self.options = checked_options(options)
-        with building():
-            chosen = method_for(problem, method or "auto", self.options)
-            backend = backend_for(target, device, self.options, chosen.prefers_gpu())
-            self._compiled = Compiled(chosen, backend, real, Role.ATTENDED)
-        refuse_unused(demanded or {}, chosen, backend.gpu is not None)
-        self.method, self.target, self.dtype = chosen.name, backend.name, chosen.dtype
-        self._precision = "float32" if real == F32 else "float64"
-        settings = self.method, chosen.linear_solver, self.target, device, self.dtype, self.options
-        self._origin = Origin(problem, chosen.problem, *settings, perf_counter() - began)
-        self._asked, self._token, self._turn, self._interrupt = target, uuid.uuid4(), _Turn(), Interrupt()
-        kind = DerivativeFree if chosen.by_host else Escalating if chosen.fallbacks else Single
-        self._single = kind(self._compiled, self._origin, self._interrupt)
-        self._batches = Batches(self._single, partial(method_for, problem, self.method, self.options))
-        self._given, self._debug, self._wished = defaults, defaults.get("debug", False), method or "auto"
-        own = Limits(*chosen.defaults, math.inf, math.inf)._asdict()
+        self.options, self._asked = checked_options(options), {"target": target, "method": method}
+
+        recipe = Recipe(problem, method, self.options, precision(dtype))
+        executable = build(recipe, partial(backend_for, target, device, self.options), partial(_check_domains, problem))
+        refuse_unused(demanded or {}, executable.algorithm, executable.backend.gpu is not None)
+        self.method, self.dtype, self.target = (
+            executable.algorithm.method,
+            executable.algorithm.dtype,
+            executable.backend.name,
+        )
+        self._recipe, self._interrupt, self._turn = recipe._replace(method=self.method), Interrupt(), _Turn()
+        self._executable, self._runner = executable, runner(self._recipe, executable, self._interrupt)
+
+        self._given, self._debug = defaults, defaults.get("debug", False)
+        own = Limits(*executable.defaults, math.inf, math.inf)._asdict()
         self._defaults = Limits(*(defaults.get(name, value) for name, value in own.items()))
+        self._variants: dict[tuple[str, str], Solver] = {}
+        seconds = perf_counter() - began
+        self._info = SolverInfo(problem, executable.problem, self.method, self.target, device, self.options, seconds)
         observers.process.latest = weakref.ref(self)
         if profile := observers.profile.get():
-            profile.compile_seconds += self._origin.compile_seconds
-        log.info("Compiled %s with %s for %s in %.2f s", *settings[:3], self._origin.compile_seconds)
-        self._variants: dict[tuple[str, str], Solver] = {}
+            profile.compile_seconds += seconds
+        log.info("Compiled %s with %s for %s in %.2f s", *executable.algorithm[:2], self.target, seconds)
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments that make this solver again."""
+        options = {name: value for name, value in self.options.items() if name != "stream"}
+        place = {"target": self._asked["target"], "device": self._info.device}
+        dtype = "float32" if self._recipe.real == F32 else "float64"
+        return place | {"dtype": dtype, "method": self.method, "options": options, "defaults": self._given}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {name: value for name, value in self.options.items() if name != "stream"}
-        settings = self._asked, self._origin.device, self._precision, self.method, options, self._given
-        return Solver, (self._origin.problem, *settings)
+        return Solver, (self._info.problem, *self._settings().values())
 
     @naming_shortages
     def save(self, path: FileName) -> None:
         """Write the model, with its parameters' values, and the settings. `caspar.load` compiles it again."""
-        names = "target", "device", "dtype", "method", "options", "defaults"
-        save(path, self._origin.problem, dict(zip(names, self.__reduce__()[1][1:])))
+        from caspar.model.saving.solver_file import write
+
+        write(path, self._info.problem, self._settings())
 
     @naming_shortages
     def export(self, folder: FileName, format: str = "c", *, name: str = "solver", target: str | None = None) -> None:
@@ -123,23 +122,33 @@ class Solver:
 
     def explain(self, *, params: Mapping[Any, Any] | None = None) -> Explanation:
         """The terms that were found, what was chosen and why, and the memory needed. It allocates none of that."""
-        problem, bound = self._origin.problem, self._compiled.setup.binding
+        from caspar.analysis.explanation import explain
+
+        problem, bound = self._info.problem, self._executable.setup.binding
         used = {x: np.array(on_host(bound.data.values[x])) for x in problem.parameters if bound and x.value is None}
         parameters = read_inputs(problem, None, used if params is None else params, None, None, batch=False).parameters
-        return explain(self._compiled, self._origin, parameters, {"target": self._asked, "method": self._wished})
+        return explain(self._staged.executable, self._info, parameters, self._asked)
 
     def source(self) -> str:
         """The generated C or CUDA. For the interpreter, it is the C of the same program."""
-        return self._compiled.backend.source(self._compiled.program)
+        return self._executable.backend.source(self._staged.executable.program)
 
     @cached_property
-    def _timed(self) -> Single:
-        began, origin = perf_counter(), self._origin
-        with building():
-            method = method_for(origin.problem, self.method, self.options)
-            compiled = Compiled(method, self._compiled.backend, precision(self._precision), Role.ATTENDED, timed=True)
+    def _staged(self) -> Runner:
+        """For reports, which need the method itself. An executable from the cache has none."""
+        if self._executable.method:
+            return self._runner
+        return runner(self._recipe, stage(self._recipe, self._executable.backend), self._interrupt)
+
+    @cached_property
+    def _timed(self) -> Runner:
+        began, timed = perf_counter(), stage(self._recipe._replace(timed=True), self._executable.backend)
         observers.profile.get().compile_seconds += perf_counter() - began
-        return type(self._single)(compiled, replace(origin, smooth=method.problem, derivatives={}), self._interrupt)
+        return runner(self._recipe, timed, self._interrupt)
+
+    @cached_property
+    def _batches(self) -> BatchRunner:
+        return batch_runner(self._recipe, self._runner, self._info)
 
     def cancel(self) -> None:
         """From another thread: end the running solve or batch at the last accepted points."""
@@ -168,29 +177,40 @@ class Solver:
         `tol` bounds the scaled optimality, and `tol_grad` also requires a small gradient. `time_limit` is in seconds.
         `callback` sees each iteration, and cancels by returning True. `warm_start` is an earlier result to start from.
         """
-        solver = self._variant(method, self.target, options) if method is not None or options is not None else self
-        limits, backend = solver._limits(max_iter, tol, tol_grad, time_limit, callback), solver._compiled.backend
+        solver = self if method is None and options is None else self._variant(method, self.target, options)
+        limits, backend, info = (
+            solver._limits(max_iter, tol, tol_grad, time_limit, callback),
+            solver._executable.backend,
+            solver._info,
+        )
         backend.check()
         with solver._turn:
-            profile, debug = observers.profile.get(), observers.process.debug or self._debug
-            single, began = solver._timed if profile else solver._single, perf_counter()
+            profile, debug = observers.profile.get(), observers.process.debug or solver._debug
+            run, began = solver._timed if profile else solver._staged if debug else solver._runner, perf_counter()
             solver._interrupt.clear()
-            loop = None if x0 is not None or callback or verbose or profile or debug else single.control_loop
-            if loop and (result := loop.solve(params, warm_start, limits, began)):
-                return result
-            inputs = read_inputs(self._origin.problem, x0, params, warm_start, backend.gpu, batch=False)
-            result = single.solve(inputs, limits, checking(single, callback) if debug else callback, verbose, began)
-            if result.status == "not_finite" and not result.nit and self._origin.problem.guards:
+            inputs = read_inputs(info.problem, x0, params, warm_start, backend.gpu, batch=False)
+            observer = solver._observer(run, inputs, callback, debug) if callback or debug else None
+            raw = run.solve(inputs, limits, observer, verbose)
+            if not raw.trace.size:  # the bounds are at fault: this says how
+                run.executable.bounds.inside(inputs.start, inputs.parameters)
+            if info.problem.guards and raw.outcome[:2] == [Reason.NOT_FINITE, 0]:
                 inputs.start = solver._into_domain(inputs)
-                result = single.solve(inputs, limits, callback, verbose, began)
+                raw = run.solve(inputs, limits, observer, verbose)
+            result = Result(info, raw, inputs.kind, limits, (run.ready - began, perf_counter() - run.ready))
             if profile:
-                profile.add_solve(single, result)
-            log.debug("%s after %d iterations, at a cost of %.9g", result.status, result.nit, result.cost)
+                profile.add_solve(run.executable, result)
             return result
+
+    def _observer(self, run: Runner, inputs: Inputs, callback: Any, debug: bool) -> Callable[[RawResult], Any]:
+        if debug:
+            from caspar.analysis.debugging import checking
+
+            callback = checking(self._info.problem, run.executable, callback)
+        return lambda raw: callback(Step(self._info, raw, inputs.kind))
 
     def _into_domain(self, inputs: Inputs) -> dict[Any, Any]:
         """A point near the start at which the guards hold, so that the cost is defined. A loose solve stays inside."""
-        problem = self._origin.problem
+        problem = self._info.problem
         distance = sum(((x - on_host(inputs.start[x])) ** 2).sum() for x in problem.variables)
         guards = Formulation(asexpr(distance), problem.variables, problem.guards, problem.bounds)
         params = {x: inputs.parameters[x] for x in guards.parameters}
@@ -220,21 +240,26 @@ class Solver:
         `executor` is a Dask client or a `concurrent.futures.Executor`, whose workers share out the members. `history`
         keeps each one's iterations. `time_limit` is for the whole batch, and `callback` sees each chunk of members.
         """
-        began, problem = perf_counter(), self._origin.problem
-        backend = self._placed(method, options, on_a_gpu(x0, params, warm_start))._compiled.backend
+        from caspar.api.batch_result import collect, no_members
+        from caspar.api.executors import spread_over
+
+        began, backend = (
+            perf_counter(),
+            self._placed(method, options, on_a_gpu(x0, params, warm_start))._executable.backend,
+        )
         backend.check()
-        inputs = read_inputs(problem, x0, params, warm_start, backend.gpu, batch=True)
+        inputs = read_inputs(self._info.problem, x0, params, warm_start, backend.gpu, batch=True)
         solver = self._for_batch(method, options, inputs) if executor is None else self._placed(method, options, False)
         limits, batches = solver._limits(max_iter, tol, tol_grad, time_limit, callback), solver._batches
         with solver._turn:
             solver._interrupt.clear()
             if not inputs.count():
-                return batches.empty(inputs, limits, history)
-            if executor is None:
+                chunks = no_members(solver._info, history)
+            elif executor is None:
                 chunks = batches.plan(inputs, limits, history, callback is not None)
             else:
                 chunks = spread_over(executor, solver, inputs, limits, history)
-            result = batches.collect(chunks, inputs, limits, callback, verbose, began)
+            result = collect(solver._info, batches, chunks, inputs, limits, callback, verbose, began)
             if profile := observers.profile.get():
                 profile.add_whole("a batch, as a whole", result.seconds.solve)
             return result
@@ -244,7 +269,7 @@ class Solver:
         return self._placed(method, options, large or inputs.kind is not None)
 
     def _placed(self, method: Any, options: Mapping[str, Any] | None, wants_gpu: bool) -> Solver:
-        moves = self._asked == "auto" and wants_gpu and has_gpu(self._origin.device)
+        moves = self._asked["target"] == "auto" and wants_gpu and has_gpu(self._info.device)
         return self._variant(method, "cuda" if moves else self.target, options)
 
     def _limits(self, max_iter: Any, tol: Any, tol_grad: Any, time_limit: Any, callback: Any) -> Limits:
@@ -267,12 +292,25 @@ class Solver:
         key, options = (self.method if method in (None, "auto") else method, target), self.options | given
         variant = self if (key, options) == ((self.method, self.target), self.options) else self._variants.get(key)
         if variant is None or variant.options != options:
-            variant = Solver(
-                self._origin.problem, target, self._origin.device, self._precision, key[0], options, self._given, given
-            )
-            variant._asked = self._asked if target == self.target else target
+            settings: Any = self._settings() | {"target": target, "method": key[0], "options": options}
+            variant = Solver(self._info.problem, **settings, demanded=given)
+            variant._asked["target"] = self._asked["target"] if target == self.target else target
             self._variants[key] = variant
         return variant
+
+
+def _check_arrays(problem: Formulation) -> None:
+    if not any(symbol.size for symbol in problem.variables):
+        raise ModelError("The problem has no unknowns: it needs a Symbol")
+    for x in problem.parameters:
+        if isinstance(x, Symbol) and x.value is None:
+            raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
+
+
+def _check_domains(problem: Formulation) -> None:
+    from caspar.analysis.domains import Domains
+
+    Domains(problem).refuse_impossible()
 
 
 class _Turn:

@@ -30,7 +30,7 @@ def print_plan(solver: Solver, read_seconds: float, as_json: bool) -> int:
     summary = {key: getattr(solver, key) for key in ("method", "target", "dtype")}
     summary |= {"memory_bytes": plan.memory_bytes, "available_bytes": plan.available_bytes, "fits": fits}
     summary |= {"sparsity": plan.sparsity, "explanation": plan}
-    summary["seconds"] = {"read": read_seconds, "compile": solver._origin.compile_seconds}
+    summary["seconds"] = {"read": read_seconds, "compile": solver._info.compile_seconds}
     print(json.dumps(summary) if as_json else plan)
     if not fits:
         complain("error", f"The problem needs {plan.memory_bytes:,} bytes, and {plan.available_bytes:,} are available")

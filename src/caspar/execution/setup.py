@@ -32,6 +32,8 @@ class Binding:
     #: The rows, entries and factor entries of the sparse matrix that is factorised, if one is.
     factorised: dict[str, int] = field(default_factory=dict)
     notes: dict[Any, Any] = field(default_factory=dict)
+    #: Whether the latest solve was over too soon for anyone to interrupt it.
+    quick: bool = False
 
     def set_size(self, size: Node, value: int) -> None:
         self.data.values[size] = int(value)  # type: ignore[index]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from caspar.execution.progress import Reason
+from caspar.execution.progress import TRACED, Reason
 
 POLL_SECONDS = 0.05
 #: A thread that keeps Ctrl-C alive costs more than a small solve. So after one that took less than QUICK seconds, the
@@ -76,12 +76,13 @@ def live_display(enabled: bool) -> Iterator[Callable[[int, np.ndarray], None]]:
 
     def show(first: int, rows: np.ndarray) -> None:
         nonlocal shown
+        table = rows.reshape(-1, len(TRACED))
         lines = [
             f"{nit:9d}  {cost:15.8e}  {optimality:10.2e}  {violation:9.2e}  {damping:9.1e}  {seconds:9.4f}"
-            for nit, (cost, seconds, optimality, violation, damping) in enumerate(rows, first)
+            for nit, (cost, seconds, optimality, violation, damping) in enumerate(table, first)
             if nit >= shown
         ]
-        shown = max(shown, first + len(rows))
+        shown = max(shown, first + len(table))
         if lines:
             console.print("\n".join(lines))
 

@@ -16,20 +16,21 @@ from typing import Any
 
 import numpy as np
 
+from caspar.analysis.sensitivity import answer, parameter_of, row_count
+from caspar.api.arguments import on_a_gpu, read_inputs
 from caspar.api.batch_result import BatchResult
-from caspar.api.inputs import Inputs, on_a_gpu, read_inputs
-from caspar.api.result import Result, Status
-from caspar.api.sensitivity import answer, failures, parameter_of, row_count, solution_of
+from caspar.api.result import Result
 from caspar.api.solver import Solver
-from caspar.api.verdict import STATUS
 from caspar.arrays import as_floats, imported, library_of, on_host
 from caspar.errors import CasparError, ModelError, unknown_name, warn
 from caspar.execution.data import Data
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import STATUS, Status
 from caspar.execution.packing import join, split
 from caspar.execution.progress import Reason
 from caspar.model.expr import Expr, Wrapper, asexpr
 from caspar.model.symbols import Named, find, in_terms_of, named
-from caspar.solvers.sensitivity.method import Question
+from caspar.solvers.sensitivity.question import Question
 
 Shape = tuple[int, ...]
 
@@ -64,7 +65,7 @@ class Differentiable:
             raise ModelError(f"A layer needs a compiled solver, from problem.compile(); got {type(solver).__name__}")
         for name in arguments.keys() - _ARGUMENTS:
             raise unknown_name("argument", name, _ARGUMENTS)
-        problem, self.solver, self._arguments = solver._origin.problem, solver, dict(arguments)
+        problem, self.solver, self._arguments = solver._info.problem, solver, dict(arguments)
         known = [*problem.variables, *problem.parameters]
         self.inputs = tuple(parameter_of(problem, p, "A layer's `inputs`") for p in _listed(inputs))
         self.outputs = tuple(
@@ -120,7 +121,7 @@ class Differentiable:
 
     def result_shapes(self, shapes: Sequence[Any]) -> list[Shape]:
         """Of what `forward` returns for arrays of these shapes."""
-        leading, smooth = self.leading(shapes), self.solver._origin.smooth
+        leading, smooth = self.leading(shapes), self.solver._info.smooth
         own = {p: np.broadcast_to(0.0, tuple(map(int, s[len(leading) :]))) for p, s in zip(self.inputs, shapes)}
         outputs = [(*leading, *(Data(own).size(axis.size) for axis in e.axes)) for e in self.outputs]
         return [*outputs, leading, (*leading, 2 + sum(x.size for x in smooth.variables) + row_count(smooth, own))]
@@ -133,15 +134,15 @@ class Differentiable:
     def forward(self, arrays: Sequence[Any], places: Sequence[int], warns: bool) -> list[Any]:
         """From the inputs and the starts: the outputs, the status and the state, as new arrays of NumPy or CuPy."""
         leading, snapshot = self.leading([x.shape for x in arrays]), self._snapshot()
-        gpu = self._solver(arrays, leading)._compiled.backend.gpu
+        gpu = self._solver(arrays, leading)._executable.backend.gpu
         values = [_shared_or_rows(_read(x, gpu), leading, gpu) for x in arrays]
         starts = dict(zip(places, values[len(self.inputs) :]))
         x0 = starts[ALL] if ALL in starts else {self.solver.variables[k]: x for k, x in starts.items()}
         solve: Any = self.solver.solve if math.prod(leading) == 1 else self.solver.solve_batch
         result = solve(params=dict(zip(self.inputs, values)), **self._arguments | ({"x0": x0} if starts else {}))
-        if warns and (failed := failures(result)):
+        if warns and (failed := result._failure()):
             warn(f"{failed}, so the layer's outputs and gradients are not those of a solution. {result.message}")
-        solution, batch = solution_of(result), isinstance(result, BatchResult)
+        solution, batch = result._solution(), isinstance(result, BatchResult)
         gpu = solution.kind and solution.kind.gpu
         with library_of(gpu) as xp:
             status = _status(result, xp)
@@ -159,9 +160,9 @@ class Differentiable:
         shapes = [x.shape for x in (*values, *weights, state)]
         leading = self.leading(shapes)
         solver = self._solver([*values, state], state.shape[:-1])
-        gpu, parameters = solver._compiled.backend.gpu, tuple(p for p, want in zip(self.inputs, wanted) if want)
+        gpu, parameters = solver._executable.backend.gpu, tuple(p for p, want in zip(self.inputs, wanted) if want)
         params = {p: _shared_or_rows(_read(x, gpu), leading, gpu) for p, x in zip(self.inputs, values)}
-        given = read_inputs(solver._origin.problem, None, params, None, gpu, batch=True)
+        given = read_inputs(solver._info.problem, None, params, None, gpu, batch=True)
         gpu, members = given.kind and given.kind.gpu, math.prod(leading)
         sizes = [math.prod(shape[len(leading) :]) for shape in shapes]
         widths = [size for size, want in zip(sizes, wanted) if want]
@@ -180,7 +181,7 @@ class Differentiable:
             if (counted := counted & ~unsolvable).any():
                 solution = _chosen(self._solution(solver, given, state, seed), counted)
                 question = Question(self.outputs, parameters, "pullback")
-                rows[counted] = on(xp, answer(solver._origin, question, solution, False, xp.flatnonzero(counted)))
+                rows[counted] = on(xp, answer(solver._info, question, solution, False, xp.flatnonzero(counted)))
             gradients, start = [], 0
             for shape, size, want in zip(self.gradient_shapes(shapes), sizes, wanted):
                 if want:
@@ -206,7 +207,7 @@ class Differentiable:
                 f"Parameters that are not among the layer's inputs have changed over {REMEMBERED} times since the "
                 "forward pass. List them in `inputs`"
             )
-        variables = solver._origin.smooth.variables
+        variables = solver._info.smooth.variables
         start: dict[Any, Any] = dict(split(state[:, 2:], variables))
         memory = {"multipliers": state[:, 2 + sum(x.size for x in variables) :], "seed": seed}
         return Inputs(given.parameters | snapshot.values, start, memory, given.kind)

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, OptimizeResult, OptimizeWarning
 
 from caspar.api.problem import Problem
-from caspar.api.result import Status
 from caspar.errors import ModelError, unknown_name
+from caspar.execution.outcome import Status
 from caspar.model.expr import real_array
 from caspar.model.symbols import Symbol
 from caspar.scipy.fields import Fields

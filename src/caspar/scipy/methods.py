@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from caspar.api.result import Status
+from caspar.execution.outcome import Status
 
 
 class Conventions(NamedTuple):

@@ -47,7 +47,7 @@ class Run:
         return result
 
     def _counts(self, solver: Solver, step: Step) -> np.ndarray:
-        evaluations = [step.nit + 1, 0, 0] if solver.method == "cobyla" else solver._single.evaluations
+        evaluations = [step.nit + 1, 0, 0] if solver.method == "cobyla" else step._raw.evaluations
         return self._earlier + np.array([step.nit, *evaluations])
 
     def _watch(self, solver: Solver, step: Step) -> bool:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from caspar.compiler.lower.retractions import any_staged
-from caspar.compiler.structure.squares import NotLeastSquares
 from caspar.errors import unknown_name
 from caspar.model.constraints import Formulation
-from caspar.solvers.admm.method import Admm
-from caspar.solvers.admm.splitting import nonsmooth_terms
-from caspar.solvers.common.method import Method
-from caspar.solvers.derivative_free.cobyla import Cobyla
-from caspar.solvers.least_squares.method import LevenbergMarquardt
-from caspar.solvers.least_squares.systems.choose import unknown_count
-from caspar.solvers.nlp.method import InteriorPoint
-from caspar.solvers.smooth.lbfgs import Lbfgs
-from caspar.solvers.smooth.trust_region import TrustRegion
 
-METHODS: dict[str, Callable[[Formulation, Mapping[str, Any]], Method]] = {
-    method.name: method for method in (LevenbergMarquardt, Lbfgs, TrustRegion, InteriorPoint, Admm, Cobyla)
+if TYPE_CHECKING:
+    from caspar.solvers.common.method import Method
+
+#: The module and the class of each. One is imported only to be compiled.
+METHODS = {
+    "lm": ("least_squares.method", "LevenbergMarquardt"),
+    "lbfgs": ("smooth.lbfgs", "Lbfgs"),
+    "trust-region": ("smooth.trust_region", "TrustRegion"),
+    "interior-point": ("nlp.method", "InteriorPoint"),
+    "admm": ("admm.method", "Admm"),
+    "cobyla": ("derivative_free.cobyla", "Cobyla"),
 }
+LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save.
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
 #: Why `method_for` takes each.
@@ -41,15 +42,23 @@ def check_method(name: str | None) -> None:
 
 
 def method_for(problem: Formulation, name: str, options: Mapping[str, Any]) -> Method:
-    if name != "auto":
-        return METHODS[name](problem, options)
-    if problem.constraints:
-        return InteriorPoint(problem, options)
+    def make(name: str) -> Any:
+        module, kind = METHODS[name]
+        return getattr(import_module(f"caspar.solvers.{module}"), kind)(problem, options)
+
+    if name != "auto" or problem.constraints:
+        return make("interior-point" if name == "auto" else name)
+    from caspar.compiler.lower.retractions import any_staged
+    from caspar.compiler.structure.squares import NotLeastSquares
+
     # Gauss-Newton misses a manifold's own curvature, and its conjugate gradients would be no cheaper than Newton's.
     if not any_staged(problem.variables):
         with suppress(NotLeastSquares):
-            return LevenbergMarquardt(problem, options)
+            return make("lm")
+    from caspar.solvers.admm.splitting import nonsmooth_terms
+
     if nonsmooth_terms(problem).terms:
-        return Admm(problem, options)
-    newton, n = TrustRegion(problem, options), unknown_count(problem.variables)
-    return Lbfgs(problem, options) if n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n else newton
+        return make("admm")
+    newton = make("trust-region")
+    n = sum(math.prod(axis.length or 0 for axis in x.tangent_axes) for x in problem.variables)
+    return make("lbfgs") if n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n else newton

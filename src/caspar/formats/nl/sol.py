@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api.result import Status
 from caspar.errors import FormatError
+from caspar.execution.outcome import Status
 from caspar.formats.files import FileName, read_chunks, write_chunks
 from caspar.formats.nl.header import Opening
 from caspar.formats.nl.records import Lines

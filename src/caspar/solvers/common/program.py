@@ -6,14 +6,43 @@ import math
 
 from caspar.backends.device import Device
 from caspar.compiler.codegen.prologue import UNDEFINED, move_inside, stage_prologue
-from caspar.execution.progress import Progress, Reason
+from caspar.execution.executable import Executable
+from caspar.execution.outcome import Algorithm
+from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Var, when
-from caspar.ir.scalar.node import Type
+from caspar.ir.program.language import Buffer, Program, Var, when
+from caspar.ir.scalar.node import F64, Type, building
 from caspar.solvers.common.method import Method
 
 
-def stage_solve(method: Method, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
+@building()
+def compile_method(method: Method, sign: int, backend: Device, real: Type, role: Role, timed: bool) -> Executable:
+    setup = Setup(method.model.lowering.equal_sizes)
+    with Program(backend.lanes, backend.teams) as program:
+        progress = Progress(role)
+        program.host = backend.host if role is Role.ATTENDED else None
+        program.timings = Buffer("timings", F64) if timed else None
+        _stage_solve(method, progress, setup, backend, real)
+    return Executable(
+        algorithm=Algorithm(method.name, method.linear_solver, method.dtype),
+        problem=method.problem,
+        bounds=method.model.bounds,
+        sign=sign,
+        defaults=method.defaults,
+        prefers_gpu=method.prefers_gpu(),
+        fallbacks=method.fallbacks,
+        memory=method.memory,
+        review=method.review,
+        progress=progress,
+        setup=setup,
+        program=program,
+        backend=backend,
+        code=backend.compile(program),
+        method=method,
+    )
+
+
+def _stage_solve(method: Method, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
     def prepare() -> None:
         fault = Var()
         fault.set(0)

@@ -24,7 +24,7 @@ class Cobyla(Method):
     If the host has set `judging`, it also judges the `gain` that a search around the best point has found.
     """
 
-    name, linear_solver, defaults, by_host = "cobyla", "none", (10_000, 1e-8), True
+    name, linear_solver, defaults = "cobyla", "none", (10_000, 1e-8)
 
     point: Point
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 from caspar.backends.device import Device
 from caspar.compiler.autodiff.stages import Derivatives
@@ -24,22 +23,14 @@ from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, Type, const, sel
 from caspar.ir.stages import Source, Stage
 from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Array, Expr
+from caspar.model.expr import Array
 from caspar.model.kinks import Kinks, holding, scattered
-from caspar.model.symbols import Named
 from caspar.solvers.common.method import Method
 from caspar.solvers.nlp.kkt import Model
 from caspar.solvers.nlp.method import GPU_UNKNOWNS
 from caspar.solvers.sensitivity.conditions import Conditions
 from caspar.solvers.sensitivity.moved import Moved, moved_by
-
-
-class Question(NamedTuple):
-    outputs: tuple[Expr, ...]
-    parameters: tuple[Named, ...]
-    #: "forward": a row for each entry of the one parameter. "reverse": a row for each entry of the outputs.
-    #: "pullback": one row, for the weights in the memory's "seed". Only this sees a manifold's points as numbers.
-    mode: str
+from caspar.solvers.sensitivity.question import Question
 
 
 class Sensitivity(Method):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from caspar.compiler.structure.blocks import Blocks, BlockTerm, eliminable, find_blocks
 from caspar.compiler.structure.nonlinearity import Nonlinearity
 from caspar.compiler.structure.squares import LeastSquares, Term
-from caspar.errors import ModelError, unknown_name
+from caspar.errors import ModelError
 from caspar.execution.setup import Setup
 from caspar.ir.scalar.node import Type
 from caspar.ir.stages import reads
@@ -22,7 +22,6 @@ from caspar.solvers.least_squares.systems.schur import Schur
 from caspar.solvers.least_squares.systems.stencil import Stencil, is_stencil
 from caspar.solvers.least_squares.systems.system import System
 
-LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
 DIRECT: dict[str, Callable[[LeastSquares, Setup], NormalEquations]] = {"qr": Qr, "cholesky": Cholesky, "ldlt": Ldlt}
 #: Up to TINY unknowns are never eliminated, and up to DENSE are factorised if they cannot be.
 TINY, DENSE = 32, 500
@@ -57,8 +56,6 @@ def residual_count(problem: LeastSquares) -> int:
 
 
 def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, int], setup: Setup) -> System:
-    if name not in LINEAR_SOLVERS:
-        raise unknown_name("linear_solver", name, LINEAR_SOLVERS)
     n = unknown_count(problem.variables)
     entries = n * residual_count(problem)
     if name in ("auto", "pcg") and _is_grid(problem, GRID if name == "auto" else 0):

@@ -1,9 +1,8 @@
-"""What a solve is given: parameters, a start, and what an earlier solve has left."""
+"""From a caller's `x0`, `params` and `warm_start` to checked arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,49 +11,11 @@ from caspar.api.result import Step
 from caspar.arrays import Kind, gpu_of, imported, on_host
 from caspar.errors import ModelError
 from caspar.execution.data import Data
+from caspar.execution.inputs import Inputs
 from caspar.execution.packing import split
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Wrapper, real_array
 from caspar.model.symbols import Named, Symbol, keyed
-
-
-@dataclass(slots=True)
-class Inputs:
-    """Arrays of NumPy, or of CuPy on the solver's GPU. In a batch, those that vary have one more leading axis."""
-
-    parameters: dict[Named, Any]
-    start: dict[Named, Any]
-    memory: Mapping[str, Any]
-    #: Where results go back to, if not to NumPy.
-    kind: Kind | None = None
-
-    @property
-    def varying(self) -> dict[Named, Any]:
-        return {x: value for x, value in (self.parameters | self.start).items() if value.ndim > x.ndim}
-
-    def count(self) -> int:
-        """The number of members."""
-        counts = [(x.name, len(value)) for x, value in self.varying.items()]
-        counts += [("warm_start", len(rows)) for rows in self.memory.values() if rows.ndim > 1][:1]
-        if not counts:
-            raise ModelError(
-                "Nothing varies in this batch. Give x0 or a parameter one more leading axis than its symbol has"
-            )
-        if len({count for _, count in counts}) > 1:
-            found = ", ".join(f"{name!r} has {count}" for name, count in counts)
-            raise ModelError(f"All that varies in a batch must have the same number of rows, but {found}")
-        return counts[0][1]
-
-    def changed(self, shared: Callable[[Any], Any], varying: Callable[[Any], Any]) -> Inputs:
-        parameters, start = (
-            {x: varying(value) if value.ndim > x.ndim else shared(value) for x, value in values.items()}
-            for values in (self.parameters, self.start)
-        )
-        memory = {name: varying(rows) if rows.ndim > 1 else shared(rows) for name, rows in self.memory.items()}
-        return Inputs(parameters, start, memory, self.kind)
-
-    def __getitem__(self, members: int | slice) -> Inputs:
-        return self.changed(lambda value: value, lambda rows: rows[members, ...])
 
 
 def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu: int | None, batch: bool) -> Inputs:
@@ -138,7 +99,7 @@ class Reader:
             raise ModelError("`warm_start` is the result of a batch. Use solve_batch, or pass result.member(k)")
         if result._kind and result._kind.gpu == self.gpu:
             self.kind = self.kind or result._kind
-        declared = {x: then for twin, then in result._declared.items() for x in found if twin.stands_for(x)}
+        declared = {x: then for twin, then in (result._declared or {}).items() for x in found if twin.stands_for(x)}
         return {x: self.here(_renewed(x, value, declared[x]) if x in declared else value) for x, value in found.items()}
 
 

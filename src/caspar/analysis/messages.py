@@ -1,17 +1,18 @@
-"""Why a solve ended, in words: the measured value, its threshold, and what to try."""
+"""Why a solve ended, in words: the measured value, its threshold, and what to try.
+
+The compiler is imported only to explain a failure.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from caspar.analysis.culprit import blame
-from caspar.api.result import Status
-from caspar.compiler.lower.values import values_of
+from caspar.arrays import on_host
+from caspar.execution.outcome import STATUS, Limits, RawResult
 from caspar.execution.progress import Reason
-from caspar.model.calculus import derivative
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, walk
 from caspar.model.symbols import Named
@@ -19,30 +20,29 @@ from caspar.model.symbols import Named
 #: A small move, relative to an unknown's size; and the most unknowns that a message names.
 NEARBY, MOST_NAMED = 1e-3, 8
 
-STATUS = {
-    Reason.STATIONARY: Status.converged,
-    Reason.ROUNDING: Status.converged,
-    Reason.MAX_ITERATIONS: Status.max_iterations,
-    Reason.TIME_LIMIT: Status.time_limit,
-    Reason.CANCELLED: Status.cancelled,
-    Reason.STALLED: Status.stalled,
-    Reason.NOT_FINITE: Status.not_finite,
-    Reason.INFEASIBLE: Status.infeasible,
-    Reason.UNBOUNDED: Status.unbounded,
-    Reason.CROSSED: Status.infeasible,
-    Reason.PLATEAU: Status.stalled,
-    Reason.ILL_CONDITIONED: Status.stalled,
-}
+_BROKEN = Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS
 
 
-class Limits(NamedTuple):
-    max_iter: int
-    tol: float
-    tol_grad: float
-    time_limit: float
+def message(problem: Formulation, raw: RawResult, limits: Limits) -> str:
+    number, nit, cost, _, optimality, violation, gradient = raw.outcome
+    reason = Reason(int(number))
+    values = {x: on_host(value) for x, value in raw.values.items() if STATUS[reason] != "converged"}
+    if reason == Reason.NOT_FINITE:
+        what = "cost" if not np.isfinite(cost) else "gradient" if np.isfinite(violation) else "constraint"
+        text = _not_finite(what, int(nit), problem, values)
+    else:
+        unknowns = _unresponsive(problem, values) if reason == Reason.PLATEAU else ""
+        text = _verdict(reason, limits, optimality, violation, gradient, unknowns)
+        if violation > limits.tol and reason in _BROKEN:
+            from caspar.analysis.multipliers import Multipliers
+
+            text += f" Broken: {Multipliers(problem, values, np.zeros(0)).conflict()}"
+    if raw.algorithm.dtype == "float32" and reason in (Reason.STALLED, Reason.ILL_CONDITIONED, Reason.NOT_FINITE):
+        text += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
+    return text
 
 
-def message(
+def _verdict(
     reason: Reason, limits: Limits, optimality: float, violation: float, gradient: float, unknowns: str = ""
 ) -> str:
     """`unknowns` names those of a plateau."""
@@ -90,12 +90,14 @@ def message(
     )
 
 
-def unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
+def _unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
     """Names the unknowns of a plateau. A small move brings back the slope of any other."""
+    from caspar.compiler.lower.values import values_of
+
     rng, plain = np.random.default_rng(0), [x for x in problem.variables if not x.manifold]
     sizes = {x: np.where(values[x] == 0, 1.0, abs(values[x])) for x in plain}
     moved = {**values, **{x: values[x] + NEARBY * sizes[x] * rng.uniform(-1, 1, x.shape) for x in plain}}
-    cost, *slopes = values_of([problem.objective, *(derivative(problem.objective, x, 1) for x in plain)], moved)
+    cost, *slopes = values_of([problem.objective, *(problem.objective.grad(x) for x in plain)], moved)
     names = []
     for x, slope in zip(plain, slopes):
         flat = (abs(slope) * sizes[x] <= NEARBY**2 * abs(cost)) & (True if x.fixed is None else ~x.fixed)
@@ -105,8 +107,10 @@ def unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
     return ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED:,} more" if names[MOST_NAMED:] else "")
 
 
-def not_finite_message(what: str, nit: int, problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
+def _not_finite(what: str, nit: int, problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
     """`what` is not finite. Names the first operation or input that is not either."""
+    from caspar.analysis.culprit import blame
+
     text = f"The {what} is not finite {'at the start' if nit == 0 else f'after {nit} iterations'}"
     if culprit := blame(problem, values):
         return f"{text}: {culprit}. Mend the data, move the start, or add bounds: see check() and guard_domains()."

@@ -9,9 +9,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from caspar.api.inputs import Inputs
-from caspar.api.single import Callback, Left, Single
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import RawResult
 from caspar.execution.progress import Reason
+from caspar.execution.runner import Observer, Runner
 from caspar.execution.setup import Binding
 from caspar.execution.watch import live_display
 from caspar.solvers.derivative_free.cobyla import Cobyla
@@ -22,30 +23,31 @@ class _Stop(Exception):
     """Its argument is the reason."""
 
 
-class DerivativeFree(Single):
-    def _finish(self, bound: Binding, inputs: Inputs, callback: Callback | None, verbose: bool) -> Left:
-        bound.notes[self], search = False, _Evaluations(self, bound)
+class DirectSearchRunner(Runner):
+    def finish(
+        self, bound: Binding, inputs: Inputs, observer: Observer | None, verbose: bool, traces: list[np.ndarray]
+    ) -> RawResult:
+        search = _Evaluations(self, bound)
         with live_display(verbose) as show:
 
             def report() -> bool:
-                show(len(search.trace) - 1, np.array(search.trace[-1:]))
-                nit, row = len(search.trace) - 1, np.array(search.trace[-1])
-                return bool(nit and callback and callback(search.as_step(self._step, inputs, nit, row)))
+                show(nit := len(search.trace) - 1, row := np.array(search.trace[-1]))
+                return bool(nit and observer and observer(search.at_best(self.at_row, inputs, nit, row)))
 
             reason = search.run(report)
-        values, memory = search.as_step(self._read, inputs)
-        trace = np.array(search.trace if reason != Reason.CROSSED else []).reshape(-1, 5)
+        raw = search.at_best(self.read, inputs, np.ravel(search.trace if reason != Reason.CROSSED else []))
         (first, *_), (cost, _, optimality, violation, _) = search.trace[0], search.trace[-1]
-        return [reason, len(search.trace) - 1, cost, first, optimality, violation, 0.0], values, memory, trace
+        raw.outcome = [reason, len(search.trace) - 1, cost, first, optimality, violation, 0.0]
+        return raw
 
 
 class _Evaluations:
     """Runs the program for a search, and keeps the trace, the limits and the best point."""
 
-    def __init__(self, single: Single, bound: Binding) -> None:
-        self._single, self._bound, self._began = single, bound, perf_counter()
-        self._own, self._progress = cast(Cobyla, single.compiled.method), single.compiled.progress
-        constraints = single.origin.problem.constraints
+    def __init__(self, runner: Runner, bound: Binding) -> None:
+        self._runner, self._bound, self._began = runner, bound, perf_counter()
+        self._own, self._progress = cast(Cobyla, runner.executable.method), runner.executable.progress
+        constraints = runner.executable.problem.constraints
         sizes = [math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in constraints]
         equal = np.repeat([c.equality for c in constraints], sizes).astype(bool)
         self._rows, self.trace = 1 + len(equal), list[list[float]]()
@@ -81,7 +83,7 @@ class _Evaluations:
         if best:
             with space.memory.active():
                 self._point = [space.copy(segment.trial) for segment in self._own.point.segments]
-        cost, violation = self._single.origin.problem.sign * search.values[0], search.violations(search.values)
+        cost, violation = self._runner.executable.sign * search.values[0], search.violations(search.values)
         self.trace.append([cost, perf_counter() - self._began, search.optimality(), violation.max(initial=0), 0])
 
     def _judge(self, evidence: Evidence) -> Reason:
@@ -93,7 +95,7 @@ class _Evaluations:
         self._values(self._search.step)
         return Reason(int(space[self._progress.reason]))
 
-    def as_step(self, read: Any, *args: Any) -> Any:
+    def at_best(self, read: Any, *args: Any) -> Any:
         """`read` sees the best point in place of the start."""
         space, segments = self._bound.space, self._own.point.segments
         with space.memory.active():
@@ -113,7 +115,7 @@ class _Evaluations:
 
         def evaluate(step: np.ndarray) -> np.ndarray:
             stops = {
-                Reason.CANCELLED: report() or self._single.interrupt.reason,
+                Reason.CANCELLED: report() or self._runner.interrupt.reason,
                 Reason.MAX_ITERATIONS: len(self.trace) > space[progress.max_iter],
                 Reason.TIME_LIMIT: perf_counter() - self._began >= space[progress.time_limit],
             }

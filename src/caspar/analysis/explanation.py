@@ -6,11 +6,11 @@ from typing import Any
 
 from caspar.analysis.anatomy import anatomy, sparsity_line, sparsity_of
 from caspar.analysis.tables import Report, in_bytes, markdown
-from caspar.api.compiled import Compiled
-from caspar.api.origin import Origin
 from caspar.backends.choose import has_gpu
+from caspar.execution.executable import Executable
 from caspar.execution.setup import Binding
 from caspar.solvers import choose as methods
+from caspar.solvers.info import SolverInfo
 from caspar.solvers.least_squares.systems import choose as linear
 
 
@@ -23,20 +23,21 @@ class Explanation(Report):
     sparsity: dict[str, Any]
 
 
-def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str, str]) -> Explanation:
-    method, backend, problem = compiled.method, compiled.backend, origin.problem
+def explain(compiled: Executable, info: SolverInfo, parameters: Any, asked: dict[str, str]) -> Explanation:
+    method, backend, problem = compiled.method, compiled.backend, info.problem
+    algorithm = compiled.algorithm
     bound = compiled.setup.rehearse(compiled.code, backend, parameters)
     needed, available = bound.space.memory.peak, backend.memory_limit or backend.memory().capacity()
     size = "large enough" if method.prefers_gpu() else "too small"
     why = {
-        "Method": (origin.method, asked["method"], methods.REASONS.get(origin.method)),
+        "Method": (algorithm.method, asked["method"], methods.REASONS.get(algorithm.method)),
         "Linear solver": (
-            origin.linear_solver,
-            origin.options.get("linear_solver", "auto") if origin.method == "lm" else "auto",
-            linear.REASONS[origin.linear_solver] if origin.method == "lm" else "it is this method's own",
+            algorithm.linear_solver,
+            info.options.get("linear_solver", "auto") if algorithm.method == "lm" else "auto",
+            linear.REASONS[algorithm.linear_solver] if algorithm.method == "lm" else "it is this method's own",
         ),
         "Target": (
-            origin.target,
+            info.target,
             asked["target"],
             asked["target"] == "auto"
             and f"the problem is {size} for a GPU" + ("" if has_gpu() else ", and there is none"),
@@ -50,7 +51,7 @@ def explain(compiled: Compiled, origin: Origin, parameters: Any, asked: dict[str
         f"Unknowns: {sum(x.size for x in problem.variables):,}, in {unknowns}{more}",
         *(f"{name}: {got}, as {cause if wish == 'auto' else 'asked'}" for name, (got, wish, cause) in why.items()),
         f"Sparsity: {sparsity_line(sparsity)}",
-        f"Code: {compiled.code.kernel_count} kernels in {origin.dtype}",
+        f"Code: {compiled.code.kernel_count} kernels in {algorithm.dtype}",
         f"Memory: {in_bytes(needed)} needed, {in_bytes(available)} available"
         + ". It will not fit" * (needed > available),
         *_placement(bound, backend.host is not None),

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 from caspar.analysis.culprit import blame
-from caspar.api.result import Step
-from caspar.api.single import Callback, Single
 from caspar.arrays import on_host
 from caspar.compiler.lower.values import value_of
 from caspar.errors import warn
+from caspar.execution.executable import Executable
 from caspar.execution.packing import split
+from caspar.model.constraints import Formulation
 
 log = logging.getLogger("caspar")
 
 
-def checking(single: Single, callback: Callback | None) -> Callback:
+def checking(problem: Formulation, executable: Executable, callback: Any) -> Callable[[Any], Any]:
     """A callback that warns of the first fault of each kind, and then calls the user's."""
-    problem, method, said = single.origin.problem, single.compiled.method, set[str]()
+    method, said = executable.method, set[str]()
 
     def say(kind: str, message: str) -> None:
         log.debug(message)
@@ -27,10 +28,10 @@ def checking(single: Single, callback: Callback | None) -> Callback:
             said.add(kind)
             warn(message)
 
-    def check(step: Step) -> Any:
+    def check(step: Any) -> Any:
         log.debug("Iteration %d: cost %.9g, optimality %.2g", step.nit, step.cost, step.optimality)
         values = {x: on_host(value) for x, value in step._values.items()}
-        cost, bound = problem.sign * value_of(problem.objective, values), single.compiled.setup.binding
+        cost, bound = problem.sign * value_of(problem.objective, values), executable.setup.binding
         if culprit := blame(problem, values):
             say("point", f"At iteration {step.nit}, {culprit}")
         elif not math.isclose(cost, step.cost, rel_tol=1e-6, abs_tol=1e-9):

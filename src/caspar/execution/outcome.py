@@ -1,0 +1,76 @@
+"""What a solve is allowed, and what it leaves."""
+
+from __future__ import annotations
+
+from enum import StrEnum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from caspar.execution.progress import Reason
+
+
+class Status(StrEnum):
+    """Why a solve ended. Only `converged` is success."""
+
+    converged = auto()
+    max_iterations = auto()
+    time_limit = auto()
+    cancelled = auto()
+    stalled = auto()
+    infeasible = auto()
+    unbounded = auto()
+    not_finite = auto()
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+STATUS: dict[float, Status] = {
+    Reason.STATIONARY: Status.converged,
+    Reason.ROUNDING: Status.converged,
+    Reason.MAX_ITERATIONS: Status.max_iterations,
+    Reason.TIME_LIMIT: Status.time_limit,
+    Reason.CANCELLED: Status.cancelled,
+    Reason.STALLED: Status.stalled,
+    Reason.NOT_FINITE: Status.not_finite,
+    Reason.INFEASIBLE: Status.infeasible,
+    Reason.UNBOUNDED: Status.unbounded,
+    Reason.CROSSED: Status.infeasible,
+    Reason.PLATEAU: Status.stalled,
+    Reason.ILL_CONDITIONED: Status.stalled,
+}
+
+
+class Limits(NamedTuple):
+    max_iter: int
+    tol: float
+    tol_grad: float
+    time_limit: float
+
+
+class Algorithm(NamedTuple):
+    """What a program runs, in the words of a result."""
+
+    method: str
+    linear_solver: str
+    dtype: str
+
+
+class RawResult:
+    """`outcome` has the numbers that OUTCOME names, and `trace` those that TRACED does, row after row."""
+
+    __slots__ = ("algorithm", "evaluations", "memory", "outcome", "peak", "trace", "values")
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        outcome: list[float],
+        values: dict[Any, Any],
+        memory: dict[str, Any],
+        trace: np.ndarray,
+        peak: int,
+        evaluations: Any = (0, 0, 0),
+    ) -> None:
+        self.algorithm, self.outcome, self.values, self.memory = algorithm, outcome, values, memory
+        self.trace, self.peak, self.evaluations = trace, peak, evaluations

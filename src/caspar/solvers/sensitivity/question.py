@@ -1,0 +1,14 @@
+"""Which derivatives of a solution are wanted."""
+
+from typing import NamedTuple
+
+from caspar.model.expr import Expr
+from caspar.model.symbols import Named
+
+
+class Question(NamedTuple):
+    outputs: tuple[Expr, ...]
+    parameters: tuple[Named, ...]
+    #: "forward": a row for each entry of the one parameter. "reverse": a row for each entry of the outputs.
+    #: "pullback": one row, for the weights in the memory's "seed". Only this sees a manifold's points as numbers.
+    mode: str
