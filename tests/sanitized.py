@@ -12,14 +12,14 @@ import numpy as np
 
 import caspar as cp
 from caspar.arrays import DeviceMemory, Memory
-from caspar.formats import bal_scene
+from caspar.formats.bal import synthetic
 
 rng = np.random.default_rng(0)
 
 
 def schur(target):
-    bal_scene.CAMERAS, bal_scene.POINTS = 7, 77
-    assert bal_scene.scene().problem.solve(target=target, dtype="float32", max_iter=3).nit == 3
+    synthetic.CAMERAS, synthetic.POINTS = 7, 77
+    assert synthetic.scene().problem.solve(target=target, dtype="float32", max_iter=3).nit == 3
 
 
 def interior_point(target):

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.formats import bal, bal_scene, files
+from caspar.formats import bal, files
+from caspar.formats.bal import synthetic
 
 # Camera 2 and point 2 are unobserved, point 1 is behind the cameras, and one observation is repeated.
 LINES = [
@@ -173,7 +174,7 @@ def test_every_observation_counts(read):
 
 
 def test_order_changes_nothing_and_the_unobserved_stay(tmp_path):
-    model = bal_scene.scene()
+    model = synthetic.scene()
     expected = model.problem.solve(target="cpu")
     order = np.random.default_rng(0).permutation(len(model.pixels))
     cameras = cp.Symbol("cameras", value=np.vstack([np.arange(9.0) / 7, model.cameras.value]))
@@ -245,7 +246,7 @@ def test_float32_goes_on_in_float64_where_it_stalls(target):
     from scipy.spatial.transform import Rotation
 
     from caspar.formats.bal import Bal
-    from caspar.formats.bal_scene import scene
+    from caspar.formats.bal.synthetic import scene
 
     s, seen = scene(), []
     near = Rotation.from_rotvec(-s.cameras.value[0, :3]).apply([0, 0, -1e-5] - s.cameras.value[0, 3:6])

@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 import caspar as cp
 from caspar.cli.solve import solve
-from caspar.formats import bal_scene
+from caspar.formats.bal import synthetic
 
 CASPAR = [sys.executable, "-m", "caspar"]
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -52,7 +52,7 @@ def squared_errors(path):
 
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
-    path, model = tmp_path_factory.mktemp("cli") / "[bold]scene :smile:.txt", bal_scene.scene()
+    path, model = tmp_path_factory.mktemp("cli") / "[bold]scene :smile:.txt", synthetic.scene()
     model.write(path, model.problem.solve(target="numpy", max_iter=0))
     return path
 

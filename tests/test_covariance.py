@@ -11,7 +11,7 @@ import pytest
 from scipy.linalg import null_space
 
 import caspar as cp
-from caspar.formats import bal_scene
+from caspar.formats.bal import synthetic
 
 curve_fitting = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "curve_fitting.py")))
 RNG = np.random.default_rng(0)
@@ -115,7 +115,7 @@ def test_a_free_gauge_is_refused():
     pose, line = cp.SE3.symbol("pose", value=cp.evaluate(cp.SE3.exp(B[:6]))), np.outer(B, [1, 0, 0])
     with pytest.raises(cp.ModelError, match=r"pose\[3\]"):
         solved(cp.least_squares(pose @ line - cp.evaluate(pose @ line))).covariance(pose)
-    scene = bal_scene.scene()
+    scene = synthetic.scene()
     with pytest.raises(cp.ModelError, match="rank-deficient"):
         scene.problem.solve().covariance(scene.points[0])
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.formats.bal_scene import scene
+from caspar.formats.bal.synthetic import scene
 from caspar.ir.scalar.node import OPS
 from examples import quadrotor
 

@@ -13,7 +13,7 @@ from test_processes import centre, python
 import caspar as cp
 from benchmarks import endurance
 from caspar.backends import cache
-from caspar.formats import bal_scene
+from caspar.formats.bal import synthetic
 from caspar.ir.scalar import node
 
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -50,7 +50,7 @@ def test_a_solver_gives_back_its_memory_and_its_code(target):
         return cp.runtime.get_memory_usage()["total"], Path("/proc/self/maps").read_text().count("program.so")
 
     before = held()
-    solver = bal_scene.scene().problem.compile(target=target)
+    solver = synthetic.scene().problem.compile(target=target)
     result = solver.solve()
     assert held() > before
     del solver
@@ -127,11 +127,11 @@ def test_ctrl_c_at_any_moment(ctrl_c_after, empty_cache, monkeypatch):
             report(lost)
 
     monkeypatch.setattr(sys, "unraisablehook", press_again)
-    model = bal_scene.scene()
+    model = synthetic.scene()
     for delay in (0.01, 0.05, 0.1, 0.5, 0.2, 0.25, 0.3):
         with pytest.raises(KeyboardInterrupt):
             deadline = time.monotonic() + 30
             ctrl_c_after(delay)
             while time.monotonic() < deadline:
                 model.problem.solve(target="cpu")
-    assert bal_scene.noise_left(model, model.problem.solve(target="cpu").cost) == pytest.approx(0.5, abs=0.02)
+    assert synthetic.noise_left(model, model.problem.solve(target="cpu").cost) == pytest.approx(0.5, abs=0.02)

@@ -13,7 +13,7 @@ import pytest
 
 import caspar as cp
 from caspar.formats.bal import reprojection
-from caspar.formats.bal_scene import scene
+from caspar.formats.bal.synthetic import scene
 from examples import foot_forces, quadrotor
 
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

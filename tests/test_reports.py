@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.formats.bal_scene import scene
+from caspar.formats.bal.synthetic import scene
 from examples import quadrotor
 
 COMPILED = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.formats import bal_scene
+from caspar.formats.bal import synthetic
 
 
 def test_lists_that_are_copies_refuse_changes():
@@ -51,7 +51,7 @@ def test_dtype_is_what_ran():
     x = cp.Symbol("x", 2)
     solver = cp.Problem(cp.least_squares(x - 1)).compile(target="numpy", dtype="float32")
     assert solver.dtype == solver.solve().dtype == "float64"
-    solver = bal_scene.scene().problem.compile(target="cpu", dtype="float32", options={"linear_solver": "ldlt"})
+    solver = synthetic.scene().problem.compile(target="cpu", dtype="float32", options={"linear_solver": "ldlt"})
     assert solver.solve(max_iter=1).dtype == "float64"
     assert solver.solve(max_iter=1, options={"linear_solver": "schur"}).dtype == "float32"
 

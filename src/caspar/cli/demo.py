@@ -7,7 +7,7 @@ from time import perf_counter
 import typer
 
 from caspar.cli import flags, report
-from caspar.formats.bal_scene import NOISE, noise_left, scene
+from caspar.formats.bal.synthetic import NOISE, noise_left, scene
 
 #: The estimate of the noise has a standard error of 0.9%.
 TOLERANCE = 0.03

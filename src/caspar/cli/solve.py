@@ -13,8 +13,8 @@ from caspar import formats
 from caspar.analysis.figures import require_matplotlib
 from caspar.api.options import threshold
 from caspar.cli import flags, report
+from caspar.formats.colmap.fixed_parts import PARTS
 from caspar.formats.colmap.folder import FORMS, NEEDED, OF_RIGS, files_in
-from caspar.formats.colmap.holding import PARTS
 from caspar.outputs import check_apart, check_folder, check_writable
 from caspar.solvers.choose import METHODS
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from caspar.errors import FormatError, naming_shortages, unknown_name
 from caspar.formats import bal, colmap, g2o, nl
@@ -21,11 +21,34 @@ from caspar.formats.nl import Nl
 __all__ = ["Bal", "Colmap", "G2o", "Nl", "read"]
 
 MAX_BYTES = 16 * 2**30
-#: Each format by name, with its suffix and how its text begins. BAL has neither, so it is what remains.
-SIGNS = {
-    "Bundler": (".out", r"# Bundle file"),
-    "g2o": (".g2o", r"(#.*\s*)*+(VERTEX|EDGE|FIX|PARAMS|ROBOTLASER)"),
-    "AMPL .nl": (".nl", r"[gbzh]\d+\s"),
+
+
+class Format(NamedTuple):
+    name: str
+    #: Takes the path, the chunks of its text, `max_bytes`, and those `options` of `read` that were given.
+    read: Callable[..., Any]
+    options: tuple[str, ...]
+    #: How a file is recognised: by a regular expression for the start of its text, or else by its suffix.
+    start: str = "(?!)"
+    suffix: str | None = None
+
+
+def _refuse_bundler(path: FileName, *_: Any, **options: Any) -> NoReturn:
+    raise FormatError(path, 1, "Bundler files are not supported; BAL, g2o, AMPL .nl and COLMAP are")
+
+
+FORMATS = (
+    Format("Bundler", _refuse_bundler, ("loss", "weights"), r"# Bundle file", ".out"),
+    Format("g2o", g2o.read, ("loss", "weights"), r"(#.*\s*)*+(VERTEX|EDGE|FIX|PARAMS|ROBOTLASER)", ".g2o"),
+    Format("AMPL .nl", nl.read, (), r"[gbzh]\d+\s", ".nl"),
+)
+#: Any other file, and any folder.
+BAL = Format("BAL", bal.read, ("loss",))
+COLMAP = Format("a COLMAP model", colmap.read, ("loss", "hold", "priors"))
+_MEANT_FOR = {
+    "loss": "a loss needs residuals, as in BAL and g2o files",
+    "weights": "weights are an option for g2o files",
+    **dict.fromkeys(("hold", "priors"), "hold and priors are options for a COLMAP model, which is a folder"),
 }
 
 
@@ -49,33 +72,21 @@ def read(
     """
     if weights is not None and weights not in WEIGHTS:
         raise unknown_name("weights", weights, WEIGHTS)
-    if Path(path).is_dir():
-        if weights is not None:
-            raise FormatError(path, None, "weights are an option for g2o files, and this is read as a COLMAP model")
-        return colmap.read(path, loss, hold or (), priors, max_bytes)
-    if (hold or priors is not None) and Path(path).exists():
-        raise FormatError(path, None, "hold and priors are options for a COLMAP model, which is a folder")
-    if Path(path).name.partition(".")[0] in NEEDED and form_of(Path(path).parent):
+    if Path(path).name.partition(".")[0] in NEEDED and not Path(path).is_dir() and form_of(Path(path).parent):
         raise FormatError(path, None, f"this is one file of a COLMAP model. Name its folder, {Path(path).parent}")
+    options = {"loss": loss, "weights": weights, "hold": hold or None, "priors": priors}
+    given = {name: value for name, value in options.items() if value is not None}
     with closing(read_chunks(path, max_bytes)) as chunks:
-        head = next(chunks, "")
-        name, text = _format_of(Path(path), head), chain([head], chunks)
-        if name == "Bundler":
-            raise FormatError(path, 1, "Bundler files are not supported; BAL, g2o, AMPL .nl and COLMAP are")
-        if name == "g2o":
-            return g2o.read(path, text, loss, weights or "gtsam")
-        if weights is not None:
-            raise FormatError(path, None, f"weights are an option for g2o files, and this is read as {name}")
-        if name == "BAL":
-            return bal.read(path, text, loss)
-        if loss is not None:
-            raise FormatError(path, None, "a loss needs residuals, as in BAL and g2o files; an .nl file has none")
-        return nl.read(path, text, max_bytes)
+        head = "" if Path(path).is_dir() else next(chunks, "")
+        found = _format_of(Path(path), head.lstrip())
+        for name in given:
+            if name not in found.options:
+                raise FormatError(path, None, f"{_MEANT_FOR[name]}, and this is read as {found.name}")
+        return found.read(path, chain([head], chunks), max_bytes, **given)
 
 
-def _format_of(path: Path, head: str) -> str:
-    """The text counts for more than the name."""
-    head = head.lstrip()
-    by_text = (name for name, (_, start) in SIGNS.items() if re.match(start, head))
-    by_suffix = (name for name, (suffix, _) in SIGNS.items() if suffix == text_suffix(path) and not head[:1].isdigit())
-    return next(chain(by_text, by_suffix), "BAL")
+def _format_of(path: Path, head: str) -> Format:
+    """The text takes precedence over the suffix."""
+    by_text = (known for known in FORMATS if re.match(known.start, head))
+    by_suffix = (known for known in FORMATS if known.suffix == text_suffix(path) and not head[:1].isdigit())
+    return COLMAP if path.is_dir() else next(chain(by_text, by_suffix), BAL)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,11 @@ from caspar.api.evaluation import evaluate
 from caspar.api.problem import Problem
 from caspar.api.result import Step
 from caspar.errors import FormatError, warn
-from caspar.formats import pictures
+from caspar.formats import figures
 from caspar.formats.colmap.alignment import align
 from caspar.formats.colmap.cameras import MODELS
+from caspar.formats.colmap.fixed_parts import FixedParts
 from caspar.formats.colmap.folder import NO_POINT, Folder, files_in
-from caspar.formats.colmap.holding import Held
 from caspar.formats.colmap.priors import Prior, read_priors
 from caspar.model.expr import Expr
 from caspar.model.geometry import SE3
@@ -41,7 +41,7 @@ class Colmap:
     `intrinsics` has a symbol for each camera model. World coordinates are relative to `origin`.
     """
 
-    def __init__(self, model: Any, folder: Folder, loss: Any, held: Held, priors: Sequence[Prior]) -> None:
+    def __init__(self, model: Any, folder: Folder, loss: Any, held: FixedParts, priors: Sequence[Prior]) -> None:
         self._model, self._form = model, folder.form
         self._images = [model.image(k) for k in sorted(model.images)]
         held.check(camera=model.cameras, image=model.images, rig=model.rigs, point=model.point3D_ids())
@@ -51,7 +51,9 @@ class Colmap:
             raise FormatError(folder.path, None, "the model has no observation of a point in front of a camera")
         self._add_unknowns(held)
         self.errors = self._reprojections(folder)
-        costs = [least_squares(errors, loss) for errors in self.errors] + list(map(least_squares, self._pulls(priors)))
+        costs = [least_squares(errors, loss) for errors in self.errors] + list(
+            map(least_squares, self._prior_errors(priors))
+        )
         self.problem = Problem(sum(costs[1:], costs[0]))
 
     def __str__(self) -> str:
@@ -77,7 +79,7 @@ class Colmap:
         ids = sorted(self._model.point3D_ids())
         return np.array(ids, np.int64), np.reshape([self._model.point3D(k).xyz for k in ids], (-1, 3))
 
-    def _add_unknowns(self, held: Held) -> None:
+    def _add_unknowns(self, held: FixedParts) -> None:
         model, images = self._model, self._images
         self.point_ids, positions = self._points()
         self.points = Symbol("points", value=positions, fixed=_if_any(held.mask(["points"], self.point_ids)))
@@ -133,10 +135,10 @@ class Colmap:
                 errors.append(vmap(error)(intrinsics, self.points[points[rows]], pixels[rows], *poses))
         return errors
 
-    def _pulls(self, priors: Sequence[Prior]) -> list[Expr]:
+    def _prior_errors(self, priors: Sequence[Prior]) -> list[Expr]:
         """How far each camera is from its prior, in standard deviations."""
 
-        def pull(position: Expr, weights: Expr, *poses: SE3) -> Expr:
+        def prior_error(position: Expr, weights: Expr, *poses: SE3) -> Expr:
             camera_from_world = poses[1] @ poses[0] if poses[1:] else poses[0]
             return weights @ (camera_from_world.inverse().translation - position)
 
@@ -145,7 +147,7 @@ class Colmap:
         row_of, (ids, positions, covariances) = {x.image_id: k for k, x in enumerate(self._images)}, zip(*priors)
         wanted, weights = np.array(positions) - self.origin, np.linalg.inv(np.linalg.cholesky(covariances))
         chains = self._chains(np.array([row_of[k] for k in ids]))
-        return [vmap(pull)(wanted[rows], weights[rows], *poses) for rows, poses in chains]
+        return [vmap(prior_error)(wanted[rows], weights[rows], *poses) for rows, poses in chains]
 
     def reconstruction(self, result: Step) -> Any:
         """A new `pycolmap.Reconstruction`, with the result's values."""
@@ -187,9 +189,7 @@ class Colmap:
         centres = vmap(lambda pose: pose.inverse().translation)(self.rig_from_world)
         views = (evaluate, result.__getitem__)
         errors = [np.vstack([value(errors) for errors in self.errors]) for value in views]
-        return pictures.scene(
-            [value(self.points) for value in views], [value(centres) for value in views], errors, path
-        )
+        return figures.scene([value(self.points) for value in views], [value(centres) for value in views], errors, path)
 
 
 def _stored(pose: Any) -> np.ndarray:
@@ -212,9 +212,9 @@ def _check_whole(aside: Path, form: str, path: FileName) -> None:
 
 
 def read(
-    path: FileName, loss: Callable[[Any], Any] | None, hold: str | Iterable[str], priors: FileName | None, limit: float
+    path: FileName, _: Iterable[str], limit: float, loss: Any = None, hold: Any = (), priors: FileName | None = None
 ) -> Colmap:
-    held = Held(hold)
+    held = FixedParts(hold)
     if not find_spec("pycolmap"):
         raise FormatError(path, None, "a folder is read as a COLMAP model, which needs pycolmap: pip install pycolmap")
     import pycolmap

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from caspar.formats.colmap.holding import Held
+from caspar.formats.colmap.fixed_parts import FixedParts
 from caspar.formats.colmap.priors import Prior
 
 
-def align(model: Any, priors: Sequence[Prior], held: Held) -> np.ndarray:
+def align(model: Any, priors: Sequence[Prior], held: FixedParts) -> np.ndarray:
     """Returns the model's new origin: the priors' mean, since map coordinates can be millions of metres."""
     import pycolmap
 
@@ -23,12 +23,12 @@ def align(model: Any, priors: Sequence[Prior], held: Held) -> np.ndarray:
     similarity = None if held.any_of("rotations") else pycolmap.estimate_sim3d(now, wanted)
     rotation = similarity.rotation if similarity is not None and similarity.scale > 0 else pycolmap.Rotation3d()
     turn = rotation.matrix()
-    agreement = np.vdot(now @ turn.T, wanted)
-    scale = agreement / np.vdot(now, now) if agreement > 0 and not _holds_a_baseline(model, held) else 1.0
+    correlation = np.vdot(now @ turn.T, wanted)
+    scale = correlation / np.vdot(now, now) if correlation > 0 and not _holds_a_baseline(model, held) else 1.0
     model.transform(pycolmap.Sim3d(scale, rotation, -scale * turn @ centre))
     return origin
 
 
-def _holds_a_baseline(model: Any, held: Held) -> bool:
+def _holds_a_baseline(model: Any, held: FixedParts) -> bool:
     rigs = (rig for number, rig in model.rigs.items() if held.mask(["rigs"], [number]).any())
     return any(pose is not None and pose.translation.any() for rig in rigs for pose in rig.non_ref_sensors.values())

@@ -15,7 +15,7 @@ from caspar.api.result import Result
 from caspar.errors import FormatError, ModelError, warn
 from caspar.formats.files import FileName, read_bytes
 from caspar.formats.nl.expressions import formula
-from caspar.formats.nl.header import Header
+from caspar.formats.nl.header import NlHeader
 from caspar.formats.nl.records import BINARY_FORMS, BYTE_ORDERS, HEADER_LINES, Lines, Packed
 from caspar.formats.nl.segments import Body, Segments
 from caspar.formats.nl.sol import FAILURE, OUTCOMES, write_solution
@@ -155,10 +155,10 @@ def _matrix(rows: Sequence[Body], columns: int) -> Any:
 def read(path: FileName, chunks: Iterable[str], max_bytes: float) -> Nl:
     """A binary file is told by the first of its chunks of text, and then read again as bytes."""
     chunks = iter(chunks)
-    header = Header(Lines(path, text := next(chunks, "")))
+    header = NlHeader(Lines(path, text := next(chunks, "")))
     if header.form not in BINARY_FORMS:
         lines = Lines(path, text + "".join(chunks))
-        return Nl(path, Segments(Header(lines), lines))
+        return Nl(path, Segments(NlHeader(lines), lines))
     if not os.path.isfile(path):
         raise FormatError(path, None, "a binary .nl file cannot come through a pipe. Save it first")
     data = read_bytes(path, max_bytes)

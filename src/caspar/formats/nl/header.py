@@ -22,7 +22,7 @@ class Opening:
         self.logical = any(more[2:3])
 
 
-class Header(Opening):
+class NlHeader(Opening):
     def __init__(self, lines: Lines) -> None:
         super().__init__(lines)
         if not self.unknowns:

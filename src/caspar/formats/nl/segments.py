@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from caspar.formats.nl.expressions import Token, read_tokens
-from caspar.formats.nl.header import Header
+from caspar.formats.nl.header import NlHeader
 from caspar.formats.nl.records import Records
 from caspar.formats.numbers import quoted
 
@@ -32,7 +32,7 @@ class Body:
 class Segments:
     """Everything grows as its records arrive, whatever the header promises."""
 
-    def __init__(self, header: Header, records: Records) -> None:
+    def __init__(self, header: NlHeader, records: Records) -> None:
         self.header, self._records, self._variables = header, records, header.unknowns + header.defined
         self.constraints: dict[int, Body] = {}
         self.objectives: dict[int, Body] = {}

@@ -21,7 +21,7 @@ PARTS = {
 }
 
 
-class Held:
+class FixedParts:
     """From names such as "rotations", "focal,points" and "poses:1,2"."""
 
     def __init__(self, names: str | Iterable[str]) -> None:

@@ -18,8 +18,8 @@ def scene(points: list[np.ndarray], centres: list[np.ndarray], errors: list[np.n
             axes.plot(*seen[:count][thinned(count)].T, ".", color=BLUE, markersize=1.5, alpha=0.5, markeredgewidth=0)
             axes.plot(*seen[count:].T, "^", color=ORANGE, markersize=4)
         shown = np.nan_to_num(np.vstack([np.nanpercentile(seen, [4, 96], axis=0), seen[count:]]))
-        centre, reach = (shown.max(0) + shown.min(0)) / 2, 0.6 * np.ptp(shown, axis=0).max() or 1
-        axes.set(xlim=centre[0] + reach * np.array([-1, 1]), ylim=centre[1] + reach * np.array([-1, 1]))
+        centre, radius = (shown.max(0) + shown.min(0)) / 2, 0.6 * np.ptp(shown, axis=0).max() or 1
+        axes.set(xlim=centre[0] + radius * np.array([-1, 1]), ylim=centre[1] + radius * np.array([-1, 1]))
         axes = figure.add_subplot(1, 3, 3, title="Reprojection errors", xlabel="pixels", xscale="log")
         bins = np.geomspace(1e-2, max(np.nanmax(sizes[0], initial=1), 1), 60)
         for name, size, colour in zip(("before", "after"), sizes, ("0.6", BLUE)):

@@ -17,7 +17,7 @@ from caspar.api.evaluation import evaluate
 from caspar.api.problem import Problem
 from caspar.api.result import Step
 from caspar.errors import FormatError
-from caspar.formats import pictures
+from caspar.formats import figures
 from caspar.formats.files import FileName, write_chunks
 from caspar.formats.numbers import Numbers
 from caspar.model.expr import Expr
@@ -71,7 +71,7 @@ class Bal:
         """The points, the cameras and the errors, before and after."""
         centre = vmap(lambda camera: -(SO3.exp(-camera[:3]) @ camera[3:6]))(self.cameras)
         points, centres, errors = ([evaluate(e), result[e]] for e in (self.points, centre, self.errors))
-        return pictures.scene(points, centres, errors, path)
+        return figures.scene(points, centres, errors, path)
 
 
 def _lines(*columns: np.ndarray) -> Iterator[str]:
@@ -80,7 +80,7 @@ def _lines(*columns: np.ndarray) -> Iterator[str]:
         yield "\n".join(map(" ".join, zip(*words))) + "\n"
 
 
-def read(path: FileName, chunks: Iterable[str], loss: Callable[[Any], Any] | None) -> Bal:
+def read(path: FileName, chunks: Iterable[str], max_bytes: float, loss: Any = None) -> Bal:
     numbers = Numbers(path, chunks)
     if numbers.at_end():
         raise FormatError(path, 1, "the file is empty")

@@ -22,7 +22,7 @@ TORO = ("VERTEX2", "EDGE2", "VERTEX3", "EDGE3", "VERTEX", "EDGE", "EQUIV")
 
 
 @dataclass
-class Records:
+class TagTable:
     """The records of one tag, in the file's order."""
 
     file: FileName
@@ -37,7 +37,7 @@ class Records:
             raise FormatError(self.file, int(self.lines[row]) + 1, cause.format(*self.ids[row].tolist()))
 
 
-def tables(file: FileName, lines: list[str]) -> tuple[PoseGroup, Records, Records, Records]:
+def tables(file: FileName, lines: list[str]) -> tuple[PoseGroup, TagTable, TagTable, TagTable]:
     """The group, and the vertices, edges and fixed ids."""
     records: dict[str, dict[int, str]] = defaultdict(dict)
     for number, line in enumerate(lines):
@@ -71,7 +71,7 @@ def _group(file: FileName, first_lines: dict[str, int]) -> PoseGroup:
     return groups[first]
 
 
-def _table(file: FileName, tag: str, records: list[tuple[int, str]], ids: int, numbers: int) -> Records:
+def _table(file: FileName, tag: str, records: list[tuple[int, str]], ids: int, numbers: int) -> TagTable:
     layout = np.dtype([("ids", np.uint64, (ids,)), ("numbers", np.float64, (numbers,))])
     texts = [text or "?" for _, text in records]  # loadtxt would skip an empty one
     try:
@@ -80,7 +80,7 @@ def _table(file: FileName, tag: str, records: list[tuple[int, str]], ids: int, n
         faults = ((line, _fault(tag, text.split(), ids, numbers)) for line, text in records)
         line, cause = next(((k, cause) for k, cause in faults if cause), (records[0][0], f"cannot read {tag} records"))
         raise FormatError(file, line + 1, cause) from None
-    table = Records(file, np.array([line for line, _ in records], int), rows["ids"], rows["numbers"])
+    table = TagTable(file, np.array([line for line, _ in records], int), rows["ids"], rows["numbers"])
     table.refuse(~np.isfinite(table.numbers).all(axis=1), f"this {tag} has a value that is not a finite number")
     return table
 

@@ -17,10 +17,10 @@ import numpy as np
 from caspar.api.evaluation import evaluate
 from caspar.api.problem import Problem
 from caspar.api.result import Step
-from caspar.formats import pictures
+from caspar.formats import figures
 from caspar.formats.files import FileName, write_chunks
-from caspar.formats.g2o_records import TAGS, PoseGroup, Records, tables
-from caspar.formats.g2o_start import anchored, completed
+from caspar.formats.g2o.records import TAGS, PoseGroup, TagTable, tables
+from caspar.formats.g2o.start import anchored, completed
 from caspar.model.elementwise import where
 from caspar.model.expr import Expr
 from caspar.model.geometry import SE2, SE3
@@ -88,10 +88,10 @@ class G2o:
 
     def plot(self, result: Step, path: FileName | None = None) -> Any:
         """The graph before and after."""
-        return pictures.graph([evaluate(self.poses.translation), result[self.poses.translation]], self.edges, path)
+        return figures.graph([evaluate(self.poses.translation), result[self.poses.translation]], self.edges, path)
 
 
-def read(path: FileName, chunks: Iterable[str], loss: Callable[[Any], Any] | None, weights: str) -> G2o:
+def read(path: FileName, chunks: Iterable[str], max_bytes: float, loss: Any = None, weights: str = "gtsam") -> G2o:
     lines = "".join(chunks).removesuffix("\n").split("\n")
     group, vertices, edges, fixed = tables(path, lines)
     repeated = np.ones(len(vertices.ids), bool)
@@ -110,14 +110,14 @@ def read(path: FileName, chunks: Iterable[str], loss: Callable[[Any], Any] | Non
     return G2o(poses, ids, pairs, measurements, roots, loss, weights, lines, vertex_lines)
 
 
-def _poses(group: PoseGroup, table: Records) -> SE2 | SE3:
+def _poses(group: PoseGroup, table: TagTable) -> SE2 | SE3:
     stored = table.numbers[:, : group.size]
     if group is SE3:
         table.refuse(np.count_nonzero(stored[:, 3:], axis=1) == 0, "the quaternion is zero")
     return group(stored)
 
 
-def _roots(group: PoseGroup, edges: Records) -> np.ndarray:
+def _roots(group: PoseGroup, edges: TagTable) -> np.ndarray:
     information = np.empty((len(edges.ids), group.dof, group.dof))
     rows, columns = np.triu_indices(group.dof)
     information[:, rows, columns] = information[:, columns, rows] = edges.numbers[:, group.size :]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from caspar.api.evaluation import evaluate
-from caspar.formats.g2o_records import PoseGroup
+from caspar.formats.g2o.records import PoseGroup
 
 
 def anchored(marked: np.ndarray, pairs: np.ndarray) -> np.ndarray:
