@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from caspar.backends import choose
-from caspar.backends.cpu import Cpu
 from caspar.backends.cuda import Cuda, driver
 from caspar.backends.cuda.batch import source_for, threads_for
 from caspar.backends.cuda.launch_tree import BLOCK
@@ -55,13 +54,13 @@ def target(request, monkeypatch):
     if request.param != "nvrtc":
         return request.param
     pytest.importorskip("cuda.bindings.nvrtc")
-    monkeypatch.setattr(choose, "Interpreter", Rehearsal)
+    monkeypatch.setattr("caspar.backends.numpy.Interpreter", Rehearsal)
     return "numpy"
 
 
 @pytest.fixture
 def backend(target):
-    return Cuda() if target == "cuda" else Cpu() if target == "cpu" else choose.Interpreter()
+    return choose.device_type(target)()
 
 
 @pytest.fixture(scope="session", autouse=True)

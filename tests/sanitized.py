@@ -11,7 +11,8 @@ import sys
 import numpy as np
 
 import caspar as cp
-from caspar.arrays import DeviceMemory, Memory
+from caspar.backends.cuda.memory import DeviceMemory
+from caspar.backends.memory import Memory
 from caspar.formats.bal import synthetic
 
 rng = np.random.default_rng(0)

@@ -2,9 +2,14 @@
 
 import os
 import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+import caspar
 from caspar.backends import cache
 from caspar.backends.cpu import Cpu, toolchain
 from caspar.backends.workspace import Workspace
@@ -54,3 +59,25 @@ def test_the_fingerprint_has_the_compiler_and_the_processor_but_not_the_threads(
         monkeypatch.setattr(toolchain, name, lambda value=value: value)
         prints.append(Cpu().fingerprint())
     assert len(set(map(tuple, prints))) == 4
+
+
+def test_loading_imports_no_writer_and_no_other_back_end():
+    script = """if True:
+        import pickle, sys
+        from caspar.backends.choose import backend_for
+        backend_for("auto", 0, {}, large=False).load(pickle.load(sys.stdin.buffer))
+        print(*sys.modules)
+        import caspar as cp
+        assert cp.Problem((cp.Symbol("x") - 1) ** 2).solve().success
+        print(*sys.modules)
+    """
+    code = pickle.dumps(compiled(Cpu())[0])
+    loading, solving = subprocess.check_output([sys.executable, "-c", script], input=code).decode().splitlines()
+    assert not re.findall(r"caspar\S*\.(?:writer|source|launches|schedule)\b|concurrent|subprocess", loading)
+    assert not re.findall(r"\S*(?:cuda|cupy)\S*", solving)
+
+
+def test_only_the_cuda_back_end_imports_its_libraries():
+    root = Path(caspar.__file__).parent
+    importers = [path for path in root.rglob("*.py") if re.search(r"(import|from) (cupy|cuda)\b", path.read_text())]
+    assert {path.parent for path in importers} == {root / "backends/cuda"}

@@ -13,7 +13,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from caspar.api.solver import Solver
-from caspar.arrays import as_stream, gpu_of, library_of
+from caspar.arrays import gpu_of
+from caspar.backends.exchange import library_of, on_stream
 from caspar.interop.layers import Differentiable, no_such_derivative, on
 
 Arrays = tuple[jax.Array, ...]
@@ -65,7 +66,7 @@ def _call(function: Callable[..., list[Any]], types: Sequence[Any], arrays: Sequ
     """`function` of XLA's buffers, as arrays of NumPy or of CuPy on XLA's stream. A vmap is one more leading axis."""
 
     def callback(context: Any, out: Sequence[Any], *given: Any) -> None:
-        with library_of(gpu_of(out[0])) as xp, nullcontext() if xp is np else as_stream(context.stream):
+        with library_of(gpu_of(out[0])) as xp, nullcontext() if xp is np else on_stream(context.stream):
             views = [x.view(float) if x.dtype == _HALF else x for x in map(xp.asarray, (*out, *given))]
             for view, result in zip(views, function(*views[len(out) :])):
                 view[...] = on(xp, result)

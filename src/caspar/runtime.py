@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from caspar.analysis.observers import process
 from caspar.api.solver import Solver
-from caspar.arrays import Memory
 from caspar.backends import cache
-from caspar.backends.choose import has_gpu
-from caspar.backends.cuda import driver
+from caspar.backends.choose import GPU_TARGET, device_type, has_gpu
+from caspar.backends.memory import Memory
 from caspar.errors import ModelError
 
 
@@ -22,9 +21,8 @@ class DeviceInfo(NamedTuple):
 
 def devices() -> list[DeviceInfo]:
     """The GPUs that can be used; none is no error. `caspar info` says what is missing."""
-    cu = driver.start() if has_gpu() else None
-    names = enumerate(driver.device_names() if cu else [])
-    return [DeviceInfo(k, name, driver.ok(cu.cuDeviceTotalMem(driver.ok(cu.cuDeviceGet(k))))) for k, name in names]  # type: ignore[union-attr]
+    cards = device_type(GPU_TARGET).cards() if has_gpu() else []
+    return [DeviceInfo(k, *card) for k, card in enumerate(cards)]
 
 
 def get_memory_usage() -> dict[str, int]:

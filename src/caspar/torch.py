@@ -18,6 +18,7 @@ from torch import Tensor
 
 from caspar.api.solver import Solver
 from caspar.arrays import as_floats
+from caspar.backends.choose import GPU_TARGET
 from caspar.interop.layers import Differentiable, no_such_derivative
 
 _CORES: weakref.WeakValueDictionary[str, Differentiable] = weakref.WeakValueDictionary()
@@ -123,7 +124,8 @@ def _result_types(core: Differentiable, tensors: Sequence[Tensor]) -> list[tuple
     dtype = reduce(torch.promote_types, (x.dtype for x in inputs))
     device = next((x.device for x in inputs if x.device.type != "cpu"), inputs[0].device)
     outputs = [(device, dtype if dtype.is_floating_point else torch.float64)] * len(core.outputs)
-    return [*outputs, (device, torch.int64), (device if device.type == "cuda" else torch.device("cpu"), torch.float64)]
+    state = device if device.type == GPU_TARGET else torch.device("cpu")
+    return [*outputs, (device, torch.int64), (state, torch.float64)]
 
 
 @torch.library.custom_op(

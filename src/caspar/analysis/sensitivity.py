@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import Kind, on_host
+from caspar.arrays import on_host
 from caspar.backends.choose import backend_for
+from caspar.backends.exchange import Kind
 from caspar.errors import ModelError, naming_shortages, warn
 from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from caspar.api.result import Step
-from caspar.arrays import Kind, gpu_of, imported, on_host
+from caspar.arrays import gpu_of, on_host
+from caspar.backends.exchange import Kind, imported
 from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs

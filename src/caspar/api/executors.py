@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from caspar.arrays import on_host
-from caspar.backends.cuda.claims import claimed_gpu
+from caspar.backends.choose import card_for_worker
 from caspar.errors import ModelError, warn
 from caspar.execution.batch import Chunks, Rows
 from caspar.execution.inputs import Inputs
@@ -94,7 +94,7 @@ def _work(
     if getattr(_worker, "token", None) != token:
         _worker.token = _worker.solver = None  # its memory goes first
         problem, target, device, *settings = pickle.loads(recipe)
-        _worker.solver, _worker.token = make(problem, target, claimed_gpu(target, device), *settings), token
+        _worker.solver, _worker.token = make(problem, target, card_for_worker(target, device), *settings), token
     problem = _worker.solver._info.problem
     parameters, start = ({x: arrays[x.serial] for x in own} for own in (problem.parameters, problem.variables))
     inputs = Inputs(parameters, start, memory)

@@ -9,8 +9,8 @@ from typing import Any
 
 from caspar.api.arguments import Reader
 from caspar.api.options import precision
-from caspar.arrays import library_of
 from caspar.backends.choose import backend_for
+from caspar.backends.exchange import library_of
 from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.lower.lowering import Lowering
 from caspar.compiler.lower.values import unpack

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from caspar.arrays import Kind, on_host
+from caspar.arrays import on_host
+from caspar.backends.exchange import Kind
 from caspar.errors import naming_shortages, warn
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Limits, RawResult, Status

@@ -1,48 +1,47 @@
-"""From a target's name to its back end."""
+"""From a target's name to its device. A back end is imported only when it is asked for."""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from caspar.backends.cpu import Cpu, toolchain
-from caspar.backends.cuda import Cuda, driver
-from caspar.backends.device import Device
-from caspar.backends.numpy import Interpreter
-from caspar.errors import DeviceError, unknown_name, warn
+from caspar.errors import unknown_name, warn
 
-TARGETS = ("auto", "cpu", "cuda", "numpy")
+if TYPE_CHECKING:
+    from caspar.backends.device import Device
+
+#: Each target is a folder here, with this subclass of `Device` in it.
+BACK_ENDS = {"numpy": "Interpreter", "cpu": "Cpu", "cuda": "Cuda"}
+TARGETS = ("auto", *sorted(BACK_ENDS))
+#: The target for large work, and for arrays that lie on a GPU.
+GPU_TARGET = "cuda"
 
 
-def backend_for(target: str, device: int | str, options: Mapping[str, Any], large: bool) -> Device:
+def device_type(target: str) -> type[Device]:
+    return getattr(importlib.import_module(f"caspar.backends.{target}"), BACK_ENDS[target])
+
+
+def backend_for(target: str, card: int | str, options: Mapping[str, Any], large: bool) -> Device:
     """`auto` takes a GPU for `large` work, else C, else the interpreter. Any other target runs as named, or raises."""
     if target not in TARGETS:
         raise unknown_name("target", target, TARGETS)
     if target == "auto":
-        target = "cuda" if large and has_gpu(device) else "cpu" if toolchain.find_compiler() else "numpy"
+        target = GPU_TARGET if large and has_gpu(card) else "cpu" if device_type("cpu").available() else "numpy"
         if target == "numpy":
-            warn(f"No C compiler was found, so the slow NumPy interpreter is used. {toolchain.ADVICE}")
-    limit = options.get("memory_limit")
-    backend: Device
-    if target == "cuda":
-        backend = Cuda(device, options.get("stream"), options.get("block_size"), options.get("max_registers"), limit)
-    else:
-        backend = Cpu(options.get("threads"), limit) if target == "cpu" else Interpreter(limit)
+            from caspar.backends.cpu.toolchain import ADVICE
+
+            warn(f"No C compiler was found, so the slow NumPy interpreter is used. {ADVICE}")
+    device = device_type(target).from_options(card, options)
     if options.get("factorize_on") == "cpu" and target != "cpu":
-        backend.host = Cpu(options.get("threads"))
-    return backend
+        device.host = device_type("cpu").from_options(0, {"threads": options.get("threads")})
+    return device
 
 
-def has_gpu(device: int | str = 0) -> bool:
-    """Whether there is one that can be used. One that cannot is worth a warning."""
-    try:
-        driver.start()
-    except DeviceError:
-        return False
-    index = driver.find_device(device)
-    try:
-        driver.check_card(index)
-    except DeviceError as error:
-        warn(f"The GPU is left unused. {error}")
-        return False
-    return True
+def has_gpu(card: int | str = 0) -> bool:
+    """Whether there is one that can be used."""
+    return device_type(GPU_TARGET).available(card)
+
+
+def card_for_worker(target: str, card: int | str) -> int | str:
+    return device_type(GPU_TARGET if target == "auto" else target).claim(card)

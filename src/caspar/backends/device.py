@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from caspar.arrays import Memory
+from caspar.backends.memory import Memory
 
 if TYPE_CHECKING:
     from caspar.backends.code import Code, Module
@@ -24,11 +25,37 @@ class Device(ABC):
     stepwise = False
     #: The number of the GPU, if it is one.
     gpu: int | None = None
+    #: The unit in which it hands out memory, in bytes.
+    grain = 1
     #: The device that factorises sparse matrices for it, if another does.
     host: Device | None = None
 
     def __init__(self, memory_limit: int | None = None) -> None:
         self.memory_limit = memory_limit
+
+    @classmethod
+    def from_options(cls, card: int | str, options: Mapping[str, Any]) -> Device:
+        """From the user's `device` and `options`."""
+        return cls(options.get("memory_limit"))
+
+    @classmethod
+    def available(cls, card: int | str = 0) -> bool:
+        return True
+
+    @classmethod
+    def cards(cls) -> list[tuple[str, int]]:
+        """The name and the bytes of memory of each GPU."""
+        return []
+
+    @classmethod
+    def claim(cls, card: int | str) -> int | str:
+        """The GPU for this thread, where workers share a machine."""
+        return card
+
+    @classmethod
+    def describe(cls) -> dict[str, str]:
+        """What is found on this machine, or missing, for `caspar info`."""
+        return {}
 
     def memory(self) -> Memory:
         """A new pool, for one workspace."""

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from caspar.arrays import Memory
     from caspar.backends.code import Code, Module
+    from caspar.backends.memory import Memory
     from caspar.ir.program.language import Buffer, Var
     from caspar.ir.scalar.node import Node
 

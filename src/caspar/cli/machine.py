@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 import platform
-import shlex
-import shutil
-from collections.abc import Callable
-from functools import partial
-
-import numpy as np
 
 from caspar import __version__, runtime
 from caspar.backends import cache
-from caspar.backends.cpu import toolchain
-from caspar.backends.cuda import driver
-from caspar.errors import CasparError
+from caspar.backends.choose import BACK_ENDS, device_type
 
 
 def info() -> None:
     """Show the versions, the targets that can run here, and the cache."""
     print(f"caspar  {__version__}")
     print(f"python  {platform.python_version()} on {platform.system()} {platform.machine()}")
-    print(f"numpy   {np.__version__}")
-    print(f"cpu     {_cpu()}")
-    print(f"cuda    {_cuda()}")
-    print(f"driver  {_found(driver.version)}")
-    print(f"nvrtc   {_found(lambda: '.'.join(map(str, driver.nvrtc_version())))}")
+    for target in BACK_ENDS:
+        for name, found in device_type(target).describe().items():
+            print(f"{name:7} {found}")
     print(f"cache   {_cache()}")
 
 
@@ -37,30 +27,6 @@ def cache_info() -> None:
 def cache_clear() -> None:
     """Remove the compiled code. Other files in its folder stay."""
     print(f"{cache.folder()}: removed {runtime.clear_cache()} entries")
-
-
-def _cpu() -> str:
-    command = toolchain.find_compiler()
-    if not command:
-        return f"unavailable: no C compiler was found. {toolchain.ADVICE}"
-    if not shutil.which(command[0]):
-        return f"unavailable: {command[0]} cannot be run. {toolchain.ADVICE}"
-    return f"{shlex.join(command)}, {toolchain.simd_lanes()} SIMD lanes"
-
-
-def _cuda() -> str:
-    def card(index: int, name: str) -> str:
-        driver.check_card(index)
-        return name
-
-    return _found(lambda: ", ".join(f"{k}: {_found(partial(card, k, x))}" for k, x in enumerate(driver.device_names())))
-
-
-def _found(look: Callable[[], str]) -> str:
-    try:
-        return look()
-    except CasparError as error:
-        return f"unavailable: {error}"
 
 
 def _cache() -> str:

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import library_of, on_host
+from caspar.arrays import on_host
 from caspar.backends.batch import Arena, Batch, Ports
 from caspar.backends.device import Device
+from caspar.backends.exchange import library_of
 from caspar.errors import DeviceError
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import on_host, placed_on
+from caspar.arrays import on_host
+from caspar.backends.exchange import placed_on
 from caspar.errors import ModelError, ModelIndexError
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import INT, Node

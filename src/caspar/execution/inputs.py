@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from caspar.arrays import Kind
+from caspar.backends.exchange import Kind
 from caspar.errors import ModelError
 
 

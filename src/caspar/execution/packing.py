@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from caspar.arrays import library_of
+from caspar.backends.exchange import library_of
 from caspar.ir.stages import Stored
 
 

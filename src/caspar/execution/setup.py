@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import GRAIN, Memory, Tally, on_host
+from caspar.arrays import on_host
 from caspar.backends.code import Code, Module
 from caspar.backends.device import Device
+from caspar.backends.memory import Memory, Tally
 from caspar.backends.workspace import Workspace
 from caspar.errors import OutOfMemory
 from caspar.execution.data import Data
@@ -158,7 +159,7 @@ class Setup:
 
     def rehearse(self, code: Code, backend: Device, values: Mapping[Any, Any]) -> Binding:
         """Set-up on the host, into a memory that only counts."""
-        bound = self._begin(code, Tally(1 if backend.gpu is None else GRAIN), values)
+        bound = self._begin(code, Tally(backend.grain), values)
         bound.space.allocate()
         return bound
 

@@ -21,7 +21,8 @@ from caspar.api.arguments import on_a_gpu, read_inputs
 from caspar.api.batch_result import BatchResult
 from caspar.api.result import Result
 from caspar.api.solver import Solver
-from caspar.arrays import as_floats, imported, library_of, on_host
+from caspar.arrays import as_floats, on_host
+from caspar.backends.exchange import imported, library_of
 from caspar.errors import CasparError, ModelError, unknown_name, warn
 from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import shlex
+import shutil
+from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from caspar.backends.cache import build_all
 from caspar.backends.cpu import toolchain
@@ -24,6 +27,22 @@ class Cpu(Device):
         self.lanes = toolchain.simd_lanes()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.threads = threads or cores or 1
+
+    @classmethod
+    def from_options(cls, card: int | str, options: Mapping[str, Any]) -> Cpu:
+        return cls(options.get("threads"), options.get("memory_limit"))
+
+    @classmethod
+    def available(cls, card: int | str = 0) -> bool:
+        return bool(toolchain.find_compiler())
+
+    @classmethod
+    def describe(cls) -> dict[str, str]:
+        command = toolchain.find_compiler()
+        if command and shutil.which(command[0]):
+            return {cls.name: f"{shlex.join(command)}, {toolchain.simd_lanes()} SIMD lanes"}
+        fault = f"{command[0]} cannot be run" if command else "no C compiler was found"
+        return {cls.name: f"unavailable: {fault}. {toolchain.ADVICE}"}
 
     def source(self, program: Program) -> str:
         from caspar.backends.cpu.source import sources_of

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from caspar.arrays import DeviceMemory, Memory, as_stream
 from caspar.backends.cache import CachedBinary, build_all
 from caspar.backends.code import Module, StagedCode
 from caspar.backends.cuda import driver
 from caspar.backends.cuda.driver import ok, release_with
 from caspar.backends.cuda.graph import CudaCode, Kernels
 from caspar.backends.cuda.launch_tree import BLOCK, WARP
+from caspar.backends.cuda.memory import GRAIN, DeviceMemory
 from caspar.backends.device import Device
+from caspar.backends.memory import Memory
+from caspar.errors import CasparError, DeviceError, warn
 
 if TYPE_CHECKING:
     from caspar.ir.program.language import Program
 
 
 class Cuda(Device):
-    name, lanes, trips = "cuda", WARP, (2, 16)
+    name, lanes, trips, grain = "cuda", WARP, (2, 16), GRAIN
 
     def __init__(
         self,
@@ -34,12 +38,65 @@ class Cuda(Device):
         driver.check_card(self.index)
         import cupy
 
+        from caspar.backends.cuda.arrays import as_stream
+
         self.device, self.block, self.max_registers = cupy.cuda.Device(self.index), block_size or BLOCK, max_registers
         self.gpu, self._cupy, self._asked_block = self.index, cupy, block_size
         with self.device:
             self.stream = cupy.cuda.Stream(non_blocking=True) if stream is None else as_stream(stream)
         # A thread that has made no call of its own has no current context.
         self.context = ok(self.cu.cuDevicePrimaryCtxRetain(ok(self.cu.cuDeviceGet(self.index))))
+
+    @classmethod
+    def from_options(cls, card: int | str, options: Mapping[str, Any]) -> Cuda:
+        return cls(card, *map(options.get, ("stream", "block_size", "max_registers", "memory_limit")))
+
+    @classmethod
+    def available(cls, card: int | str = 0) -> bool:
+        """A GPU that is there and cannot be used is worth a warning."""
+        try:
+            driver.start()
+        except DeviceError:
+            return False
+        index = driver.find_device(card)
+        try:
+            driver.check_card(index)
+        except DeviceError as error:
+            warn(f"The GPU is left unused. {error}")
+            return False
+        return True
+
+    @classmethod
+    def cards(cls) -> list[tuple[str, int]]:
+        cu = driver.start()
+        return [(name, ok(cu.cuDeviceTotalMem(ok(cu.cuDeviceGet(k))))) for k, name in enumerate(driver.device_names())]
+
+    @classmethod
+    def claim(cls, card: int | str) -> int | str:
+        from caspar.backends.cuda.claims import claimed_gpu
+
+        return claimed_gpu(card)
+
+    @classmethod
+    def describe(cls) -> dict[str, str]:
+        def found(look: Callable[[], str]) -> str:
+            try:
+                return look()
+            except CasparError as error:
+                return f"unavailable: {error}"
+
+        def checked(index: int, name: str) -> str:
+            driver.check_card(index)
+            return name
+
+        def cards() -> str:
+            return ", ".join(f"{k}: {found(partial(checked, k, x))}" for k, x in enumerate(driver.device_names()))
+
+        return {
+            cls.name: found(cards),
+            "driver": found(driver.version),
+            "nvrtc": found(lambda: ".".join(map(str, driver.nvrtc_version()))),
+        }
 
     def memory(self) -> Memory:
         return DeviceMemory(self.index, self.stream, self.memory_limit)

@@ -15,10 +15,10 @@ from caspar.errors import DeviceError
 _held = threading.local()
 
 
-def claimed_gpu(target: str, device: int | str) -> int | str:
+def claimed_gpu(device: int | str) -> int | str:
     """This thread's GPU: one of those from number `device` on, or of those with `device` in their names."""
     try:
-        names = driver.device_names() if target in ("auto", "cuda") else []
+        names = driver.device_names()
     except DeviceError:
         return device
     fitting = [

@@ -23,6 +23,10 @@ from caspar.ir.scalar.walk import compute
 class Interpreter(Device):
     name, lanes, trips = "numpy", 64, (1, 1)
 
+    @classmethod
+    def describe(cls) -> dict[str, str]:
+        return {cls.name: np.__version__}
+
     def source(self, program: Program) -> str:
         """The C of the same program."""
         from caspar.backends.cpu.source import sources_of

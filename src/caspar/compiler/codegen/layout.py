@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import gpu_of, on_host, pieces
+from caspar.arrays import gpu_of, on_host
+from caspar.backends.memory import pieces
 from caspar.compiler.structure.blocks import Blocks, BlockTerm, Slot
 from caspar.execution.setup import SMALL, Binding, Setup, found_size, named_in
 from caspar.ir.program.language import (

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import gpu_of, library_of, on_host, unwrapped
+from caspar.arrays import gpu_of, on_host, unwrapped
+from caspar.backends.exchange import address_of, library_of
 from caspar.errors import ModelError
 from caspar.interop.kernels.values import type_of
 from caspar.ir.scalar.node import BOOL, F32, INT, REAL
@@ -20,7 +21,7 @@ SHORT = 16
 
 
 class Given:
-    """An array of NumPy or CuPy that shares the caller's memory, if `writable`."""
+    """An array, on the host or on a GPU, that shares the caller's memory, if `writable`."""
 
     def __init__(self, value: Any, name: str) -> None:
         self.name, self.gpu = name, gpu_of(value)
@@ -36,13 +37,7 @@ class Given:
                 f"{name!r} holds {self.dtype}; a kernel takes floats of 32 or 64 bits, integers and booleans"
             )
         self.form = self.dtype, tuple(n if k and n <= SHORT else None for k, n in enumerate(self.shape))
-        self.identity = (
-            self.gpu,
-            value.ctypes.data if self.gpu is None else value.data.ptr,
-            self.shape,
-            value.strides,
-            self.dtype,
-        )
+        self.identity = self.gpu, address_of(value), self.shape, value.strides, self.dtype
 
 
 def _shared(value: Any, xp: Any) -> Any:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-from caspar.backends.choose import backend_for
+from caspar.backends.choose import GPU_TARGET, backend_for
 from caspar.backends.device import Device
+from caspar.backends.exchange import address_of
 from caspar.backends.workspace import Workspace
 from caspar.errors import ModelError, ModelIndexError, naming_shortages
 from caspar.execution.data import Data
@@ -66,7 +67,7 @@ def launch(
         raise ModelError(f"dim must be a whole number that is not negative, or a tuple of them; got {dim!r}")
     given = Arguments(kernel._function, [*args, *inputs, *outputs])
     target, device = (
-        "cuda" if target == "auto" and given.gpu is not None else target,
+        GPU_TARGET if target == "auto" and given.gpu is not None else target,
         given.gpu or 0 if device is None else device,
     )
     key = target, device, len(sizes), isinstance(dim, Sequence), given.form
@@ -146,7 +147,7 @@ class _Translation:
 
     def _workspace(self, arrays: list[Any], shapes: list[Any], sizes: list[int]) -> Workspace:
         """On a GPU, the last one is used again if the addresses are the same. It keeps none of the caller's arrays."""
-        key = sizes, shapes, self.backend.gpu is not None and [x.data.ptr for x in arrays]
+        key = sizes, shapes, self.backend.gpu is not None and [address_of(x) for x in arrays]
         if self._bound and self._bound[0] == key:
             return self._bound[1]
         values = dict(zip(self._sizes, sizes)) | {

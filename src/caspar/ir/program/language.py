@@ -14,6 +14,7 @@ Code outside a parallel loop is uniform: one thread runs it. Values pass between
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,11 +23,13 @@ from typing import Any
 import numpy as np
 
 from caspar.ir.program import statements as st
-from caspar.ir.program.timing import stager
 from caspar.ir.scalar.integers import counter
 from caspar.ir.scalar.node import BOOL, DTYPES, F64, INT, Arithmetic, Node, Scalar, Type, cast, intern, node_of
 
 _current: ContextVar[Program] = ContextVar("program")
+#: A profile names a loop after the nearest caller that is in one of the owners, and is no helper.
+_HELPERS = ("each_job", "Schur.eliminate")
+_OWNERS = ("caspar.solvers.", "caspar.linalg.sparse.", "caspar.compiler.codegen.prologue")
 
 
 class Program:
@@ -304,7 +307,14 @@ def serial(start: Scalar, stop: Scalar) -> Iterator[Node]:
 
 
 def _label() -> str:
-    return stager() if current().timings else ""
+    """For a profile: the method, or the linear solver's function, that is staging a loop."""
+    frame = sys._getframe(1)
+    while current().timings and frame.f_back:
+        name = frame.f_code.co_qualname.partition(".<")[0].replace("._", ".").lstrip("_")
+        if frame.f_globals["__name__"].startswith(_OWNERS) and not name.startswith(_HELPERS):
+            return name
+        frame = frame.f_back
+    return "model"
 
 
 @contextmanager

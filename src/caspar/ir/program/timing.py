@@ -5,7 +5,6 @@ So the times cover the whole run, with the gaps between launches, and on any bac
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 
 #: After the time of the last reading, the buffer has these for each kernel. A launch is idle if a guard is off.
 FIELDS = ("seconds", "launches", "busy")
-_HELPERS = ("each_job", "Schur.eliminate")
-_OWNERS = ("caspar.solvers.", "caspar.linalg.sparse.", "caspar.compiler.codegen.prologue")
 
 
 def add_timing(kernels: Sequence[Kernel], timings: Buffer) -> None:
@@ -36,14 +33,3 @@ def add_timing(kernels: Sequence[Kernel], timings: Buffer) -> None:
         code: list[Statement] = [Store(timings, const(i), (x + y,)) for i, x, y in zip(places, totals, added)]
         code += [Store(timings, const(0), (now,))]
         kernel.epilogue = [*schedule([*map(Let, (now, last, *totals, *guards)), *code]), *kernel.epilogue]
-
-
-def stager() -> str:
-    """The method, or the linear solver's function, that is staging a loop."""
-    frame = sys._getframe(1)
-    while frame.f_back:
-        name = frame.f_code.co_qualname.partition(".<")[0].replace("._", ".").lstrip("_")
-        if frame.f_globals["__name__"].startswith(_OWNERS) and not name.startswith(_HELPERS):
-            return name
-        frame = frame.f_back
-    return "model"

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays import on_host, pieces, placed_on
+from caspar.arrays import on_host
+from caspar.backends.exchange import placed_on
+from caspar.backends.memory import pieces
 from caspar.compiler.bounds import Bounds
 from caspar.compiler.codegen.layout import Layout
 from caspar.compiler.codegen.limits import HostBoundBuffers

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from caspar.arrays.exchange import on_host
 from caspar.errors import ModelError
 
+#: DLPack's numbers for memory that a GPU owns, and for managed memory.
+_ON_GPU = (2, 13)
 _NUMBERS = frozenset([float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_])
 _MISSING = (
     "has {} entries, which hold no number. Leave those rows out of all the arrays, as in `y[keep]` with "
@@ -24,6 +25,27 @@ _NOT_REAL = {
     "V": "must be real numbers, not records. Pick a field, as in `a['name']`",
     **dict.fromkeys("SUT", _TEXT),
 }
+
+
+def gpu_of(x: Any) -> int | None:
+    """The number of the GPU that holds x, if one holds all of it and can share it."""
+    if type(x) is np.ndarray or not hasattr(x, "__dlpack_device__"):
+        return None
+    try:
+        kind, number = x.__dlpack_device__()
+    except (BufferError, ValueError):  # it is sharded, or on a device that DLPack does not know
+        return None
+    return int(number) if kind in _ON_GPU else None
+
+
+def on_host(x: Any) -> Any:
+    """x, or a copy that NumPy can read."""
+    if type(x) is np.ndarray:
+        return x
+    if hasattr(x, "detach"):  # PyTorch; NumPy has no bfloat16
+        tensor = x.detach().cpu().to_dense()
+        return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
+    return x.get() if hasattr(x, "__dlpack_device__") and hasattr(x, "get") else x
 
 
 def as_numpy(x: Any, what: str) -> np.ndarray:

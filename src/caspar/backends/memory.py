@@ -1,26 +1,22 @@
-"""Memory on the host or on a GPU, counted so that a solve can report its peak."""
+"""Memory that is counted, so that a solve can report its peak. A device with memory of its own has a subclass."""
 
 from __future__ import annotations
 
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import accumulate
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 from weakref import WeakSet
 
 import numpy as np
 
-from caspar.arrays.transfers import download, upload
 from caspar.errors import OutOfMemory
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128
 #: The machine is asked for its free memory only before so many bytes, as asking takes longer than a small solve.
 ASKED_ABOVE = 1 << 26
-#: The unit in which a GPU's pool hands out memory.
-GRAIN = 512
 #: Rows to work on at a time. On the host, temporaries then stay in the cache; on a GPU, they stay a small part.
 HOST_ROWS, DEVICE_ROWS = 1 << 13, 1 << 20
 _ANYWHERE = nullcontext()
@@ -137,92 +133,3 @@ class Tally(Memory):
 
     def write(self, array: Any, values: Any) -> None:
         pass
-
-
-class DeviceMemory(Memory):
-    """Arrays on one GPU, from a pool of their own: it is freed with the solver, and its size is the true peak."""
-
-    def __init__(self, device: int, stream: Any, limit: int | None = None) -> None:
-        import cupy
-
-        super().__init__(limit)
-        self.xp, self.device, self.stream = cupy, cupy.cuda.Device(device), stream
-        self._pool, self.place = cupy.cuda.MemoryPool(), f"GPU {device}"
-
-    def used(self) -> int:
-        return self._pool.used_bytes()
-
-    def capacity(self) -> int:
-        return self.device.mem_info[0] + self._pool.total_bytes()
-
-    def _copied(self, field: int, array: Any) -> None:
-        self.transfers[field] += 1
-        self.transfers[field + 1] += array.nbytes
-
-    def _allocate(self, size: int) -> Any:
-        self._count(self._pool.used_bytes() + size)
-        block = self._pool.malloc(size)
-        self.peak = max(self.peak, self._pool.total_bytes())
-        return block
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        try:
-            with self.device, self.stream, self.xp.cuda.using_allocator(self._allocate):
-                yield
-        except self.xp.cuda.memory.OutOfMemoryError as error:
-            raise OutOfMemory(f"The GPU is out of memory: {error}") from None
-
-    def zeros(self, count: int, dtype: Any) -> Any:
-        return self.xp.zeros(max(count, 1), dtype)[:count]
-
-    def all_zeros(self, arrays: Sequence[tuple[int, Any]]) -> list[Any]:
-        """Cut from one block, since each allocation takes as long as a few kernels."""
-        sizes = [-(-count * np.dtype(dtype).itemsize // GRAIN) * GRAIN for count, dtype in arrays]
-        block, starts = self.zeros(sum(sizes) + 1, np.uint8).data, accumulate(sizes, initial=0)
-        return [self.xp.ndarray(count, dtype, block + start) for (count, dtype), start in zip(arrays, starts)]
-
-    def mapped(self, count: int, dtype: Any) -> np.ndarray:
-        array = np.frombuffer(self.xp.cuda.alloc_pinned_memory(count * np.dtype(dtype).itemsize), dtype, count)
-        array[:] = 0
-        return array
-
-    def adopt(self, values: Any, dtype: Any) -> Any:
-        if not len(values):
-            return self.zeros(0, dtype)
-        if not isinstance(values, np.ndarray):
-            return self.xp.ascontiguousarray(values, dtype)
-        self.write(array := self.xp.empty(len(values), dtype), values)
-        return array
-
-    def write(self, array: Any, values: Any) -> None:
-        if isinstance(values, np.ndarray) and values.size and not any(values.strides):
-            array.fill(values.flat[0])
-        elif isinstance(values, np.ndarray):
-            self._copied(0, array)
-            upload(array, values)
-        else:
-            array[...] = values
-
-    def read(self, array: Any, rows: Any = None) -> np.ndarray:
-        here = np.empty(array.shape if rows is None else (len(rows), *array.shape[1:]), array.dtype)
-        self._copied(2, here)
-        if rows is None:
-            return download(here, array)
-        for span in pieces(len(rows), self.xp):
-            download(here[span], array[rows[span]])
-        return here
-
-    def copy(self, array: Any, rows: Any = None) -> Any:
-        with self.xp.cuda.using_allocator(self.xp.get_default_memory_pool().malloc):
-            return array.copy() if rows is None else array[rows]
-
-    def free(self) -> float:
-        unused = self.device.mem_info[0] + self._pool.free_bytes()
-        return unused if self.limit is None else min(unused, self.limit - self._pool.used_bytes())
-
-    def address(self, array: Any) -> int:
-        return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
-
-    def trim(self) -> None:
-        self._pool.free_all_blocks()
