@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends.device import Code, Device
+from caspar.backends.code import Code
+from caspar.backends.device import Device
 from caspar.backends.workspace import Workspace
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Algorithm, Limits
