@@ -227,3 +227,25 @@ def test_a_weighted_constraint_is_a_penalty():
     assert_allclose(problem.solve(target="numpy").x, [1, 11 / 4])
     problem.add_constraint(x[0] == 0, weight=1)
     assert_allclose(problem.solve(target="numpy").x, [0.5, 11 / 4])
+
+
+@pytest.mark.parametrize("linear_solver", ["qr", "cholesky", "ldlt"])
+def test_an_edited_model_compiles_only_itself(linear_solver, monkeypatch):
+    class Written(Exception):
+        pass
+
+    def units(cost):
+        with pytest.raises(Written) as caught:
+            cp.Problem(cost).compile("cpu", options={"linear_solver": linear_solver})
+        return caught.value.args[0]
+
+    def refuse(build, texts):
+        raise Written(texts)
+
+    monkeypatch.setattr("caspar.backends.cpu.build_all", refuse)
+    x, y, t = cp.Symbol("x", 3), cp.Symbol("y", 4), np.linspace(0, 1, 40)
+    first = units(cp.least_squares(x[0] * cp.exp(x[1] * t) + x[2] - t))
+    edited = units(cp.least_squares(y[0] / (y[1] + t) + y[2] * t + y[3], loss=cp.Huber(1.0)) + cp.least_squares(y))
+    assert len(set(edited) - set(first)) == 2 and edited[-1] == first[-1]
+    bounded = cp.Symbol("bounded", 2, lower=0)
+    assert units(cp.least_squares(bounded[0] * cp.exp(bounded[1] * t) - t))[-1] == first[-1]

@@ -23,6 +23,8 @@ class Device(ABC):
     trips: tuple[int, int] = (64, 64)
     #: Whether the members of a batch should pause after each step, so that those in lockstep can be replaced.
     stepwise = False
+    #: Whether a call to a procedure costs next to nothing.
+    cheap_calls = False
     #: The number of the GPU, if it is one.
     gpu: int | None = None
     #: The unit in which it hands out memory, in bytes.

@@ -61,6 +61,8 @@ class Data:
     def size(self, size: Node | int) -> int:
         if isinstance(size, int) or isinstance(size.value, int):
             return size if isinstance(size, int) else size.value
+        if isinstance(size.value, Node):
+            return self.size(size.value)
         if size.linear:
             return sum(factor * self.size(atom) for atom, factor in size.linear[0].items()) + size.linear[1]
         return int(Data(self.values).evaluate([size], {})[0])
@@ -88,7 +90,7 @@ class Data:
             if node.op == "size" and node.value is None:
                 return np.int64(self.values[node])
             if node.op == "size":
-                return np.int64(node.value if isinstance(node.value, int) else len(self.stored(node.value)))
+                return np.int64(self.size(node) if isinstance(node.value, int | Node) else len(self.stored(node.value)))
             return self.checked(node, args[0], args[1], counters) if node.op == "checked" else counters[node]
 
         return walk.evaluate(roots, outside)

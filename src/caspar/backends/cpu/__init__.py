@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Cpu(Device):
-    name = "cpu"
+    name, cheap_calls = "cpu", True
 
     def __init__(self, threads: int | None = None, memory_limit: int | None = None) -> None:
         super().__init__(memory_limit)

@@ -24,7 +24,7 @@ import numpy as np
 
 from caspar.ir.program import statements as st
 from caspar.ir.scalar.integers import counter
-from caspar.ir.scalar.node import BOOL, DTYPES, F64, INT, Arithmetic, Node, Scalar, Type, cast, intern, node_of
+from caspar.ir.scalar.node import BOOL, DTYPES, F64, INT, Arithmetic, Node, Scalar, Type, cast, intern, leaf, node_of
 
 _current: ContextVar[Program] = ContextVar("program")
 #: A profile names a loop after the nearest caller that is in one of the owners, and is no helper.
@@ -41,6 +41,8 @@ class Program:
         self.buffers: list[Buffer] = []
         #: The back end on which sparse matrices are factorised, if it is not the program's own.
         self.host: Any = None
+        #: Whether a call costs next to nothing. Where it costs a launch, `Apart` leaves its code in place.
+        self.cheap_calls = False
         #: If it is set, the program times its own kernels: see `timing`.
         self.timings: Buffer | None = None
         #: What `launches.units_of` has made of it.
@@ -105,14 +107,48 @@ class Procedure:
 
     def __call__(self) -> None:
         if self.state is None:
-            program = current()
-            outer, self.state = program.state, Buffer("state", F64, 0)
-            program.state = self.state
-            program._open.append(self.body)
-            self._stage()
-            program._open.pop()
-            program.state = outer
+            with self.extended():
+                self._stage()
         _emit(st.Call(self))
+
+    @contextmanager
+    def extended(self) -> Iterator[None]:
+        """Stage code at the end of the body."""
+        program = current()
+        outer = program.state
+        program.state = self.state = self.state or Buffer("state", F64, 0)
+        program._open.append(self.body)
+        yield
+        program._open.pop()
+        program.state = outer
+
+
+class Apart:
+    """Pieces of code, each `with apart():`, that run where they stand but are compiled apart from what is around them.
+
+    They are the branches of one `Procedure`, as each run of a compiler has a fixed cost. Unless calls are cheap, they
+    stay in place.
+    """
+
+    def __init__(self) -> None:
+        self._procedure, self._pieces = Procedure(lambda: None), 0
+        self._piece = Var(INT) if current().cheap_calls else None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        if self._piece is None:
+            yield
+            return
+        self._pieces += 1
+        self._piece.set(self._pieces)
+        with self._procedure.extended(), when(self._piece.eq(self._pieces)):
+            yield
+        self._procedure()
+
+
+def size_apart(size: Node) -> Node:
+    """A formula of sizes as one run-time argument, wherever `Apart` takes effect and for the same reason."""
+    return leaf(INT, size, "size") if current().cheap_calls else size
 
 
 class Buffer:

@@ -20,6 +20,7 @@ def compile_method(method: Method, sign: int, backend: Device, real: Type, role:
     setup = Setup(method.model.lowering.equal_sizes)
     with Program(backend.lanes, backend.teams) as program:
         progress = Progress(role)
+        program.cheap_calls = backend.cheap_calls
         program.host = backend.host if role is Role.ATTENDED else None
         program.timings = Buffer("timings", F64) if timed else None
         _stage_solve(method, progress, setup, backend, real)

@@ -21,7 +21,20 @@ from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.packing import split
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, Local, Program, Var, break_if, clear, lanes, loop, parallel, serial, when
+from caspar.ir.program.language import (
+    Apart,
+    Buffer,
+    Local,
+    Program,
+    Var,
+    break_if,
+    clear,
+    lanes,
+    loop,
+    parallel,
+    serial,
+    when,
+)
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import (
     BOOL,
@@ -95,9 +108,13 @@ class PlateauCheck(Check):
 
     def __init__(self, squares: LeastSquares, point: Point, progress: Progress) -> None:
         super().__init__(point)
-        self._squares, self._progress = squares, progress
+        self._squares, self._progress, self._apart = squares, progress, Apart()
 
     def __call__(self) -> None:
+        with self._apart():
+            self._search()
+
+    def _search(self) -> None:
         point, least, cost, index, below = self.point, self.enough, Var(), Var(), Var()
         #: For each unknown, how far to move it, or zero.
         distance, tried = Buffer("distance", F64, point.n), Var()

@@ -63,7 +63,7 @@ class Convergence(Termination):
         self.progress.gradient.set(system.gradient)
         reach = sqrt(maximum(system.extent, 2 * self.change()))
         # Until the cost has fallen, the unknowns' size says nothing of how far the solution is.
-        sized = (self.change() > UNSEEN * abs(self.cost)) | system.nonlinearity.recedes
+        sized = (self.change() > UNSEEN * abs(self.cost)) | system.recedes
         system.accuracy.set(select(sized, UNSEEN * abs(self.cost) / reach, 0.0))
         system.negligible.set(NEGLIGIBLE * self.tol * self.scale())
         system.rounding.set(GRADIENT_ROUNDING * self._residual_norm())
@@ -144,7 +144,7 @@ class Convergence(Termination):
         curved = self._is_curved()
         noise = curved & (self._scaled_square() <= NOISY_STEP**2 * self.noise)
         small = curved & (system.bias <= system.accuracy**2) & (system.singular_bias <= rounding)
-        small &= system.nonlinearity.recedes  # it then always has directions that are nearly flat
+        small &= system.recedes  # it then always has directions that are nearly flat
         return ~system.unfinished & (noise | small | (system.bias <= rounding))
 
     def _is_curved(self) -> Node:

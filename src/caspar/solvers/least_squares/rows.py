@@ -33,10 +33,10 @@ UNDERFLOWING = 350
 def rounding_hides_misfit(tests: Convergence) -> Node:
     """Whether a point that has passed the tests has residuals that they were blind to."""
     system, cost, hides = tests.system, abs(tests.cost), Var(BOOL)
-    levels_off = system.nonlinearity.saturates or system.nonlinearity.recedes
+    levels_off = system.recedes | system.nonlinearity.saturates
     heavy, visible = tests.noise > HEAVY * cost, tests.noise > VISIBLE * cost
     explored = (~heavy & (system.scaled_gradient > ROOM * system.rounding)) | system.direct
-    in_doubt = ~(tests.clear_cut & explored) & (heavy | (not levels_off))
+    in_doubt = ~(tests.clear_cut & explored) & (heavy | ~levels_off)
     # Backtracking has found no gain, but could have measured only a large one.
     blurred = visible | (tests.promised_more & (tests.resolution() > EXACT * cost))
     inaccurate = visible | system.uncertain_rank

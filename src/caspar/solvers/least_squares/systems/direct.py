@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, parallel, teams, when
-from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, finite, make, maximum, select, sqrt
+from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, parallel, size_apart, teams, when
+from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, const, finite, make, maximum, select, sqrt
 from caspar.ir.stages import Loop, Rule, Source, Stage
 from caspar.linalg.dense import solve_by_cholesky, solve_by_qr
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
@@ -86,11 +86,11 @@ class Qr(Direct):
 
     def linearize(self) -> None:
         targets = [self.totals, self.residuals, self.derivatives.jacobian(self.residuals)]
-        totals, self.r, self.jacobian = self.point.evaluate(targets)
-        sums = Buffer("sums", F64, 2 * self.n)
-        with teams(self.n, self.m * self.n) as (j, lane):
+        totals, self.r, self.jacobian = self.evaluate(targets)
+        m, sums = size_apart(self.m), Buffer("sums", F64, 2 * self.n)
+        with teams(self.n, m * self.n) as (j, lane):
             gradient, diagonal = Local(F64), Local(F64)
-            with across(lane, 0, self.m) as i:
+            with across(lane, 0, m) as i:
                 slope = self.jacobian[i * self.n + j] * self._scales[j]
                 gradient.set(gradient + slope * self.r[i])
                 diagonal.set(diagonal + slope * slope)
@@ -98,7 +98,8 @@ class Qr(Direct):
         self.measure(totals, lambda j: (sums[2 * j], sums[2 * j + 1]), self._keep)
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
-        m, n, rows = self.m, self.n, self.m + self.n
+        m, n = size_apart(self.m), self.n
+        rows = m + n
         a = Buffer("augmented", F64, rows * (n + 1))  # [J D^-½, -r] above [√damping I, 0]
         with teams(n + 1, rows * n) as (j, lane):
             with when(j < n), across(lane, 0, m) as i:
@@ -118,8 +119,8 @@ class Cholesky(Direct):
     name, least_damping, dense = "cholesky", 1e-14, True
 
     def linearize(self) -> None:
-        n = self.columns
-        totals, self.normal = self.point.evaluate([self.totals, self._normal_equations()])
+        n = size_apart(const(self.columns))
+        totals, self.normal = self.evaluate([self.totals, self._normal_equations()])
         self.measure(totals, lambda j: (self.normal[j * (n + 1) + n], self.normal[j * (n + 2)]), self._keep)
 
     def _normal_equations(self) -> Stage:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.errors import ModelError
 from caspar.execution.setup import Setup, named_in
-from caspar.ir.program.language import Buffer, Local, lanes, parallel, serial, when
+from caspar.ir.program.language import Buffer, Local, lanes, parallel, serial, size_apart, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
-from caspar.ir.scalar.node import F64, ZERO, Node, const, select
+from caspar.ir.scalar.node import F64, ZERO, Node, const, select, total
 from caspar.ir.stages import Loop, Rule, Stage, row_count
 from caspar.linalg.sparse.placement import sparse_ldl
 from caspar.linalg.sparse.tables import Table
@@ -45,8 +45,8 @@ class Ldlt(Direct):
         super().__init__(problem, setup)
         self._parts = [self._part(rule) for rule in self.residuals.rules]
         # One stage holds all parts of the gradient, then those of the diagonal, then the products.
-        self._singles = sum((row_count(part.loops) * len(part.columns) for part in self._parts), const(0))
-        self._pairs = sum((row_count(part.loops) * len(part.products) for part in self._parts), const(0))
+        self._singles = size_apart(total(row_count(part.loops) * len(part.columns) for part in self._parts))
+        self._pairs = size_apart(total(row_count(part.loops) * len(part.products) for part in self._parts))
         self._spans, self._sources, self._rows, self._columns = map(Table, ("spans", "sources", "rows", "columns"))
         needs = named_in(column for part in self._parts for column in part.columns)
         for rule in self.residuals.rules:
@@ -82,13 +82,13 @@ class Ldlt(Direct):
         return Stage(pair, [rule for rule in rules if rule.values], tiled=True)
 
     def linearize(self) -> None:
-        totals, self._values = self.point.evaluate([self.totals, self._stage()])
+        totals, self._values = self.evaluate([self.totals, self._stage()])
         gradient, self._diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
         with parallel(self.n, self._singles) as j:
             sums = Local(F64), Local(F64)
             with serial(*self._spans.span(j)) as k:
-                for total, start in zip(sums, (const(0), self._singles)):
-                    total.set(total + self._values[start + self._sources.at(k)])
+                for x, start in zip(sums, (const(0), self._singles)):
+                    x.set(x + self._values[start + self._sources.at(k)])
             gradient[j], self._diagonal[j] = sums
         self.measure(totals, lambda j: (gradient[j], self._diagonal[j]), self._keep)
 

@@ -29,9 +29,7 @@ class MatrixFree(NormalEquations):
 
     def linearize(self) -> None:
         r, pull = self.residuals, self.derivatives.transposed
-        totals, gradient, diagonal = self.point.evaluate(
-            [self.totals, pull(r, r.read), pull(r, lambda i: ONE, squared=True)]
-        )
+        totals, gradient, diagonal = self.evaluate([self.totals, pull(r, r.read), pull(r, lambda i: ONE, squared=True)])
 
         def begin(j: Node, g: Node, d: Node, active: Node) -> None:
             shift = select(active, 0.0, self.damping * d)
@@ -42,7 +40,7 @@ class MatrixFree(NormalEquations):
     def _multiply(self) -> None:
         v = Source(self.n)
         jv = self.derivatives.product(self.residuals, v.read)
-        (product,) = self.point.evaluate(
+        (product,) = self.evaluate(
             [self.derivatives.transposed(self.residuals, jv.read)], {v: self.direction.__getitem__}
         )
         with parallel(self.n) as j:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from caspar.compiler.codegen.kernels import Loader
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.structure.nonlinearity import Nonlinearity
 from caspar.compiler.structure.squares import LeastSquares, data_size
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, parallel
+from caspar.ir.program.language import Apart, Buffer, parallel, size_apart
 from caspar.ir.program.vectors import irregular
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ONE, ZERO, Node, const, minimum, select, total
@@ -19,6 +20,8 @@ from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSam
 
 #: An unknown may be small by chance, so its size raises its entry of D by this factor at most.
 MOST_CAUTION = 1e6
+ColumnLoader = Callable[[Node], tuple[Node, Node]]
+ColumnUse = Callable[[Node, Node, Node, Node], None]
 
 
 class StepEntry(NamedTuple):
@@ -50,27 +53,35 @@ def _constant(value: Node) -> Callable[[Node], Node]:
 
 
 class NormalEquations(System):
-    """Subclasses say how to find the gradient and the step; this moves the point and measures it."""
+    """Subclasses say how to find the gradient and the step; this moves the point and measures it.
+
+    What depends on the model, or on its kinds of unknowns, is staged apart. The rest is compiled once for all models.
+    """
 
     def __init__(self, problem: LeastSquares, setup: Setup) -> None:
         self.problem, self.point = problem, Point(problem.model, setup)
         super().__init__(Nonlinearity.of(problem), self.point.n)
         self.n, self.columns, self.derivatives = self.point.n, self.point.columns, self.point.derivatives
         (self.residuals,) = self.point.perturbed([residual_stage(problem)])
+        # After an edit to the model, the first two are compiled side by side.
+        self._of_model, self._of_rows, self._of_unknowns = Apart(), Apart(), Apart()
         self.m, terms = self.residuals.size, problem.terms
         self.totals = Stage(
             runtime_size(2), [Rule.of(t.loops, [(const(0), t.cost), (const(1), t.magnitude)]) for t in terms]
         )
 
-    def measure(
-        self,
-        totals: Buffer,
-        column: Callable[[Node], tuple[Node, Node]],
-        then: Callable[[Node, Node, Node, Node], None],
-    ) -> None:
+    def evaluate(self, targets: Sequence[Stage], others: Mapping[Source, Loader] | None = None) -> list[Buffer]:
+        with self._of_model():
+            return self.point.evaluate(targets, others)
+
+    def measure(self, totals: Buffer, column: ColumnLoader, then: ColumnUse) -> None:
         """`column(j)` loads the gradient's entry and D's; `then` is given j, those two, and whether j is active."""
         self.cost.set(totals[0])
         self.magnitude.set(totals[1])
+        with self._of_unknowns():
+            self._measure_columns(column, then)
+
+    def _measure_columns(self, column: ColumnLoader, then: ColumnUse) -> None:
         for segment in self.point.segments:
             family, sizes, greatest = segment.family, segment.scales(), segment.greatest(lambda j: column(j)[1])
             with parallel(segment.count) as i:
@@ -101,17 +112,22 @@ class NormalEquations(System):
         """Find the step. Returns how to load its entry j."""
 
     def try_step(self, interrupted: Callable[[], Node]) -> None:
-        load = self._load = self.solve(interrupted)
+        self._load = self.solve(interrupted)
+        with self._of_unknowns():
+            self._set_trial()
+        with self._of_model():
+            self.trial_cost.set(self.point.evaluate([cost_stage(self.problem)], trial=True)[0][0])
+
+    def _set_trial(self) -> None:
         for segment in self.point.segments:
             with parallel(segment.count) as i:
                 indices = segment.columns(i)
-                step, units, gains, singular = zip(*map(load, indices))
+                step, units, gains, singular = zip(*map(self._load, indices))
                 segment.set_step(i, [*map(self.perturbed, indices, step, units)])
                 self.predicted.add(0.5 * total(gains))
                 square = total(select(unit.eq(0), 0.0, (x / unit) ** 2) for x, unit in zip(step, units))
                 self.measure_step(step, square, self.damping.node(), singular[0])
             segment.retract()
-        self.trial_cost.set(self.point.evaluate([cost_stage(self.problem)], trial=True)[0][0])
 
     def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
         move, direction = Source(self.n), Buffer("direction", F64, self.n)
@@ -132,12 +148,13 @@ class NormalEquations(System):
                 Rule.of(rule.loops, [(const(k), x) for row in samples for k, x in enumerate(parts(row, reads))])
             )
         loaders = {source: _constant(level) for source, level in shared.items()} | {move: direction.__getitem__}
-        (sums,) = self.point.evaluate([Stage(runtime_size(count), [x for x in rules if x.values])], loaders)
+        with self._of_rows():
+            (sums,) = self.point.evaluate([Stage(runtime_size(count), [x for x in rules if x.values])], loaders)
         return [sums[k] for k in range(count)]
 
     def move(self, stepped: Callable[[], Node]) -> None:
         """The two points change places, so a second move undoes the first."""
         for segment in self.point.segments:
-            with parallel(segment.x.size) as i:
+            with parallel(size_apart(segment.x.size)) as i:
                 current, trial = segment.x[i], segment.trial[i]
                 segment.x[i], segment.trial[i] = select(stepped(), trial, current), current

@@ -100,7 +100,7 @@ class ConjugateGradients:
         bounded = system.negligible * (least + select(damped, damping, 0.0))
         enough.set(select(system.tight, maximum(accurate, bounded), LOOSE**2 * self.rz))
         # A direction of very little curvature shows only in the last digits. A model that recedes always has some.
-        goal.set(select(system.tight & (not system.nonlinearity.recedes), maximum(system.rounding**2, bounded), enough))
+        goal.set(select(system.tight & ~system.recedes, maximum(system.rounding**2, bounded), enough))
         steps.set(0)
         self.zaz.set(0)
         going.set(self.rz > 0)

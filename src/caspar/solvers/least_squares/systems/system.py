@@ -9,9 +9,9 @@ from operator import or_
 from typing import NamedTuple
 
 from caspar.compiler.structure.nonlinearity import Nonlinearity
-from caspar.ir.program.language import Var, clear
+from caspar.ir.program.language import Var, clear, size_apart
 from caspar.ir.program.records import Columns
-from caspar.ir.scalar.node import BOOL, F64, ONE, Node, cast, finite, make, maximum, select, sqrt, total
+from caspar.ir.scalar.node import BOOL, F64, ONE, Node, cast, const, finite, make, maximum, select, sqrt, total
 
 #: A column of J has collapsed if one step leaves less than this of its norm.
 COLLAPSED = 0.3
@@ -61,6 +61,8 @@ class System(ABC):
 
     def __init__(self, nonlinearity: Nonlinearity, unknowns: Node) -> None:
         self.nonlinearity, self.unknowns = nonlinearity, cast(unknowns, F64)
+        #: `nonlinearity.recedes`, for code that is not to depend on it.
+        self.recedes = size_apart(const(int(nonlinearity.recedes))) > 0
         # The solver sets these.
         self.damping = Var()
         #: Whether success is to rest on the step.
