@@ -57,7 +57,6 @@ from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 from caspar.solvers.common.objective import Objective
 from caspar.solvers.common.second_order import SecondOrderTest
-from caspar.solvers.least_squares.review import Doubt
 from caspar.solvers.least_squares.systems.choose import SMALL_JACOBIAN, residual_count
 from caspar.solvers.least_squares.systems.normal_equations import cost_stage, residual_stage
 
@@ -216,9 +215,9 @@ def _unsaturated(x: Node) -> Node:
     return make(x.op, *map(compressed, x.args))
 
 
-CHECKS: dict[Doubt, Callable[[LeastSquares, Point, Progress], Check]] = {
-    Doubt.PLATEAU: PlateauCheck,
-    Doubt.SADDLE: SecondOrderCheck.of,
+CHECKS: dict[str, Callable[[LeastSquares, Point, Progress], Check]] = {
+    "plateau": PlateauCheck,
+    "saddle": SecondOrderCheck.of,
 }
 
 
@@ -226,7 +225,7 @@ class SeparateCheck:
     """A check as a program of its own, for a solver that seldom needs it and should not pay for compiling it."""
 
     @building()
-    def __init__(self, doubt: Doubt, problem: Formulation, backend: Device) -> None:
+    def __init__(self, doubt: str, problem: Formulation, backend: Device) -> None:
         self._kind, self._problem, self._target, self._spent = CHECKS[doubt], problem, backend, 0.0
         self._model = LoweredProblem(problem)
         self._squares = LeastSquares(self._model, self._model.scalar(problem.objective))

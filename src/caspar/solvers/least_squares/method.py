@@ -28,7 +28,7 @@ from caspar.solvers.least_squares.checks import (
     SecondOrderCheck,
 )
 from caspar.solvers.least_squares.convergence import Convergence
-from caspar.solvers.least_squares.review import Doubt, Review
+from caspar.solvers.least_squares.review import Review
 from caspar.solvers.least_squares.rows import is_flat
 from caspar.solvers.least_squares.systems.choose import affords_qr, flat_system_for, residual_count, system_for
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations
@@ -106,7 +106,7 @@ class LevenbergMarquardt(Method):
             # An export that lays out blocks can run no check, so it refuses what is plainly a plateau.
             with when(course.ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero()), when(is_flat(tests)):
                 progress.reason.set(Reason.PLATEAU)
-        left = dict[Doubt, Var]()
+        left = dict[str, Var]()
         for doubt, due in self._doubts(tests).items():
             if self.point and not attended:
                 self._check(CHECKS[doubt](self.squares, with_own_stages(self.point, self._setup), progress), due())
@@ -118,9 +118,9 @@ class LevenbergMarquardt(Method):
             evidence = left, self._enough, tests.dependent, regular
             self.review = Review(*model, *evidence, iteration.aside, course.changed, descended)
 
-    def _doubts(self, tests: Convergence) -> dict[Doubt, Callable[[], Node]]:
+    def _doubts(self, tests: Convergence) -> dict[str, Callable[[], Node]]:
         """The checks that this model can need, and when. Most solves need neither."""
-        system, ended, doubts = self.system, self._course.ended, dict[Doubt, Callable[[], Node]]()
+        system, ended, doubts = self.system, self._course.ended, dict[str, Callable[[], Node]]()
 
         def plateau() -> Node:
             insensitive = INSENSITIVE * sqrt(2 * abs(tests.cost)) * system.insensitivity > 1
@@ -138,9 +138,9 @@ class LevenbergMarquardt(Method):
             return ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero() & (unmoved | singular)
 
         if system.nonlinearity.saturates:
-            doubts[Doubt.PLATEAU] = plateau
+            doubts["plateau"] = plateau
         if system.nonlinearity.any:
-            doubts[Doubt.SADDLE] = saddle
+            doubts["saddle"] = saddle
         return doubts
 
     def _check(self, check: Check, due: Node) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +23,6 @@ if TYPE_CHECKING:
 RETURN = 50
 
 
-class Doubt(Enum):
-    PLATEAU = auto()
-    SADDLE = auto()
-
-
 @dataclass(eq=False)
 class Review:
     problem: Formulation
@@ -38,9 +32,9 @@ class Review:
     fetch: Callable[..., dict[Any, Any]]
     #: Whether the program takes in its start unchecked.
     trusts_start: bool
-    #: The program sets these: whether each check is due; the least change of the cost that counts; how many columns
-    #: of J depend on others; and whether J is regular.
-    due: dict[Doubt, Var]
+    #: The program sets these: whether each check is due, by name; the least change of the cost that counts; how many
+    #: columns of J depend on others; and whether J is regular.
+    due: dict[str, Var]
     enough: Var
     dependent: Var
     regular: Var
@@ -49,7 +43,7 @@ class Review:
     aside: Var
     changed: Var
     descended: Buffer
-    _checks: dict[Doubt, SeparateCheck] = field(default_factory=dict)
+    _checks: dict[str, SeparateCheck] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checks": {}}
@@ -71,7 +65,7 @@ class Review:
         deadline = perf_counter() + space[progress.time_limit] - space[progress.reached]
         with space.memory.active():
             point = self.bounds.inside(start, values) | self.fetch(bound, space.memory.read)
-        if doubts == [Doubt.SADDLE] and space[self.regular] and self._descent_returns(bound, point):
+        if doubts == ["saddle"] and space[self.regular] and self._descent_returns(bound, point):
             return
         for doubt in doubts:
             lower, plateau = None, False
@@ -91,7 +85,7 @@ class Review:
                 continue
             return
 
-    def _check(self, doubt: Doubt, backend: Device) -> SeparateCheck:
+    def _check(self, doubt: str, backend: Device) -> SeparateCheck:
         if doubt not in self._checks:
             from caspar.solvers.least_squares.checks import SeparateCheck  # it brings the compiler with it
 
