@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from caspar.execution.setup import Binding
+from caspar.execution.binding import Binding
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, building
 from caspar.ir.stages import Loop, Source, members_of, reads, stages

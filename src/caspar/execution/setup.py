@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,35 +13,21 @@ from caspar.backends.device import Device
 from caspar.backends.memory import Memory, Tally
 from caspar.backends.workspace import Workspace
 from caspar.errors import OutOfMemory
+from caspar.execution.binding import Binding
 from caspar.execution.data import Data
+from caspar.execution.steps import CheckIndex, Compute
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, INT, Node, Type, cast, leaf, select
 from caspar.ir.stages import Input, Loop, Precomputed, Source, Stored, members_of, sources, upstream
 
-#: Below this many numbers, sorting on the host is quicker than launching the kernels that would sort on a GPU.
-SMALL = 1_000_000
+
+class Action(Protocol):
+    def __call__(self, bound: Binding, /) -> None: ...
 
 
-@dataclass
-class Binding:
-    """One set of data, loaded into a workspace. `notes` is where steps of set-up leave things for later ones."""
-
-    data: Data
-    space: Workspace
-    #: The rows, entries and factor entries of the sparse matrix that is factorised, if one is.
-    factorised: dict[str, int] = field(default_factory=dict)
-    notes: dict[Any, Any] = field(default_factory=dict)
-    #: Whether the latest solve was over too soon for anyone to interrupt it.
-    quick: bool = False
-
-    def set_size(self, size: Node, value: int) -> None:
-        self.data.values[size] = int(value)  # type: ignore[index]
-
-
-@dataclass
-class _Step:
-    run: Callable[[Binding], None]
+class Step(NamedTuple):
+    run: Action
     needs: set[Stored]
     structural: bool
 
@@ -70,7 +55,7 @@ class Setup:
 
     def __init__(self, equal_sizes: Iterable[tuple[Node, Node]]) -> None:
         self._equal_sizes = equal_sizes
-        self._steps: list[_Step] = []
+        self.steps: list[Step] = []
         self._buffers: dict[tuple[Source, Type], Buffer] = {}
         self._checked: set[Node] = set()
         self.binding: Binding | None = None
@@ -81,10 +66,17 @@ class Setup:
         #: The parameters that the host works on. A program takes in all others by itself.
         self.host_needs: set[Stored] = set()
 
-    def step(self, run: Callable[[Binding], None], needs: Iterable[Stored] = (), structural: bool = False) -> None:
-        """Add a step. A `structural` one sets sizes, so a change in what it needs starts set-up afresh."""
-        self._steps.append(_Step(run, set(needs), structural))
-        self.host_needs |= self._steps[-1].needs
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what only staging needs, and with no data."""
+        return vars(self) | {"_buffers": {}, "_checked": set(), "binding": None}
+
+    def step(self, run: Action, needs: Iterable[Stored] = (), structural: bool = False) -> None:
+        """Add a step, which must be data that can be pickled: see `steps`.
+
+        A `structural` one sets sizes, so a change in what it needs starts set-up afresh.
+        """
+        self.steps.append(Step(run, set(needs), structural))
+        self.host_needs |= self.steps[-1].needs
 
     def load(self, read: Node, real: Type = F64) -> Node:
         """A read of the model's data, as a load. `real` is the precision in which to keep the numbers."""
@@ -92,17 +84,13 @@ class Setup:
         key = (source, INT if source.type == INT else real)
         if key not in self._buffers:
             buffer = self._buffers[key] = Buffer("data", key[1], source.size, given=True)
-            if not (needs := named_in([read])):
-                self.compute(buffer, source, needs)
+            if not named_in([read]):
+                self.step(Compute(buffer, source))
             elif isinstance(source, Precomputed):
                 self.derived[buffer] = source
             else:
                 self.inputs[buffer] = members_of(source.array)
         return self._buffers[key][read.args[0]]
-
-    def compute(self, buffer: Buffer, source: Source, needs: Iterable[Stored]) -> None:
-        """Have the host fill a buffer."""
-        self.step(lambda bound: bound.space.put(buffer, Data(bound.data.values).flat(source)), needs)
 
     def provide(self, buffers: Mapping[Source, Buffer]) -> None:
         """Have templates read some sources from buffers that the program itself writes."""
@@ -114,20 +102,14 @@ class Setup:
             if node.op == "checked" and node not in self._checked:
                 self._checked.add(node)
                 used = set(walk.nodes([node]))
-                own = [loop for loop in loops if loop.index in used]
-
-                def check(bound: Binding, node: Node = node, own: list[Loop] = own) -> None:
-                    data = Data(bound.data.values)
-                    data.at_rows([node], own, np.arange(data.rows(own)))
-
-                self.step(check, named_in([node]))
+                self.step(CheckIndex(node, [loop for loop in loops if loop.index in used]), named_in([node]))
 
     def bind(self, module: Module, values: Mapping[Any, Any]) -> Binding:
         """Load values, which must be arrays that never change: one that is passed again is not loaded again."""
         bound, self.binding = self.binding, None  # a failure below leaves nothing half loaded
         changed = {x for x, value in values.items() if bound is None or bound.data.values[x] is not value}
         touched = bound is not None and not changed.isdisjoint(self.host_needs)
-        due = [step for step in self._steps if not changed.isdisjoint(step.needs)] if touched else []
+        due = [step for step in self.steps if not changed.isdisjoint(step.needs)] if touched else []
         fresh = (
             bound is None
             or any(values[x].shape != bound.data.values[x].shape for x in changed)
@@ -166,10 +148,10 @@ class Setup:
     def _begin(self, code: Code, memory: Memory, values: Mapping[Any, Any]) -> Binding:
         data = Data(dict(values))
         data.check_sizes(self._equal_sizes)
-        self._load(bound := Binding(data, Workspace(code, memory, data.size)), None, self._steps)
+        self._load(bound := Binding(data, Workspace(code, memory, data.size)), None, self.steps)
         return bound
 
-    def _load(self, bound: Binding, changed: set[Stored] | None, steps: Sequence[_Step]) -> None:
+    def _load(self, bound: Binding, changed: set[Stored] | None, steps: Sequence[Step]) -> None:
         with bound.space.memory.active():
             for buffer, members in self.inputs.items():
                 if changed is None or not changed.isdisjoint(members):

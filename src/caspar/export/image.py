@@ -12,7 +12,7 @@ from caspar.backends.code import Module, StagedCode
 from caspar.backends.device import Device
 from caspar.backends.workspace import Workspace
 from caspar.errors import CasparError
-from caspar.execution.setup import Binding
+from caspar.execution.binding import Binding
 from caspar.ir.program.language import Buffer, Program
 from caspar.ir.program.launches import Unit
 from caspar.ir.scalar.node import F64

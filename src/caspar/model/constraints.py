@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,6 +40,11 @@ class Constraint:
             if not self.equality and np.any(value == infinity):
                 return apply("select", limit == infinity, -1.0, lesser - greater)
         return lesser - greater
+
+    @property
+    def rows(self) -> Any:
+        """How many entries it has: a number, or a node if a parameter sets it."""
+        return math.prod(axis.size for axis in self.gap.axes)
 
     def __str__(self) -> str:
         return repr(self.name) if self.name and isinstance(self.name, str) else str(self.condition)

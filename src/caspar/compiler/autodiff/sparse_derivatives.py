@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
 
 import numpy as np
 
-from caspar.execution.data import Data
 from caspar.execution.setup import named_in
+from caspar.execution.sparsity import EntryGroup
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.like_terms import collect
@@ -22,23 +21,12 @@ from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, at_zero, reads, 
 LONGEST = 2500
 
 
-class _Group(NamedTuple):
-    """The entries of one rule. `slots` says which stored value is the slope of output k by input a."""
-
-    loops: tuple[Loop, ...]
-    rows: list[Node]
-    columns: list[Node]
-    slots: dict[tuple[int, int], int]
-    start: Node
-    triangle: bool
-
-
 class Entries:
-    """`stage` computes the values. Entries that fall on one place are to be added up."""
+    """`stage` computes the values, and `groups` place them. Entries that fall on one place are to be added up."""
 
     def __init__(self) -> None:
         self.stage = Stage(const(0), tiled=True)
-        self._groups: list[_Group] = []
+        self.groups: list[EntryGroup] = []
 
     @classmethod
     def of_jacobian(cls, rules: Sequence[Rule], step: Source) -> Entries:
@@ -84,26 +72,16 @@ class Entries:
         if slots:
             self.stage.rules.append(Rule(own_loops, tuple(indices), tuple(values), own_loops))
             self.stage.size += count * stored
-            self._groups.append(_Group(loops, list(rows), [x.args[0] for x in inputs], slots, start, triangle))
+            where = walk.expand(reread([*rows, *(x.args[0] for x in inputs)], at_zero))
+            (own, other), places = np.array(list(slots)).T, np.array(list(slots.values()))
+            self.groups.append(
+                EntryGroup(loops, where, own, len(rows) + other, places, start, triangle & (own != other))
+            )
 
     @property
     def needs(self) -> set[Stored]:
         """The parameters on which the pattern depends."""
-        return named_in(x for group in self._groups for x in (*group.rows, *group.columns))
-
-    def pattern(self, data: Data) -> np.ndarray:
-        """Three rows: each entry's row, its column, and its place in the stage."""
-        parts = [np.zeros((3, 0), np.int64)]
-        for group in self._groups:
-            count, (k, a) = data.rows(group.loops), np.array(list(group.slots)).T
-            nodes = walk.expand(reread([*group.rows, *group.columns], at_zero))
-            numbers = np.array(data.at_rows(nodes, group.loops, np.arange(count)), np.int64)
-            places = data.size(group.start) + count * np.array(list(group.slots.values()))[:, None] + np.arange(count)
-            entries = np.stack([numbers[k], numbers[len(group.rows) + a], places])
-            parts.append(entries.reshape(3, -1))
-            if group.triangle:  # where two inputs are one unknown, an entry and its mirror both lie on the diagonal
-                parts.append(entries[:, (entries[0] == entries[1]) & (k != a)[:, None]])
-        return np.concatenate(parts, axis=1)
+        return named_in(x for group in self.groups for x in group.indices)
 
 
 def _inputs(values: Sequence[Node], step: Source) -> list[Node]:

@@ -6,10 +6,8 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 
-import numpy as np
-
-from caspar.execution.data import Data
-from caspar.execution.setup import Binding, Setup, named_in, unchecked
+from caspar.execution.setup import Setup, named_in, unchecked
+from caspar.execution.steps import InvertScatter
 from caspar.ir.program import language
 from caspar.ir.program.language import (
     Buffer,
@@ -196,14 +194,7 @@ class Stages:
         key = (indices, placing, size)
         if key not in self._tables:
             first, order = self._tables[key] = Buffer("first", INT, given=True), Buffer("order", INT, given=True)
-
-            def sort(bound: Binding) -> None:
-                data = Data(bound.data.values)
-                targets = np.concatenate(data.at_rows(indices, placing, np.arange(data.rows(placing))))
-                bound.space.put(order, np.argsort(targets, kind="stable"))
-                bound.space.put(first, np.r_[0, np.bincount(targets, minlength=data.size(size)).cumsum()])
-
-            self.setup.step(sort, named_in(indices))
+            self.setup.step(InvertScatter(first, order, indices, placing, size), named_in(indices))
         return self._tables[key]
 
 

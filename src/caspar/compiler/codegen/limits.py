@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
-import numpy as np
-
-from caspar.arrays import on_host
-from caspar.compiler.bounds import Bounds, Piece, tightest
+from caspar.compiler.bound_steps import Directions, GroupLimits, LoadBounds, LoadConstantBounds, LoadFixed
+from caspar.compiler.bounds import Bounds, Piece
 from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.families import Family
-from caspar.execution.setup import Binding, Setup
+from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Local, parallel, serial
 from caspar.ir.scalar.node import F64, FALSE, INT, Node, maximum, minimum
 from caspar.ir.stages import finish
@@ -27,20 +24,14 @@ class BoundBuffers:
 
     def __init__(self, family: Family, bounds: Bounds, setup: Setup) -> None:
         self.family, self.bounds, self._setup, symbols = family, bounds, setup, family.symbols
+        self._directions = Directions(symbols, family.count)
         self.fixed = self.lower = self.upper = None
         if any(symbol.fixed is not None for symbol in symbols):
-            fixed = self.fixed = Buffer("fixed", INT, given=True)
-            setup.step(lambda bound: self._put(bound, fixed, [0 if x.fixed is None else x.fixed for x in symbols]))
+            self.fixed = Buffer("fixed", INT, given=True)
+            setup.step(LoadFixed(self._directions, self.fixed))
         if any(symbol in bounds for symbol in symbols):
             self.lower, self.upper = (Buffer(name, F64, family.count, given=True) for name in ("lower", "upper"))
             self._arrange(self.lower, self.upper)
-
-    def _put(self, bound: Binding, buffer: Buffer, arrays: Sequence[Any]) -> None:
-        """If set-up renumbers the blocks, it leaves their new numbers in `notes[family]`."""
-        family, number = self.family, bound.notes.get(self.family)
-        shapes = ([axis.length or 0 for axis in symbol.tangent_axes] for symbol in family.symbols)
-        flat = np.concatenate([np.broadcast_to(x, shape).ravel() for x, shape in zip(arrays, shapes)])
-        bound.space.put(buffer, flat if number is None else flat.reshape(-1, family.dof)[np.argsort(on_host(number))])
 
     def _arrange(self, *ends: Buffer) -> None:
         symbols, constant = self.family.symbols, dict[Symbol, list[Piece]]()
@@ -53,12 +44,7 @@ class BoundBuffers:
                 else:
                     constant[symbol].append(piece)
         self._constant = [Buffer(end.name, F64, given=True) for end in ends] if self._moving else ends
-
-        def load(bound: Binding) -> None:
-            for buffer, arrays in zip(self._constant, zip(*(tightest(x, constant[x], {}) for x in symbols))):
-                self._put(bound, buffer, arrays)
-
-        self._setup.step(load)
+        self._setup.step(LoadConstantBounds(self._directions, self._constant, constant))
 
     def tighten(self, model: LoweredProblem) -> None:
         """Evaluate the limits that depend on parameters. A table lists those of each entry: below, then above."""
@@ -67,16 +53,7 @@ class BoundBuffers:
         limits = [spread(x.limit, tuple(map(Axis, x.entries.shape))) for x in self._moving]
         (values,) = Stages(self._setup).run(finish([model.stage(limits)]), {})
         first, place = Buffer("first", INT, given=True), Buffer("place", INT, given=True)
-
-        def sort(bound: Binding) -> None:
-            entries = np.concatenate([piece.entries.ravel() for piece in self._moving])
-            sides = np.repeat([piece.side for piece in self._moving], [piece.entries.size for piece in self._moving])
-            places = [np.flatnonzero(sides <= 0), np.flatnonzero(sides >= 0)]
-            slots = np.concatenate([2 * entries[own] + k for k, own in enumerate(places)])
-            bound.space.put(place, np.concatenate(places)[np.argsort(slots, kind="stable")])
-            bound.space.put(first, np.r_[0, np.bincount(slots, minlength=2 * self.family.blocks).cumsum()])
-
-        self._setup.step(sort)
+        self._setup.step(GroupLimits(first, place, self._moving, self.family.count))
         with parallel(self.family.count) as j:
             for k, (end, tighter) in enumerate(((self.lower, maximum), (self.upper, minimum))):
                 assert end is not None
@@ -109,8 +86,4 @@ class HostBoundBuffers(BoundBuffers):
     """For blocks that set-up lays out. The host loads all bounds, and moves the start within them."""
 
     def _arrange(self, *ends: Buffer) -> None:
-        def load(bound: Binding) -> None:
-            for buffer, arrays in zip(ends, zip(*(self.bounds.of(x, bound.data.values) for x in self.family.symbols))):
-                self._put(bound, buffer, arrays)
-
-        self._setup.step(load, self.bounds.parameters)
+        self._setup.step(LoadBounds(self._directions, ends, self.bounds), self.bounds.parameters)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.codegen.point import Point
 from caspar.execution.setup import Setup, named_in
+from caspar.execution.steps import Compute
 from caspar.ir.program.language import Buffer, Procedure, Var, at_start, lanes, parallel, when
 from caspar.ir.scalar.node import Node, const, select
 from caspar.ir.stages import Precomputed, upstream
@@ -32,7 +33,7 @@ def _derive(setup: Setup) -> None:
         source = setup.derived.pop(buffer)
         needs = named_in([source.read(const(0))])
         if needs & setup.host_needs:  # if it leads to an index, it must be the very one that the host has checked
-            return setup.compute(buffer, source, needs)
+            return setup.step(Compute(buffer, source), needs)
         for earlier in upstream([source.stage]):
             if isinstance(earlier, Precomputed) and (load := setup.load(earlier.read(const(0)))).value in setup.derived:
                 compute(load.value)

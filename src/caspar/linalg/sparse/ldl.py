@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from caspar.execution.setup import Binding, Setup
+from caspar.execution.binding import Binding
+from caspar.execution.setup import Setup
 from caspar.ir.program.language import (
     Buffer,
     Local,

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from caspar.execution.setup import Binding, Setup, found_size
+from caspar.execution.binding import Binding
+from caspar.execution.setup import Setup, found_size
 from caspar.ir.program.language import Buffer, Procedure, Program, Var, current, loop, parallel, when
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.ir.stages import Stored

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caspar.execution.setup import Binding
+from caspar.execution.binding import Binding
 from caspar.linalg.sparse.analysis import analyse
 from caspar.linalg.sparse.plan import Machine, plans
 from caspar.linalg.sparse.tables import Jobs, Tables

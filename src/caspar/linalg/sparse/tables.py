@@ -12,7 +12,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.execution.setup import Binding, found_size
+from caspar.execution.binding import Binding
+from caspar.execution.setup import found_size
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.linalg.sparse.fronts import PANEL, Fronts

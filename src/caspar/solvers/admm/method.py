@@ -12,13 +12,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from caspar.backends.device import Device
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
 from caspar.execution.progress import Progress, Reason
-from caspar.execution.setup import Binding, Setup
+from caspar.execution.setup import Setup
+from caspar.execution.steps import Put
 from caspar.ir.program.language import (
     Buffer,
     Local,
@@ -34,7 +33,8 @@ from caspar.ir.program.language import (
 )
 from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, Type, const, finite, maximum, minimum, select, sqrt
 from caspar.ir.stages import Loop, Rule, Source, Stage, runtime_size
-from caspar.model.constraints import Formulation, picked_entries
+from caspar.model.constraints import Formulation
+from caspar.solvers.admm.homes import FindHomes
 from caspar.solvers.admm.proximal import proximal
 from caspar.solvers.admm.splitting import Prox, Splitting
 from caspar.solvers.common.equilibration import Equilibration
@@ -78,7 +78,11 @@ class Admm(Method):
         self._rho, self._weight = Buffer("rho", F64, 1), Buffer("weight", F64, self._groups)
         self._kind, self._first, self._home = (Buffer(name, INT, given=True) for name in ("kind", "first", "home"))
         self.memory = {"multipliers": Buffer("multipliers", F64, self._constraints), "duals": self._y, "rho": self._rho}
-        setup.step(self._arrange)
+        plain = point.segments[0]
+        norms = [rows if kind == Prox.NORM and not plain.family.manifold else rows.size for kind, rows in split.groups]
+        setup.step(FindHomes(self._home, norms, plain.offsets))
+        setup.step(Put(self._kind, split.kinds))
+        setup.step(Put(self._first, split.first))
         #: Each group's ρ over the common factor; and each row's ρ.
         self._stiffness, self._penalty = Buffer("stiffness", F64, self._groups), Buffer("penalty", F64, self._m)
         aim, penalty, row = Source(self._m), Source(self._m), Loop.over(self._m)
@@ -98,23 +102,6 @@ class Admm(Method):
         self._update, self._survey = Procedure(self._update_rows), Procedure(self._measure_scales)
         self._aim_step, self._measure = Procedure(self._set_aim), Procedure(self._measure_truth)
         self._iterate()
-
-    def _arrange(self, bound: Binding) -> None:
-        """`home` is the unknown that a row merely is, if a norm can set it to zero exactly. Else -1."""
-        plain, homes = self._point.segments[0], [np.zeros(0, int)]
-        for kind, rows in self._split.groups:
-            picked = picked_entries(rows) if kind == Prox.NORM and not plain.family.manifold else None
-            homes.append(
-                plain.offsets[picked[0]] + picked[1].ravel()
-                if picked and picked[0] in plain.offsets
-                else np.full(rows.size, -1)
-            )
-        for buffer, table in (
-            (self._kind, self._split.kinds),
-            (self._first, self._split.first),
-            (self._home, np.concatenate(homes)),
-        ):
-            bound.space.put(buffer, table)
 
     def prepare(self) -> None:
         (weights,) = self._own.evaluate([self._weights])

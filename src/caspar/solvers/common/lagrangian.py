@@ -56,7 +56,7 @@ class AugmentedLagrangian(OuterLoop):
             Buffer(name, F64, penalty.m) for name in ("multiplier", "weight", "floor", "gap")
         )
         self.memory = {"multipliers": Buffer("multipliers", F64, penalty.m)}
-        setup.step(lambda bound: bound.space.put(self._floor, penalty.floors(bound.data)))
+        setup.step(penalty.floors(self._floor))
         counts, self._counts = Source(runtime_size(2)), Buffer("counts", F64, 2)
         setup.provide({penalty.multiplier: self._multiplier, penalty.weight: self._weight})
         setup.provide({penalty.floor: self._floor, counts: self._counts})

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from caspar.backends.device import Device
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
-from caspar.execution.packing import split
 from caspar.execution.progress import Progress, Reason
-from caspar.execution.setup import Binding, Setup
+from caspar.execution.setup import Setup
+from caspar.execution.unknowns import Packed, Placements
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Type
 from caspar.model.constraints import Formulation
@@ -37,7 +36,7 @@ class Method(ABC):
     defaults: tuple[int, float]
     #: Known after `stage`: "float32" if it works in mixed precision.
     dtype = "float64"
-    #: The unknowns, unless set-up lays them out. Then the method has its own `place` and `fetch`.
+    #: The unknowns, unless set-up lays them out. Then the method has its own `placements`.
     point: Point | None
     #: What one solve leaves for the next; NaN where it left nothing. "multipliers" is λ in cost + λ·gap.
     memory: dict[str, Buffer]
@@ -64,11 +63,7 @@ class Method(ABC):
         """The buffers that take the start and hold the last accepted point, each for some symbols end to end."""
         return {segment.x: segment.family.symbols for segment in self.point.segments} if self.point else {}
 
-    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        for buffer, symbols in self.unknowns.items():
-            bound.space.fill(buffer, [start[x] for x in symbols])
-
-    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
-        """The last accepted point, by `Memory.read` or `copy`. Symbols that nothing reads may be missing."""
-        parts = (split(read(bound.space.arrays[buffer]), symbols) for buffer, symbols in self.unknowns.items())
-        return dict(chain.from_iterable(parts))
+    @cached_property
+    def placements(self) -> Placements:
+        """Known after `stage`: where the unknowns lie."""
+        return Placements(Packed(buffer, symbols) for buffer, symbols in self.unknowns.items())

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.squares import Term
-from caspar.execution.data import Data
+from caspar.execution.steps import Put
+from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import ONE, Node, const, maximum, select, sqrt, total
 from caspar.ir.stages import Loop, Rule, Source, Stage, runtime_size
 from caspar.model.constraints import Formulation
@@ -27,9 +26,9 @@ class Penalty:
         self.m = runtime_size(self.gaps.size.value) if self.gaps.size.op == "const" else self.gaps.size
         self.multiplier, self.weight, self.floor = (Source(self.m) for _ in range(3))
 
-    def floors(self, data: Data) -> np.ndarray:
-        sizes = [math.prod(data.size(axis.size) for axis in c.gap.axes) for c in self._constraints]
-        return np.repeat([-np.inf if c.equality else 0.0 for c in self._constraints], sizes)
+    def floors(self, buffer: Buffer) -> Put:
+        constraints = self._constraints
+        return Put(buffer, [-math.inf if c.equality else 0.0 for c in constraints], [c.rows for c in constraints])
 
     def value(self) -> Node:
         row = Loop.over(self.m)

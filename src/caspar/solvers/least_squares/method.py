@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 from caspar.backends.device import Device
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.progress import Progress, Reason, Role
-from caspar.execution.setup import Binding, Setup
+from caspar.execution.setup import Setup
+from caspar.execution.unknowns import Placements
 from caspar.ir.program.language import Buffer, Var, when
 from caspar.ir.scalar.node import BOOL, F64, FALSE, Node, Type, sqrt
 from caspar.ir.stages import Precomputed
 from caspar.model.constraints import Formulation
-from caspar.model.symbols import Symbol
 from caspar.solvers.common.lagrangian import AugmentedLagrangian, with_own_stages
 from caspar.solvers.common.method import Method
 from caspar.solvers.common.outer_loop import OuterLoop
@@ -114,7 +115,7 @@ class LevenbergMarquardt(Method):
                 left[doubt] = Var(BOOL)
                 left[doubt].set(due())
         if left or not self.point:
-            model = self.problem, self.model.bounds, progress, self.place, self.fetch, not self.point
+            model = self.problem, self.model.bounds, progress, self.placements, not self.point
             evidence = left, self._enough, tests.dependent, regular
             self.review = Review(*model, *evidence, iteration.aside, course.changed, descended)
 
@@ -156,8 +157,8 @@ class LevenbergMarquardt(Method):
                 progress.stop_if_interrupted()
                 check.point.accept(progress.running)
 
-    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        (self.system.load if isinstance(self.system, Schur) else super().place)(bound, start)
-
-    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
-        return self.system.fetch(bound, read) if isinstance(self.system, Schur) else super().fetch(bound, read)
+    @cached_property
+    def placements(self) -> Placements:
+        if isinstance(self.system, Schur):
+            return Placements(store.placement for store in self.system.stores.values())
+        return super().placements

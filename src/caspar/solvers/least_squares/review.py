@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from caspar.backends.device import Device
 from caspar.backends.workspace import Workspace
 from caspar.compiler.bounds import Bounds
+from caspar.execution.binding import Binding
 from caspar.execution.progress import Progress, Reason
-from caspar.execution.setup import Binding
+from caspar.execution.unknowns import Placements
 from caspar.ir.program.language import Buffer, Var
 from caspar.model.constraints import Formulation
 
@@ -28,8 +29,7 @@ class Review:
     problem: Formulation
     bounds: Bounds
     progress: Progress
-    place: Callable[..., None]
-    fetch: Callable[..., dict[Any, Any]]
+    placements: Placements
     #: Whether the program takes in its start unchecked.
     trusts_start: bool
     #: The program sets these: whether each check is due, by name; the least change of the cost that counts; how many
@@ -64,7 +64,7 @@ class Review:
             return
         deadline = perf_counter() + space[progress.time_limit] - space[progress.reached]
         with space.memory.active():
-            point = self.bounds.inside(start, values) | self.fetch(bound, space.memory.read)
+            point = self.bounds.inside(start, values) | self.placements.fetch(bound, space.memory.read)
         if doubts == ["saddle"] and space[self.regular] and self._descent_returns(bound, point):
             return
         for doubt in doubts:
@@ -75,7 +75,7 @@ class Review:
                 lower, plateau = check.run(point, values, evidence, seconds)
             if lower is not None and space[progress.nit] < space[progress.max_iter]:
                 with space.memory.active():
-                    self.place(bound, lower)
+                    self.placements.place(bound, lower)
                 space[progress.reason], space[self.changed] = Reason.RUNNING, True
             elif lower is not None or plateau:
                 space[progress.reason] = Reason.PLATEAU if lower is None else Reason.MAX_ITERATIONS
@@ -110,6 +110,6 @@ class Review:
         returned = solved and abs(space[progress.cost] - cost) <= enough + space[self.enough]
         space.variables()[:] = variables
         with space.memory.active():
-            self.place(bound, point)
+            self.placements.place(bound, point)
             space.memory.write(space.arrays[self.descended], float(returned))
         return returned

@@ -11,7 +11,7 @@ from caspar.solvers.nlp.certificates import Farkas, RecessionDirection
 from caspar.solvers.nlp.convergence import KKTConvergence
 from caspar.solvers.nlp.escapes import NegativeCurvature, PlateauSearch
 from caspar.solvers.nlp.iterate import Iterate
-from caspar.solvers.nlp.kkt import KKTSystem
+from caspar.solvers.nlp.kkt.system import KKTSystem
 from caspar.solvers.nlp.line_search import LineSearch
 from caspar.solvers.nlp.residuals import Residuals
 from caspar.solvers.nlp.restoration import Restoration

@@ -12,7 +12,7 @@ from caspar.ir.program.language import Buffer, Local, Procedure, Var, break_if, 
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, Node, maximum, minimum, select
 from caspar.solvers.common.termination import EPS, ratio
-from caspar.solvers.nlp.kkt.model import Compressed
+from caspar.solvers.nlp.kkt.structure import Compressed
 from caspar.solvers.nlp.residuals import ROW_TRACE
 from caspar.solvers.nlp.step import NewtonStep
 

@@ -7,17 +7,17 @@ for t·u = v, and stays within the unit ball. What that leaves over goes into v 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
-from caspar.execution.setup import Binding, found_size
+from caspar.execution.setup import found_size
+from caspar.execution.steps import Put, SetSizes
 from caspar.ir.program.language import Buffer, Local, Var, parallel, serial, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import F64, INT, Node, maximum, select, sqrt
 from caspar.solvers.nlp.cones import Cones
-from caspar.solvers.nlp.kkt import Model
+from caspar.solvers.nlp.kkt.model import Model
 
 
 class ConePath:
@@ -30,20 +30,13 @@ class ConePath:
         #: The column at which each v begins; and whether each row is one of `Cones.outer`.
         self.first, self.outer = Buffer("first", INT, given=True), Buffer("outer", INT, given=True)
         self.memory = Buffer("cones", F64, self.size)
-        model.setup.step(self._arrange, model.needs, structural=True)
-
-    def _arrange(self, bound: Binding) -> None:
-        cones, data, constraints = self.cones, bound.data, self.cones.problem.constraints
         column = size = 0
         if cones.unknowns is not None:
-            column, size = self.model.point.segments[0].offsets[cones.unknowns], cones.unknowns.size
-        for node, value in ((self.column, column), (self.size, size), (self.count, len(cones.widths))):
-            bound.set_size(node, value)
-        bound.set_size(self.heights, cones.count)
-        bound.space.put(self.first, column + cones.count + np.r_[0, np.cumsum(cones.widths)])
-        counts = [math.prod(data.size(axis.size) for axis in c.gap.axes) for c in constraints]
-        lifted = data.size(self.model.m) - sum(counts)
-        bound.space.put(self.outer, np.repeat([*(c in cones.outer for c in constraints), False], [*counts, lifted]))
+            column, size = model.point.segments[0].offsets[cones.unknowns], cones.unknowns.size
+        sizes = {self.column: column, self.size: size, self.count: len(cones.widths), self.heights: cones.count}
+        model.setup.step(SetSizes(sizes))
+        model.setup.step(Put(self.first, column + cones.count + np.r_[0, np.cumsum(cones.widths)]))
+        model.mark_rows(self.outer, [c in cones.outer for c in cones.problem.constraints])
 
     def is_curved(self, row: Node) -> Node:
         """Whether a row is some ‖v‖²/t <= t."""

@@ -14,7 +14,7 @@ from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, Node, make, maximum, minimum, select, sqrt
 from caspar.solvers.common.termination import EPS
 from caspar.solvers.nlp.cone_path import ConePath
-from caspar.solvers.nlp.kkt import Model
+from caspar.solvers.nlp.kkt.model import Model
 
 #: A one-sided barrier gets this slope toward its bound, which keeps it bounded below.
 DAMPING = 1e-5

@@ -19,7 +19,8 @@ from caspar.solvers.nlp.algorithm import InteriorPointLoop
 from caspar.solvers.nlp.cone_path import ConePath
 from caspar.solvers.nlp.cones import Cones
 from caspar.solvers.nlp.iterate import Iterate
-from caspar.solvers.nlp.kkt import AugmentedSystem, Model
+from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
+from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.nlp.start import Mode
 
 #: From this many unknowns on, a GPU is quicker.

@@ -15,7 +15,7 @@ from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, l
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, Node, Scalar, make, maximum, minimum, select, sqrt
 from caspar.solvers.common.termination import EPS
-from caspar.solvers.nlp.kkt import KKTSystem
+from caspar.solvers.nlp.kkt.system import KKTSystem
 from caspar.solvers.nlp.residuals import Residuals
 
 #: δw at first, for any problem and for a convex one, which needs it only where the matrix is singular; and at most.

@@ -13,7 +13,8 @@ import math
 from caspar.compiler.codegen.kernels import Loader
 from caspar.ir.program.language import Buffer, Local, Var, loop, parallel, when
 from caspar.ir.scalar.node import F64, INT, Node, const, finite, maximum, minimum, select, sqrt
-from caspar.solvers.nlp.kkt import AugmentedSystem, Model
+from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
+from caspar.solvers.nlp.kkt.model import Model
 
 #: A Σ or a 1/Σ from this on counts as infinite: the entry is held, or the row is dropped.
 RIGID = 1e30

@@ -26,7 +26,7 @@ from caspar.model.constraints import Formulation
 from caspar.model.expr import Array
 from caspar.model.kinks import Kinks, holding, scattered
 from caspar.solvers.common.method import Method
-from caspar.solvers.nlp.kkt import Model
+from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.nlp.method import GPU_UNKNOWNS
 from caspar.solvers.sensitivity.conditions import Conditions
 from caspar.solvers.sensitivity.moved import Moved, moved_by

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
-
-from caspar.arrays import on_host
-from caspar.backends.exchange import placed_on
-from caspar.backends.memory import pieces
 from caspar.compiler.bounds import Bounds
 from caspar.compiler.codegen.layout import Layout
 from caspar.compiler.codegen.limits import HostBoundBuffers
 from caspar.compiler.structure.blocks import instantiate
-from caspar.execution.packing import split
-from caspar.execution.setup import Binding, Setup
+from caspar.execution.setup import Setup
+from caspar.execution.unknowns import InRecords
 from caspar.ir.program.records import Columns, records
 from caspar.ir.scalar.node import F64, Node, Type, cast, dot, finite, select, total
 from caspar.linalg.small_matrices import Vector, transposed
-from caspar.model.symbols import Symbol
 
 
 class BlockStore:
@@ -29,17 +20,14 @@ class BlockStore:
 
     def __init__(self, layout: Layout, real: Type, has_trial: bool, bounds: Bounds, setup: Setup) -> None:
         family, count = layout.family, layout.capacity
-        self.layout, self.family, self.setup, self.limits = (
-            layout,
-            family,
-            setup,
-            HostBoundBuffers(family, bounds, setup),
-        )
+        self.layout, self.family, self.setup = layout, family, setup
+        self.limits = HostBoundBuffers(family, bounds, setup)
         width = len(family.values)
         self.values, self.direction = records("block", real, count, width, len(family.directions))
         (self.exact,) = [self.values] if real == F64 else records("exact", F64, count, width)
         hoisted = width != family.size or any(a is not b for a, b in zip(family.values, family.entries))
         (self.x,) = records("point", F64, count, family.size) if hoisted else [self.exact]
+        self.placement = InRecords(self.x, family.symbols, family.count)
         if has_trial:
             (self.trial,) = records("trial", F64, count, width)
         self._varying = list(dict.fromkeys(x for row in family.chain for x in row if x.op != "const"))
@@ -75,29 +63,3 @@ class BlockStore:
             total(x * w if x.op == "const" else select(w.eq(0), 0.0, x * w) for x, w in zip(column, weights)) * 1.0
             for column in transposed(self._slopes(i))
         ]
-
-    def _columns(self, table: Any) -> Any:
-        """Those of `x`, in an array of its records."""
-        return table.reshape(-1, self.x.stride)[:, self.x.offset : self.x.offset + self.x.width]
-
-    def _rows(self, bound: Binding) -> Any:
-        """The record that holds each of the user's blocks, if set-up has renumbered them."""
-        return bound.notes.get(self.family)
-
-    def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        xp, stored, rows = bound.space.memory.xp, bound.space.arrays[self.x.buffer], self._rows(bound)
-        parts = [start[x].reshape(-1, self.family.size) for x in self.family.symbols]
-        blocks = np.concatenate([*map(on_host, parts)]) if parts[1:] else parts[0]
-        if xp is not np and bound.data.xp is np and isinstance(blocks, np.ndarray):  # too small to be worth kernels
-            self._columns(table := np.zeros(len(stored)))[slice(len(blocks)) if rows is None else rows] = blocks
-            return bound.space.put(self.x.buffer, table)
-        for span in pieces(len(blocks), xp):
-            self._columns(stored)[span if rows is None else xp.asarray(rows[span])] = placed_on(xp, blocks[span])
-
-    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
-        stored, rows = bound.space.arrays[self.x.buffer], self._rows(bound)
-        if bound.data.xp is not np and rows is not None:
-            blocks = read(self._columns(stored), rows)
-        else:
-            blocks = self._columns(read(stored))[slice(self.family.blocks) if rows is None else rows]
-        return dict(split(blocks.reshape(-1), self.family.symbols))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caspar.execution.setup import Binding
+from caspar.execution.binding import Binding
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Loop

@@ -15,13 +15,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
 
 from caspar.compiler.bounds import Bounds
 from caspar.compiler.codegen.layout import Chunked, Sliced, VisitedRow, lay_out
 from caspar.compiler.structure.blocks import Blocks, BlockTerm, LinearisedRow, Slot
 from caspar.compiler.structure.nonlinearity import Nonlinearity
-from caspar.execution.setup import Binding, Setup
+from caspar.execution.setup import Setup
 from caspar.ir.program.language import Var, clear, lanes, parallel
 from caspar.ir.program.records import Columns, records
 from caspar.ir.program.vectors import irregular
@@ -43,7 +42,6 @@ from caspar.ir.scalar.node import (
     total,
 )
 from caspar.linalg.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled, times, transposed
-from caspar.model.symbols import Symbol
 from caspar.solvers.least_squares.systems.block_store import BlockStore
 from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, is_singular, unit_of
 from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
@@ -386,14 +384,6 @@ class Schur(System):
                     previous = Columns("previous", F64, store.layout.capacity, len(x))
                     x, previous[i] = [select(self.undo, a, b) for a, b in zip(previous[i], x)], store.x[i]
                 store.set(i, x)
-
-    def load(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        for store in self.stores.values():
-            store.load(bound, start)
-
-    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Symbol, Any]:
-        """Symbols that no residual reads are missing."""
-        return {symbol: x for store in self.stores.values() for symbol, x in store.fetch(bound, read).items()}
 
 
 def _normal_equations(row: LinearisedRow, slot: Slot) -> list[Node]:

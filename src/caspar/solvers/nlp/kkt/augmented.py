@@ -29,7 +29,7 @@ class AugmentedSystem(KKTSystem):
         super().__init__()
         self.model, self.size = model, model.n + model.m
         count = self.size + model.hessian_count + model.jacobian_count
-        self._ldl = sparse_ldl(self.size, count, model.setup, model.pattern, model.needs)
+        self._ldl = sparse_ldl(self.size, count, model.setup, model.structure.load, model.needs)
         self._scale, self._diagonal, self._rhs = (Vector.new(name, self.size) for name in ("scale", "diagonal", "rhs"))
         self._kept = Vector.new("kept", self.size)
         self._wanted, self._needed, self._with_hessian, self._with_jacobian, self._failures = (Var() for _ in range(5))

@@ -1,0 +1,79 @@
+"""The steps of set-up that load a family's fixed entries and bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from caspar.arrays import on_host
+from caspar.compiler.bounds import Bounds, Piece, tightest
+from caspar.execution.binding import Binding
+from caspar.execution.steps import put_groups
+from caspar.ir.program.language import Buffer
+from caspar.ir.scalar.node import Node
+from caspar.model.symbols import Symbol
+
+
+class Directions(NamedTuple):
+    """The directions in which the symbols of a family move. The family is known by its count."""
+
+    symbols: Sequence[Symbol]
+    family: Node
+
+    def flatten(self, bound: Binding, arrays: Sequence[Any]) -> np.ndarray:
+        """A number for each direction, in the program's order, given an array for each symbol."""
+        shapes = ([axis.length or 0 for axis in symbol.tangent_axes] for symbol in self.symbols)
+        flat = np.concatenate([np.broadcast_to(x, shape).ravel() for x, shape in zip(arrays, shapes)])
+        number = bound.renumberings.get(self.family)
+        return flat if number is None else flat.reshape(len(number), -1)[np.argsort(on_host(number))].ravel()
+
+
+class LoadFixed(NamedTuple):
+    directions: Directions
+    buffer: Buffer
+
+    def __call__(self, bound: Binding) -> None:
+        masks = [0 if x.fixed is None else x.fixed for x in self.directions.symbols]
+        bound.space.put(self.buffer, self.directions.flatten(bound, masks))
+
+
+class LoadConstantBounds(NamedTuple):
+    directions: Directions
+    #: The lower and the upper.
+    ends: Sequence[Buffer]
+    pieces: Mapping[Symbol, Sequence[Piece]]
+
+    def __call__(self, bound: Binding) -> None:
+        for buffer, arrays in zip(self.ends, zip(*(tightest(x, self.pieces[x], {}) for x in self.directions.symbols))):
+            bound.space.put(buffer, self.directions.flatten(bound, arrays))
+
+
+class LoadBounds(NamedTuple):
+    """Those that depend on parameters too."""
+
+    directions: Directions
+    ends: Sequence[Buffer]
+    bounds: Bounds
+
+    def __call__(self, bound: Binding) -> None:
+        limits = (self.bounds.of(x, bound.data.values) for x in self.directions.symbols)
+        for buffer, arrays in zip(self.ends, zip(*limits)):
+            bound.space.put(buffer, self.directions.flatten(bound, arrays))
+
+
+class GroupLimits(NamedTuple):
+    """List the limits on each entry of a family, below and then above, by their places among those of the pieces."""
+
+    first: Buffer
+    place: Buffer
+    pieces: Sequence[Piece]
+    family: Node
+
+    def __call__(self, bound: Binding) -> None:
+        entries = np.concatenate([piece.entries.ravel() for piece in self.pieces])
+        sides = np.repeat([piece.side for piece in self.pieces], [piece.entries.size for piece in self.pieces])
+        places = [np.flatnonzero(sides <= 0), np.flatnonzero(sides >= 0)]
+        slots = np.concatenate([2 * entries[own] + k for k, own in enumerate(places)])
+        put_groups(bound, self.first, self.place, slots, np.concatenate(places), 2 * bound.data.size(self.family))

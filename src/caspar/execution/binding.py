@@ -1,0 +1,28 @@
+"""What set-up leaves: one set of data, loaded into a workspace."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from caspar.backends.base import Workspace
+from caspar.execution.data import Data
+from caspar.ir.scalar.node import Node
+
+
+@dataclass
+class Binding:
+    data: Data
+    space: Workspace
+    #: The new number of each block, for the families that were renumbered. A family is known by its count.
+    renumberings: dict[Node, Any] = field(default_factory=dict)
+    #: The sorted rows of each `sorting.Gather`, for as long as data may have to be copied into that order.
+    row_orders: dict[Any, Any] = field(default_factory=dict)
+    #: The rows, entries and factor entries of the sparse matrix that is factorised, if one is.
+    factorised: dict[str, int] = field(default_factory=dict)
+    notes: dict[Any, Any] = field(default_factory=dict)
+    #: Whether the latest solve was over too soon for anyone to interrupt it.
+    quick: bool = False
+
+    def set_size(self, size: Node, value: int) -> None:
+        self.data.values[size] = int(value)  # type: ignore[index]

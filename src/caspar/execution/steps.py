@@ -1,0 +1,74 @@
+"""The general steps of set-up. A step is plain data that is called with a `Binding`, so it can be stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from caspar.execution.binding import Binding
+from caspar.execution.data import Data
+from caspar.ir.program.language import Buffer
+from caspar.ir.scalar.node import Node
+from caspar.ir.stages import Loop, Size, Source
+
+
+class SetSizes(NamedTuple):
+    sizes: Mapping[Node, Size]
+
+    def __call__(self, bound: Binding) -> None:
+        for node, size in self.sizes.items():
+            bound.set_size(node, bound.data.size(size))
+
+
+class Put(NamedTuple):
+    """Fill a buffer with values. With `repeats`, each stands so many times."""
+
+    buffer: Buffer
+    values: Any
+    repeats: Sequence[Size] | None = None
+
+    def __call__(self, bound: Binding) -> None:
+        repeats = 1 if self.repeats is None else [*map(bound.data.size, self.repeats)]
+        bound.space.put(self.buffer, np.repeat(self.values, repeats))
+
+
+class Compute(NamedTuple):
+    """Fill a buffer with a source that depends on no unknown."""
+
+    buffer: Buffer
+    source: Source
+
+    def __call__(self, bound: Binding) -> None:
+        bound.space.put(self.buffer, Data(bound.data.values).flat(self.source))
+
+
+class CheckIndex(NamedTuple):
+    node: Node
+    loops: Sequence[Loop]
+
+    def __call__(self, bound: Binding) -> None:
+        data = Data(bound.data.values)
+        data.at_rows([self.node], self.loops, np.arange(data.rows(self.loops)))
+
+
+class InvertScatter(NamedTuple):
+    """Turn a scatter into a gather: entry i of `size` takes the values `order[first[i] : first[i + 1]]`."""
+
+    first: Buffer
+    order: Buffer
+    indices: Sequence[Node]
+    loops: Sequence[Loop]
+    size: Node
+
+    def __call__(self, bound: Binding) -> None:
+        data = Data(bound.data.values)
+        targets = np.concatenate(data.at_rows(self.indices, self.loops, np.arange(data.rows(self.loops))))
+        put_groups(bound, self.first, self.order, targets, np.arange(len(targets)), data.size(self.size))
+
+
+def put_groups(bound: Binding, first: Buffer, grouped: Buffer, keys: Any, items: Any, count: int) -> None:
+    """Load items in the order of their keys, which are below `count`, and where each key's items start."""
+    bound.space.put(grouped, items[np.argsort(keys, kind="stable")])
+    bound.space.put(first, np.append(0, np.bincount(keys, minlength=count).cumsum()))

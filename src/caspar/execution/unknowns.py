@@ -1,0 +1,79 @@
+"""Where the unknowns lie in a program's buffers. `place` loads a start, and `fetch` reads the last accepted point.
+
+`read` is `Memory.read` or `Memory.copy`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from caspar.arrays import on_host
+from caspar.backends.exchange import placed_on
+from caspar.backends.memory import pieces
+from caspar.execution.binding import Binding
+from caspar.execution.packing import split
+from caspar.ir.program.language import Buffer
+from caspar.ir.program.records import Field
+from caspar.ir.scalar.node import Node
+from caspar.ir.stages import Stored
+
+
+class Packed(NamedTuple):
+    """Some symbols end to end."""
+
+    buffer: Buffer
+    symbols: Sequence[Stored]
+
+    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        bound.space.fill(self.buffer, [start[x] for x in self.symbols])
+
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
+        return dict(split(read(bound.space.arrays[self.buffer]), self.symbols))
+
+
+class InRecords(NamedTuple):
+    """The blocks of a family, each in one field of a record. Set-up may have renumbered them."""
+
+    field: Field
+    symbols: Sequence[Stored]
+    family: Node
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.field.buffer
+
+    def columns(self, records: Any) -> Any:
+        """Those of the field, in an array of records."""
+        return records.reshape(-1, self.field.stride)[:, self.field.offset : self.field.offset + self.field.width]
+
+    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        xp, stored, rows = bound.space.memory.xp, bound.space.arrays[self.buffer], bound.renumberings.get(self.family)
+        parts = [start[x].reshape(-1, self.field.width) for x in self.symbols]
+        blocks = np.concatenate([*map(on_host, parts)]) if parts[1:] else parts[0]
+        if xp is not np and bound.data.xp is np and isinstance(blocks, np.ndarray):  # too small to be worth kernels
+            self.columns(table := np.zeros(len(stored)))[slice(len(blocks)) if rows is None else rows] = blocks
+            return bound.space.put(self.buffer, table)
+        for span in pieces(len(blocks), xp):
+            self.columns(stored)[span if rows is None else xp.asarray(rows[span])] = placed_on(xp, blocks[span])
+
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
+        stored, rows = bound.space.arrays[self.buffer], bound.renumberings.get(self.family)
+        if bound.data.xp is not np and rows is not None:
+            blocks = read(self.columns(stored), rows)
+        else:
+            blocks = self.columns(read(stored))[slice(bound.data.size(self.family)) if rows is None else rows]
+        return dict(split(blocks.reshape(-1), self.symbols))
+
+
+class Placements(list[Packed | InRecords]):
+    """Of all unknowns. Symbols that nothing reads may be in none."""
+
+    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        for part in self:
+            part.place(bound, start)
+
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
+        return {x: value for part in self for x, value in part.fetch(bound, read).items()}

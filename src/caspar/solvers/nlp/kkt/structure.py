@@ -1,0 +1,72 @@
+"""The sparsity structure of a KKT system: its sizes, and tables of where the model's derivatives belong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from caspar.execution.binding import Binding
+from caspar.execution.data import Data
+from caspar.execution.setup import found_size
+from caspar.execution.sparsity import EntryGroup, coordinates
+from caspar.ir.program.language import Buffer, serial
+from caspar.ir.scalar.node import INT, Node
+from caspar.linalg.sparse.indices import grouped
+from caspar.linalg.sparse.setup import Pattern
+from caspar.linalg.sparse.tables import Table
+
+
+class Compressed:
+    """A sparse matrix by rows or by columns: each entry's other index, and its place among the model's values."""
+
+    def __init__(self) -> None:
+        self.first, self.other, self.place = (Buffer(name, INT, given=True) for name in ("first", "other", "place"))
+
+    def load(self, bound: Binding, count: int, own: np.ndarray, other: np.ndarray, place: np.ndarray) -> np.ndarray:
+        """Returns the order in which it keeps the entries."""
+        order, first = grouped(own, count)
+        for buffer, table in ((self.first, first), (self.other, other[order]), (self.place, place[order])):
+            bound.space.put(buffer, table)
+        return order
+
+    def width(self, i: Node) -> Node:
+        return self.first[i + 1] - self.first[i]
+
+    @contextmanager
+    def entries(self, i: Node, values: Buffer) -> Iterator[tuple[Node, Node]]:
+        """Yields the other index and the value of each entry of a row or column."""
+        with serial(self.first[i], self.first[i + 1]) as k:
+            yield self.other[k], values[self.place[k]]
+
+
+class Structure:
+    """For `n` columns and `m` rows. The objective is row m of the Jacobian."""
+
+    def __init__(self, n: Node, m: Node, jacobian: Sequence[EntryGroup], hessian: Sequence[EntryGroup]) -> None:
+        self._n, self._m, self._jacobian, self._hessian = n, m, jacobian, hessian
+        #: The numbers of entries; and one if the objective depends on no unknown, else zero.
+        self.hessian_count, self.jacobian_count, self.constant_cost = found_size(), found_size(), found_size()
+        #: The Jacobian by columns, with the objective; by rows, without it; and both halves of the Hessian.
+        self.jacobian_columns, self.jacobian_rows, self.hessian_rows = Compressed(), Compressed(), Compressed()
+        #: The row, the column and the place of each entry of the Jacobian by rows, and of one half of the Hessian.
+        self.jacobian_entries, self.hessian_entries = Table("jacobian", 3), Table("hessian", 3)
+
+    def load(self, bound: Binding) -> Pattern:
+        """Fill the tables. Returns the KKT matrix: its diagonal, then the Hessian's entries, then the Jacobian's."""
+        data = Data(bound.data.values)
+        n, m = data.size(self._n), data.size(self._m)
+        jacobian, hessian = coordinates(self._jacobian, data), coordinates(self._hessian, data)
+        self.jacobian_columns.load(bound, n, jacobian[1], jacobian[0], jacobian[2])
+        bound.set_size(self.constant_cost, not (jacobian[0] == m).any())
+        jacobian = jacobian[:, jacobian[0] < m]
+        jacobian = jacobian[:, self.jacobian_rows.load(bound, m, *jacobian)]
+        self.hessian_rows.load(bound, n, *np.c_[hessian, hessian[:, hessian[0] != hessian[1]][[1, 0, 2]]])
+        self.jacobian_entries.load(bound, *jacobian)
+        self.hessian_entries.load(bound, *hessian)
+        bound.set_size(self.hessian_count, hessian.shape[1])
+        bound.set_size(self.jacobian_count, jacobian.shape[1])
+        diagonal = np.arange(n + m)
+        rows, columns = np.r_[diagonal, hessian[0], n + jacobian[0]], np.r_[diagonal, hessian[1], jacobian[1]]
+        return Pattern(n + m, rows, columns, np.where(diagonal < n, 1, -1))
