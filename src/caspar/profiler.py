@@ -20,8 +20,8 @@ from caspar.analysis import observers
 from caspar.analysis.anatomy import sparsity_line, sparsity_of
 from caspar.analysis.tables import Report, in_bytes, markdown
 from caspar.api.result import Result
+from caspar.execution.binding import Binding
 from caspar.execution.executable import Executable
-from caspar.execution.setup import Binding
 from caspar.ir.program.launches import Kernel, kernels_of
 from caspar.ir.program.timing import FIELDS
 

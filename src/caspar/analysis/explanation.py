@@ -7,8 +7,8 @@ from typing import Any
 from caspar.analysis.anatomy import anatomy, sparsity_line, sparsity_of
 from caspar.analysis.tables import Report, in_bytes, markdown
 from caspar.backends.choose import has_gpu
+from caspar.execution.binding import Binding
 from caspar.execution.executable import Executable
-from caspar.execution.setup import Binding
 from caspar.solvers import choose as methods
 from caspar.solvers.info import SolverInfo
 from caspar.solvers.least_squares.systems import choose as linear

@@ -17,10 +17,10 @@ from caspar.backends.cuda import Cuda
 from caspar.backends.cuda.batch import registers_for, source_for, threads_for
 from caspar.backends.cuda.launch_tree import WARP
 from caspar.errors import ModelError, unknown_name, warn
+from caspar.execution.binding import Binding
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Status
 from caspar.execution.progress import Reason, Role
-from caspar.execution.setup import Binding
 from caspar.export import onnx, project
 from caspar.export.image import Image, Moves, Unbuilt, moves_of
 from caspar.export.tables import Header, for_cpu, for_gpu, ports, private
@@ -80,7 +80,7 @@ class _Staged:
         def load(values: Any) -> Binding:
             given = replace(inputs, parameters={x: values[x] for x in parameters})
             bound = compiled.load(given, solver._defaults)
-            compiled.method.place(bound, compiled.added | {x: values[x] for x in problem.variables})
+            compiled.placements.place(bound, compiled.added | {x: values[x] for x in problem.variables})
             return bound
 
         values, by_host = parameters | inputs.start, compiled.setup.host_needs

@@ -14,13 +14,13 @@ from caspar.backends.batch import Arena, Batch, Ports
 from caspar.backends.device import Device
 from caspar.backends.exchange import library_of
 from caspar.errors import DeviceError
+from caspar.execution.binding import Binding
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits
 from caspar.execution.packing import join, split
 from caspar.execution.progress import OUTCOME, TRACE_LENGTH, TRACED
 from caspar.execution.runner import Runner
-from caspar.execution.setup import Binding
 from caspar.execution.watch import Interrupt, run_watched
 from caspar.ir.program.language import Buffer
 
@@ -119,7 +119,8 @@ class SideBySide:
         space = bound.space
         space[progress.room] = room = min(limits.max_iter + 1, TRACE_LENGTH) if history else 0
         space[progress.stepwise] = compiled.backend.stepwise
-        kept = {buffer: len(space.arrays[buffer]) for buffer in (*compiled.method.unknowns, *compiled.memory.values())}
+        results = [*(part.buffer for part in compiled.placements), *compiled.memory.values()]
+        kept = {buffer: len(space.arrays[buffer]) for buffer in results}
         kept |= {compiled.code.state: len(OUTCOME), progress.trace: room and 1 + room * len(TRACED)}
         taken = tuple(self._varying(inputs[:0], bound, None))
         ports = Ports(taken, tuple((x, n) for x, n in kept.items() if n), progress.reason)
@@ -144,9 +145,9 @@ class SideBySide:
 
     def _varying(self, inputs: Inputs, bound: Binding, gpu: int | None) -> dict[Buffer, Any]:
         """The buffers in which members differ, each with a function that gives its rows."""
-        method, varying = self.executable.method, inputs.varying
+        unknowns, varying = {part.buffer: part.symbols for part in self.executable.placements}, inputs.varying
         values = self.executable.added | inputs.parameters | inputs.start
-        holders: dict[Buffer, Sequence[Any]] = {**self.executable.setup.inputs, **method.unknowns}
+        holders: dict[Buffer, Sequence[Any]] = {**self.executable.setup.inputs, **unknowns}
         found: dict[Buffer, Any] = {
             buffer: partial(join, [values[x] for x in arrays], arrays, gpu)
             for buffer, arrays in holders.items()
@@ -170,11 +171,9 @@ class SideBySide:
             return left if inputs.kind else {buffer: on_host(rows) for buffer, rows in left.items()}
 
     def _rows(self, left: dict[Buffer, Any], count: int, history: bool) -> Rows:
-        compiled, method, nothing = self.executable, self.executable.method, np.zeros((count, 0))
+        compiled, nothing = self.executable, np.zeros((count, 0))
         point = {
-            x: part
-            for buffer, symbols in method.unknowns.items()
-            for x, part in split(left.get(buffer, nothing), symbols)
+            x: value for part in compiled.placements for x, value in split(left.get(part.buffer, nothing), part.symbols)
         }
         rows: Rows = {k: point[x] for k, x in enumerate(compiled.problem.variables)}
         rows |= {name: left.get(buffer, nothing) for name, buffer in self.executable.memory.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from caspar.backends.base import Workspace
+from caspar.backends.workspace import Workspace
 from caspar.execution.data import Data
 from caspar.ir.scalar.node import Node
 
@@ -20,7 +20,6 @@ class Binding:
     row_orders: dict[Any, Any] = field(default_factory=dict)
     #: The rows, entries and factor entries of the sparse matrix that is factorised, if one is.
     factorised: dict[str, int] = field(default_factory=dict)
-    notes: dict[Any, Any] = field(default_factory=dict)
     #: Whether the latest solve was over too soon for anyone to interrupt it.
     quick: bool = False
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import OutOfMemory
+from caspar.execution.binding import Binding
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits, RawResult
 from caspar.execution.progress import OUTCOME, TRACED, Reason
 from caspar.execution.runner import Observer, Runner
-from caspar.execution.setup import Binding
 from caspar.execution.watch import Interrupt
 
 

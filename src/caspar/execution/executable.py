@@ -12,10 +12,12 @@ import numpy as np
 from caspar.backends.code import Code
 from caspar.backends.device import Device
 from caspar.backends.workspace import Workspace
+from caspar.execution.binding import Binding
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Algorithm, Limits
 from caspar.execution.progress import Progress, Reason
-from caspar.execution.setup import Binding, Setup
+from caspar.execution.setup import Setup
+from caspar.execution.unknowns import Placements
 from caspar.ir.program.language import Buffer
 
 
@@ -38,6 +40,7 @@ class Executable:
     review: Any
     progress: Progress
     setup: Setup
+    placements: Placements
     code: Code
     #: These are not stored: where it runs; and the method and the program that were staged, for reports on them.
     backend: Device
@@ -61,14 +64,14 @@ class Executable:
         if self.review:
             self.review.check_start(inputs.start, bound.data.values)
         with space.memory.active():
-            self.method.place(bound, self.added | inputs.start)
+            self.placements.place(bound, self.added | inputs.start)
             for name, buffer in self.memory.items():
                 earlier, array = inputs.memory.get(name), space.arrays[buffer]
                 space.memory.write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)
         return bound
 
     def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
-        return self.method.fetch(bound, read)
+        return self.placements.fetch(bound, read)
 
     def reset(self, space: Workspace, limits: Limits) -> None:
         progress = self.progress

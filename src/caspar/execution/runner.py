@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from caspar.execution.binding import Binding
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits, RawResult
 from caspar.execution.progress import OUTCOME, TRACE_LENGTH, TRACED, Reason
-from caspar.execution.setup import Binding
 from caspar.execution.watch import QUICK, SLICE, Interrupt, live_display, run_watched
 
 #: It is given the state after an iteration, with that iteration's row of the trace. True cancels the solve.

@@ -16,7 +16,6 @@ from caspar.execution.unknowns import Packed, Placements
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Type
 from caspar.model.constraints import Formulation
-from caspar.model.symbols import Symbol
 
 if TYPE_CHECKING:
     from caspar.solvers.least_squares.review import Review
@@ -59,11 +58,7 @@ class Method(ABC):
         """Stage the filling of the memory, after the last iteration."""
 
     @cached_property
-    def unknowns(self) -> dict[Buffer, list[Symbol]]:
-        """The buffers that take the start and hold the last accepted point, each for some symbols end to end."""
-        return {segment.x: segment.family.symbols for segment in self.point.segments} if self.point else {}
-
-    @cached_property
     def placements(self) -> Placements:
         """Known after `stage`: where the unknowns lie."""
-        return Placements(Packed(buffer, symbols) for buffer, symbols in self.unknowns.items())
+        segments = self.point.segments if self.point else []
+        return Placements(Packed(segment.x, segment.family.symbols) for segment in segments)

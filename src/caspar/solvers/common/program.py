@@ -36,6 +36,7 @@ def compile_method(method: Method, sign: int, backend: Device, real: Type, role:
         review=method.review,
         progress=progress,
         setup=setup,
+        placements=method.placements,
         program=program,
         backend=backend,
         code=backend.compile(program),
