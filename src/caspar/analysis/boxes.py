@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.analysis.enclosure import Enclosures
+from caspar.analysis.enclosure import IntervalEvaluator
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.lower.lowering import Lowering
 from caspar.execution.data import Data
@@ -22,11 +22,11 @@ from caspar.model.symbols import Named, Offset
 
 #: The mean-value theorem does not hold across these.
 JUMPS = ("select", "sign", "floor", "ceil", "round", "floordiv", "mod", "atan2", "cast")
-#: The mean-value form is used up to so many slopes.
-MOST_SLOPES = 2000
+#: The mean-value form is used up to so many entries of the Jacobian.
+MOST_DERIVATIVES = 2000
 
 
-class Enclosed:
+class IntervalFunction:
     """An expression, flat. Boxes are the columns of `low` and `high`, which list the entries of `arrays` in turn."""
 
     @building()
@@ -35,21 +35,21 @@ class Enclosed:
         self._spans = {x: slice(start, start + x.size) for x, start in zip(arrays, starts)}
         self._lowering, self._data, step = Lowering(), Data({}), Offset("step", (Axis(n),))
         moved = replace([e], {x: x + step[span].reshape(x.shape) for x, span in self._spans.items()})
-        (self._values,), self._slopes = finish([self._lowering.stage([e])]), None
+        (self._values,), self._jacobian = finish([self._lowering.stage([e])]), None
         every = stages([self._values])
         nodes = walk.nodes(x for stage in every for rule in stage.rules for x in rule.values)
         self.size = self._data.size(self._values.size)
-        if 0 < self.size * n <= MOST_SLOPES and not any(x.op in JUMPS and x.type >= REAL for x in nodes):
+        if 0 < self.size * n <= MOST_DERIVATIVES and not any(x.op in JUMPS and x.type >= REAL for x in nodes):
             derivatives = Derivatives(self._lowering.source(step), n)
-            (self._slopes,) = finish([derivatives.jacobian(self._lowering.stage(moved))])
+            (self._jacobian,) = finish([derivatives.jacobian(self._lowering.stage(moved))])
         rows = sum(self._data.rows(rule.loops) * len(walk.nodes(rule.values)) for s in every for rule in s.rules)
         #: Roughly the operations for one box.
-        self.work = max(rows, 1) * (1 + (n if self._slopes else 0))
+        self.work = max(rows, 1) * (1 + (n if self._jacobian else 0))
 
-    def _enclosures(self, low: np.ndarray, high: np.ndarray) -> Enclosures:
+    def _enclosures(self, low: np.ndarray, high: np.ndarray) -> IntervalEvaluator:
         box = Interval(low, high, np.zeros(low.shape, bool))
         parts = {self._lowering.source(x): Interval(*(end[span] for end in box)) for x, span in self._spans.items()}
-        return Enclosures(parts, low.shape[1], self._data)
+        return IntervalEvaluator(parts, low.shape[1], self._data)
 
     def at(self, points: np.ndarray) -> Interval:
         return self._enclosures(points, points).of(self._values)
@@ -58,17 +58,20 @@ class Enclosed:
         """The values, and how much each side of each box adds to their widths, if that is known."""
         enclosures = self._enclosures(low, high)
         plain = enclosures.of(self._values)
-        if self._slopes is None:
+        if self._jacobian is None:
             return plain, None
         # f(box) ⊆ f(centre) + f'(box)·(box - centre), whose excess shrinks as the square of the box.
-        centre, slopes = middle(low, high), enclosures.of(self._slopes).map(lambda x: x.reshape(self.size, *low.shape))
-        parts = intervals.apply("mul", [slopes, intervals.apply("sub", [Interval(low, high), Interval.at(centre)])])
-        total = there = self.at(centre)
+        centre, jacobian = (
+            middle(low, high),
+            enclosures.of(self._jacobian).map(lambda x: x.reshape(self.size, *low.shape)),
+        )
+        parts = intervals.apply("mul", [jacobian, intervals.apply("sub", [Interval(low, high), Interval.at(centre)])])
+        total = at_centre = self.at(centre)
         for k in range(len(low)):
             total = intervals.apply("add", [total, Interval(*(x[:, k] for x in parts))])
         with np.errstate(all="ignore"):
             # The margin also holds the rounding of a value that is computed elsewhere in the box.
-            margin, usable = 8 * (there.high - there.low), ~(total.doubt | plain.doubt)
+            margin, usable = 8 * (at_centre.high - at_centre.low), ~(total.doubt | plain.doubt)
             least = np.where(usable, np.fmax(plain.low, total.low - margin), plain.low)
             most = np.where(usable, np.fmin(plain.high, total.high + margin), plain.high)
             return Interval(least, most, plain.doubt), (parts.high - parts.low).max(axis=0)

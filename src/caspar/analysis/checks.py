@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from caspar.analysis.culprit import blame
 from caspar.analysis.domains import Domains
 from caspar.analysis.findings import Finding
 from caspar.analysis.gauge import FreeDirections, free_directions
 from caspar.analysis.linearised import Linearised, columns_of, name_of, pattern_of
+from caspar.analysis.not_finite import blame
 from caspar.compiler.bounds import Bounds
 from caspar.compiler.lower.values import value_of
 from caspar.model.constraints import Formulation
@@ -58,9 +58,9 @@ def _nearby(problem: Formulation, values: Mapping[Any, Any], distance: float) ->
         if x.manifold:
             moved[x] = value_of(x.manifold.move(x, Constant(step)), values)
         else:
-            (lower, upper), here = bounds.of(x, values), values[x]
-            size = np.minimum(np.where(here == 0, 1, abs(here)), upper - lower)
-            moved[x] = np.asarray(np.where(here + step * size < upper, here + step * size, here - step * size))
+            (lower, upper), current = bounds.of(x, values), values[x]
+            size = np.minimum(np.where(current == 0, 1, abs(current)), upper - lower)
+            moved[x] = np.asarray(np.where(current + step * size < upper, current + step * size, current - step * size))
     return moved
 
 
@@ -105,19 +105,19 @@ def _constant_constraints(problem: Formulation, values: Mapping[Any, Any] | None
 
 def _scaling(local: Linearised) -> Iterator[Finding]:
     """A column's size is the root of the cost's curvature, or a constraint's slope."""
-    problem, slopes, residuals = local.problem, abs(local.slopes()[1:]), local.residual_slopes()
+    problem, jacobian, residuals = local.problem, abs(local.jacobian()[1:]), local.residual_jacobian()
     if residuals is None:
-        sizes = np.sqrt(abs(local.hessian(np.zeros(slopes.shape[0])).diagonal()))
+        sizes = np.sqrt(abs(local.hessian(np.zeros(jacobian.shape[0])).diagonal()))
     else:
         sizes = np.sqrt((residuals * residuals).sum(axis=0))
-    if slopes.nnz:
-        sizes = np.where(sizes > 0, sizes, slopes.max(axis=0).toarray().ravel())
+    if jacobian.nnz:
+        sizes = np.where(sizes > 0, sizes, jacobian.max(axis=0).toarray().ravel())
     seen = np.flatnonzero((sizes > 0) & np.isfinite(sizes) & ~local.fixed())
     if len(seen) and (ratio := sizes[seen].max() / sizes[seen].min()) >= SPREAD / 2:
         most, least = (name_of(seen[k], local.columns) for k in (sizes[seen].argmax(), sizes[seen].argmin()))
         text = f"A change in {most} matters {ratio:.0e} times as much as the same change in {least}. Change their units"
         yield Finding.at("scaling", text, place_of(problem.objective))
-    steepest, start = slopes.max(axis=1).toarray().ravel() if slopes.nnz else np.zeros(0), 0
+    steepest, start = jacobian.max(axis=1).toarray().ravel() if jacobian.nnz else np.zeros(0), 0
     for c in problem.constraints:
         own = steepest[start : (start := start + np.prod([local.data.size(a.size) for a in c.gap.axes], dtype=int))]
         if len(odd := own[(own >= SPREAD) | ((own > 0) & (own <= 1 / SPREAD))]):

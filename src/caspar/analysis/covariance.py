@@ -48,18 +48,18 @@ class Covariance:
             first = np.broadcast_to(own[..., 0][(..., *[None] * symbol.point_ndim)], symbol.shape).astype(float)
             columns = value_of(e, {**self._values, symbol: first})[corner].astype(int)[..., None]
             columns = columns + np.arange(own.shape[-1])
-            shape, slopes = columns.shape, sparse.eye_array(self._local.n, format="csr")[columns.ravel()]
+            shape, jacobian = columns.shape, sparse.eye_array(self._local.n, format="csr")[columns.ravel()]
         else:
-            shape, slopes = tuple(self._data.size(axis.size) for axis in e.axes), _finite(self._local.slopes([e]))
+            shape, jacobian = tuple(self._data.size(axis.size) for axis in e.axes), _finite(self._local.jacobian([e]))
         if (size := math.prod(shape)) > MOST_ENTRIES:
             raise ModelError(
                 f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
                 "result.covariance(points[5])"
             )
-        slopes, matrix = slopes[:, self._free], np.zeros((size, size))
+        jacobian, matrix = jacobian[:, self._free], np.zeros((size, size))
         for start in range(0, size if len(self._free) else 0, COLUMNS_AT_ONCE):
             part = slice(start, start + COLUMNS_AT_ONCE)
-            matrix[:, part] = slopes @ self._solve(slopes[part].T.toarray())
+            matrix[:, part] = jacobian @ self._solve(jacobian[part].T.toarray())
         matrix = (matrix + matrix.T) / 2
         np.fill_diagonal(matrix, matrix.diagonal().clip(0))  # what constraints hold can be below zero by rounding
         return matrix.reshape(shape * 2)[()]
@@ -85,7 +85,7 @@ class Covariance:
     def _refuse_kinks(self, weights: np.ndarray) -> None:
         if not (kinks := Kinks(self._problem)).groups or not len(self._free):
             return
-        gradient, newton, free = weights @ self._local.slopes(), np.zeros(self._local.n), self._free
+        gradient, newton, free = weights @ self._local.jacobian(), np.zeros(self._local.n), self._free
         try:
             newton[free] = -self._solve(gradient[free, None])[:, 0]
         except ModelError:  # only kinks can hold a point along which nothing curves, so go down the slope
@@ -99,40 +99,40 @@ class Covariance:
             raise self._refusal(free.column(), f"{free}. ") from None
 
     def _linearise(self, multipliers: np.ndarray) -> None:
-        problem, root = self._problem, _finite(self._local.residual_slopes())
+        problem, root = self._problem, _finite(self._local.residual_jacobian())
         hessian = _finite(self._local.hessian(multipliers)) if root is None else None
         curvature = abs(hessian.diagonal()) if hessian is not None else (root * root).sum(axis=0)
         for x, columns in self._columns.items():
             if x.manifold:
                 curvature[columns] *= curvature[columns] > NOISE * curvature[columns].max(axis=-1, keepdims=True)
 
-        held, active = np.zeros(len(curvature), bool), sparse.csr_array((0, len(curvature)))
+        at_bound, active = np.zeros(len(curvature), bool), sparse.csr_array((0, len(curvature)))
         if problem.constraints or self._model.bounds.written:
-            slopes = _finite(self._local.slopes())
-            held, active = self._active(slopes, multipliers, deviations(curvature, slopes[1:]))
-        free = np.flatnonzero(~(held | self._local.fixed()))
+            jacobian = _finite(self._local.jacobian())
+            at_bound, active = self._active(jacobian, multipliers, deviations(curvature, jacobian[1:]))
+        free = np.flatnonzero(~(at_bound | self._local.fixed()))
         free = self._free = free[~determined(active[:, free], self._local.points()[free] == 0)]
         active = active[np.flatnonzero(np.diff(active[:, free].indptr))]
         self._root = None if root is None else root[:, free]
         self._hessian = None if hessian is None else hessian[free][:, free]
         self._normals, self._scale = active[:, free], deviations(curvature, active[:0])[free]
 
-    def _active(self, slopes: Any, multipliers: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Any]:
+    def _active(self, jacobian: Any, multipliers: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Any]:
         """The entries that bounds hold, and the active constraints' Jacobian.
 
         An interior point stops short of its limits. One is active if its force, once let go, would carry the point
         past it: a test that depends on no units.
         """
-        held, push = np.zeros(len(scale), bool), -(np.r_[1.0, multipliers] @ slopes) * scale**2
+        at_bound, step = np.zeros(len(scale), bool), -(np.r_[1.0, multipliers] @ jacobian) * scale**2
         for x in self._model.bounds.written:
             lower, upper = self._model.bounds.of(x, self._values)
-            here, columns = self._values[x], self._columns[x]
-            there = here + push[columns]
-            held[columns] = (np.minimum(here, there) <= lower) | (np.maximum(here, there) >= upper)
-        normals, constraints = slopes[1:], self._problem.constraints
+            current, columns = self._values[x], self._columns[x]
+            trial = current + step[columns]
+            at_bound[columns] = (np.minimum(current, trial) <= lower) | (np.maximum(current, trial) >= upper)
+        normals, constraints = jacobian[1:], self._problem.constraints
         gaps = [np.ravel(value_of(c.gap, self._values)) for c in constraints]
         slack = np.concatenate([[], *(0 * gap if c.equality else -gap for c, gap in zip(constraints, gaps))])
-        return held, normals[np.flatnonzero(slack <= abs(multipliers) * ((normals * normals) @ scale**2))]
+        return at_bound, normals[np.flatnonzero(slack <= abs(multipliers) * ((normals * normals) @ scale**2))]
 
     def _refusal(self, column: int, free: str = "") -> ModelError:
         return ModelError(

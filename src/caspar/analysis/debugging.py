@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from caspar.analysis.culprit import blame
+from caspar.analysis.not_finite import blame
 from caspar.arrays import on_host
 from caspar.compiler.lower.values import value_of
 from caspar.errors import warn

@@ -15,7 +15,7 @@ from caspar.ir.scalar.node import BOOL, INT, OPS, Node
 from caspar.ir.stages import Rule, Source, Stage, stages
 
 
-class Enclosures:
+class IntervalEvaluator:
     """Intervals have a row for each entry and a column for each box. What `boxes` lacks is taken from `data`."""
 
     def __init__(self, boxes: Mapping[Source, Interval], count: int, data: Data) -> None:

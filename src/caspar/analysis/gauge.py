@@ -54,9 +54,9 @@ def _part(x: Symbol, moved: np.ndarray) -> str:
 
 def free_directions(local: Linearised, skipped: Any = False) -> FreeDirections:
     """Those that leave as they are the residuals, or the cost and its gradient; and the constraints."""
-    slopes, residuals = local.slopes(), local.residual_slopes()
-    own = [slopes[:1], local.hessian(np.zeros(slopes.shape[0] - 1))] if residuals is None else [residuals]
-    rows, free = sparse.vstack([*own, slopes[1:]], "csr"), np.flatnonzero(~(local.fixed() | skipped))
+    jacobian, residuals = local.jacobian(), local.residual_jacobian()
+    own = [jacobian[:1], local.hessian(np.zeros(jacobian.shape[0] - 1))] if residuals is None else [residuals]
+    rows, free = sparse.vstack([*own, jacobian[1:]], "csr"), np.flatnonzero(~(local.fixed() | skipped))
     return null_directions(local, rows[:, free], free, FLAT_HESSIAN if residuals is None else FLAT)
 
 

@@ -49,7 +49,7 @@ def name_of(column: int, columns: Mapping[Symbol, np.ndarray]) -> str:
 def pattern_of(
     expressions: Sequence[Expr], variables: Sequence[Symbol], values: Mapping[Any, Any], order: int = 1
 ) -> Any:
-    """Which slopes by a step can be other than zero, on any branch; or which second derivatives."""
+    """Which derivatives by a step can be other than zero, on any branch; or which second derivatives."""
     columns, lowering = columns_of(variables), Lowering()
     step = Offset("step", (Axis(sum(own.size for own in columns.values())),))
     target = lowering.stage(replace(expressions, moved_by(step, columns)))
@@ -69,12 +69,12 @@ class Linearised:
 
     def fixed(self) -> np.ndarray:
         """The entries that cannot move: by `fixed`, or as their bounds meet, which is what x[0] == 1 becomes."""
-        held = np.zeros(self.n, bool)
+        at_bound = np.zeros(self.n, bool)
         for x, own in self.columns.items():
-            held[own] = False if x.fixed is None else x.fixed.reshape(own.shape)
+            at_bound[own] = False if x.fixed is None else x.fixed.reshape(own.shape)
             if x in self.model.bounds:
-                held[own] |= np.equal(*self.model.bounds.of(x, self._values))
-        return held
+                at_bound[own] |= np.equal(*self.model.bounds.of(x, self._values))
+        return at_bound
 
     def points(self) -> np.ndarray:
         """For each entry, a positive number that names its point on a manifold; or zero."""
@@ -84,7 +84,7 @@ class Linearised:
         return numbers
 
     @building()
-    def slopes(self, expressions: Sequence[Expr] | None = None) -> Any:
+    def jacobian(self, expressions: Sequence[Expr] | None = None) -> Any:
         """The Jacobian of some expressions; by default, of the objective and then the constraints."""
         return self._jacobian(
             self.model.stage(replace(self._rows if expressions is None else expressions, self._moved))
@@ -95,10 +95,10 @@ class Linearised:
         """Of the Lagrangian."""
         weights = self.model.lowering.source(Constant(np.r_[1.0, multipliers]))
         rows = self.model.stage(replace(self._rows, self._moved))
-        return self._jacobian(self._derivatives.transposed(rows, weights.read))
+        return self._jacobian(self._derivatives.vjp(rows, weights.read))
 
     @building()
-    def residual_slopes(self) -> Any:
+    def residual_jacobian(self) -> Any:
         """J, if the cost is ½‖r‖². Else None."""
         (objective,) = replace([self.problem.objective], self._moved)
         try:

@@ -109,7 +109,7 @@ def _unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str
 
 def _not_finite(what: str, nit: int, problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
     """`what` is not finite. Names the first operation or input that is not either."""
-    from caspar.analysis.culprit import blame
+    from caspar.analysis.not_finite import blame
 
     text = f"The {what} is not finite {'at the start' if nit == 0 else f'after {nit} iterations'}"
     if culprit := blame(problem, values):

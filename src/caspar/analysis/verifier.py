@@ -1,4 +1,4 @@
-"""ValueRange and proofs over a box, by intervals with branch and bound."""
+"""Bounds and proofs over a box, by intervals with branch and bound."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caspar.analysis.boxes import Enclosed, halves, middle
+from caspar.analysis.boxes import IntervalFunction, halves, middle
 from caspar.errors import ModelError
 from caspar.ir.scalar.intervals import EPS, Interval
 from caspar.model.expr import Expr, Wrapper, asexpr, real_array
@@ -54,14 +54,14 @@ class Verifier:
         width = self._high - self._low
         self._unit = np.where(np.isfinite(width) & (width > 0), width, 1)
 
-    def _budget(self, f: Enclosed) -> tuple[int, int]:
+    def _budget(self, f: IntervalFunction) -> tuple[int, int]:
         """In all, and at a time."""
         boxes = min(max(OPERATIONS // f.work, 16), BOXES) if self.max_boxes is None else self.max_boxes
         return boxes if len(self._low) else 1, min(max(SWEEP // f.work, 1), 4096)
 
     def bounds(self, tol: float = 1e-4) -> ValueRange:
         """Limits on each entry, wherever it is defined: within `tol` of its range, if the budget allows."""
-        f, low, high = Enclosed(self.expression, self._arrays), self._low, self._high
+        f, low, high = IntervalFunction(self.expression, self._arrays), self._low, self._high
         (budget, sweep), used = self._budget(f), 0
         # Rows are the entries and then their negatives, so that only lower limits are needed.
         limit, reached, waiting = np.full(2 * f.size, np.inf), np.full(2 * f.size, np.inf), None
@@ -118,7 +118,7 @@ class Verifier:
         return self._search(a.reshape(n, n) + a.reshape(n, n).T, lambda entries: _definite(entries, n))
 
     def _search(self, e: Expr, judge: Judge) -> Proof:
-        f, low, high = Enclosed(e, self._arrays), self._low, self._high
+        f, low, high = IntervalFunction(e, self._arrays), self._low, self._high
         (budget, sweep), used = self._budget(f), 0
         while low.shape[1]:
             (now_low, low), (now_high, high) = (np.hsplit(x, [sweep]) for x in (low, high))

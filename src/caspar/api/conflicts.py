@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from caspar.analysis.convexity import AFFINE, CONVEX, curvature
-from caspar.analysis.culprit import within
+from caspar.analysis.not_finite import within
 from caspar.analysis.ranges import Ranges
 from caspar.analysis.verifier import Verifier
 from caspar.api.function import function
@@ -96,7 +96,7 @@ class ConstraintAnalyzer:
         gaps = [c.gap for c in self._constraints]
         at_start = values_of(gaps, values)
         self._starts = [*accumulate(map(np.size, at_start), initial=0)]
-        slopes = Linearised(self._problem._formulation(), values).slopes(gaps)
+        slopes = Linearised(self._problem._formulation(), values).jacobian(gaps)
         with np.errstate(all="ignore"):
             size = np.sqrt((slopes * slopes).sum(axis=1))
             size = np.where(np.isfinite(size) & (size > 0), size, 1)

@@ -20,7 +20,7 @@ from caspar.model.symbols import Symbol, named
 
 if TYPE_CHECKING:
     from caspar.analysis.findings import Finding
-    from caspar.analysis.pulls import Pulls
+    from caspar.analysis.term_gradients import TermGradients
     from caspar.api.gradient_check import GradientCheck
 
 
@@ -156,11 +156,11 @@ class Problem:
         guarded._guards = self._guards | set(guarded._constraints[len(self._constraints) :])
         return guarded
 
-    def analyze_gradient(self, x0: Any = None, *, params: Any = None) -> Pulls:
+    def analyze_gradient(self, x0: Any = None, *, params: Any = None) -> TermGradients:
         """The objective's terms at the start, the greatest gradient first."""
-        from caspar.analysis.pulls import pulls
+        from caspar.analysis.term_gradients import term_gradients
 
-        return pulls(self._formulation(), self._objective, self._point(x0, params))
+        return term_gradients(self._formulation(), self._objective, self._point(x0, params))
 
     @naming_shortages
     def verify_gradient(

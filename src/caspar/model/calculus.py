@@ -98,15 +98,15 @@ def _carried(step: Offset, x: Expr, bases: list[Expr], symbol: Symbol | None) ->
             args = [linear.get(arg, arg) for arg in _rearranged(part)]
             attr = part.attr[: args[0].ndim] if part.op == "view" else part.attr  # a tangent is one axis
             linear[part] = Formula(part.op, [*args, *part.args[len(args) :]], attr, _tangent_axes(part, symbol))
-    return split(_slopes((linear[x] * step).sum(), inner))
+    return split(_jacobian((linear[x] * step).sum(), inner))
 
 
-def _slopes(e: Expr, step: Offset) -> Expr:
+def _jacobian(e: Expr, step: Offset) -> Expr:
     return Formula("derivative", [e], step, e.axes + step.axes)
 
 
 def derivative(e: Expr, x: Any, order: int) -> Expr:
     result, step = perturbed(e, x)
     for _ in range(order):
-        result = _slopes(result, step)
+        result = _jacobian(result, step)
     return spelled(result, "hessian" if order == 2 else "jacobian" if e.ndim else "grad", e, asexpr(x))

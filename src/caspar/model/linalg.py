@@ -16,7 +16,7 @@ UNROLLED, POLYNOMIAL = 6, 4
 
 
 def det(matrix: Any) -> Expr:
-    """The determinant. Its slopes and curvatures hold at singular matrices too."""
+    """The determinant. Its first and second derivatives hold at singular matrices too."""
     a = _square(matrix, "det")
     if a.shape[-1] <= POLYNOMIAL:
         return spelled(unrolled_elimination.laplace(a), "det", a)

@@ -25,7 +25,7 @@ class Patterns:
     def __init__(self, target: Stage, derivatives: Derivatives, data: Data) -> None:
         self.target, self.derivatives, self.step = target, derivatives, derivatives.step
         self._unknowns = KnownValues(data)
-        self._stages = [stage for stage in stages([target]) if derivatives.moves(stage)]
+        self._stages = [stage for stage in stages([target]) if derivatives.is_active(stage)]
         self._sizes = {source: data.size(source.size) for source in (target, self.step, *self._stages)}
         self._entries = {rule: list(derivatives.entries(rule)) for stage in self._stages for rule in stage.rules}
         #: For each stage, its own Jacobian by each source that it reads.
@@ -52,18 +52,20 @@ class Patterns:
     def hessian(self) -> Pattern:
         """The union over the target's entries: Σ Jᵀ·H·J, with each rule's own H and the J of what it reads."""
         live = self._backward(sparse.csr_array(np.ones((1, self._sizes[self.target]), bool)))
-        curved = self._gathered(pair for stage in self._stages if stage in live for pair in self._curved(stage, live))
-        jacobians = self._forward([source for pair in curved for source in pair])
+        second_derivatives = self._gathered(
+            pair for stage in self._stages if stage in live for pair in self._second_derivatives(stage, live)
+        )
+        jacobians = self._forward([source for pair in second_derivatives for source in pair])
         pattern = _empty(self._sizes[self.step], self._sizes[self.step])
-        for (a, b), local in curved.items():
+        for (a, b), local in second_derivatives.items():
             pattern = pattern + jacobians[a].T @ local @ jacobians[b]
         return pattern + pattern.T
 
-    def _curved(self, stage: Stage, live: dict[Source, Pattern]) -> Iterator[tuple[Any, np.ndarray]]:
+    def _second_derivatives(self, stage: Stage, live: dict[Source, Pattern]) -> Iterator[tuple[Any, np.ndarray]]:
         reaches_target = live[stage].toarray()[0]
         for rule in stage.rules:
             entries = self._entries[rule]
-            rows = self.derivatives.slopes([slope for _, _, slope in entries])
+            rows = self.derivatives.partials([partial for _, _, partial in entries])
             second = [
                 (i, a, b, h) for (i, a, _), row in zip(entries, rows) for b, h in row.items() if a.serial <= b.serial
             ]
@@ -97,9 +99,9 @@ class Patterns:
     def _forward(self, wanted: Sequence[Source]) -> dict[Source, Pattern]:
         """The Jacobians by the step."""
         patterns = {self.step: _identity(self._sizes[self.step])}
-        for stage in filter(self.derivatives.moves, stages(wanted)):
+        for stage in filter(self.derivatives.is_active, stages(wanted)):
             local = self._local[stage]
-            products = (slopes @ patterns[source] for source, slopes in local.items() if source is not stage)
+            products = (partials @ patterns[source] for source, partials in local.items() if source is not stage)
             pattern = sum(products, _empty(self._sizes[stage], self._sizes[self.step]))
             patterns[stage] = _closure(local[stage], pattern) if stage in local else pattern
         return patterns

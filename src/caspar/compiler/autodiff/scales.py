@@ -21,26 +21,28 @@ def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stag
     cancel, as in Gaussian elimination, the diagonal can be too high by any factor. The cross terms of a quadratic form
     x·(K x) are kept, as they are all the curvature that it has.
     """
-    moving = [stage for stage in stages([cost]) if derivatives.moves(stage)]
-    first, second = ({x: Stage(x.size) for x in (derivatives.step, *moving)} for _ in range(2))
+    active = [stage for stage in stages([cost]) if derivatives.is_active(stage)]
+    first, second = ({x: Stage(x.size) for x in (derivatives.step, *active)} for _ in range(2))
     magnitude = Stage(runtime_size(1))
     # For a stage s and a shift: the cost's second derivative by each s[k] and the unknown k + shift.
-    mixed: dict[Stage, dict[Node, Stage]] = {x: {} for x in moving}
-    for stage in reversed(moving):
+    mixed: dict[Stage, dict[Node, Stage]] = {x: {} for x in active}
+    for stage in reversed(active):
         for rule in reversed(stage.rules):
             sent: dict[Stage, list[tuple[Node, Node]]] = {}
-            slopes = list(derivatives.entries(rule))
-            for index, factor, shift, bend in _paired(rule, slopes, derivatives.step):
+            partials = list(derivatives.entries(rule))
+            for index, factor, shift, second_order in _paired(rule, partials, derivatives.step):
                 weight = ONE if stage is cost else first[stage].read(index)
                 to = mixed[factor.value].setdefault(shift, Stage(factor.value.size))
-                sent.setdefault(to, []).append((factor.args[0], make("gate", bend, weight)))
-            for index, read, slope in slopes:
-                weight, bend = (ONE, ZERO) if stage is cost else (first[stage].read(index), second[stage].read(index))
-                own = make("gate", derive.forward([slope], {read: ONE})[0], weight)
-                sent.setdefault(first[read.value], []).append((read.args[0], make("gate", slope, weight)))
-                curvature = abs(own) + make("gate", slope**2, bend)
+                sent.setdefault(to, []).append((factor.args[0], make("gate", second_order, weight)))
+            for index, read, partial in partials:
+                weight, second_order = (
+                    (ONE, ZERO) if stage is cost else (first[stage].read(index), second[stage].read(index))
+                )
+                own = make("gate", derive.forward([partial], {read: ONE})[0], weight)
+                sent.setdefault(first[read.value], []).append((read.args[0], make("gate", partial, weight)))
+                curvature = abs(own) + make("gate", partial**2, second_order)
                 for shift, cross in mixed[stage].items() if read.value is derivatives.step else ():
-                    both = 2 * abs(make("gate", slope, cross.read(index)))
+                    both = 2 * abs(make("gate", partial, cross.read(index)))
                     curvature += select(read.args[0].eq(index + shift), both, 0.0)
                 sent.setdefault(second[read.value], []).append((read.args[0], curvature))
             for to, entries in sent.items():
@@ -53,18 +55,20 @@ def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stag
     return second[derivatives.step], magnitude
 
 
-def _paired(rule: Rule, slopes: list[tuple[Node, Node, Node]], step: Source) -> Iterator[tuple[Node, Node, Node, Node]]:
+def _paired(
+    rule: Rule, partials: list[tuple[Node, Node, Node]], step: Source
+) -> Iterator[tuple[Node, Node, Node, Node]]:
     """Where a rule multiplies a stage by the unknowns, entry for entry: the rule's index, the stage's read, how far
     the unknown's position is from the read's, and the mixed second derivative.
     """
-    direct = [entry for entry in slopes if entry[1].value is step]
-    staged = list(dict.fromkeys(read for _, read, _ in slopes if read.value is not step))
+    direct = [entry for entry in partials if entry[1].value is step]
+    staged = list(dict.fromkeys(read for _, read, _ in partials if read.value is not step))
     if rule.direction or not direct or not staged:
         return
     found: dict[Stage, list[tuple[Node, Node, Node, Node]]] = {}
-    for (index, read, _), row in zip(direct, derive.slopes([slope for _, _, slope in direct], staged)):
-        for factor, bend in row.items():
-            found.setdefault(factor.value, []).append((index, factor, read.args[0] - factor.args[0], bend))
+    for (index, read, _), row in zip(direct, derive.slopes([partial for _, _, partial in direct], staged)):
+        for factor, second_order in row.items():
+            found.setdefault(factor.value, []).append((index, factor, read.args[0] - factor.args[0], second_order))
     for pairs in found.values():
         shifts = {shift for _, _, shift, _ in pairs}
         if len(shifts) == 1 and {loop.index for loop in rule.loops}.isdisjoint(walk.nodes([*shifts])):
@@ -123,13 +127,13 @@ def depth_in_tail(x: Node) -> Node | None:
 
 def variance(derivatives: Derivatives, target: Stage, of_step: Callable[[Node], Node]) -> Stage:
     """Σⱼ Jᵢⱼ² · of_step(j) for each entry i, as if the paths through the stages were independent."""
-    found: dict[Source, Stage] = {x: Stage(x.size) for x in stages([target]) if derivatives.moves(x) or x is target}
+    found: dict[Source, Stage] = {x: Stage(x.size) for x in stages([target]) if derivatives.is_active(x) or x is target}
     for stage, spread in found.items():
         assert isinstance(stage, Stage)
         for rule in stage.rules:
             entries = [
-                (index, make("gate", slope**2, (found[x.value].read if x.value in found else of_step)(x.args[0])))
-                for index, x, slope in derivatives.entries(rule)
+                (index, make("gate", partial**2, (found[x.value].read if x.value in found else of_step)(x.args[0])))
+                for index, x, partial in derivatives.entries(rule)
             ]
             if entries:
                 spread.rules.append(replace(Rule.of(rule.loops, entries, rule.apart), direction=rule.direction))

@@ -13,11 +13,11 @@ from caspar.ir.stages import Loop, Rule, Source, Stage, reads, sources, stages
 from caspar.model.axis import SHORT
 
 
-def _gate(slope: Node, weight: Node) -> Node:
-    """slope · weight. A weight of zero, or the slope of a branch not taken, gives zero even against NaN."""
-    if slope.op == "select" and ZERO in slope.args[1:]:
-        return select(slope.args[0], *(x if x is ZERO else make("gate", x, weight) for x in slope.args[1:]))
-    return make("gate", slope, weight)
+def _gate(partial: Node, weight: Node) -> Node:
+    """partial · weight. A weight of zero, or the derivative of a branch not taken, gives zero even against NaN."""
+    if partial.op == "select" and ZERO in partial.args[1:]:
+        return select(partial.args[0], *(x if x is ZERO else make("gate", x, weight) for x in partial.args[1:]))
+    return make("gate", partial, weight)
 
 
 class Derivatives:
@@ -25,50 +25,50 @@ class Derivatives:
 
     def __init__(self, step: Source, columns: int) -> None:
         self.step, self.columns = step, columns
-        self._moves: dict[Source, bool] = {step: True}
-        self._slopes: dict[Node, dict[Node, Node]] = {}
+        self._active: dict[Source, bool] = {step: True}
+        self._partials: dict[Node, dict[Node, Node]] = {}
         self._jacobians: dict[Source, Stage] = {}
         self._gradients: dict[Node, Stage] = {}
 
-    def moves(self, source: Source) -> bool:
-        """Whether a source has a derivative that is not zero."""
+    def is_active(self, source: Source) -> bool:
+        """Whether a source depends on the step, so that its derivative can be nonzero."""
 
         def inputs(x: Source) -> list[Source]:
-            rules = x.rules if isinstance(x, Stage) and x.smooth and x not in self._moves else []
+            rules = x.rules if isinstance(x, Stage) and x.smooth and x not in self._active else []
             return sources(value for rule in rules for value in rule.values)
 
-        for earlier in () if source in self._moves else postorder([source], inputs):
-            self._moves.setdefault(earlier, any(self._moves.get(x) for x in inputs(earlier)))
-        return self._moves[source]
+        for earlier in () if source in self._active else postorder([source], inputs):
+            self._active.setdefault(earlier, any(self._active.get(x) for x in inputs(earlier)))
+        return self._active[source]
 
-    def slopes(self, values: Sequence[Node]) -> list[dict[Node, Node]]:
-        """For each value, its slope by each read that moves."""
+    def partials(self, values: Sequence[Node]) -> list[dict[Node, Node]]:
+        """For each value, its partial derivative by each active read."""
         values = collect(values)
-        return derive.slopes(values, [x for x in reads(values) if x.type >= REAL and self.moves(x.value)])
+        return derive.slopes(values, [x for x in reads(values) if x.type >= REAL and self.is_active(x.value)])
 
     def entries(self, rule: Rule) -> Iterator[tuple[Node, Node, Node]]:
-        """(index written, read, slope) for each entry of a rule's own Jacobian."""
-        for index, row in zip(rule.indices, self.slopes(rule.values)):
-            for read, slope in row.items():
-                yield index, read, slope
+        """(index written, read, partial derivative) for each entry of a rule's own Jacobian."""
+        for index, row in zip(rule.indices, self.partials(rule.values)):
+            for read, partial in row.items():
+                yield index, read, partial
 
-    def slope(self, value: Node, column: Node, scalar: bool) -> Node:
-        """The slope of one scalar by one entry of the step. `scalar` says that the value is in no loop."""
-        if value not in self._slopes:
-            (self._slopes[value],) = self.slopes([value])
-        row = self._slopes[value]
-        # One reverse sweep gives every column, where choosing among the slopes in each column would be quadratic.
+    def partial(self, value: Node, column: Node, scalar: bool) -> Node:
+        """The derivative of one scalar by one entry of the step. `scalar` says that the value is in no loop."""
+        if value not in self._partials:
+            (self._partials[value],) = self.partials([value])
+        row = self._partials[value]
+        # One reverse sweep gives every column, where choosing among the partials in each column would be quadratic.
         if scalar and (len(row) > SHORT or any(read.value is not self.step for read in row)):
             if value not in self._gradients:
                 stage = Stage(const(1), [Rule.of((), [(const(0), value)])])
-                self._gradients[value] = self.transposed(stage, lambda index: ONE)
+                self._gradients[value] = self.vjp(stage, lambda index: ONE)
             return self._gradients[value].read(column)
         return (
             total(
-                select(read.args[0].eq(column), slope, 0.0)
+                select(read.args[0].eq(column), partial, 0.0)
                 if read.value is self.step
-                else _gate(slope, self.jacobian(read.value).read(read.args[0] * self.columns + column))
-                for read, slope in row.items()
+                else _gate(partial, self.jacobian(read.value).read(read.args[0] * self.columns + column))
+                for read, partial in row.items()
             )
             * ONE
         )
@@ -77,24 +77,24 @@ class Derivatives:
         """The dense Jacobian, row-major."""
         n, jacobians = self.columns, self._jacobians
         for stage in [] if target in jacobians else stages([target]):
-            if stage in jacobians or not (self.moves(stage) or stage is target):
+            if stage in jacobians or not (self.is_active(stage) or stage is target):
                 continue
             jacobian = jacobians[stage] = Stage(stage.size * n)
             for rule in stage.rules:
                 column, direct, chained = Loop.over(n), [], []
-                for index, read, slope in self.entries(rule):
+                for index, read, partial in self.entries(rule):
                     if read.value is self.step:
-                        direct.append((index * n + read.args[0], slope))
+                        direct.append((index * n + read.args[0], partial))
                     else:
                         inner = jacobians[read.value].read(read.args[0] * n + column.index)
-                        chained.append((index * n + column.index, _gate(slope, inner)))
+                        chained.append((index * n + column.index, _gate(partial, inner)))
                 through = Rule.of((column, *rule.loops), chained, (column, *rule.apart))
                 jacobian.rules += _used(Rule.of(rule.loops, direct, rule.apart), _like(rule, through))
         return jacobians[target]
 
-    def product(self, target: Stage, direction: Callable[[Node], Node]) -> Stage:
+    def jvp(self, target: Stage, direction: Callable[[Node], Node]) -> Stage:
         """J·v, where v[i] = direction(i)."""
-        tangents = {stage: Stage(stage.size) for stage in stages([target]) if self.moves(stage) or stage is target}
+        tangents = {stage: Stage(stage.size) for stage in stages([target]) if self.is_active(stage) or stage is target}
         for stage, tangent in tangents.items():
             for rule in stage.rules:
                 seeds = {
@@ -102,22 +102,22 @@ class Derivatives:
                     if read.value is self.step
                     else tangents[read.value].read(read.args[0])
                     for read in reads(rule.values)
-                    if self.moves(read.value)
+                    if self.is_active(read.value)
                 }
                 values = derive.forward(collect(rule.values), seeds)
                 tangent.rules += _used(_like(rule, Rule.of(rule.loops, zip(rule.indices, values), rule.apart)))
         return tangents[target]
 
-    def transposed(self, target: Stage, weight: Callable[[Node], Node], squared: bool = False) -> Stage:
-        """Jᵀ·u, where u[i] = weight(i). `squared` squares every slope, which estimates the diagonal of JᵀJ."""
-        moving = [stage for stage in stages([target]) if self.moves(stage)]
-        adjoints: dict[Source, Stage] = {source: Stage(source.size) for source in (self.step, *moving)}
-        for stage in reversed(moving):
+    def vjp(self, target: Stage, weight: Callable[[Node], Node], squared: bool = False) -> Stage:
+        """Jᵀ·u, where u[i] = weight(i). `squared` squares every partial, which estimates the diagonal of JᵀJ."""
+        active = [stage for stage in stages([target]) if self.is_active(stage)]
+        adjoints: dict[Source, Stage] = {source: Stage(source.size) for source in (self.step, *active)}
+        for stage in reversed(active):
             weight_of = weight if stage is target else adjoints[stage].read
             for rule in reversed(stage.rules):
                 sent: dict[Source, list[tuple[Node, Node]]] = {}
-                for index, read, slope in self.entries(rule):
-                    value = _gate(slope * slope if squared else slope, weight_of(index))
+                for index, read, partial in self.entries(rule):
+                    value = _gate(partial * partial if squared else partial, weight_of(index))
                     sent.setdefault(read.value, []).append((read.args[0], value))
                 for source, entries in sent.items():
                     if source is stage:  # a recurrence runs backwards

@@ -1,4 +1,4 @@
-"""Which scalar is this entry of that expression? This answers for operations that only pick entries or combine a few.
+"""Index lowering: the scalar for one entry of an expression, for operations that need no stage.
 
 The entry's index is made of nodes, so it can be a number (an unrolled axis) or depend on a loop (rows).
 """

@@ -10,7 +10,7 @@ from typing import Any
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.lower import recurrences
 from caspar.compiler.lower.indices import Index, IndexLowering, Rows, Step, as_real, count_of, sizes_of
-from caspar.compiler.lower.unrolling import cover, every_entry
+from caspar.compiler.lower.unrolling import every_entry, unroll_plan
 from caspar.errors import ModelError
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
@@ -57,13 +57,13 @@ class Lowering(IndexLowering):
         rules: dict[tuple[Any, ...], tuple[tuple[Loop, ...], list[tuple[Node, Node]]]] = {}
         size = const(0)
         for k, e in enumerate(merge_duplicates(parts)):
-            patches, place = cover(e.axes), self._placing(placed[k].start if placed else size, e)
-            for patch in patches:
-                key = tuple(loop.index.value if loop.index.value is not None else loop.count for loop in patch.loops)
-                loops, pairs = rules.setdefault((bool(placed and placed[k].partial), *key), (patch.loops, []))
-                entries = [_renamed(index, patch.loops, loops) for index in patch.entries]
+            nests, place = unroll_plan(e.axes), self._placing(placed[k].start if placed else size, e)
+            for nest in nests:
+                key = tuple(loop.index.value if loop.index.value is not None else loop.count for loop in nest.loops)
+                loops, pairs = rules.setdefault((bool(placed and placed[k].partial), *key), (nest.loops, []))
+                entries = [_renamed(index, nest.loops, loops) for index in nest.entries]
                 pairs += [(place(index), as_real(self.entry(e, index))) for index in entries]
-            size = size + (count_of(e.axes) if any(patch.loops for patch in patches) else e.size)
+            size = size + (count_of(e.axes) if any(nest.loops for nest in nests) else e.size)
         if placed:
             size = runtime_size(sum(e.size for e in expressions))
         whole = [
@@ -90,15 +90,15 @@ class Lowering(IndexLowering):
     def _fill(self, e: Expr, arg: Expr, kept: Sequence[int]) -> Step[list[Rule]]:
         """Rules that send each entry of arg to the entry of e given by the axes that are kept."""
         rules, lead = [], len(e.free)
-        for patch in cover([*(row.attr for row in e.free), *arg.axes]):
+        for nest in unroll_plan([*(row.attr for row in e.free), *arg.axes]):
             entries = []
-            for index in patch.entries:
+            for index in nest.entries:
                 rows = dict(zip(e.free, index))
                 value = yield arg, index[lead:], rows
                 entries.append((_place(e, tuple(index[lead + k] for k in kept), rows), as_real(value)))
-            used = _loops_in([i for index in patch.entries for i in (*index[:lead], *(index[lead + k] for k in kept))])
-            apart = tuple(loop for loop in patch.loops if loop.index in used)
-            rules.append(Rule(patch.loops, tuple(i for i, _ in entries), tuple(v for _, v in entries), apart))
+            used = _loops_in([i for index in nest.entries for i in (*index[:lead], *(index[lead + k] for k in kept))])
+            apart = tuple(loop for loop in nest.loops if loop.index in used)
+            rules.append(Rule(nest.loops, tuple(i for i, _ in entries), tuple(v for _, v in entries), apart))
         return rules
 
     def _new_stage(self, e: Expr, rules: list[Rule], **options: Any) -> Stage:
@@ -203,13 +203,13 @@ class Lowering(IndexLowering):
         if e not in self._stages:
             (arg, targets), rules, lead = e.args, [], len(e.free)
             self._same_size(arg.axes[0], targets.axes[0])
-            for patch in cover([*(row.attr for row in e.free), *arg.axes]):
+            for nest in unroll_plan([*(row.attr for row in e.free), *arg.axes]):
                 entries = []
-                for full in patch.entries:
+                for full in nest.entries:
                     outer, inner = dict(zip(e.free, full)), full[lead:]
                     target = self._position((yield targets, inner[:1], outer), e.axes[0], e.attr)
                     entries.append((_place(e, (target, *inner[1:]), outer), as_real((yield arg, inner, outer))))
-                rules.append(Rule.of(patch.loops, entries))
+                rules.append(Rule.of(nest.loops, entries))
             self._new_stage(e, rules)
         return self._read(e, index, rows)
 
@@ -219,7 +219,7 @@ class Lowering(IndexLowering):
             self._derivatives[step] = Derivatives(self.source(step), step.size)
         value = as_real((yield arg, index[: arg.ndim], rows))
         column = flatten(index[arg.ndim :], sizes_of(step.axes))
-        return self._derivatives[step].slope(value, column, scalar=not arg.axes and not arg.free)
+        return self._derivatives[step].partial(value, column, scalar=not arg.axes and not arg.free)
 
 
 def _place(e: Expr, index: Index, rows: Rows) -> Node:

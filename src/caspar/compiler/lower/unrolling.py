@@ -15,50 +15,50 @@ from caspar.model.axis import SHORT, Axis, AxisKind, Size
 WIDEST = 512
 
 
-class Patch(NamedTuple):
+class LoopNest(NamedTuple):
     """Part of an array: for each row of the loops, the entries at these indices."""
 
     loops: tuple[Loop, ...]
     entries: list[tuple[Node, ...]]
 
 
-def cover(axes: Sequence[Axis], leading: bool = True, width: int = 1) -> list[Patch]:
-    """Patches that hold each entry once. A concatenation gets one for each piece, so no row has to choose."""
+def unroll_plan(axes: Sequence[Axis], leading: bool = True, width: int = 1) -> list[LoopNest]:
+    """Loop nests that visit each entry once. A concatenation gets one for each piece, so no row has to choose."""
     first = next((k for k, axis in enumerate(axes) if axis.size != 1), None) if leading else None
-    patches = [Patch((), [()])]
+    nests = [LoopNest((), [()])]
     for k, axis in reversed(list(enumerate(axes))):
-        patches = [
-            Patch(outer.loops + inner.loops, [i + j for i in outer.entries for j in inner.entries])
-            for inner in patches
+        nests = [
+            LoopNest(outer.loops + inner.loops, [i + j for i in outer.entries for j in inner.entries])
+            for inner in nests
             for outer in _along(axis, k == first, width * len(inner.entries))
         ]
-    return patches
+    return nests
 
 
-def _along(axis: Axis, leading: bool, width: int) -> list[Patch]:
+def _along(axis: Axis, leading: bool, width: int) -> list[LoopNest]:
     if axis.factors:
         sizes = [factor.size for factor in axis.factors]
-        patches = cover(axis.factors, leading, width)
-        return [Patch(patch.loops, [(flatten(index, sizes),) for index in patch.entries]) for patch in patches]
+        nests = unroll_plan(axis.factors, leading, width)
+        return [LoopNest(nest.loops, [(flatten(index, sizes),) for index in nest.entries]) for nest in nests]
     if axis.parts:
         pieces = [
-            _shifted(patch, start)
+            _shifted(nest, start)
             for part, start in zip(axis.parts, axis.starts())
-            for patch in _along(part, leading, 1 if part.role == AxisKind.ENTRIES else width)
+            for nest in _along(part, leading, 1 if part.role == AxisKind.ENTRIES else width)
         ]
-        unrolled = [index for patch in pieces if not patch.loops for index in patch.entries]
-        return [Patch((), unrolled)] * bool(unrolled) + [patch for patch in pieces if patch.loops]
+        unrolled = [index for nest in pieces if not nest.loops for index in nest.entries]
+        return [LoopNest((), unrolled)] * bool(unrolled) + [nest for nest in pieces if nest.loops]
     length = axis.length
     if length is not None and axis.role != AxisKind.ROWS:
         short = length <= SHORT and length * width <= WIDEST and (axis.role == AxisKind.ENTRIES or not leading)
         if short or length == 1:
-            return [Patch((), [(const(i),) for i in range(length)])]
+            return [LoopNest((), [(const(i),) for i in range(length)])]
     loop = Loop.over(axis.size)
-    return [Patch((loop,), [(loop.index,)])]
+    return [LoopNest((loop,), [(loop.index,)])]
 
 
-def _shifted(patch: Patch, start: Size) -> Patch:
-    return Patch(patch.loops, [(i + start,) for (i,) in patch.entries])
+def _shifted(nest: LoopNest, start: Size) -> LoopNest:
+    return LoopNest(nest.loops, [(i + start,) for (i,) in nest.entries])
 
 
 def every_entry(axes: Sequence[Axis]) -> list[tuple[Node, ...]]:

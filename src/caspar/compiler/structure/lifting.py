@@ -161,7 +161,7 @@ class Rows:
 
     def __init__(self, functions: Functions, point: Point) -> None:
         nudged = point.nudged()
-        retracting = [stage for stage in stages(nudged.values()) if point.derivatives.moves(stage)]
+        retracting = [stage for stage in stages(nudged.values()) if point.derivatives.is_active(stage)]
         #: `lifted` and `values` are what a trial point evaluates.
         self.lifted = [*functions.lifted, *rewrite(retracting, at_zero)]
         *self.starts, self.lifted_count = accumulate((stage.size for stage in self.lifted), initial=const(0))

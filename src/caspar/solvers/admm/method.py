@@ -148,7 +148,7 @@ class Admm(Method):
             progress.started.set(True)
             optimality = maximum(termination.stationarity, ratio(self._gap, termination.scale()))
             progress.record(cost=self._cost, optimality=optimality, violation=self._violation, damping=self._rho[0])
-            progress.stop(~finite(self._cost + f.cost + f.steepest), Reason.NOT_FINITE)
+            progress.stop(~finite(self._cost + f.cost + f.gradient_norm), Reason.NOT_FINITE)
             with when(progress.running() & self._settled()):
                 self._conclude()
             progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
@@ -162,9 +162,9 @@ class Admm(Method):
         if calibrated:
             f.calibrate()
         noise = self._noise + ROUNDING**2 * (f.extent + self._scales.cost)
-        termination.observe(self._cost, self._scales.strain + self._terms, noise)
+        termination.observe(self._cost, self._scales.unconstrained_decrease + self._terms, noise)
         termination.stationarity.set(sqrt(ratio(self._residual(), termination.scale())))
-        self._progress.gradient.set(f.steepest)
+        self._progress.gradient.set(f.gradient_norm)
 
     def _residual(self) -> Node:
         """The greater of the dual and the primal residual, as a cost."""

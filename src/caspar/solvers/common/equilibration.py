@@ -33,8 +33,8 @@ class Equilibration:
         (self._moved,) = point.perturbed([rows])
         #: The cost's scale, which is 0 if it does not change.
         self.cost, self._first = Var(), Var()
-        #: What the cost could gain if the rows let go: Σ g²/D, which no constant in the cost inflates.
-        self.strain = Var()
+        #: How far the cost could fall without the constraints: Σ g²/D, which no constant in the cost inflates.
+        self.unconstrained_decrease = Var()
         #: How much each row changes; its scale, which takes in its value too; and how far rounding moves it.
         self.variation, self.row, self.resolution = (
             Buffer(name, F64, m) for name in ("variation", "row", "resolution")
@@ -48,13 +48,13 @@ class Equilibration:
         self._first.set(1)
 
     def tolerance(self, i: Node, tol: Node | Var) -> Node:
-        """How far a row may be broken."""
+        """The violation that a row may have."""
         scale = self.row[i]
         return tol * maximum(minimum(scale, 1.0), MOST_TIGHTENING * scale) + self.resolution[i]
 
     def _measure(self) -> None:
         f, point, length, passes = self._f, self._point, self._length, Var()
-        clear(self.strain)
+        clear(self.unconstrained_decrease)
         (values,) = point.evaluate([self._rows])
         with lanes(self._m) as i:
             self._value[i] = select(finite(values[i]), abs(values[i]), 0.0)
@@ -62,7 +62,9 @@ class Equilibration:
             length[j] = f.size[j]
             g, d = f.gradient[j], f.metric[j]
             gain = -g * f.clipped(j, -g / d)
-            self.strain.add(select(finite(gain), gain, 0.0) * select(f.curvature[j] < d, FLAT_SHARE, 1.0))
+            self.unconstrained_decrease.add(
+                select(finite(gain), gain, 0.0) * select(f.curvature[j] < d, FLAT_SHARE, 1.0)
+            )
         self._vary()
         with lanes(self._m) as i:
             self.resolution[i] = self._variance[i]
@@ -70,7 +72,7 @@ class Equilibration:
         with loop(lambda: passes < PASSES):
             passes.set(passes + 1)
             weights = Source(self._m)
-            stage = point.derivatives.transposed(self._moved, weights.read, squared=True)
+            stage = point.derivatives.vjp(self._moved, weights.read, squared=True)
             (by_rows,) = point.evaluate([stage], {weights: lambda i: _inverse(self._variance[i] + self._value[i] ** 2)})
             with lanes(f.n) as j:
                 per_cost = _inverse(self.cost)
@@ -112,7 +114,7 @@ class Equilibration:
         with loop(lambda: samples < SAMPLES):
             with lanes(self._f.n) as j:
                 self._f.direction[j] = self._length[j] * irregular(j, samples)
-            stage = point.derivatives.product(self._moved, move.read)
+            stage = point.derivatives.jvp(self._moved, move.read)
             (moved,) = point.evaluate([stage], {move: self._f.direction.__getitem__})
             with lanes(self._m) as i:
                 square = select(finite(moved[i] ** 2), moved[i] ** 2, 0.0)

@@ -186,8 +186,8 @@ class AugmentedLagrangian(OuterLoop):
             cost_error.add(select(scales.cost > 0, abs(y) * off, 0.0))
             noise.add(abs(y) * (scales.resolution[i] + ROUNDING * abs(y) / self._weight[i]))
         termination.stationarity.set(progress.optimality)
-        termination.observe(self._plain_cost, scales.strain, self.objective.noise())
-        excused = minimum(noise, MOST_EXCUSED * maximum(termination.change(), scales.strain))
+        termination.observe(self._plain_cost, scales.unconstrained_decrease, self.objective.noise())
+        excused = minimum(noise, MOST_EXCUSED * maximum(termination.change(), scales.unconstrained_decrease))
         # A cost that ends at zero is known no better than its fall.
         termination.noise.set(termination.noise + excused + ROUNDING * minimum(scales.cost, termination.change()))
 

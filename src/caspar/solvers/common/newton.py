@@ -14,9 +14,9 @@ from caspar.solvers.common.objective import Objective
 FEW, TIGHT = 100, 1e-8
 #: How many times the unknowns that crossed a bound join the active set, and the rest solved for again.
 ROUNDS = 5
-#: The size of the made-up gradient in a search for curvature, relative to the radius. Curvature below about this,
-#: relative to the diagonal, counts as none.
-NUDGE = 1e-9
+#: The size of the artificial gradient in a search for curvature, relative to the radius. Curvature below about
+#: this, relative to the diagonal, counts as none.
+PERTURBATION = 1e-9
 
 
 class Newton:
@@ -25,30 +25,30 @@ class Newton:
     def __init__(self, objective: Objective, progress: Progress) -> None:
         self.f, self._progress = objective, progress
         #: g·s, sᵀHs and sᵀDs; and whether the step was stopped by the radius.
-        self.slope, self.curvature, self.squared_length, self.on_edge = Var(), Var(), Var(), Var(BOOL)
-        self._radius, self._forcing, self._limit, self._nudged = Var(), Var(), Var(), Var(BOOL)
-        #: What the last iterate inside the radius whose rᵀD⁻¹r was within `residual` promised. Infinite if none was.
+        self.slope, self.curvature, self.squared_length, self.on_boundary = Var(), Var(), Var(), Var(BOOL)
+        self._radius, self._forcing, self._limit, self._perturbed = Var(), Var(), Var(), Var(BOOL)
+        #: The predicted decrease at the last iterate inside the radius with rᵀD⁻¹r <= `residual`; else infinite.
         self.decrement, self._tolerance = Var(), Var()
         self._residual, self._free = objective.vector("residual"), objective.vector("inactive")
         self._solve, self._iterate = Procedure(self._projected), Procedure(self._conjugate_gradients)
 
     def solve(
-        self, radius: Scalar, forcing: Scalar, limit: Scalar, nudged: Scalar = False, residual: Scalar = math.inf
+        self, radius: Scalar, forcing: Scalar, limit: Scalar, perturbed: Scalar = False, residual: Scalar = math.inf
     ) -> None:
         """Shrink the residual r by `forcing`, and rᵀD⁻¹r to `residual`, in at most `limit` products.
 
-        `nudged` replaces the gradient by a tiny irregular one that leads off the bounds, and does not project. The
-        step then reaches the edge only along a direction whose curvature is not positive.
+        `perturbed` replaces the gradient by a tiny irregular one that leads off the bounds, and does not project. The
+        step then reaches the radius only along a direction whose curvature is not positive.
         """
         self._radius.set(radius)
         self._forcing.set(forcing)
         self._limit.set(limit)
-        self._nudged.set(nudged)
+        self._perturbed.set(perturbed)
         self._tolerance.set(residual)
         self._solve()
 
-    def straighten(self, limit: Scalar) -> None:
-        """Lower sᵀHs from the present `step`, which takes out of it what has positive curvature. Its zeros stay."""
+    def minimise_curvature(self, limit: Scalar) -> None:
+        """Lower sᵀHs from the present `step`, which removes its components of positive curvature. Zeros stay."""
         f = self.f
         clear(self._radius)
         with lanes(f.n) as j:
@@ -74,15 +74,17 @@ class Newton:
         f, r, free = self.f, self._residual, self._free
         rounds, crossed = Var(INT), Var()
         clear(rounds, crossed)
-        self.on_edge.set(False)
+        self.on_boundary.set(False)
         with lanes(f.n) as j:
             share = minimum(self._radius / sqrt(f.decrements), 1.0)
-            step = select(self._nudged | f.pull[j].eq(0), 0.0, f.clipped(j, share * f.pull[j]))
+            step = select(self._perturbed | f.bound_step[j].eq(0), 0.0, f.clipped(j, share * f.bound_step[j]))
             f.step[j], f.direction[j], r[j], free[j] = step, step, f.gradient[j], f.free[j]
             crossed.raise_to(abs(step))
-        with when(self._nudged), lanes(f.n) as j:
-            nudge = NUDGE * self._radius * sqrt(f.metric[j] / f.n) * irregular(j)
-            r[j] = select(f.below[j].eq(0), -abs(nudge), select(f.above[j].eq(0), abs(nudge), nudge))
+        with when(self._perturbed), lanes(f.n) as j:
+            perturbation = PERTURBATION * self._radius * sqrt(f.metric[j] / f.n) * irregular(j)
+            r[j] = select(
+                f.below[j].eq(0), -abs(perturbation), select(f.above[j].eq(0), abs(perturbation), perturbation)
+            )
         with loop():
             with when(crossed > 0):
                 f.multiply()
@@ -91,7 +93,7 @@ class Newton:
             break_if(rounds >= ROUNDS)
             self._iterate()
             crossed.set(0)
-            with when(~self._nudged), lanes(f.n) as j:
+            with when(~self._perturbed), lanes(f.n) as j:
                 step = f.step[j]
                 inside = f.clipped(j, step)
                 f.step[j], f.direction[j], free[j] = inside, inside, select(inside.eq(step), free[j], 0.0)
@@ -100,7 +102,7 @@ class Newton:
             rounds.set(rounds + 1)
         clear(self.slope, self.curvature, self.squared_length)
         with lanes(f.n) as j:
-            s, g = f.step[j], select(self._nudged, 0.0, f.gradient[j])
+            s, g = f.step[j], select(self._perturbed, 0.0, f.gradient[j])
             self.slope.add(s * g)
             self.curvature.add(s * (r[j] - g))
             self.squared_length.add(f.metric[j] * s * s)
@@ -125,9 +127,9 @@ class Newton:
                 p, s, d = f.direction[j], f.step[j], f.metric[j]
                 for product, term in zip(products, (p * f.product[j], d * p * p, d * s * p, d * s * s)):
                     product.add(term)
-            to_edge = sqrt((sp / pp) ** 2 + maximum(self._radius**2 - ss, 0.0) / pp) - sp / pp
-            self.on_edge.set(~(php > 0) | (rz / php >= to_edge))
-            alpha.set(select(pp > 0, select(self.on_edge, to_edge, rz / php), 0.0))
+            to_boundary = sqrt((sp / pp) ** 2 + maximum(self._radius**2 - ss, 0.0) / pp) - sp / pp
+            self.on_boundary.set(~(php > 0) | (rz / php >= to_boundary))
+            alpha.set(select(pp > 0, select(self.on_boundary, to_boundary, rz / php), 0.0))
             last_rz.set(rz)
             rz.set(0)
             with lanes(f.n) as j:
@@ -138,5 +140,5 @@ class Newton:
                 f.direction[j] = rz / last_rz * f.direction[j] - free[j] * r[j]
             steps.set(steps + 1)
             gain.set(gain + 0.5 * alpha * last_rz)
-            self.decrement.set(select(~self.on_edge & (rz <= self._tolerance), gain, self.decrement))
-            break_if(self.on_edge | self._progress.interrupted())
+            self.decrement.set(select(~self.on_boundary & (rz <= self._tolerance), gain, self.decrement))
+            break_if(self.on_boundary | self._progress.interrupted())

@@ -30,9 +30,9 @@ from caspar.solvers.common.termination import ROUNDING
 
 #: The least metric whose inverse is safely finite.
 TINY = 1e-300
-#: A step along one unknown may be as long as the unknown, or promise this share of the cost.
+#: A step along one unknown may be as long as the unknown, or predict a decrease of this share of the cost.
 SHARE = 0.25
-#: An estimated curvature is refuted if it is this much above each of so many samples. Then all are sampled anew.
+#: An estimated curvature is rejected if it is SLACK times each of SAMPLES samples, in up to ROUNDS rounds.
 SLACK, SAMPLES, ROUNDS = 30.0, 5, 12
 
 
@@ -40,7 +40,7 @@ def as_stage(value: Node) -> Stage:
     return Stage(runtime_size(1), [Rule((), (const(0),), (value,))], tiled=True)
 
 
-class _Everywhere:
+class _ConstantVector:
     """A vector whose entries are all known, so that a problem without bounds loads none."""
 
     def __init__(self, value: float) -> None:
@@ -68,8 +68,8 @@ class Objective:
         #: D; and 1/D, or zero for a binding unknown.
         self.metric, self.free = self.vector("metric"), self.vector("free")
         #: The least and the greatest step; and the step of a binding unknown, or zero.
-        self.below, self.above, self.pull = (
-            self.vector(name) if self.bounded else _Everywhere(value)
+        self.below, self.above, self.bound_step = (
+            self.vector(name) if self.bounded else _ConstantVector(value)
             for name, value in (("below", -math.inf), ("above", math.inf), ("pull", 0.0))
         )
         self.direction, self.product = map(self.vector, ("direction", "product"))
@@ -81,16 +81,16 @@ class Objective:
         self.cost, self.magnitude, self.extent = Var(), Var(), Var()
         #: How many gradients and Hessian products the solve has taken.
         self.work = Var()
-        self._per_share, self._calibrated = Var(), Var(BOOL)
+        self._inverse_share, self._calibrated = Var(), Var(BOOL)
         # The projected gradient's largest entry; and the greatest and the sum of the g²/D, cut short at the bounds.
-        self.steepest, self.decrement, self.decrements = Var(), Var(), Var()
+        self.gradient_norm, self.decrement, self.decrements = Var(), Var(), Var()
         # For the trial step s: g·s at both ends, the same over the unknowns that met no bound, and s over `step`.
         self.trial_cost, self.slope, self.trial_slope = Var(), Var(), Var()
-        self.open_slope, self.open_trial_slope, self.length = Var(), Var(), Var()
+        self.free_slope, self.free_trial_slope, self.length = Var(), Var(), Var()
 
         #: The cost as a function of the step, for derivatives.
         self._cost, (self.moved,) = cost, point.perturbed([cost])
-        self._gradient = point.derivatives.transposed(self.moved, lambda _: ONE)
+        self._gradient = point.derivatives.vjp(self.moved, lambda _: ONE)
         self._attempt = Procedure(self._evaluate_trial)
         #: Make the trial point the current one.
         self.advance = Procedure(self._advance)
@@ -118,7 +118,7 @@ class Objective:
         return ROUNDING * (self.magnitude + ROUNDING * self.extent)
 
     def gain(self) -> Node:
-        """The trial's decrease; -∞ if it is not finite. Where rounding hides it, the trapezoid rule still gives it."""
+        """The trial's decrease; -∞ if it is not finite. Below rounding error, the trapezoid rule estimates it."""
         gain, estimate = self.cost - self.trial_cost, -0.5 * (self.slope + self.trial_slope)
         hidden = (abs(gain) <= self.noise()) & (abs(estimate) <= 4 * self.noise())
         return select(finite(gain) & finite(estimate), select(hidden, estimate, gain), -math.inf)
@@ -138,15 +138,15 @@ class Objective:
         self.trial_cost.set(cost[0])
         self._progress.count(self._progress.nfev, self._progress.njev)
         self.work.set(self.work + 1)
-        clear(self.slope, self.trial_slope, self.open_slope, self.open_trial_slope)
+        clear(self.slope, self.trial_slope, self.free_slope, self.free_trial_slope)
         with lanes(self.n) as j:
             (s, inside), g = taken(j), gradient[j]
             before, after = (select(s.eq(0), 0.0, s * slope) for slope in (self.gradient[j], g))
             self.trial_gradient[j] = g
             self.slope.add(before)
             self.trial_slope.add(after)
-            self.open_slope.add(select(inside, before, 0.0))
-            self.open_trial_slope.add(select(inside, after, 0.0))
+            self.free_slope.add(select(inside, before, 0.0))
+            self.free_trial_slope.add(select(inside, after, 0.0))
 
     def _advance(self) -> None:
         for segment in self.point.segments:
@@ -155,21 +155,21 @@ class Objective:
         diagonal, magnitude = self.point.evaluate(curvature_and_magnitude(self.point.derivatives, self.moved))
         self.cost.set(self.trial_cost)
         self.magnitude.set(select(finite(magnitude[0]), maximum(magnitude[0], abs(self.cost)), abs(self.cost)))
-        self._per_share.set(select(self.magnitude > TINY, 1 / (SHARE * self.magnitude), 0.0))
+        self._inverse_share.set(select(self.magnitude > TINY, 1 / (SHARE * self.magnitude), 0.0))
         self._calibrated.set(False)
-        clear(self.extent, self.steepest, self.decrement, self.decrements)
+        clear(self.extent, self.gradient_norm, self.decrement, self.decrements)
         for segment in self.point.segments:
             scales, greatest = segment.scales(), segment.greatest(diagonal.__getitem__)
             with lanes(segment.count) as i:
                 columns = segment.columns(i)
                 curvatures = segment.family.denoised([diagonal[j] for j in columns], greatest(i))
-                for j, d, size, (below, above) in zip(columns, curvatures, scales(i), _room(segment, i)):
+                for j, d, size, (below, above) in zip(columns, curvatures, scales(i), _step_bounds(segment, i)):
                     d = select(finite(d), d, 0.0)
                     self._estimate[j], self.size[j], self.below[j], self.above[j] = d, size, below, above
                     self._measure(j, self.trial_gradient[j], d, size, below, above)
 
     def _measure_again(self) -> None:
-        clear(self.extent, self.steepest, self.decrement, self.decrements)
+        clear(self.extent, self.gradient_norm, self.decrement, self.decrements)
         with lanes(self.n) as j:
             self._measure(j, self.gradient[j], self._estimate[j], self.size[j], self.below[j], self.above[j])
 
@@ -177,29 +177,29 @@ class Objective:
         measured = self._measured[j]
         diagonal = select((measured > 0) & (estimate.eq(0) | (measured < estimate)), measured, estimate)
         active = (below.eq(0) & (g > 0)) | (above.eq(0) & (g < 0)) | below.eq(above) if self.bounded else FALSE
-        slope, per_size = select(active, 0.0, g), 1 / size
+        slope, inverse_size = select(active, 0.0, g), 1 / size
         # With no curvature, the model may offer no length at all. Steps then begin at 1, and grow or shrink from there.
-        per_length = maximum(abs(slope) * self._per_share, select(diagonal < TINY, 1.0, 0.0))
-        least = abs(slope) * minimum(per_size, per_length)
+        inverse_length = maximum(abs(slope) * self._inverse_share, select(diagonal < TINY, 1.0, 0.0))
+        least = abs(slope) * minimum(inverse_size, inverse_length)
         d = select(least > diagonal, least, diagonal)
-        by_size = select(size > TINY**0.25, per_size**2, 1.0)  # with no slope either, it may move by its size
+        by_size = select(size > TINY**0.25, inverse_size**2, 1.0)  # with no slope either, it may move by its size
         d = select(d < TINY, select(self.magnitude > TINY, self.magnitude, 1.0) * by_size, d)
         inverse = 1 / d
         step = -slope * inverse
         binding = active | (step < below) | (step > above) if self.bounded else FALSE
         decrement = -slope * minimum(maximum(step, below), above) if self.bounded else -slope * step
         self.gradient[j], self.metric[j], self.curvature[j] = select(active & ~finite(g), 0.0, g), d, diagonal
-        self.free[j], self.pull[j] = select(binding, 0.0, inverse), select(binding, step, 0.0)
+        self.free[j], self.bound_step[j] = select(binding, 0.0, inverse), select(binding, step, 0.0)
         self.extent.add(select(active, 0.0, minimum(diagonal, estimate) * size**2))
-        self.steepest.raise_to(abs(slope))
+        self.gradient_norm.raise_to(abs(slope))
         self.decrement.raise_to(decrement)
         self.decrements.add(decrement)
 
     def _calibrate(self) -> None:
-        """For any scales s and random signs z, |H(s∘z)|ⱼ / sⱼ is about |Hⱼⱼ| or more. So samples of it can refute a D
+        """For any scales s and random signs z, |H(s∘z)|ⱼ / sⱼ is about |Hⱼⱼ| or more. So samples of it can expose a D
         that is too high. Repeated with s = 1/√D, this equilibrates H (Bradley and Murray's matrix-free scaling).
         """
-        bound, rounds, samples, doubted, changed = self.vector("bound"), Var(), Var(), Var(), Var()
+        bound, rounds, samples, too_high, changed = self.vector("bound"), Var(), Var(), Var(), Var()
         rounds.set(0)
         with when(~self._calibrated):
             with lanes(self.n) as j:
@@ -212,12 +212,12 @@ class Objective:
                     with lanes(self.n) as j:
                         self.direction[j] = irregular(j, samples) * sqrt(self.free[j])
                     self.multiply()
-                    doubted.set(0)
+                    too_high.set(0)
                     with lanes(self.n) as j:
                         sample = abs(self.product[j]) * sqrt(self.metric[j])
                         bound[j] = most = select(samples > 0, maximum(bound[j], sample), sample)
-                        doubted.raise_to(self.is_free(j) & (self.curvature[j] > SLACK * maximum(most, TINY)))
-                    samples.set(select(doubted > 0, samples + 1, SAMPLES))
+                        too_high.raise_to(self.is_free(j) & (self.curvature[j] > SLACK * maximum(most, TINY)))
+                    samples.set(select(too_high > 0, samples + 1, SAMPLES))
                 with lanes(self.n) as j:
                     d, most = self.curvature[j], bound[j]
                     unscaled = d.eq(0) & self.size[j].eq(0) & (most > TINY)  # as x is in x·y, at the origin
@@ -232,7 +232,7 @@ class Objective:
         v = Source(self.n)
         self._progress.count(self._progress.nhev)
         self.work.set(self.work + 1)
-        stage = self.point.derivatives.product(self._gradient, v.read)
+        stage = self.point.derivatives.jvp(self._gradient, v.read)
         (product,) = self.point.evaluate([stage], {v: self.direction.__getitem__})
         with lanes(self.n) as j:  # curvature may be infinite at the edge of a domain
             self.product[j] = select(finite(product[j]), product[j], 0.0)
@@ -241,7 +241,7 @@ class Objective:
         return sqrt(abs(self.decrement))
 
 
-def _room(segment: Segment, i: Node) -> list[tuple[Node, Node]]:
+def _step_bounds(segment: Segment, i: Node) -> list[tuple[Node, Node]]:
     """The least and the greatest step in each direction of group i."""
     limits, dof, room = segment.limits, segment.width, []
     for k in range(dof):

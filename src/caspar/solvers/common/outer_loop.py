@@ -1,4 +1,4 @@
-"""What a method minimises: the problem itself, or one function after another on the way to it."""
+"""The loop around a method: one minimisation, or a sequence of subproblems as in the augmented Lagrangian."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from caspar.ir.scalar.node import BOOL, Node, Scalar
 
 
 class OuterLoop:
-    """The plain course: one minimisation, to the user's tolerance."""
+    """One minimisation, to the user's tolerance."""
 
     def __init__(self, progress: Progress) -> None:
         self.progress, self.tol = progress, progress.tol
@@ -53,7 +53,7 @@ class OuterLoop:
         """Fill the memory."""
 
     def begin_again(self) -> None:
-        """Take back a stop, if another iteration is allowed."""
+        """Restart the method after it has stopped, if another iteration is allowed."""
         progress = self.progress
         progress.reason.set(Reason.RUNNING)
         progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)

@@ -1,4 +1,4 @@
-"""A vanished slope is no minimum: the cost may have stopped responding to an unknown that it does depend on.
+"""Plateaus: the gradient is zero only because the cost has saturated in an unknown, as exp(-x) does for large x.
 
 An unknown that is not read, a gauge freedom and a flat-bottomed minimum are no plateaus, and pass both tests here.
 """
@@ -10,19 +10,19 @@ from caspar.ir.program.language import Procedure, Var, clear, lanes, when
 from caspar.ir.scalar.node import ONE, Node, Scalar, select
 from caspar.solvers.common.second_order import SecondOrderTest
 
-#: An unknown is running off if Newton's step adds this share to it. The slope is then looked at so many steps further.
+#: An unknown diverges if Newton's step adds this share to it. The slope is then tested so many steps further on.
 OUTWARD, FURTHER = 0.01, 1e3
 
 
 class Plateau:
     """To be asked after a second-order check that found nothing."""
 
-    def __init__(self, probe: SecondOrderTest) -> None:
-        self._probe, self._allowance, self._flat = probe, Var(), Var()
+    def __init__(self, check: SecondOrderTest) -> None:
+        self._check, self._cost_tolerance, self._flat = check, Var(), Var()
         self._test = Procedure(self._both_tests)
 
-    def __call__(self, allowance: Scalar) -> Node:
-        self._allowance.set(allowance)
+    def __call__(self, cost_tolerance: Scalar) -> Node:
+        self._cost_tolerance.set(cost_tolerance)
         self._test()
         return self._flat > 0
 
@@ -33,29 +33,29 @@ class Plateau:
 
     def _saturated(self) -> None:
         """Whether an unknown could double the arguments that it holds on exponential tails, at no cost that matters."""
-        f = self._probe.f
+        f = self._check.f
         derivatives, depths = f.point.derivatives, tails(f.moved)
-        if not derivatives.moves(depths):
+        if not derivatives.is_active(depths):
             return
-        (exposure,) = f.point.evaluate([derivatives.transposed(depths, lambda _: ONE, squared=True)])
+        (exposure,) = f.point.evaluate([derivatives.vjp(depths, lambda _: ONE, squared=True)])
         with lanes(f.n) as j:
-            unresponsive = (exposure[j] > 0) & (f.curvature[j] <= self._allowance * exposure[j])
+            unresponsive = (exposure[j] > 0) & (f.curvature[j] <= self._cost_tolerance * exposure[j])
             self._flat.raise_to(f.is_free(j) & unresponsive)
 
     def _asymptote(self) -> None:
-        """Whether the slope fades without ever turning, as that of 1 + 1/x does, along the unknowns that run off."""
-        f, plain, running = self._probe.f, self._probe.f.point.segments[0], Var()
+        """Whether the slope decays without changing sign, as that of 1 + 1/x does, along the unknowns that diverge."""
+        f, plain, diverging = self._check.f, self._check.f.point.segments[0], Var()
         if plain.family.manifold:
             return
-        clear(running)
+        clear(diverging)
         with lanes(f.n) as j:
             f.step[j] = 0.0
         with lanes(plain.count) as j:
-            step, x = self._probe.step[j], plain.x[j]
+            step, x = self._check.step[j], plain.x[j]
             outward = step * x > OUTWARD * x * x
             f.step[j] = select(outward, step, 0.0)
-            running.raise_to(outward)
-        with when(running > 0):
+            diverging.raise_to(outward)
+        with when(diverging > 0):
             f.attempt(FURTHER)
-            fades = (f.open_trial_slope < 0) & (f.open_trial_slope > 0.1 * f.open_slope)
+            fades = (f.free_trial_slope < 0) & (f.free_trial_slope > 0.1 * f.free_slope)
             self._flat.set((self._flat > 0) | fades)

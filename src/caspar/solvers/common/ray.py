@@ -11,11 +11,11 @@ from caspar.solvers.common.termination import ROUNDING
 
 #: Each trial is so many times as far out as the last, until the length or the fall has grown by the second factor.
 STRIDE, HORIZON = 1e4, 1e80
-#: Rounding bends a ray out of a straight valley. That is excused once the cost has fallen for so many moves.
-EXCUSED = 1e6
-#: An unknown that had less than this share of an even part in the gain has settled, and stays where it is.
+#: Rounding bends a ray out of a straight valley. That is tolerated once the cost has fallen for so many moves.
+TOLERATED = 1e6
+#: An unknown whose part in the decrease is below this times 1/n has converged, and is left out of the ray.
 SETTLED = 1e-3
-#: A ray is due whenever the cost's fall has grown by this.
+#: A ray is tried whenever the cost's total decrease has grown by this factor.
 RUNAWAY = 1e3
 #: A move that brought this share of the whole fall may be running down a valley: if it has this little curvature,
 #: relative to D, or if the fall has run away. It is then straightened, in at most so many Hessian products.
@@ -31,7 +31,7 @@ class Ray:
         self._newton, self._trial_cost = newton, trial_cost or (lambda: f.trial_cost)
         self._cost, self._first_cost, self._last_cost, self._falls = Var(), Var(), Var(), Var(BOOL)
         self._last_point, self._last_gradient = f.vector("last_point"), f.vector("last_gradient")
-        self._stiffness, self._search = Var(), Procedure(self._two_rays)
+        self._squared_norm, self._search = Var(), Procedure(self._two_rays)
         self._follow, self._mark = Procedure(self._trials), Procedure(self._mark_point)
 
     def begin(self, cost: Scalar) -> None:
@@ -62,9 +62,9 @@ class Ray:
 
     def _two_rays(self) -> None:
         """The move as it was, and then straightened. On a manifold, the last step stands in for it."""
-        f, plain, stiffness, curvature, gain = self._f, self._f.point.segments[0], self._stiffness, Var(), Var()
+        f, plain, squared_norm, curvature, gain = self._f, self._f.point.segments[0], self._squared_norm, Var(), Var()
         gain.set(self._last_cost - self._cost)
-        clear(stiffness, curvature)
+        clear(squared_norm, curvature)
         if not plain.family.manifold:
             with lanes(plain.count) as j:
                 f.step[j] = plain.x[j] - self._last_point[j]
@@ -73,29 +73,29 @@ class Ray:
             own = f.curvature[j] * s * s
             runs = ~finite(select(s > 0, f.above[j], f.below[j])) & (abs(g * s) + own >= SETTLED * gain / f.n)
             f.step[j] = select(runs, s, 0.0)
-            stiffness.add(select(runs, own, 0.0))
+            squared_norm.add(select(runs, own, 0.0))
             curvature.add(select(runs, s * (g - self._last_gradient[j]), 0.0))
         self._follow()
-        valley = (abs(curvature) < VALLEY * stiffness) | (
+        valley = (abs(curvature) < VALLEY * squared_norm) | (
             self.is_due(self._cost) & (self._last_cost < self._first_cost)
         )
         with when(~self._falls & valley & (gain > LARGE_SHARE * (self._first_cost - self._cost))):
-            self._newton.straighten(minimum(2 * f.n + 20, MOST_PRODUCTS))
+            self._newton.minimise_curvature(minimum(2 * f.n + 20, MOST_PRODUCTS))
             self._follow()
 
     def _trials(self) -> None:
-        f, stiffness, length, last, fall, gain, trial = self._f, self._stiffness, *(Var() for _ in range(5))
+        f, squared_norm, length, last, decrease, gain, trial = self._f, self._squared_norm, *(Var() for _ in range(5))
         gain.set(self._last_cost - self._cost)
         length.set(STRIDE)
         last.set(self._cost)
-        fall.set(gain)
+        decrease.set(gain)
         with loop(lambda: ~self._falls):
             f.attempt(length)
             trial.set(self._trial_cost())
-            falling = last - trial > 0.5 * fall  # falls that shrink may add up to a finite sum
-            excused = (length > STRIDE * EXCUSED) & (abs(trial - self._cost) < ROUNDING * stiffness * length**2)
-            break_if(~falling & ~excused)
+            falling = last - trial > 0.5 * decrease  # falls that shrink may add up to a finite sum
+            tolerated = (length > STRIDE * TOLERATED) & (abs(trial - self._cost) < ROUNDING * squared_norm * length**2)
+            break_if(~falling & ~tolerated)
             self._falls.set((self._cost - trial > HORIZON * gain) | (length >= HORIZON))
-            fall.set(select(last - trial > 0.5 * fall, last - trial, fall))
+            decrease.set(select(last - trial > 0.5 * decrease, last - trial, decrease))
             last.set(minimum(last, trial))
             length.set(STRIDE * length)

@@ -18,12 +18,12 @@ LEAST_CURVATURE = 1e-14, 1e-10
 #: Conjugate gradients cannot shrink the residual's part along negative curvature without finding it. That part is about
 #: 1/√n of an irregular vector, so on many unknowns it is enough to go well below that.
 SHARE, MOST_PRODUCTS = 1e-2, 300
-#: A descent takes about 9·√κ products for a condition number κ, and a mode as unstable as its softest is stiff shows in
-#: about 2·√κ. So after at least this much work, this share of it is enough; unless an unknown has had no part in it.
+#: Minimising takes about 9·√κ products at condition number κ, and finding an eigenvalue of -λ_min about 2·√κ. So after
+#: LONG_DESCENT products the search gets this share of their number, unless some unknown's gradient is exactly zero.
 LONG_DESCENT, SHARE_OF_WORK = 100, 1 / 3
-#: They stop where curvature first turns negative, and barely so. This many more products find a steeper direction.
+#: CG stops at the first direction of negative curvature, however slight. This many more products find a better one.
 REFINEMENT = 20
-#: Trials along a direction: at least so many of a flat one, as higher derivatives may lead down, and at most of any.
+#: Trial points: at least so many along a flat direction, where higher derivatives may lead down, and at most.
 LEAST_TRIALS, MOST_TRIALS = 8, 80
 #: Where an unknown has no curvature and little size to go by, trials begin this much further out.
 WIDE = 4.0**16
@@ -32,13 +32,13 @@ NOISE_MARGIN = 100
 
 
 class SecondOrderTest:
-    """Looks for a trial point whose gain matters: off a kink, along the Newton step, and along curvature that is not
-    positive. The second finds the floor of a flat valley, which hides from the gradient. The third leaves a saddle.
+    """Looks for a significantly lower point: off a kink, along the Newton step, and along curvature that is not
+    positive. The second finds the floor of a flat valley, where the gradient is small. The third leaves a saddle.
     """
 
     def __init__(self, objective: Objective, progress: Progress) -> None:
         self.f, self.newton, self._progress = objective, Newton(objective, progress), progress
-        self.found, self._enough, self._products = Var(BOOL), Var(), Var()
+        self.found, self._least_gain, self._products = Var(BOOL), Var(), Var()
         #: If nothing was found: Newton's decrement, which is infinite unless the equations were solved and the check
         #: ran to its end; and the cost's rounding error, no more than was seen.
         self.decrement, self.noise = Var(), Var()
@@ -47,10 +47,10 @@ class SecondOrderTest:
         self._slope, self._curvature, self._length, self._least_trials = Var(), Var(), Var(), Var(INT)
         self._check, self._backtrack = Procedure(self._all_directions), Procedure(self._trials)
 
-    def __call__(self, enough: Scalar, products: Scalar = math.inf) -> None:
-        """A gain matters if it is above `enough`, and above rounding. No search takes more than so many `products`."""
+    def __call__(self, least_gain: Scalar, products: Scalar = math.inf) -> None:
+        """A decrease counts if it exceeds `least_gain` and rounding. No search takes more than so many `products`."""
         self._products.set(products)
-        self._enough.set(enough)
+        self._least_gain.set(least_gain)
         self._check()
 
     def _all_directions(self) -> None:
@@ -66,10 +66,10 @@ class SecondOrderTest:
 
     def _leave_kink(self) -> None:
         """On a kink, the derivatives are those of one side or of neither. So look at the gradient just beside the
-        point, and follow the unknowns for which it leads on. What the trapezoid rule misses there is rounding."""
+        point, and move the unknowns along which it still descends. The trapezoid rule's error there is rounding."""
         f, side, rise, seen, slope = self.f, Var(), Var(), Var(), Var()
         self.noise.set(f.noise())
-        rise.set(maximum(4 * maximum(self._enough, self.noise), TINY**0.5))
+        rise.set(maximum(4 * maximum(self._least_gain, self.noise), TINY**0.5))
         seen.set(0)
         side.set(1)
         with loop(lambda: ~self.found & (side >= -1)):
@@ -90,7 +90,7 @@ class SecondOrderTest:
 
     def _newton_step(self) -> None:
         f, newton, few = self.f, self.newton, self.f.n <= FEW
-        hidden = select(few, *LEAST_CURVATURE) * maximum(self._enough, self.noise)
+        hidden = select(few, *LEAST_CURVATURE) * maximum(self._least_gain, self.noise)
         residual = maximum(hidden, ROUNDING**2 * f.extent)  # rounding the unknowns moves the gradient this far
         newton.solve(self._radius(), select(few, TIGHT, 1.0), minimum(5 * f.n + 50, self._products), residual=residual)
         self.decrement.set(maximum(newton.decrement, 0.0))
@@ -99,20 +99,20 @@ class SecondOrderTest:
         self._search(newton.slope, newton.curvature)
 
     def _leave_saddle(self) -> None:
-        f, newton, unscaled, idle, limit = self.f, self.newton, Var(), Var(), Var()
-        clear(unscaled, idle)
+        f, newton, unscaled, untouched, limit = self.f, self.newton, Var(), Var(), Var()
+        clear(unscaled, untouched)
         with lanes(f.n) as j:
             unscaled.raise_to(f.is_free(j) & (f.curvature[j] < TINY) & (f.size[j] < 1))
-            idle.raise_to(f.is_free(j) & f.gradient[j].eq(0))
+            untouched.raise_to(f.is_free(j) & f.gradient[j].eq(0))
         forcing = select(f.n <= FEW, TIGHT, SHARE / sqrt(f.n))
-        explored = (f.n > FEW) & (f.work >= LONG_DESCENT) & idle.eq(0)
+        explored = (f.n > FEW) & (f.work >= LONG_DESCENT) & untouched.eq(0)
         limit.set(
             minimum(select(explored, SHARE_OF_WORK * f.work, MOST_PRODUCTS), minimum(5 * f.n + 20, self._products))
         )
-        newton.solve(self._radius(), forcing, limit, nudged=True)
-        with when(newton.on_edge):
+        newton.solve(self._radius(), forcing, limit, perturbed=True)
+        with when(newton.on_boundary):
             with when(newton.curvature < 0):
-                newton.straighten(minimum(REFINEMENT, limit))
+                newton.minimise_curvature(minimum(REFINEMENT, limit))
             wide = unscaled > 0
             self._search(0.0, newton.curvature, select(wide, WIDE, 1.0), select(wide, MOST_TRIALS, LEAST_TRIALS))
 
@@ -121,7 +121,7 @@ class SecondOrderTest:
         return sqrt(select(scale > 0, scale, 1.0))
 
     def _search(self, slope: Scalar, curvature: Scalar, length: Scalar = 1.0, least_trials: Scalar = 0) -> None:
-        """Backtrack along `step`, while its slope and curvature promise a gain. With no slope, try both ways."""
+        """Backtrack along `step`, while its slope and curvature predict a decrease. With no slope, try both ways."""
         self._slope.set(slope)
         self._curvature.set(curvature)
         self._length.set(length)
@@ -129,14 +129,14 @@ class SecondOrderTest:
         self._backtrack()
 
     def _trials(self) -> None:
-        f, length, trials, enough = self.f, self._length, Var(INT), Var()
+        f, length, trials, least_gain = self.f, self._length, Var(INT), Var()
         clear(trials)
-        enough.set(maximum(self._enough, self.noise))
+        least_gain.set(maximum(self._least_gain, self.noise))
         with loop(lambda: (trials < MOST_TRIALS) & ~self._progress.interrupted()):
             predicted = -(self._slope + 0.5 * self._curvature * length) * length
-            break_if(~(predicted > enough) & (trials >= self._least_trials))
+            break_if(~(predicted > least_gain) & (trials >= self._least_trials))
             f.attempt(length)
-            self.found.set((f.gain() > 0) & (f.cost - f.trial_cost > enough))
+            self.found.set((f.gain() > 0) & (f.cost - f.trial_cost > least_gain))
             break_if(self.found)
             trials.set(trials + 1)
             length.set(select(self._slope.eq(0), -length, length))

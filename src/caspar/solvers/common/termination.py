@@ -1,7 +1,7 @@
-"""When any method may report success. Each threshold compares two quantities of the same unit.
+"""The convergence test that all methods share. Each threshold compares two quantities of the same unit.
 
-A method measures, and this module judges. Success needs both
-- a small backward error: in each unknown (`stationarity`) and each row (`feasibility`), against the size of its terms;
+A method supplies the measurements. Success needs both
+- a small backward error: in each unknown (`stationarity`) and each row (`feasibility`), relative to its terms;
 - a small error in the cost: Newton's decrement + |λᵀc| + complementarity, from an exact step.
 """
 
@@ -14,13 +14,13 @@ from caspar.ir.scalar.node import Node, Scalar, maximum, minimum, node_of, selec
 EPS = 2.0**-52
 #: A few roundings, relative to the numbers that were rounded.
 ROUNDING = 4 * EPS
-#: A cost that has shrunk by the square of this, under steps that have shrunk by its root, is zero. It takes such a test
-#: where the solution is at the origin, as there is then no rounding to come down to.
+#: The cost counts as zero once it has shrunk by VANISHED² and the steps by √VANISHED. A solution at the origin needs
+#: this test, since rounding error shrinks along with the iterates there.
 VANISHED = 1e-20
 
 
 def ratio(error: Scalar, size: Scalar) -> Node:
-    """An error relative to a size. No error is none, even of nothing."""
+    """error / size, with 0 / 0 = 0."""
     return select(node_of(error).eq(0), 0.0, node_of(error) / size)
 
 
@@ -49,15 +49,15 @@ class Termination:
         self.longest_step.set(maximum(self.longest_step, length))
 
     def change(self) -> Node:
-        """How far the cost has come."""
+        """|f(x) - f(x₀)|."""
         return abs(self.initial_cost - self.cost)
 
     def scale(self) -> Node:
-        """What an error in the cost is relative to: the cost, but no more than it varies, so constants cancel."""
+        """min(|f|, how much f varies): the cost's error is relative to this, so a constant in f loosens no test."""
         return minimum(abs(self.cost), maximum(self.change(), self.extent))
 
     def vanished(self, error: Scalar) -> Node:
-        """Whether the iterates have closed in on the origin, with this error left in the cost."""
+        """Whether the iterates have converged to the origin, with this error left in the cost."""
         return (VANISHED**2 * self.change() >= error) & (self.step <= VANISHED**0.5 * self.longest_step)
 
     def allowance(self) -> Node:

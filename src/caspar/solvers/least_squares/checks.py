@@ -145,7 +145,7 @@ class PlateauCheck(Check):
         point, residuals = self.point, residual_stage(self._squares)
         plain = _changed(residuals, _without_loss)
         variants = point.perturbed([residuals, plain, _changed(plain, _unsaturated)])
-        norms = [point.derivatives.transposed(r, lambda _: ONE, squared=True) for r in variants]
+        norms = [point.derivatives.vjp(r, lambda _: ONE, squared=True) for r in variants]
         total, weighted, unweighted, unsaturated = point.evaluate([cost_stage(self._squares), *norms])
         cost.set(total[0])
         with lanes(point.n) as j:

@@ -108,20 +108,20 @@ class Sensitivity(Method):
         decrement.set(0)
         with parallel(model.steps) as j:
             decrement.add(-kkt.gradient[j] * kkt.step(j))
-        (found,) = self._evaluate([by_marks.transposed(rows, self._weights.read)], steps)
+        (found,) = self._evaluate([by_marks.vjp(rows, self._weights.read)], steps)
         return holding([found[k] for k in range(kinks.marks.size)], decrement)
 
     def _solve_adjoint(self, w: Source, seed: Loader) -> None:
-        (gradient,) = self._evaluate([self._moved.by_unknowns.transposed(self._moved.outputs, w.read)], {w: seed})
+        (gradient,) = self._evaluate([self._moved.by_unknowns.vjp(self._moved.outputs, w.read)], {w: seed})
         self._kkt.solve(gradient.__getitem__, lambda i: const(0.0))
 
     def _forward(self, seed: Loader, store: Callable[[Node, Node], None]) -> None:
         moved, kkt, by_x, (by_p,) = self._moved, self._kkt, self._moved.by_unknowns, self._moved.by_parameters
         dp, dx = Source(by_p.step.size), Source(by_x.step.size)
-        drift = by_p.product(moved.rows, dp.read)
-        gradient, rows = self._evaluate([by_x.transposed(drift, self._weights.read), drift], {dp: seed})
+        drift = by_p.jvp(moved.rows, dp.read)
+        gradient, rows = self._evaluate([by_x.vjp(drift, self._weights.read), drift], {dp: seed})
         kkt.solve(lambda j: -gradient[j], lambda i: -rows[1 + i])
-        parts = [by_p.product(moved.outputs, dp.read), by_x.product(moved.outputs, dx.read)]
+        parts = [by_p.jvp(moved.outputs, dp.read), by_x.jvp(moved.outputs, dx.read)]
         direct, through_x = self._evaluate(parts, {dp: seed, dx: kkt.step})
         with parallel(moved.outputs.size) as i:
             store(i, direct[i] + through_x[i])
@@ -130,8 +130,8 @@ class Sensitivity(Method):
         moved, kkt, by_x = self._moved, self._kkt, self._moved.by_unknowns
         w, u, v = Source(moved.outputs.size), Source(by_x.step.size), Source(moved.rows.size)
         self._solve_adjoint(w, seed)
-        weighted = [(moved.outputs, w), (by_x.product(moved.rows, u.read), self._weights), (moved.rows, v)]
-        parts = [by_p.transposed(stage, weight.read) for by_p in moved.by_parameters for stage, weight in weighted]
+        weighted = [(moved.outputs, w), (by_x.jvp(moved.rows, u.read), self._weights), (moved.rows, v)]
+        parts = [by_p.vjp(stage, weight.read) for by_p in moved.by_parameters for stage, weight in weighted]
         found = self._evaluate(parts, {w: seed, u: kkt.step, v: kkt.weight_step})
         sizes = [by_p.step.size for by_p in moved.by_parameters]
         for k, (size, start) in enumerate(zip(sizes, accumulate(sizes, initial=const(0)))):

@@ -1,4 +1,4 @@
-"""The loop around any way of stepping downhill, and the evidence that it gives for a verdict.
+"""The main loop of L-BFGS and the trust-region method, and what it measures for the convergence test.
 
 Stationarity is the largest |g|/√D over the root of the cost's scale: for a sum of squares, the cosine between the
 residuals and a column of J. The error in the cost is Newton's decrement, from the second-order check.
@@ -18,95 +18,95 @@ from caspar.solvers.common.ray import Ray
 from caspar.solvers.common.second_order import SecondOrderTest
 from caspar.solvers.common.termination import ROUNDING, VANISHED, Termination, ratio
 
-#: So many iterations in a row that lower neither the cost, beyond its rounding, nor the gradient are the end.
+#: So many iterations in a row that lower neither the cost, beyond its rounding, nor the gradient stop the solve.
 PATIENCE = 8
-#: A check that proved nothing is repeated once g²/D has shrunk by this.
+#: An inconclusive second-order check is repeated once g²/D has shrunk by this.
 RECHECK = 1e-4
-#: A singular cost that is zero at the origin ends in the rounding of its curvature, once it has shrunk by this.
-SPENT = 1e-27
+#: At a singular minimum at the origin, the cost counts as rounding error once it has shrunk by this factor.
+VANISHED_COST = 1e-27
 #: D is calibrated, and a ray is tried, after so many steps and each time that their number has doubled.
 FIRST_REVIEW = 8
-#: The cost has run beyond float64 once it has fallen by so many of its first roundings, yet rounding blurs that fall.
-SWAMPED = 1e8
+#: No success if the cost fell by this many times its initial rounding error, yet rounding now blurs that decrease.
+OUT_OF_RANGE = 1e8
 
 
 class Descent(ABC):
-    def __init__(self, probe: SecondOrderTest, course: OuterLoop) -> None:
-        self.f, self.probe, self.course, self.progress = probe.f, probe, course, course.progress
-        self.termination = Termination(self.progress, course.tol)
+    def __init__(self, check: SecondOrderTest, outer: OuterLoop) -> None:
+        self.f, self.check, self.outer, self.progress = check.f, check, outer, outer.progress
+        self.termination = Termination(self.progress, outer.tol)
         #: Whether the trial point is to be accepted.
         self.found, self.initial_gradient = Var(BOOL), Var()
-        self._idle, self._least_cost, self._least_gradient, self._check_below = Var(), Var(), Var(), Var()
+        self._stalled, self._least_cost, self._least_gradient, self._check_below = Var(), Var(), Var(), Var()
         self._steps, self._review_at, self._first_noise = Var(), Var(), Var()
-        self._ray, self._plateau, self._peak = Ray(probe.newton), Plateau(probe), self.f.vector("peak")
+        self._ray, self._plateau, self._peak = Ray(check.newton), Plateau(check), self.f.vector("peak")
 
     @abstractmethod
-    def forget(self) -> None:
-        """Drop what earlier steps have taught."""
+    def reset(self) -> None:
+        """Discard the history of earlier steps."""
 
     @abstractmethod
     def step(self) -> None:
         """Look for a lower trial point, and set `found`."""
 
     def minimise(self) -> None:
-        f, progress, course, found = self.f, self.progress, self.course, self.found
+        f, progress, outer, found = self.f, self.progress, self.outer, self.found
         with loop(progress.going):
-            found.set(course.fresh())
+            found.set(outer.fresh())
             with when(found):
                 f.attempt(0)
-                self.forget()
+                self.reset()
             with loop(lambda: ~found & progress.running()):
-                with when(self._settled()):
+                with when(self._seems_converged()):
                     self._conclude()
                 progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
                 with when(~found & progress.running()):
                     self.step()
-                    self._idle.set(select(found, self._idle, PATIENCE))
+                    self._stalled.set(select(found, self._stalled, PATIENCE))
             with when(progress.running()):
                 f.advance()
-                self._judge_point()
+                self._check_iterate()
 
     def _observe(self) -> None:
         f, termination = self.f, self.termination
         termination.observe(f.cost, f.extent, f.noise())
         termination.stationarity.set(sqrt(ratio(abs(f.decrement), 2 * termination.scale())))
-        self.progress.gradient.set(f.steepest)
+        self.progress.gradient.set(f.gradient_norm)
 
     def _negligible(self) -> Node:
         return VANISHED**2 * self.termination.change()
 
-    def _settled(self) -> Node:
-        hopeful = self.termination.is_stationary() | (self.f.decrement <= self._negligible())
-        return (hopeful & (self.f.decrement < self._check_below)) | (self._idle >= PATIENCE)
+    def _seems_converged(self) -> Node:
+        small = self.termination.is_stationary() | (self.f.decrement <= self._negligible())
+        return (small & (self.f.decrement < self._check_below)) | (self._stalled >= PATIENCE)
 
     def _conclude(self) -> None:
-        """Stop, or find a lower point, or leave it to further steps to bring better evidence."""
-        f, probe, progress, termination, spent = self.f, self.probe, self.progress, self.termination, Var()
+        """Run the second-order check: stop, or take the lower point that it finds, or go on iterating."""
+        f, check, progress, termination, vanished = self.f, self.check, self.progress, self.termination, Var()
         f.calibrate()
         self._observe()
-        with when(self._settled()):
-            spent.set(minimum(ROUNDING * f.extent, SPENT * termination.change()))
-            spent.set(select((self._idle >= PATIENCE) & (abs(f.cost) <= spent), spent, 0.0))
+        with when(self._seems_converged()):
+            vanished.set(minimum(ROUNDING * f.extent, VANISHED_COST * termination.change()))
+            vanished.set(select((self._stalled >= PATIENCE) & (abs(f.cost) <= vanished), vanished, 0.0))
             negligible = Var()
-            negligible.set(select(f.decrement <= self._negligible(), self._negligible(), spent))
-            probe(maximum(termination.tol * termination.scale(), negligible))
-            self.found.set(probe.found)
+            negligible.set(select(f.decrement <= self._negligible(), self._negligible(), vanished))
+            check(maximum(termination.tol * termination.scale(), negligible))
+            self.found.set(check.found)
             with when(self.found):
-                self.forget()
+                self.reset()
             with otherwise():
                 progress.stop_if_interrupted()
-                termination.noise.set(maximum(probe.noise, spent))
+                termination.noise.set(maximum(check.noise, vanished))
                 progress.stop(self._plateau(maximum(termination.allowance(), negligible)), Reason.PLATEAU)
                 at_floor = (0.5 * f.decrement <= termination.noise) | termination.vanished(f.decrement)
                 change = termination.change()
-                swamped = (change > SWAMPED * self._first_noise) & (SWAMPED**0.5 * probe.noise > change)
-                termination.conclude(probe.decrement, finite(probe.decrement) & ~swamped, at_floor)
-                progress.stop(self._idle >= PATIENCE, Reason.STALLED)
+                out_of_range = (change > OUT_OF_RANGE * self._first_noise) & (OUT_OF_RANGE**0.5 * check.noise > change)
+                termination.conclude(check.decrement, finite(check.decrement) & ~out_of_range, at_floor)
+                progress.stop(self._stalled >= PATIENCE, Reason.STALLED)
                 self._check_below.set(RECHECK * f.decrement)
 
-    def _judge_point(self) -> None:
-        f, progress, course, termination = self.f, self.progress, self.course, self.termination
-        with when(course.fresh()):
+    def _check_iterate(self) -> None:
+        f, progress, outer, termination = self.f, self.progress, self.outer, self.termination
+        with when(outer.fresh()):
             self._begin()
         with otherwise():
             progress.count_step()
@@ -117,11 +117,11 @@ class Descent(ABC):
         self._observe()
         gradient = f.scaled_gradient()
         lower, flatter = f.cost < self._least_cost - f.noise(), gradient < 0.9 * self._least_gradient
-        self._idle.set(select(lower | flatter, 0.0, self._idle + 1))
+        self._stalled.set(select(lower | flatter, 0.0, self._stalled + 1))
         self._least_gradient.set(select(lower | flatter, gradient, self._least_gradient))
         self._least_cost.set(select(lower, f.cost, self._least_cost))
-        course.record(cost=f.cost, optimality=termination.stationarity)
-        progress.stop(~finite(f.cost) | ~finite(f.steepest), Reason.NOT_FINITE)
+        outer.record(cost=f.cost, optimality=termination.stationarity)
+        progress.stop(~finite(f.cost) | ~finite(f.gradient_norm), Reason.NOT_FINITE)
         with when((self._steps >= self._review_at) | self._ray.is_due(f.cost)):
             progress.stop(self._ray.falls(f.cost), Reason.UNBOUNDED)
         self._review_at.set(select(self._steps >= self._review_at, 2 * self._steps, self._review_at))
@@ -140,7 +140,7 @@ class Descent(ABC):
         self._review_at.set(FIRST_REVIEW)
         with lanes(f.n) as j:
             self._peak[j] = f.size[j]
-        self.course.begun()
+        self.outer.begun()
 
     def _measure_step(self) -> None:
         """Each unknown's move counts against the greatest size that it has had, so that none hides another."""

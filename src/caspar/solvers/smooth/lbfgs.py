@@ -15,30 +15,30 @@ from caspar.solvers.smooth.descent import Descent
 from caspar.solvers.smooth.method import SmoothMethod
 
 HISTORY = 10
-#: Wolfe's conditions: the share of the slope that a step must gain, and the share that may be left at its end.
-DECREASE, FLATTENING = 1e-4, 0.9
+#: c₁ and c₂ of the Wolfe conditions (Nocedal and Wright, section 3.1).
+ARMIJO, CURVATURE = 1e-4, 0.9
 MOST_TRIALS, LONGEST = 40, 1e6
-#: The first matrix is the textbook's γ·I, unless the Hessian's diagonal D spreads wider than this. Then it is γ·D⁻¹.
+#: The initial matrix is the textbook's γ·I, unless the Hessian's diagonal D spreads wider than this. Then it is γ·D⁻¹.
 BADLY_SCALED = 1e3
 
 
 class Lbfgs(SmoothMethod):
     name, linear_solver, defaults = "lbfgs", "none", (100_000, 1e-8)
 
-    def descent(self, probe: SecondOrderTest, course: OuterLoop, options: Mapping[str, Any]) -> Descent:
-        return _QuasiNewtonSteps(probe, course, runtime_size(options.get("history", HISTORY)))
+    def descent(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> Descent:
+        return _QuasiNewtonSteps(check, outer, runtime_size(options.get("history", HISTORY)))
 
 
 class _QuasiNewtonSteps(Descent):
     """Keeps a ring of the latest steps s and the changes y that they made in the gradient."""
 
-    def __init__(self, probe: SecondOrderTest, course: OuterLoop, history: Node) -> None:
-        super().__init__(probe, course)
+    def __init__(self, check: SecondOrderTest, outer: OuterLoop, history: Node) -> None:
+        super().__init__(check, outer)
         self._history, self._count, self._newest = history, Var(INT), Var(INT)
         self._s, self._y = (Buffer(name, F64, history * self.f.n) for name in "sy")
         self._sy, self._rho, self._alpha = (Buffer(name, F64, history) for name in ("sy", "rho", "alpha"))
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._count.set(0)
 
     def step(self) -> None:
@@ -62,10 +62,10 @@ class _QuasiNewtonSteps(Descent):
     def _slot(self, age: Scalar) -> Node:
         return (self._newest - age + self._history) % self._history
 
-    def _first_matrix(self) -> Callable[[Node], Node]:
+    def _initial_matrix(self) -> Callable[[Node], Node]:
         """The diagonal that the recursion starts from, scaled to fit the newest pair; D⁻¹ if there is none to fit."""
         f, gamma, plain = self.f, Var(), Var(BOOL)
-        sy, yy, weighted_yy, stiffest, softest = measurements = [Var() for _ in range(5)]
+        sy, yy, weighted_yy, greatest, inverse_least = measurements = [Var() for _ in range(5)]
         for measurement in measurements:
             measurement.set(0)
         with lanes(f.n) as j:
@@ -75,9 +75,9 @@ class _QuasiNewtonSteps(Descent):
             sy.add(self._s[at] * y)
             yy.add(y * y)
             weighted_yy.add(f.free[j] * y * y)
-            stiffest.raise_to(select(free, f.metric[j], 0.0))
-            softest.raise_to(f.free[j])
-        even = stiffest * softest <= BADLY_SCALED
+            greatest.raise_to(select(free, f.metric[j], 0.0))
+            inverse_least.raise_to(f.free[j])
+        even = greatest * inverse_least <= BADLY_SCALED
         fit = sy / select(even, yy, weighted_yy)
         fits = (self._count > 0) & (fit > 0) & finite(fit)
         gamma.set(select(fits, fit, 1.0))
@@ -88,7 +88,7 @@ class _QuasiNewtonSteps(Descent):
         """The two loops. Each pass over q also takes the product that the next one needs."""
         f, s, y, q, rho, alpha = self.f, self._s, self._y, self.f.step, self._rho, self._alpha
         age, this, then, weight, product, sy = Var(INT), Var(INT), Var(INT), Var(), Var(), Var()
-        first_matrix = self._first_matrix()
+        initial_matrix = self._initial_matrix()
         for variable in (age, then, weight):
             variable.set(0)
         with loop(lambda: age < self._count):
@@ -109,8 +109,8 @@ class _QuasiNewtonSteps(Descent):
         product.set(0)
         with lanes(f.n) as j:
             free = f.is_free(j)
-            entry = select(free, first_matrix(j) * (q[j] - weight * y[then + j]), 0.0)
-            q[j] = select(free, entry, f.pull[j])
+            entry = select(free, initial_matrix(j) * (q[j] - weight * y[then + j]), 0.0)
+            q[j] = select(free, entry, f.bound_step[j])
             product.add(y[then + j] * entry)
         with loop(lambda: age > 0):
             age.set(age - 1)
@@ -133,8 +133,8 @@ class _QuasiNewtonSteps(Descent):
         with loop(lambda: ~found & (trials < MOST_TRIALS)):
             f.attempt(length)
             gain, t = f.gain(), length.node()
-            gains = (f.slope < 0) & (gain > -DECREASE * f.slope)
-            steep = (f.open_trial_slope < FLATTENING * f.open_slope) & (t < LONGEST) & ~finite(long)
+            gains = (f.slope < 0) & (gain > -ARMIJO * f.slope)
+            steep = (f.free_trial_slope < CURVATURE * f.free_slope) & (t < LONGEST) & ~finite(long)
             found.set(gains & ~steep)
             # The least of the parabola through both ends, as a share of the step.
             share = select(finite(gain) & (f.slope < 0), 0.5 * f.slope / (f.slope + gain), 0.0)

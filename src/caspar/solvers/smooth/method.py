@@ -45,7 +45,7 @@ class SmoothMethod(Method):
         self._penalty = Penalty(self.model, problem) if problem.constraints else None
 
     @abstractmethod
-    def descent(self, probe: SecondOrderTest, course: OuterLoop, options: Mapping[str, Any]) -> Descent: ...
+    def descent(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> Descent: ...
 
     def operations(self) -> int:
         return operations([as_stage(self._cost), *([self._penalty.gaps] if self._penalty else [])])
@@ -57,18 +57,18 @@ class SmoothMethod(Method):
         point = self.point = Point(self.model, setup)
         if self._penalty:
             lagrangian = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
-            self._course: OuterLoop = lagrangian
-            probe = lagrangian.probe
+            self._outer: OuterLoop = lagrangian
+            check = lagrangian.probe
         else:
-            self._course, probe = (
+            self._outer, check = (
                 OuterLoop(progress),
                 SecondOrderTest(Objective(point, as_stage(self._cost), progress), progress),
             )
-        self.memory = self._course.memory
-        self._course.run(self.descent(probe, self._course, self._options).minimise)
+        self.memory = self._outer.memory
+        self._outer.run(self.descent(check, self._outer, self._options).minimise)
 
     def prepare(self) -> None:
-        self._course.prepare()
+        self._outer.prepare()
 
     def remember(self) -> None:
-        self._course.remember()
+        self._outer.remember()

@@ -19,20 +19,20 @@ LOOSE, MOST_REJECTIONS = 0.1, 40
 class TrustRegion(SmoothMethod):
     name, linear_solver, defaults = "trust-region", "cg", (10_000, 1e-8)
 
-    def descent(self, probe: SecondOrderTest, course: OuterLoop, options: Mapping[str, Any]) -> Descent:
-        return _NewtonSteps(probe, course)
+    def descent(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> Descent:
+        return _NewtonSteps(check, outer)
 
 
 class _NewtonSteps(Descent):
-    def __init__(self, probe: SecondOrderTest, course: OuterLoop) -> None:
-        super().__init__(probe, course)
+    def __init__(self, check: SecondOrderTest, outer: OuterLoop) -> None:
+        super().__init__(check, outer)
         self._radius = Var()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._radius.set(0)
 
     def step(self) -> None:
-        f, newton, radius, found, trials = self.f, self.probe.newton, self._radius, self.found, Var(INT)
+        f, newton, radius, found, trials = self.f, self.check.newton, self._radius, self.found, Var(INT)
         radius.set(select(radius > 0, radius, sqrt(f.decrements)))
         trials.set(0)
         with loop(lambda: trials < MOST_REJECTIONS):

@@ -143,7 +143,7 @@ class Cholesky(Direct):
         n, rules = self.columns, []
         for rule in self.residuals.rules:
             entries = []
-            for r, row in zip(rule.values, self.derivatives.slopes(rule.values)):
+            for r, row in zip(rule.values, self.derivatives.partials(rule.values)):
                 slopes = [(read.args[0], self._in_range(read.args[0], slope)) for read, slope in row.items()]
                 for a, x in slopes:
                     entries.append((a * (n + 1) + n, x * r))

@@ -58,7 +58,7 @@ class Ldlt(Direct):
         self.step = self.ldl.solution
 
     def _part(self, rule: Rule) -> _Part:
-        rows = self.derivatives.slopes(rule.values)
+        rows = self.derivatives.partials(rule.values)
         place = {read: k for k, read in enumerate(dict.fromkeys(read for row in rows for read in row))}
         part = _Part(rule.loops, [read.args[0] for read in place], [ZERO] * len(place), [ZERO] * len(place), {})
         for residual, row in zip(rule.values, rows):

@@ -28,7 +28,7 @@ class MatrixFree(NormalEquations):
         self.cg.reset()
 
     def linearize(self) -> None:
-        r, pull = self.residuals, self.derivatives.transposed
+        r, pull = self.residuals, self.derivatives.vjp
         totals, gradient, diagonal = self.evaluate([self.totals, pull(r, r.read), pull(r, lambda i: ONE, squared=True)])
 
         def begin(j: Node, g: Node, d: Node, active: Node) -> None:
@@ -39,10 +39,8 @@ class MatrixFree(NormalEquations):
 
     def _multiply(self) -> None:
         v = Source(self.n)
-        jv = self.derivatives.product(self.residuals, v.read)
-        (product,) = self.evaluate(
-            [self.derivatives.transposed(self.residuals, jv.read)], {v: self.direction.__getitem__}
-        )
+        jv = self.derivatives.jvp(self.residuals, v.read)
+        (product,) = self.evaluate([self.derivatives.vjp(self.residuals, jv.read)], {v: self.direction.__getitem__})
         with parallel(self.n) as j:
             self.cg.receive(self.part, j, [product[j]])
 

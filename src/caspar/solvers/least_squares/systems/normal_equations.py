@@ -135,7 +135,7 @@ class NormalEquations(System):
         reads = [source.read(const(0)) for source in shared]
         with parallel(self.n) as j:
             direction[j] = irregular(j) * self._load(j).unit
-        tangents = self.derivatives.product(self.residuals, move.read).rules
+        tangents = self.derivatives.jvp(self.residuals, move.read).rules
         slopes = {(rule.loops, index): x for rule in tangents for index, x in zip(rule.indices, rule.values)}
         rules, count = [], len(parts(RowSample(ZERO, ZERO, ZERO), levels))
         for term, rule in zip(self.problem.terms, self.residuals.rules):

@@ -62,7 +62,7 @@ class Stencil(NormalEquations):
         terms, rules, start = [], [], 0
         for rule in self.residuals.rules:
             places: dict[Node, int] = {}
-            count, rows = math.prod(loop.index.value for loop in rule.loops), self.derivatives.slopes(rule.values)
+            count, rows = math.prod(loop.index.value for loop in rule.loops), self.derivatives.partials(rule.values)
             for slope in (slope for row in rows for slope in row.values() if slope.op != "const"):
                 places.setdefault(slope, start + count * len(places))
             terms.append(_Term(rule, [{x.args[0]: places.get(s, s) for x, s in row.items()} for row in rows]))
