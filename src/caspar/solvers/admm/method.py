@@ -47,9 +47,9 @@ from caspar.solvers.common.second_order import SecondOrderTest
 from caspar.solvers.common.termination import ROUNDING, Termination, ratio
 from caspar.solvers.smooth.method import GPU_OPERATIONS, operations
 
-#: ρ is rebalanced every so many iterations, if the residuals are further apart than this, and by no more than that.
+#: ρ is rebalanced every PERIOD iterations, if the residuals' ratio exceeds APART, by at most MOST_CHANGE.
 PERIOD, APART, MOST_CHANGE = 10, 3.0, 30.0
-#: Steps of z go this far past a(x), which takes fewer iterations.
+#: Over-relaxation, which saves iterations.
 RELAXATION = 1.6
 FORCING, HALVINGS = 0.03, 30
 #: The scales are measured again, and a ray is tried, after so many iterations and whenever their number has grown so.
@@ -63,7 +63,7 @@ class Admm(Method):
         self.problem, self.model, self._split = problem, LoweredProblem(problem), Splitting(problem)
         self._rows = self.model.stage([rows for _, rows in self._split.groups])
         self._smooth, self._weights = self.model.scalar(self._split.smooth), self.model.stage([self._split.weights])
-        self._truth = self.model.stage([problem.objective, *(c.gap for c in problem.constraints)])
+        self._original = self.model.stage([problem.objective, *(c.gap for c in problem.constraints)])
 
     def prefers_gpu(self) -> bool:
         return operations([as_stage(self._smooth), self._rows]) >= GPU_OPERATIONS
@@ -74,7 +74,7 @@ class Admm(Method):
         self._m, self._groups, self._constraints = map(
             runtime_size, (int(split.first[-1]), len(split.kinds), split.constraints)
         )
-        self._z, self._y, self._aim = (Buffer(name, F64, self._m) for name in ("z", "y", "aim"))
+        self._z, self._y, self._target = (Buffer(name, F64, self._m) for name in ("z", "y", "aim"))
         self._rho, self._weight = Buffer("rho", F64, 1), Buffer("weight", F64, self._groups)
         self._kind, self._first, self._home = (Buffer(name, INT, given=True) for name in ("kind", "first", "home"))
         self.memory = {"multipliers": Buffer("multipliers", F64, self._constraints), "duals": self._y, "rho": self._rho}
@@ -84,23 +84,23 @@ class Admm(Method):
         setup.step(Put(self._kind, split.kinds))
         setup.step(Put(self._first, split.first))
         #: Each group's ρ over the common factor; and each row's ρ.
-        self._stiffness, self._penalty = Buffer("stiffness", F64, self._groups), Buffer("penalty", F64, self._m)
-        aim, penalty, row = Source(self._m), Source(self._m), Loop.over(self._m)
-        setup.provide({aim: self._aim, penalty: self._penalty})
+        self._relative_rho, self._penalty = Buffer("stiffness", F64, self._groups), Buffer("penalty", F64, self._m)
+        target, penalty, row = Source(self._m), Source(self._m), Loop.over(self._m)
+        setup.provide({target: self._target, penalty: self._penalty})
         rho = penalty.read(row.index)
-        pull = select(rho > 0, 0.5 * rho * (self._rows.read(row.index) - aim.read(row.index)) ** 2, 0.0)
+        augmentation = select(rho > 0, 0.5 * rho * (self._rows.read(row.index) - target.read(row.index)) ** 2, 0.0)
         self._f = Objective(
             point,
-            as_stage(self._smooth + Stage(runtime_size(1), [Rule((row,), (const(0),), (pull,))]).read(0)),
+            as_stage(self._smooth + Stage(runtime_size(1), [Rule((row,), (const(0),), (augmentation,))]).read(0)),
             progress,
         )
-        self._probe, self._own = SecondOrderTest(self._f, progress), with_own_stages(point, setup)
+        self._check, self._own = SecondOrderTest(self._f, progress), with_own_stages(point, setup)
         self._termination, self._scales = Termination(progress), Equilibration(self._f, self._own, self._rows, self._m)
-        self._ray, self._plateau = Ray(self._probe.newton, self._feasible_trial_cost), Plateau(self._probe)
+        self._ray, self._plateau = Ray(self._check.newton, self._feasible_trial_cost), Plateau(self._check)
         self._cost, self._violation, self._primal, self._gap, self._noise, self._review_at = (Var() for _ in range(6))
-        self._size, self._force, self._moved, self._terms, self._relaxation = (Var() for _ in range(5))
-        self._update, self._survey = Procedure(self._update_rows), Procedure(self._measure_scales)
-        self._aim_step, self._measure = Procedure(self._set_aim), Procedure(self._measure_truth)
+        self._z_norm, self._y_norm, self._dual, self._terms, self._relaxation = (Var() for _ in range(5))
+        self._update, self._rescale = Procedure(self._update_rows), Procedure(self._measure_scales)
+        self._update_target, self._measure = Procedure(self._set_target), Procedure(self._measure_original)
         self._iterate()
 
     def prepare(self) -> None:
@@ -129,8 +129,8 @@ class Admm(Method):
                 self._newton_step()
                 progress.count_step()
             with otherwise():
-                self._survey()
-                self._weigh()
+                self._rescale()
+                self._set_relative_rho()
             self._relaxation.set(select(progress.started, RELAXATION, 1.0))
             self._update()
             review.set(progress.nit >= self._review_at)
@@ -140,8 +140,8 @@ class Admm(Method):
                 self._ray.begin(self._cost)
             with when((termination.feasibility <= termination.tol) & (review | self._ray.is_due(self._cost))):
                 progress.stop(self._ray.falls(self._cost), Reason.UNBOUNDED)
-            with when(review | self._settled()):
-                self._survey()
+            with when(review | self._seems_converged()):
+                self._rescale()
                 self._measure()
                 self._observe(calibrated=True)
                 self._review_at.set(select(review, REVIEW_GROWTH * self._review_at, self._review_at))
@@ -149,16 +149,16 @@ class Admm(Method):
             optimality = maximum(termination.stationarity, ratio(self._gap, termination.scale()))
             progress.record(cost=self._cost, optimality=optimality, violation=self._violation, damping=self._rho[0])
             progress.stop(~finite(self._cost + f.cost + f.gradient_norm), Reason.NOT_FINITE)
-            with when(progress.running() & self._settled()):
+            with when(progress.running() & self._seems_converged()):
                 self._conclude()
             progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
             progress.stop_if_interrupted()
         with when(progress.reason.eq(Reason.STATIONARY) | progress.reason.eq(Reason.ROUNDING)):
-            self._snap()
+            self._set_exact_zeros()
 
     def _observe(self, calibrated: bool = False) -> None:
         f, termination = self._f, self._termination
-        self._aim_step()
+        self._update_target()
         if calibrated:
             f.calibrate()
         noise = self._noise + ROUNDING**2 * (f.extent + self._scales.cost)
@@ -173,25 +173,25 @@ class Admm(Method):
     def _at_floor(self) -> Node:
         return self._residual() <= ROUNDING * self._noise + ROUNDING**2 * (self._f.extent + self._scales.cost)
 
-    def _settled(self) -> Node:
+    def _seems_converged(self) -> Node:
         termination = self._termination
         at_floor = self._at_floor() & (termination.feasibility <= termination.tol)
         return (termination.is_stationary() | at_floor) & ~termination.matters(self._gap)
 
     def _conclude(self) -> None:
         """The error in the cost is the gap between the halves of the split, and what Newton's step could gain."""
-        probe, progress, termination = self._probe, self._progress, self._termination
-        probe(termination.allowance())
-        with when(probe.found):
+        check, progress, termination = self._check, self._progress, self._termination
+        check(termination.allowance())
+        with when(check.found):
             self._f.advance()
         with otherwise():
             progress.stop_if_interrupted()
             progress.stop(self._plateau(termination.allowance()), Reason.PLATEAU)
-            termination.conclude(self._gap + probe.decrement, finite(probe.decrement), self._at_floor())
+            termination.conclude(self._gap + check.decrement, finite(check.decrement), self._at_floor())
 
     def _feasible_trial_cost(self) -> Scalar:
-        """The whole cost; or infinity, if the constraints are broken any further."""
-        (values,), violation = self._own.evaluate([self._truth], trial=True), Var()
+        """The whole cost; or infinity, if the constraints are violated any further."""
+        (values,), violation = self._own.evaluate([self._original], trial=True), Var()
         violation.set(0)
         with parallel(self._constraints) as k:
             violation.raise_to(self._violation_of(k, values))
@@ -205,7 +205,7 @@ class Admm(Method):
         self._f.calibrate()
         self._scales.measure()
 
-    def _weigh(self) -> None:
+    def _set_relative_rho(self) -> None:
         """The terms share one scale, as the size of a row that is to become zero says little."""
         cost, squares, count = Var(), Var(), Var()
         clear(squares, count)
@@ -214,16 +214,16 @@ class Admm(Method):
             square, first, last = Local(F64), self._first[k], self._first[k + 1]
             with serial(first, last) as i:
                 square.set(maximum(square, self._scales.row[i] ** 2))
-            self._stiffness[k] = square
+            self._relative_rho[k] = square
             cost.raise_to(self._weight[k] * sqrt(square))
             squares.add(select(k >= self._constraints, square, 0.0))
             count.add(select(k >= self._constraints, 1.0, 0.0))
         with parallel(self._groups) as k:
-            square_of_scale = select(k >= self._constraints, squares / count, self._stiffness[k])
-            self._stiffness[k] = select(cost > 0, cost, 1.0) / square_of_scale
+            square_of_scale = select(k >= self._constraints, squares / count, self._relative_rho[k])
+            self._relative_rho[k] = select(cost > 0, cost, 1.0) / square_of_scale
 
     def _newton_step(self) -> None:
-        f, newton, length, trials = self._f, self._probe.newton, Var(), Var(INT)
+        f, newton, length, trials = self._f, self._check.newton, Var(), Var(INT)
         newton.solve(1e3 * sqrt(f.decrements), FORCING, 2 * f.n + 20)
         length.set(1)
         trials.set(0)
@@ -237,48 +237,52 @@ class Admm(Method):
         """z and y; then ρ. A constraint with an infinite limit has neither."""
         z, y, relaxation, scales = self._z, self._y, self._relaxation, self._scales
         (rows,) = self._own.evaluate([self._rows])
-        clear(self._primal, self._gap, self._size, self._force, self._moved, self._terms, self._noise)
+        clear(self._primal, self._gap, self._z_norm, self._y_norm, self._dual, self._terms, self._noise)
         with parallel(self._groups, 8 * self._m) as k:
             first, last, kind = self._first[k], self._first[k + 1], self._kind[k]
             unlimited = (kind >= Prox.BELOW) & rows[first].eq(select(kind.eq(Prox.BELOW), -math.inf, math.inf))
-            self._stiffness[k] = stiffness = select(unlimited, 0.0, self._stiffness[k])
-            rho = self._rho[0] * stiffness
+            self._relative_rho[k] = relative_rho = select(unlimited, 0.0, self._relative_rho[k])
+            rho = self._rho[0] * relative_rho
             with serial(first, last) as i:
-                self._aim[i] = select(unlimited, 0.0, relaxation * rows[i] + (1 - relaxation) * z[i] + y[i] / rho)
-            nearest = proximal(kind, first, last, select(unlimited, 0.0, self._weight[k] / rho), self._aim.__getitem__)
+                self._target[i] = select(unlimited, 0.0, relaxation * rows[i] + (1 - relaxation) * z[i] + y[i] / rho)
+            nearest = proximal(
+                kind, first, last, select(unlimited, 0.0, self._weight[k] / rho), self._target.__getitem__
+            )
             with serial(first, last) as i:
                 a, new, old = select(unlimited, 0.0, rows[i]), nearest(i), z[i]
-                z[i], y[i] = new, (force := rho * (self._aim[i] - new))
-                slope = maximum(abs(force), self._weight[k])
-                self._primal.add(stiffness * (a - new) ** 2)
+                z[i], y[i] = new, (multiplier := rho * (self._target[i] - new))
+                slope = maximum(abs(multiplier), self._weight[k])
+                self._primal.add(relative_rho * (a - new) ** 2)
                 self._terms.add(slope * abs(a))
                 self._gap.add(slope * abs(a - new))
-                self._noise.add(slope * (scales.resolution[i] + ROUNDING * (scales.row[i] + ratio(abs(force), rho))))
-                self._moved.add(self._rho[0] * rho * (new - old) ** 2)
-                self._size.add(stiffness * maximum(new**2, a**2))
-                self._force.add(ratio(force**2, stiffness))
+                self._noise.add(
+                    slope * (scales.resolution[i] + ROUNDING * (scales.row[i] + ratio(abs(multiplier), rho)))
+                )
+                self._dual.add(self._rho[0] * rho * (new - old) ** 2)
+                self._z_norm.add(relative_rho * maximum(new**2, a**2))
+                self._y_norm.add(ratio(multiplier**2, relative_rho))
         self._rebalance()
         self._measure()
 
-    def _set_aim(self) -> None:
-        """What the next Newton step aims at."""
+    def _set_target(self) -> None:
+        """z - y/ρ, to which the next Newton step draws a(x)."""
         with parallel(self._groups, self._m) as k, serial(self._first[k], self._first[k + 1]) as i:
-            self._penalty[i] = rho = self._rho[0] * self._stiffness[k]
-            self._aim[i] = self._z[i] - ratio(self._y[i], rho)
+            self._penalty[i] = rho = self._rho[0] * self._relative_rho[k]
+            self._target[i] = self._z[i] - ratio(self._y[i], rho)
         self._f.attempt(0)
         self._f.advance()
 
     def _rebalance(self) -> None:
-        """Ever more rarely, so that it converges; by the ratio of the two relative residuals."""
+        """Residual balancing. It happens ever more rarely, so that the method converges."""
         nit = self._progress.nit
-        balance = sqrt(sqrt((self._primal / self._size + 1e-300) / (self._moved / self._force + 1e-300)))
+        balance = sqrt(sqrt((self._primal / self._z_norm + 1e-300) / (self._dual / self._y_norm + 1e-300)))
         due = (nit > 0) & (nit % (PERIOD * (1 + nit // 200) ** 2)).eq(0) & ((balance > APART) | (balance < 1 / APART))
         change = minimum(maximum(balance, 1 / MOST_CHANGE), MOST_CHANGE)
-        self._rho[0] *= select(due & (self._primal + self._moved > 0), change, 1.0)
+        self._rho[0] *= select(due & (self._primal + self._dual > 0), change, 1.0)
 
-    def _measure_truth(self) -> None:
+    def _measure_original(self) -> None:
         (values,), tol, feasibility = (
-            self._own.evaluate([self._truth]),
+            self._own.evaluate([self._original]),
             self._progress.tol,
             self._termination.feasibility,
         )
@@ -292,10 +296,10 @@ class Admm(Method):
             self._violation.raise_to(violation)
             feasibility.raise_to(tol * violation / allowed)
 
-    def _violation_of(self, k: Node, truth: Buffer) -> Node:
-        return select(self._kind[k].eq(Prox.ZERO), abs(truth[1 + k]), truth[1 + k])
+    def _violation_of(self, k: Node, original: Buffer) -> Node:
+        return select(self._kind[k].eq(Prox.ZERO), abs(original[1 + k]), original[1 + k])
 
-    def _snap(self) -> None:
+    def _set_exact_zeros(self) -> None:
         """What a norm has set to zero is exactly zero in the answer."""
         plain = self._point.segments[0]
         with parallel(self._m) as i, when((self._home[i] >= 0) & self._z[i].eq(0)):

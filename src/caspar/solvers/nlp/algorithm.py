@@ -1,4 +1,4 @@
-"""The main loop, after Wächter and Biegler (2006): measure, choose μ, find a step, judge, and search along it."""
+"""The main loop, after Wächter and Biegler (2006): evaluate, update μ, compute a step, test, line search."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from caspar.solvers.common.termination import Termination
 from caspar.solvers.nlp.barrier import BarrierUpdate
 from caspar.solvers.nlp.certificates import Farkas, RecessionDirection
 from caspar.solvers.nlp.convergence import KKTConvergence
-from caspar.solvers.nlp.escapes import NegativeCurvature, PlateauSearch
 from caspar.solvers.nlp.iterate import Iterate
 from caspar.solvers.nlp.kkt.system import KKTSystem
 from caspar.solvers.nlp.line_search import LineSearch
 from caspar.solvers.nlp.residuals import Residuals
 from caspar.solvers.nlp.restoration import Restoration
 from caspar.solvers.nlp.scaling import Scaling
+from caspar.solvers.nlp.second_order import NegativeCurvature, PlateauSearch
 from caspar.solvers.nlp.start import Mode, Start
 from caspar.solvers.nlp.step import MOST_REGULARISATION, NewtonStep
 
-#: A hot start is given up at a step this short, and a warm one at that.
+#: A hot start is abandoned if the bounds cut a step below HOT_STEP, and a warm one below WARM_STEP.
 HOT_STEP, WARM_STEP = 0.1, 1e-4
-#: A convex quadratic programme is centred again, once, after so many steps in a row this short.
+#: A convex quadratic programme is recentred, once, after BLOCKED_STEPS steps in a row shorter than BLOCKED.
 BLOCKED_STEPS, BLOCKED = 3, 0.2
-#: A step or multipliers this large, in units, are tried as a certificate.
+#: A scaled step this large is tested as a ray of unboundedness, and multipliers as a proof of infeasibility.
 LARGE = 1e4
 MOST_PLATEAUS = 3
 
@@ -56,8 +56,8 @@ class InteriorPointLoop:
                 self.begin()
             self.measure()
             progress.checkpoint()
-            self.find_step()
-            self.judge()
+            self.compute_step()
+            self.check_termination()
             break_if(~progress.running())
             with when(~self._restarting):
                 self.take_step()
@@ -85,7 +85,7 @@ class InteriorPointLoop:
         renewed.set(False)
         with loop():
             self._differentiate()
-            # A convex quadratic programme needs its units only to start from.
+            # A convex quadratic programme needs its scaling only for the initial point.
             break_if(renewed | (it.convex & ~select(progress.nit > 0, self._recentring, self.start.is_warm())))
             self.scaling.check()
             break_if(it.restoring | ~self.scaling.is_stale)
@@ -98,7 +98,7 @@ class InteriorPointLoop:
         with when(progress.nit.eq(0) & ~it.quadratic):
             self.plateau.begin()
         self.convergence.measure()
-        self._was_feasible.set(self._was_feasible | (residuals.doubt <= 10 * progress.tol))
+        self._was_feasible.set(self._was_feasible | (residuals.violation_bound <= 10 * progress.tol))
         first = progress.nit.eq(0)  # the point that the host holds is still the one that it gave
         progress.record(
             cost=select(first, given.cost, it.current.cost),
@@ -112,7 +112,7 @@ class InteriorPointLoop:
         it, residuals = self.it, self.residuals
         with when(it.restoring):
             self.restoration.prepare()
-        residuals.weigh()
+        residuals.set_weights()
         self.model.eval_jacobian()
         with when(~self._assembled):
             self.model.eval_hessian()
@@ -121,30 +121,30 @@ class InteriorPointLoop:
         residuals.measure()
         self.convergence.observe()
 
-    def find_step(self) -> None:
+    def compute_step(self) -> None:
         it, newton, restoration, barrier = self.it, self.newton, self.restoration, self.barrier
         self.convergence.count()
         newton.final.set(select(it.restoring, restoration.is_stationary(), self.convergence.is_near()))
-        newton.any_inertia.set(newton.final & self.saddle.is_spent())
+        newton.any_inertia.set(newton.final & self.saddle.is_exhausted())
         newton.damping.set(select(it.restoring & ~newton.final, restoration.damping, 0.0))
         barrier.update(stuck=self.line.tiny)
         with when(barrier.changed & ~it.restoring):
             self.line.widen()
-        it.ease()
+        it.relax()
         with when(~self._assembled):
             newton.kkt.assemble(hessian=~it.restoring | newton.final | restoration.wants_hessian())
         self._assembled.set(it.convex)
         self._recentring.set(self._recentring & (self.residuals.bounds > 0))
 
-        def aim() -> None:
+        def set_target() -> None:
             with when(self._recentring):
-                newton.aim(0.0)
+                newton.set_target(0.0)
             with otherwise():
                 barrier.choose()
 
-        newton.compute(aim)
+        newton.compute(set_target)
 
-    def judge(self) -> None:
+    def check_termination(self) -> None:
         it, progress = self.it, self.progress
         # Until a step is taken, the host's point is the one that it gave.
         unmoved = self.start.given.cost.eq(it.current.cost) & self.residuals.bounds.eq(0)
@@ -153,7 +153,7 @@ class InteriorPointLoop:
             self._leave_plateau()
         self._certify()
         with when(progress.running() & self.start.is_inflated()):
-            self.start.deflate()
+            self.start.cap_units()
             self._restarting.set(True)
         progress.stop((self.newton.regularisation > MOST_REGULARISATION) & ~self._restarting, Reason.NOT_FINITE)
         progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
@@ -174,7 +174,7 @@ class InteriorPointLoop:
                 self._restarting.set(True)
 
     def _violation_is_flat(self) -> Node:
-        """Whether restoration has come to a plateau, where the rows have neither slope nor curvature."""
+        """Whether restoration has come to a plateau, where the Jacobian and the Hessian vanish."""
         flat = (self.scaling.response < 1e-10 * self.restoration.cost()) & (self.scaling.distance > 1)
         return self.it.restoring & self.newton.final & flat
 
@@ -183,8 +183,8 @@ class InteriorPointLoop:
         it, newton, progress, residuals = self.it, self.newton, self.progress, self.residuals
         linear = (residuals.feasibility > progress.tol) & (it.restoring | (residuals.y_norm > LARGE))
         least = newton.final & newton.exact & (self.convergence.cost_error() <= 1e-2 * self.restoration.cost())
-        broken = it.restoring & (residuals.feasibility > 100 * progress.tol)
-        with when(select(it.quadratic, linear, broken & least & ~self._violation_is_flat())):
+        violated = it.restoring & (residuals.feasibility > 100 * progress.tol)
+        with when(select(it.quadratic, linear, violated & least & ~self._violation_is_flat())):
             self.farkas.check()
             progress.stop(self.farkas.holds, Reason.INFEASIBLE)
         far = maximum(newton.length, select(it.convex, 0.0, self.scaling.distance)) > LARGE
@@ -202,33 +202,33 @@ class InteriorPointLoop:
             self.saddle.consider()
             self.line.forced.set(self.saddle.taken)
             with when(self.saddle.taken):
-                self.convergence.forget()
+                self.convergence.reset()
             self.line.search()
-            self._answer_failure()
+            self._handle_failure()
         blocked = it.convex & ~self._recentring & (minimum(it.alpha, it.alpha_z) < BLOCKED)
         self._blocked_steps.set(select(blocked, self._blocked_steps + 1, 0.0))
         self._recentring.set((self._blocked_steps >= BLOCKED_STEPS) & ~self._recentred & ~self._restarting)
         self._recentred.set(self._recentred | self._recentring)
 
-    def _answer_failure(self) -> None:
-        """Where steps are refused or lead nowhere: restore feasibility, or start afresh in the next mode, or stop."""
+    def _handle_failure(self) -> None:
+        """After a rejected step, or with no progress: restore feasibility, or restart in the next mode, or stop."""
         it, progress, restoration, mode = self.it, self.progress, self.restoration, self.start.mode
         entering, leaving = Var(BOOL), Var(BOOL)
-        restoration.watch()
+        restoration.update()
         feasible = (self.residuals.feasibility <= progress.tol) | (self.residuals.primal <= 1e-14)
-        refused = ~self.line.accepted | self.convergence.is_idle()
-        failed = (refused & (it.restoring | feasible)) | restoration.is_stuck() | self._violation_is_flat()
+        rejected = ~self.line.accepted | self.convergence.is_stalled()
+        failed = (rejected & (it.restoring | feasible)) | restoration.is_stuck() | self._violation_is_flat()
         jammed = self.start.is_warm() & (self.line.longest < select(mode.eq(Mode.HOT), HOT_STEP, WARM_STEP))
-        slow = (jammed | restoration.is_crawling()) & (mode < Mode.CAUTIOUS)
+        slow = (jammed | restoration.is_slow()) & (mode < Mode.CAUTIOUS)
         self._restarting.set(slow | (failed & (mode < select(it.quadratic, Mode.CAUTIOUS, Mode.RESCALED))))
         mode.set(mode + self._restarting)
         progress.stop(failed & ~self._restarting, Reason.STALLED)
-        with when(~self._restarting & restoration.is_due() & self.start.is_outweighed()):
-            self.start.reweigh()
+        with when(~self._restarting & restoration.is_due() & self.start.has_large_multipliers()):
+            self.start.raise_cost_unit()
             self._restarting.set(True)
         going = progress.running() & ~self._restarting
         leaving.set(going & it.restoring & (restoration.is_done() | feasible) & ~self._has_ray)
-        entering.set(going & ~it.restoring & (refused | restoration.is_due()) & ~feasible)
+        entering.set(going & ~it.restoring & (rejected | restoration.is_due()) & ~feasible)
         with when(entering):
             restoration.enter()
         with when(leaving):
@@ -236,6 +236,6 @@ class InteriorPointLoop:
         with when(entering | leaving):
             restoration.reset_multipliers()
             it.reevaluate()
-            self.convergence.forget()
+            self.convergence.reset()
             self.barrier.adaptive.set(it.convex)
             self._assembled.set(False)

@@ -1,4 +1,4 @@
-"""Evidence that there is no minimum: a ray for `unbounded`, and multipliers for `infeasible`.
+"""Certificates that there is no minimum: a ray for `unbounded`, and multipliers for `infeasible`.
 
 Each is taken from the iterate, cleared of its negligible entries, and then checked equation by equation against the
 sizes of the equation's own terms. So no choice of units can pass one that is false.
@@ -13,7 +13,7 @@ from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, Node, maximum, minimum, select
 from caspar.solvers.common.termination import EPS, ratio
 from caspar.solvers.nlp.kkt.structure import Compressed
-from caspar.solvers.nlp.residuals import ROW_TRACE
+from caspar.solvers.nlp.residuals import ROW_FLOOR
 from caspar.solvers.nlp.step import NewtonStep
 
 #: The share of the largest entry below which one is cleared, and the share of its terms by which a sum may be off.
@@ -69,11 +69,11 @@ class RecessionDirection:
     def _follow(self) -> None:
         """Derivatives speak only for a quadratic. Any other cost must be seen to fall by as much in each stride."""
         it, model, step, gaps = self.it, self.model, Vector.new("step", self.it.size), Vector.new("gaps", self.model.m)
-        strides, last, fall, broken = Var(), Var(), Var(), Var()
+        strides, last, fall, violated = Var(), Var(), Var(), Var()
         step.assign(it.dw)
         it.dw.assign(self._direction)
         gaps.assign(Vector.of(model.gaps, model.m))
-        clear(strides, fall, broken)
+        clear(strides, fall, violated)
         last.set(it.current.cost)
         it.alpha.set(1)
         with loop(lambda: (strides < STRIDES) & (last > -inf)):
@@ -81,8 +81,8 @@ class RecessionDirection:
             with parallel(model.constraints) as i:
                 inequality, gap = it.free(model.n + i), model.gaps[i]
                 room = maximum(select(inequality, gaps[i], abs(gaps[i])), 0) + PARALLEL * it.alpha * self._terms[i]
-                broken.raise_to(~(select(inequality, gap, abs(gap)) <= room))
-            self.holds.set(broken.eq(0) & (last - it.trial.cost > 0.9 * fall))
+                violated.raise_to(~(select(inequality, gap, abs(gap)) <= room))
+            self.holds.set(violated.eq(0) & (last - it.trial.cost > 0.9 * fall))
             break_if(~self.holds)
             fall.set(last - it.trial.cost)
             last.set(it.trial.cost)
@@ -94,7 +94,7 @@ class RecessionDirection:
 class Farkas:
     """Multipliers y with yᵀ gap > 0 everywhere within the bounds. They are the iterate's.
 
-    That is a proof for linear rows and cones. Others are taken by their slopes and their curvature at the iterate.
+    That is a proof for linear rows and cones. For others it uses the Jacobian and the Hessian at the iterate.
     """
 
     def __init__(self, newton: NewtonStep) -> None:
@@ -103,15 +103,15 @@ class Farkas:
 
     def _check(self) -> None:
         it, model, residuals, y = self.it, self.model, self.residuals, Vector.new("farkas", self.model.m + 1)
-        least, doubt = Var(), Var()
-        clear(least, doubt)
+        least, rounding = Var(), Var()
+        clear(least, rounding)
         with parallel(model.m) as i:
             own, j = it.y[i] + select(it.restoring, it.dy[i], 0.0), model.n + i  # y alone has the rounding of c
             used = (abs(own) * it.unit[j] > NEGLIGIBLE * residuals.y_norm * it.cost_unit) & ((own > 0) | ~it.free(j))
             y[i] = select(used, own, 0.0)
             with when(used):
                 least.add(own * model.gaps[i])
-                doubt.add(abs(own) * ROW_TRACE * residuals.termination.tol * it.unit[j])
+                rounding.add(abs(own) * ROW_FLOOR * residuals.termination.tol * it.unit[j])
         with parallel(model.n, model.jacobian_count) as j:
             (slope, terms), w, (low, high) = (
                 _product(model.jacobian_columns, j, model.jacobian, y),
@@ -120,8 +120,10 @@ class Farkas:
             )
             sloped = it.free(j) & (abs(slope) > select(it.quadratic, BALANCED, STATIONARY) * terms)
             with when(sloped):
-                way = select(slope > 0, select(low.exists, low.gap(w), inf), select(high.exists, high.gap(w), inf))
+                distance = select(
+                    slope > 0, select(low.exists, low.distance(w), inf), select(high.exists, high.distance(w), inf)
+                )
                 curvature = select(it.quadratic | it.cones.has_column(j), 0.0, residuals.diagonal[j])
-                least.add(-abs(slope) * minimum(way, abs(slope) / curvature))
-            doubt.add((100 * EPS * terms + select(sloped | ~it.free(j), 0.0, abs(slope))) * abs(w))
-        self.holds.set(least > doubt)
+                least.add(-abs(slope) * minimum(distance, abs(slope) / curvature))
+            rounding.add((100 * EPS * terms + select(sloped | ~it.free(j), 0.0, abs(slope))) * abs(w))
+        self.holds.set(least > rounding)

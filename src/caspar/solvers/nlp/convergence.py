@@ -1,4 +1,4 @@
-"""What the method tells `Termination`, and whether it is still getting anywhere."""
+"""The method's measurements for `Termination`, and its tests for a lack of progress."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from caspar.ir.scalar.node import BOOL, Node, finite, maximum, minimum, select
 from caspar.solvers.common.termination import EPS, ROUNDING, VANISHED, ratio
 from caspar.solvers.nlp.line_search import LineSearch
 
-#: After so many idle iterations, a row's backward error of this share of `tol` is put down to the data.
-LEEWAY_AFTER, LEEWAY = 4, 1e-3
-#: So many iterations with only the slopes left to settle, so many idle ones, or so many tiny steps, are enough.
-SETTLING, IDLE, TINY = 3, 30, 10
+#: After so many stalled iterations, a row's backward error of this share of `tol` is attributed to the data.
+DATA_ERROR_AFTER, DATA_ERROR = 4, 1e-3
+#: Limits on iterations in a row in which only stationarity is unmet, on stalled ones, and on tiny steps.
+SETTLING, STALLED, TINY = 3, 30, 10
 #: A cost counts as zero only under steps this short, in units.
 SETTLED = 1e-4
-#: The share of the cost that the rounding of a drift may reach.
+#: After a drift along a level direction, rounding error may be at most this share of the cost.
 LOST = 1e-6
 
 
@@ -27,19 +27,19 @@ class KKTConvergence:
         self.earlier_change = Var()
         #: The most that it has differed from the first.
         self._most_change, self._least_errors = Var(), (Var(), Var(), Var())
-        self._idle, self._settling, self._tiny_steps, self._at_floor = Var(), Var(), Var(), Var(BOOL)
+        self._stalled, self._settling, self._tiny_steps, self._at_floor = Var(), Var(), Var(), Var(BOOL)
 
     def begin(self) -> None:
         self.termination.begin(self.it.current.cost)
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         for least in self._least_errors:
             least.set(inf)
-        clear(self._idle, self._tiny_steps)
+        clear(self._stalled, self._tiny_steps)
 
     def observe(self) -> None:
-        """The size of the cost. The unknowns' own sizes count only as far as an earlier solve bears them out, since
+        """The size of the cost. The unknowns' own sizes count only as far as an earlier solve confirms them, since
         they depend on the origin. A cost whose least is zero is measured against what it was."""
         it, residuals, termination = self.it, self.residuals, self.termination
         self._most_change.set(maximum(self._most_change, abs(it.current.cost - termination.initial_cost)))
@@ -59,43 +59,44 @@ class KKTConvergence:
     def measure(self) -> None:
         residuals, termination = self.residuals, self.termination
         with when(self.is_feasibility_problem()):
-            clear(residuals.stationarity, residuals.gap, residuals.steepest)
+            clear(residuals.stationarity, residuals.duality_gap, residuals.gradient_norm)
         termination.stationarity.set(residuals.stationarity)
         termination.feasibility.set(residuals.feasibility)
-        termination.progress.gradient.set(residuals.steepest)
+        termination.progress.gradient.set(residuals.gradient_norm)
 
     def optimality(self) -> Node:
         termination = self.termination
         return maximum(
-            termination.backward_error(), termination.tol * ratio(self.residuals.gap, termination.allowance())
+            termination.backward_error(), termination.tol * ratio(self.residuals.duality_gap, termination.allowance())
         )
 
     def count(self) -> None:
-        """Before each step. An iteration is idle if it has not lowered an error that was still too large."""
+        """Before each step. An iteration is stalled if it has not lowered an error that was still too large."""
         residuals, termination, tol = self.residuals, self.termination, self.termination.tol
         errors, goals = (
-            (residuals.gap, residuals.stationarity, residuals.feasibility),
+            (residuals.duality_gap, residuals.stationarity, residuals.feasibility),
             (termination.allowance(), tol, tol),
         )
         better = (errors[0] > goals[0]) & (errors[0] < 0.9 * self._least_errors[0])
         for error, goal, least in zip(errors, goals, self._least_errors):
             better |= (least > goal) & (error < 0.9 * least)
             least.set(minimum(least, error))
-        self._idle.set(select(better, 0.0, self._idle + 1))
+        self._stalled.set(select(better, 0.0, self._stalled + 1))
         self._tiny_steps.set(select(self.line.tiny, self._tiny_steps + 1, 0.0))
-        with when((self._idle >= LEEWAY_AFTER) & (residuals.feasibility <= LEEWAY * tol)):
-            residuals.leeway.set(LEEWAY * tol)  # rows that disagree in their last digits have no finite multipliers
-        close = (residuals.gap <= termination.allowance()) & (residuals.feasibility <= tol)
+        with when((self._stalled >= DATA_ERROR_AFTER) & (residuals.feasibility <= DATA_ERROR * tol)):
+            # Rows that disagree in their last digits have no finite multipliers.
+            residuals.data_error.set(DATA_ERROR * tol)
+        close = (residuals.duality_gap <= termination.allowance()) & (residuals.feasibility <= tol)
         self._settling.set(select(close, self._settling + 1, 0.0))
         self._at_floor.set(
             (self._settling > SETTLING) & (self.cost_error() <= termination.noise + ROUNDING * termination.scale())
         )
 
     def cost_error(self) -> Node:
-        return self.residuals.gap + abs(self.newton.decrement)
+        return self.residuals.duality_gap + abs(self.newton.decrement)
 
     def is_near(self) -> Node:
-        """Whether only the evidence of Newton's step is missing."""
+        """Whether convergence lacks only the test of Newton's decrement."""
         return (self._settling > 0) & (self.termination.is_stationary() | self._at_floor)
 
     def _is_lost(self) -> Node:
@@ -111,6 +112,6 @@ class KKTConvergence:
         exact = allowed & ~self.it.restoring & ~self._is_lost() & (trivial | (newton.final & newton.exact))
         termination.conclude(select(trivial, 0.0, self.cost_error()), exact, self._at_floor)
 
-    def is_idle(self) -> Node:
+    def is_stalled(self) -> Node:
         """Far from a solution, the errors of a nonconvex problem may rise for long."""
-        return ((self._idle >= IDLE) & (self.it.convex | (self._settling > 0))) | (self._tiny_steps > TINY)
+        return ((self._stalled >= STALLED) & (self.it.convex | (self._settling > 0))) | (self._tiny_steps > TINY)

@@ -10,15 +10,15 @@ from __future__ import annotations
 from caspar.ir.program.language import Var, break_if, clear, loop, otherwise, when
 from caspar.ir.scalar.node import BOOL, Node, finite, maximum, minimum, select
 from caspar.solvers.common.termination import EPS
-from caspar.solvers.nlp.iterate import Values
+from caspar.solvers.nlp.iterate import PointValues
 from caspar.solvers.nlp.step import NewtonStep
 
 #: The funnel at first, over the violation; the same for a cautious start; and the share that a narrowing keeps.
 FUNNEL, CAUTIOUS_FUNNEL, FUNNEL_KEEP = 1e4, 10.0, 0.5
 #: A step that does not lower the barrier objective may not raise the violation by more than this factor.
-LEAP = 2.0
+VIOLATION_GROWTH = 2.0
 #: No step may raise the barrier objective by this much more than it could be expected to change.
-SOAR = 1e6
+MERIT_GROWTH = 1e6
 
 
 class LineSearch:
@@ -39,7 +39,7 @@ class LineSearch:
     def widen(self) -> None:
         self._funnel.set(select(self.cautious, CAUTIOUS_FUNNEL, FUNNEL) * self._first_theta)
 
-    def _merit(self, values: Values) -> Node:
+    def _merit(self, values: PointValues) -> Node:
         it = self.it
         return select(it.restoring, self.penalty * values.theta, values.cost) + it.mu * values.barrier
 
@@ -50,13 +50,13 @@ class LineSearch:
         armijo = rise <= noise + 10 * EPS * barrier + select(it.restoring, 0.1, 1e-8) * alpha * slope
         self._switched.set(it.restoring | (-alpha * slope > 0.999 * it.cost_unit * current.theta**2))
         inside = (trial.theta <= 0.9999 * self._funnel) & (
-            (rise < 0) | (trial.theta <= LEAP * maximum(current.theta, 1))
+            (rise < 0) | (trial.theta <= VIOLATION_GROWTH * maximum(current.theta, 1))
         )
         good = select(self._switched, armijo & (it.restoring | (trial.theta <= self._funnel)), inside)
-        # Far from feasible, a step that keeps half its promise for the violation is good whatever it does to the cost.
+        # Far from feasible, a step that lowers the violation by half the prediction is accepted at any cost.
         nearer = (trial.theta <= (1 - alpha / 2) * current.theta) & (current.theta > 1e-4 * self._first_theta)
-        soars = rise > SOAR * (alpha * abs(slope) + it.cost_unit * (1 + current.theta))
-        return (good | (nearer & ~it.restoring)) & ~soars
+        blows_up = rise > MERIT_GROWTH * (alpha * abs(slope) + it.cost_unit * (1 + current.theta))
+        return (good | (nearer & ~it.restoring)) & ~blows_up
 
     def _fraction_to_boundary(self) -> Node:
         it = self.it
@@ -67,8 +67,8 @@ class LineSearch:
         """Halve the step, from just short of the nearest bound, until it is accepted; then take it."""
         it, newton, trial, alpha, residuals = self.it, self.newton, self.it.trial, self.it.alpha, self.residuals
         tau = select(residuals.bounds > 0, self._fraction_to_boundary(), 1.0)
-        self.longest.set(1 / maximum(newton.toward_w / tau, 1))
-        it.alpha_z.set(select(self.forced, 0.0, 1 / maximum(newton.toward_z / tau, 1)))
+        self.longest.set(1 / maximum(newton.to_boundary_w / tau, 1))
+        it.alpha_z.set(select(self.forced, 0.0, 1 / maximum(newton.to_boundary_z / tau, 1)))
         alpha.set(self.longest)
         self.tiny.set(newton.resolved <= 0)
         with loop():

@@ -62,7 +62,7 @@ class InteriorPoint(Method):
         it.cones.load(warm)
         with parallel(it.size) as j:
             it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -math.inf, math.inf, 0.0, 0.0
-            it.unit[j] = it.first_unit[j] = select(warm, units[j], 1.0)
+            it.unit[j] = it.initial_unit[j] = select(warm, units[j], 1.0)
             with when(warm & (j < model.n)):
                 it.z_lower[j], it.z_upper[j] = z[j], z[model.n + j]
             with when(j >= model.n):

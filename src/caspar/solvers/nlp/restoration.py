@@ -13,11 +13,11 @@ from caspar.solvers.nlp.step import MOST_REGULARISATION
 
 #: ρ, in the cost's unit; the first damping; and the share of the violation at which restoration ends.
 WEIGHT, FIRST_DAMPING, RESTORED = 1e3, 100.0, 0.1
-#: It begins after so many steps in a row that are this short together, or once the multipliers are this large.
-SHORT_STEPS, SHORT, EXPLODED = 5, 0.05, 1e8
-#: A step of its own crawls if it changes the violation by less than this share. So many of those are too many.
-CRAWL, CRAWLS = 1e-3, 30
-#: A slope is unbalanced at this share of its terms, until so many steps that gain nothing have been cut short.
+#: It begins after SHORT_STEPS steps whose lengths add up to less than SHORT, or once ‖y‖ exceeds DIVERGED.
+SHORT_STEPS, SHORT, DIVERGED = 5, 0.05, 1e8
+#: A restoration step is slow if it changes the violation by less than SLOW of it. At most SLOW_STEPS may be.
+SLOW, SLOW_STEPS = 1e-3, 30
+#: A backward error above UNBALANCED rules out stationarity, until CUT_STEPS slow steps have had to backtrack.
 UNBALANCED, CUT_STEPS = 0.1, 6
 
 
@@ -25,26 +25,30 @@ class Restoration:
     def __init__(self, line: LineSearch) -> None:
         self.line, self.it, self.newton, self.residuals = line, line.it, line.newton, line.residuals
         self.damping, self._saved_mu, self._was_convex, self._entry_theta = Var(), Var(), Var(BOOL), Var()
-        self._short_steps, self._way, self._last_theta, self._gain, self._crawls = (Var() for _ in range(5))
+        self._short_steps, self._short_lengths, self._last_theta, self._gain, self._slow_steps = (
+            Var() for _ in range(5)
+        )
         self._cut_steps = Var()
 
     def begin(self) -> None:
-        clear(self._short_steps, self._way, self._crawls, self.newton.damping, self.newton.elasticity)
+        clear(self._short_steps, self._short_lengths, self._slow_steps, self.newton.damping, self.newton.elasticity)
 
     def cost(self) -> Node:
         return self.line.penalty * self.it.current.theta
 
-    def _slope(self) -> Node:
-        """In units; but one that nothing balances is not small, however far the rows' limits are."""
+    def _dual_residual(self) -> Node:
+        """The scaled dual residual; but at least 1 while its backward error is large."""
         unbalanced = (self.residuals.stationarity > UNBALANCED) & (self._cut_steps < CUT_STEPS)
         return maximum(self.residuals.dual / WEIGHT, select(unbalanced, 1.0, 0.0))
 
-    def watch(self) -> None:
+    def update(self) -> None:
         """After each step, of either kind."""
         it, line = self.it, self.line
-        self._short_steps.set(select(~it.restoring & (self._way + it.alpha < SHORT), self._short_steps + 1, 0.0))
-        self._way.set(select(self._short_steps > 0, self._way + it.alpha, 0.0))
-        cut = (it.alpha < line.longest) & (self._gain < CRAWL)
+        self._short_steps.set(
+            select(~it.restoring & (self._short_lengths + it.alpha < SHORT), self._short_steps + 1, 0.0)
+        )
+        self._short_lengths.set(select(self._short_steps > 0, self._short_lengths + it.alpha, 0.0))
+        cut = (it.alpha < line.longest) & (self._gain < SLOW)
         self._cut_steps.set(select(it.restoring, self._cut_steps + cut, 0.0))
         change = select(it.alpha.eq(line.longest), 0.25, minimum(2 * line.longest / it.alpha, 1e3))
         self.damping.set(select(it.restoring, self.damping * change, self.damping))
@@ -52,8 +56,8 @@ class Restoration:
     def is_due(self) -> Node:
         """Whether the main iteration cannot meet the rows. A convex one's multipliers may grow to a certificate."""
         it, y_norm = self.it, self.residuals.y_norm
-        crawling = (self._short_steps >= SHORT_STEPS) & (it.current.theta > 1e-6)
-        return select(it.convex, y_norm > EXPLODED**2, crawling | ((y_norm > EXPLODED) & (it.current.theta > 1e-3)))
+        short = (self._short_steps >= SHORT_STEPS) & (it.current.theta > 1e-6)
+        return select(it.convex, y_norm > DIVERGED**2, short | ((y_norm > DIVERGED) & (it.current.theta > 1e-3)))
 
     def enter(self) -> None:
         it = self.it
@@ -70,24 +74,24 @@ class Restoration:
         it, model, theta = self.it, self.it.model, self.it.current.theta
         self._gain.set(abs(self._last_theta / theta - 1))
         self._last_theta.set(theta)
-        self._crawls.set(self._crawls + ((self._gain < CRAWL) & (self.residuals.dual > 1e-2 * WEIGHT)))
+        self._slow_steps.set(self._slow_steps + ((self._gain < SLOW) & (self.residuals.dual > 1e-2 * WEIGHT)))
         self.line.penalty.set(WEIGHT * it.cost_unit)
         self.newton.elasticity.set(theta / WEIGHT)
         with lanes(model.constraints) as i:
             it.y[i] = select(theta > 0, self.line.penalty * it.c[i] / (theta * it.unit[model.n + i] ** 2), 0.0)
 
     def wants_hessian(self) -> Node:
-        """Gauss-Newton goes further from afar, but only the rows' curvature finds and proves a least violation."""
-        return (self._gain < CRAWL) & (self._slope() <= 1e-2)
+        """Gauss-Newton is better far away, but only the constraints' Hessian finds and proves a least violation."""
+        return (self._gain < SLOW) & (self._dual_residual() <= 1e-2)
 
     def is_stationary(self) -> Node:
-        return (self.residuals.gap <= 1e-3 * self.cost()) & (self._slope() <= 1e-6)
+        return (self.residuals.duality_gap <= 1e-3 * self.cost()) & (self._dual_residual() <= 1e-6)
 
     def is_stuck(self) -> Node:
         return self.it.restoring & (self.damping > MOST_REGULARISATION)
 
-    def is_crawling(self) -> Node:
-        return self.it.restoring & (self._crawls > CRAWLS)
+    def is_slow(self) -> Node:
+        return self.it.restoring & (self._slow_steps > SLOW_STEPS)
 
     def is_done(self) -> Node:
         return self.it.current.theta <= RESTORED * self._entry_theta
@@ -107,4 +111,4 @@ class Restoration:
                 z[j] = select(z[j] > WEIGHT * unit, select(it.restoring, WEIGHT, 1.0) * unit, z[j])
         with lanes(model.m) as i:
             it.y[i] = 0.01 * it.z_upper[model.n + i]
-        clear(self._short_steps, self._way)
+        clear(self._short_steps, self._short_lengths)

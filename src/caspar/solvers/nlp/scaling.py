@@ -1,4 +1,4 @@
-"""Units for the unknowns, the rows and the cost, in which the derivatives are of order one.
+"""A *unit*, or typical size, for each unknown, each row and the cost, in which derivatives are of order one.
 
 Newton's step needs none. They enter where quantities must be added or compared: the start, the regularisation, the norm
 of the violation, and the pivots.
@@ -19,16 +19,16 @@ from caspar.solvers.nlp.residuals import Residuals
 
 #: Sweeps end once none changes a unit by this factor. The first few also set the common factor.
 SETTLED, MOST_SWEEPS, ANCHORED_SWEEPS = 1.5, 40, 3
-#: The user's own units are kept if this share of the unknowns has one within this factor of what was found. Slopes see
-#: only one step of a trajectory, so the user's are then the better guide to how far its states will move.
+#: The user's own units are kept if this share of the unknowns has one within this factor of what was found. A row of
+#: the Jacobian sees one step of a trajectory, so the user's are then the better guide to how far the states move.
 AGREEING, BAND = 0.75, 1e3
 #: A unit goes halfway to the range between two bounds, unless that is this much wider, and so no real limit.
 WIDE = 1e4
 #: In a nonlinear problem, what is merely plausible may make a unit this much larger than what was measured.
 SLACK = 10.0
-#: The units are renewed when an unknown has come this many of them, the cost's is off by that, or a row's by the last.
+#: Rescale once an unknown has moved TRAVEL units, or the cost's or a row's unit is off by its DRIFT factor.
 TRAVEL, COST_DRIFT, ROW_DRIFT = 100.0, 1e4, 1e6
-#: A distance above this many units is that of slopes that have died out.
+#: A distance above this many units comes from derivatives that have vanished.
 FARTHEST = 1e50
 #: A distance below this is a mere first guess, such as a cone's height.
 NO_DISTANCE = 1e-50
@@ -81,8 +81,8 @@ class Scaling:
         clear(sweeps, self._settled)
         with parallel(self.model.n, self.model.jacobian_count) as j:
             gradient = Local(F64)
-            with self.model.jacobian_columns.entries(j, self.model.jacobian) as (i, slope):
-                gradient.set(gradient + select(i.eq(self.model.m), slope, 0.0))
+            with self.model.jacobian_columns.entries(j, self.model.jacobian) as (i, derivative):
+                gradient.set(gradient + select(i.eq(self.model.m), derivative, 0.0))
             self._gradient[j] = gradient
         with loop():
             self._rows_and_cost()
@@ -98,13 +98,13 @@ class Scaling:
         self._rows_and_cost()
         found = Var()
         found.set(it.cost_unit)
-        self._heed_the_user()
+        self._prefer_user_units()
         self._rows_and_cost()
         it.cost_unit.set(
             minimum(it.cost_unit, select(it.quadratic, inf, SLACK * found))
         )  # or the barrier would swamp it
 
-    def _heed_the_user(self) -> None:
+    def _prefer_user_units(self) -> None:
         it, agreeing, count = self.it, Var(), Var()
         clear(agreeing, count, self.is_inflated)
         with lanes(self.model.n) as j, when(it.free(j)):
@@ -120,12 +120,12 @@ class Scaling:
             it.unit[j] = minimum(select(natural, 1.0, select(span < WIDE * unit, sqrt(unit * span), unit)), span)
 
     def _sweep_rows_and_cost(self) -> None:
-        """Once the columns are settled, a row's unit also covers its value, as its slopes may vanish at this point."""
+        """Once the columns are settled, a row's unit also covers its value, as its Jacobian may vanish here."""
         it, model, unit = self.it, self.model, self.it.unit
         with parallel(model.m, model.jacobian_count) as i:
             row, may_vary, j = _Mean(), Local(BOOL, False), model.n + i
-            with model.jacobian_rows.entries(i, model.jacobian) as (k, slope):
-                row.add(slope * unit[k], it.free(k))
+            with model.jacobian_rows.entries(i, model.jacobian) as (k, derivative):
+                row.add(derivative * unit[k], it.free(k))
                 may_vary.set(may_vary | (it.free(k) & ~it.quadratic))
             counts = finite(model.gaps[i]) & select(row.count > 0, self._settled, may_vary)
             value = select(counts, abs(model.gaps[i]) * select(it.free(j), 1.0, 1 / TRAVEL), 0.0)
@@ -149,8 +149,8 @@ class Scaling:
         with parallel(model.n, model.jacobian_count + model.hessian_count) as j:
             linear, square = _Mean(), _Mean()
             linear.add(self._gradient[j] / it.cost_unit)
-            with model.jacobian_columns.entries(j, model.jacobian) as (i, slope), when(i < model.m):
-                linear.add(slope / unit[model.n + i])
+            with model.jacobian_columns.entries(j, model.jacobian) as (i, derivative), when(i < model.m):
+                linear.add(derivative / unit[model.n + i])
             with model.hessian_rows.entries(j, model.hessian) as (k, entry):
                 square.add(entry * unit[k], it.free(k))
             a, b, entries = linear.total * unit[j], square.total * unit[j] / it.cost_unit, linear.count + square.count
@@ -161,7 +161,7 @@ class Scaling:
             unit[j] *= factors[j]
 
     def _match_distances(self) -> None:
-        """Slopes fix the units only up to one common factor. That lies between how far the unknowns must go, to meet
+        """Derivatives fix the units up to one common factor. That lies between how far the unknowns must go, to meet
         the rows or by Newton's step, and how much room the inequalities leave. In between, the user's units decide;
         but a quadratic programme takes the most, as its method recovers sooner from a start that is too far out."""
         it, model, unit, factor = self.it, self.model, self.it.unit, Var()
@@ -170,32 +170,34 @@ class Scaling:
             w, curvature = it.w[j], Local(F64)
             with model.hessian_rows.entries(j, model.hessian) as (k, entry):
                 curvature.set(curvature + select(it.free(k), abs(entry) * unit[k], 0.0))
-            gaps = (select(side.exists & (side.gap(w) > NO_DISTANCE), side.gap(w), inf) for side in it.sides(j))
+            gaps = (
+                select(side.exists & (side.distance(w) > NO_DISTANCE), side.distance(w), inf) for side in it.sides(j)
+            )
             newton.add(self._gradient[j] / curvature)
             room.add(minimum(*gaps) / unit[j], logarithm=True)
             size.add(w / unit[j], abs(w) > NO_DISTANCE, logarithm=True)
             own.add(1 / unit[j], logarithm=True)
         with parallel(model.m, model.jacobian_count) as i:
-            gap, j, terms, slopes = model.gaps[i], model.n + i, Local(F64), Local(F64)
-            with model.jacobian_rows.entries(i, model.jacobian) as (k, slope):
-                terms.set(terms + abs(slope * it.w[k]))
-                slopes.set(slopes + select(it.free(k), abs(slope), 0.0))
-            with when((abs(gap) > maximum(1e-11 * terms, NO_DISTANCE)) & (slopes > 0) & ~it.cones.is_curved(i)):
+            gap, j, terms, row_norm = model.gaps[i], model.n + i, Local(F64), Local(F64)
+            with model.jacobian_rows.entries(i, model.jacobian) as (k, derivative):
+                terms.set(terms + abs(derivative * it.w[k]))
+                row_norm.set(row_norm + select(it.free(k), abs(derivative), 0.0))
+            with when((abs(gap) > maximum(1e-11 * terms, NO_DISTANCE)) & (row_norm > 0) & ~it.cones.is_curved(i)):
                 holds = it.free(j) & (gap < 0)
                 violation.add(gap / unit[j], ~holds)
                 room.add(gap / unit[j], holds, logarithm=True)
-        way = maximum(violation.mean(0.0), newton.mean(0.0))
-        space = room.mean(select(way > 0, way, size.mean(1.0, logarithm=True)), logarithm=True)
-        space = select(way > 0, minimum(space, select(it.quadratic, WIDE, SLACK) * way), space)
-        way = select(way > 0, way, space)
-        least, most = minimum(minimum(way, space), size.mean(inf, logarithm=True)), maximum(way, space)
+        distance = maximum(violation.mean(0.0), newton.mean(0.0))
+        space = room.mean(select(distance > 0, distance, size.mean(1.0, logarithm=True)), logarithm=True)
+        space = select(distance > 0, minimum(space, select(it.quadratic, WIDE, SLACK) * distance), space)
+        distance = select(distance > 0, distance, space)
+        least, most = minimum(minimum(distance, space), size.mean(inf, logarithm=True)), maximum(distance, space)
         factor.set(select(self.by_distance, most, minimum(maximum(own.mean(1.0, logarithm=True), least), most)))
         with lanes(model.n) as j:
             unit[j] *= select(factor < FARTHEST, factor, 1.0)
 
     def _due_unit(self, j: Node) -> Node:
-        """No unknown's unit is less than the way that it has come."""
-        return maximum(self.it.first_unit[j], abs(self.it.w[j] - self.it.first[j]))
+        """An unknown's unit is at least its distance from the start."""
+        return maximum(self.it.initial_unit[j], abs(self.it.w[j] - self.it.x0[j]))
 
     def _least_cost_unit(self) -> Node:
         """On a plateau the derivatives say nothing."""
@@ -203,21 +205,23 @@ class Scaling:
 
     def _check(self) -> None:
         """After `Residuals.measure`. An iterate that is far from feasible may be diverging, and sets no scale."""
-        it, model, residuals, travel, slope, rows = self.it, self.model, self.residuals, Var(), Var(), Var()
-        clear(travel, slope, rows, self.response, self.distance)
+        it, model, residuals, travel, derivative, rows = self.it, self.model, self.residuals, Var(), Var(), Var()
+        clear(travel, derivative, rows, self.response, self.distance)
         with lanes(model.n) as j:
             unit = it.unit[j]
             travel.raise_to(_spread(self._due_unit(j) / unit))
-            self.distance.raise_to(abs(it.w[j] - it.first[j]) / it.first_unit[j])
-            slope.raise_to(abs(residuals.gradient[j]) * unit)
+            self.distance.raise_to(abs(it.w[j] - it.x0[j]) / it.initial_unit[j])
+            derivative.raise_to(abs(residuals.gradient[j]) * unit)
             self.response.raise_to(select(it.free(j), (residuals.terms[j] + residuals.diagonal[j] * unit) * unit, 0.0))
         with when(residuals.primal <= 1), parallel(model.m, model.jacobian_count) as i:
-            reach, unit, width = Local(F64), it.unit[model.n + i], model.jacobian_rows.width(i)
+            row_norm, unit, width = Local(F64), it.unit[model.n + i], model.jacobian_rows.width(i)
             with model.jacobian_rows.entries(i, model.jacobian) as (k, entry):
-                reach.set(reach + select(it.free(k), abs(entry) * it.unit[k], 0.0))
-            rows.raise_to(select(reach > 0, maximum(reach / (unit * width), unit / (reach + abs(model.gaps[i]))), 0.0))
+                row_norm.set(row_norm + select(it.free(k), abs(entry) * it.unit[k], 0.0))
+            rows.raise_to(
+                select(row_norm > 0, maximum(row_norm / (unit * width), unit / (row_norm + abs(model.gaps[i]))), 0.0)
+            )
         shrunk = (self.response > 0) & (maximum(self.response, self._least_cost_unit()) * COST_DRIFT < it.cost_unit)
-        grown = slope > COST_DRIFT * model.n * it.cost_unit
+        grown = derivative > COST_DRIFT * model.n * it.cost_unit
         self.is_stale.set((shrunk | grown | (travel > TRAVEL) | (rows > ROW_DRIFT)) & (residuals.primal <= 1))
 
     def _renew(self) -> None:

@@ -8,7 +8,7 @@ from math import inf
 from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, finite, make, maximum, minimum, select
-from caspar.solvers.nlp.iterate import Values
+from caspar.solvers.nlp.iterate import PointValues
 from caspar.solvers.nlp.scaling import NO_DISTANCE, WIDE, Scaling
 from caspar.solvers.nlp.step import NewtonStep
 
@@ -30,20 +30,20 @@ class Mode(IntEnum):
 HOT, WARM, COLD, CONVEX = (1e-10, 1e-7), (1e-4, 1e-2), (0.1, 0.1), (1.0, 1.0)
 #: Inequalities' multipliers start at this, in units. With zero, the first Hessian would know nothing of them.
 FIRST_MULTIPLIER = 0.1
-NUDGE, NUDGES = 0.01, 2
-#: Multipliers of so many units dwarf them. The cost's unit is then raised until they are of the second number.
-HEAVY, REWEIGHED = 1e3, 10.0
-#: Units are too large if one of the first so many steps needs such a regularisation.
-EARLY, BELIED = 6, 1e6
+OFFSET, OFFSETS = 0.01, 2
+#: If scaled multipliers exceed LARGE_MULTIPLIER, the cost's unit is raised until they are RESCALED_MULTIPLIER.
+LARGE_MULTIPLIER, RESCALED_MULTIPLIER = 1e3, 10.0
+#: The units are too large if one of the first EARLY steps needs a δw above EXCESSIVE.
+EARLY, EXCESSIVE = 6, 1e6
 
 
 class Start:
     def __init__(self, newton: NewtonStep, scaling: Scaling) -> None:
         self.newton, self.it, self.model, self.scaling = newton, newton.it, newton.model, scaling
         self.residuals = newton.residuals
-        self.mode, self._has_units, self._reweighed = Var(INT), Var(BOOL), Var(BOOL)
+        self.mode, self._has_units, self._cost_rescaled = Var(INT), Var(BOOL), Var(BOOL)
         #: The values at the point that the user gave.
-        self.given = Values()
+        self.given = PointValues()
         self._distance, self._push = Var(), Procedure(self._push_inside)
 
     def is_warm(self) -> Node:
@@ -52,7 +52,7 @@ class Start:
     def stage(self) -> None:
         """w is loaded, and for a warm start so are y, z and the units."""
         it, model, newton = self.it, self.model, self.newton
-        clear(it.alpha, it.alpha_y, it.alpha_z, it.restoring, it.convex, it.easing)
+        clear(it.alpha, it.alpha_y, it.alpha_z, it.restoring, it.convex, it.relaxation)
         clear(newton.regularisation, newton.last_regularisation)
         with when(~self.is_warm()):
             it.y.assign(0.0)
@@ -61,7 +61,7 @@ class Start:
         self.given.copy(it.trial)
         it.margin.set(1)
         with when(~self.is_warm() | it.quadratic):
-            newton.residuals.weigh()
+            newton.residuals.set_weights()
             model.eval_jacobian()
             model.eval_hessian()
         self._drop_what_is_unused()
@@ -73,7 +73,7 @@ class Start:
             for hot, warm, cold, convex in zip(HOT, WARM, COLD, CONVEX)
         )
         it.mu.set(mu * it.cost_unit)
-        it.easing.set(select(it.convex, 0.0, mu))
+        it.relaxation.set(select(it.convex, 0.0, mu))
         self._distance.set(distance)
         with when(it.cones.size > 0):
             it.cones.enter(it.w, it.unit, self.is_warm, self._distance)
@@ -82,7 +82,7 @@ class Start:
         it.reevaluate()
 
     def _find_constants(self) -> None:
-        """They tell x·y = 1e-14 from x·y = 0, long before the iterates do."""
+        """The constraints' values at the origin. They distinguish x·y = 1e-14 from x·y = 0 before the iterates can."""
         it, model = self.it, self.model
         with lanes(model.n) as j:
             model.trial[j] = minimum(maximum(it.lower[j], 0), it.upper[j])
@@ -112,13 +112,13 @@ class Start:
         with when(~self._has_units | self.mode.eq(Mode.RESCALED)):
             with when(~self.is_warm()):
                 self.scaling.find()
-            it.first.assign(Vector(self.model.n, it.w.__getitem__))
-            it.first_unit.assign(it.unit)
-            it.first_cost_unit.set(it.cost_unit)
+            it.x0.assign(Vector(self.model.n, it.w.__getitem__))
+            it.initial_unit.assign(it.unit)
+            it.initial_cost_unit.set(it.cost_unit)
             self._has_units.set(~self.is_warm())
         with otherwise(), when(~self.is_warm()):
-            it.unit.assign(it.first_unit)
-            it.cost_unit.set(it.first_cost_unit)
+            it.unit.assign(it.initial_unit)
+            it.cost_unit.set(it.initial_cost_unit)
         self.newton.equilibrate()
 
     def _test_convexity(self) -> None:
@@ -151,25 +151,25 @@ class Start:
             it.w[j] = self._inside(j, it.w[j], self._distance * it.unit[j], minimum(self._distance, 0.5))
 
     def _leave_singularities(self) -> None:
-        """A start on a kink or a pole is nudged off it."""
+        """A start on a kink or a pole is perturbed."""
         it, model, tries, total = self.it, self.model, Var(), Var()
         tries.set(0)
         with loop():
             self._push()
             it.try_step()
-            break_if(it.quadratic | (tries >= NUDGES))
+            break_if(it.quadratic | (tries >= OFFSETS))
             model.eval_jacobian()
             total.set(it.trial.cost + it.trial.theta)
             with (
                 parallel(model.n, model.jacobian_count) as j,
                 when(it.free(j)),
-                model.jacobian_columns.entries(j, model.jacobian) as (_, slope),
+                model.jacobian_columns.entries(j, model.jacobian) as (_, derivative),
             ):
-                total.add(slope)
+                total.add(derivative)
             break_if(finite(total))
             tries.set(tries + 1)
             with parallel(model.plain) as j:
-                it.w[j] += NUDGE * it.unit[j] * make("sin", tries + j)
+                it.w[j] += OFFSET * it.unit[j] * make("sin", tries + j)
 
     def _set_slacks_and_multipliers(self) -> None:
         it, model = self.it, self.model
@@ -182,8 +182,8 @@ class Start:
         with lanes(it.size) as j:
             unit = it.cost_unit / it.unit[j]
             for side in it.sides(j):
-                warm = maximum(side.z[j], minimum(it.mu / side.gap(it.w[j]), unit))
-                cold = unit * select(it.convex, self._nearness(side.gap(it.w[j]) / it.unit[j], 1.0), 1.0)
+                warm = maximum(side.z[j], minimum(it.mu / side.distance(it.w[j]), unit))
+                cold = unit * select(it.convex, self._nearness(side.distance(it.w[j]) / it.unit[j], 1.0), 1.0)
                 side.z[j] = select(side.exists, select(self.is_warm(), warm, cold), 0.0)
         with when(it.convex & ~self.is_warm()), lanes(model.m) as i:
             it.y[i] = it.z_upper[model.n + i]
@@ -192,25 +192,25 @@ class Start:
         """A limit that is very far off gets a smaller multiplier, or it would draw the whole start as far out."""
         return minimum(WIDE * maximum(shift, 1) / abs(gap), 1)
 
-    def is_outweighed(self) -> Node:
-        """Whether a cone programme's multipliers dwarf their units while it is far from feasible, as along a chain."""
+    def has_large_multipliers(self) -> Node:
+        """Whether a cone programme's scaled multipliers are large while it is far from feasible, as along a chain."""
         it, residuals = self.it, self.residuals
-        early = self.mode.eq(Mode.COLD) & ~self._reweighed & ~it.restoring & (residuals.primal > 1)
-        return (it.cones.size > 0) & early & (residuals.y_norm > HEAVY)
+        early = self.mode.eq(Mode.COLD) & ~self._cost_rescaled & ~it.restoring & (residuals.primal > 1)
+        return (it.cones.size > 0) & early & (residuals.y_norm > LARGE_MULTIPLIER)
 
-    def reweigh(self) -> None:
+    def raise_cost_unit(self) -> None:
         """Prepare to start again with multipliers, and so a barrier, of that size."""
         it = self.it
-        it.first_cost_unit.set(self.residuals.y_norm / REWEIGHED * it.cost_unit)
-        self._reweighed.set(True)
+        it.initial_cost_unit.set(self.residuals.y_norm / RESCALED_MULTIPLIER * it.cost_unit)
+        self._cost_rescaled.set(True)
         self.go_back()
 
     def is_inflated(self) -> Node:
-        """Whether the curvature belies large units, as where they come from slopes that all but vanish at the start."""
+        """Whether the Hessian shows the units to be too large, as when the gradient nearly vanishes at the start."""
         it, early = self.it, self.mode.eq(Mode.COLD) & (self.residuals.termination.progress.nit < EARLY)
-        return early & ~it.quadratic & (self.scaling.is_inflated > 0) & (self.newton.regularisation > BELIED)
+        return early & ~it.quadratic & (self.scaling.is_inflated > 0) & (self.newton.regularisation > EXCESSIVE)
 
-    def deflate(self) -> None:
+    def cap_units(self) -> None:
         """Prepare to start again in units that are no larger than the user's."""
         self.scaling.capped.set(True)
         clear(self._has_units)
@@ -218,7 +218,7 @@ class Start:
 
     def go_back(self) -> None:
         with lanes(self.model.n) as j:
-            self.it.w[j] = self.it.first[j]
+            self.it.w[j] = self.it.x0[j]
 
     def recentre(self) -> None:
         """Mehrotra's start (1992), from the affine-scaling step: take all of it, and shift back inside the bounds."""
@@ -229,9 +229,13 @@ class Start:
         def nearer_side(j: Node) -> tuple[Node, Node, Node]:
             """Whether there is one, with its gap and its multiplier after the step, in units."""
             (low, high), w, unit = it.sides(j), it.w[j] + it.dw[j], it.unit[j]
-            lower = low.exists & (~high.exists | (low.gap(w) <= high.gap(w)))
+            lower = low.exists & (~high.exists | (low.distance(w) <= high.distance(w)))
             z = select(lower, low.z[j] + low.dz[j], high.z[j] + high.dz[j])
-            return low.exists | high.exists, select(lower, low.gap(w), high.gap(w)) / unit, z * unit / it.cost_unit
+            return (
+                low.exists | high.exists,
+                select(lower, low.distance(w), high.distance(w)) / unit,
+                z * unit / it.cost_unit,
+            )
 
         with lanes(it.size) as j:
             exists, gap, _ = nearer_side(j)
@@ -251,7 +255,7 @@ class Start:
         with lanes(it.size) as j:
             it.w[j] = self._inside(j, it.w[j] + it.dw[j], primal * it.unit[j], 0.25)
             for side in it.sides(j):
-                shift = dual * self._nearness(side.gap(it.w[j]) / it.unit[j], primal)
+                shift = dual * self._nearness(side.distance(it.w[j]) / it.unit[j], primal)
                 z = maximum(side.z[j] + side.dz[j], 0) + shift * it.cost_unit / it.unit[j]
                 side.z[j] = select(side.exists, z, 0.0)
         it.y.assign(it.y + it.dy)

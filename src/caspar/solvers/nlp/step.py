@@ -1,4 +1,4 @@
-"""The primal-dual step. With Σ = z / gap and the slacks eliminated, it solves
+"""The primal-dual step. With Σ = z / distance and the slacks eliminated, it solves
 
     [H + Σ + δw    Jᵀ                        ] [dw]     [∇L + barrier]
     [J             -δc - 1 / (Σ_slack + δw)  ] [dy] = - [c + ...     ]
@@ -18,19 +18,19 @@ from caspar.solvers.common.termination import EPS
 from caspar.solvers.nlp.kkt.system import KKTSystem
 from caspar.solvers.nlp.residuals import Residuals
 
-#: δw at first, for any problem and for a convex one, which needs it only where the matrix is singular; and at most.
+#: The first δw; that of a convex problem, which needs one only where the matrix is singular; and the greatest.
 FIRST_REGULARISATION, CONVEX_REGULARISATION, MOST_REGULARISATION = 1e-4, 1e-10, 1e40
 DUAL_REGULARISATION = 1e-8
 #: Negative curvature up to this share of a row's entries may be the factorisation's rounding error.
 #: That is tried for a convex problem, and for a step on which a verdict may rest.
 FIRST_TOLERANCE, MOST_TOLERANCE = 1e-8, 1e-6
-#: Once the backward error is this small, δw begins at that times the dual residual. Among minima that are not isolated,
+#: Once the backward error is below NEAR, δw begins at DAMPING times the dual residual. If minima are not isolated,
 #: the steps then converge quadratically, and do not wander (Yamashita and Fukushima, 2001).
 NEAR, DAMPING = 1e-4, 10.0
-#: A solve is refined to the first residual or beyond, and counts as exact within the second.
+#: Iterative refinement aims for a relative residual of WANTED or less. A solve counts as exact within NEEDED.
 WANTED, NEEDED = 1e-4, 1e-3
-#: Where curvature is negative the gradient is disturbed by this share, so that symmetry keeps no iterate on a ridge.
-RIPPLE = 1e-8
+#: Where curvature is negative the gradient is perturbed by this share, so that symmetry traps no iterate on a ridge.
+PERTURBATION = 1e-8
 
 
 class NewtonStep:
@@ -44,20 +44,23 @@ class NewtonStep:
         self.final, self.any_inertia = Var(BOOL), Var(BOOL)
         #: Whether the step is that of the true system, solved to a measured residual.
         self.exact = Var(BOOL)
-        #: Of the step: the merit's slope along it, Newton's decrement, and its length in units.
+        #: The merit function's directional derivative, Newton's decrement, and the step's scaled length.
         self.slope, self.decrement, self.length = Var(), Var(), Var()
-        #: By how much it exceeds the rounding of w; and its share of the way to the nearest bound of w, and of z.
-        self.resolved, self.toward_w, self.toward_z = Var(), Var(), Var()
+        #: By how much the step exceeds the rounding of w; and its length over that to the nearest bound of w, and of z.
+        self.resolved, self.to_boundary_w, self.to_boundary_z = Var(), Var(), Var()
         self._mu, self._correction, self._tolerance = Var(), Var(), Var()
-        self._slopes, self._compliance = Vector.new("slopes", self.it.size), Vector.new("compliance", self.model.m)
+        self._barrier_gradient, self._inverse_sigma = (
+            Vector.new("slopes", self.it.size),
+            Vector.new("compliance", self.model.m),
+        )
         self._set_diagonal, self._set_rhs = Procedure(self._stage_diagonal), Procedure(self._stage_rhs)
-        self._recover, self.describe = Procedure(self._stage_recovery), Procedure(self._describe)
+        self._recover, self.measure = Procedure(self._stage_recovery), Procedure(self._measure_step)
         self.equilibrate = Procedure(self._stage_scale)
 
-    def compute(self, aim: Callable[[], None]) -> None:
+    def compute(self, set_target: Callable[[], None]) -> None:
         """Find the step. Unless δw has passed MOST_REGULARISATION, it is that of a convex problem.
 
-        `aim` is staged once the matrix is factorised. It calls `self.aim`, and may call `predict` before that.
+        `set_target` is staged once the matrix is factorised. It calls `set_target`, and may call `predict` before that.
         """
         it, kkt, delta, last = self.it, self.kkt, self.regularisation, self.last_regularisation
         tolerance, accurate = self._tolerance, Var(BOOL)
@@ -67,7 +70,7 @@ class NewtonStep:
             kkt.factorise(tolerance)
             # A convex problem has the right inertia, whatever rounding did to the pivots.
             with when(kkt.has_inertia | self.any_inertia | (it.convex & self.final & delta.eq(0) & (tolerance > 0))):
-                aim()
+                set_target()
                 self._set_rhs()
                 kkt.solve(self._wanted(), select(delta > 0, 1.0, self._needed()))
                 accurate.set(kkt.residual <= self._needed())
@@ -97,14 +100,14 @@ class NewtonStep:
     def _needed(self) -> Node:
         return maximum(NEEDED, self._noise())
 
-    def aim(self, mu: Scalar, correction: Scalar = False) -> None:
-        """Each gap · z is aimed at μ; with Mehrotra's `correction`, less what the predicted step would leave of it."""
+    def set_target(self, mu: Scalar, correction: Scalar = False) -> None:
+        """Each distance · z is to become μ; with Mehrotra's `correction`, less the predictor's second-order term."""
         self._mu.set(mu)
         self._correction.set(correction)
 
     def predict(self) -> None:
-        """The affine-scaling step, which aims at a barrier of zero."""
-        self.aim(0.0)
+        """The affine-scaling step, whose target is μ = 0."""
+        self.set_target(0.0)
         self._set_rhs()
         self.kkt.estimate()
         self._recover()
@@ -118,7 +121,7 @@ class NewtonStep:
 
         self.kkt.equilibrate(scale)
 
-    def _stiffness(self, j: Node, regularisation: Scalar) -> Node:
+    def _sigma(self, j: Node, regularisation: Scalar) -> Node:
         it = self.it
         low, high = (side.z[j] * side.inverse[j] for side in it.sides(j))
         return low + high + it.cost_unit * regularisation / it.unit[j] ** 2
@@ -135,35 +138,37 @@ class NewtonStep:
         it, model = self.it, self.model
         with lanes(model.n) as j:
             damping = select(j < model.steps, self.damping, 0.0)
-            self.kkt.set_diagonal(j, self._stiffness(j, self.regularisation + damping))
+            self.kkt.set_diagonal(j, self._sigma(j, self.regularisation + damping))
         with lanes(model.m) as i:
             j = model.n + i
-            inverse = 1 / maximum(self._stiffness(j, self.regularisation), 1e-300)
-            self._compliance[i] = compliance = select(it.free(j) & ~it.is_dropped(i), inverse, 0.0)
-            self.kkt.set_diagonal(j, self._dual_regularisation(i) + compliance)
+            inverse = 1 / maximum(self._sigma(j, self.regularisation), 1e-300)
+            self._inverse_sigma[i] = inverse_sigma = select(it.free(j) & ~it.is_dropped(i), inverse, 0.0)
+            self.kkt.set_diagonal(j, self._dual_regularisation(i) + inverse_sigma)
 
     def _violation(self, i: Node) -> Node:
-        """What the step is to mend of a row. Rounding error is left out, as redundant rows would disagree in it."""
+        """A row's residual for the right-hand side. Rounding error is left out, as redundant rows differ in it."""
         c = self.it.c[i]
         return select(self.it.restoring | (abs(c) <= self.residuals.row_noise[i]), 0.0, c)
 
     def _stage_rhs(self) -> None:
-        """Until the step is recovered, dz holds what each gap · z is aimed at. No gap is aimed below its least."""
+        """Until the step is recovered, dz holds the target of each distance · z. No distance may go below its least."""
         it, model = self.it, self.model
         with lanes(it.size) as j:
             slope = self.residuals.lagrangian[j] + self._mu * it.damping_slope(j)
             for side in it.sides(j):
                 second_order = select(self._correction > 0, side.sign * it.dw[j] * side.dz[j], 0.0)
-                target = maximum(self._mu, side.least_gap * side.z[j]) - second_order
+                target = maximum(self._mu, side.least_distance * side.z[j]) - second_order
                 side.dz[j] = target = select(side.exists, target, 0.0)
                 slope -= side.sign * target * side.inverse[j]
-            self._slopes[j] = slope
+            self._barrier_gradient[j] = slope
             self.kkt.set_rhs(j, -slope)
         with lanes(model.m) as i:
-            self.kkt.set_rhs(model.n + i, -(self._violation(i) + self._compliance[i] * self._slopes[model.n + i]))
+            self.kkt.set_rhs(
+                model.n + i, -(self._violation(i) + self._inverse_sigma[i] * self._barrier_gradient[model.n + i])
+            )
         with when((self.regularisation > 0) & ~it.convex), lanes(model.n) as j:
-            ripple = RIPPLE * self.residuals.dual * it.cost_unit / it.unit[j] * make("sin", 1.0 + j)
-            self.kkt.set_rhs(j, ripple - self._slopes[j])
+            perturbation = PERTURBATION * self.residuals.dual * it.cost_unit / it.unit[j] * make("sin", 1.0 + j)
+            self.kkt.set_rhs(j, perturbation - self._barrier_gradient[j])
 
     def _stage_recovery(self) -> None:
         """A slack's step follows from either of its two equations. Each loses digits where the other does not."""
@@ -171,35 +176,35 @@ class NewtonStep:
         with lanes(model.n) as j:
             it.dw[j] = self.kkt.solution(j)
         with lanes(model.m) as i:
-            j, compliance = model.n + i, self._compliance[i]
+            j, inverse_sigma = model.n + i, self._inverse_sigma[i]
             it.dy[i] = dy = self.kkt.solution(j)
             by_row = self._violation(i) - self._dual_regularisation(i) * dy
-            it.dw[j] = select(self._is_slack(i), by_row, compliance * (dy - self._slopes[j]))
+            it.dw[j] = select(self._is_slack(i), by_row, inverse_sigma * (dy - self._barrier_gradient[j]))
         with parallel(model.m, model.jacobian_count) as i, when(self._is_slack(i)):
             step = Local(F64, it.dw[model.n + i])
-            with model.jacobian_rows.entries(i, model.jacobian) as (k, slope):
-                step.set(step + select(it.dw[k].eq(0), 0.0, slope * it.dw[k]))
+            with model.jacobian_rows.entries(i, model.jacobian) as (k, entry):
+                step.set(step + select(it.dw[k].eq(0), 0.0, entry * it.dw[k]))
             it.dw[model.n + i] = step
-        self.describe()
+        self.measure()
 
     def _is_slack(self, i: Node) -> Node:
-        return self._compliance[i] * self.it.cost_unit > self.it.unit[self.model.n + i] ** 2
+        return self._inverse_sigma[i] * self.it.cost_unit > self.it.unit[self.model.n + i] ** 2
 
-    def _describe(self) -> None:
+    def _measure_step(self) -> None:
         it, residuals = self.it, self.residuals
-        clear(self.slope, self.decrement, self.length, self.resolved, self.toward_w, self.toward_z)
+        clear(self.slope, self.decrement, self.length, self.resolved, self.to_boundary_w, self.to_boundary_z)
         with lanes(it.size) as j:
             dw, residual = it.dw[j], residuals.lagrangian[j]
             slope = select(it.restoring, residual, residuals.gradient[j]) + it.mu * it.damping_slope(j)
-            toward_w, toward_z = [], []
+            to_boundary_w, to_boundary_z = [], []
             for side in it.sides(j):
                 z, inverse = side.z[j], side.inverse[j]
                 side.dz[j] = dz = (side.dz[j] - z * side.sign * dw) * inverse - z
                 slope, residual = slope - side.sign * it.mu * inverse, residual - side.sign * z
-                toward_w.append(-side.sign * dw * inverse)
-                toward_z.append(select(side.exists, -dz / z, 0.0))
-            self.toward_w.raise_to(maximum(*toward_w))
-            self.toward_z.raise_to(maximum(*toward_z))
+                to_boundary_w.append(-side.sign * dw * inverse)
+                to_boundary_z.append(select(side.exists, -dz / z, 0.0))
+            self.to_boundary_w.raise_to(maximum(*to_boundary_w))
+            self.to_boundary_z.raise_to(maximum(*to_boundary_z))
             self.slope.add(slope * dw)
             self.decrement.add(residual * dw)
             self.length.raise_to(abs(dw) / it.unit[j])

@@ -1,4 +1,4 @@
-"""Ways on from a point that is stationary and no minimum: off a saddle, and off a plateau."""
+"""Second-order checks of a stationary point: steps that leave a saddle, and steps that leave a plateau."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, Node, make, maximum, minimum, select
 from caspar.solvers.nlp.step import NewtonStep
 
-#: A saddle is left by a step of so many units. A point that is come back to from so many sides is none.
+#: A saddle is left by a step of so many units. If the iterates return from SIDES such steps, it is no saddle.
 CURVATURE_STEP, SIDES, INVERSE_ITERATIONS = 0.05, 2, 8
 #: An unknown is on a plateau if it has kept less than this share of its effect on the cost.
 FADED = 1e-10
-#: It has run off if it has come so many units, and as far again would change the cost by less than this share.
+#: It diverges if it has moved FAR units, and as far again would change the cost by less than FLAT of it.
 FAR, FLAT = 1e3, 1e-5
 #: The way back to the start is halved so many times from each end.
 HALVINGS = 20
@@ -28,18 +28,18 @@ class NegativeCurvature:
         self.taken = Var(BOOL)
         self._visits, self._level, self._follow = Var(), Var(), Procedure(self._inverse_iteration)
 
-    def is_spent(self) -> Node:
-        """The wrong inertia is then put down to rounding, or to multipliers that are not unique."""
+    def is_exhausted(self) -> Node:
+        """The wrong inertia is then attributed to rounding, or to multipliers that are not unique."""
         return self._visits > SIDES
 
     def consider(self) -> None:
         it, newton = self.it, self.newton
-        self.taken.set(newton.final & (newton.regularisation > 0) & ~it.convex & ~self.is_spent())
+        self.taken.set(newton.final & (newton.regularisation > 0) & ~it.convex & ~self.is_exhausted())
         with when(self.taken):
             level = select(it.restoring, it.current.theta, it.current.cost)
             self._visits.set(select(level < self._level - 1e-6 * abs(self._level), 1.0, self._visits + 1))
             self._level.set(level)
-            self.taken.set(~self.is_spent())
+            self.taken.set(~self.is_exhausted())
         with when(self.taken):
             self._follow()
 
@@ -67,12 +67,12 @@ class NegativeCurvature:
             )
             it.dy.assign(0.0)
             it.mu.set(maximum(it.mu, 1e-4 * it.cost_unit))
-            self.newton.describe()
+            self.newton.measure()
 
 
 class PlateauSearch:
-    """A vanished slope is no minimum. Where the cost no longer responds to an unknown as it did at the start, as when
-    an exponential has died out, derivatives say nothing. So the cost itself is tried, on the way back."""
+    """Where the cost has saturated in an unknown, as exp(-x) does, derivatives cannot tell a minimum. So the cost
+    itself is evaluated at points on the way back to the start."""
 
     def __init__(self, newton: NewtonStep) -> None:
         self.residuals, self.it, self.model = newton.residuals, newton.it, newton.model
@@ -84,21 +84,23 @@ class PlateauSearch:
         self.search = Procedure(self._search)
 
     def _response(self, j: Node) -> Node:
-        return abs(self.residuals.gradient[j]) + self.residuals.diagonal[j] * self.it.first_unit[j]
+        return abs(self.residuals.gradient[j]) + self.residuals.diagonal[j] * self.it.initial_unit[j]
 
     def begin(self) -> None:
         self._first_response.assign(Vector(self.model.n, self._response))
-        self._start.assign(Vector(self.model.n, self.it.first.__getitem__))
+        self._start.assign(Vector(self.model.n, self.it.x0.__getitem__))
 
-    def _has_run_off(self, j: Node) -> Node:
+    def _diverges(self, j: Node) -> Node:
         """Unless an equation has taken it there."""
         it, model, residuals = self.it, self.model, self.residuals
-        way, gradient, first = abs(it.w[j] - self._start[j]), abs(residuals.gradient[j]), abs(self._start[j])
+        distance, gradient, first = abs(it.w[j] - self._start[j]), abs(residuals.gradient[j]), abs(self._start[j])
         held = residuals.terms[j] - gradient + it.z_lower[j] + it.z_upper[j]
         slope = maximum(abs(residuals.lagrangian[j] - it.z_lower[j] + it.z_upper[j]), gradient - held)
-        far = way > FAR * minimum(it.first_unit[j], select(first > 0, first, inf))
-        flat = (residuals.terms[j] + residuals.diagonal[j] * way) * way <= FLAT * residuals.termination.scale()
-        runs = (gradient > 0) & (slope > maximum(0.1 * gradient, residuals.diagonal[j] * way / FAR))
+        far = distance > FAR * minimum(it.initial_unit[j], select(first > 0, first, inf))
+        flat = (
+            residuals.terms[j] + residuals.diagonal[j] * distance
+        ) * distance <= FLAT * residuals.termination.scale()
+        runs = (gradient > 0) & (slope > maximum(0.1 * gradient, residuals.diagonal[j] * distance / FAR))
         tied = Local(BOOL, False)
         with model.jacobian_columns.entries(j, model.jacobian) as (i, _), when(i < model.constraints):
             tied.set(tied | ~it.free(model.n + i))
@@ -111,7 +113,7 @@ class PlateauSearch:
         it, model, residuals, suspects, trials, share = self.it, self.model, self.residuals, Var(), Var(), Var()
         clear(suspects, trials)
         with parallel(model.plain, model.jacobian_count) as j:
-            suspects.raise_to(select(self._has_run_off(j), 2.0, select(self._has_faded(j), 1.0, 0.0)))
+            suspects.raise_to(select(self._diverges(j), 2.0, select(self._has_faded(j), 1.0, 0.0)))
         self.is_far_out.set(suspects > 1)
         with when(suspects > 0):
             it.dw.assign(0.0)
