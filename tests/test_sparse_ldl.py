@@ -3,13 +3,17 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from scipy.sparse.linalg import splu
 
-from caspar.backends.cpu import Cpu, toolchain
+from caspar.backends.cpu import Cpu, native, toolchain
+from caspar.backends.numpy import Interpreter
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Program, Var
 from caspar.ir.stages import runtime_size
-from caspar.linalg.sparse import analysis, fronts, ordering, plan, pre_elimination as twigs
+from caspar.linalg.sparse import analysis, fronts, ordering, plan, pre_elimination
+from caspar.linalg.sparse.graph import Graph
 from caspar.linalg.sparse.ldl import SparseLdl
+from caspar.linalg.sparse.minimum_degree import minimum_degree
 from caspar.linalg.sparse.setup import Pattern
 
 
@@ -49,6 +53,10 @@ def split(matrix, signs):
     flip = rng.random(len(picked)) < 0.5
     rows, columns = np.where(flip, columns[picked], rows[picked]), np.where(flip, rows[picked], columns[picked])
     return Pattern(len(signs), rows, columns, signs), entries[picked]
+
+
+def graph_of(pattern):
+    return Graph.of(pattern.rows, pattern.columns, np.arange(pattern.size))
 
 
 def kkt(n, m, density, dual=1e-3):
@@ -157,21 +165,46 @@ def test_four_lanes(monkeypatch):
     np.testing.assert_allclose(matrix @ Factorisation(Cpu(), pattern).solve(entries, signs), signs)
 
 
-@pytest.mark.parametrize("method", [ordering.minimum_degree, ordering.nested_dissection])
+@pytest.mark.parametrize("method", [minimum_degree, ordering.nested_dissection])
 @pytest.mark.parametrize("matrix", [grid(9, 2), arrow(300), kkt(200, 100, 0.005), kkt(150, 50, 0.1)])
 @pytest.mark.lowest
 def test_fronts_hold_every_entry_of_the_factor(method, matrix):
     pattern, _ = split(*matrix)
-    graph = ordering.Graph.of(pattern.rows, pattern.columns, np.ones(pattern.size, int))
-    graph, vertex = ordering.compressed(graph)
+    vertex = graph_of(pattern).supervariables()
+    graph = Graph.of(pattern.rows, pattern.columns, vertex)
     found = fronts.find_fronts(graph, vertex, ordering.ordered(graph, method))
     filled, held = matrix[0].toarray()[np.ix_(found.order, found.order)] != 0, np.zeros(matrix[0].shape, bool)
     for k in range(pattern.size):
         filled[k:, k:] |= np.outer(filled[k:, k], filled[k:, k])
     for front, (start, stop) in enumerate(pairwise(found.starts)):
-        held[np.r_[start:stop, found.keys[found.keys >> 32 == front] % 2**32], start:stop] = True
+        held[np.r_[start:stop, np.split(found.border_rows, found.border_starts[1:])[front]], start:stop] = True
     assert sorted(found.order) == list(range(pattern.size))
     assert not (np.tril(filled) & ~held).any()
+
+
+@pytest.mark.parametrize("matrix", [grid(40), grid(15, 3), kkt(600, 300, 0.003)])
+def test_minimum_degree_fills_about_as_little_as_superlu(matrix):
+    order = np.argsort(minimum_degree(graph_of(split(*matrix)[0])))
+    ours = splu(matrix[0][order][:, order].tocsc(), "NATURAL", 0, options={"SymmetricMode": True})
+    theirs = splu(matrix[0].tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+    assert ours.L.nnz < 1.1 * theirs.L.nnz
+
+
+@pytest.mark.parametrize("compiler", [None, ["false"]])
+def test_the_analysis_is_the_same_with_no_compiler_that_works(compiler, monkeypatch):
+    def tables(name):
+        factorisation = Factorisation(Interpreter(), split(*MATRICES[name]())[0])
+        return [array.tolist() for buffer, array in factorisation.space.arrays.items() if buffer.given]
+
+    names = "sparse", "grid", "trajectory", "arrow"
+    monkeypatch.setattr(native, "FEW", 0)
+    monkeypatch.setattr(pre_elimination, "LARGE", 0)
+    in_c = [tables(name) for name in names]
+    assert native._libraries["caspar.linalg.sparse"]
+    monkeypatch.setattr(native, "_libraries", {})
+    monkeypatch.setattr(toolchain, "find_compiler", lambda: compiler)
+    assert [tables(name) for name in names] == in_c
+    assert native._libraries == {"caspar.linalg.sparse": None}
 
 
 @pytest.mark.parametrize("matrix", [trajectory(500), arrow(20_000)])
@@ -191,6 +224,6 @@ def test_a_network_is_ordered_by_its_core():
     matrix.eliminate_zeros()
     signs = np.r_[np.ones(jacobian.shape[1]), -np.ones(jacobian.shape[0])]
     pattern, entries = split(matrix, signs)
-    core, _ = twigs.without_twigs(ordering.Graph.of(pattern.rows, pattern.columns, np.ones(pattern.size, int)))
+    core, _ = pre_elimination.pre_eliminated(graph_of(pattern))
     assert core.size <= 1600
     np.testing.assert_allclose(matrix @ Factorisation(Cpu(), pattern).solve(entries, signs), signs)

@@ -1,4 +1,4 @@
-"""Long, thin graphs, such as those of trajectories, for which no library is needed.
+"""Long, thin graphs, such as those of trajectories.
 
 The levels of a breadth-first search make any matrix block tridiagonal. If they are narrow, that is as good an order as
 any, and all that is left to analyse is a path with a vertex for each level.
@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from caspar.linalg.sparse.indices import Indices, changes, inverse, offsets, pack, ranges
+from caspar.backends.cpu.native import Indices, Indices32, filled, native
+from caspar.linalg.sparse.graph import Graph
+from caspar.linalg.sparse.indices import inverse
 
 #: The search gives up at a level this wide, or after so many levels and one more for each of so many entries.
 WIDEST, LEVELS, ENTRIES_PER_LEVEL = 96, 500, 100
@@ -16,23 +18,37 @@ WIDEST, LEVELS, ENTRIES_PER_LEVEL = 96, 500, 100
 RUN = 4
 
 
-def levels(size: int, rows: Indices, columns: Indices) -> Indices | None:
+def levels(graph: Graph, entries: int) -> Indices | None:
     """Each row's distance from the first, if the graph is thin. Rows that touch no other get levels of their own."""
-    apart = rows != columns
-    a, b = np.concatenate([rows[apart], columns[apart]]), np.concatenate([columns[apart], rows[apart]])
-    neighbours, degrees = np.sort(pack(a, b)) & 0xFFFFFFFF, np.bincount(a, minlength=size)
-    starts, level, unseen = offsets(degrees), np.empty(size, np.int64), degrees > 0
-    current, count = np.flatnonzero(unseen)[:1], 0
-    while len(current):
-        if len(current) > WIDEST or count > LEVELS + len(rows) // ENTRIES_PER_LEVEL:
-            return None
-        level[current], unseen[current], count = count, False, count + 1
-        reached = neighbours[ranges(starts[current], degrees[current])]
-        reached = np.sort(reached[unseen[reached]])
-        current = reached[changes(reached)] if len(reached) else np.flatnonzero(unseen)[:1]
-    alone = np.flatnonzero(degrees == 0)
+    level = np.full(graph.size, -1)
+    count = _search(graph.starts, graph.neighbours, level)
+    if count > LEVELS + entries // ENTRIES_PER_LEVEL or (level[graph.neighbours] < 0).any():
+        return None
+    alone = np.flatnonzero(level < 0)
     level[alone] = count + np.arange(len(alone))
     return level
+
+
+@native
+def _search(starts: Indices, neighbours: Indices32, level: Indices) -> int:
+    """Returns the number of levels. It stops before one that is too wide."""
+    queue = filled(len(level), 0)
+    count = 0
+    for root in range(len(level)):
+        if level[root] >= 0 or starts[root] == starts[root + 1]:
+            continue
+        queue[0], level[root], first, end = root, count, 0, 1
+        while first < end:
+            if end - first > WIDEST:
+                level[root] = -1
+                return count
+            count, stop = count + 1, end
+            for i in queue[first:stop]:
+                for j in neighbours[starts[i] : starts[i + 1]]:
+                    if level[j] < 0:
+                        level[j], queue[end], end = count, j, end + 1
+            first = stop
+    return count
 
 
 def by_bisection(count: int) -> Indices:

@@ -12,16 +12,17 @@ from typing import TypeVar
 
 import numpy as np
 
+from caspar.backends.cpu.native import Indices, Indices32, filled, native
 from caspar.linalg.sparse import tree
-from caspar.linalg.sparse.indices import Indices, distinct_pairs, grouped, inverse, offsets, pack, ranges
-from caspar.linalg.sparse.ordering import Graph
+from caspar.linalg.sparse.graph import Graph
+from caspar.linalg.sparse.indices import grouped, inverse, offsets
 
 #: Columns are updated this many at a time, in registers. Fronts are padded with zeros to whole panels.
 PANEL = 8
 #: The time that a front takes, and each of its entries, counted in the multiplications of an update.
 FRONT_COST, ENTRY_COST = 3000, 12
 #: A whole subtree that fits in a front of this size gets one.
-TWIG = 2 * PANEL
+SMALL_SUBTREE = 2 * PANEL
 
 Count = TypeVar("Count", int, Indices)
 
@@ -41,8 +42,9 @@ class Fronts:
     first: Indices
     pivots: Indices
     border: Indices
-    #: The front and the row of each entry of a border, packed and sorted.
-    keys: Indices
+    #: The rows of each border in order, and where the parent's front has them.
+    border_rows: Indices
+    in_parent: Indices
 
     @cached_property
     def starts(self) -> Indices:
@@ -61,51 +63,80 @@ class Fronts:
     def costs(self) -> np.ndarray:
         return cost(self.pivots, self.border).astype(float)
 
-    def position(self, fronts: Indices, rows: Indices) -> Indices:
-        """Where in some fronts some of their rows are."""
-        result = rows - self.starts[fronts]
-        outside = np.flatnonzero(result >= self.pivots[fronts])
-        fronts, skipped = fronts[outside], self.pivots - self.border_starts[:-1]
-        result[outside] = np.searchsorted(self.keys, pack(fronts, rows[outside])) + skipped[fronts]
-        return result
-
 
 def find_fronts(graph: Graph, vertex_of_row: Indices, place: Indices) -> Fronts:
     """The fronts of a compressed graph, given each vertex's place in the order of elimination."""
-    later, parent, first = tree.postorder(tree.elimination_tree(graph.renumbered(place)))
-    place = later[place]
-    graph = graph.renumbered(place)
-    front, parent, first = _amalgamate(parent, first, graph.weights, tree.column_counts(graph, parent, first))
-    count = len(parent)
-    by_front, _ = grouped(front, count)
-    later, weights = inverse(by_front), graph.weights[by_front]
-    order, _ = grouped(later[place][vertex_of_row], graph.size)
+    unordered, new, parent, first, below, front, above, pivots, border = np.zeros((9, graph.size), np.int64)
+    tree.elimination_tree(graph.starts, graph.neighbours, inverse(place), place, unordered)
+    tree.postorder(unordered, new, parent, first)
+    order = inverse(place := new[place])
+    tree.column_counts(*graph, order, place, parent, below)
+    count = _amalgamate(parent, first, graph.weights[order], below, front, above, pivots, border)
 
-    rows, starts = distinct_pairs(later[graph.high], front[graph.low])
-    fronts, rows = distinct_pairs(*tree.paths(parent, rows, starts, front[by_front][rows]))
-    keys = ranges(pack(fronts, offsets(weights)[rows]), weights[rows])
-    pivots = np.bincount(front, graph.weights, count).astype(np.int64)
-    return Fronts(order, parent, first, pivots, np.bincount(keys >> 32, minlength=count), keys)
+    new, parent, first = np.empty((3, count), np.int64)
+    tree.postorder(above[:count], new, parent, first)
+    front, old = new[front], inverse(new)
+    order, pivots, border = order[grouped(front, count)[0]], pivots[old], border[old]
+    rows, in_parent = np.empty((2, border.sum()), np.int64)
+    _borders(*graph, order, front[place], parent, offsets(pivots), offsets(border), rows, in_parent)
+    return Fronts(grouped(inverse(order)[vertex_of_row], 0)[0], parent, first, pivots, border, rows, in_parent)
 
 
-def _amalgamate(parent: Indices, first: Indices, weights: Indices, below: Indices) -> tuple[Indices, Indices, Indices]:
-    """The front of each vertex, and the tree of fronts. A child joins its parent if the zeros cost less than it did."""
+@native
+def _amalgamate(
+    parent: Indices, first: Indices, weights: Indices, below: Indices,
+    front: Indices, above: Indices, pivots: Indices, border: Indices,
+) -> int:  # fmt: skip
+    """Find each vertex's front, and each front's parent and sizes. Returns the number of fronts."""
     n = len(parent)
-    ends = np.ones(n, bool)  # of supernodes: chains of columns with one pattern, and small subtrees
-    ends[:-1] = (parent[:-1] != np.arange(1, n)) | (below[:-1] != below[1:] + weights[1:])
-    ends &= np.append(tree.subtree_sums(first, weights) + below > TWIG, True)[parent]
-    supernode = np.append(offsets(ends)[:-1], count := int(ends.sum()))
-    above = supernode[parent[ends]]
-    pivots, border = np.bincount(supernode[:-1], weights).astype(np.int64).tolist(), below[ends].tolist()
-    costs = cost(np.array(pivots, np.int64), below[ends]).tolist()
-    home = np.arange(count + 1)
-    for child, up in enumerate(above.tolist()):
-        if up < count and (joined := cost(pivots[child] + pivots[up], border[up])) <= costs[child] + costs[up]:
-            pivots[up] += pivots[child]
-            costs[up], home[child] = joined, up
-    kept = home == np.arange(count + 1)
-    while not kept[home].all():
-        home = home[home]
-    front = (np.cumsum(kept) - 1)[home]
-    place, parent, first = tree.postorder(front[above[kept[:-1]]])
-    return place[front[supernode[:-1]]], parent, first
+    before = filled(n + 1, 0)  # the rows before each vertex
+    rows = filled(n, 0)  # the pivots of the supernode that a vertex ends
+    top = filled(n + 1, n)  # the last vertex of each one's supernode, and later of its front
+    for j in range(n):
+        before[j + 1] = before[j] + weights[j]
+    # Supernodes are chains of columns with one pattern, and small subtrees.
+    for k in range(n):
+        j = n - 1 - k
+        up = parent[j]
+        chained = up == j + 1 and up < n and below[j] == below[up] + weights[up]
+        small = up < n and before[up + 1] - before[first[up]] + below[up] <= SMALL_SUBTREE
+        top[j] = top[up] if chained or small else j
+        rows[top[j]] += weights[j]
+    # A child joins its parent if the zeros cost less than it did.
+    count = 0
+    for j in range(n):
+        if top[j] == j:
+            up = top[parent[j]]
+            if up < n and cost(rows[j] + rows[up], below[up]) <= cost(rows[j], below[j]) + cost(rows[up], below[up]):
+                rows[up], top[j] = rows[up] + rows[j], up
+            else:
+                front[j], pivots[count], border[count], count = count, rows[j], below[j], count + 1
+    for k in range(n):
+        j = n - 1 - k
+        front[j] = front[top[j]]
+        if top[j] == j:
+            above[front[j]] = front[parent[j]] if parent[j] < n else count
+    return count
+
+
+@native
+def _borders(
+    starts: Indices, neighbours: Indices32, weights: Indices, order: Indices, front: Indices, parent: Indices,
+    pivot_starts: Indices, border_starts: Indices, rows: Indices, in_parent: Indices,
+) -> None:  # fmt: skip
+    """A vertex is in the border of each front on the paths from its neighbours up to its own."""
+    found = filled(len(parent), 0)
+    last = filled(len(parent), -1)
+    row = 0
+    for i in order[0 : len(order)]:
+        for j in neighbours[starts[i] : starts[i + 1]]:
+            f = front[j]
+            while f < front[i] and last[f] != i:
+                up, at = parent[f], border_starts[f] + found[f]
+                there = pivot_starts[up + 1] - pivot_starts[up] + found[up] - (weights[i] if last[up] == i else 0)
+                if up == front[i]:
+                    there = row - pivot_starts[up]
+                for k in range(weights[i]):
+                    rows[at + k], in_parent[at + k] = row + k, there + k
+                last[f], found[f], f = i, found[f] + weights[i], up
+        row += weights[i]

@@ -1,10 +1,10 @@
-"""Operations on arrays of indices. Sorting packed pairs is several times quicker than `argsort` or `unique`."""
+"""Operations on arrays of indices."""
 
 from __future__ import annotations
 
 import numpy as np
 
-Indices = np.ndarray
+from caspar.backends.cpu.native import Indices
 
 
 def offsets(counts: Indices) -> Indices:
@@ -33,20 +33,7 @@ def changes(values: Indices) -> np.ndarray:
     return result
 
 
-def pack(major: Indices, minor: Indices) -> Indices:
-    return major.astype(np.int64, copy=False) << 32 | minor
-
-
-def unpack(keys: Indices) -> tuple[Indices, Indices]:
-    return keys >> 32, keys & 0xFFFFFFFF
-
-
-def distinct_pairs(major: Indices, minor: Indices) -> tuple[Indices, Indices]:
-    """Each pair once, in order."""
-    keys = np.sort(pack(major, minor))
-    return unpack(keys[changes(keys)])
-
-
 def grouped(keys: Indices, count: int) -> tuple[Indices, Indices]:
     """The stable order that sorts keys below `count`, and where each key's items start in it."""
-    return np.sort(pack(keys, np.arange(len(keys)))) & 0xFFFFFFFF, offsets(np.bincount(keys, minlength=count))
+    packed = keys.astype(np.int64, copy=False) << 32 | np.arange(len(keys))  # several times quicker than `argsort`
+    return np.sort(packed) & 0xFFFFFFFF, offsets(np.bincount(keys, minlength=count))

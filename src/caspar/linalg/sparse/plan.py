@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caspar.backends.cpu.native import Indices
 from caspar.linalg.sparse.fronts import PANEL, Fronts
-from caspar.linalg.sparse.indices import Indices, grouped, offsets, ranges
+from caspar.linalg.sparse.indices import grouped, offsets, ranges
 from caspar.linalg.sparse.tree import subtree_sums
 
 #: The end of a job's pivots, if it takes them all.

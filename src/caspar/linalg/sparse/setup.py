@@ -36,7 +36,7 @@ class LdlSetup:
 
     def __call__(self, bound: Binding) -> None:
         pattern = self.pattern(bound)
-        rows, columns = (np.asarray(x, np.int64) for x in (pattern.rows, pattern.columns))
+        rows, columns = (np.ascontiguousarray(x, np.int64) for x in (pattern.rows, pattern.columns))
         fronts = analyse(pattern.size, rows, columns, pattern.blocks, self.machine)
         filled = fronts.pivots * (fronts.pivots + 1) // 2 + fronts.pivots * fronts.border
         bound.factorised = {"rows": pattern.size, "entries": len(rows), "factor_entries": int(filled.sum())}

@@ -5,28 +5,29 @@ Each job has two stacks, and a front goes on the one that its children are not o
 
 from __future__ import annotations
 
-import numpy as np
-
-from caspar.linalg.sparse.indices import Indices, grouped, offsets
+from caspar.backends.cpu.native import Indices, filled, native
 
 
-def stacked(parent: Indices, sizes: Indices) -> tuple[Indices, int]:
-    """The start of each front, and the room for all. The last front of a job must be a root here."""
+@native
+def stack_fronts(parent: Indices, sizes: Indices, bases: Indices) -> int:
+    """Find the start of each front, and return the room for all. The last front of a job must be a root here."""
     n = len(parent)
-    root, (children, starts) = parent == n, grouped(parent, n + 1)
-    ends, earlier = offsets(sizes[children]), np.empty(n, np.int64)
-    earlier[children] = ends[:-1] - ends[starts[parent[children]]]  # the room of a front's elder siblings
-    height = _up_to_the_root(np.append(parent, n)[parent], np.where(root, 0, earlier))
-    job, depth = (_up_to_the_root(parent, steps) for steps in (np.where(root, np.arange(n), 0), ~root))
-    stack, room = 2 * job + depth % 2, np.zeros(2 * n, np.int64)
-    np.maximum.at(room, stack, height + sizes)
-    return offsets(room)[stack] + height, int(room.sum())
-
-
-def _up_to_the_root(parent: Indices, values: np.ndarray) -> Indices:
-    """Sums over each vertex and its ancestors, by pointer jumping."""
-    n = len(parent)
-    above, sums = np.append(parent, n), np.append(values, 0)
-    while above.min() < n:
-        sums, above = sums + sums[above], above[above]
-    return sums[:n]
+    children = filled(n + 1, 0)
+    height = filled(n + 1, 0)
+    stack = filled(n, 0)
+    room = filled(2 * n + 1, 0)
+    for f in range(n):  # a front lies on its elder siblings
+        if parent[f] < n:
+            height[f], children[parent[f]] = children[parent[f]], children[parent[f]] + sizes[f]
+    for k in range(n):  # and they start where their grandparent will
+        f = n - 1 - k
+        up, stack[f] = parent[f], 2 * f
+        if up < n:
+            stack[f] = stack[up] + 1 - stack[up] % 2 * 2
+            height[f] += height[parent[up]]
+        room[stack[f] + 1] = max(room[stack[f] + 1], height[f] + sizes[f])
+    for k in range(2 * n):
+        room[k + 1] += room[k]
+    for f in range(n):
+        bases[f] = room[stack[f]] + height[f]
+    return room[2 * n]

@@ -11,17 +11,18 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from caspar.backends.cpu.native import Indices, Indices32, filled, native
 from caspar.errors import ModelError
 from caspar.execution.binding import Binding
 from caspar.execution.setup import found_size
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.linalg.sparse.fronts import PANEL, Fronts
-from caspar.linalg.sparse.indices import Indices, changes, grouped, inverse, offsets, ranges, unpack
+from caspar.linalg.sparse.indices import changes, grouped, inverse, offsets, ranges
 from caspar.linalg.sparse.plan import Plan
-from caspar.linalg.sparse.stacks import stacked
+from caspar.linalg.sparse.stacks import stack_fronts
 
-Index = TypeVar("Index", Node, Indices)
+Index = TypeVar("Index", Node, Indices, int)
 
 
 def band_offset(band: Index) -> Index:
@@ -122,26 +123,21 @@ class Tables:
         bound.set_size(self.size, len(fronts.order))
         self.order.load(bound, fronts.order)
         self.signs.load(bound, signs[fronts.order])
-        place = inverse(fronts.order).astype(np.int32)
-        a, b = place[rows], place[columns]
-        size, low, high = len(fronts.order), np.minimum(a, b), np.maximum(a, b)
-        sources, spans = grouped(low, size)
-        low, high = np.repeat(np.arange(size), np.diff(spans)), high[sources]
-        positions = fronts.position(np.repeat(np.arange(len(fronts.pivots)), fronts.pivots)[low], high)
-        positions, spans = row_offset(np.arange(positions.max() + 1))[positions], np.repeat(spans, 2)[:-1]
-        if self._mirrored:
-            twice = np.flatnonzero(low != high)
-            order, spans = grouped(np.concatenate([2 * low + 1, 2 * high[twice]]), 2 * size)
-            sources, positions = np.concatenate([sources, sources[twice]])[order], positions.take(order, mode="clip")
-            self.columns.load(bound, np.concatenate([high, low[twice]])[order])
-        bound.set_size(self.entries, len(sources))
+        count = len(rows) + (int(np.count_nonzero(rows != columns)) if self._mirrored else 0)
+        spans, (sources, others, positions) = np.zeros(2 * len(signs) + 1, np.int64), np.zeros((3, count), np.int32)
+        _sort_entries(rows, columns, inverse(fronts.order), self._mirrored, spans, sources, others)
+        _locate_entries(fronts.starts, fronts.border_starts, fronts.border_rows, spans, others, positions)
+        bound.set_size(self.entries, count)
         self.spans.load(bound, spans)
         self.sources.load(bound, sources)
         self.positions.load(bound, positions)
+        if self._mirrored:
+            self.columns.load(bound, others)
 
     def load_fronts(self, bound: Binding, fronts: Fronts, forest: Indices) -> None:
         count, pivots, bands = len(fronts.parent), fronts.pivots, fronts.panels
-        (bases, room), panels = stacked(forest, band_offset(bands)), (pivots + PANEL - 1) // PANEL
+        bases, panels = np.empty(count, np.int64), (pivots + PANEL - 1) // PANEL
+        room = stack_fronts(forest, band_offset(bands), bases)
         kept = offsets(PANEL * PANEL * panels * (bands + 1) - band_offset(panels))
         slots, borders = offsets(PANEL * bands), fronts.border_starts
         if (most := max(room, kept[-1])) >= 2**31:
@@ -153,8 +149,7 @@ class Tables:
         self._fronts.load(bound, *(field[:count] for field in fields))
         self.panels.load(bound, np.repeat(np.arange(count), bands), ranges(0 * bands, bands))
 
-        child, row = unpack(fronts.keys)
-        in_parent = fronts.position(fronts.parent[child], row)
+        child, in_parent = np.repeat(np.arange(count), fronts.border), fronts.in_parent
         self.in_parent.load(bound, in_parent)
         own = ranges(pivots, fronts.border)
         self.moves.load(bound, row_offset(own), row_offset(in_parent))
@@ -169,6 +164,54 @@ class Tables:
         first, child = first[order], child[first[order]]
         self.updates.load(bound, bases[child] + PANEL * own[first], widths[order], first, borders[child + 1])
         self.update_spans.load(bound, spans)
+
+
+@native
+def _sort_entries(
+    rows: Indices,
+    columns: Indices,
+    place: Indices,
+    mirrored: int,
+    spans: Indices,
+    sources: Indices32,
+    others: Indices32,
+) -> None:
+    """A counting sort into the spans of the ordered matrix. `spans` starts as zeros."""
+    free = filled(len(spans), 0)
+    for e in range(len(rows)):
+        i, j = place[rows[e]], place[columns[e]]
+        spans[2 * min(i, j) + 2] += 1
+        spans[2 * max(i, j) + 1] += mirrored and i != j
+    for k in range(1, len(spans)):
+        spans[k] += spans[k - 1]
+        free[k] = spans[k]
+    for e in range(len(rows)):
+        i, j = place[rows[e]], place[columns[e]]
+        k = 2 * min(i, j) + 1
+        sources[free[k]], others[free[k]], free[k] = e, max(i, j), free[k] + 1
+    for i in range(len(place) if mirrored else 0):
+        for e in range(spans[2 * i + 1], spans[2 * i + 2]):
+            k = 2 * others[e]
+            if k != 2 * i:
+                sources[free[k]], others[free[k]], free[k] = sources[e], i, free[k] + 1
+
+
+@native
+def _locate_entries(
+    starts: Indices, border_starts: Indices, border_rows: Indices, spans: Indices, others: Indices32,
+    positions: Indices32,
+) -> None:  # fmt: skip
+    """For each entry from the diagonal on, the offset of its column, as a row of its own row's front."""
+    offset = filled(len(spans) // 2, 0)
+    for front in range(len(starts) - 1):
+        first, stop = starts[front], starts[front + 1]
+        for i in range(first, stop):
+            offset[i] = row_offset(i - first)
+        for k in range(border_starts[front], border_starts[front + 1]):
+            offset[border_rows[k]] = row_offset(stop - first + k - border_starts[front])
+        for i in range(first, stop):
+            for e in range(spans[2 * i + 1], spans[2 * i + 2]):
+                positions[e] = offset[others[e]]
 
 
 class Jobs:

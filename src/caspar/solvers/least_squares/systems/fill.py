@@ -12,7 +12,9 @@ from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.ir.scalar import walk
 from caspar.linalg.sparse.fronts import find_fronts
-from caspar.linalg.sparse.ordering import Graph, minimum_degree, ordered
+from caspar.linalg.sparse.graph import Graph
+from caspar.linalg.sparse.minimum_degree import minimum_degree
+from caspar.linalg.sparse.ordering import ordered
 
 #: A factorisation may cost this many multiplications, and this many more for each unknown.
 BUDGET, BUDGET_EACH = 1e9, 2000
@@ -33,8 +35,8 @@ def affordable(families: Sequence[Blocks], terms: Sequence[BlockTerm]) -> bool:
     except ModelError:
         return bool(weights.sum() <= ON_TRUST)
     a, b = map(np.concatenate, zip(*pairs))
-    graph = Graph.of(a, b, weights)
-    if graph.size > MANY_BLOCKS and len(graph.high) > MESH_EDGES * graph.size:
+    graph = Graph.of(a, b, np.arange(len(weights)))._replace(weights=weights)
+    if graph.size > MANY_BLOCKS and graph.edges > MESH_EDGES * graph.size:
         return False
     fronts = find_fronts(graph, np.arange(graph.size), ordered(graph, minimum_degree))
     return bool(fronts.costs.sum() <= BUDGET + BUDGET_EACH * weights.sum())

@@ -10,8 +10,8 @@ from caspar.execution.binding import Binding
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Loop
+from caspar.linalg.sparse.graph import classes
 from caspar.linalg.sparse.indices import grouped
-from caspar.linalg.sparse.ordering import classes
 from caspar.linalg.sparse.setup import Pattern
 
 

@@ -1,0 +1,81 @@
+"""Loops over integers that run as C where there is a compiler, and as the Python that they are written in where not.
+
+Set-up has graph algorithms that no array operation expresses. Those of one package are built once, as one library.
+`native_source` says what they may contain.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from caspar.backends.cache import cached
+from caspar.backends.cpu import toolchain
+from caspar.errors import CompileError, warn
+
+log = logging.getLogger("caspar")
+
+#: Contiguous arrays of int64, and of int32. A function's annotations say which it takes.
+Indices = np.ndarray
+Indices32 = np.ndarray
+DTYPES = {"Indices": np.int64, "Indices32": np.int32}
+#: Given fewer numbers than the first, Python is done before a library is loaded. Given the second, it takes seconds.
+FEW, MANY = 2000, 2_000_000
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_libraries: dict[str, ctypes.CDLL | None] = {}
+
+
+def filled(count: int, value: int) -> Indices:
+    """An array that lasts until a native function returns."""
+    return cast(Indices, np.full(count, value, np.int64).data)
+
+
+def native(function: Function) -> Function:
+    """The function takes integers and arrays, and writes its results into arrays. It may return a count."""
+    package, folder = function.__module__.rpartition(".")[0], Path(function.__code__.co_filename).parent
+    dtypes = [DTYPES.get(kind) for name, kind in function.__annotations__.items() if name != "return"]
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        typed = list(zip(arguments, dtypes, strict=True))
+        assert all(x.dtype == dtype and x.flags.c_contiguous for x, dtype in typed if dtype)
+        numbers = sum(len(x) for x, dtype in typed if dtype)
+        if package not in _libraries and numbers >= FEW:
+            _libraries[package] = _load(package, folder)
+        if library := _libraries.get(package):
+            words = [word for x, dtype in typed for word in ((x.ctypes.data, len(x)) if dtype else (x,))]
+            entry = getattr(library, function.__name__)
+            entry.restype = ctypes.c_int64
+            if (result := entry(*map(ctypes.c_int64, words))) < 0:
+                raise MemoryError(f"Out of memory in {function.__name__}")
+            return result
+        if numbers >= MANY:
+            warn(f"With no C compiler, a large sparse matrix is slow to analyse. {toolchain.ADVICE}")
+        return function(*(x.data if dtype else int(x) for x, dtype in typed))  # a memoryview is quicker to index
+
+    return cast(Function, call)
+
+
+def _load(package: str, folder: Path) -> ctypes.CDLL | None:
+    if (compiler := toolchain.find_compiler()) is None:
+        return None
+    files = [*sorted(folder.glob("*.py")), Path(__file__).with_name("native_source.py")]
+    texts = [file.read_text(encoding="utf-8") for file in files]
+
+    def translate() -> bytes:
+        from caspar.backends.cpu.native_source import c_source
+
+        return c_source(f"{package}.{file.stem}" for file, text in zip(files, texts) if "\n@native" in text).encode()
+
+    try:
+        return toolchain.load(toolchain.build(compiler, cached(texts, ".c", translate).content().decode()))
+    except CompileError as error:
+        log.warning("Set-up runs as Python: %s", error)
+        return None
