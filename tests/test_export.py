@@ -67,6 +67,21 @@ def test_blocks_on_a_plateau_are_no_success(tmp_path, linear_solver):
     assert run(build(tmp_path) / "solver_example").split() == ["converged", "stalled", "stalled"]
 
 
+def test_only_parameters_that_set_up_copies_stay_inputs(tmp_path):
+    """A limit that shares an entry with another is no copy, even while it is the tighter one."""
+    names = "top", "tighter", "head", "tail", "summed"
+    top, tighter, head, tail, summed = (cp.Parameter(x, n, value=1.0) for x, n in zip(names, (2, (), 15, 25, 40)))
+    b = cp.Symbol("b", (4, 2), lower=0)
+    c = cp.Symbol("c", (2, 2), upper=top)
+    rows = b[np.arange(40) % 4], c[np.arange(40) % 2], cp.concatenate([head, tail]), np.cumsum(summed)
+    errors = cp.vmap(lambda b, c, t, y: b * t + c - y)(*rows)
+    problem = cp.Problem(cp.least_squares(errors), [b[0, 0] >= tighter])
+    with pytest.warns(cp.CasparWarning, match="works on 'tighter', 'summed', so"):
+        problem.compile("numpy", options={"linear_solver": "schur"}).export(tmp_path)
+    tables = (tmp_path / "src/tables.h").read_text()
+    assert [f'"{name}"' in tables for name in names] == [True, False, True, True, False]
+
+
 PEAKS = r"""
 #include "solver.h"
 #include <stdio.h>

@@ -116,9 +116,11 @@ class Solver:
 
         `target` is "cpu" or "cuda", by default this solver's. Exporting for a GPU needs none.
         """
-        from caspar.api.exporting import export
+        from caspar.export.project import Project
 
-        export(self, folder, format, name, target)
+        project = Project(self._recipe, format, name, target, self.target)
+        inputs = read_inputs(self._info.problem, None, project.unset, None, None, batch=False)
+        project.write(folder, inputs, self._defaults, self.solve)
 
     def explain(self, *, params: Mapping[Any, Any] | None = None) -> Explanation:
         """The terms that were found, what was chosen and why, and the memory needed. It allocates none of that."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,16 @@ import numpy as np
 from caspar.backends.code import Module, StagedCode
 from caspar.backends.device import Device
 from caspar.backends.workspace import Workspace
-from caspar.errors import CasparError
-from caspar.execution.binding import Binding
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import Limits
+from caspar.export.origins import Moves, Origins, moves
 from caspar.ir.program.language import Buffer, Program
 from caspar.ir.program.launches import Unit
-from caspar.ir.scalar.node import F64
-from caspar.model.symbols import Named
+from caspar.ir.scalar.node import building
+from caspar.solvers.build import Recipe, stage
 
 #: Buffers start at multiples of this, with as much to spare, since a SIMD load may reach past either end.
 ALIGNMENT = 256
-#: For each buffer, the places in it and the entries of a flat vector that they hold.
-Moves = dict[Buffer, tuple[np.ndarray, np.ndarray]]
 
 
 class Unbuilt(Device):
@@ -48,54 +46,28 @@ class _Idle(Module):
         return lambda: None
 
 
-def moves_of(
-    load: Callable[[Mapping[Any, np.ndarray]], Binding], arrays: Sequence[Named], values: Mapping[Any, Any]
-) -> Moves | None:
-    """Where set-up puts the entries of some arrays, found by numbering them. None if it does more than copy them."""
-    sizes = [values[x].size for x in arrays]
-
-    def buffers(flat: np.ndarray) -> dict[Buffer, np.ndarray]:
-        parts = np.split(flat, np.cumsum(sizes)[:-1])
-        space = load({**values, **{x: part.reshape(values[x].shape) for x, part in zip(arrays, parts)}}).space
-        return {buffer: array.copy() for buffer, array in space.arrays.items()}
-
-    numbers, plain = np.arange(sum(sizes)) + 0.375, np.concatenate([[], *(values[x].ravel() for x in arrays)])
-    for sign in (1, -1):  # a bound may be able to go one way only
-        try:
-            marked, shifted, given = (
-                buffers(sign * (numbers + 2**30)),
-                buffers(sign * (numbers + 2**31)),
-                buffers(plain),
-            )
-        except CasparError:
-            continue
-        moves: Moves = {}
-        for buffer, array in marked.items():
-            if not array.shape == shifted[buffer].shape == given[buffer].shape:
-                return None
-            with np.errstate(invalid="ignore"):  # infinite bounds
-                places = np.flatnonzero((buffer.type == F64) & (sign * (shifted[buffer] - 1.0 * array) == 2**30))
-            entries = sign * array[places] - (2**30 + 0.375)
-            if not np.isin(entries, numbers - 0.375).all():
-                return None
-            array[places] = plain[entries.astype(int)]
-            if not np.array_equal(array, given[buffer], equal_nan=True):
-                return None
-            moves |= {buffer: (places, entries.astype(int))} if len(places) else {}
-        return moves
-    return None
-
-
-@dataclass
 class Image:
     """Buffers in one block of `bytes`. A solve writes those from `own` on, so each worker has its copy."""
 
-    units: list[Unit]
-    space: Workspace
-    unknowns: Moves
-    parameters: Moves
+    @building()
+    def __init__(
+        self, recipe: Recipe, device: Unbuilt, inputs: Inputs, limits: Limits, wanted: Collection[Any]
+    ) -> None:
+        """Stage the solve and set it up. Those of the `wanted` parameters that set-up only copies stay inputs."""
+        self.recipe, self.inputs, self.limits = recipe, inputs, limits
+        executable = self.executable = stage(recipe, device)
+        bound = executable.load(inputs, limits)
+        self.units: list[Unit] = executable.program.units
+        self.space = bound.space
+        fixed = Origins(bound, {x: inputs.parameters[x] for x in wanted}).computed_with(executable.setup)
+        #: The first values of the inputs.
+        self.start = {x: inputs.start[x] for x in recipe.problem.variables}
+        self.free = {x: inputs.parameters[x] for x in wanted if x not in fixed}
+        self.unknowns = moves(Origins(bound, self.start).of_unknowns(executable.placements))
+        self.parameters = moves(Origins(bound, self.free).of_parameters(executable.setup))
+        self._lay_out()
 
-    def __post_init__(self) -> None:
+    def _lay_out(self) -> None:
         written = {self.space.code.state, *self.unknowns, *self.parameters} | self.space.code.written
         self.starts: dict[Buffer, int] = {}
         self.bytes = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,19 @@ import numpy as np
 
 from caspar.backends.cpu import toolchain
 from caspar.errors import CasparError, ModelError
-from caspar.export.project import Arrays
 
 #: The columns of the node's second output.
 OUTCOME = ("status", "nit", "cost")
 
 
-def write(folder: Path, name: str, arrays: Arrays, required: Container[Any]) -> None:
+def write(
+    folder: Path, name: str, unknowns: Mapping[Any, Any], parameters: Mapping[Any, Any], required: Container[Any]
+) -> None:
     """Each parameter is an input, and so is each unknown's start. Those with a value can be left out."""
     if not importlib.util.find_spec("onnx"):
         raise CasparError("Writing ONNX needs the package onnx. Install Caspar with its extra `onnx`")
     from onnx import TensorProto, helper, numpy_helper, save
 
-    unknowns, parameters = arrays["unknowns"], arrays["parameters"]
     given = {x: f"{x.name}_start" if x in unknowns else x.name for x in (*parameters, *unknowns)}
     names = [*given.values(), *(x.name for x in unknowns), *OUTCOME]
     if repeated := [word for k, word in enumerate(names) if word in names[:k] or not word or word.startswith("/")]:

@@ -8,13 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends.batch import Arena
-from caspar.backends.cpu.source import CSource
-from caspar.backends.cuda.launch_tree import BLOCK, ConditionalNode, KernelNode
-from caspar.backends.cuda.source import launch_tree, source_of
-from caspar.export.image import Image, Moves
-from caspar.ir.program.language import Buffer
-from caspar.ir.program.launches import Unit
+from caspar.execution.outcome import STATUS, Status
+from caspar.execution.progress import Reason
+from caspar.export.image import Image
 
 
 class Header:
@@ -66,73 +62,26 @@ def literal(x: Any) -> str:
     return f"{int(x)}LL"
 
 
-def for_cpu(tables: Header, image: Image, name: str, lanes: int) -> dict[str, str]:
-    """The sources. All frames form one list of (kind, value)."""
-    files, words, starts = {}, list[tuple[Any, ...]](), dict[Unit, int]()
-    for k, unit in enumerate(image.units):
-        code, starts[unit] = CSource(unit, image.units, lanes), len(words)
-        renamed = f'#include "unit.h"\n#define unit {name}_unit{k}\n'
-        files[f"src/unit{k}.c"] = renamed + code.text.replace("void run(", f"void {name}_run{k}(")
-        tables.lines.append(f"void {name}_unit{k}(void), {name}_run{k}(const long long *, int);")
-        words.append((Verbatim("FUNCTION"), k))
-        for x in code.frame:
-            kind, value = (
-                ("ADDRESS", image.starts[x])
-                if isinstance(x, Buffer)
-                else ("CALLEE", starts[image.units[x]])
-                if isinstance(x, int)
-                else ("NUMBER", image.space.size(x))
-            )
-            words.append((Verbatim(kind), value))
-    tables.rows("Word", "words", words)
-    tables.lines.append(
-        f"static void (*const functions[])(void) = {{{', '.join(f'{name}_unit{k}' for k in range(len(starts)))}}};"
-    )
-    tables.define("MAIN_FRAME", starts[image.units[-1]] + 1)
-    tables.define("RUN", Verbatim(f"{name}_run{len(starts) - 1}"))
-    return files
-
-
-def for_gpu(tables: Header, image: Image) -> str:
-    """The kernels' source. The tree becomes steps: a kernel with its arguments, or a repeat with its length."""
-    tree, size = launch_tree(image.units), image.space.size
-    steps, words = list[list[Any]](), list[tuple[Any, ...]]()
-
-    def add(nodes: Sequence[KernelNode | ConditionalNode]) -> None:
-        for node in nodes:
-            if isinstance(node, ConditionalNode):
-                at = len(steps)
-                steps.append([Verbatim("ONCE" if node.once else "REPEAT"), 0, 0, 0, node.handle])
-                add(node.body)
-                steps[at].append(len(steps) - at - 1)
-                continue
-            kernel, first = tree.kernels[node.kernel], len(words)
-            words.extend((Verbatim("ADDRESS"), image.starts[buffer]) for buffer in kernel.buffers)
-            words.extend((Verbatim("NUMBER"), number) for number in kernel.numbers(size))
-            words.extend((Verbatim("ADDRESS"), image.bytes + offset) for offset in (8, 0))
-            words.extend((Verbatim("HANDLE"), handle) for handle in node.handles)
-            function = Verbatim(f"(const void *)kernel{node.kernel}")
-            steps.append([Verbatim("LAUNCH"), function, *kernel.shape(size, BLOCK), first, len(words) - first])
-
-    add(tree.nodes)
-    tables.rows("Step", "steps", steps)
-    tables.rows("Word", "words", words)
-    tables.define("HANDLES", tree.handles)
-    tables.define("SCRATCH_BYTES", 8 * tree.scratch_length(size, BLOCK))
-    return private(source_of([kernel for unit in image.units for kernel in unit.kernels], BLOCK))
-
-
-def private(source: str) -> str:
-    """So that two exported solvers can be linked into one program."""
-    return source.replace('extern "C" __global__', "static __global__").replace(
-        "__constant__ struct", "static __constant__ struct"
-    )
-
-
-def ports(moves: Moves, arena: Arena) -> list[tuple[int, int, int]]:
-    """Runs of (byte in a member's arena, length, entry of its vector)."""
-    runs: list[tuple[int, int, int]] = []
-    for buffer, (places, entries) in moves.items():
-        cuts = np.flatnonzero((np.diff(places, prepend=-9) != 1) | (np.diff(entries, prepend=-9) != 1))
-        runs += zip(arena.starts[buffer] + 8 * places[cuts], np.diff(cuts, append=len(places)), entries[cuts])
-    return runs
+def shared_tables(image: Image) -> Header:
+    """What the runtime of every target reads."""
+    tables, space, executable, problem = Header(), image.space, image.executable, image.recipe.problem
+    progress, memory = executable.progress, executable.memory
+    space[progress.room] = 1  # the clock runs only while there is a trace
+    space.store_variables()
+    tables.image("", image)
+    tables.array("UNKNOWNS", image.pairs(image.unknowns))
+    tables.array("PARAMETERS", image.pairs(image.parameters))
+    tables.array("STATE", space.variables())
+    for title, values in (("X", image.start), ("P", image.free)):
+        tables.array(f"FIRST_{title}", np.concatenate([[], *(value.ravel() for value in values.values())]))
+    tables.rows("Span", "memory", ((image.starts[x] - image.own, len(space.arrays[x])) for x in memory.values()))
+    rows = sum(space.size(constraint.rows) for constraint in problem.constraints)
+    own = {"OWN": image.own, "STATE_PLACE": image.starts[space.code.state] - image.own, "MULTIPLIERS": rows}
+    own["MULTIPLIERS_PLACE"] = image.starts[memory["multipliers"]] - image.own if rows else 0
+    own |= {f"{x.upper()}_SLOT": getattr(progress, x).slot for x in image.limits._fields}
+    own |= {f"DEFAULT_{x.upper()}": value for x, value in image.limits._asdict().items()}
+    for title, value in own.items():
+        tables.define(title, value)
+    statuses = (list(Status).index(STATUS.get(reason, Status.cancelled)) for reason in Reason)
+    tables.lines.append(f"static const int status_of[] = {{{', '.join(map(str, statuses))}}};")
+    return tables

@@ -3,7 +3,7 @@ project(@name@ VERSION 1.0 LANGUAGES C CXX)
 include(GNUInstallDirs)
 include(CTest)
 
-set(WITH_CUDA @cuda@)
+string(COMPARE EQUAL "@target@" "cuda" WITH_CUDA)
 option(@NAME@_NATIVE "Use all of the building processor's instructions, unless cross-compiling" ON)
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
   set(CMAKE_BUILD_TYPE Release)
