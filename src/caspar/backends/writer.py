@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,7 @@ from caspar.ir.scalar.node import BOOL, F32, F64, INT, OPS, REAL, Node, Type
 
 TYPES = {BOOL: "int", INT: "i64", REAL: "f64", F32: "f32", F64: "f64"}
 IDENTITY = {"add": "0.0", "maximum": "-INFINITY"}
+_WAVES = ("sin", "cos")
 
 
 @cache
@@ -35,14 +36,14 @@ def element_of(buffer: Buffer) -> str:
 
 def definitions(kernels: Sequence[Kernel]) -> list[str]:
     """The source of the users' own operations that some kernels apply."""
-    ops = (s.node.op for kernel in kernels for s in kernel.statements if isinstance(s, st.Let))
+    ops = (op for kernel in kernels for op in kernel.operations)
     return list(dict.fromkeys(OPS[op].source for op in ops if op in OPS and OPS[op].source))
 
 
 def operand_types(node: Node) -> list[Type]:
     if node.op == "select":
         return [BOOL, node.type, node.type]
-    return [max(arg.type for arg in node.args)] * len(node.args)
+    return [max([arg.type for arg in node.args])] * len(node.args)
 
 
 def _literal(value: Any, type: Type) -> str:
@@ -101,25 +102,26 @@ class Writer:
         return self.names[node] if TYPES[node.type] == TYPES[type] else f"(({TYPES[type]}){self.names[node]})"
 
     def block(self, body: Sequence[st.Statement]) -> None:
-        sines, cosines = ({s.node.args[0]: s.node for s in body if isinstance(s, st.Let) and s.node.op == op}
-                          for op in ("sin", "cos"))  # fmt: skip
-        pairs = {angle: (sine, cosines[angle]) for angle, sine in sines.items() if angle in cosines}
+        """The sine and the cosine of one angle are taken together."""
+        waves = {(s.node.op, s.node.args): s.node for s in body if isinstance(s, st.Let) and s.node.op in _WAVES}
         done = set()
         for s in body:
-            if isinstance(s, st.Let) and s.node.op in ("sin", "cos") and s.node.args[0] in pairs:
-                if s.node.args[0] not in done:
-                    self.sincos(*pairs[s.node.args[0]])
-                done.add(s.node.args[0])
-            else:
+            if not isinstance(s, st.Let):
                 getattr(self, type(s).__name__.lower())(s)
+            elif s.node.op not in _WAVES or any((op, s.node.args) not in waves for op in _WAVES):
+                self.let(s)
+            elif s.node.args not in done:
+                self.sincos(waves["sin", s.node.args], waves["cos", s.node.args])
+                done.add(s.node.args)
 
     def sincos(self, sine: Node, cosine: Node) -> None:
         kind, s, c = TYPES[sine.type], self.new(sine), self.new(cosine)
         self.line(f"{kind} {s}, {c}; sincos_{kind}({self.value(sine.args[0])}, &{s}, &{c});")
 
-    def spell(self, node: Node, args: Sequence[str]) -> str:
-        kind = operand_types(node)[-1]
-        return str(OPS[node.op].c).format(*args, f="f" if kind == F32 else "", t=TYPES[kind])
+    def spell(self, node: Node, operand: Callable[[Node, Type], str]) -> str:
+        types = operand_types(node)
+        suffix = "f" if types[-1] == F32 else ""
+        return str(OPS[node.op].c).format(*map(operand, node.args, types), f=suffix, t=TYPES[types[-1]])
 
     def expression(self, node: Node) -> str:
         match node.op:
@@ -137,7 +139,7 @@ class Writer:
                 return f"lane_sum({self.value(node.args[0])})"
             case "clock":
                 return "seconds()"
-        return self.spell(node, [self.value(arg, type) for arg, type in zip(node.args, operand_types(node))])
+        return self.spell(node, self.value)
 
     def let(self, s: st.Let) -> None:
         kind = ("quad_" if s.node.op == "quad" else "") + TYPES[s.node.type]

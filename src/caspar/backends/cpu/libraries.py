@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -44,6 +44,7 @@ class Libraries(Module):
         """For each unit, the address of its function and then its frame. Later ones point to earlier ones."""
         filled: list[np.ndarray] = []
 
+        @cache
         def number(thing: Buffer | Node | int) -> int:
             if isinstance(thing, Buffer):
                 return arrays[thing].ctypes.data

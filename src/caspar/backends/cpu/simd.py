@@ -32,10 +32,8 @@ ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "logistic")
 VECTOR_FORMS |= {name: f"CONVERT({name}_lanes(CONVERT({{0}}, vf64)), v{{t}})" for name in ELEMENTARY}
 #: A whole store is quicker than a masked one, but a branch for each of hundreds takes seconds to compile.
 BRANCHED_STORES = 4
-
-
-def _element(type: Type) -> str:
-    return TYPES[max(type, INT)]
+#: What each lane holds. A condition is an integer.
+_ELEMENT = TYPES | {BOOL: TYPES[INT]}
 
 
 class SimdWriter(Writer):
@@ -48,9 +46,9 @@ class SimdWriter(Writer):
     def vector(self, node: Node, type: Type | None = None) -> str:
         type = node.type if type is None else type
         if node not in self.varying:
-            return f"splat_{_element(type)}({'-' if type == BOOL else ''}{self.value(node, type)})"
+            return f"splat_{_ELEMENT[type]}({'-' if type == BOOL else ''}{self.value(node, type)})"
         name = f"(-{self.names[node]})" if node.type == BOOL != type else self.names[node]
-        return name if _element(node.type) == _element(type) else f"CONVERT({name}, v{_element(type)})"
+        return name if _ELEMENT[node.type] == _ELEMENT[type] else f"CONVERT({name}, v{_ELEMENT[type]})"
 
     def in_lane(self, node: Node, type: Type) -> str:
         return f"(({TYPES[type]}){self.names[node]}[l])" if node in self.varying else self.value(node, type)
@@ -64,7 +62,7 @@ class SimdWriter(Writer):
         return self.vector(index) if self.mask is None else f"{self.vector(index)} & {self.mask}"
 
     def let(self, s: st.Let) -> None:
-        node, kind = s.node, _element(s.node.type)
+        node, kind = s.node, _ELEMENT[s.node.type]
         if node.op == "lane_sum":
             self.line(f"const {kind} {self.new(node)} = sum_{kind}({self.vector(node.args[0])});")
         elif node.op != "get" and self.varying.isdisjoint(node.args):
@@ -73,13 +71,13 @@ class SimdWriter(Writer):
             self.line(f"const {'vquad_' if node.op == 'quad' else 'v'}{kind} {self.new(node)} = {expression};")
             self.varying.add(node)
         else:
-            scalar = self.spell(node, [self.in_lane(arg, type) for arg, type in zip(node.args, operand_types(node))])
+            scalar = self.spell(node, self.in_lane)
             name = self.new(node)
             self.line(f"v{kind} {name}; EACH_LANE {name}[l] = {scalar};")
             self.varying.add(node)
 
     def vector_expression(self, node: Node) -> str | None:
-        kind = _element(node.type)
+        kind = _ELEMENT[node.type]
         match node.op:
             case "load" if self.consecutive(node.args[0]):
                 return f"load_{kind}({self.names[node.value]} + {self.first(node.args[0])})"
@@ -92,8 +90,7 @@ class SimdWriter(Writer):
                 return self.vector(node.args[0], node.type)
         if node.op not in VECTOR_FORMS:
             return None
-        args = [self.vector(arg, type) for arg, type in zip(node.args, operand_types(node))]
-        return VECTOR_FORMS[node.op].format(*args, t=kind)
+        return VECTOR_FORMS[node.op].format(*map(self.vector, node.args, operand_types(node)), t=kind)
 
     def first(self, index: Node) -> str:
         """Lane zero of a consecutive index, in scalar arithmetic."""
@@ -112,13 +109,13 @@ class SimdWriter(Writer):
 
     def update(self, name: str, value: str, type: Type) -> None:
         self.line(
-            f"{name} = {value if self.mask is None else f'select_{_element(type)}({self.mask}, {value}, {name})'};"
+            f"{name} = {value if self.mask is None else f'select_{_ELEMENT[type]}({self.mask}, {value}, {name})'};"
         )
 
     def assign(self, s: st.Assign) -> None:
         value = self.vector(s.value, s.local.type)
         if s.declares:
-            self.line(f"v{_element(s.local.type)} {self.new(s.local, 'a')} = {value};")
+            self.line(f"v{_ELEMENT[s.local.type]} {self.new(s.local, 'a')} = {value};")
         else:
             self.update(self.names[s.local], value, s.local.type)
 

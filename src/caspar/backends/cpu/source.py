@@ -21,16 +21,6 @@ from caspar.ir.scalar.node import Node
 CALL_COST = 60
 SIMPLE = "add sub mul div reciprocal neg square abs maximum minimum select lt le eq and or not cast get load quad field"
 
-ENTRY = """
-void unit(Run *run, const i64 *frame) { sequence(run, frame); }
-
-void run(const i64 *frame, int threads) {
-  Run run = {.threads = threads};
-  sequence(&run, frame);
-  dismiss(&run);
-}
-"""
-
 
 class _ScalarWriter(PieceWriter):
     def signal(self, s: st.Signal) -> None:
@@ -42,8 +32,10 @@ class CSource:
         self._units = units
         self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
         self.frame: Frame = []
-        parts = [f"#define LANES {lanes}", header("cpu", "threads.h"), header("scalar.h"), header("cpu", "simd.h")]
-        if any(isinstance(s, st.Let) and s.node.op in ELEMENTARY for k in unit.kernels for s in k.statements):
+        parts = [f"#define LANES {lanes}", header("cpu", "prelude.h"), header("scalar.h"), header("cpu", "simd.h")]
+        if unit is units[-1]:
+            parts.append(header("cpu", "threads.h"))
+        if any(op in kernel.operations for kernel in unit.kernels for op in ELEMENTARY):
             parts.append(header("cpu", "vector_math.h"))
         parts += definitions(unit.kernels)
         for kernel in self._numbers:
@@ -53,7 +45,7 @@ class CSource:
         with out.braces("static void sequence(Run *run, const i64 *frame)"):
             out.line("int signal = 0;")
             self._sequence(out, unit.launches)
-        self.text = "\n".join([*parts, *out.lines, ENTRY])
+        self.text = "\n".join([*parts, *out.lines, "void unit(Run *run, const i64 *frame) { sequence(run, frame); }\n"])
 
     def _take(self, thing: Buffer | Node | int) -> str:
         self.frame.append(thing)
@@ -97,7 +89,7 @@ class CSource:
                 with out.braces(f"if ({' && '.join(flags) or 1})"):
                     work = f"{self._take(loop.count)}, {self._take(loop.rows)} * {_cost(loop)}"
                     out.line(f"f64 totals[MOST_TASKS * {max(width, 1)}];")
-                    out.line(f"const i64 tasks = share(run, items{number}, frame, {work}, totals, {width});")
+                    out.line(f"const i64 tasks = run->share(run, items{number}, frame, {work}, totals, {width});")
                     for k, (into, total) in enumerate(kernel.totals.items()):
                         name, part = out.names[total], f"totals[t * {width} + {k}]"
                         out.line(f"for (i64 t = 0; t < tasks; ++t) {name} = {into.op}({name}, {part});")
@@ -126,5 +118,5 @@ def sources_of(program: Program) -> list[CSource]:
 
 def _cost(loop: st.Parallel) -> int:
     """A rough count of operations for each row, in the time of one lane's."""
-    names, simple = SIMPLE.split(), 4 if loop.lane is None else 1
+    names, simple = set(SIMPLE.split()), 4 if loop.lane is None else 1
     return 1 + sum(simple if s.node.op in names else CALL_COST for s in st.nested(loop.body) if isinstance(s, st.Let))

@@ -57,7 +57,8 @@ def flags(source: str) -> list[str]:
     level = "-O2" if lines < 20_000 else "-O1" if lines < 60_000 else "-O0"
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     # No fast-math: only errno and floating-point traps are given up.
-    return [level, native, "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fPIC", "-shared", "-w"]
+    arithmetic = ["-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
+    return [level, native, *arithmetic, "-fPIC", "-shared", "-pipe", "-w"]
 
 
 def run(command: list[str], library: str, folder: Path) -> None:

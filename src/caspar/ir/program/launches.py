@@ -46,14 +46,22 @@ class Kernel:
         return list(nested([*(self.loop.body if self.loop else []), *self.epilogue]))
 
     @cached_property
+    def operations(self) -> dict[str, None]:
+        """In the order of their first use."""
+        return dict.fromkeys([s.node.op for s in self.statements if isinstance(s, Let)])
+
+    @cached_property
+    def _stores(self) -> list[Buffer]:
+        return [s.buffer for s in self.statements if isinstance(s, (Store, StoreSums, AtomicAdd))]
+
+    @cached_property
     def written(self) -> set[Buffer]:
-        return {s.buffer for s in self.statements if isinstance(s, Store | StoreSums | AtomicAdd)}
+        return set(self._stores)
 
     @cached_property
     def buffers(self) -> list[Buffer]:
         loaded = [s.node.value for s in self.statements if isinstance(s, Let) and s.node.op in ("load", "quad")]
-        stored = [s.buffer for s in self.statements if isinstance(s, Store | StoreSums | AtomicAdd)]
-        return list(dict.fromkeys([*(guard.state for guard in self.guards), *loaded, *stored]))
+        return list(dict.fromkeys([*(guard.state for guard in self.guards), *loaded, *self._stores]))
 
     @cached_property
     def signals(self) -> list[int]:

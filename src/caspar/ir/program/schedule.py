@@ -22,18 +22,22 @@ class _Scope:
 
 def schedule(statements: Sequence[Statement], bound: Sequence[Node] = ()) -> list[Statement]:
     """The statements with a `Let` for each node that is used, and for no other. `bound` are defined already."""
-    used = walk.nodes(x for s in nested(statements) if not isinstance(s, Let) for x in s.operands)
-    live, pinned = set(used), {s.node for s in nested(statements) if isinstance(s, Let)}
+    everything = list(nested(statements))
+    operands = {s: s.operands for s in everything if not isinstance(s, Let)}
+    used = walk.nodes([x for group in operands.values() for x in group])
+    pinned = {s.node for s in everything if isinstance(s, Let)}
     # Sethi-Ullman numbers: taking the more demanding argument first keeps few values live.
     demand: dict[Node, int] = {}
     for node in used:
-        needs = sorted((demand[arg] for arg in node.args), reverse=True)
-        demand[node] = max((need + k for k, need in enumerate(needs)), default=int(node.op != "const"))
+        most = int(not node.args and node.op != "const")
+        for k, need in enumerate(sorted([demand[arg] for arg in node.args], reverse=True)):
+            most = max(most, need + k)
+        demand[node] = most
     scopes: list[_Scope] = []
     depth = dict.fromkeys([*bound, *(node for node in used if node.op in AMBIENT)], 0)
 
     def missing(node: Node) -> list[Node]:
-        return sorted((arg for arg in node.args if arg not in depth), key=demand.__getitem__, reverse=True)
+        return sorted([arg for arg in node.args if arg not in depth], key=demand.__getitem__, reverse=True)
 
     def define(node: Node, level: int) -> None:
         scopes[level].statements.append(Let(node))
@@ -41,13 +45,19 @@ def schedule(statements: Sequence[Statement], bound: Sequence[Node] = ()) -> lis
         depth[node] = level
 
     def provide(roots: Sequence[Node]) -> None:
-        for node in walk.postorder([root for root in roots if root not in depth], missing):
+        if not (roots := [root for root in roots if root not in depth]):
+            return
+        innermost = len(scopes) - 1
+        before_loops = [level for level in range(innermost) if scopes[level + 1].repeats]
+        for node in walk.postorder(roots, missing):
             if node in pinned or not node.args:
                 raise RuntimeError(f"{node} is used outside the block in which it was staged")
-            lowest = max(depth[arg] for arg in node.args)
             guarded = node.op == "load" and node.args[0].op != "const"  # the index may be valid only in here
-            hoisted = [level for level in range(lowest, len(scopes) - 1) if scopes[level + 1].repeats]
-            define(node, hoisted[0] if hoisted and not guarded else len(scopes) - 1)
+            if guarded or not before_loops:
+                define(node, innermost)
+            else:
+                lowest = max([depth[arg] for arg in node.args])
+                define(node, next((level for level in before_loops if level >= lowest), innermost))
 
     def place(body: Sequence[Statement], index: Node | None = None) -> list[Statement]:
         scope = _Scope(repeats=index is not None)
@@ -56,12 +66,12 @@ def schedule(statements: Sequence[Statement], bound: Sequence[Node] = ()) -> lis
             depth[index] = len(scopes) - 1
         for statement in body:
             if isinstance(statement, Let):
-                if statement.node in live:
+                if statement.node in demand:
                     provide(statement.node.args)
                     define(statement.node, len(scopes) - 1)
                 continue
             own = statement.index if isinstance(statement, Serial) else None
-            provide([x for x in statement.operands if x is not own])
+            provide([x for x in operands[statement] if x is not own])
             if isinstance(statement, Block):
                 statement = replace(statement, body=place(statement.body, own))
             scope.statements.append(statement)
