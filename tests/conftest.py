@@ -87,6 +87,18 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def patch_compiler(monkeypatch, request):
+    """`monkeypatch.setattr`, for what changes generated code. The cache takes it for an edit of the source."""
+
+    def patch(*arguments):
+        monkeypatch.setattr(*arguments)
+        edit = f"{request.node.nodeid} {arguments[-2:]}"
+        monkeypatch.setattr("caspar.solvers.build._source_digest", lambda: edit)
+
+    return patch
+
+
+@pytest.fixture
 def ctrl_c_after():
     """Presses Ctrl-C after a delay in seconds."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored

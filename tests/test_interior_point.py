@@ -146,9 +146,9 @@ def test_rotations_by_manifold_and_by_constraint(target):
 
 
 @pytest.mark.parametrize("longest", [0, 10**6])
-def test_derivatives_are_exact_looped_or_not(monkeypatch, longest):
+def test_derivatives_are_exact_looped_or_not(patch_compiler, longest):
     """Newton's method ends a quadratic in one step only with the exact Hessian. Some rows read one unknown twice."""
-    monkeypatch.setattr(sparse_derivatives, "LONGEST", longest)
+    patch_compiler(sparse_derivatives, "LONGEST", longest)
     rng = np.random.default_rng(2)
     index, weights, n = rng.integers(40, size=(100, 8)), rng.normal(size=(100, 8)), 40
     x, b = cp.Symbol.vector("x", n), rng.normal(size=100)

@@ -124,10 +124,10 @@ MODELS = {
 
 
 @pytest.fixture
-def linear_solver(request, monkeypatch):
+def linear_solver(request, patch_compiler):
     """With "stages", conjugate gradients go through the model's stages even if it has blocks."""
     if request.param == "stages":
-        monkeypatch.setattr(choose, "find_blocks", lambda problem: None)
+        patch_compiler(choose, "find_blocks", lambda problem: None)
         return "pcg"
     return request.param
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from caspar.backends.code import Code
+from caspar.backends.code import Code, Module
 from caspar.backends.device import Device
 from caspar.backends.workspace import Workspace
 from caspar.execution.binding import Binding
@@ -48,9 +49,12 @@ class Executable:
     program: Any
 
     def __post_init__(self) -> None:
-        self.module = self.backend.load(self.code)
         #: The start of any unknowns that the method has added.
         self.added = {x: np.broadcast_to(0.0, x.shape) for x in self.problem.variables}
+
+    @cached_property
+    def module(self) -> Module:
+        return self.backend.load(self.code)
 
     def bind(self, parameters: Mapping[Any, Any]) -> Binding:
         self.backend.await_caller()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from caspar.model.expr import Constant, Expr, Formula, walk
+from caspar.model.inspection import note
 
 #: Constants are compared in full only if they agree at about this many entries.
 SAMPLES = 1024
@@ -21,10 +22,14 @@ def merge_duplicates(roots: Sequence[Expr]) -> list[Expr]:
     constants: dict[tuple[Any, ...], list[Constant]] = {}
     for e in walk(roots):
         if isinstance(e, Constant):
-            sample = e.value.flat[:: e.value.size // SAMPLES + 1].tobytes()
-            alike = constants.setdefault((e.shape, e.value.dtype, sample), [])
-            merged[e] = next((other for other in alike if same_bits(other.value, e.value)), e)
-            alike += [e] if merged[e] is e else []
+            # Not to merge is right for any data, so the code depends only on the equalities that are found.
+            sample = e._value.flat[:: e._value.size // SAMPLES + 1].tobytes()
+            alike = constants.setdefault((e.shape, e.integer, sample), [])
+            merged[e] = next((other for other in alike if same_bits(other._value, e._value)), e)
+            if merged[e] is e:
+                alike.append(e)
+            else:
+                note(merged[e], e)
         elif e.op == "number":
             merged[e] = formulas.setdefault((repr(e.attr),), e)
         elif e.op in ("array", "row"):

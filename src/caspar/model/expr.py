@@ -14,6 +14,7 @@ from caspar.errors import ModelError, SymbolicValueError, user_frame
 from caspar.ir.scalar.walk import postorder
 from caspar.model import labels
 from caspar.model.axis import Axis, broadcast, shape_of
+from caspar.model.inspection import note
 from caspar.model.places import Place, here
 
 MAX_DEPTH = 1_000_000
@@ -360,7 +361,7 @@ class Array(Expr):
 class Constant(Array):
     """A copy of the user's numbers. Its name says where they came from."""
 
-    __slots__ = ("value", "variable")
+    __slots__ = ("_value", "variable")
 
     def __init__(self, value: np.ndarray, original: Any = None) -> None:
         frame = user_frame()
@@ -369,11 +370,16 @@ class Constant(Array):
         super().__init__(
             f"the array {called} used at {frame.f_code.co_filename}:{frame.f_lineno}", tuple(map(Axis, value.shape))
         )
-        self.value, self.variable = value, next(filter(str.isidentifier, names), None)
+        self._value, self.variable = value, next(filter(str.isidentifier, names), None)
 
     @property
     def integer(self) -> bool:
-        return self.value.dtype.kind == "i"
+        return self._value.dtype.kind == "i"
+
+    @property
+    def value(self) -> np.ndarray:
+        note(self)
+        return self._value
 
 
 class Wrapper:

@@ -15,6 +15,7 @@ from caspar.errors import ModelError, unknown_name
 from caspar.ir.scalar.node import INT, leaf
 from caspar.model.axis import SHORT, Axis, AxisKind, entries, flattened
 from caspar.model.expr import Array, Expr, Wrapper, asexpr, parts_of, real_array, replace
+from caspar.model.inspection import note
 from caspar.model.places import here
 from caspar.model.vectorize import vmap
 
@@ -105,6 +106,7 @@ class Named(Array):
     @property
     def value(self) -> Any:
         """A read-only array, or None. Assign to change it."""
+        note(self)
         return self._value
 
     @value.setter

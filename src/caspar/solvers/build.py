@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import marshal
+import os
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+import caspar
+from caspar.backends import cache
 from caspar.backends.device import Device
+from caspar.execution import store
 from caspar.execution.escalation import EscalatingRunner
 from caspar.execution.executable import Executable
 from caspar.execution.progress import Role
@@ -14,11 +24,18 @@ from caspar.execution.runner import Runner
 from caspar.execution.watch import Interrupt
 from caspar.ir.scalar.node import F64, Type, building
 from caspar.model.constraints import Formulation
+from caspar.model.inspection import inspected
+from caspar.model.key import Guard, ModelKey
 from caspar.solvers.choose import method_for
 from caspar.solvers.info import SolverInfo
+from caspar.solvers.sensitivity.question import Question
 
 if TYPE_CHECKING:
     from caspar.execution.batch import BatchRunner
+
+#: The most bytes of an executable that are worth reading back.
+MOST_STORED = 1 << 25
+_AT_RUN_TIME, _SUFFIX = ("stream", "threads", "memory_limit"), ".executable"
 
 
 class Recipe(NamedTuple):
@@ -36,10 +53,47 @@ class Recipe(NamedTuple):
 Place = Device | Callable[[bool], Device]
 
 
+@building()
 def build(recipe: Recipe, place: Place, check: Callable[[], None] = lambda: None) -> Executable:
-    """`check` may refuse the problem before it is compiled."""
-    check()
-    return stage(recipe, place)
+    """From the cache if it is there. Otherwise `check` may refuse the problem, before it is staged and stored.
+
+    The cache has an index for each structure of problem and settings. It says whether a GPU would pay, and which values
+    of the model any compilation has looked at. Those values and the back end then name the executable.
+    """
+    pick = functools.cache(place) if callable(place) else lambda large: place
+    settings = {name: value for name, value in recipe.options.items() if name not in _AT_RUN_TIME}
+    settings |= {"method": recipe.method, "real": recipe.real, "role": recipe.role.name, "source": _source_digest()}
+    key = ModelKey(recipe.problem, settings, places=isinstance(recipe.method, Question))  # kinks go by their lines
+    index, guards = cache.name_for([key.digest], _SUFFIX), set[Guard]()
+
+    def name(backend: Device) -> str:
+        return cache.name_for([key.digest, key.digest_of(guards), *(backend.fingerprint() or ())], _SUFFIX)
+
+    with suppress(LookupError):
+        large, guards = marshal.loads(cache.read(index))
+        if (backend := pick(large)).fingerprint():
+            return store.loads(cache.read(name(backend)), key.objects, backend)
+    with inspected() as noted:
+        check()
+        executable = stage(recipe, pick)
+    if executable.backend.fingerprint() and recipe.method != "cobyla":  # which searches with the method itself
+        guards |= key.guards(noted)
+        # A very long formula of data cannot be pickled, and a cache that cannot be written has no binaries to load.
+        with suppress(RecursionError, LookupError):
+            if len(content := store.dumps(executable, key.objects)) <= MOST_STORED:
+                cache.store(name(executable.backend), content)
+                cache.store(index, marshal.dumps((executable.prefers_gpu, guards)))
+                return store.loads(content, key.objects, executable.backend)  # so a first run is like any later one
+    executable.module = executable.backend.load(executable.code)
+    return executable
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Caspar's own files, by size and time as Python tells its own apart; and the libraries that run the steps."""
+    files = (os.path.join(folder, name) for folder, _, names in os.walk(caspar.__path__[0]) for name in names)
+    states = sorted((file, os.stat(file)) for file in files if "__pycache__" not in file)
+    return cache.name_for([sys.version, np.__version__, *(f"{f} {s.st_size} {s.st_mtime_ns}" for f, s in states)], "")
 
 
 @building()
@@ -53,7 +107,7 @@ def stage(recipe: Recipe, place: Place) -> Executable:
         from caspar.solvers.sensitivity.method import Sensitivity
 
         method = Sensitivity(problem, name)
-    backend = place if isinstance(place, Device) else place(method.prefers_gpu())
+    backend = place(method.prefers_gpu()) if callable(place) else place
     return compile_method(method, problem.sign, backend, *settings)  # type: ignore[arg-type]
 
 

@@ -124,6 +124,7 @@ class Node(Arithmetic):
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A node from another process needs a serial number of this one's, or interning would confuse it."""
         self.__init__(*(state[1][name] for name in ("op", "args", "type", "value")))  # type: ignore[misc]
+        self.linear = state[1]["linear"]
 
     def __repr__(self) -> str:
         return repr(self.value) if self.op == "const" else f"<{self.op} {self.serial}>"

@@ -64,7 +64,7 @@ class Signatures:
             case "number":
                 return e.attr if isinstance(e.attr, bool) else None
             case "array":
-                return e.value.dtype if isinstance(e, Constant) else id(self.homes[e][0] if e in self.homes else e)
+                return e.integer if isinstance(e, Constant) else id(self.homes[e][0] if e in self.homes else e)
             case "apply" if e.attr == "pow" and e.args[1].op == "number":  # a square must still be seen as one
                 return e.attr, e.args[1].attr
             case "map":

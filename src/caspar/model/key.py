@@ -1,0 +1,124 @@
+"""A digest of a problem's structure, which is the same in every process and for any data of the same shapes.
+
+It leaves out the values of arrays, the places in the source, and how formulas print. The values that a compilation
+turned out to depend on are its *guards*, and have a digest of their own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from caspar.ir.scalar.node import Node
+from caspar.ir.scalar.walk import postorder
+from caspar.model.axis import Axis
+from caspar.model.constraints import Bound, Constraint, Formulation
+from caspar.model.duplicates import same_bits
+from caspar.model.expr import Array, Constant, Expr, walk
+from caspar.model.symbols import Manifold, Named, Parameter, Symbol
+
+#: The numbers among `objects` of one array whose value matters, or of two that must be equal.
+Guard = tuple[int, ...]
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class ModelKey:
+    """`objects` lists the parts of the problem, in an order that equal digests share."""
+
+    def __init__(self, problem: Formulation, settings: Any, places: bool = False) -> None:
+        """`settings` may hold formulas too. With `places`, it also matters where each operation was written."""
+        self.objects: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        self._table: list[Any] = []
+        self._places = places
+        parts = problem.formulas, problem.variables, problem.constraints, problem.bounds, problem.sign, settings
+        described = self._describe(parts)
+        created = sorted((x for x in self.objects if isinstance(x, Named)), key=lambda x: x.serial)
+        self._enter(problem, (described, self._describe(created)))
+        self.digest = hashlib.sha256(repr(self._table).encode()).hexdigest()
+
+    def guards(self, noted: Iterable[Sequence[Any]]) -> set[Guard]:
+        """From `inspected`. An array that the compiler made itself has its numbers from others that it has read."""
+        return {
+            own for arrays in noted if (own := tuple(self._numbers[id(x)] for x in arrays if id(x) in self._numbers))
+        }
+
+    def digest_of(self, guards: Iterable[Guard]) -> str:
+        def state(guard: Guard) -> Any:
+            first, *other = (self.objects[k].value for k in guard)
+            return same_bits(first, *other) if other else _digest(first)
+
+        return repr([(guard, state(guard)) for guard in sorted(guards)])
+
+    def _enter(self, x: Any, description: Any) -> None:
+        self._numbers[id(x)] = len(self.objects)
+        self.objects.append(x)
+        self._table.append(description)
+
+    def _describe(self, x: Any) -> Any:
+        """Plain values, in which a list of one number refers to an earlier object."""
+        if type(x) in _PLAIN:
+            return x
+        if isinstance(x, tuple | list):
+            return tuple(map(self._describe, x))
+        if id(x) not in self._numbers:
+            if isinstance(x, Expr):
+                self._enter_formula(x)
+            else:
+                self._enter(x, self._describe(self._fields(x)))
+        return [self._numbers[id(x)]]
+
+    def _enter_formula(self, root: Expr) -> None:
+        numbers = self._numbers
+        for e in postorder([root], lambda e: () if id(e) in numbers else e.args):
+            if id(e) not in numbers:
+                own = self._describe(self._fields(e) if isinstance(e, Array) else e.attr)
+                arguments, axes = [numbers[id(arg)] for arg in e.args], e.axes and self._describe(e.axes)
+                self._enter(e, (type(e).__name__, e.op, own, arguments, axes, self._places and e.written))
+
+    def _fields(self, x: Any) -> Any:
+        match x:
+            case Axis():
+                return x.size, int(x.role), x.parts, x.factors
+            case Symbol():
+                return x.name, x.lower, x.upper, _digest(x.fixed), x.manifold
+            case Array():
+                return x.integer if isinstance(x, Constant) else x.name
+            case Node():  # a size, which may be that of the parameter whose axis it is
+                return x.op, x.args, x.value.name if isinstance(x.value, Parameter) else x.value
+            case Constraint():
+                return x.condition, x.gap
+            case Bound():
+                return x.constraint.condition, x.symbol, _digest(x.entries), x.limit, x.side
+            case Manifold():
+                return x.size, x.dof, x.shape, _traced(x)
+            case Mapping():
+                return sorted(x.items())
+            case np.generic():
+                return x.item()
+            case str():  # the name of a custom operation
+                return str(x), x.kernel.definition  # type: ignore[attr-defined]
+            case int():
+                return int(x)
+        raise TypeError(f"A key cannot describe {type(x).__name__}")
+
+
+def _traced(manifold: Manifold) -> Any:
+    """Its class, if that is ours. Otherwise its formulas, with their data, which each call of them makes anew."""
+    kinds = type(manifold), getattr(manifold, "group", type(manifold))
+    if kinds[0] is not Manifold and all(kind.__module__.startswith("caspar.model.") for kind in kinds):
+        return [kind.__name__ for kind in kinds]
+    x, step = Parameter("x", manifold.size), Parameter("step", manifold.dof)
+    formulas = [manifold.move(x, step), manifold.nudge(x, step)]
+    return formulas, [_digest(e.value) for e in walk(formulas) if isinstance(e, Constant)]
+
+
+def _digest(array: np.ndarray | None) -> str | None:
+    return (
+        None
+        if array is None
+        else f"{array.shape}{hashlib.sha256(np.ascontiguousarray(array).reshape(-1).data).hexdigest()}"
+    )
