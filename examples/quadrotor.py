@@ -9,7 +9,6 @@ A state is position, velocity, the quaternion (w, x, y, z) and body rates. A con
 import argparse
 
 import numpy as np
-from scipy.integrate import solve_ivp
 
 import caspar as cp
 
@@ -91,6 +90,8 @@ def as_loop(n):
 
 def fly(controls):
     """The states that these controls lead to, by SciPy's integrator."""
+    from scipy.integrate import solve_ivp  # which takes longer to import than the solve takes
+
     states = [START]
     for u in controls:
         flight = solve_ivp(lambda _, x, u=u: dynamics(x, u), (0, HORIZON / len(controls)), states[-1], rtol=1e-9)

@@ -53,11 +53,11 @@ def test_folded_data_bounds_and_indices_are_never_stale(stagings):
     """A short array is folded into the code. The others are read by set-up, or decide the matrix's pattern."""
     rng = np.random.default_rng(0)
     for goal in ([1.0, 2, 3], [1.0, 2, 3], [3.0, 0, -1]):
-        lower, order = rng.uniform(-1, 1, 30), rng.permutation(30)
-        x, z = cp.Symbol("x", 3), cp.Symbol("z", 30, lower=lower)
+        lower, order = rng.uniform(-1, 1, 90), rng.permutation(90)
+        x, z = cp.Symbol("x", 3), cp.Symbol("z", 90, lower=lower)
         cost = sum((x[k] - cp.asexpr(goal)[k]) ** 2 for k in range(3)) + cp.Sum(z**2)
-        result = cp.Problem(cost, [2 * z[order[:15]] >= 1]).solve(target="cpu", tol=1e-10)
-        expected = np.maximum(lower, np.where(np.isin(range(30), order[:15]), 0.5, 0))
+        result = cp.Problem(cost, [2 * z[order[:40]] >= 1]).solve(target="cpu", tol=1e-10)
+        expected = np.maximum(lower, np.where(np.isin(range(90), order[:40]), 0.5, 0))
         np.testing.assert_allclose(result.x, [*goal, *expected], atol=1e-6)
     assert len(stagings) == 2
 

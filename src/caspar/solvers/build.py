@@ -73,11 +73,12 @@ def build(recipe: Recipe, place: Place, check: Callable[[], None] = lambda: None
         large, guards = marshal.loads(cache.read(index))
         if (backend := pick(large)).fingerprint():
             return store.loads(cache.read(name(backend)), key.objects, backend)
-    with inspected() as noted:
+    with inspected() as checked:
         check()
+    with inspected() as noted:
         executable = stage(recipe, pick)
     if executable.backend.fingerprint() and recipe.method != "cobyla":  # which searches with the method itself
-        guards |= key.guards(noted)
+        guards |= key.guards([*noted, *(arrays for arrays in checked if not arrays[0].integer)])  # indices only pick
         # A very long formula of data cannot be pickled, and a cache that cannot be written has no binaries to load.
         with suppress(RecursionError, LookupError):
             if len(content := store.dumps(executable, key.objects)) <= MOST_STORED:
