@@ -10,7 +10,7 @@ def _inverse(pivot: Node, negligible: Scalar = 0.0) -> Node:
     return select(pivot > negligible, 1 / pivot, 0.0)
 
 
-def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, left_out: Var) -> Var:
+def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, dependent: Var) -> Var:
     """Minimise ‖A x - b‖, where b is column n of `a`, which is destroyed.
 
     Modified Gram-Schmidt on [A b] is backward stable for least squares, as Householder's method is. A column is left
@@ -18,9 +18,9 @@ def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, le
     that they leave of any other.
     """
     upper, k = Buffer("upper", F64, n * (n + 1)), Var(INT)
-    weakest = Var()
+    inverse_pivot = Var()
     k.set(0)
-    weakest.set(0)
+    inverse_pivot.set(0)
     with loop(lambda: k < n):
         with teams(n + 1, rows * n) as (j, lane), when(j > k):
             pivot, square, product = k * rows, Local(F64), Local(F64)
@@ -29,15 +29,15 @@ def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, le
                 square.set(square + q * q)
                 product.set(product + q * a[j * rows + i])
             norm2 = lane_sum(square)
-            share = lane_sum(product) * _inverse(norm2, negligible)
-            left_out.add(j.eq(n) & lane.eq(0) & (norm2 <= negligible))
-            weakest.raise_to(_inverse(norm2, negligible))
-            upper[j * n + k] = share
+            multiplier = lane_sum(product) * _inverse(norm2, negligible)
+            dependent.add(j.eq(n) & lane.eq(0) & (norm2 <= negligible))
+            inverse_pivot.raise_to(_inverse(norm2, negligible))
+            upper[j * n + k] = multiplier
             with across(lane, 0, rows) as i:
-                a[j * rows + i] -= share * a[pivot + i]
+                a[j * rows + i] -= multiplier * a[pivot + i]
         k.set(k + 1)
     _substitute(upper, n, x)
-    return weakest
+    return inverse_pivot
 
 
 def solve_by_cholesky(a: Buffer, n: Node, x: Buffer, floor: Scalar = 0.0) -> None:
@@ -50,10 +50,10 @@ def solve_by_cholesky(a: Buffer, n: Node, x: Buffer, floor: Scalar = 0.0) -> Non
     with loop(lambda: k < n):
         with teams(n + 1, rows * n // 2) as (j, lane), when(j > k):
             pivot = k * rows
-            share = a[pivot + j] * _inverse(maximum(a[pivot + k], floor))
-            upper[j * n + k] = share
+            multiplier = a[pivot + j] * _inverse(maximum(a[pivot + k], floor))
+            upper[j * n + k] = multiplier
             with when(j < n), across(lane, j, rows) as i:
-                a[j * rows + i] -= share * a[pivot + i]
+                a[j * rows + i] -= multiplier * a[pivot + i]
         k.set(k + 1)
     _substitute(upper, n, x)
 

@@ -43,13 +43,13 @@ class Ldl:
     n: int
 
     @classmethod
-    def of(cls, lower: Vector, held: Vector, floor: Vector | None = None) -> Ldl:
-        """Factorise, leaving out the entries that are held. Rounding may not push a pivot below its `floor`."""
-        n = len(held)
-        a = {(i, j): select(held[i] | held[j], 0.0, x) for (i, j), x in zip(lower_pairs(n), lower)}
+    def of(cls, lower: Vector, active: Vector, floor: Vector | None = None) -> Ldl:
+        """Factorise, leaving out the entries in the active set. Rounding may not push a pivot below its `floor`."""
+        n = len(active)
+        a = {(i, j): select(active[i] | active[j], 0.0, x) for (i, j), x in zip(lower_pairs(n), lower)}
         for k in range(n):
             pivot = a[k, k] if floor is None else make("maximum", a[k, k], floor[k])
-            a[k, k] = select(held[k] | (pivot <= 0), 0.0, make("reciprocal", pivot))
+            a[k, k] = select(active[k] | (pivot <= 0), 0.0, make("reciprocal", pivot))
             column = {i: a[i, k] for i in range(k + 1, n)}
             for i in column:
                 a[i, k] = column[i] * a[k, k]
@@ -60,7 +60,7 @@ class Ldl:
     def _at(self, i: int, j: int) -> Node:
         return self.packed[i * (i + 1) // 2 + j]
 
-    def held(self) -> list[Node]:
+    def active(self) -> list[Node]:
         return [self._at(k, k).eq(0) for k in range(self.n)]
 
     def solve(self, b: Vector) -> list[Node]:

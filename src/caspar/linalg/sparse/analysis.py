@@ -16,9 +16,9 @@ from caspar.linalg.sparse.plan import Machine, depth
 from caspar.linalg.sparse.pre_elimination import pre_eliminated
 
 #: A chain's order will do if it costs no more than this, and this for each entry of the matrix.
-TRIFLE, LIGHT = 2e5, 250
+CHAIN_COST, CHAIN_COST_PER_ENTRY = 2e5, 250
 #: Nested dissection takes about as long as a few factorisations that cost this much for each edge and vertex.
-HEAVY = 20_000
+DISSECTION_COST = 20_000
 
 
 def analyse(size: int, rows: Indices, columns: Indices, blocks: Indices | None, machine: Machine) -> Fronts:
@@ -38,7 +38,7 @@ def analyse(size: int, rows: Indices, columns: Indices, blocks: Indices | None, 
 
     fronts = by(minimum_degree)
     deep = len(fronts.parent) > machine.deep and depth(fronts, machine) > machine.deep
-    if deep or fronts.costs.sum() > HEAVY * (graph.edges + graph.size):
+    if deep or fronts.costs.sum() > DISSECTION_COST * (graph.edges + graph.size):
         return min(fronts, by(nested_dissection), key=lambda f: depth(f, machine) if deep else f.costs.sum())
     return fronts
 
@@ -48,6 +48,6 @@ def _as_chain(graph: Graph, rows: Indices, columns: Indices, machine: Machine) -
         return None
     path = Graph.of(rows, columns, level)
     fronts = find_fronts(path, level, np.arange(path.size))
-    if fronts.costs.sum() > TRIFLE + LIGHT * len(rows):
+    if fronts.costs.sum() > CHAIN_COST + CHAIN_COST_PER_ENTRY * len(rows):
         return None
     return fronts if machine.threads else find_fronts(path, level, chains.by_bisection(path.size))

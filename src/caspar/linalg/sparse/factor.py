@@ -13,10 +13,10 @@ from caspar.linalg.sparse.fronts import PANEL
 from caspar.linalg.sparse.tables import Jobs, Tables, band_offset, row_offset
 from caspar.linalg.sparse.team import each_job, in_registers, rows_of, scattered
 
-#: A pivot is raised to GROWTH · c², where c is its column's largest entry, taken between FAINT and 1. That bounds the
-#: update c² / pivot whatever the row's scale, and disturbs a faint row less than a fixed floor, which refinement then
-#: fails to undo. A pivot whose whole column is below ZERO belongs to a redundant row, and becomes REPLACEMENT.
-ZERO, REPLACEMENT, GROWTH, FAINT = 1e-14, 1e-8, 1e-9, 1e-3
+#: A pivot is raised to GROWTH · c², where c is its column's largest entry, taken between MIN_COLUMN and 1. That bounds
+#: the update c² / pivot whatever the row's scale, and disturbs a small row less than a fixed floor, which refinement
+#: then fails to undo. A pivot whose whole column is below ZERO belongs to a redundant row, and becomes REPLACEMENT.
+ZERO, REPLACEMENT, GROWTH, MIN_COLUMN = 1e-14, 1e-8, 1e-9, 1e-3
 #: Loads the matrix, given a row and one of its entries.
 Entry = Callable[[Node, Node], Node]
 
@@ -94,10 +94,10 @@ class _Panel:
             self._replace_pivot(k, pivot)
         inverse = 1 / values[pivot]
         self.tables.inverses[front.slot + k] = inverse
-        shares = [select(self.left + j > k, values[own + self.rows[j]], 0.0) for j in range(1, PANEL)]
+        pivot_row = [select(self.left + j > k, values[own + self.rows[j]], 0.0) for j in range(1, PANEL)]
         with rows_of(front, self.lane, self.band) as i:
             multiplier = select(i.number > k, values[own + i.offset] * inverse, 0.0)
-            row = [values[column + i.offset] - multiplier * share for column, share in zip(self.columns[1:], shares)]
+            row = [values[column + i.offset] - multiplier * entry for column, entry in zip(self.columns[1:], pivot_row)]
             for column, entry in zip(self.columns[1:], row):
                 values[column + i.offset] = entry
         barrier()
@@ -112,7 +112,7 @@ class _Panel:
         pivot, sign, largest = self.values[at], self.tables.signs.at(self.front.start + k), Local(F64)
         with serial(k + 1, PANEL * self.front.bands) as i:
             largest.set(maximum(largest, abs(self.values[self.front.column(k) + row_offset(i)])))
-        floor = GROWTH * minimum(maximum(largest, FAINT), 1.0) ** 2
+        floor = GROWTH * minimum(maximum(largest, MIN_COLUMN), 1.0) ** 2
         barrier()
         with when(self.lane.eq(0)):
             raised = select(abs(pivot) < floor, sign * floor, pivot)

@@ -64,7 +64,7 @@ class SparseLdl:
         self._state = Buffer("state", F64, 0)
         self.positive, self.negative, self.residual = (Var(type, self._state) for type in (INT, INT, F64))
         #: A caller that can do with a larger residual than ACCURACY says so here. If it is infinite, none is measured.
-        self.enough = Var(F64, self._state)
+        self.tolerance = Var(F64, self._state)
         #: Added to the equilibrated diagonal of the positive rows. It is in the factors alone: refinement undoes it.
         self.regularisation = Var(F64, self._state)
         self.factor = Procedure(self._factor_definite if definite else self._factor)
@@ -166,7 +166,7 @@ class SparseLdl:
         before.set(math.inf)
         with loop():
             substitute(tables, self._solve_jobs, r.__getitem__, lambda i, entry: step.__setitem__(i, scale[i] * entry))
-            break_if(self.enough.eq(math.inf))
+            break_if(self.tolerance.eq(math.inf))
             self._row_sums(
                 lambda e: self._matrix[e] * step[tables.columns.at(e)],
                 lambda i, product: image.__setitem__(i, scale[i] * product),
@@ -184,7 +184,7 @@ class SparseLdl:
                 left.add(rest * rest)
             rounds.set(rounds + 1)
             slot.set(rounds % DIRECTIONS)
-            going = (left > maximum(self.enough, ACCURACY) ** 2 * first) & (left < PROGRESS**2 * earlier)
+            going = (left > maximum(self.tolerance, ACCURACY) ** 2 * first) & (left < PROGRESS**2 * earlier)
             break_if(~going | (rounds >= REFINEMENTS))
         with when(rounds > 2):  # the recurrence for r does not see its own rounding
             left.set(0)

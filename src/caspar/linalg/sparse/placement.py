@@ -45,7 +45,7 @@ class HostLdl:
         definite: bool,
     ) -> None:
         self.entries, self.rhs, self.solution = (Buffer("host", F64, n) for n in (count, size, size))
-        self.enough, self.positive, self.negative, self.residual = Var(), Var(INT), Var(INT), Var()
+        self.tolerance, self.positive, self.negative, self.residual = Var(), Var(INT), Var(INT), Var()
         self.regularisation = Var()
         self._mailbox, self._matrix, self._vector = (Buffer("mail", F64, n, mapped=True) for n in (5, count, size))
         self.factor, self.solve = (Procedure(partial(self._ask, request)) for request in (FACTOR, SOLVE))
@@ -54,7 +54,7 @@ class HostLdl:
             self._setup.step(self._set_sizes)
             self._request, ldl = Var(), SparseLdl(*self._sizes, self._setup, lambda _: self._pattern, (), definite)
             self._answers, self._ldl = [Var() for _ in range(4)], ldl
-            for request, setting, work in ((FACTOR, ldl.regularisation, ldl.factor), (SOLVE, ldl.enough, ldl.solve)):
+            for request, setting, work in ((FACTOR, ldl.regularisation, ldl.factor), (SOLVE, ldl.tolerance, ldl.solve)):
                 with when(self._request.eq(request)):
                     setting.set(self._answers[0])
                     work()
@@ -67,7 +67,7 @@ class HostLdl:
         source, sent = (self.entries, self._matrix) if request == FACTOR else (self.rhs, self._vector)
         with parallel(sent.size) as i:
             sent[i] = source[i]
-        self._mailbox[1] = self.regularisation if request == FACTOR else self.enough
+        self._mailbox[1] = self.regularisation if request == FACTOR else self.tolerance
         with parallel(1):  # a kernel of its own, so that the host sees all of the last one first
             self._mailbox[0] = request
         with loop(lambda: self._mailbox[0] > 0):

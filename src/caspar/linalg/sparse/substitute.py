@@ -24,7 +24,7 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
             total = Local(F64)
             with when(i < front.pivots):
                 total.set(rhs(front.start + i))
-            _add_feeders(tables, work, front.slot + i, total)
+            _add_contributions(tables, work, front.slot + i, total)
             work[front.slot + i] = total
         barrier()
         with serial(0, _panels(front)) as panel:
@@ -41,12 +41,12 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
             found(front.start + i, work[front.slot + i])
 
 
-def _add_feeders(tables: Tables, work: Buffer, slot: Node, total: Local) -> None:
+def _add_contributions(tables: Tables, work: Buffer, slot: Node, total: Local) -> None:
     """A front may have hundreds of children. A GPU's lane loads from several at once, so that it waits but once."""
-    (first, last), group = tables.feeder_spans.span(slot), 1 if in_registers() else 4
+    (first, last), group = tables.contribution_spans.span(slot), 1 if in_registers() else 4
     with serial(0, (last - first + group - 1) // group) as turn:
         places = [first + turn * group + j for j in range(group)]
-        for k, x in [(k, work[tables.feeders.at(minimum(k, last - 1))]) for k in places]:
+        for k, x in [(k, work[tables.contributions.at(minimum(k, last - 1))]) for k in places]:
             total.set(total + select(k < last, x, 0.0))
 
 

@@ -109,7 +109,7 @@ class Tables:
         #: For each row of a border, its offset in its own front and in the parent.
         self.moves = Table("moves", 2)
         #: For each slot, the slots of children's borders that stand for the same row.
-        self.feeders, self.feeder_spans = Table("feeders"), Table("feeder_spans")
+        self.contributions, self.contribution_spans = Table("contributions"), Table("contribution_spans")
         #: For each panel, its front and its place in that.
         self.panels = Table("panels", 2)
         #: Some columns of a child's Schur complement that go into one panel: where the first starts, their number,
@@ -155,8 +155,8 @@ class Tables:
         self.moves.load(bound, row_offset(own), row_offset(in_parent))
         fed = slots[fronts.parent[child]] + in_parent
         order, spans = grouped(fed, slots[-1])
-        self.feeders.load(bound, (slots[child] + own)[order])
-        self.feeder_spans.load(bound, spans)
+        self.contributions.load(bound, (slots[child] + own)[order])
+        self.contribution_spans.load(bound, spans)
         panel = fed // PANEL
         first = np.flatnonzero(changes(child) | changes(panel))
         widths = np.diff(first, append=len(child))

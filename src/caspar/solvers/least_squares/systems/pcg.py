@@ -80,7 +80,7 @@ class ConjugateGradients:
     def receive(self, part: Part, i: Node, product: Vector) -> None:
         """From inside a parallel loop: block i of A times the published vector."""
         z, factor = part.z[i], Ldl(part.factor[i], part.dof)
-        az = [select(active, 0.0, y + d * v) for active, y, d, v in zip(factor.held(), product, part.shift[i], z)]
+        az = [select(active, 0.0, y + d * v) for active, y, d, v in zip(factor.active(), product, part.shift[i], z)]
         part.az[i] = az
         self.zaz.add(dot(z, az))
 

@@ -224,7 +224,7 @@ class Schur(System):
 
         def solve(i: Node, sums: list[Node]) -> None:
             factor = Ldl(self.v_factor[i], store.family.dof)
-            finish(i, factor, factor.solve([select(active, 0.0, -x) for active, x in zip(factor.held(), sums)]))
+            finish(i, factor, factor.solve([select(active, 0.0, -x) for active, x in zip(factor.active(), sums)]))
 
         joined = [visit for visit in store.layout.visits if visit.others]
         store.layout.sum([self.real] * store.family.dof, summand, solve, joined)
@@ -310,7 +310,7 @@ class Schur(System):
         square = select(singular & self.nonlinearity.recedes, 0.0, length2(step) / (1 + damping))
         self.measure_step(step, square, damping, singular)
         step = self._perturbed(i, step, [unit_of(d, damping) for d in shift])
-        there, active = self._loader(end(step), "trial"), factor.held()
+        there, active = self._loader(end(step), "trial"), factor.active()
 
         def add(place: VisitedRow) -> Sequence[Node]:
             row = self._row(place, there, F64)

@@ -96,7 +96,7 @@ class AugmentedSystem(KKTSystem):
         with loop():
             with lanes(self.size) as j:
                 ldl.rhs[j] = select(scale[j] > 0, self._rhs[j] * scale[j], 0.0)
-            ldl.enough.set(self._wanted)
+            ldl.tolerance.set(self._wanted)
             ldl.solve()
             self.residual.set(ldl.residual)
             accurate = ~(ldl.residual > maximum(self._needed, self._wanted)) & (self.has_inertia | rounds.eq(0))
@@ -117,7 +117,7 @@ class AugmentedSystem(KKTSystem):
         ldl, squares, probe = self._ldl, Vector.new("squares", self.size), Var()
         squares.assign(0.0)
         probe.set(0)
-        ldl.enough.set(math.inf)
+        ldl.tolerance.set(math.inf)
         with loop(lambda: probe < PROBES):
             with parallel(self.size) as j:
                 ldl.rhs[j] = make("sin", (cast(j, F64) + 1) * (j + probe + 1))
