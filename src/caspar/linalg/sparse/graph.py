@@ -45,11 +45,17 @@ class Graph(NamedTuple):
     def supervariables(self) -> Indices:
         """A number for each vertex, the same for those whose rows have the same pattern."""
         # Patterns are told apart by sums of hashes. If two should collide, there is merely more fill.
-        own = np.arange(1, self.size + 1)
-        for _ in range(2):
-            own *= 0x5851F42D4C957F2D
-            own ^= own >> 29
+        own = hashes(0, self.size)
         return classes(own + np.diff(offsets(own[self.neighbours])[self.starts]))
+
+
+def hashes(start: int, count: int) -> Indices:
+    """Scattered numbers for a range of integers. Importing `numpy.random` would take longer than most analyses."""
+    result = np.arange(start + 1, start + count + 1)
+    for _ in range(2):
+        result *= 0x5851F42D4C957F2D
+        result ^= result >> 29
+    return result
 
 
 def classes(sums: Indices) -> Indices:

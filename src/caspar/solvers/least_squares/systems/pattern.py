@@ -10,7 +10,7 @@ from caspar.execution.binding import Binding
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Loop
-from caspar.linalg.sparse.graph import classes
+from caspar.linalg.sparse.graph import classes, hashes
 from caspar.linalg.sparse.indices import grouped
 from caspar.linalg.sparse.setup import Pattern
 
@@ -31,15 +31,16 @@ class NormalPattern(NamedTuple):
 
     def load(self, bound: Binding) -> Pattern:
         singles, rows, columns, diagonal = [], [], [], np.arange(self.size)
-        # Each row adds a random number to its unknowns, so those that are in the same rows end with equal sums.
-        random, sums = np.random.default_rng(0), np.zeros(self.size, np.int64)
+        # Each row adds a hash to its unknowns, so those that are in the same rows end with equal sums.
+        drawn, sums = 0, np.zeros(self.size, np.int64)
         for term in self.terms:
             every = np.arange(bound.data.rows(term.loops))
             singles += (own := bound.data.at_rows(term.columns, term.loops, every))
             dense = 4 * len(term.pairs) >= len(own) * (len(own) - 1)  # or else its unknowns are not alike
-            shared = random.integers(2**63, size=len(every))
-            for column in own:
-                np.add.at(sums, column, shared if dense else random.integers(2**63, size=len(every)))
+            for k, column in enumerate(own):
+                if k == 0 or not dense:
+                    marks, drawn = hashes(drawn, len(every)), drawn + len(every)
+                np.add.at(sums, column, marks)
             rows += [own[a] for a, _ in term.pairs]
             columns += [own[b] for _, b in term.pairs]
         pattern = np.concatenate([*rows, diagonal]), np.concatenate([*columns, diagonal])
