@@ -39,7 +39,9 @@ def checking(problem: Formulation, executable: Executable, callback: Any) -> Cal
         elif method.point and bound:
             with bound.space.memory.active():
                 tried = {
-                    x: v for s in method.point.segments for x, v in split(bound.space.get(s.trial), s.family.symbols)
+                    x: v
+                    for s in method.point.segments
+                    for x, v in split(bound.space.get(s.trial), s.family.symbols).items()
                 }
             if culprit := blame(problem, values | tried):
                 say("trial", f"A step tried at iteration {step.nit} was rejected: {culprit}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,22 +21,28 @@ from caspar.model.symbols import Named, Symbol, keyed
 
 def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu: int | None, batch: bool) -> Inputs:
     """Each unknown is from `x0`, else from the earlier result, else its own value, else zero."""
-    if warm_start is not None and not isinstance(warm_start, Step):
-        raise ModelError("`warm_start` must be the result of an earlier solve. For plain numbers, use x0")
     reader, variables = Reader(gpu, batch), problem.variables
-    parameters = {x: reader.value(x, value) for x, value in keyed(params, problem.parameters, "params")}
-    for x in problem.parameters:
-        if x not in parameters:
-            parameters[x] = Data({}).stored(x)
-    given = keyed(x0, variables, "x0") if x0 is None or isinstance(x0, Mapping) else reader.split(x0, variables)
-    start = {x: reader.value(x, value) for x, value in given}
-    memory = {}
+    memory: Mapping[str, Any] = {}
+    parameters: dict[Any, Any] = {x: x._value for x in problem.parameters}
+    for x, value in keyed(params, parameters, "params"):
+        parameters[x] = reader.value(x, value)
+    for x, value in parameters.items():
+        if value is None:
+            Data({}).stored(x)  # which says that it has no value
+    start = {} if warm_start is None else reader.earlier(warm_start, problem)
+    if x0 is not None:
+        by_symbol = type(x0) is not np.ndarray and isinstance(x0, Mapping)
+        start.update(
+            [(x, reader.value(x, v)) for x, v in keyed(x0, variables, "x0")]
+            if by_symbol
+            else reader.split(x0, variables)
+        )
     if warm_start is not None:
-        start = reader.earlier(warm_start, variables) | start
-        memory = {name: reader.here(value) for name, value in warm_start._memory.items()}
-    for x in variables:
-        if x not in start:
-            start[x] = x.checked(0) if x.value is None else x.value
+        memory = (
+            {name: reader.here(x) for name, x in warm_start._memory.items()} if warm_start._kind else warm_start._memory
+        )
+    if len(start) < len(variables):
+        start = {x: start[x] if x in start else x.checked(0) if x._value is None else x._value for x in variables}
     return Inputs(parameters, start, memory, reader.kind)
 
 
@@ -58,7 +64,7 @@ class Reader:
 
     def _array(self, value: Any, what: str) -> Any:
         """A copy, since the caller may change its own while a result or a solver still needs it."""
-        array = imported(value, self.gpu, copy=True)
+        array = None if self.gpu is None else imported(value, self.gpu, copy=True)
         if array is None:
             return real_array(value.numbers() if isinstance(value, Wrapper) else value, what)
         self.kind = self.kind or Kind.of(value)
@@ -77,31 +83,41 @@ class Reader:
             return x.manifold.project(on_host(array), x.name)
         return array
 
-    def split(self, x0: Any, variables: Sequence[Symbol]) -> list[tuple[Named, Any]]:
-        flat, sizes, first = self._array(x0, "x0"), [x.size for x in variables], variables[0]
+    def split(self, x0: Any, variables: Sequence[Symbol]) -> Iterator[tuple[Named, Any]]:
+        flat, first = self._array(x0, "x0"), variables[0]
         if len(variables) == 1 and flat.shape != (1,) and first.shape in (flat.shape, flat.shape[self.batch :]):
-            return [(first, flat)]
-        rows = flat.shape[:1] if self.batch and flat.ndim == 2 else ()
-        if (flat.shape or (1,)) != (*rows, sum(sizes)):
-            listed = ", ".join(f"{x.size} for {x.name!r}" for x in variables[:10])
-            each = ", or a row of them for each member" if self.batch else ""
-            raise ModelError(
-                f"x0 must be a flat array of {sum(sizes)} numbers ({listed}){each}; got shape {flat.shape}"
-            )
-        return list(split(flat.reshape(*rows, sum(sizes)), variables))
+            parts: Any = [(first, flat)]
+        else:
+            rows, sizes = flat.shape[:1] if self.batch and flat.ndim == 2 else (), [x.size for x in variables]
+            if (flat.shape or (1,)) != (*rows, sum(sizes)):
+                listed = ", ".join(f"{x.size} for {x.name!r}" for x in variables[:10])
+                each = ", or a row of them for each member" if self.batch else ""
+                raise ModelError(
+                    f"x0 must be a flat array of {sum(sizes)} numbers ({listed}){each}; got shape {flat.shape}"
+                )
+            parts = split(flat.reshape(*rows, sum(sizes)), variables).items()
+        for x, part in parts:
+            yield x, x.manifold.project(on_host(part), x.name) if x.manifold else part
 
-    def earlier(self, result: Step, variables: Sequence[Symbol]) -> dict[Named, Any]:
-        values = result._values
-        found = {x: values[x] for x in variables if x in values}
+    def earlier(self, result: Any, problem: Formulation) -> dict[Named, Any]:
+        if not isinstance(result, Step):
+            raise ModelError("`warm_start` must be the result of an earlier solve. For plain numbers, use x0")
+        values, variables = result._values, problem.variables
+        found: dict[Any, Any] = {x: values[x] for x in variables if x in values}
         found = found or {x: values[twin] for x in variables for twin in values if twin.stands_for(x)}
         if not found:
             raise ModelError("`warm_start` is the result of a problem with other unknowns")
-        if not self.batch and any(value.ndim > x.ndim for x, value in found.items()):
+        if not self.batch and hasattr(result, "member"):
             raise ModelError("`warm_start` is the result of a batch. Use solve_batch, or pass result.member(k)")
-        if result._kind and result._kind.gpu == self.gpu:
-            self.kind = self.kind or result._kind
-        declared = {x: then for twin, then in (result._declared or {}).items() for x in found if twin.stands_for(x)}
-        return {x: self.here(_renewed(x, value, declared[x]) if x in declared else value) for x, value in found.items()}
+        if result._declared:
+            for twin, then in result._declared.items():
+                found |= {
+                    x: _renewed(x, found[x], then) for x in ([twin] if twin in found else found) if twin.stands_for(x)
+                }
+        if not result._kind:
+            return found
+        self.kind = self.kind or (result._kind if result._kind.gpu == self.gpu else None)
+        return {x: self.here(value) for x, value in found.items()}
 
 
 def _renewed(x: Any, earlier: Any, then: np.ndarray | None) -> Any:

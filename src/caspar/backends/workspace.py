@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from functools import cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -19,8 +18,7 @@ if TYPE_CHECKING:
     from caspar.ir.scalar.node import Node
 
 
-@contextmanager
-def _serving(serve: Callable[[], None]) -> Iterator[None]:
+def _serve_during(run: Callable[[], None], serve: Callable[[], None]) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
     def work() -> None:
@@ -32,7 +30,7 @@ def _serving(serve: Callable[[], None]) -> Iterator[None]:
     with ThreadPoolExecutor(1) as pool:
         served = pool.submit(work)
         try:
-            yield
+            run()
         finally:
             done.set()
     served.result()
@@ -44,7 +42,8 @@ class Workspace:
     def __init__(self, code: Code, memory: Memory, size: Callable[[Node], int]) -> None:
         self.code, self.memory, self.size = code, memory, cache(size)
         self.arrays: dict[Buffer, Any] = {}
-        self._state = np.zeros(code.state.size.value)
+        #: The host's copy of the program's variables, by slot.
+        self.state = np.zeros(code.state.size.value)
         #: How often `run` has launched the program, and how long it has waited for it.
         self.runs, self.seconds = 0, 0.0
         #: Called again and again while the program runs, if it has requests for the host.
@@ -72,15 +71,11 @@ class Workspace:
     def copy(self, buffer: Buffer) -> Any:
         return self.memory.copy(self.arrays[buffer])
 
-    def variables(self) -> np.ndarray:
-        """The host's copy, by slot."""
-        return self._state
-
     def __getitem__(self, variable: Var) -> float:
-        return float(self._state[variable.slot])
+        return float(self.state[variable.slot])
 
     def __setitem__(self, variable: Var, value: float) -> None:
-        self._state[variable.slot] = value
+        self.state[variable.slot] = value
 
     def link(self, module: Module) -> None:
         """Allocate what has not been filled, and tie the program to the arrays."""
@@ -101,24 +96,19 @@ class Workspace:
         self.memory.trim()
 
     def store_variables(self) -> None:
-        self.memory.write(self.arrays[self.code.state], self._state)
+        self.memory.write(self.arrays[self.code.state], self.state)
 
     def run(self) -> None:
         assert self._run is not None
-        with self.memory.active():
-            self.store_variables()
+        memory, state = self.memory, self.arrays[self.code.state]
+        with memory.active():
+            memory.write(state, self.state)
             if timings := self.code.timings:
                 self.arrays[timings][:1] = 0
             began = perf_counter()
-            with _serving(self.server) if self.server else nullcontext():
+            if self.server:
+                _serve_during(self._run, self.server)
+            else:
                 self._run()
             self.runs, self.seconds = self.runs + 1, self.seconds + perf_counter() - began
-            self._state = self.get(self.code.state)
-
-    def run_from(self, variables: np.ndarray) -> np.ndarray:
-        """`run` with nothing but the essentials, for memory on the host. Returns the variables."""
-        state = self.arrays[self.code.state]
-        state[...] = variables
-        self._run()  # type: ignore[misc]
-        self._state = state.copy()
-        return self._state
+            self.state = memory.read(state)

@@ -173,7 +173,9 @@ class SideBySide:
     def _rows(self, left: dict[Buffer, Any], count: int, history: bool) -> Rows:
         compiled, nothing = self.executable, np.zeros((count, 0))
         point = {
-            x: value for part in compiled.placements for x, value in split(left.get(part.buffer, nothing), part.symbols)
+            x: value
+            for part in compiled.placements
+            for x, value in split(left.get(part.buffer, nothing), part.symbols).items()
         }
         rows: Rows = {k: point[x] for k, x in enumerate(compiled.problem.variables)}
         rows |= {name: left.get(buffer, nothing) for name, buffer in self.executable.memory.items()}

@@ -49,6 +49,7 @@ class EscalatingRunner(Runner):
         bound.quick = False
         if not executable.code.timings:  # a profile has yet to read them
             executable.setup.binding = None
+            bound.views.clear()
             bound.space.release()
         try:
             again = sturdier.load(inputs, limits)

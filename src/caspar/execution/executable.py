@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,13 +12,13 @@ import numpy as np
 
 from caspar.backends.code import Code, Module
 from caspar.backends.device import Device
-from caspar.backends.workspace import Workspace
 from caspar.execution.binding import Binding
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Algorithm, Limits
-from caspar.execution.progress import Progress, Reason
+from caspar.execution.progress import TRACE_LENGTH, Progress, Reason, Role
 from caspar.execution.setup import Setup
 from caspar.execution.unknowns import Placements
+from caspar.execution.watch import SLICE
 from caspar.ir.program.language import Buffer
 
 
@@ -51,6 +51,7 @@ class Executable:
     def __post_init__(self) -> None:
         #: The start of any unknowns that the method has added.
         self.added = {x: np.broadcast_to(0.0, x.shape) for x in self.problem.variables}
+        self._first_state: tuple[Any, Any] = None, None
 
     @cached_property
     def module(self) -> Module:
@@ -61,28 +62,28 @@ class Executable:
         return self.setup.bind(self.module, parameters)
 
     def load(self, inputs: Inputs, limits: Limits) -> Binding:
-        """Make the workspace ready for a new solve that never pauses and keeps no trace."""
-        bound = self.bind(inputs.parameters)
-        self.reset(space := bound.space, limits)
-        space.arrays[self.progress.request][0] = Reason.RUNNING
+        """Get ready for a new solve. With a host, it pauses when its trace is full or SLICE has passed."""
+        space = (bound := self.bind(inputs.parameters)).space
+        if limits is not self._first_state[0] and limits != self._first_state[0]:
+            self._first_state = limits, self._state_for(limits)
+        space.state[...] = self._first_state[1]
+        arrays, write, start = space.arrays, space.memory.write, inputs.start
+        arrays[self.progress.request][0] = 0
         if self.review:
-            self.review.check_start(inputs.start, bound.data.values)
+            self.review.check_start(start, bound.data.values)
         with space.memory.active():
-            self.placements.place(bound, self.added | inputs.start)
+            for part in self.placements:
+                part.place(bound, start if len(start) == len(self.added) else self.added | start)
             for name, buffer in self.memory.items():
-                earlier, array = inputs.memory.get(name), space.arrays[buffer]
-                space.memory.write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)
+                earlier, array = inputs.memory.get(name), arrays[buffer]
+                write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)
         return bound
 
-    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
-        return self.placements.fetch(bound, read)
-
-    def reset(self, space: Workspace, limits: Limits) -> None:
-        progress = self.progress
-        space.variables().fill(0)
-        space[progress.max_iter], space[progress.tol], space[progress.tol_grad], space[progress.time_limit] = limits
-        space[progress.sign], space[progress.pause_at_row], space[progress.pause_at_time] = (
-            self.sign,
-            math.inf,
-            math.inf,
-        )
+    def _state_for(self, limits: Limits) -> np.ndarray:
+        progress, state = self.progress, np.zeros(self.code.state.size.value)
+        values = {getattr(progress, name): value for name, value in limits._asdict().items()}
+        values |= {progress.sign: self.sign, progress.pause_at_row: math.inf, progress.pause_at_time: math.inf}
+        if progress.role is Role.ATTENDED:
+            values |= {progress.room: TRACE_LENGTH, progress.pause_at_row: TRACE_LENGTH, progress.pause_at_time: SLICE}
+        state[[variable.slot for variable in values]] = list(values.values())
+        return state

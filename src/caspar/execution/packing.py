@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from caspar.backends.exchange import library_of
 from caspar.ir.stages import Stored
 
 
-def split(flat: Any, symbols: Sequence[Stored]) -> Iterator[tuple[Any, Any]]:
-    """Each symbol with its part, in its shape."""
-    start = 0
+def split(flat: Any, symbols: Sequence[Stored]) -> dict[Any, Any]:
+    """Each symbol's part, in its shape."""
+    parts, start, rows = {}, 0, flat.shape[:-1]
     for x in symbols:
-        shape = x.shape
-        yield x, flat[..., start : (start := start + math.prod(shape))].reshape(flat.shape[:-1] + shape)
+        parts[x] = flat[..., start : (start := start + math.prod(x.shape))].reshape(rows + x.shape)
+    return parts
 
 
 def join(values: Sequence[Any], arrays: Sequence[Stored], gpu: int | None = None) -> Any:

@@ -52,7 +52,7 @@ class Progress:
         self.started, self.paused, self.began, self.reached = Var(BOOL), Var(BOOL), Var(), Var()
         self.filled, self.room = Var(INT), Var(INT)
         #: How often the cost, its gradient, and its Hessian or a product with that have been evaluated.
-        self.evaluations = self.nfev, self.njev, self.nhev = Var(), Var(), Var()
+        self.nfev, self.njev, self.nhev = Var(), Var(), Var()
         #: Zero, or the reason for which the host asks the program to stop.
         self.request = Buffer("request", F64, 1, mapped=True)
         self.trace = Buffer("trace", F64, 1 + TRACE_LENGTH * len(TRACED), mapped=True)
@@ -87,7 +87,7 @@ class Progress:
         pause_if(self.paused)
 
     def count(self, *counters: Var) -> None:
-        """One more of some `evaluations`, if there is a host to read them."""
+        """One more of some evaluations, if there is a host to read them."""
         for counter in counters if self.role is Role.ATTENDED else ():
             counter.set(counter + 1)
 

@@ -13,8 +13,8 @@ from caspar.execution.binding import Binding
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits, RawResult
-from caspar.execution.progress import OUTCOME, TRACE_LENGTH, TRACED, Reason
-from caspar.execution.watch import QUICK, SLICE, Interrupt, live_display, run_watched
+from caspar.execution.progress import OUTCOME, TRACED, Reason
+from caspar.execution.watch import QUICK, Interrupt, live_display, run_watched
 
 #: It is given the state after an iteration, with that iteration's row of the trace. True cancels the solve.
 Observer = Callable[[RawResult], Any]
@@ -36,24 +36,22 @@ class Runner:
         self, bound: Binding, inputs: Inputs, observer: Observer | None, verbose: bool, traces: list[np.ndarray]
     ) -> RawResult:
         """`traces` holds the iterations before the one that the program starts at."""
-        space, progress, began = bound.space, self.executable.progress, perf_counter()
-        space[progress.room] = space[progress.pause_at_row] = TRACE_LENGTH
-        self.interrupt.connect(space.arrays[progress.request].fill)
+        space, began = bound.space, perf_counter()
+        self.interrupt.connect(space.arrays[self.executable.progress.request].fill)
         if bound.quick and not (observer or verbose):
-            space[progress.pause_at_time] = SLICE
             traces.append(self._run(bound, inputs, space.run))
-        if not space[progress.reason]:
+        if not space.state[0]:  # the reason
             self._watch(bound, inputs, traces, observer, verbose)
         bound.quick = perf_counter() - began < QUICK
         return self.read(bound, inputs, traces[0] if len(traces) == 1 else np.concatenate(traces))
 
     def _run(self, bound: Binding, inputs: Inputs, run: Callable[[], None]) -> np.ndarray:
         """Run until the program stops or pauses, and return what it has traced."""
-        progress = self.executable.progress
+        progress, review = self.executable.progress, self.executable.review
         trace = bound.space.arrays[progress.trace]
-        bound.space[progress.filled] = trace[0] = 0
+        bound.space.state[progress.filled.slot] = trace[0] = 0
         run()
-        if (review := self.executable.review) and review.in_doubt(bound.space):
+        if review and review.in_doubt(bound.space):
             review.reconsider(bound, inputs.start, self.executable.backend)
         return _filled(trace)
 
@@ -84,18 +82,19 @@ class Runner:
 
     def read(self, bound: Binding, inputs: Inputs, trace: np.ndarray) -> RawResult:
         executable, space = self.executable, bound.space
-        read = space.memory.copy if inputs.kind else space.memory.read
+        read, values, memory = space.memory.copy if inputs.kind else space.memory.read, inputs.parameters.copy(), {}
         with space.memory.active():
-            values = executable.fetch(bound, read)
-            memory = {name: read(space.arrays[buffer]) for name, buffer in executable.memory.items()}
+            for part in executable.placements:
+                values.update(part.fetch(bound, read))
+            for name, buffer in executable.memory.items():
+                memory[name] = read(space.arrays[buffer])
         if inputs.kind:
             executable.backend.finish()
-        if len(values) < len(inputs.start):  # nothing reads the others
+        if len(values) < len(inputs.parameters) + len(executable.added):  # nothing reads the others
             values = executable.bounds.inside(inputs.start, inputs.parameters) | values
-        state, first = space.variables(), executable.progress.evaluations[0].slot
-        outcome, values = state[: len(OUTCOME)].tolist(), inputs.parameters | values
+        state = space.state[: executable.progress.nhev.slot + 1].tolist()
         return RawResult(
-            executable.algorithm, outcome, values, memory, trace, space.memory.peak, state[first : first + 3].tolist()
+            executable.algorithm, state[: len(OUTCOME)], values, memory, trace, space.memory.peak, state[-3:]
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -61,7 +62,7 @@ class Setup:
         self.binding: Binding | None = None
         #: The buffers that hold parameters as they are given, one after another.
         self.inputs: dict[Buffer, tuple[Stored, ...]] = {}
-        #: Those that hold what follows from parameters alone, until `intake` has seen to them.
+        #: Those that hold what follows from parameters alone, until the prologue has seen to them.
         self.derived: dict[Buffer, Precomputed] = {}
         #: The parameters that the host works on. A program takes in all others by itself.
         self.host_needs: set[Stored] = set()
@@ -107,22 +108,34 @@ class Setup:
     def bind(self, module: Module, values: Mapping[Any, Any]) -> Binding:
         """Load values, which must be arrays that never change: one that is passed again is not loaded again."""
         bound, self.binding = self.binding, None  # a failure below leaves nothing half loaded
-        changed = {x for x, value in values.items() if bound is None or bound.data.values[x] is not value}
-        touched = bound is not None and not changed.isdisjoint(self.host_needs)
-        due = [step for step in self.steps if not changed.isdisjoint(step.needs)] if touched else []
-        fresh = (
-            bound is None
-            or any(values[x].shape != bound.data.values[x].shape for x in changed)
-            or any(step.structural and _differ(step.needs & changed, values, bound) for step in due)
-        )
-        if bound is not None and not fresh:
-            bound.data.values.update(values)  # type: ignore[attr-defined]
-            self._load(bound, changed, [step for step in due if not step.structural])
-        else:
+        if bound is None or not self._update(bound, values):
             del bound
             bound = self._afresh(module, values)
         self.binding = bound
         return bound
+
+    def _update(self, bound: Binding, values: Mapping[Any, Any]) -> bool:
+        """Load what has changed, unless that changes sizes."""
+        loaded: Any = bound.data.values
+        changed, due = [], []
+        for x, value in values.items():
+            if value is not loaded[x]:
+                if value.shape != loaded[x].shape:
+                    return False
+                changed.append(x)
+        if not self.host_needs.isdisjoint(changed):
+            due = [step for step in self.steps if not step.needs.isdisjoint(changed)]
+            if any(step.structural and _differ(step.needs.intersection(changed), values, bound) for step in due):
+                return False
+        if changed:
+            loaded.update(values)
+            with bound.space.memory.active():
+                for x in changed:
+                    for view in bound.views.get(x, ()):
+                        bound.space.memory.write(view, values[x].reshape(-1))
+                if due:
+                    _run(bound, [step for step in due if not step.structural])
+        return True
 
     def _afresh(self, module: Module, values: Mapping[Any, Any]) -> Binding:
         """A problem that will not fit is refused with all that it needs. Under a limit, that is worked out first."""
@@ -148,17 +161,21 @@ class Setup:
     def _begin(self, code: Code, memory: Memory, values: Mapping[Any, Any]) -> Binding:
         data = Data(dict(values))
         data.check_sizes(self._equal_sizes)
-        self._load(bound := Binding(data, Workspace(code, memory, data.size)), None, self.steps)
+        bound = Binding(data, Workspace(code, memory, data.size))
+        with memory.active():
+            for buffer, members in self.inputs.items():
+                bound.space.fill(buffer, parts := [data.stored(x) for x in members])
+                ends = list(accumulate((part.size for part in parts), initial=0))
+                for x, start, stop in zip(members, ends, ends[1:]):
+                    bound.views.setdefault(x, []).append(bound.space.arrays[buffer][start:stop])
+            _run(bound, self.steps)
         return bound
 
-    def _load(self, bound: Binding, changed: set[Stored] | None, steps: Sequence[Step]) -> None:
-        with bound.space.memory.active():
-            for buffer, members in self.inputs.items():
-                if changed is None or not changed.isdisjoint(members):
-                    bound.space.fill(buffer, [bound.data.stored(x) for x in members])
-            for step in steps:
-                step.run(bound)
-            bound.data.forget()
+
+def _run(bound: Binding, steps: Sequence[Step]) -> None:
+    for step in steps:
+        step.run(bound)
+    bound.data.forget()
 
 
 def _differ(arrays: set[Stored], values: Mapping[Any, Any], bound: Binding) -> bool:

@@ -31,7 +31,7 @@ class Packed(NamedTuple):
         bound.space.fill(self.buffer, [start[x] for x in self.symbols])
 
     def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
-        return dict(split(read(bound.space.arrays[self.buffer]), self.symbols))
+        return split(read(bound.space.arrays[self.buffer]), self.symbols)
 
 
 class InRecords(NamedTuple):
@@ -65,7 +65,7 @@ class InRecords(NamedTuple):
             blocks = read(self.columns(stored), rows)
         else:
             blocks = self.columns(read(stored))[slice(bound.data.size(self.family)) if rows is None else rows]
-        return dict(split(blocks.reshape(-1), self.symbols))
+        return split(blocks.reshape(-1), self.symbols)
 
 
 class Placements(list[Packed | InRecords]):

@@ -71,7 +71,7 @@ def shared_tables(image: Image) -> Header:
     tables.image("", image)
     tables.array("UNKNOWNS", image.pairs(image.unknowns))
     tables.array("PARAMETERS", image.pairs(image.parameters))
-    tables.array("STATE", space.variables())
+    tables.array("STATE", space.state)
     for title, values in (("X", image.start), ("P", image.free)):
         tables.array(f"FIRST_{title}", np.concatenate([[], *(value.ravel() for value in values.values())]))
     tables.rows("Span", "memory", ((image.starts[x] - image.own, len(space.arrays[x])) for x in memory.values()))

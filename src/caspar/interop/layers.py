@@ -209,7 +209,7 @@ class Differentiable:
                 "forward pass. List them in `inputs`"
             )
         variables = solver._info.smooth.variables
-        start: dict[Any, Any] = dict(split(state[:, 2:], variables))
+        start = split(state[:, 2:], variables)
         memory = {"multipliers": state[:, 2 + sum(x.size for x in variables) :], "seed": seed}
         return Inputs(given.parameters | snapshot.values, start, memory, given.kind)
 

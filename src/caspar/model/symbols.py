@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,13 @@ import numpy as np
 
 from caspar.errors import ModelError, unknown_name
 from caspar.ir.scalar.node import INT, leaf
-from caspar.model.axis import SHORT, Axis, AxisKind, entries, flattened
+from caspar.model.axis import SHORT, Axis, AxisKind, entries, flattened, shape_of
 from caspar.model.expr import Array, Expr, Wrapper, asexpr, parts_of, real_array, replace
 from caspar.model.inspection import note
 from caspar.model.places import here
 from caspar.model.vectorize import vmap
 
+FLOAT64 = np.dtype(float)
 #: Serials give the order of creation. They start apart in each process, so that they also tell an array's copies.
 _serials, _unnamed = itertools.count(time.time_ns()), itertools.count()
 
@@ -75,7 +76,7 @@ class Retraction:
 class Named(Array):
     """An array that the user names and gives values to."""
 
-    __slots__ = ("_value", "serial")
+    __slots__ = ("_value", "ndim", "serial", "shape")  # a solve reads them often
     per_call = True
 
     def __init__(self, name: str, shape: Any, value: Any) -> None:
@@ -85,6 +86,7 @@ class Named(Array):
             shape = () if value is None else real_array(value, f"The value of {name!r}").shape
         sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         super().__init__(name, tuple(self._axis(name, sizes, k) for k in range(len(sizes))))
+        self.shape, self.ndim = shape_of(self.axes), len(sizes)  # type: ignore[misc]
         self.serial, self.written = next(_serials), here()
         self._value: np.ndarray | None = None
 
@@ -115,6 +117,9 @@ class Named(Array):
 
     def checked(self, value: Any) -> np.ndarray:
         """A private copy of a value for this array, or an error. A single number fills it."""
+        if type(value) is np.ndarray and value.shape == self.shape and value.dtype is FLOAT64:
+            (array := value.copy()).setflags(write=False)
+            return array
         array = real_array(value.numbers() if isinstance(value, Wrapper) else value, f"The value of {self.name!r}")
         if array.ndim == 0 and None not in self.shape:
             return np.broadcast_to(array, self.shape)
@@ -199,7 +204,7 @@ class Symbol(Named):
         return (*self.axes[: -self.point_ndim], entries(self.manifold.dof)) if self.manifold else self.axes
 
     def checked(self, value: Any) -> np.ndarray:
-        array = super().checked(value)
+        array = Named.checked(self, value)
         return self.manifold.project(array, self.name) if self.manifold else array
 
     def _spread(self, array: np.ndarray, what: str) -> np.ndarray:
@@ -242,16 +247,18 @@ def assign(given: Mapping[Any, Any] | None, known: Iterable[Named], what: str) -
     return {array: array.checked(value) for array, value in keyed(given, list(known), what)}
 
 
-def keyed(given: Mapping[Any, Any] | None, known: Sequence[Named], what: str) -> list[tuple[Named, Any]]:
+def keyed(given: Mapping[Any, Any] | None, known: Collection[Named], what: str) -> list[tuple[Named, Any]]:
     """The entries of a user's dictionary, whose keys are arrays or their names."""
     if given is None:
         return []
-    if not isinstance(given, (dict, Mapping)):
+    if type(given) is not dict and not isinstance(given, Mapping):
         raise ModelError(f"`{what}` must be a dictionary from symbols, parameters or their names to values")
     return [(find(key, known, what), value) for key, value in given.items()]
 
 
-def find(key: Any, known: Sequence[Named], what: str) -> Named:
+def find(key: Any, known: Collection[Named], what: str) -> Named:
+    if type(known) is dict and isinstance(key, Named) and key in known:
+        return key
     key = key.data if isinstance(key, Wrapper) else key
     matches = [x for x in known if (x.name == key if isinstance(key, str) else x is key)]
     matches = matches or [x for x in known if x.stands_for(key)]

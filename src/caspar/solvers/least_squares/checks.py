@@ -252,14 +252,14 @@ class SeparateCheck:
         began, on_device, progress = perf_counter(), self._backend.gpu is not None, self._progress
         parameters = {x: values[x] if on_device else on_host(values[x]) for x in self._problem.parameters}
         space = self._setup.bind(self._module, parameters).space
-        space.variables().fill(0)
+        space.state.fill(0)
         space[self._check.enough], space[self._check.dependent], space[progress.nit] = evidence
         space[progress.time_limit], space[progress.room] = seconds, 1  # with room for a trace, it starts its clock
         with space.memory.active():
             for segment in self._point.segments:
                 space.fill(segment.x, [on_host(point[x]) for x in segment.family.symbols])
             space.run()
-            found = (split(space.get(segment.x), segment.family.symbols) for segment in self._point.segments)
+            found = (split(space.get(segment.x), segment.family.symbols).items() for segment in self._point.segments)
             lower = dict(chain(*found)) if space[self._check.improved] else None
         self._spent += perf_counter() - began
         return lower, bool(space[self._check.plateau])

@@ -96,19 +96,19 @@ class Review:
         """Whether descent from beside a solution ends at the same cost, as it would not near a saddle. That takes no
         other program than the solver's own, which is then put back as it was."""
         space, progress = bound.space, self.progress
-        variables, cost, enough = space.variables().copy(), space[progress.cost], space[self.enough]
+        variables, cost, enough = space.state.copy(), space[progress.cost], space[self.enough]
         kept = {
             x: space[x] for x in (progress.tol, progress.tol_grad, progress.time_limit, progress.began, progress.sign)
         }
         kept |= {self.aside: True, progress.max_iter: RETURN}
         kept |= dict.fromkeys((progress.pause_at_row, progress.pause_at_time), math.inf)
-        space.variables().fill(0)
+        space.state.fill(0)
         for variable, value in kept.items():
             space[variable] = value
         space.run()
         solved = space[progress.reason] in (Reason.STATIONARY, Reason.ROUNDING) and not self.in_doubt(space)
         returned = solved and abs(space[progress.cost] - cost) <= enough + space[self.enough]
-        space.variables()[:] = variables
+        space.state[:] = variables
         with space.memory.active():
             self.placements.place(bound, point)
             space.memory.write(space.arrays[self.descended], float(returned))
