@@ -30,18 +30,10 @@ def sparsity(problem: Problem, path: FileName | None = None, *, params: Any = No
         for k, (title, pattern) in enumerate(patterns.items()):
             (rows, columns), (m, n) = pattern.nonzero(), pattern.shape
             cells = np.histogram2d(rows, columns, (min(m, 400), min(n, 400)), ((0, m), (0, n)))[0] > 0
-            axes = figure.add_subplot(
-                1, len(patterns), k + 1, title=f"{title}: {len(rows):,} entries", xlabel="unknown"
-            )
-            axes.imshow(
-                cells,
-                "Blues",
-                vmin=0,
-                vmax=1.2,
-                extent=(-0.5, n - 0.5, m - 0.5, -0.5),
-                aspect="auto",
-                interpolation="nearest",
-            )
+            axes = figure.add_subplot(1, len(patterns), k + 1, xlabel="unknown")
+            axes.set_title(f"{title}: {len(rows):,} entries")
+            extent = -0.5, n - 0.5, m - 0.5, -0.5
+            axes.imshow(cells, "Blues", vmin=0, vmax=1.2, extent=extent, aspect="auto", interpolation="nearest")
             axes.spines[:].set_visible(True)
     return figure
 
@@ -65,23 +57,19 @@ def iterates(solver: Solver, path: FileName | None = None, **arguments: Any) -> 
 
 def sensitivity(result: Result, x: Any, p: Any, path: FileName | None = None) -> Any:
     """dx*/dp, as bars if either is one number, and else as a map."""
-    slopes, names = (
-        on_host(result.sensitivity(x, p)),
-        [plain(e if isinstance(e, str) else brief(asexpr(e), 30)) for e in (x, p)],
-    )
+    names = [plain(e if isinstance(e, str) else brief(asexpr(e), 30)) for e in (x, p)]
+    slopes = on_host(result.sensitivity(x, p))
     slopes = np.reshape(slopes, (-1, np.size(on_host(result[p]))))
     with drawing(path, 6, 4) as figure:
         axes = figure.add_subplot(title=f"Sensitivity of {names[0]} to {names[1]}")
         if 1 in slopes.shape:
-            axes.bar(
-                np.arange(slopes.size)[thinned(20 * slopes.size)], slopes.ravel()[thinned(20 * slopes.size)], color=BLUE
-            )
+            shown = thinned(20 * slopes.size)
+            axes.bar(np.arange(slopes.size)[shown], slopes.ravel()[shown], color=BLUE)
             axes.set(xlabel=f"entry of {names[len(slopes) == 1]}")
         else:
             most = np.nanmax(abs(slopes), initial=1e-300)
-            figure.colorbar(
-                axes.imshow(slopes, "RdBu_r", vmin=-most, vmax=most, aspect="auto", interpolation="nearest")
-            )
+            image = axes.imshow(slopes, "RdBu_r", vmin=-most, vmax=most, aspect="auto", interpolation="nearest")
+            figure.colorbar(image)
             axes.set(xlabel=f"entry of {names[1]}", ylabel=f"entry of {names[0]}")
         axes.xaxis.get_major_locator().set_params(integer=True)
     return figure

@@ -35,9 +35,8 @@ class BoundMultipliers:
         lower, upper = (np.ravel(x) for x in self._bounds.of(bound.symbol, self._values))
         for other in self._bounds.written[bound.symbol]:
             at, force, limit = other.entries, left[other.entries], limit_of(other.limit, self._values)
-            presses = ((force > 0) & (limit == upper[at]) & (other.side >= 0)) | (
-                (force < 0) & (limit == lower[at]) & (other.side <= 0)
-            )
+            presses = (force > 0) & (limit == upper[at]) & (other.side >= 0)
+            presses |= (force < 0) & (limit == lower[at]) & (other.side <= 0)
             if other is bound:
                 own_side = 1 if constraint.condition.args[1] is bound.limit else -1
                 return np.where(presses, self._info.problem.sign * constraint.sign * own_side * force, 0.0)

@@ -61,10 +61,8 @@ class IntervalFunction:
         if self._jacobian is None:
             return plain, None
         # f(box) ⊆ f(centre) + f'(box)·(box - centre), whose excess shrinks as the square of the box.
-        centre, jacobian = (
-            middle(low, high),
-            enclosures.of(self._jacobian).map(lambda x: x.reshape(self.size, *low.shape)),
-        )
+        centre = middle(low, high)
+        jacobian = enclosures.of(self._jacobian).map(lambda x: x.reshape(self.size, *low.shape))
         parts = intervals.apply("mul", [jacobian, intervals.apply("sub", [Interval(low, high), Interval.at(centre)])])
         total = at_centre = self.at(centre)
         for k in range(len(low)):
@@ -83,9 +81,8 @@ class IntervalFunction:
 def middle(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Of a side with no end, a point that moves out geometrically."""
     with np.errstate(all="ignore"):
-        open_ended = np.where(
-            np.isinf(low), np.where(np.isinf(high), 0, high - 1 - 2 * abs(high)), low + 1 + 2 * abs(low)
-        )
+        below_high = np.where(np.isinf(high), 0, high - 1 - 2 * abs(high))
+        open_ended = np.where(np.isinf(low), below_high, low + 1 + 2 * abs(low))
         centre = np.where(np.isinf(low) | np.isinf(high), open_ended, low / 2 + high / 2)
         return np.clip(np.nan_to_num(centre), low, high)
 
@@ -95,9 +92,8 @@ def halves(low: np.ndarray, high: np.ndarray, spread: np.ndarray | None, unit: n
     centre, boxes = middle(low, high), np.arange(low.shape[1])
     with np.errstate(all="ignore"):
         # An open side counts for less the further out it lies, or it alone would be cut for ever.
-        length = np.where(
-            np.isinf(high - low), 4 / np.log2(2 + abs(centre)), (high - low) / np.maximum(unit, abs(centre) * 1e-3)
-        )
+        length = (high - low) / np.maximum(unit, abs(centre) * 1e-3)
+        length = np.where(np.isinf(high - low), 4 / np.log2(2 + abs(centre)), length)
         if spread is not None:
             length = np.where(np.isfinite(spread).all(0) & spread.any(0), spread, length)
     side = length.argmax(axis=0)

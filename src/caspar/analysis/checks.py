@@ -66,7 +66,7 @@ def _nearby(problem: Formulation, values: Mapping[Any, Any], distance: float) ->
 
 def _unused(problem: Formulation, values: Mapping[Any, Any] | None) -> np.ndarray:
     """For each entry of a step, whether no formula has a slope by it."""
-    rows, columns = [problem.objective, *(c.gap for c in problem.constraints)], columns_of(problem.variables)
+    rows, columns = problem.rows, columns_of(problem.variables)
     if values is None:
         used = set(named(rows))
         return np.concatenate([np.full(own.size, x not in used) for x, own in columns.items()])
@@ -98,9 +98,8 @@ def _constant_constraints(problem: Formulation, values: Mapping[Any, Any] | None
             gap = np.ravel(value_of(c.gap, values))[still]
             verdict = "always holds" if np.all(gap == 0 if c.equality else gap <= 0) else "can never hold"
             part = "" if still.all() else f"At entries {np.flatnonzero(still)[:4].tolist()}, "
-            yield Finding.at(
-                "constant_constraint", f"{part}{c} depends on no unknown, and {verdict}", place_of(c.condition)
-            )
+            text = f"{part}{c} depends on no unknown, and {verdict}"
+            yield Finding.at("constant_constraint", text, place_of(c.condition))
 
 
 def _scaling(local: Linearised) -> Iterator[Finding]:

@@ -62,9 +62,8 @@ class Risk(NamedTuple):
         may = (x.low < first) | (x.high > last) if closed else (x.low <= first) | ((x.high >= last) & (last < np.inf))
         never = (x.high < first) | (x.low > last) | (not closed) & (x.high <= first) & (x.low < first)
         if self.definite:  # Gershgorin's discs
-            size = np.broadcast_to(
-                np.maximum(*map(abs, ranges[self.operand][:2])), [n or 1 for n in self.operand.shape]
-            )
+            size = np.maximum(*map(abs, ranges[self.operand][:2]))
+            size = np.broadcast_to(size, [n or 1 for n in self.operand.shape])
             may = may | ~(x.low > np.where(np.eye(size.shape[-1]), 0, size).sum(-1))
         return may, never, x
 
@@ -99,10 +98,8 @@ def _risks(e: Expr) -> Iterator[Risk]:
 
 class Domains:
     def __init__(self, problem: Formulation) -> None:
-        self.problem, self._roots = problem, [problem.objective, *(c.gap for c in problem.constraints)]
-        self._conditions = [
-            c.condition for c in (*(bound.constraint for bound in problem.bounds), *problem.constraints)
-        ]
+        self.problem, self._roots = problem, problem.rows
+        self._conditions = [b.constraint.condition for b in problem.bounds] + [c.condition for c in problem.constraints]
 
     @cached_property
     def _uses(self) -> dict[Expr, tuple[int, frozenset[tuple[Expr, bool]]]]:

@@ -60,16 +60,14 @@ def convergence(result: Any, path: FileName | None) -> Any:
         left.set(title="Cost", xlabel="iteration", yscale="log" if wide else "linear")
         for name, colour in (("optimality", BLUE), ("violation", ORANGE)):
             if (history[name] > 0).any():
-                right.semilogy(np.where(history[name] > 0, history[name], np.nan), color=colour, **style)[0].set_label(
-                    name
-                )
+                lines = right.semilogy(np.where(history[name] > 0, history[name], np.nan), color=colour, **style)
+                lines[0].set_label(name)
                 right.legend(frameon=False)
         right.set(title="Distance from a solution", xlabel="iteration")
         for axes in (left, right):
             axes.xaxis.get_major_locator().set_params(integer=True)
-        figure.suptitle(
-            f"{result.method} on {result.target}" + (f": {result.status}" if np.ndim(result.status) == 0 else "")
-        )
+        status = f": {result.status}" if np.ndim(result.status) == 0 else ""
+        figure.suptitle(f"{result.method} on {result.target}{status}")
     return figure
 
 

@@ -65,7 +65,6 @@ class Linearised:
         self.n = sum(own.size for own in self.columns.values())
         step = Offset("step", (Axis(self.n),))
         self._derivatives, self._moved = Derivatives(self.model.step(step), self.n), moved_by(step, self.columns)
-        self._rows = [problem.objective, *(constraint.gap for constraint in problem.constraints)]
 
     def fixed(self) -> np.ndarray:
         """The entries that cannot move: by `fixed`, or as their bounds meet, which is what x[0] == 1 becomes."""
@@ -86,15 +85,14 @@ class Linearised:
     @building()
     def jacobian(self, expressions: Sequence[Expr] | None = None) -> Any:
         """The Jacobian of some expressions; by default, of the objective and then the constraints."""
-        return self._jacobian(
-            self.model.stage(replace(self._rows if expressions is None else expressions, self._moved))
-        )
+        rows = self.problem.rows if expressions is None else expressions
+        return self._jacobian(self.model.stage(replace(rows, self._moved)))
 
     @building()
     def hessian(self, multipliers: np.ndarray) -> Any:
         """Of the Lagrangian."""
         weights = self.model.lowering.source(Constant(np.r_[1.0, multipliers]))
-        rows = self.model.stage(replace(self._rows, self._moved))
+        rows = self.model.stage(replace(self.problem.rows, self._moved))
         return self._jacobian(self._derivatives.vjp(rows, weights.read))
 
     @building()
@@ -126,6 +124,5 @@ class Linearised:
 def _residuals(term: Term) -> Stage:
     width = len(term.residuals)
     first = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops]) * width
-    return Stage(
-        row_count(term.loops) * width, [Rule(term.loops, tuple(first + k for k in range(width)), term.residuals)]
-    )
+    rule = Rule(term.loops, tuple(first + k for k in range(width)), term.residuals)
+    return Stage(row_count(term.loops) * width, [rule])

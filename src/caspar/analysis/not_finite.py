@@ -82,15 +82,12 @@ class _Trail:
             if call is not None and call.spelling and any(step[0] is arg for arg in call.spelling[1]):
                 call = None  # the fault came in with an argument
             e, index = step
-        where = (
-            f"the constraint {constraint}" if constraint else f"the term {brief(term if term is not None else root)}"
-        )
+        where = f"the constraint {constraint}" if constraint else f"the term {brief(root if term is None else term)}"
         where = f"{'' if self._row is None else f'row {self._row} of '}{where}"
         if isinstance(e, Array):
             name = e.name if isinstance(e, Constant) else repr(e.name)
-            return (
-                f"{name} has {self._at(e, index, plain=True)}{f' in row {index[0]}' if index else ''}, used in {where}"
-            )
+            row = f" in row {index[0]}" if index else ""
+            return f"{name} has {self._at(e, index, plain=True)}{row}, used in {where}"
         shown = call if call is not None else e
         given = [
             f"{brief(x, 40)} = {self._at(x, index, plain=True):.6g}"
@@ -141,9 +138,8 @@ class _Trail:
         numbered = [
             Constant(np.arange(start, start := start + np.prod(s, dtype=int), dtype=float).reshape(s)) for s in shapes
         ]
-        number = int(
-            self.values([Formula(e.op, [*numbered, *e.args[len(sources) :]], e.attr, e.axes)], plain=True)[0][index]
-        )
+        rearranged = Formula(e.op, [*numbered, *e.args[len(sources) :]], e.attr, e.axes)
+        number = int(self.values([rearranged], plain=True)[0][index])
         for source, own in zip(sources, numbered):
             if number < own.size:
                 return source, tuple(map(int, np.unravel_index(number, own.shape)))

@@ -148,20 +148,16 @@ class Ranges:
             known = isinstance(e, Constant) or (self._values and getattr(e, "value", None) is not None)
             if not known or np.isnan(e.value).any():
                 return ANY
-            return (
-                Interval(e.value, e.value)
-                if None not in e.shape and 0 < e.size <= LARGE
-                else _hull(Interval(e.value, e.value))
-            )
+            exact = Interval(e.value, e.value)
+            return exact if None not in e.shape and 0 < e.size <= LARGE else _hull(exact)
         low, high = (
             default if x is None else self[x][k] for k, (x, default) in enumerate(zip((e.lower, e.upper), ANY))
         )
         if self._values and e.fixed is not None and e.value is not None and not e.manifold:
             low, high = (np.where(e.fixed, e.value, end) for end in (low, high))
         found = Interval(np.fmin(low, high), np.fmax(low, high))
-        return (
-            found.map(lambda x: np.broadcast_to(x, e.shape)) if np.ndim(found.low) and e.size <= LARGE else _hull(found)
-        )
+        by_entry = np.ndim(found.low) and e.size <= LARGE
+        return found.map(lambda x: np.broadcast_to(x, e.shape)) if by_entry else _hull(found)
 
 
 @lru_cache(4096)

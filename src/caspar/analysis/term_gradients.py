@@ -45,9 +45,7 @@ def term_gradients(problem: Formulation, objective: Expr, values: Mapping[Any, A
         if term.op != "number":
             groups.setdefault((place_of(term), signatures.of[term]), []).append(term)
     local, found = Linearised(problem, values), TermGradients()
-    few = [
-        group if len(group) > 8 else [term] for group in groups.values() for term in group[: 1 if len(group) > 8 else 8]
-    ]
+    few = [part for group in groups.values() for part in ([group] if len(group) > 8 else [[x] for x in group])]
     totals = [reduce(operator.add, group) for group in few]
     for group, value, partials in zip(few, values_of(totals, values), local.jacobian(totals)) if few else ():
         gradient, place = np.where(local.fixed(), 0, partials.toarray().ravel()), place_of(group[0])

@@ -73,9 +73,8 @@ class Verifier:
             low, high, least, spread = new if waiting is None else map(np.hstack, zip(waiting, new))
             with np.errstate(all="ignore"):
                 size = np.tile(np.nan_to_num(abs(reached[: f.size] + reached[f.size :])), 2)
-                excess = (reached[:, None] - least) / (tol * size + 1e-12 * abs(np.nan_to_num(reached)) + 1e-300)[
-                    :, None
-                ]
+                allowed = tol * size + 1e-12 * abs(np.nan_to_num(reached)) + 1e-300
+                excess = (reached[:, None] - least) / allowed[:, None]
             excess = np.fmax.reduce(excess, axis=0, initial=0)
             done = (excess <= 1) | (used >= budget)
             limit = np.fmin(limit, np.fmin.reduce(least[:, done], axis=1, initial=np.inf))

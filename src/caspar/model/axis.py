@@ -45,7 +45,7 @@ class Axis:
     def sliced(self, start: int, step: int, size: Size) -> Axis:
         if not self.parts or step != 1 or not isinstance(size, int) or self.length is None:
             return Axis(size, self.role)
-        pieces, starts = [], self.starts()
+        pieces, starts = [], self.starts
         for k in range(max(bisect_right(starts, start) - 1, 0), bisect_left(starts, start + size)):
             part = self.parts[k]
             low, high = max(start - starts[k], 0), min(start + size - starts[k], part.length or 0)
@@ -53,12 +53,9 @@ class Axis:
                 pieces.append(part if high - low == part.size else part.sliced(low, 1, high - low))
         return joined(pieces)
 
+    @cached_property
     def starts(self) -> list[Any]:
         """Where each part begins: integers, if the length is known."""
-        return self._starts
-
-    @cached_property
-    def _starts(self) -> list[Any]:
         return list(accumulate([part.size for part in self.parts[:-1]], operator.add, initial=0))
 
 
@@ -113,8 +110,8 @@ def merge(a: Axis, b: Axis) -> Axis | None:
         return b if a.length is None and b.length is not None else a
     if a.size != b.size:
         return None
-    if a.parts and b.parts and a.starts() != b.starts():
-        cuts = [*sorted({*a.starts(), *b.starts()}), a.length]
+    if a.parts and b.parts and a.starts != b.starts:
+        cuts = [*sorted({*a.starts, *b.starts}), a.length]
         return joined([a.sliced(low, 1, high - low) for low, high in pairwise(cuts)])
     return max(a, b, key=lambda axis: (bool(axis.parts), bool(axis.factors), axis.role))
 

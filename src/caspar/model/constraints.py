@@ -165,7 +165,8 @@ class Formulation:
         own = [limit for x in variables for limit in (x.lower, x.upper) if limit is not None]
         #: What the bounds depend on.
         self.limits = [*own, *(bound.limit for bound in bounds)]
-        self.formulas = [objective, *(constraint.gap for constraint in constraints), *self.limits]
+        self.rows = [objective, *(constraint.gap for constraint in constraints)]
+        self.formulas = [*self.rows, *self.limits]
 
     def __getstate__(self) -> dict[str, Any]:
         return shallow_state(vars(self), self.formulas)

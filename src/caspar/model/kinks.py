@@ -34,7 +34,7 @@ class Kinks:
     """Those that the unknowns reach, in `groups`: one for each operation in the source."""
 
     def __init__(self, problem: Formulation) -> None:
-        self._problem, self._rows = problem, [problem.objective, *(c.gap for c in problem.constraints)]
+        self._problem, self._rows = problem, problem.rows
         self._parts, moving, unsquared = walk(self._rows), set[Expr](problem.variables), set(self._rows)
         for e in self._parts:
             moving.update([] if moving.isdisjoint(e.args) else [e])

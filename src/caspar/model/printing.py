@@ -116,7 +116,7 @@ def form_of(e: Expr) -> Form:
     if e.spelling:
         name, args, options = e.spelling
         if name == "[]":
-            return Form(Precedence.ATOM, [(args[0], Precedence.ATOM), f"[{args[1]}]"])
+            return _suffixed(args[0], f"[{args[1]}]")
         return _operation(name, args) if name in _INFIX else _call(name, *args, **options)
     if isinstance(e, Array):
         return Form(Precedence.ATOM, [_constant(e) if isinstance(e, Constant) else e.name])
@@ -128,15 +128,12 @@ def form_of(e: Expr) -> Form:
         case "view":
             return _view(e)
         case "take":
-            return Form(Precedence.ATOM, [(e.args[0], Precedence.ATOM), "[", *_listed(e.args[1:]), "]"])
+            return _suffixed(e.args[0], "[", *_listed(e.args[1:]), "]")
         case "reshape":
-            return Form(
-                Precedence.ATOM, [(e.args[0], Precedence.ATOM), f".reshape({', '.join(map(_length, e.shape))})"]
-            )
+            return _suffixed(e.args[0], f".reshape({', '.join(str(-1 if n is None else n) for n in e.shape)})")
         case "map":
-            return Form(
-                Precedence.ATOM, ["[", (e.args[0], 0), " for ", (e.attr, 0), f" in range({e.shape[0] or 'n'})]"]
-            )
+            rows = f" in range({e.shape[0] or 'n'})]"
+            return Form(Precedence.ATOM, ["[", (e.args[0], 0), " for ", (e.attr, 0), rows])
         case "concatenate":
             return _call("concatenate", list(e.args), axis=e.attr or None)
         case "reduce":
@@ -189,9 +186,7 @@ def _view(e: Expr) -> Form:
         return _call("broadcast_to", arg, e.shape)
     if order != sorted(order):
         axes = [order.index(k) for k in range(e.ndim)]
-        return Form(
-            Precedence.ATOM, [(arg, Precedence.ATOM), ".T" if axes == sorted(axes)[::-1] else f".transpose{(*axes,)}"]
-        )
+        return _suffixed(arg, ".T" if axes == sorted(axes)[::-1] else f".transpose{(*axes,)}")
     items, done = [], 0
     for (k, start, step), axis in zip(e.attr, arg.axes):
         if k is not None:
@@ -202,7 +197,7 @@ def _view(e: Expr) -> Form:
     items += ["None"] * (e.ndim - done)
     while items[1:] and items[-1] == ":":
         items.pop()
-    return Form(Precedence.ATOM, [(arg, Precedence.ATOM), f"[{', '.join(items)}]"])
+    return _suffixed(arg, f"[{', '.join(items)}]")
 
 
 def _slice(start: Any, step: int, count: int | None, length: int | None) -> str:
@@ -216,8 +211,8 @@ def _slice(start: Any, step: int, count: int | None, length: int | None) -> str:
     return ":".join(ends if step == 1 else [*ends, str(step)])
 
 
-def _length(n: int | None) -> str:
-    return "-1" if n is None else str(n)
+def _suffixed(e: Expr, *suffix: Any) -> Form:
+    return Form(Precedence.ATOM, [(e, Precedence.ATOM), *suffix])
 
 
 def _number(x: float) -> str:

@@ -31,9 +31,8 @@ def _unrolls(e: Expr, over: tuple[int, ...], in_row: bool = False) -> bool:
     longest = SHORT if e.free or len(over) < e.ndim else 8  # a list of data with nothing around it is better a loop
 
     def short(axis: Axis) -> bool:
-        return axis.role == AxisKind.ENTRIES or (
-            (axis.role == AxisKind.DATA or bool(e.free)) and (axis.length or 0) <= longest
-        )
+        may_unroll = axis.role == AxisKind.DATA or bool(e.free)
+        return axis.role == AxisKind.ENTRIES or (may_unroll and (axis.length or 0) <= longest)
 
     return in_row or (max(lengths) <= SHORT and all(map(short, axes)))
 

@@ -31,13 +31,11 @@ class Patterns:
         #: For each stage, its own Jacobian by each source that it reads.
         self._local: dict[Source, dict[Source, Pattern]] = {}
         for stage in self._stages:
-            found = (
-                pair
-                for rule in stage.rules
-                for pair in self._places(
+            found: list[Any] = []
+            for rule in stage.rules:
+                found += self._places(
                     rule.loops, [(s, stage, i, x.value, x.args[0]) for i, x, s in self._entries[rule]]
                 )
-            )
             self._local[stage] = {source: pattern for (_, source), pattern in self._gathered(found).items()}
 
     def jacobian(self) -> Pattern:
@@ -52,9 +50,8 @@ class Patterns:
     def hessian(self) -> Pattern:
         """The union over the target's entries: Σ Jᵀ·H·J, with each rule's own H and the J of what it reads."""
         live = self._backward(sparse.csr_array(np.ones((1, self._sizes[self.target]), bool)))
-        second_derivatives = self._gathered(
-            pair for stage in self._stages if stage in live for pair in self._second_derivatives(stage, live)
-        )
+        found = (pair for stage in self._stages if stage in live for pair in self._second_derivatives(stage, live))
+        second_derivatives = self._gathered(found)
         jacobians = self._forward([source for pair in second_derivatives for source in pair])
         pattern = _empty(self._sizes[self.step], self._sizes[self.step])
         for (a, b), local in second_derivatives.items():

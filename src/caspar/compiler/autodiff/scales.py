@@ -35,9 +35,8 @@ def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stag
                 to = mixed[factor.value].setdefault(shift, Stage(factor.value.size))
                 sent.setdefault(to, []).append((factor.args[0], make("gate", second_order, weight)))
             for index, read, partial in partials:
-                weight, second_order = (
-                    (ONE, ZERO) if stage is cost else (first[stage].read(index), second[stage].read(index))
-                )
+                weight = ONE if stage is cost else first[stage].read(index)
+                second_order = ZERO if stage is cost else second[stage].read(index)
                 own = make("gate", derive.forward([partial], {read: ONE})[0], weight)
                 sent.setdefault(first[read.value], []).append((read.args[0], make("gate", partial, weight)))
                 curvature = abs(own) + make("gate", partial**2, second_order)

@@ -97,13 +97,8 @@ class Derivatives:
         tangents = {stage: Stage(stage.size) for stage in stages([target]) if self.is_active(stage) or stage is target}
         for stage, tangent in tangents.items():
             for rule in stage.rules:
-                seeds = {
-                    read: direction(read.args[0])
-                    if read.value is self.step
-                    else tangents[read.value].read(read.args[0])
-                    for read in reads(rule.values)
-                    if self.is_active(read.value)
-                }
+                active = [read for read in reads(rule.values) if self.is_active(read.value)]
+                seeds = {x: (direction if x.value is self.step else tangents[x.value].read)(x.args[0]) for x in active}
                 values = derive.forward(collect(rule.values), seeds)
                 tangent.rules += _used(_like(rule, Rule.of(rule.loops, zip(rule.indices, values), rule.apart)))
         return tangents[target]

@@ -11,20 +11,7 @@ from collections.abc import Generator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from caspar.ir.scalar.integers import bounds, flatten, product, unflatten
-from caspar.ir.scalar.node import (
-    INT,
-    REAL,
-    ZERO,
-    Node,
-    cast,
-    const,
-    intern,
-    make,
-    maximum,
-    minimum,
-    node_of,
-    select,
-)
+from caspar.ir.scalar.node import INT, REAL, ZERO, Node, cast, const, intern, make, maximum, minimum, node_of, select
 from caspar.ir.stages import Input, Source, Zeros, runtime_size
 from caspar.model.axis import SHORT, Axis, Size, as_size, flattened
 from caspar.model.expr import Array, Constant, Expr
@@ -168,7 +155,7 @@ class IndexLowering(ABC):
     def _concatenate(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         k, i = e.attr, index[e.attr]
         if e not in self._starts:
-            self._starts[e] = [*Axis(0, parts=tuple(part.axes[k] for part in e.args)).starts(), e.axes[k].size]
+            self._starts[e] = [*Axis(0, parts=tuple(part.axes[k] for part in e.args)).starts, e.axes[k].size]
             for part in e.args:
                 for own, axis in zip(part.axes[:k] + part.axes[k + 1 :], e.axes[:k] + e.axes[k + 1 :]):
                     self._same_size(own, axis)

@@ -14,17 +14,7 @@ from caspar.compiler.lower.unrolling import every_entry, unroll_plan
 from caspar.errors import ModelError
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
-from caspar.ir.scalar.node import (
-    ONE,
-    ZERO,
-    Node,
-    building,
-    const,
-    make,
-    maximum,
-    minimum,
-    node_of,
-)
+from caspar.ir.scalar.node import ONE, ZERO, Node, building, const, make, maximum, minimum, node_of
 from caspar.ir.stages import Loop, Rule, Stage, runtime_size
 from caspar.model.axis import SHORT, Axis, AxisKind, Size, as_size
 from caspar.model.duplicates import merge_duplicates

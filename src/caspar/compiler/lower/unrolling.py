@@ -43,7 +43,7 @@ def _along(axis: Axis, leading: bool, width: int) -> list[LoopNest]:
     if axis.parts:
         pieces = [
             _shifted(nest, start)
-            for part, start in zip(axis.parts, axis.starts())
+            for part, start in zip(axis.parts, axis.starts)
             for nest in _along(part, leading, 1 if part.role == AxisKind.ENTRIES else width)
         ]
         unrolled = [index for nest in pieces if not nest.loops for index in nest.entries]

@@ -51,9 +51,8 @@ class Colmap:
             raise FormatError(folder.path, None, "the model has no observation of a point in front of a camera")
         self._add_unknowns(held)
         self.errors = self._reprojections(folder)
-        costs = [least_squares(errors, loss) for errors in self.errors] + list(
-            map(least_squares, self._prior_errors(priors))
-        )
+        costs = [least_squares(errors, loss) for errors in self.errors]
+        costs += map(least_squares, self._prior_errors(priors))
         self.problem = Problem(sum(costs[1:], costs[0]))
 
     def __str__(self) -> str:

@@ -40,10 +40,8 @@ def _series(x: Expr, coefficients: Sequence[float]) -> Expr:
 def half_angle(theta2: Expr) -> tuple[Expr, Expr]:
     """sin(θ/2)/θ and cos(θ/2)."""
     near, theta = theta2 < NEAR, sqrt(theta2)
-    return (
-        where(near, _series(theta2, _HALF_SINE), sin(theta / 2) / theta),
-        where(near, _series(theta2, _HALF_COSINE), cos(theta / 2)),
-    )
+    sine = where(near, _series(theta2, _HALF_SINE), sin(theta / 2) / theta)
+    return sine, where(near, _series(theta2, _HALF_COSINE), cos(theta / 2))
 
 
 def angle_ratio(v2: Expr, w: Expr) -> Expr:

@@ -34,9 +34,8 @@ def pose_matrix(matrix: Any, n: int, scales: bool) -> Expr:
             raise ModelError(f"A pose matrix must end in the row (0, ..., 0, 1); is {place(bad, e.name)} transposed?")
         block = e.value[..., :n, :n]
         with np.errstate(all="ignore"):
-            _require_rotation(
-                block / np.linalg.norm(block[..., :1, :], axis=-1)[..., None] if scales else block, e.name
-            )
+            scale = np.linalg.norm(block[..., :1, :], axis=-1)[..., None] if scales else 1
+            _require_rotation(block / scale, e.name)
     return e
 
 

@@ -63,7 +63,7 @@ class Admm(Method):
         self.problem, self.model, self._split = problem, LoweredProblem(problem), Splitting(problem)
         self._rows = self.model.stage([rows for _, rows in self._split.groups])
         self._smooth, self._weights = self.model.scalar(self._split.smooth), self.model.stage([self._split.weights])
-        self._original = self.model.stage([problem.objective, *(c.gap for c in problem.constraints)])
+        self._original = self.model.stage(problem.rows)
 
     def prefers_gpu(self) -> bool:
         return operations([as_stage(self._smooth), self._rows]) >= GPU_OPERATIONS
@@ -71,9 +71,8 @@ class Admm(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         split, self._progress = self._split, progress
         point = self.point = self._point = Point(self.model, setup)
-        self._m, self._groups, self._constraints = map(
-            runtime_size, (int(split.first[-1]), len(split.kinds), split.constraints)
-        )
+        self._m, self._groups = runtime_size(int(split.first[-1])), runtime_size(len(split.kinds))
+        self._constraints = runtime_size(split.constraints)
         self._z, self._y, self._target = (Buffer(name, F64, self._m) for name in ("z", "y", "aim"))
         self._rho, self._weight = Buffer("rho", F64, 1), Buffer("weight", F64, self._groups)
         self._kind, self._first, self._home = (Buffer(name, INT, given=True) for name in ("kind", "first", "home"))
@@ -89,11 +88,8 @@ class Admm(Method):
         setup.provide({target: self._target, penalty: self._penalty})
         rho = penalty.read(row.index)
         augmentation = select(rho > 0, 0.5 * rho * (self._rows.read(row.index) - target.read(row.index)) ** 2, 0.0)
-        self._f = Objective(
-            point,
-            as_stage(self._smooth + Stage(runtime_size(1), [Rule((row,), (const(0),), (augmentation,))]).read(0)),
-            progress,
-        )
+        summed = Stage(runtime_size(1), [Rule((row,), (const(0),), (augmentation,))])
+        self._f = Objective(point, as_stage(self._smooth + summed.read(0)), progress)
         self._check, self._own = SecondOrderTest(self._f, progress), with_own_stages(point, setup)
         self._termination, self._scales = Termination(progress), Equilibration(self._f, self._own, self._rows, self._m)
         self._ray, self._plateau = Ray(self._check.newton, self._feasible_trial_cost), Plateau(self._check)
@@ -245,9 +241,8 @@ class Admm(Method):
             rho = self._rho[0] * relative_rho
             with serial(first, last) as i:
                 self._target[i] = select(unlimited, 0.0, relaxation * rows[i] + (1 - relaxation) * z[i] + y[i] / rho)
-            nearest = proximal(
-                kind, first, last, select(unlimited, 0.0, self._weight[k] / rho), self._target.__getitem__
-            )
+            step = select(unlimited, 0.0, self._weight[k] / rho)
+            nearest = proximal(kind, first, last, step, self._target.__getitem__)
             with serial(first, last) as i:
                 a, new, old = select(unlimited, 0.0, rows[i]), nearest(i), z[i]
                 z[i], y[i] = new, (multiplier := rho * (self._target[i] - new))
@@ -281,11 +276,8 @@ class Admm(Method):
         self._rho[0] *= select(due & (self._primal + self._dual > 0), change, 1.0)
 
     def _measure_original(self) -> None:
-        (values,), tol, feasibility = (
-            self._own.evaluate([self._original]),
-            self._progress.tol,
-            self._termination.feasibility,
-        )
+        (values,) = self._own.evaluate([self._original])
+        tol, feasibility = self._progress.tol, self._termination.feasibility
         self._cost.set(values[0])
         self._progress.count(self._progress.nfev)
         clear(self._violation, feasibility)

@@ -35,9 +35,8 @@ def _group_of(e: Expr) -> tuple[Prox, Expr] | None:
         rows = e.args[0][..., None] if e.attr == "abs" else squared_entries(square)
         return None if rows is None else (Prox.NORM, rows)
     if (e.op, e.attr) == ("apply", "maximum") and None not in e.shape and all(row.attr.length for row in e.free):
-        return next(
-            ((Prox.HINGE, a[..., None]) for a, b in (e.args, e.args[::-1]) if (b.op, b.attr) == ("number", 0)), None
-        )
+        hinged = [a for a, b in (e.args, e.args[::-1]) if (b.op, b.attr) == ("number", 0)]
+        return (Prox.HINGE, hinged[0][..., None]) if hinged else None
     return None
 
 
@@ -84,10 +83,8 @@ def _constraint_group(constraint: Constraint) -> tuple[Prox, Expr]:
     if None in constraint.gap.shape:
         raise ModelError('method="admm" needs constraints whose row counts are known when compiling')
     if not constraint.equality and lesser.shape == constraint.gap.shape:
-        group, inner = (
-            _group_of(lesser),
-            lesser.args[0] if lesser.op == "reduce" and lesser.attr[1] == "add" else lesser,
-        )
+        group = _group_of(lesser)
+        inner = lesser.args[0] if lesser.op == "reduce" and lesser.attr[1] == "add" else lesser
         limit = spread(greater, lesser.axes)[..., None]
         if group and group[0] == Prox.NORM:
             return Prox.CONE, concatenate([limit, group[1]], -1)

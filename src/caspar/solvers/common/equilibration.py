@@ -36,9 +36,7 @@ class Equilibration:
         #: How far the cost could fall without the constraints: Σ g²/D, which no constant in the cost inflates.
         self.unconstrained_decrease = Var()
         #: How much each row changes; its scale, which takes in its value too; and how far rounding moves it.
-        self.variation, self.row, self.resolution = (
-            Buffer(name, F64, m) for name in ("variation", "row", "resolution")
-        )
+        self.variation, self.row, self.resolution = (Buffer(x, F64, m) for x in ("variation", "row", "resolution"))
         self._variance, self._value = Buffer("variance", F64, m), Buffer("row_value", F64, m)
         self._length, self._least = objective.vector("length"), objective.vector("least_length")
         #: The objective must be the cost alone, measured and calibrated at the current point.
@@ -62,9 +60,8 @@ class Equilibration:
             length[j] = f.size[j]
             g, d = f.gradient[j], f.metric[j]
             gain = -g * f.clipped(j, -g / d)
-            self.unconstrained_decrease.add(
-                select(finite(gain), gain, 0.0) * select(f.curvature[j] < d, FLAT_SHARE, 1.0)
-            )
+            share = select(f.curvature[j] < d, FLAT_SHARE, 1.0)
+            self.unconstrained_decrease.add(select(finite(gain), gain, 0.0) * share)
         self._vary()
         with lanes(self._m) as i:
             self.resolution[i] = self._variance[i]

@@ -76,9 +76,8 @@ class Ray:
             squared_norm.add(select(runs, own, 0.0))
             curvature.add(select(runs, s * (g - self._last_gradient[j]), 0.0))
         self._follow()
-        valley = (abs(curvature) < VALLEY * squared_norm) | (
-            self.is_due(self._cost) & (self._last_cost < self._first_cost)
-        )
+        valley = abs(curvature) < VALLEY * squared_norm
+        valley |= self.is_due(self._cost) & (self._last_cost < self._first_cost)
         with when(~self._falls & valley & (gain > LARGE_SHARE * (self._first_cost - self._cost))):
             self._newton.minimise_curvature(minimum(2 * f.n + 20, MOST_PRODUCTS))
             self._follow()

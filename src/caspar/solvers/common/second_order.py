@@ -106,9 +106,8 @@ class SecondOrderTest:
             untouched.raise_to(f.is_free(j) & f.gradient[j].eq(0))
         forcing = select(f.n <= FEW, TIGHT, SHARE / sqrt(f.n))
         explored = (f.n > FEW) & (f.work >= LONG_DESCENT) & untouched.eq(0)
-        limit.set(
-            minimum(select(explored, SHARE_OF_WORK * f.work, MOST_PRODUCTS), minimum(5 * f.n + 20, self._products))
-        )
+        budget = select(explored, SHARE_OF_WORK * f.work, MOST_PRODUCTS)
+        limit.set(minimum(budget, minimum(5 * f.n + 20, self._products)))
         newton.solve(self._radius(), forcing, limit, perturbed=True)
         with when(newton.on_boundary):
             with when(newton.curvature < 0):

@@ -102,10 +102,8 @@ class BarrierUpdate:
         it, newton = self.it, self.newton
         self._predicted.set(0)
         with lanes(it.size) as j:
-            w, alpha_z = (
-                it.w[j] + it.dw[j] * (1 / maximum(newton.to_boundary_w, 1)),
-                1 / maximum(newton.to_boundary_z, 1),
-            )
+            w = it.w[j] + it.dw[j] * (1 / maximum(newton.to_boundary_w, 1))
+            alpha_z = 1 / maximum(newton.to_boundary_z, 1)
             low, high = (side.distance(w) * (side.z[j] + alpha_z * side.dz[j]) for side in it.sides(j))
             self._predicted.add(low + high)
         self._predicted.set(abs(self._predicted) / self.residuals.bounds)

@@ -12,6 +12,7 @@ from caspar.ir.program.language import Buffer, Local, Procedure, Var, break_if, 
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, Node, maximum, minimum, select
 from caspar.solvers.common.termination import EPS, ratio
+from caspar.solvers.nlp.iterate import distance_downhill
 from caspar.solvers.nlp.kkt.structure import Compressed
 from caspar.solvers.nlp.residuals import ROW_FLOOR
 from caspar.solvers.nlp.step import NewtonStep
@@ -113,16 +114,11 @@ class Farkas:
                 least.add(own * model.gaps[i])
                 rounding.add(abs(own) * ROW_FLOOR * residuals.termination.tol * it.unit[j])
         with parallel(model.n, model.jacobian_count) as j:
-            (slope, terms), w, (low, high) = (
-                _product(model.jacobian_columns, j, model.jacobian, y),
-                it.w[j],
-                it.sides(j),
-            )
+            slope, terms = _product(model.jacobian_columns, j, model.jacobian, y)
+            w, sides = it.w[j], it.sides(j)
             sloped = it.free(j) & (abs(slope) > select(it.quadratic, BALANCED, STATIONARY) * terms)
             with when(sloped):
-                distance = select(
-                    slope > 0, select(low.exists, low.distance(w), inf), select(high.exists, high.distance(w), inf)
-                )
+                distance = distance_downhill(sides, w, slope)
                 curvature = select(it.quadratic | it.cones.has_column(j), 0.0, residuals.diagonal[j])
                 least.add(-abs(slope) * minimum(distance, abs(slope) / curvature))
             rounding.add((100 * EPS * terms + select(sloped | ~it.free(j), 0.0, abs(slope))) * abs(w))

@@ -68,6 +68,5 @@ class Cones:
         inner += [(v[e] ** 2 / t[e][..., None]).sum(axis=-1) <= t[e] for e in entries]
         constraints = [*(outer.get(c, c) for c in original.constraints), *map(Constraint, inner)]
         self.outer = set(outer.values())
-        self.problem = Formulation(
-            original.objective, [*original.variables, self.unknowns], constraints, original.bounds
-        )
+        variables = [*original.variables, self.unknowns]
+        self.problem = Formulation(original.objective, variables, constraints, original.bounds)

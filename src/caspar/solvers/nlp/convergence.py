@@ -73,10 +73,8 @@ class KKTConvergence:
     def count(self) -> None:
         """Before each step. An iteration is stalled if it has not lowered an error that was still too large."""
         residuals, termination, tol = self.residuals, self.termination, self.termination.tol
-        errors, goals = (
-            (residuals.duality_gap, residuals.stationarity, residuals.feasibility),
-            (termination.allowance(), tol, tol),
-        )
+        errors = residuals.duality_gap, residuals.stationarity, residuals.feasibility
+        goals = termination.allowance(), tol, tol
         better = (errors[0] > goals[0]) & (errors[0] < 0.9 * self._least_errors[0])
         for error, goal, least in zip(errors, goals, self._least_errors):
             better |= (least > goal) & (error < 0.9 * least)

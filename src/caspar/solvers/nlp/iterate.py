@@ -44,6 +44,12 @@ class BoundSide:
         return select(self.exists, EPS * abs(self.limit) + 1e-150, 0.0)
 
 
+def distance_downhill(sides: tuple[BoundSide, BoundSide], w: Node, derivative: Node) -> Node:
+    """How far w can go against a derivative before it meets a bound."""
+    low, high = (select(side.exists, side.distance(w), inf) for side in sides)
+    return select(derivative > 0, low, high)
+
+
 class PointValues:
     """The values at one point. `theta` is the scaled norm of c, and `violation` the largest in the user's units."""
 

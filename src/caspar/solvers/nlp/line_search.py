@@ -49,9 +49,8 @@ class LineSearch:
         noise = select(it.restoring, 10 * EPS * self.penalty * current.theta, self.residuals.cost_rounding())
         armijo = rise <= noise + 10 * EPS * barrier + select(it.restoring, 0.1, 1e-8) * alpha * slope
         self._switched.set(it.restoring | (-alpha * slope > 0.999 * it.cost_unit * current.theta**2))
-        inside = (trial.theta <= 0.9999 * self._funnel) & (
-            (rise < 0) | (trial.theta <= VIOLATION_GROWTH * maximum(current.theta, 1))
-        )
+        inside = trial.theta <= 0.9999 * self._funnel
+        inside &= (rise < 0) | (trial.theta <= VIOLATION_GROWTH * maximum(current.theta, 1))
         good = select(self._switched, armijo & (it.restoring | (trial.theta <= self._funnel)), inside)
         # Far from feasible, a step that lowers the violation by half the prediction is accepted at any cost.
         nearer = (trial.theta <= (1 - alpha / 2) * current.theta) & (current.theta > 1e-4 * self._first_theta)

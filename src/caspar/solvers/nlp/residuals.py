@@ -13,7 +13,7 @@ from caspar.ir.program.language import Local, Procedure, Var, clear, lanes, para
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import F64, Node, Scalar, finite, maximum, minimum, select, sqrt
 from caspar.solvers.common.termination import EPS, ROUNDING, Termination, ratio
-from caspar.solvers.nlp.iterate import Iterate
+from caspar.solvers.nlp.iterate import Iterate, distance_downhill
 
 #: Those shares, for an entry of the gradient and for a constraint.
 GRADIENT_FLOOR, ROW_FLOOR = 1e-6, 1e-4
@@ -125,7 +125,7 @@ class Residuals:
         self.lagrangian[j] = select(residual <= ROUNDING * terms, z_low - z_high, derivative)
         error = maximum(residual - ROUNDING * (terms + hessian_terms), 0)
         inverse = 1 / maximum(terms + z_low + z_high + GRADIENT_FLOOR * minimum(1 / per_unit, most), 1e-300)
-        distance = select(derivative > 0, select(sides[0].exists, low, inf), select(sides[1].exists, high, inf))
+        distance = distance_downhill(sides, w, derivative)
         absorbed = (error * inverse > termination.tol) & (error * distance <= termination.allowance())
         self.stationarity.raise_to(select(absorbed, 0.0, error * inverse))
         self.raw_error.raise_to(residual * inverse)

@@ -25,10 +25,8 @@ class Restoration:
     def __init__(self, line: LineSearch) -> None:
         self.line, self.it, self.newton, self.residuals = line, line.it, line.newton, line.residuals
         self.damping, self._saved_mu, self._was_convex, self._entry_theta = Var(), Var(), Var(BOOL), Var()
-        self._short_steps, self._short_lengths, self._last_theta, self._gain, self._slow_steps = (
-            Var() for _ in range(5)
-        )
-        self._cut_steps = Var()
+        self._short_steps, self._short_lengths, self._last_theta = Var(), Var(), Var()
+        self._gain, self._slow_steps, self._cut_steps = Var(), Var(), Var()
 
     def begin(self) -> None:
         clear(self._short_steps, self._short_lengths, self._slow_steps, self.newton.damping, self.newton.elasticity)
@@ -44,9 +42,8 @@ class Restoration:
     def update(self) -> None:
         """After each step, of either kind."""
         it, line = self.it, self.line
-        self._short_steps.set(
-            select(~it.restoring & (self._short_lengths + it.alpha < SHORT), self._short_steps + 1, 0.0)
-        )
+        short = ~it.restoring & (self._short_lengths + it.alpha < SHORT)
+        self._short_steps.set(select(short, self._short_steps + 1, 0.0))
         self._short_lengths.set(select(self._short_steps > 0, self._short_lengths + it.alpha, 0.0))
         cut = (it.alpha < line.longest) & (self._gain < SLOW)
         self._cut_steps.set(select(it.restoring, self._cut_steps + cut, 0.0))

@@ -100,9 +100,8 @@ class Scaling:
         found.set(it.cost_unit)
         self._prefer_user_units()
         self._rows_and_cost()
-        it.cost_unit.set(
-            minimum(it.cost_unit, select(it.quadratic, inf, SLACK * found))
-        )  # or the barrier would swamp it
+        # A larger unit would make the barrier dominate the cost.
+        it.cost_unit.set(minimum(it.cost_unit, select(it.quadratic, inf, SLACK * found)))
 
     def _prefer_user_units(self) -> None:
         it, agreeing, count = self.it, Var(), Var()
@@ -170,9 +169,7 @@ class Scaling:
             w, curvature = it.w[j], Local(F64)
             with model.hessian_rows.entries(j, model.hessian) as (k, entry):
                 curvature.set(curvature + select(it.free(k), abs(entry) * unit[k], 0.0))
-            gaps = (
-                select(side.exists & (side.distance(w) > NO_DISTANCE), side.distance(w), inf) for side in it.sides(j)
-            )
+            gaps = (select(s.exists & (s.distance(w) > NO_DISTANCE), s.distance(w), inf) for s in it.sides(j))
             newton.add(self._gradient[j] / curvature)
             room.add(minimum(*gaps) / unit[j], logarithm=True)
             size.add(w / unit[j], abs(w) > NO_DISTANCE, logarithm=True)

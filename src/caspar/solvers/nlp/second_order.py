@@ -97,9 +97,8 @@ class PlateauSearch:
         held = residuals.terms[j] - gradient + it.z_lower[j] + it.z_upper[j]
         slope = maximum(abs(residuals.lagrangian[j] - it.z_lower[j] + it.z_upper[j]), gradient - held)
         far = distance > FAR * minimum(it.initial_unit[j], select(first > 0, first, inf))
-        flat = (
-            residuals.terms[j] + residuals.diagonal[j] * distance
-        ) * distance <= FLAT * residuals.termination.scale()
+        change = (residuals.terms[j] + residuals.diagonal[j] * distance) * distance
+        flat = change <= FLAT * residuals.termination.scale()
         runs = (gradient > 0) & (slope > maximum(0.1 * gradient, residuals.diagonal[j] * distance / FAR))
         tied = Local(BOOL, False)
         with model.jacobian_columns.entries(j, model.jacobian) as (i, _), when(i < model.constraints):

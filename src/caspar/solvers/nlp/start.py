@@ -231,11 +231,8 @@ class Start:
             (low, high), w, unit = it.sides(j), it.w[j] + it.dw[j], it.unit[j]
             lower = low.exists & (~high.exists | (low.distance(w) <= high.distance(w)))
             z = select(lower, low.z[j] + low.dz[j], high.z[j] + high.dz[j])
-            return (
-                low.exists | high.exists,
-                select(lower, low.distance(w), high.distance(w)) / unit,
-                z * unit / it.cost_unit,
-            )
+            distance = select(lower, low.distance(w), high.distance(w))
+            return low.exists | high.exists, distance / unit, z * unit / it.cost_unit
 
         with lanes(it.size) as j:
             exists, gap, _ = nearer_side(j)

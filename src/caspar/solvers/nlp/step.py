@@ -49,10 +49,8 @@ class NewtonStep:
         #: By how much the step exceeds the rounding of w; and its length over that to the nearest bound of w, and of z.
         self.resolved, self.to_boundary_w, self.to_boundary_z = Var(), Var(), Var()
         self._mu, self._correction, self._tolerance = Var(), Var(), Var()
-        self._barrier_gradient, self._inverse_sigma = (
-            Vector.new("slopes", self.it.size),
-            Vector.new("compliance", self.model.m),
-        )
+        self._barrier_gradient = Vector.new("barrier_gradient", self.it.size)
+        self._inverse_sigma = Vector.new("inverse_sigma", self.model.m)
         self._set_diagonal, self._set_rhs = Procedure(self._stage_diagonal), Procedure(self._stage_rhs)
         self._recover, self.measure = Procedure(self._stage_recovery), Procedure(self._measure_step)
         self.equilibrate = Procedure(self._stage_scale)
@@ -163,9 +161,8 @@ class NewtonStep:
             self._barrier_gradient[j] = slope
             self.kkt.set_rhs(j, -slope)
         with lanes(model.m) as i:
-            self.kkt.set_rhs(
-                model.n + i, -(self._violation(i) + self._inverse_sigma[i] * self._barrier_gradient[model.n + i])
-            )
+            j = model.n + i
+            self.kkt.set_rhs(j, -(self._violation(i) + self._inverse_sigma[i] * self._barrier_gradient[j]))
         with when((self.regularisation > 0) & ~it.convex), lanes(model.n) as j:
             perturbation = PERTURBATION * self.residuals.dual * it.cost_unit / it.unit[j] * make("sin", 1.0 + j)
             self.kkt.set_rhs(j, perturbation - self._barrier_gradient[j])

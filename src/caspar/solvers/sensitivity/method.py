@@ -47,10 +47,8 @@ class Sensitivity(Method):
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
-        model, (outputs, parameters, mode) = (
-            Model(self._functions, self.problem.constraints, setup, progress),
-            self._question,
-        )
+        outputs, parameters, mode = self._question
+        model = Model(self._functions, self.problem.constraints, setup, progress)
         self.point, self._model = model.point, model
         kkt = self._kkt = Conditions(model)
         moved = self._moved = Moved(self.problem, model.point, outputs, parameters, tangents=mode != "pullback")

@@ -65,7 +65,7 @@ class Moved:
             symbol = symbol_on_manifold(e) if tangents else None
             return tangent_of(e, steps[symbol]) if symbol is not None and symbol in steps else replace([e], moved)[0]
 
-        self.rows = model.stage(replace([problem.objective, *(c.gap for c in problem.constraints)], moved))
+        self.rows = model.stage(replace(problem.rows, moved))
         self.outputs = model.stage([output(e) for e in outputs])
 
     def _carried(self, x: Symbol, start: int, pieces: Sequence[Piece]) -> Expr:

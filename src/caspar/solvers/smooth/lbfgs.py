@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from caspar.ir.program.language import Buffer, Var, lanes, loop
+from caspar.ir.program.language import Buffer, Var, clear, lanes, loop
 from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, finite, maximum, minimum, select
 from caspar.ir.stages import runtime_size
 from caspar.solvers.common.outer_loop import OuterLoop
@@ -66,8 +66,7 @@ class _QuasiNewtonSteps(Descent):
         """The diagonal that the recursion starts from, scaled to fit the newest pair; D⁻¹ if there is none to fit."""
         f, gamma, plain = self.f, Var(), Var(BOOL)
         sy, yy, weighted_yy, greatest, inverse_least = measurements = [Var() for _ in range(5)]
-        for measurement in measurements:
-            measurement.set(0)
+        clear(*measurements)
         with lanes(f.n) as j:
             free, at = f.is_free(j), self._newest * f.n + j
             y = select(free, self._y[at], 0.0)
@@ -89,8 +88,7 @@ class _QuasiNewtonSteps(Descent):
         f, s, y, q, rho, alpha = self.f, self._s, self._y, self.f.step, self._rho, self._alpha
         age, this, then, weight, product, sy = Var(INT), Var(INT), Var(INT), Var(), Var(), Var()
         initial_matrix = self._initial_matrix()
-        for variable in (age, then, weight):
-            variable.set(0)
+        clear(age, then, weight)
         with loop(lambda: age < self._count):
             this.set(then)
             then.set(self._slot(age) * f.n)

@@ -60,10 +60,8 @@ class SmoothMethod(Method):
             self._outer: OuterLoop = lagrangian
             check = lagrangian.probe
         else:
-            self._outer, check = (
-                OuterLoop(progress),
-                SecondOrderTest(Objective(point, as_stage(self._cost), progress), progress),
-            )
+            self._outer = OuterLoop(progress)
+            check = SecondOrderTest(Objective(point, as_stage(self._cost), progress), progress)
         self.memory = self._outer.memory
         self._outer.run(self.descent(check, self._outer, self._options).minimise)
 
