@@ -56,7 +56,8 @@ class Start:
         clear(newton.regularisation, newton.last_regularisation)
         with when(~self.is_warm()):
             it.y.assign(0.0)
-        self._find_constants()
+        with when(~self.residuals.termination.progress.started):
+            self._find_constants()
         it.try_step()
         self.given.copy(it.trial)
         it.margin.set(1)
