@@ -80,3 +80,38 @@ def test_pose_graphs_reach_gtsams_costs_on_a_gpu(data, name):
     result = formats.read(data / "g2o" / f"{name}.g2o.xz").problem.solve(target="cuda")
     assert result.success and result.linear_solver == "ldlt" and result.nit < 12
     assert result.cost == pytest.approx(GTSAM[name], rel=1e-7)
+
+
+def constrained_bundle(count):
+    """Five cameras turn and shift points in a plane, and each sees them all."""
+    rng = np.random.default_rng(0)
+    angles, shifts, truth = rng.normal(0, 0.3, 5), rng.normal(size=(5, 2)), rng.normal(size=(count, 2))
+    angles[0] = shifts[0] = 0
+    cameras, points = cp.Symbol("cameras", value=np.c_[angles, shifts]), cp.Symbol("points", value=truth, lower=-1.5)
+
+    def seen(camera, point):
+        return cp.SO2.exp(camera[0]) @ point + camera[1:]
+
+    i, j = np.tile(np.arange(5), count), np.arange(count).repeat(5)
+    keep = rng.random(len(i)) < 0.8  # so that the points are renumbered
+    predicted = cp.vmap(seen)(cameras[i[keep]], points[j[keep]])
+    pixels = rng.normal(cp.evaluate(predicted), 0.01)
+    baseline = cp.norm(cameras[1, 1:] - cameras[2, 1:]) == 1.1 * np.linalg.norm(shifts[1] - shifts[2])
+    constraints = [baseline, cp.norm(points[3]) == 1, cp.Sum(points**2, axis=1) <= 4]
+    return cp.Problem(cp.least_squares(predicted - pixels) + cp.least_squares(cameras[0]), constraints), constraints
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_elimination_takes_constraints(target):
+    problem, constraints = constrained_bundle(40)
+    expected = problem.solve(target="cpu", method="interior-point")
+    result = problem.solve(target=target, method="lm", tol=1e-8, options={"linear_solver": "schur"})
+    assert result.success and expected.success and result.linear_solver == "schur"
+    assert (expected.multiplier(constraints[2]) > 0.1).any() and (result["points"] == -1.5).any()
+    np.testing.assert_allclose(result.x, expected.x, atol=1e-5)
+    for constraint in constraints:
+        np.testing.assert_allclose(result.multiplier(constraint), expected.multiplier(constraint), atol=1e-5)
+
+
+def test_a_large_constrained_bundle_is_eliminated():
+    assert constrained_bundle(1000)[0].solve(target="numpy", method="lm", max_iter=0).linear_solver == "schur"

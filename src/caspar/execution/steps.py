@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from caspar.arrays import on_host
 from caspar.execution.binding import Binding
 from caspar.execution.data import Data
 from caspar.ir.program.language import Buffer
@@ -42,6 +43,17 @@ class Compute(NamedTuple):
 
     def __call__(self, bound: Binding) -> None:
         bound.space.put(self.buffer, Data(bound.data.values).flat(self.source))
+
+
+class LoadOrigins(NamedTuple):
+    """Fill a buffer with the number that each block of a family had before any renumbering."""
+
+    buffer: Buffer
+    family: Node
+
+    def __call__(self, bound: Binding) -> None:
+        number = bound.renumberings.get(self.family, np.arange(bound.data.size(self.family)))
+        bound.space.put(self.buffer, np.argsort(on_host(number)))
 
 
 class CheckIndex(NamedTuple):

@@ -64,6 +64,7 @@ def _members(tables: Header, single: Image) -> dict[str, str]:
     """The one kernel of a batch, unless its members would run one after another."""
     executable = single.executable
     laid_out = any(isinstance(part, InRecords) for part in executable.placements)
+    laid_out |= executable.algorithm.linear_solver == "schur"
     if executable.prefers_gpu or laid_out or not executable.setup.host_needs.isdisjoint(single.free):
         return {}
     threads = threads_for(Arena(single.space, Ports((), ()), 8).bytes)

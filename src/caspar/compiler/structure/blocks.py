@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from caspar.compiler.structure.families import Family
 from caspar.compiler.structure.squares import LeastSquares, Term, data_size
@@ -19,7 +20,7 @@ from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import linear
 from caspar.ir.scalar.like_terms import collect, share_divisors
 from caspar.ir.scalar.node import INT, REAL, ZERO, Node, Type, cast, leaf
-from caspar.ir.stages import at_zero, reads, reread
+from caspar.ir.stages import Input, Precomputed, at_zero, reads, reread
 from caspar.model.symbols import Symbol
 
 #: Past these, code that goes over each row once for each of its blocks is too long.
@@ -73,9 +74,8 @@ class BlockTerm:
         # Whatever else varies from row to row is data, which set-up evaluates into columns.
         counters = {loop.index for loop in term.loops}
         by_row = walk.dependents(walk.nodes(roots), counters.__contains__)
-        by_row -= walk.dependents(
-            walk.nodes(roots), set(leaves.values()).__contains__
-        )  # a look-up may follow the point
+        unknowns = set(leaves.values())  # a look-up may follow the point
+        by_row -= walk.dependents(walk.nodes(roots), lambda x: x in unknowns or _is_solvers(x))
         self.columns = walk.frontier(roots, lambda x: x in by_row and (x.op == "read" or x.type == INT))
         self.data = [leaf() for _ in self.columns]
         self._roots = walk.substitute(roots, {x: cast(y, x.type) for x, y in zip(self.columns, self.data)})
@@ -108,10 +108,15 @@ class BlockTerm:
         self.template = roots
 
 
+def _is_solvers(x: Node) -> bool:
+    """Whether a node reads what the solver writes as it goes, such as a multiplier."""
+    return x.op == "read" and not isinstance(x.value, Input | Precomputed)
+
+
 def _hoisted(roots: list[Node], entries: list[Node], step: list[Node]) -> tuple[list[Node], list[Node]]:
     """The values and directions at which to cut a template: the outermost that depend on this block alone."""
     order, own = walk.nodes(roots), {*entries, *step}
-    others = walk.dependents(order, lambda x: x.op == "leaf" and x not in own)
+    others = walk.dependents(order, lambda x: (x.op == "leaf" and x not in own) or _is_solvers(x))
     mine = walk.dependents(order, own.__contains__) - others
     moving = walk.dependents(order, set(step).__contains__)
 
@@ -127,7 +132,12 @@ def _hoisted(roots: list[Node], entries: list[Node], step: list[Node]) -> tuple[
     return values, directions
 
 
-def find_blocks(problem: LeastSquares) -> tuple[list[Blocks], list[BlockTerm]] | None:
+class Structure(NamedTuple):
+    families: list[Blocks]
+    terms: list[BlockTerm]
+
+
+def find_blocks(problem: LeastSquares) -> Structure | None:
     """The families and terms of a problem, if its rows are sparse and of few kinds."""
     if problem.staged or not problem.terms:
         return None
@@ -146,7 +156,7 @@ def find_blocks(problem: LeastSquares) -> tuple[list[Blocks], list[BlockTerm]] |
     slots = [len(term.slots) for term in terms]
     if not 0 < min(slots) <= max(slots) <= MOST_SLOTS or sum(slots) > MOST_SLOTS_IN_ALL:
         return None
-    return list(families.values()), terms
+    return Structure(list(families.values()), terms)
 
 
 def _by_blocks(problem: LeastSquares, term: Term, families: Mapping[object, Blocks]) -> list[Term]:
@@ -155,7 +165,7 @@ def _by_blocks(problem: LeastSquares, term: Term, families: Mapping[object, Bloc
     def blocks(roots: list[Node]) -> frozenset[tuple[object, Node]]:
         return frozenset((x.value, x.args[0] // families[x.value].size) for x in reads(roots) if x.value in families)
 
-    return [term] if term.loops else problem.split(term.loops, blocks)
+    return [term] if term.loops else problem.split(term, blocks)
 
 
 def _block_size(symbol: Symbol, indices: Sequence[Node]) -> int | None:

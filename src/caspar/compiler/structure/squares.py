@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from caspar.compiler.lower.retractions import any_staged
 from caspar.compiler.problem import LoweredProblem
@@ -24,6 +25,9 @@ from caspar.ir.stages import (
     sources,
 )
 
+#: Rows assumed where a parameter sets their number.
+ASSUMED_ROWS = 20_000
+T = TypeVar("T")
 Weighted = list[tuple[Node, Node]]  # (value, its factor)
 
 
@@ -40,12 +44,14 @@ class Term:
     magnitude: Node
     residuals: tuple[Node, ...]
 
+    @staticmethod
+    def of_squares(loops: tuple[Loop, ...], residuals: Sequence[Node]) -> Term:
+        squares = total(r**2 for r in residuals) * ONE
+        return Term(loops, 0.5 * squares, squares, tuple(residuals))
+
     @property
     def roots(self) -> list[Node]:
         return [self.cost, self.magnitude, *self.residuals]
-
-    def with_roots(self, roots: Sequence[Node]) -> Term:
-        return Term(self.loops, roots[0], roots[1], tuple(roots[2:]))
 
 
 class NotLeastSquares(ModelError):
@@ -55,12 +61,14 @@ class NotLeastSquares(ModelError):
 class LeastSquares:
     """An objective as `terms` plus `constant`, a stage with one entry that no unknown affects."""
 
-    def __init__(self, model: LoweredProblem, objective: Node, more: Sequence[Term] = ()) -> None:
+    def __init__(self, model: LoweredProblem, objective: Node, penalties: Sequence[Term] = ()) -> None:
         self.model, self.variables, self.unknown, self._mover = model, model.variables, model.unknown, model.mover
         self._pieces: dict[tuple[Loop, ...], list[tuple[Node, Weighted]]] = {}
         self._constants: list[Rule] = []
         self._add((), objective, ONE)
-        self.terms = [*(self._term(loops, pieces) for loops, pieces in self._pieces.items()), *more]
+        #: Those of the terms that stand for constraints.
+        self.penalties = penalties
+        self.terms = [*(self._term(loops, pieces) for loops, pieces in self._pieces.items()), *penalties]
         (self.constant,) = finish([Stage(runtime_size(1), self._constants)])
         #: Whether residuals are joined by stages, such as a long sum, so that a row's unknowns are not its own few.
         self.staged = any(isinstance(x, Stage) for term in self.terms for x in sources(term.roots))
@@ -74,12 +82,12 @@ class LeastSquares:
         widths = (sum(x.value in self.unknown for x in reads(term.residuals)) for term in self.terms if term.loops)
         return math.inf if self.staged else max(widths, default=0)
 
-    def split(self, loops: tuple[Loop, ...], key: Callable[[list[Node]], Hashable]) -> list[Term]:
-        """The term over some loops as several, in each of which the squares' residuals have the same key."""
-        groups: dict[Hashable, list[tuple[Node, Weighted]]] = {}
-        for cost, residuals in self._pieces[loops]:
-            groups.setdefault(key([r for r, _ in residuals]), []).append((cost, residuals))
-        return [self._term(loops, pieces) for pieces in groups.values()]
+    def split(self, term: Term, key: Callable[[list[Node]], Hashable]) -> list[Term]:
+        """A term as several, in each of which the squares' residuals have the same key."""
+        if term in self.penalties:
+            return [Term.of_squares(term.loops, own) for own in _grouped(term.residuals, lambda r: key([r]))]
+        groups = _grouped(self._pieces[term.loops], lambda piece: key([r for r, _ in piece[1]]))
+        return [self._term(term.loops, pieces) for pieces in groups]
 
     def _add(self, loops: tuple[Loop, ...], value: Node, weight: Node) -> None:
         (value,) = collect([value])
@@ -146,9 +154,20 @@ class LeastSquares:
         return Term(loops, cost * ONE, magnitude * ONE, tuple(w * r for r, w in weighted))
 
 
+def rows_of(loops: Sequence[Loop]) -> int:
+    return math.prod(ASSUMED_ROWS if loop.index.value is None else loop.index.value for loop in loops)
+
+
 def data_size(residual: Node, moves: Callable[[Node], bool]) -> Node:
     """The size of a residual's summands that no unknown affects."""
     return total(abs(factor * part) for part, factor in _summands(residual, ONE, moves) if not moves(part)) * ONE
+
+
+def _grouped(items: Sequence[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
 def _is_one_sum(stage: Stage) -> bool:

@@ -9,7 +9,7 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.squares import Term
 from caspar.execution.steps import Put
 from caspar.ir.program.language import Buffer
-from caspar.ir.scalar.node import ONE, Node, const, maximum, select, sqrt, total
+from caspar.ir.scalar.node import Node, const, maximum, select, sqrt
 from caspar.ir.stages import Loop, Rule, Source, Stage, runtime_size
 from caspar.model.constraints import Formulation
 
@@ -45,5 +45,4 @@ class Penalty:
         for i, c in zip(indices, gaps):
             rho = self.weight.read(i)
             residuals.append(maximum(self.multiplier.read(i) + rho * c, self.floor.read(i)) / sqrt(rho))
-        squares = total(r**2 for r in residuals) * ONE
-        return Term(loops, 0.5 * squares, squares, tuple(residuals))
+        return Term.of_squares(loops, residuals)

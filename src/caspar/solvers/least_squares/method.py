@@ -31,10 +31,7 @@ from caspar.solvers.least_squares.checks import (
 from caspar.solvers.least_squares.convergence import Convergence
 from caspar.solvers.least_squares.review import Review
 from caspar.solvers.least_squares.rows import is_flat
-from caspar.solvers.least_squares.systems.choose import affords_qr, flat_system_for, residual_count, system_for
-from caspar.solvers.least_squares.systems.normal_equations import NormalEquations
-from caspar.solvers.least_squares.systems.schur import Schur
-from caspar.solvers.least_squares.systems.system import System
+from caspar.solvers.least_squares.systems.choose import affords_qr, residual_count, system_for
 
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
@@ -58,12 +55,10 @@ class LevenbergMarquardt(Method):
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self._setup = setup
-        if self._penalty or progress.role is Role.MEMBER:
-            self.system: System = flat_system_for(self.squares, self._linear_solver, setup)
-        else:
-            self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup)
-        self.point = point = self.system.point if isinstance(self.system, NormalEquations) else None
-        self._mixed = isinstance(self.system, Schur) and real != F64
+        member = progress.role is Role.MEMBER
+        self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup, member)
+        self.point = point = self.system.point
+        self._mixed = self.system.real != F64
         self.dtype, self.fallbacks = "float32" if self._mixed else "float64", {}
         if self._linear_solver == "auto" and self.system.name != "qr" and affords_qr(self.squares):
             self.fallbacks[Reason.ILL_CONDITIONED] = {"linear_solver": "qr"}
@@ -91,7 +86,7 @@ class LevenbergMarquardt(Method):
     def _minimise(self) -> None:
         course, system, progress = self._course, self.system, self._course.progress
         attended = progress.role is Role.ATTENDED
-        coarse = system.coarse if attended and self._mixed and isinstance(system, Schur) else None
+        coarse = system.coarse if attended and self._mixed else None
         iteration = Iteration(system, course, coarse, bool(self._penalty))
         iteration.run()
         tests, descended = iteration.tests, self.memory["descended"]
@@ -159,6 +154,4 @@ class LevenbergMarquardt(Method):
 
     @cached_property
     def placements(self) -> Placements:
-        if isinstance(self.system, Schur):
-            return Placements(store.placement for store in self.system.stores.values())
-        return super().placements
+        return super().placements if self.point else Placements(self.system.records)

@@ -10,6 +10,7 @@ from typing import Any
 from caspar.backends.device import Device
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.squares import ASSUMED_ROWS
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
 from caspar.ir.scalar import walk
@@ -22,7 +23,6 @@ from caspar.solvers.common.objective import Objective, as_stage
 from caspar.solvers.common.outer_loop import OuterLoop
 from caspar.solvers.common.penalty import Penalty
 from caspar.solvers.common.second_order import SecondOrderTest
-from caspar.solvers.least_squares.systems.choose import ASSUMED_ROWS
 from caspar.solvers.smooth.descent import Descent
 
 #: From this many operations in one evaluation on, a GPU is quicker.

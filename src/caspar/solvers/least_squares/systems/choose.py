@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from caspar.compiler.structure.blocks import Blocks, BlockTerm, eliminable, find_blocks
-from caspar.compiler.structure.nonlinearity import Nonlinearity
-from caspar.compiler.structure.squares import LeastSquares, Term
+from caspar.compiler.structure.blocks import Blocks, Structure, eliminable, find_blocks
+from caspar.compiler.structure.squares import LeastSquares, rows_of
 from caspar.errors import ModelError
 from caspar.execution.setup import Setup
-from caspar.ir.scalar.node import Type
+from caspar.ir.scalar.node import F64, Type
 from caspar.ir.stages import reads
 from caspar.model.symbols import Symbol
 from caspar.solvers.least_squares.systems.direct import WIDEST, Cholesky, Qr
@@ -33,10 +32,10 @@ SMALL_JACOBIAN, LARGE_JACOBIAN = 100_000, 20_000_000
 SPARSE, ANY_FILL = 100, 1500
 #: It takes the products of two slopes one by one: at most so many in the code, and so many over all rows.
 PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
+#: So many constraints between blocks, such as fixed baselines, make no chain of them.
+FEW_TIES = 8
 #: A grid with more unknowns takes conjugate gradients, as its factor would fill in.
 GRID = 20_000
-#: Rows assumed where a parameter sets their number.
-ASSUMED_ROWS = 20_000
 #: Why `system_for` takes each.
 REASONS = {
     "schur": "each row reads one block at most of the largest array, which can so be eliminated",
@@ -47,54 +46,35 @@ REASONS = {
 }
 
 
-def rows_of(term: Term | BlockTerm) -> int:
-    return math.prod(ASSUMED_ROWS if loop.index.value is None else loop.index.value for loop in term.loops)
-
-
 def residual_count(problem: LeastSquares) -> int:
-    return sum(rows_of(term) * len(term.residuals) for term in problem.terms)
+    return sum(rows_of(term.loops) * len(term.residuals) for term in problem.terms)
 
 
-def system_for(problem: LeastSquares, name: str, real: Type, trips: tuple[int, int], setup: Setup) -> System:
-    n = unknown_count(problem.variables)
-    entries = n * residual_count(problem)
-    if name in ("auto", "pcg") and _is_grid(problem, GRID if name == "auto" else 0):
+def system_for(
+    problem: LeastSquares, name: str, real: Type, trips: tuple[int, int], setup: Setup, member: bool
+) -> System:
+    """A `member` of a batch has data of its own, so set-up cannot sort its rows into blocks."""
+    n, automatic, constrained = unknown_count(problem.variables), name == "auto", bool(problem.penalties)
+    if name in ("auto", "pcg") and _is_grid(problem, GRID if automatic else 0):
         return Stencil(problem, setup)
-    structure = find_blocks(problem) if name in ("pcg", "schur") or (name == "auto" and n > TINY) else None
+    # Penalties make the matrix ill-conditioned, which a factorisation bears better than conjugate gradients do.
+    large = n > (ANY_FILL if constrained else TINY)
+    structure = find_blocks(problem) if not member and name not in DIRECT and (large or not automatic) else None
     eliminated = eliminable(*structure) if structure and name != "pcg" else None
     if name == "schur" and not eliminated:
         raise ModelError(
             'linear_solver="schur" needs an array of unknowns of which each residual reads one row at most'
+            + ", and each constraint too" * constrained
         )
-    if name == "auto" and _suits_ldlt(problem, n, structure, eliminated):
+    if automatic and _suits_ldlt(problem, n, structure, eliminated):
         name = "ldlt"
-    if name == "auto":
-        name = "schur" if eliminated else _without_elimination(problem, n, entries)
+    elif automatic:
+        name = "schur" if eliminated else _without_elimination(problem, n)
     if name in DIRECT:
         return DIRECT[name](problem, setup)
     if structure is None:
         return MatrixFree(problem, setup)
-    families, terms = structure
-
-    def has_many_rows(family: Blocks) -> bool:
-        rows = sum(rows_of(term) for term in terms for slot in term.slots if slot.family is family)
-        return rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
-
-    bounds, nonlinearity = problem.model.bounds, Nonlinearity.of(problem)
-    return Schur(families, terms, eliminated, has_many_rows, real, trips, bounds, nonlinearity, setup)
-
-
-def flat_system_for(problem: LeastSquares, name: str, setup: Setup) -> NormalEquations:
-    """A system that keeps unknowns and rows in their order, so that a solver can change the rows' weights."""
-    if name == "schur":
-        raise ModelError('linear_solver="schur" takes no constraints but bounds. Leave it out, or use penalties')
-    n = unknown_count(problem.variables)
-    if name in ("auto", "pcg") and _is_grid(problem, GRID if name == "auto" else 0):
-        return Stencil(problem, setup)
-    if name == "auto":
-        suits = _suits_ldlt(problem, n, None, None)
-        name = "ldlt" if suits else _without_elimination(problem, n, n * residual_count(problem))
-    return DIRECT.get(name, MatrixFree)(problem, setup)
+    return Schur(problem, structure, eliminated, F64 if constrained else real, trips, setup)
 
 
 def affords_qr(problem: LeastSquares) -> bool:
@@ -112,27 +92,27 @@ def _is_grid(problem: LeastSquares, least: int) -> bool:
     return rank > 1 and unknown_count(problem.variables) > least and is_stencil(problem)
 
 
-def _suits_ldlt(
-    problem: LeastSquares, n: int, structure: tuple[list[Blocks], list[BlockTerm]] | None, eliminated: Blocks | None
-) -> bool:
-    if n <= SPARSE or problem.staged or (structure and eliminated and not _chained(structure[1], eliminated)):
+def _suits_ldlt(problem: LeastSquares, n: int, structure: Structure | None, eliminated: Blocks | None) -> bool:
+    if n <= SPARSE or problem.staged or (structure and eliminated and not _chained(problem, structure, eliminated)):
         return False
     in_code = in_all = 0
     for term in problem.terms:
         products = sum(sum(x.value in problem.unknown for x in reads([r])) ** 2 for r in term.residuals) // 2
-        in_code, in_all = in_code + products, in_all + products * rows_of(term)
+        in_code, in_all = in_code + products, in_all + products * rows_of(term.loops)
     if in_code > PRODUCTS_IN_CODE or in_all > (PRODUCTS_IN_ALL if n > DENSE else n**3 // 6):
         return False
     return n <= ANY_FILL or (structure is not None and affordable(*structure))
 
 
-def _chained(terms: list[BlockTerm], eliminated: Blocks) -> bool:
+def _chained(problem: LeastSquares, structure: Structure, eliminated: Blocks) -> bool:
     """Whether kept blocks are tied to their own kind, as poses are by odometry. Conjugate gradients then crawl."""
+    terms = (term for term in structure.terms if not problem.penalties or rows_of(term.loops) > FEW_TIES)
     kinds = ([slot.family for slot in term.slots] for term in terms)
     return any(eliminated not in families and len(set(families)) < len(families) for families in kinds)
 
 
-def _without_elimination(problem: LeastSquares, n: int, entries: int) -> str:
+def _without_elimination(problem: LeastSquares, n: int) -> str:
+    entries = n * residual_count(problem)
     if n > (DENSE_STAGED if problem.moves_by_stages else DENSE):
         return "pcg"
     if entries <= SMALL_JACOBIAN:

@@ -58,6 +58,8 @@ class NormalEquations(System):
     What depends on the model, or on its kinds of unknowns, is staged apart. The rest is compiled once for all models.
     """
 
+    point: Point
+
     def __init__(self, problem: LeastSquares, setup: Setup) -> None:
         self.problem, self.point = problem, Point(problem.model, setup)
         super().__init__(Nonlinearity.of(problem), self.point.n)

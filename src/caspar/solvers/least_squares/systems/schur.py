@@ -9,6 +9,9 @@ so (U - W V⁻¹ Wᵀ) δc = -(gc + W y) with y = -V⁻¹ gp, and then δp = y -
 stored: each product goes over the rows again, which costs less than loading them would.
 
 In mixed precision, values and gradients are float64, so every verdict is too; only curvature is float32.
+
+Constraints are rows like any others: the penalty terms of an augmented Lagrangian. As that outer loop takes the
+unknowns as one vector, each move is then copied there.
 """
 
 from __future__ import annotations
@@ -16,18 +19,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from caspar.compiler.bounds import Bounds
 from caspar.compiler.codegen.layout import Chunked, Sliced, VisitedRow, lay_out
-from caspar.compiler.structure.blocks import Blocks, BlockTerm, LinearisedRow, Slot
+from caspar.compiler.codegen.point import Point
+from caspar.compiler.structure.blocks import Blocks, BlockTerm, LinearisedRow, Slot, Structure
 from caspar.compiler.structure.nonlinearity import Nonlinearity
+from caspar.compiler.structure.squares import LeastSquares, rows_of
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Var, clear, lanes, parallel
+from caspar.execution.steps import LoadOrigins
+from caspar.ir.program.language import Buffer, Var, clear, lanes, parallel
 from caspar.ir.program.records import Columns, records
 from caspar.ir.program.vectors import irregular
 from caspar.ir.scalar.node import (
     BOOL,
     F32,
     F64,
+    INT,
     ONE,
     ZERO,
     Node,
@@ -58,27 +64,33 @@ class Schur(System):
 
     def __init__(
         self,
-        families: Sequence[Blocks],
-        terms: Sequence[BlockTerm],
+        problem: LeastSquares,
+        structure: Structure,
         eliminated: Blocks | None,
-        chunked: Callable[[Blocks], bool],
         real: Type,
         trips: tuple[int, int],
-        bounds: Bounds,
-        nonlinearity: Nonlinearity,
         setup: Setup,
     ) -> None:
-        super().__init__(nonlinearity, total([family.count * family.dof for family in families]))
-        self.name, self.real, self.setup = "schur" if eliminated else "pcg", real, setup
-        #: Whether float32 lacks the digits for some block.
-        self.coarse = Var(BOOL)
+        families, terms = structure
+        super().__init__(Nonlinearity.of(problem), total([family.count * family.dof for family in families]))
+        self.name, self.real, self.setup, self.coarse = "schur" if eliminated else "pcg", real, setup, Var(BOOL)
+
+        def has_many_rows(family: Blocks) -> bool:
+            rows = sum(rows_of(term.loops) for term in terms for slot in term.slots if slot.family is family)
+            return rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
+
         for term in terms:
             term.linearize(eliminated)
         layouts = [
-            Chunked(f, terms, trips) if f is not eliminated and chunked(f) else Sliced(f, terms) for f in families
+            Chunked(f, terms, trips) if f is not eliminated and has_many_rows(f) else Sliced(f, terms) for f in families
         ]
         lay_out(layouts, setup)
+        bounds = problem.model.bounds
         self.stores = {x.family: BlockStore(x, real, x.family is not eliminated, bounds, setup) for x in layouts}
+        if problem.penalties:
+            self.point = Point(problem.model, setup)
+        else:
+            self.records = [store.placement for store in self.stores.values()]
         self.p = self.stores[eliminated] if eliminated else None
         self.kept = {s: Part(s.family.count, s.family.dof, s.publish) for s in self.stores.values() if s is not self.p}
         self.cg = ConjugateGradients(list(self.kept.values()), self)
@@ -383,7 +395,20 @@ class Schur(System):
                 if self.nonlinearity.saturates:
                     previous = Columns("previous", F64, store.layout.capacity, len(x))
                     x, previous[i] = [select(self.undo, a, b) for a, b in zip(previous[i], x)], store.x[i]
+                if self.point:
+                    x = self._exchange(self.point, store.family, i, x, taken)
                 store.set(i, x)
+
+    def _exchange(self, point: Point, family: Blocks, i: Node, x: Vector, stepped: Node) -> list[Node]:
+        """Copy block i to the outer loop's point after a step, and else from it. Returns what both then hold."""
+        origins, first = Buffer("origins", INT, given=True), family.symbols[0]
+        self.setup.step(LoadOrigins(origins, family.count))
+        segment = next(segment for segment in point.segments if first in segment.offsets)
+        start = segment.offsets[first] + origins[i] * family.size
+        agreed = [select(stepped, own, segment.x[start + k]) for k, own in enumerate(x)]
+        for k, value in enumerate(agreed):
+            segment.x[start + k] = value
+        return agreed
 
 
 def _normal_equations(row: LinearisedRow, slot: Slot) -> list[Node]:

@@ -8,10 +8,12 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
+from caspar.compiler.codegen.point import Point
 from caspar.compiler.structure.nonlinearity import Nonlinearity
+from caspar.execution.unknowns import InRecords
 from caspar.ir.program.language import Var, clear, size_apart
 from caspar.ir.program.records import Columns
-from caspar.ir.scalar.node import BOOL, F64, ONE, Node, cast, const, finite, make, maximum, select, sqrt, total
+from caspar.ir.scalar.node import BOOL, F64, ONE, Node, Type, cast, const, finite, make, maximum, select, sqrt, total
 
 #: A column of J has collapsed if one step leaves less than this of its norm.
 COLLAPSED = 0.3
@@ -58,6 +60,12 @@ class System(ABC):
     first_damping = 1e-4
     #: Whether there are few unknowns, and the damping may change after `linearize`.
     dense = False
+    #: The precision of the curvature; and, if that is float32, whether it lacks the digits for some block.
+    real: Type = F64
+    coarse: Var
+    #: Where the host and an outer loop find the unknowns: in one vector, or else in records.
+    point: Point | None = None
+    records: Sequence[InRecords] = ()
 
     def __init__(self, nonlinearity: Nonlinearity, unknowns: Node) -> None:
         self.nonlinearity, self.unknowns = nonlinearity, cast(unknowns, F64)
@@ -132,7 +140,7 @@ class System(ABC):
 
     @abstractmethod
     def move(self, stepped: Callable[[], Node]) -> None:
-        """Make the trial point the current one; or, if not `stepped`, the point that the host has loaded."""
+        """Make the trial point the current one; or, if not `stepped`, the one that was put there from outside."""
 
     @abstractmethod
     def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
