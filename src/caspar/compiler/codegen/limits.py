@@ -62,16 +62,16 @@ class BoundBuffers:
                     limit.set(tighter(limit, values[place[at]]))
                 end[j] = limit
 
-    def held(self, i: Node, entries: Sequence[Node], gradient: Sequence[Node]) -> list[Node]:
+    def active_set(self, i: Node, entries: Sequence[Node], gradient: Sequence[Node]) -> list[Node]:
         """Which directions of block i stay put: the fixed, and those at a bound that the gradient pushes against."""
-        held = []
+        active = []
         for k, (x, slope) in enumerate(zip(entries, gradient)):
             at, stays = i * self.family.dof + k, FALSE
             if self.lower and self.upper:
                 low, high = x <= self.lower[at], x >= self.upper[at]
                 stays = (low & (slope >= 0)) | (high & (slope <= 0)) | (low & high)
-            held.append(stays | ~self.fixed[at].eq(0) if self.fixed else stays)
-        return held
+            active.append(stays | ~self.fixed[at].eq(0) if self.fixed else stays)
+        return active
 
     def move(self, i: Node, entries: Sequence[Node], step: Sequence[Node]) -> list[Node]:
         """Block i after a step, within its bounds."""

@@ -39,8 +39,8 @@ class Segment:
     def entries(self, i: Node, trial: bool = False) -> list[Node]:
         return [(self.trial if trial else self.x)[i * self.family.size + k] for k in range(self.family.size)]
 
-    def held(self, i: Node, gradient: Sequence[Node]) -> list[Node]:
-        return self.limits.held(i, self.entries(i), gradient)
+    def active_set(self, i: Node, gradient: Sequence[Node]) -> list[Node]:
+        return self.limits.active_set(i, self.entries(i), gradient)
 
     def scales(self) -> ByGroup:
         """The size of the numbers that each column changes."""
@@ -78,7 +78,7 @@ class StagedSegment(Segment):
         """The stored numbers after a step of zero, which is this segment's part of `offset`."""
         return self._retraction.nudged(self.source.read, lambda j: offset.read(self.start + j))
 
-    def held(self, i: Node, gradient: Sequence[Node]) -> list[Node]:
+    def active_set(self, i: Node, gradient: Sequence[Node]) -> list[Node]:
         return [~self.limits.fixed[i].eq(0) if self.limits.fixed else FALSE]
 
     def scales(self) -> ByGroup:

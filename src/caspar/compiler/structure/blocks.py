@@ -39,7 +39,7 @@ class Blocks(Family):
 
     @cached_property
     def chain(self) -> list[list[Node]]:
-        """The slope of each direction by each entry of the step."""
+        """The Jacobian of the directions by the step."""
         directions = derive.Linear(self.directions, self.step)
         rows = (directions.row(k) for k in range(len(self.directions)))
         return [[row.get(delta, ZERO) for delta in self.step] for row in rows]

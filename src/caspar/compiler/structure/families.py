@@ -63,7 +63,7 @@ class Family:
         sizes = rows.transpose([abs(x) for x in self.entries])
         return [abs(x) + 1 for x in spelled_out(walk.substitute(sizes, dict(zip(self.entries, entries))))]
 
-    def unseen(self, diagonal: Sequence[Node], tops: Sequence[Node] = ()) -> list[Node]:
+    def zero_columns(self, diagonal: Sequence[Node], tops: Sequence[Node] = ()) -> list[Node]:
         """Which of a block's columns of J are only rounding error, given their squared norms.
 
         A manifold's directions are mixtures of the same entries, so one that changes nothing (a turn about the line
@@ -73,17 +73,17 @@ class Family:
             return [FALSE] * self.dof
         return [(d < COLUMN_NOISE**2 * top) & finite(top) for d, top in zip(diagonal, tops or self.greatest(diagonal))]
 
-    def evened(self, diagonal: Sequence[Node], tops: Sequence[Node] = ()) -> list[Node]:
+    def metric(self, diagonal: Sequence[Node], tops: Sequence[Node] = ()) -> list[Node]:
         """A metric for steps. Without a floor, a turn that the cost barely sees would be many revolutions long."""
         if self.manifold is None:
             return list(diagonal)
         return [maximum(d, EVENNESS * top) for d, top in zip(diagonal, tops or self.greatest(diagonal))]
 
-    def denoised(self, curvatures: Sequence[Node], tops: Sequence[Node]) -> list[Node]:
+    def denoised(self, diagonal: Sequence[Node], tops: Sequence[Node]) -> list[Node]:
         """A Hessian's diagonal, with those entries that are only rounding error replaced by their neighbours'."""
         if self.manifold is None:
-            return list(curvatures)
-        return [select(d < COLUMN_NOISE * top, top, d) for d, top in zip(curvatures, tops)]
+            return list(diagonal)
+        return [select(d < COLUMN_NOISE * top, top, d) for d, top in zip(diagonal, tops)]
 
     def greatest(self, values: Sequence[Node]) -> list[Node]:
         """For each direction, the greatest value among those that move one of its entries, and so share its units."""

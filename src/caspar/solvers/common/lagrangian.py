@@ -62,7 +62,7 @@ class AugmentedLagrangian(OuterLoop):
         setup.provide({penalty.floor: self._floor, counts: self._counts})
         parts = make("gate", cost, counts.read(0)) + make("gate", penalty.value(), counts.read(1))
         self.objective = Objective(self.point, as_stage(parts), progress)
-        self.probe, self._termination = SecondOrderTest(self.objective, progress), Termination(progress)
+        self.second_order, self._termination = SecondOrderTest(self.objective, progress), Termination(progress)
         self._scales = Equilibration(self.objective, self.point, penalty.gaps, penalty.m)
         self._kept = [Buffer("kept", F64, segment.x.size) for segment in point.segments]
         self._plain_cost, self._violation, self._rho, self._cost_scale = Var(), Var(), Var(), Var()
@@ -193,16 +193,16 @@ class AugmentedLagrangian(OuterLoop):
 
     def _test_infeasibility(self) -> None:
         """The certificate: with no cost, the weighted violation is at a minimum, far above its rounding error."""
-        f, probe, kept = self.objective, self.probe, Buffer("kept_multiplier", F64, self._m)
+        f, second_order, kept = self.objective, self.second_order, Buffer("kept_multiplier", F64, self._m)
         with lanes(self._m) as i:
             kept[i], self._multiplier[i] = self._multiplier[i], 0.0
         self._count(cost=False, penalty=True)
         f.attempt(0)
         f.advance()
-        probe(LEAST_VIOLATION * f.cost)
-        least = ~probe.found & (probe.decrement <= maximum(LEAST_VIOLATION * f.cost, probe.noise))
+        second_order(LEAST_VIOLATION * f.cost)
+        least = ~second_order.found & (second_order.decrement <= maximum(LEAST_VIOLATION * f.cost, second_order.noise))
         stationary = f.decrement <= maximum(LEAST_VIOLATION**1.5 * f.cost, ROUNDING**2 * f.extent)
-        self.progress.stop(least & stationary & (f.cost > 100 * probe.noise), Reason.INFEASIBLE)
+        self.progress.stop(least & stationary & (f.cost > 100 * second_order.noise), Reason.INFEASIBLE)
         with lanes(self._m) as i:
             self._multiplier[i] = kept[i]
 

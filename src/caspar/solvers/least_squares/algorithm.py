@@ -70,9 +70,9 @@ class Iteration:
     An `inner` iteration serves an outer loop, which knows of no plateau or ill-conditioning.
     """
 
-    def __init__(self, system: System, course: OuterLoop, coarse: Var | None, inner: bool) -> None:
-        self.system, self.course, self.progress = system, course, course.progress
-        self.damping, self.tests = Damping(system), Convergence(system, course)
+    def __init__(self, system: System, outer: OuterLoop, coarse: Var | None, inner: bool) -> None:
+        self.system, self.outer, self.progress = system, outer, outer.progress
+        self.damping, self.tests = Damping(system), Convergence(system, outer)
         self._coarse, self._inner = coarse, inner
         self._saturates = system.nonlinearity.saturates and not inner
         #: Whether the point is to move; whether the last step counts as an iteration; whether the measurements hold.
@@ -87,11 +87,11 @@ class Iteration:
 
     def run(self) -> None:
         system, progress = self.system, self.progress
-        with when(self.course.fresh()):
+        with when(self.outer.fresh()):
             self._begin()
         with loop(progress.going):
             with when(self._moving):
-                system.move(lambda: ~self.course.fresh())
+                system.move(lambda: ~self.outer.fresh())
             system.reset()
             system.linearize()
             progress.count(progress.nfev, progress.njev)
@@ -105,7 +105,7 @@ class Iteration:
             with when(self._measured):
                 self._judge_step()
         if not self._inner:
-            with when(self.course.ended(Reason.STATIONARY, Reason.ROUNDING)), when(rounding_hides_misfit(self.tests)):
+            with when(self.outer.ended(Reason.STATIONARY, Reason.ROUNDING)), when(rounding_hides_misfit(self.tests)):
                 progress.reason.set(Reason.ILL_CONDITIONED)
 
     def _begin(self) -> None:
@@ -119,7 +119,7 @@ class Iteration:
     def _retreat_from_plateau(self) -> None:
         system = self.system
         if self._saturates:
-            stepped = self._moving & ~system.undo & ~self.course.fresh()
+            stepped = self._moving & ~system.undo & ~self.outer.fresh()
             system.undo.set(stepped & (system.overshot | ~finite(system.gradient)) & (self._retreats < RETREATS))
             with when(system.undo):
                 for variable, before in self._saved.items():
@@ -132,15 +132,15 @@ class Iteration:
 
     def _judge_point(self) -> None:
         system, progress, tests = self.system, self.progress, self.tests
-        with when(self.course.fresh()):
+        with when(self.outer.fresh()):
             tests.begin()
             if self._saturates and system.dense:
                 misfit = minimum(ratio(system.scaled_gradient**2, system.magnitude), 1.0)
                 self.damping.set(maximum(system.first_damping, misfit))
-            self.course.begun()
+            self.outer.begun()
         tests.observe()
         with when(self._counted):
-            self.course.record(cost=tests.cost, optimality=tests.stationarity, damping=system.damping)
+            self.outer.record(cost=tests.cost, optimality=tests.stationarity, damping=system.damping)
         progress.stop(~finite(tests.cost) | ~finite(system.gradient), Reason.NOT_FINITE)
         unreliable = ~finite(system.scaled_gradient) | (self._idle > PATIENCE)
         progress.stop(unreliable, Reason.STALLED if self._inner else Reason.ILL_CONDITIONED)
@@ -162,8 +162,8 @@ class Iteration:
         system, tests = self.system, self.tests
         self._counted.set(False)
         with when(~tests.is_near() | tests.is_worthwhile() | self.aside):
-            held_back = self.damping.is_least() & tests.is_damped_out()
-            self._idle.set(select(held_back, self._idle + 1, select(tests.is_worthwhile(), 0.0, self._idle)))
+            overdamped = self.damping.is_least() & tests.is_damped_out()
+            self._idle.set(select(overdamped, self._idle + 1, select(tests.is_worthwhile(), 0.0, self._idle)))
             system.tight.set(False)
             self._take_step()
             if self._may_step_aside:

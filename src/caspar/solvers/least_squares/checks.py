@@ -85,9 +85,9 @@ class Check(ABC):
 
 
 class SecondOrderCheck(Check):
-    def __init__(self, probe: SecondOrderTest, progress: Progress) -> None:
-        super().__init__(probe.f.point)
-        self._f, self._progress, self._search = probe.f, progress, probe
+    def __init__(self, test: SecondOrderTest, progress: Progress) -> None:
+        super().__init__(test.f.point)
+        self._f, self._progress, self._search = test.f, progress, test
 
     @classmethod
     def of(cls, squares: LeastSquares, point: Point, progress: Progress) -> SecondOrderCheck:

@@ -35,8 +35,8 @@ UNDERFLOW, CRAWLED_TO = 1e-300, 1e-50
 
 
 class Convergence(Termination):
-    def __init__(self, system: System, course: OuterLoop) -> None:
-        super().__init__(course.progress, course.tol)
+    def __init__(self, system: System, outer: OuterLoop) -> None:
+        super().__init__(outer.progress, outer.tol)
         self.system, self.last_gradient = system, Var()
         #: The least of each among the undamped steps that were refined.
         self._least_predicted, self._least_bias = Var(), Var()
@@ -61,10 +61,10 @@ class Convergence(Termination):
         super().observe(self.cost, system.extent, 2 * ROUNDING**2 * (system.magnitude + system.extent))
         self.stationarity.set(ratio(system.scaled_gradient, self._residual_norm()))
         self.progress.gradient.set(system.gradient)
-        reach = sqrt(maximum(system.extent, 2 * self.change()))
+        x_norm = sqrt(maximum(system.extent, 2 * self.change()))
         # Until the cost has fallen, the unknowns' size says nothing of how far the solution is.
         sized = (self.change() > UNSEEN * abs(self.cost)) | system.recedes
-        system.accuracy.set(select(sized, UNSEEN * abs(self.cost) / reach, 0.0))
+        system.accuracy.set(select(sized, UNSEEN * abs(self.cost) / x_norm, 0.0))
         system.negligible.set(NEGLIGIBLE * self.tol * self.scale())
         system.rounding.set(GRADIENT_ROUNDING * self._residual_norm())
 

@@ -41,11 +41,8 @@ class LevenbergMarquardt(Method):
     name = "lm"
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
-        self.model, self.problem, self._linear_solver = (
-            LoweredProblem(problem),
-            problem,
-            options.get("linear_solver", "auto"),
-        )
+        self.model, self.problem = LoweredProblem(problem), problem
+        self._linear_solver = options.get("linear_solver", "auto")
         self._cost = self.model.scalar(problem.objective)
         self._penalty = Penalty(self.model, problem) if problem.constraints else None
         self.squares = LeastSquares(self.model, self._cost, self._penalty.terms() if self._penalty else ())
@@ -64,43 +61,43 @@ class LevenbergMarquardt(Method):
             self.fallbacks[Reason.ILL_CONDITIONED] = {"linear_solver": "qr"}
         if self._mixed:
             self.fallbacks = {Reason.STALLED: {}, Reason.ILL_CONDITIONED: {}}
-        self._course = OuterLoop(progress)
+        self._outer = OuterLoop(progress)
         if point and self._penalty:
-            self._course = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
-        self.memory = self._course.memory | {"descended": Buffer("descended", F64, 1)}
+            self._outer = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
+        self.memory = self._outer.memory | {"descended": Buffer("descended", F64, 1)}
         self.linear_solver, self.defaults = self.system.name, (10_000, 1e-9) if self.system.direct else (1000, 1e-6)
         #: The least change of the cost that counts.
         self._enough = Var()
-        self._course.run(self._minimise)
+        self._outer.run(self._minimise)
 
     def prepare(self) -> None:
-        self._course.prepare()
+        self._outer.prepare()
         self.system.forget()
         if not self._penalty:
             constant = Precomputed(self.squares.constant.size, self.squares.constant)
-            self._course.progress.offset.set(self._setup.load(constant.read(0)))
+            self._outer.progress.offset.set(self._setup.load(constant.read(0)))
 
     def remember(self) -> None:
-        self._course.remember()
+        self._outer.remember()
 
     def _minimise(self) -> None:
-        course, system, progress = self._course, self.system, self._course.progress
+        outer, system, progress = self._outer, self.system, self._outer.progress
         attended = progress.role is Role.ATTENDED
         coarse = system.coarse if attended and self._mixed else None
-        iteration = Iteration(system, course, coarse, bool(self._penalty))
+        iteration = Iteration(system, outer, coarse, bool(self._penalty))
         iteration.run()
         tests, descended = iteration.tests, self.memory["descended"]
         descended[0] = (descended[0] > 0) | (tests.longest_step > 0)
         self._enough.set(tests.measurable())
         self._dependent, regular = tests.dependent, Var(BOOL)
         regular.set(~system.degenerate & ~(tests.promised_more & system.direct))
-        if isinstance(course, AugmentedLagrangian):  # JᵀJ misses the constraints' curvature, whatever steps were taken
-            stopped = course.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
-            self._check(SecondOrderCheck(course.probe, progress), stopped)
+        if isinstance(outer, AugmentedLagrangian):  # JᵀJ misses the constraints' curvature, whatever steps were taken
+            stopped = outer.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
+            self._check(SecondOrderCheck(outer.second_order, progress), stopped)
             return
         if not (self.point or attended) and system.nonlinearity.saturates:
             # An export that lays out blocks can run no check, so it refuses what is plainly a plateau.
-            with when(course.ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero()), when(is_flat(tests)):
+            with when(outer.ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero()), when(is_flat(tests)):
                 progress.reason.set(Reason.PLATEAU)
         left = dict[str, Var]()
         for doubt, due in self._doubts(tests).items():
@@ -112,11 +109,11 @@ class LevenbergMarquardt(Method):
         if left or not self.point:
             model = self.problem, self.model.bounds, progress, self.placements, not self.point
             evidence = left, self._enough, tests.dependent, regular
-            self.review = Review(*model, *evidence, iteration.aside, course.changed, descended)
+            self.review = Review(*model, *evidence, iteration.aside, outer.changed, descended)
 
     def _doubts(self, tests: Convergence) -> dict[str, Callable[[], Node]]:
         """The checks that this model can need, and when. Most solves need neither."""
-        system, ended, doubts = self.system, self._course.ended, dict[str, Callable[[], Node]]()
+        system, ended, doubts = self.system, self._outer.ended, dict[str, Callable[[], Node]]()
 
         def plateau() -> Node:
             insensitive = INSENSITIVE * sqrt(2 * abs(tests.cost)) * system.insensitivity > 1
@@ -140,7 +137,7 @@ class LevenbergMarquardt(Method):
         return doubts
 
     def _check(self, check: Check, due: Node) -> None:
-        course, progress = self._course, self._course.progress
+        outer, progress = self._outer, self._outer.progress
         with when(due):
             check.enough.set(self._enough)
             check.dependent.set(self._dependent)
@@ -148,7 +145,7 @@ class LevenbergMarquardt(Method):
             with when(check.plateau):
                 progress.reason.set(Reason.PLATEAU)
             with when(check.improved | progress.interrupted()):  # a search that was cut short proves nothing
-                course.begin_again()
+                outer.begin_again()
                 progress.stop_if_interrupted()
                 check.point.accept(progress.running)
 

@@ -31,7 +31,7 @@ UNDERFLOWING = 350
 
 
 def rounding_hides_misfit(tests: Convergence) -> Node:
-    """Whether a point that has passed the tests has residuals that they were blind to."""
+    """Whether a point that has passed the tests has residuals that they could not see."""
     system, cost, hides = tests.system, abs(tests.cost), Var(BOOL)
     levels_off = system.recedes | system.nonlinearity.saturates
     heavy, visible = tests.noise > HEAVY * cost, tests.noise > VISIBLE * cost
@@ -69,7 +69,7 @@ def _underflows(row: RowSample, _: Sequence[Node]) -> list[Node]:
 
 def _parts(row: RowSample, levels: Sequence[Node]) -> list[Node]:
     (explained, shortest), size, square = levels, abs(row.residual), row.residual**2
-    real = select((row.slope > 0) & (size > row.slope * explained), square, 0.0)
+    real = select((row.length > 0) & (size > row.length * explained), square, 0.0)
     misfit = select(row.data > 0, square, 0.0)
     inexact = select(size > EXACT * row.data, misfit, 0.0)
-    return [real, select(row.slope < shortest, real, 0.0), misfit, row.data**2, inexact]
+    return [real, select(row.length < shortest, real, 0.0), misfit, row.data**2, inexact]

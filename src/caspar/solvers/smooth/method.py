@@ -58,7 +58,7 @@ class SmoothMethod(Method):
         if self._penalty:
             lagrangian = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
             self._outer: OuterLoop = lagrangian
-            check = lagrangian.probe
+            check = lagrangian.second_order
         else:
             self._outer = OuterLoop(progress)
             check = SecondOrderTest(Objective(point, as_stage(self._cost), progress), progress)

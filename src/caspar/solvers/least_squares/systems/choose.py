@@ -30,7 +30,7 @@ DENSE_STAGED = 100
 SMALL_JACOBIAN, LARGE_JACOBIAN = 100_000, 20_000_000
 #: The sparse factorisation is for more unknowns than the one, and up to the other no fill can make it slow.
 SPARSE, ANY_FILL = 100, 1500
-#: It takes the products of two slopes one by one: at most so many in the code, and so many over all rows.
+#: It takes the products of two entries of J one by one: at most so many in the code, and so many over all rows.
 PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
 #: So many constraints between blocks, such as fixed baselines, make no chain of them.
 FEW_TIES = 8

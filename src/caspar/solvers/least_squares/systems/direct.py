@@ -43,11 +43,11 @@ class Direct(NormalEquations):
         with parallel(self.n) as j:
             self.d[j], self._scales[j] = 0.0, 1.0
 
-    def _in_range(self, j: Node, slope: Node) -> Node:
+    def _in_range(self, j: Node, partial: Node) -> Node:
         """In a template, an entry of column j times its scale. No rewrite may square the factors apart."""
         if all(x.manifold for x in self.problem.variables):
-            return slope
-        return make("opaque", slope * self._scale_source.read(j))
+            return partial
+        return make("opaque", partial * self._scale_source.read(j))
 
     def rescale(self, j: Node, column: Column) -> Node:
         scale, square = self._scales[j], column.squared_norm
@@ -59,7 +59,7 @@ class Direct(NormalEquations):
         return scale
 
     def _keep(self, j: Node, gradient: Node, diagonal: Node, active: Node) -> None:
-        # A point that was retreated from may have had no finite slopes.
+        # A point that was retreated from may have had no finite Jacobian.
         remembered = select(self.tight | self._afresh | ~finite(self.d[j]), 0.0, MEMORY * self.d[j])
         d = select(active, 0.0, maximum(diagonal, remembered))
         self.g[j], self.d[j], self.unit[j] = gradient, d, select(active, 0.0, 1 / sqrt(d))
@@ -91,9 +91,9 @@ class Qr(Direct):
         with teams(self.n, m * self.n) as (j, lane):
             gradient, diagonal = Local(F64), Local(F64)
             with across(lane, 0, m) as i:
-                slope = self.jacobian[i * self.n + j] * self._scales[j]
-                gradient.set(gradient + slope * self.r[i])
-                diagonal.set(diagonal + slope * slope)
+                partial = self.jacobian[i * self.n + j] * self._scales[j]
+                gradient.set(gradient + partial * self.r[i])
+                diagonal.set(diagonal + partial * partial)
             sums[2 * j], sums[2 * j + 1] = lane_sum(gradient), lane_sum(diagonal)
         self.measure(totals, lambda j: (sums[2 * j], sums[2 * j + 1]), self._keep)
 
@@ -132,11 +132,11 @@ class Cholesky(Direct):
         """For rows that depend on many unknowns, J is stored after all."""
         n, jacobian = self.columns, self.derivatives.jacobian(self.residuals)
         a, b, i = Loop.over(n), Loop.over(n), Loop.over(self.m)
-        slope, other = (self._in_range(k.index, jacobian.read(i.index * n + k.index)) for k in (a, b))
+        partial, other = (self._in_range(k.index, jacobian.read(i.index * n + k.index)) for k in (a, b))
         column = a.index * (n + 1)
         return [
-            Rule.of((a, b, i), [(column + b.index, slope * other)]),
-            Rule.of((a, i), [(column + n, slope * self.residuals.read(i.index))]),
+            Rule.of((a, b, i), [(column + b.index, partial * other)]),
+            Rule.of((a, i), [(column + n, partial * self.residuals.read(i.index))]),
         ]
 
     def _from_rows(self) -> list[Rule]:
@@ -144,10 +144,10 @@ class Cholesky(Direct):
         for rule in self.residuals.rules:
             entries = []
             for r, row in zip(rule.values, self.derivatives.partials(rule.values)):
-                slopes = [(read.args[0], self._in_range(read.args[0], slope)) for read, slope in row.items()]
-                for a, x in slopes:
+                partials = [(read.args[0], self._in_range(read.args[0], partial)) for read, partial in row.items()]
+                for a, x in partials:
                     entries.append((a * (n + 1) + n, x * r))
-                    entries += [(a * (n + 1) + b, x * y) for b, y in slopes if (b < a) is not TRUE]
+                    entries += [(a * (n + 1) + b, x * y) for b, y in partials if (b < a) is not TRUE]
             rules.append(Rule.of(rule.loops, entries))
         return rules
 

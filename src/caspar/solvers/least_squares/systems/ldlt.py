@@ -62,11 +62,11 @@ class Ldlt(Direct):
         place = {read: k for k, read in enumerate(dict.fromkeys(read for row in rows for read in row))}
         part = _Part(rule.loops, [read.args[0] for read in place], [ZERO] * len(place), [ZERO] * len(place), {})
         for residual, row in zip(rule.values, rows):
-            slopes = sorted((place[read], self._in_range(read.args[0], slope)) for read, slope in row.items())
-            for a, x in slopes:
+            partials = sorted((place[read], self._in_range(read.args[0], partial)) for read, partial in row.items())
+            for a, x in partials:
                 part.gradient[a] += x * residual
                 part.diagonal[a] += x * x
-            for (a, x), (b, y) in combinations(slopes, 2):
+            for (a, x), (b, y) in combinations(partials, 2):
                 part.products[a, b] = part.products.get((a, b), ZERO) + x * y
         return part
 

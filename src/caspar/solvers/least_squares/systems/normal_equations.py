@@ -89,9 +89,9 @@ class NormalEquations(System):
             with parallel(segment.count) as i:
                 indices, tops = segment.columns(i), greatest(i)
                 gradient, diagonal = zip(*map(column, indices))
-                active = [a | b for a, b in zip(segment.held(i, gradient), family.unseen(diagonal, tops))]
+                active = [a | b for a, b in zip(segment.active_set(i, gradient), family.zero_columns(diagonal, tops))]
                 columns = [*map(Column, gradient, diagonal, active, sizes(i))]
-                metric = family.evened(diagonal, tops)
+                metric = family.metric(diagonal, tops)
                 if not family.manifold:
                     columns = [c._replace(scale=self.rescale(j, c)) for j, c in zip(indices, columns)]
                     if self.nonlinearity.saturates:
@@ -138,12 +138,12 @@ class NormalEquations(System):
         with parallel(self.n) as j:
             direction[j] = irregular(j) * self._load(j).unit
         tangents = self.derivatives.jvp(self.residuals, move.read).rules
-        slopes = {(rule.loops, index): x for rule in tangents for index, x in zip(rule.indices, rule.values)}
+        changes = {(rule.loops, index): x for rule in tangents for index, x in zip(rule.indices, rule.values)}
         rules, count = [], len(parts(RowSample(ZERO, ZERO, ZERO), levels))
         for term, rule in zip(self.problem.terms, self.residuals.rules):
             moves = self.problem.model.mover(term.residuals)
             samples = (
-                RowSample(r, abs(slopes.get((rule.loops, index), ZERO)), data_size(r, moves))
+                RowSample(r, abs(changes.get((rule.loops, index), ZERO)), data_size(r, moves))
                 for index, r in zip(rule.indices, term.residuals)
             )
             rules.append(

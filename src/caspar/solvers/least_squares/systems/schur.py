@@ -201,7 +201,7 @@ class Schur(System):
             if self.real == F32 and self.p:
                 for k in range(dof):
                     self.coarse.raise_to(~active[k] & (gram[k, k] < CANCELLED * diagonal[k]))
-            factor, shift = _damped(gram, store.family.evened(diagonal), active, self._kept_damping())
+            factor, shift = _damped(gram, store.family.metric(diagonal), active, self._kept_damping())
             self.cg.begin(part, i, factor, shift, [select(a, 0.0, -(g + w)) for a, g, w in zip(active, gradient, wy)])
 
         store.layout.sum([F64] * width + [self.real] * (len(pairs) + (2 * dof if self.p else 0)), summand, finish)
@@ -211,7 +211,7 @@ class Schur(System):
 
     def _measure(self, store: BlockStore, i: Node, gradient: Vector, diagonal: Vector) -> list[Node]:
         x = store.x[i]
-        active = [a | b for a, b in zip(store.limits.held(i, x, gradient), store.family.unseen(diagonal))]
+        active = [a | b for a, b in zip(store.limits.active_set(i, x, gradient), store.family.zero_columns(diagonal))]
         columns = [*map(Column, gradient, diagonal, active, store.family.scales(x))]
         self.measure_columns(columns, bool(store.family.manifold))
         if self.nonlinearity.saturates and not store.family.manifold:
@@ -322,10 +322,10 @@ class Schur(System):
         square = select(singular & self.nonlinearity.recedes, 0.0, length2(step) / (1 + damping))
         self.measure_step(step, square, damping, singular)
         step = self._perturbed(i, step, [unit_of(d, damping) for d in shift])
-        there, active = self._loader(end(step), "trial"), factor.active()
+        at_trial, active = self._loader(end(step), "trial"), factor.active()
 
         def add(place: VisitedRow) -> Sequence[Node]:
-            row = self._row(place, there, F64)
+            row = self._row(place, at_trial, F64)
             return [row.cost, *_normal_equations(row, place.visit.slot)]
 
         least, *sums = layout.over_rows(i, [F64] * (1 + factor.n + len(factor.packed)), add, layout.visits)

@@ -1,7 +1,7 @@
 """Conjugate gradients on a grid. Rows read unknowns at affine places, so no table is needed.
 
 Each block of unknowns works out which rows read it, by inverting those places, and adds up its own part of JᵀJ·v in one
-pass. Only the slopes that are not constants are stored.
+pass. Only the entries of J that are not constants are stored.
 """
 
 from __future__ import annotations
@@ -42,8 +42,8 @@ def is_stencil(problem: LeastSquares) -> bool:
 
 class _Term(NamedTuple):
     rule: Rule
-    #: For each residual, by column: its slope if that is a constant, and else the start of its stored values.
-    slopes: list[dict[Node, Node | int]]
+    #: For each residual, by column: its entry of J if that is a constant, and else the start of its stored values.
+    partials: list[dict[Node, Node | int]]
 
 
 class Stencil(NormalEquations):
@@ -52,7 +52,7 @@ class Stencil(NormalEquations):
     def __init__(self, problem: LeastSquares, setup: Setup) -> None:
         super().__init__(problem, setup)
         self._terms, self._stored = self._differentiate()
-        columns = (column for term in self._terms for row in term.slopes for column in row)
+        columns = (column for term in self._terms for row in term.partials for column in row)
         width = math.gcd(self.columns, *(c for column in columns for c in linear(column)[0].values()))
         self._width = width if width <= LARGEST_BLOCK else 1
         self.part = Part(runtime_size(self.columns // self._width), self._width, lambda i, v: None)
@@ -63,8 +63,8 @@ class Stencil(NormalEquations):
         for rule in self.residuals.rules:
             places: dict[Node, int] = {}
             count, rows = math.prod(loop.index.value for loop in rule.loops), self.derivatives.partials(rule.values)
-            for slope in (slope for row in rows for slope in row.values() if slope.op != "const"):
-                places.setdefault(slope, start + count * len(places))
+            for partial in (partial for row in rows for partial in row.values() if partial.op != "const"):
+                places.setdefault(partial, start + count * len(places))
             terms.append(_Term(rule, [{x.args[0]: places.get(s, s) for x, s in row.items()} for row in rows]))
             rules.append(
                 Rule(rule.loops, tuple(at + _row(rule.loops) for at in places.values()), tuple(places), rule.loops)
@@ -73,7 +73,7 @@ class Stencil(NormalEquations):
         return terms, Stage(runtime_size(start), [rule for rule in rules if rule.values], tiled=True)
 
     def _rows_of(self, block: Node) -> Iterator[tuple[Node, dict[Node, Node], list[Node]]]:
-        """Each residual that reads a block: its place, its slopes by column, and those by the block's entries."""
+        """Each residual that reads a block: its place, its partials by column, and those by the block's entries."""
         for rule, rows in self._terms:
             for own in dict.fromkeys(column // self._width for row in rows for column in row):
                 at, inside = _inverse(own, block, rule.loops)
@@ -81,10 +81,10 @@ class Stencil(NormalEquations):
                     for index, row in zip(rule.indices, rows):
                         if any(column // self._width is own for column in row):
                             place, number, *columns = walk.substitute([index, _row(rule.loops), *row], at)
-                            slopes = [x if isinstance(x, Node) else self._slopes[x + number] for x in row.values()]
-                            by_column = dict(zip(row, slopes))
-                            mine = [by_column.get(own * self._width + k, ZERO) for k in range(self._width)]
-                            yield place, dict(zip(columns, slopes)), mine
+                            partials = [x if isinstance(x, Node) else self._jacobian[x + number] for x in row.values()]
+                            by_column = dict(zip(row, partials))
+                            local = [by_column.get(own * self._width + k, ZERO) for k in range(self._width)]
+                            yield place, dict(zip(columns, partials)), local
 
     def reset(self) -> None:
         super().reset()
@@ -92,12 +92,15 @@ class Stencil(NormalEquations):
 
     def linearize(self) -> None:
         part, width, pairs = self.part, self._width, lower_pairs(self._width)
-        totals, r, self._slopes = self.point.evaluate([self.totals, self.residuals, self._stored])
+        totals, r, self._jacobian = self.point.evaluate([self.totals, self.residuals, self._stored])
         gradient, diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
         with parallel(part.count, 8 * self.n) as i:
             sums = [Local(F64) for _ in range(width + len(pairs))]
-            for place, _, mine in self._rows_of(i):
-                _accumulate(sums, [*(x * r[place] for x in mine), *(mine[a] * mine[b] for a, b in pairs)])
+            for place, _, local in self._rows_of(i):
+                _accumulate(
+                    sums,
+                    [*(x * r[place] for x in local), *(local[a] * local[b] for a, b in pairs)],
+                )
             part.factor[i] = sums[width:]
             for k in range(width):
                 gradient[i * width + k], diagonal[i * width + k] = sums[k], sums[width + pairs.index((k, k))]
@@ -118,21 +121,21 @@ class Stencil(NormalEquations):
     def _multiply(self) -> None:
         with parallel(self.part.count, 8 * self.n) as i:
             sums = [Local(F64) for _ in range(self._width)]
-            for _, slopes, mine in self._rows_of(i):
-                jv = total(slope * self._at(self.part.z.buffer, column) for column, slope in slopes.items())
-                _accumulate(sums, [x * jv for x in mine])
+            for _, partials, local in self._rows_of(i):
+                jv = total(partial * self._at(self.part.z.buffer, column) for column, partial in partials.items())
+                _accumulate(sums, [x * jv for x in local])
             self.cg.receive(self.part, i, [x.node() for x in sums])
 
     def _least_curvature(self) -> Node:
         """For a tight solve, a lower bound relative to D: what the residuals that read one unknown alone give each."""
-        if not any(len(row) == 1 for term in self._terms for row in term.slopes):
+        if not any(len(row) == 1 for term in self._terms for row in term.partials):
             return ZERO
         part, inverse = self.part, Var()
         inverse.set(1)
         with when(self.tight), parallel(part.count, 8 * self.n) as i:
             sums = [Local(F64) for _ in range(self._width)]
-            for _, slopes, mine in self._rows_of(i):
-                _accumulate(sums, [x * x for x in mine] if len(slopes) == 1 else [])
+            for _, partials, local in self._rows_of(i):
+                _accumulate(sums, [x * x for x in local] if len(partials) == 1 else [])
             for shift, own in zip(part.shift[i], sums):
                 inverse.raise_to(select(shift > 0, shift / (self.damping * own), 0.0))
         return 1 / inverse

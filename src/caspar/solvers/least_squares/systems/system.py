@@ -36,8 +36,8 @@ class Column(NamedTuple):
 
 class RowSample(NamedTuple):
     residual: Node
-    #: How far an irregular move changes it, of about one in each unknown in the metric D.
-    slope: Node
+    #: The length of its row of J D^-½, as estimated by an irregular move.
+    length: Node
     #: The size of its summands that no unknown affects.
     data: Node
 
@@ -94,7 +94,7 @@ class System(ABC):
         self.magnitude, self.extent = Var(), Var()
         #: The greatest size of a free unknown.
         self.largest = Var()
-        #: Whether a column is zero, or an unknown rests on a bound with no slope. JᵀJ then misses a direction.
+        #: Whether a column is zero, or an unknown rests on a bound with no gradient. JᵀJ then misses a direction.
         self.degenerate = Var(BOOL)
         #: Whether a column has changed its scale, so that the point must be measured again.
         self.rescaled = Var(BOOL)
@@ -149,13 +149,13 @@ class System(ABC):
     # The rest is called from inside a parallel loop, for one block of unknowns.
 
     def measure_columns(self, columns: Sequence[Column], on_manifold: bool) -> None:
-        slopes, norms = (
+        gradients, norms = (
             [select(c.active, 0.0, abs(c.gradient)) for c in columns],
             [sqrt(c.squared_norm) for c in columns],
         )
         # A norm that is out of range must not pass for a small gradient.
-        scaled = (select(g.eq(0), 0.0, select(finite(norm), g / norm, norm)) for g, norm in zip(slopes, norms))
-        self.gradient.raise_to(reduce(maximum, (g / c.scale for g, c in zip(slopes, columns))))
+        scaled = (select(g.eq(0), 0.0, select(finite(norm), g / norm, norm)) for g, norm in zip(gradients, norms))
+        self.gradient.raise_to(reduce(maximum, (g / c.scale for g, c in zip(gradients, columns))))
         self.scaled_gradient.raise_to(reduce(maximum, scaled))
         self.extent.add(total(select(c.active, 0.0, norm * c.size / c.scale) ** 2 for norm, c in zip(norms, columns)))
         self.largest.raise_to(reduce(maximum, (select(c.active, 0.0, c.size) for c in columns)))
