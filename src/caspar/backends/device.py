@@ -78,8 +78,8 @@ class Device(ABC):
         """All about the device that can change a program or its binaries. None if its `Code` cannot be stored."""
         return None
 
-    def for_batches(self, member_bytes: int, count: int) -> Device:
-        """The device for a program that each of `count` members runs, in about so much memory of its own."""
+    def for_batches(self, member_bytes: int) -> Device:
+        """The device for a program that each member of a batch runs, in about so much memory of its own."""
         return self
 
     def check(self) -> None:  # noqa: B027

@@ -98,9 +98,6 @@ class Memory:
         """As `read`, but it stays on the device, and outside the memory that is counted."""
         return self.read(array, rows)
 
-    def address(self, array: Any) -> int:
-        return array.ctypes.data
-
     def free(self) -> float:
         """How many more bytes may be allocated."""
         return math.inf if self.limit is None else self.limit - self.peak

@@ -72,7 +72,7 @@ class BatchRunner:
         if shapes not in self._member_bytes:
             space = single.bind(template_of(inputs, single.setup.host_needs).parameters).space
             self._member_bytes = {shapes: Arena(space, Ports((), ()), 8).bytes}
-        backend = single.backend.for_batches(self._member_bytes[shapes], inputs.count())
+        backend = single.backend.for_batches(self._member_bytes[shapes])
         if (key := (backend.lanes, backend.teams)) not in self._programs:
             self._programs[key] = SideBySide(self._for_members(backend), self.runner.interrupt)
         together = self._programs[key]

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from caspar.backends.code import Module, StagedCode
-from caspar.backends.device import Device
-from caspar.backends.workspace import Workspace
+from caspar.backends.numpy import Interpreter
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits
 from caspar.export.origins import Moves, Origins, moves
-from caspar.ir.program.language import Buffer, Program
+from caspar.ir.program.language import Buffer
 from caspar.ir.program.launches import Unit
 from caspar.ir.scalar.node import building
 from caspar.solvers.build import Recipe, stage
@@ -22,7 +20,7 @@ from caspar.solvers.build import Recipe, stage
 ALIGNMENT = 256
 
 
-class Unbuilt(Device):
+class Unbuilt(Interpreter):
     """Stages a program as some target would, and sets it up on the host. Nothing is compiled."""
 
     name = "export"
@@ -30,20 +28,6 @@ class Unbuilt(Device):
     def __init__(self, lanes: int, teams: int | None, trips: tuple[int, int]) -> None:
         super().__init__()
         self.lanes, self.teams, self.trips = lanes, teams, trips
-
-    def source(self, program: Program) -> str:
-        raise NotImplementedError
-
-    def compile(self, program: Program) -> StagedCode:
-        return StagedCode(program)
-
-    def load(self, code: StagedCode) -> Module:
-        return _Idle(code, self)
-
-
-class _Idle(Module):
-    def bind(self, space: Workspace) -> Callable[[], None]:
-        return lambda: None
 
 
 class Image:

@@ -13,6 +13,7 @@ from caspar.backends.code import Module, StagedCode
 from caspar.backends.cuda.batch_source import BatchSource
 from caspar.backends.cuda.driver import ok
 from caspar.backends.cuda.launch_tree import WARP
+from caspar.backends.exchange import address_of
 from caspar.backends.workspace import Workspace
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.launches import Unit
@@ -104,19 +105,19 @@ class _Members(Batch):
 
     def _fields(self, count: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[int]:
         """The structure `batch` of the kernel's source."""
-        ports, starts, address = self.ports, self._arena.starts, self.space.memory.address
+        ports, starts = self.ports, self._arena.starts
         left = dict(zip(dict(ports.outputs), outputs))
         direct = {buffer: left.pop(buffer) for buffer in list(left) if buffer.mapped}
         done = -1 if ports.done is None else starts[ports.done.state] + 8 * ports.done.slot
-        fields = [*map(address, (self._first, self._arenas, self._next)), count, done, len(inputs), len(left)]
+        fields = [*map(address_of, (self._first, self._arenas, self._next)), count, done, len(inputs), len(left)]
         for rows in direct.values():
             rows.fill(0)
         arrays = self.space.arrays | self._flags | direct
         for buffer in self._code.frame:
-            fields += [address(arrays[buffer]), arrays[buffer].strides[0] if buffer in direct else 0]
+            fields += [address_of(arrays[buffer]), arrays[buffer].strides[0] if buffer in direct else 0]
         fields.append(0)
         for buffer, rows in [*zip(ports.inputs, inputs), *left.items()]:
-            fields += [starts[buffer], rows.shape[1], rows.shape[1], address(rows)]
+            fields += [starts[buffer], rows.shape[1], rows.shape[1], address_of(rows)]
         return fields
 
     def begun(self) -> int:

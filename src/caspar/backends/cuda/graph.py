@@ -12,6 +12,7 @@ import numpy as np
 from caspar.backends.code import Code, Module
 from caspar.backends.cuda.driver import ok, release_with
 from caspar.backends.cuda.launch_tree import ConditionalNode, KernelNode, LaunchTree
+from caspar.backends.exchange import address_of
 
 if TYPE_CHECKING:
     from caspar.backends.cache import CachedBinary
@@ -93,9 +94,9 @@ class _Graph:
                 last = [ok(cu.cuGraphAddKernelNode(graph, last, len(last), node))]
 
     def _arguments(self, launch: KernelNode, handles: Sequence[Any], space: Workspace) -> list[int]:
-        kernel, ticket = self.tree.kernels[launch.kernel], space.memory.address(self.scratch)
+        kernel, ticket = self.tree.kernels[launch.kernel], address_of(self.scratch)
         return [
-            *(space.memory.address(space.arrays[buffer]) for buffer in kernel.buffers),
+            *(address_of(space.arrays[buffer]) for buffer in kernel.buffers),
             *kernel.numbers(space.size),
             *(ticket + 8, ticket),
             *(ctypes.c_int64(int(handles[number])).value for number in launch.handles),

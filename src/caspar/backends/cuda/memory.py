@@ -99,8 +99,5 @@ class DeviceMemory(Memory):
         unused = self.device.mem_info[0] + self._pool.free_bytes()
         return unused if self.limit is None else min(unused, self.limit - self._pool.used_bytes())
 
-    def address(self, array: Any) -> int:
-        return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
-
     def trim(self) -> None:
         self._pool.free_all_blocks()
