@@ -24,7 +24,21 @@ import numpy as np
 
 from caspar.ir.program import statements as st
 from caspar.ir.scalar.integers import counter
-from caspar.ir.scalar.node import BOOL, DTYPES, F64, INT, Arithmetic, Node, Scalar, Type, cast, intern, leaf, node_of
+from caspar.ir.scalar.node import (
+    BOOL,
+    DTYPES,
+    F64,
+    INT,
+    Arithmetic,
+    Node,
+    Scalar,
+    Type,
+    cast,
+    const,
+    intern,
+    leaf,
+    node_of,
+)
 
 _current: ContextVar[Program] = ContextVar("program")
 #: A profile names a loop after the nearest caller that is in one of the owners, and is no helper.
@@ -199,7 +213,7 @@ class Var(Arithmetic):
     def __init__(self, type: Type = F64, state: Buffer | None = None) -> None:
         self.type, self.state = type, state or current().state
         self.slot: int = self.state.size.value
-        self.state.size += 1
+        self.state.size = const(self.slot + 1)
 
     def node(self) -> Node:
         return cast(self.state[self.slot], self.type)

@@ -202,6 +202,8 @@ def intern(op: str, args: tuple[Node, ...], type: Type, value: Any = None) -> No
 
 
 def const(value: Any) -> Node:
+    if type(value) is int and 0 <= value < len(_SMALL):
+        return _SMALL[value]
     if isinstance(value, bool | np.bool_):
         return intern("const", (), BOOL, bool(value))
     if isinstance(value, int | np.integer):
@@ -214,6 +216,8 @@ def leaf(type: Type = F64, value: Any = None, op: str = "leaf") -> Node:
     return Node(op, (), type, value)
 
 
+#: Every use of a solver's variable asks for the number of its slot.
+_SMALL = [intern("const", (), INT, k) for k in range(256)]
 ZERO, ONE, TRUE, FALSE = const(0.0), const(1.0), const(True), const(False)
 
 

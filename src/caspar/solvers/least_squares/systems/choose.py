@@ -1,9 +1,9 @@
-"""The linear solver follows the structure."""
+"""The linear solver follows the structure. The sparse ones are imported only when they are needed."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from caspar.compiler.structure.blocks import Blocks, Structure, eliminable, find_blocks
 from caspar.compiler.structure.squares import LeastSquares, rows_of
@@ -13,15 +13,9 @@ from caspar.ir.scalar.node import F64, Type
 from caspar.ir.stages import reads
 from caspar.model.symbols import Symbol
 from caspar.solvers.least_squares.systems.direct import WIDEST, Cholesky, Qr
-from caspar.solvers.least_squares.systems.fill import affordable
-from caspar.solvers.least_squares.systems.ldlt import Ldlt
-from caspar.solvers.least_squares.systems.matrix_free import MatrixFree
-from caspar.solvers.least_squares.systems.normal_equations import NormalEquations
-from caspar.solvers.least_squares.systems.schur import Schur
-from caspar.solvers.least_squares.systems.stencil import Stencil, is_stencil
 from caspar.solvers.least_squares.systems.system import System
 
-DIRECT: dict[str, Callable[[LeastSquares, Setup], NormalEquations]] = {"qr": Qr, "cholesky": Cholesky, "ldlt": Ldlt}
+DIRECT = ("qr", "cholesky", "ldlt")
 #: Up to TINY unknowns are never eliminated, and up to DENSE are factorised if they cannot be.
 TINY, DENSE = 32, 500
 #: A retraction of stages is run once for each column of a stored Jacobian, so fewer are factorised.
@@ -56,6 +50,8 @@ def system_for(
     """A `member` of a batch has data of its own, so set-up cannot sort its rows into blocks."""
     n, automatic, constrained = unknown_count(problem.variables), name == "auto", bool(problem.penalties)
     if name in ("auto", "pcg") and _is_grid(problem, GRID if automatic else 0):
+        from caspar.solvers.least_squares.systems.stencil import Stencil
+
         return Stencil(problem, setup)
     # Penalties make the matrix ill-conditioned, which a factorisation bears better than conjugate gradients do.
     large = n > (ANY_FILL if constrained else TINY)
@@ -70,10 +66,18 @@ def system_for(
         name = "ldlt"
     elif automatic:
         name = "schur" if eliminated else _without_elimination(problem, n)
+    if name == "ldlt":
+        from caspar.solvers.least_squares.systems.ldlt import Ldlt
+
+        return Ldlt(problem, setup)
     if name in DIRECT:
-        return DIRECT[name](problem, setup)
+        return (Qr if name == "qr" else Cholesky)(problem, setup)
     if structure is None:
+        from caspar.solvers.least_squares.systems.matrix_free import MatrixFree
+
         return MatrixFree(problem, setup)
+    from caspar.solvers.least_squares.systems.schur import Schur
+
     return Schur(problem, structure, eliminated, F64 if constrained else real, trips, setup)
 
 
@@ -89,7 +93,11 @@ def unknown_count(variables: Iterable[Symbol]) -> int:
 
 def _is_grid(problem: LeastSquares, least: int) -> bool:
     rank = max((len(term.loops) for term in problem.terms), default=0)
-    return rank > 1 and unknown_count(problem.variables) > least and is_stencil(problem)
+    if rank < 2 or unknown_count(problem.variables) <= least:
+        return False
+    from caspar.solvers.least_squares.systems.stencil import is_stencil
+
+    return is_stencil(problem)
 
 
 def _suits_ldlt(problem: LeastSquares, n: int, structure: Structure | None, eliminated: Blocks | None) -> bool:
@@ -101,6 +109,8 @@ def _suits_ldlt(problem: LeastSquares, n: int, structure: Structure | None, elim
         in_code, in_all = in_code + products, in_all + products * rows_of(term.loops)
     if in_code > PRODUCTS_IN_CODE or in_all > (PRODUCTS_IN_ALL if n > DENSE else n**3 // 6):
         return False
+    from caspar.solvers.least_squares.systems.fill import affordable
+
     return n <= ANY_FILL or (structure is not None and affordable(*structure))
 
 
