@@ -15,6 +15,8 @@ from caspar.errors import OutOfMemory
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128
+#: Small host arrays are cut from blocks of this many bytes, since a program has hundreds of them.
+SLAB = 1 << 16
 #: The machine is asked for its free memory only before so many bytes, as asking takes longer than a small solve.
 ASKED_ABOVE = 1 << 26
 #: Rows to work on at a time. On the host, temporaries then stay in the cache; on a GPU, they stay a small part.
@@ -40,6 +42,7 @@ class Memory:
         self.limit, self.peak = limit, 0
         #: The number of copies to a GPU and their bytes, and the same from it.
         self.transfers = [0, 0, 0, 0]
+        self._slab, self._next = np.zeros(0, np.uint8), 0
         self.live.add(self)
 
     def _count(self, total: int) -> None:
@@ -69,9 +72,12 @@ class Memory:
     def zeros(self, count: int, dtype: Any) -> Any:
         size = count * np.dtype(dtype).itemsize
         self._count(self.peak + size)
-        raw = np.zeros(size + 3 * MARGIN, np.uint8)
-        start = MARGIN + -raw.ctypes.data % MARGIN
-        return raw[start : start + size].view(dtype)
+        length = size + -size % MARGIN + MARGIN
+        if self._next + length > len(self._slab):
+            self._slab = np.zeros(max(length, SLAB) + 2 * MARGIN, np.uint8)
+            self._next = MARGIN + -self._slab.ctypes.data % MARGIN
+        start, self._next = self._next, self._next + length
+        return np.ndarray(count, dtype, self._slab, start)
 
     def all_zeros(self, arrays: Sequence[tuple[int, Any]]) -> list[Any]:
         """One for each count and type."""

@@ -40,7 +40,7 @@ class Workspace:
     """The arrays of one program. `size` gives the value of a node that is made of sizes."""
 
     def __init__(self, code: Code, memory: Memory, size: Callable[[Node], int]) -> None:
-        self.code, self.memory, self.size = code, memory, cache(size)
+        self.code, self.memory, self.size = code, memory, size
         self.arrays: dict[Buffer, Any] = {}
         #: The host's copy of the program's variables, by slot.
         self.state = np.zeros(code.state.size.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from caspar.ir.stages import MAX_ROWS, Input, Loop, Precomputed, Rule, Source, S
 
 #: Rows evaluated at a time, which bounds the size of temporaries.
 BATCH = 1 << 20
+_INTEGER_OPS: dict[str, Any] = {
+    "add": operator.add, "mul": operator.mul, "floordiv": lambda a, b: b and a // b, "maximum": max, "minimum": min}
 
 
 class Data:
@@ -28,6 +31,7 @@ class Data:
     def __init__(self, values: Mapping[Any, Any], xp: Any = np) -> None:
         self.values, self.xp = values, xp
         self._flat: dict[Source, Any] = {}
+        self._sizes: dict[Node, int] = {}
 
     def stored(self, array: Stored) -> Any:
         """An array's value where it lies, which may be on a GPU."""
@@ -61,11 +65,22 @@ class Data:
     def size(self, size: Node | int) -> int:
         if isinstance(size, int) or isinstance(size.value, int):
             return size if isinstance(size, int) else size.value
-        if isinstance(size.value, Node):
-            return self.size(size.value)
-        if size.linear:
-            return sum(factor * self.size(atom) for atom, factor in size.linear[0].items()) + size.linear[1]
-        return int(Data(self.values).evaluate([size], {})[0])
+        known = self._sizes
+        if size not in known:
+            for node in walk.nodes([size], known):
+                if node.type == INT and node not in known:
+                    known[node] = self._integer(node)
+        return known[size]
+
+    def _integer(self, node: Node) -> int:
+        """Of a node whose integer arguments are known. Python's integers are many times quicker than NumPy's."""
+        if node.op in _INTEGER_OPS:
+            return _INTEGER_OPS[node.op](*map(self._sizes.__getitem__, node.args))
+        if node.op not in ("const", "size"):
+            return int(Data(self.values).evaluate([node], {})[0])
+        if isinstance(node.value, int | Node):
+            return self.size(node.value)
+        return self.values[node] if node.value is None else len(self.stored(node.value))
 
     def rows(self, loops: Sequence[Loop]) -> int:
         rows = math.prod(self.size(loop.count) for loop in loops)
@@ -79,7 +94,8 @@ class Data:
         for loop in loops[:0:-1]:
             rest, counters[loop.index] = self.xp.divmod(rest, max(self.size(loop.count), 1))
         counters |= {loop.index: rest for loop in loops[:1]}
-        return [self.xp.broadcast_to(self.xp.asarray(x), rows.shape) for x in self.evaluate(roots, counters)]
+        results = map(self.xp.asarray, self.evaluate(roots, counters))
+        return [x if x.shape == rows.shape else self.xp.broadcast_to(x, rows.shape) for x in results]
 
     def evaluate(self, roots: Sequence[Node], counters: Mapping[Node, Any]) -> list[Any]:
         def outside(node: Node, args: list[Any]) -> Any:
@@ -87,10 +103,8 @@ class Data:
                 flat = self.flat(node.value)
                 values = flat[args[0]] if flat.size else self.xp.zeros(np.shape(args[0]), flat.dtype)
                 return values.astype(np.int64) if node.type == INT else values
-            if node.op == "size" and node.value is None:
-                return np.int64(self.values[node])
             if node.op == "size":
-                return np.int64(self.size(node) if isinstance(node.value, int | Node) else len(self.stored(node.value)))
+                return np.int64(self.size(node))
             return self.checked(node, args[0], args[1], counters) if node.op == "checked" else counters[node]
 
         return walk.evaluate(roots, outside)

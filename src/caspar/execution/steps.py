@@ -83,4 +83,4 @@ class InvertScatter(NamedTuple):
 def put_groups(bound: Binding, first: Buffer, grouped: Buffer, keys: Any, items: Any, count: int) -> None:
     """Load items in the order of their keys, which are below `count`, and where each key's items start."""
     bound.space.put(grouped, items[np.argsort(keys, kind="stable")])
-    bound.space.put(first, np.append(0, np.bincount(keys, minlength=count).cumsum()))
+    bound.space.put(first, np.bincount(keys + 1, minlength=count + 1).cumsum())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -39,20 +40,18 @@ class Libraries(Module):
         super().__init__(code, device)
         self._libraries = [toolchain.load(binary) for binary in code.binaries]
         self._libraries[-1].run.argtypes = [ctypes.c_void_p, ctypes.c_int]
+        self._functions = [ctypes.cast(library.unit, ctypes.c_void_p).value for library in self._libraries]
+        self._arguments = [x for x in set(chain(*code.frames)) if not isinstance(x, int)]
 
     def frames(self, space: Workspace, arrays: Mapping[Buffer, np.ndarray]) -> list[np.ndarray]:
         """For each unit, the address of its function and then its frame. Later ones point to earlier ones."""
-        filled: list[np.ndarray] = []
-
-        @cache
-        def number(thing: Buffer | Node | int) -> int:
-            if isinstance(thing, Buffer):
-                return arrays[thing].ctypes.data
-            return filled[thing].ctypes.data if isinstance(thing, int) else space.size(thing)
-
-        for frame, library in zip(self.code.frames, self._libraries):
-            function = ctypes.cast(library.unit, ctypes.c_void_p).value
-            filled.append(np.array([function, *map(number, frame)], np.int64))
+        numbers: dict[Buffer | Node | int, int] = {
+            x: arrays[x].ctypes.data if isinstance(x, Buffer) else space.size(x) for x in self._arguments
+        }
+        filled = []
+        for k, (frame, function) in enumerate(zip(self.code.frames, self._functions)):
+            filled.append(np.array([function, *map(numbers.__getitem__, frame)], np.int64))
+            numbers[k] = filled[k].ctypes.data
         return filled
 
     def bind(self, space: Workspace) -> Callable[[], None]:

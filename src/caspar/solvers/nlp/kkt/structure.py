@@ -60,13 +60,15 @@ class Structure:
         jacobian, hessian = coordinates(self._jacobian, data), coordinates(self._hessian, data)
         self.jacobian_columns.load(bound, n, jacobian[1], jacobian[0], jacobian[2])
         bound.set_size(self.constant_cost, not (jacobian[0] == m).any())
-        jacobian = jacobian[:, jacobian[0] < m]
-        jacobian = jacobian[:, self.jacobian_rows.load(bound, m, *jacobian)]
-        self.hessian_rows.load(bound, n, *np.c_[hessian, hessian[:, hessian[0] != hessian[1]][[1, 0, 2]]])
+        jacobian = jacobian.compress(jacobian[0] < m, axis=1)
+        jacobian = jacobian.take(self.jacobian_rows.load(bound, m, *jacobian), axis=1)
+        mirrored = hessian.compress(hessian[0] != hessian[1], axis=1).take([1, 0, 2], axis=0)
+        self.hessian_rows.load(bound, n, *np.concatenate([hessian, mirrored], axis=1))
         self.jacobian_entries.load(bound, *jacobian)
         self.hessian_entries.load(bound, *hessian)
         bound.set_size(self.hessian_count, hessian.shape[1])
         bound.set_size(self.jacobian_count, jacobian.shape[1])
         diagonal = np.arange(n + m)
-        rows, columns = np.r_[diagonal, hessian[0], n + jacobian[0]], np.r_[diagonal, hessian[1], jacobian[1]]
+        rows = np.concatenate([diagonal, hessian[0], n + jacobian[0]])
+        columns = np.concatenate([diagonal, hessian[1], jacobian[1]])
         return Pattern(n + m, rows, columns, np.where(diagonal < n, 1, -1))
