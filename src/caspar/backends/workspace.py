@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 

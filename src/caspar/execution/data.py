@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +19,12 @@ from caspar.ir.stages import MAX_ROWS, Input, Loop, Precomputed, Rule, Source, S
 #: Rows evaluated at a time, which bounds the size of temporaries.
 BATCH = 1 << 20
 _INTEGER_OPS: dict[str, Any] = {
-    "add": operator.add, "mul": operator.mul, "floordiv": lambda a, b: b and a // b, "maximum": max, "minimum": min}
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": lambda a, b: b and a // b,
+    "maximum": max,
+    "minimum": min,
+}
 
 
 class Data:

@@ -26,23 +26,23 @@ class ThreadedBatch(Batch):
         space: Workspace,
         ports: Ports,
         program: Any,
-        frames: Callable[[Mapping[Buffer, np.ndarray]], list[np.ndarray]],
+        frame: Callable[[Mapping[Buffer, np.ndarray]], np.ndarray],
         compiler: list[str],
         threads: int,
     ) -> None:
         super().__init__(space, ports)
         arena = Arena(space, ports, 64)
-        self._arena, self._program, self._frames, self._threads = arena, program, frames, threads
+        self._arena, self._program, self._frame, self._threads = arena, program, frame, threads
         self._library = toolchain.load(toolchain.build(compiler, header("cpu", "batch.h")))
         self._library.run_members.argtypes = [ctypes.c_void_p] * 3
         self._first, self._next = space.memory.zeros(arena.bytes, np.uint8), space.memory.zeros(1, np.int64)
-        self._workers: list[tuple[np.ndarray, list[np.ndarray]]] = []
+        self._workers: list[tuple[np.ndarray, np.ndarray]] = []
 
     def run(self, count: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         space, arena, ports, threads = self.space, self._arena, self.ports, min(self._threads, count)
         while len(self._workers) < threads:
             raw = space.memory.zeros(arena.bytes, np.uint8)
-            self._workers.append((raw, self._frames(space.arrays | arena.views(raw))))
+            self._workers.append((raw, self._frame(space.arrays | arena.views(raw))))
         arena.fill(self._first, space)
         self._next[0] = 0
         done = -1 if ports.done is None else arena.starts[ports.done.state] + 8 * ports.done.slot
@@ -53,8 +53,8 @@ class ThreadedBatch(Batch):
             fields += [arena.starts[buffer], 8 * rows.shape[1], rows.ctypes.data]
         batch = np.array(fields, np.int64)
 
-        def work(raw: np.ndarray, frames: list[np.ndarray]) -> None:
-            self._library.run_members(batch.ctypes.data, frames[-1][1:].ctypes.data, raw.ctypes.data)
+        def work(raw: np.ndarray, frame: np.ndarray) -> None:
+            self._library.run_members(batch.ctypes.data, frame.ctypes.data, raw.ctypes.data)
 
         with ThreadPoolExecutor(threads) as pool:
             for worker in self._workers[1:threads]:

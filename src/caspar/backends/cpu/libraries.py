@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from itertools import chain
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,9 +27,16 @@ Frame = list[Buffer | Node | int]
 
 
 class CpuCode(Code):
+    """All frames form one table of words, in which each follows the address of its unit's function."""
+
     def __init__(self, program: Program, binaries: Sequence[CachedBinary], frames: Sequence[Frame]) -> None:
         super().__init__(program)
-        self.binaries, self.frames = binaries, frames
+        self.binaries = binaries
+        self.arguments = [x for x in dict.fromkeys(chain(*frames)) if not isinstance(x, int)]
+        #: Where each unit starts in the table; and what each word is, among the units and then the arguments.
+        self.starts = np.array([*accumulate((1 + len(frame) for frame in frames[:-1]), initial=0)])
+        number = {x: k for k, x in enumerate([*range(len(frames)), *self.arguments])}
+        self.words = np.array([word for frame in frames for word in (0, *map(number.__getitem__, frame))])
 
 
 class Libraries(Module):
@@ -40,27 +47,23 @@ class Libraries(Module):
         super().__init__(code, device)
         self._libraries = [toolchain.load(binary) for binary in code.binaries]
         self._libraries[-1].run.argtypes = [ctypes.c_void_p, ctypes.c_int]
-        self._functions = [ctypes.cast(library.unit, ctypes.c_void_p).value for library in self._libraries]
-        self._arguments = [x for x in set(chain(*code.frames)) if not isinstance(x, int)]
+        self._functions = [ctypes.cast(library.unit, ctypes.c_void_p).value or 0 for library in self._libraries]
 
-    def frames(self, space: Workspace, arrays: Mapping[Buffer, np.ndarray]) -> list[np.ndarray]:
-        """For each unit, the address of its function and then its frame. Later ones point to earlier ones."""
-        numbers: dict[Buffer | Node | int, int] = {
-            x: arrays[x].ctypes.data if isinstance(x, Buffer) else space.size(x) for x in self._arguments
-        }
-        filled = []
-        for k, (frame, function) in enumerate(zip(self.code.frames, self._functions)):
-            filled.append(np.array([function, *map(numbers.__getitem__, frame)], np.int64))
-            numbers[k] = filled[k].ctypes.data
-        return filled
+    def frame(self, space: Workspace, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
+        """The last unit's frame, as a view of the table that holds those of its callees."""
+        code, table = self.code, np.empty(len(self.code.words), np.int64)
+        arguments = [arrays[x].ctypes.data if isinstance(x, Buffer) else space.size(x) for x in code.arguments]
+        table[:] = np.array([*(table.ctypes.data + 8 * code.starts).tolist(), *arguments], np.int64)[code.words]
+        table[code.starts] = self._functions
+        return table[code.starts[-1] + 1 :]
 
     def bind(self, space: Workspace) -> Callable[[], None]:
-        frames = self.frames(space, space.arrays)
-        main = frames[-1][1:].ctypes.data
-        return lambda keep=frames: self._libraries[-1].run(main, self.device.threads)  # type: ignore[misc]
+        frame = self.frame(space, space.arrays)
+        main = frame.ctypes.data
+        return lambda keep=frame: self._libraries[-1].run(main, self.device.threads)  # type: ignore[misc]
 
     def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
         from caspar.backends.cpu.batch import ThreadedBatch
 
-        frames, device = partial(self.frames, space), self.device
-        return ThreadedBatch(space, ports, self._libraries[-1].run, frames, device.compiler, device.threads)
+        frame, device = partial(self.frame, space), self.device
+        return ThreadedBatch(space, ports, self._libraries[-1].run, frame, device.compiler, device.threads)
