@@ -118,7 +118,7 @@ def _scaling(local: Linearised) -> Iterator[Finding]:
         yield Finding.at("scaling", text, place_of(problem.objective))
     steepest, start = jacobian.max(axis=1).toarray().ravel() if jacobian.nnz else np.zeros(0), 0
     for c in problem.constraints:
-        own = steepest[start : (start := start + np.prod([local.data.size(a.size) for a in c.gap.axes], dtype=int))]
+        own = steepest[start : (start := start + local.data.size(c.rows))]
         if len(odd := own[(own >= SPREAD) | ((own > 0) & (own <= 1 / SPREAD))]):
             text = f"{c} has a slope of {odd[0]:.0e}. Multiply both of its sides by {1 / odd[0]:.0e}"
             yield Finding.at("scaling", text, place_of(c.condition))

@@ -78,7 +78,7 @@ def _member_data(parameters: Mapping[Named, Any]) -> Data:
 
 def row_count(problem: Formulation, parameters: Mapping[Named, Any]) -> int:
     data = _member_data(parameters)
-    return sum(math.prod(data.size(axis.size) for axis in c.gap.axes) for c in problem.constraints)
+    return sum(data.size(c.rows) for c in problem.constraints)
 
 
 @naming_shortages

@@ -27,7 +27,7 @@ class Action(Protocol):
     def __call__(self, bound: Binding, /) -> None: ...
 
 
-class Step(NamedTuple):
+class SetupStep(NamedTuple):
     run: Action
     needs: set[Stored]
     structural: bool
@@ -56,7 +56,7 @@ class Setup:
 
     def __init__(self, equal_sizes: Iterable[tuple[Node, Node]]) -> None:
         self._equal_sizes = equal_sizes
-        self.steps: list[Step] = []
+        self.steps: list[SetupStep] = []
         self._buffers: dict[tuple[Source, Type], Buffer] = {}
         self._checked: set[Node] = set()
         self.binding: Binding | None = None
@@ -76,7 +76,7 @@ class Setup:
 
         A `structural` one sets sizes, so a change in what it needs starts set-up afresh.
         """
-        self.steps.append(Step(run, set(needs), structural))
+        self.steps.append(SetupStep(run, set(needs), structural))
         self.host_needs |= self.steps[-1].needs
 
     def load(self, read: Node, real: Type = F64) -> Node:
@@ -172,7 +172,7 @@ class Setup:
         return bound
 
 
-def _run(bound: Binding, steps: Sequence[Step]) -> None:
+def _run(bound: Binding, steps: Sequence[SetupStep]) -> None:
     for step in steps:
         step.run(bound)
     bound.data.forget()

@@ -21,7 +21,7 @@ from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Stored
 
 
-class Packed(NamedTuple):
+class EndToEnd(NamedTuple):
     """Some symbols end to end."""
 
     buffer: Buffer
@@ -68,7 +68,7 @@ class InRecords(NamedTuple):
         return split(blocks.reshape(-1), self.symbols)
 
 
-class Placements(list[Packed | InRecords]):
+class Placements(list[EndToEnd | InRecords]):
     """Of all unknowns. Symbols that nothing reads may be in none."""
 
     def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:

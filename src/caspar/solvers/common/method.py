@@ -12,7 +12,7 @@ from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
 from caspar.execution.progress import Progress, Reason
 from caspar.execution.setup import Setup
-from caspar.execution.unknowns import Packed, Placements
+from caspar.execution.unknowns import EndToEnd, Placements
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Type
 from caspar.model.constraints import Formulation
@@ -61,4 +61,4 @@ class Method(ABC):
     def placements(self) -> Placements:
         """Known after `stage`: where the unknowns lie."""
         segments = self.point.segments if self.point else []
-        return Placements(Packed(segment.x, segment.family.symbols) for segment in segments)
+        return Placements(EndToEnd(segment.x, segment.family.symbols) for segment in segments)

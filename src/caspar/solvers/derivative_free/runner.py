@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, cast
@@ -48,7 +47,7 @@ class _Evaluations:
         self._runner, self._bound, self._began = runner, bound, perf_counter()
         self._own, self._progress = cast(Cobyla, runner.executable.method), runner.executable.progress
         constraints = runner.executable.problem.constraints
-        sizes = [math.prod(bound.data.size(axis.size) for axis in c.gap.axes) for c in constraints]
+        sizes = [bound.data.size(c.rows) for c in constraints]
         equal = np.repeat([c.equality for c in constraints], sizes).astype(bool)
         self._rows, self.trace = 1 + len(equal), list[list[float]]()
         first = self._values(np.zeros(self._own.point.columns))

@@ -19,7 +19,7 @@ from caspar.ir.program.language import Buffer, Procedure, Var, parallel
 from caspar.ir.scalar.node import F64, INT, TRUE, Node
 from caspar.ir.stages import Source, Stage, finish
 from caspar.model.constraints import Constraint
-from caspar.solvers.nlp.kkt.structure import Structure
+from caspar.solvers.nlp.kkt.structure import KKTStructure
 
 
 class Model:
@@ -43,7 +43,7 @@ class Model:
         self._hessian = Entries.of_hessian(self._rows.rules, self.point.offset, weights.read)
         self.needs = self._jacobian.needs | self._hessian.needs
         #: A KKT system has set-up load it, when it asks for the pattern.
-        tables = self.structure = Structure(self.n, self.m, self._jacobian.groups, self._hessian.groups)
+        tables = self.structure = KKTStructure(self.n, self.m, self._jacobian.groups, self._hessian.groups)
         self.jacobian_count, self.jacobian_entries = tables.jacobian_count, tables.jacobian_entries
         self.jacobian_columns, self.jacobian_rows = tables.jacobian_columns, tables.jacobian_rows
         self.hessian_count, self.hessian_entries = tables.hessian_count, tables.hessian_entries

@@ -41,7 +41,7 @@ class Compressed:
             yield self.other[k], values[self.place[k]]
 
 
-class Structure:
+class KKTStructure:
     """For `n` columns and `m` rows. The objective is row m of the Jacobian."""
 
     def __init__(self, n: Node, m: Node, jacobian: Sequence[EntryGroup], hessian: Sequence[EntryGroup]) -> None:
