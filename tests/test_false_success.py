@@ -9,6 +9,8 @@ import caspar as cp
 
 SMOOTH = ("lbfgs", "trust-region")
 ALL = ("lm", *SMOOTH)
+# The tests of a saddle, a root and a cone take each method through NVRTC.
+WITHOUT_NVRTC = pytest.mark.parametrize("target", ["numpy", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
 
 def solved(solver, *x0, **arguments):
@@ -18,6 +20,7 @@ def solved(solver, *x0, **arguments):
 
 
 @pytest.mark.parametrize("method", ALL)
+@WITHOUT_NVRTC
 def test_units_change_no_verdict(target, method):
     x, units = cp.Symbol("x", 2), cp.Parameter("units", 3)
     cost = (units[0] * (x[0] / units[1] - 2)) ** 2 + (units[0] * (x[1] / units[2] + 1)) ** 2
@@ -48,6 +51,7 @@ def test_a_root_and_a_maximum_at_a_bound(target, method):
 
 
 @pytest.mark.parametrize("method", SMOOTH)
+@WITHOUT_NVRTC
 def test_a_steep_start_or_a_large_constant_loosens_nothing(target, method):
     x, constant = cp.Symbol("x"), cp.Parameter("constant", value=0.0)
     solver = cp.Problem(cp.cosh(x - 1) + constant).compile(target, method=method)
@@ -57,6 +61,7 @@ def test_a_steep_start_or_a_large_constant_loosens_nothing(target, method):
 
 
 @pytest.mark.parametrize("method", SMOOTH)
+@WITHOUT_NVRTC
 def test_unbounded(target, method):
     x, y = cp.Symbol("x"), cp.Symbol("y")
     result = cp.Problem(-(x**2) - y).solve(target=target, method=method)
@@ -75,12 +80,14 @@ def test_awkward_points(method):
 
 
 @pytest.mark.parametrize("method", ALL)
+@WITHOUT_NVRTC
 def test_equal_bounds(target, method):
     x, y = cp.Symbol("x"), cp.Symbol("y", lower=1, upper=1)
     assert_allclose(solved(cp.Problem((x - y) ** 2 + (x - 4) ** 2), target=target, method=method).x, [2.5, 1])
 
 
 @pytest.mark.parametrize("method", SMOOTH)
+@WITHOUT_NVRTC
 def test_a_bound_at_the_edge_of_the_domain(target, method):
     x = cp.Symbol("x", value=1, lower=0)
     assert solved(cp.Problem(x + x**1.5), target=target, method=method).x == 0
@@ -98,6 +105,7 @@ def test_a_cone(target, method):
 
 
 @pytest.mark.parametrize("method", ALL)
+@WITHOUT_NVRTC
 def test_redundant_and_infeasible_constraints(target, method):
     x, y, radius = cp.Symbol("x"), cp.Symbol("y"), cp.Parameter("radius", value=2.0)
     problem = cp.Problem(x**2 + y**2, [2 * x + 2 * y == 4, 3 * x + 3 * y == 6])

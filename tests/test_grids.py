@@ -8,6 +8,7 @@ from examples import quadrotor
 
 
 @pytest.mark.parametrize("layout", ["interleaved", "apart"])
+@pytest.mark.parametrize("target", ["cpu", "nvrtc", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
 def test_a_stencil_agrees_with_a_factorisation(target, layout):
     rng, shape = np.random.default_rng(0), (34, 37)
     both = cp.Symbol("both", (*shape, 2), lower=-0.4)

@@ -6,11 +6,15 @@ import caspar as cp
 from benchmarks import constrained
 from caspar.compiler.autodiff import sparse_derivatives
 
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+COMPILED = pytest.mark.parametrize("target", ["cpu", "nvrtc", CUDA], indirect=True)  # "nvrtc" runs the interpreter
+
 
 def solve(objective, constraints=(), x0=None, target="numpy", **arguments):
     return cp.Problem(objective, constraints).solve(x0, target=target, method="interior-point", **arguments)
 
 
+@pytest.mark.parametrize("target", ["numpy", "cpu", CUDA])
 def test_cones_down_to_the_apex(target):
     w, a = cp.Symbol.vector("w", 3), cp.Parameter("a", 3)
     cone = cp.norm(w[:2]) <= w[2] / 2
@@ -33,6 +37,7 @@ def test_many_cones_with_a_lifted_foot():
     np.testing.assert_allclose(result[force], [[0.84, 1.12, 2.8], [1, 1, 10], [0, 0, 0], [0, 0, 0]], atol=1e-6)
 
 
+@COMPILED
 def test_an_infeasible_problem_names_its_constraints(target):
     x, y = cp.Symbol("x"), cp.Symbol("y")
     problem = cp.Problem(x**2 + y**2)
@@ -106,6 +111,7 @@ def test_multipliers_have_the_sign_of_what_was_written():
     np.testing.assert_allclose([result.multiplier(c) for c in limits], [-2, 4, -2, -1, 0], atol=1e-6)
 
 
+@COMPILED
 def test_a_warm_start_takes_fewer_iterations(target):
     rng = np.random.default_rng(0)
     x, goal = cp.Symbol("x", 30, lower=0), cp.Parameter("goal", value=rng.normal(size=30))
@@ -117,6 +123,7 @@ def test_a_warm_start_takes_fewer_iterations(target):
     assert np.array_equal(solver.solve(params=moved).x, cold.x)
 
 
+@COMPILED
 def test_stages_inside_nonlinear_functions_match_scipy(target):
     rng = np.random.default_rng(1)
     n, group = 40, np.arange(40) % 4
