@@ -110,7 +110,7 @@ class PlateauCheck(Check):
         self._squares, self._progress, self._apart = squares, progress, Apart()
 
     def __call__(self) -> None:
-        with self._apart():
+        with self._apart():  # it holds the model
             self._search()
 
     def _search(self) -> None:

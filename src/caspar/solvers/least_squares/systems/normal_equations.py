@@ -116,20 +116,17 @@ class NormalEquations(System):
     def try_step(self, interrupted: Callable[[], Node]) -> None:
         self._load = self.solve(interrupted)
         with self._of_unknowns():
-            self._set_trial()
+            for segment in self.point.segments:
+                with parallel(segment.count) as i:
+                    indices = segment.columns(i)
+                    step, units, gains, singular = zip(*map(self._load, indices))
+                    segment.set_step(i, [*map(self.perturbed, indices, step, units)])
+                    self.predicted.add(0.5 * total(gains))
+                    square = total(select(unit.eq(0), 0.0, (x / unit) ** 2) for x, unit in zip(step, units))
+                    self.measure_step(step, square, self.damping.node(), singular[0])
+                segment.retract()
         with self._of_model():
             self.trial_cost.set(self.point.evaluate([cost_stage(self.problem)], trial=True)[0][0])
-
-    def _set_trial(self) -> None:
-        for segment in self.point.segments:
-            with parallel(segment.count) as i:
-                indices = segment.columns(i)
-                step, units, gains, singular = zip(*map(self._load, indices))
-                segment.set_step(i, [*map(self.perturbed, indices, step, units)])
-                self.predicted.add(0.5 * total(gains))
-                square = total(select(unit.eq(0), 0.0, (x / unit) ** 2) for x, unit in zip(step, units))
-                self.measure_step(step, square, self.damping.node(), singular[0])
-            segment.retract()
 
     def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
         move, direction = Source(self.n), Buffer("direction", F64, self.n)
