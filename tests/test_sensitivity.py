@@ -110,3 +110,14 @@ def test_what_moves_with_a_free_gauge_has_none(group):
     for e in (own, own.ravel()[0]):
         with pytest.raises(cp.ModelError, match="gauge"):
             result.sensitivity(e, gap)
+
+
+def test_rows_with_small_multipliers_are_not_half_active():
+    states, u = cp.Symbol("states", (61, 2)), cp.Symbol("u", (60, 1), lower=-1, upper=1)
+    goal, rate = cp.Parameter("goal"), cp.diff(u[:, 0])
+    dynamics = cp.FiniteDifference(lambda x, u: [x[1], u[0] - 0.1 * x[1]], states, u, 0.05, scheme="euler")
+    cost = cp.least_squares(states[:, 0] - goal) + 0.1 * cp.least_squares(u)
+    solver = cp.Problem(cost, [dynamics, states[0] == 0, rate <= 0.2, rate >= -0.2]).compile()
+    for value in (4.9, 5.3):
+        result = solver.solve(params={goal: value})
+        np.testing.assert_allclose(result.sensitivity(u, goal), differences(solver, u, goal, value, h=1e-3), atol=1e-3)

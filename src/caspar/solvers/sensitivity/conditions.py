@@ -3,7 +3,7 @@
     [H + Σ    Jᵀ  ]     Σ = force / gap for a bound,
     [J       -1/Σ ]     and multiplier / slack for an inequality.
 
-Σ is huge for what is active and tiny for what is not, so nothing has to be classified, not even at a cone's apex.
+Σ is made huge for what is active and tiny for what is not, so nothing has to be classified, not even at a cone's apex.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ from __future__ import annotations
 import math
 
 from caspar.compiler.codegen.kernels import Loader
-from caspar.ir.program.language import Buffer, Local, Var, loop, parallel, when
-from caspar.ir.scalar.node import F64, INT, Node, const, finite, maximum, minimum, select, sqrt
+from caspar.ir.program.language import Buffer, Local, Var, break_if, loop, parallel, when
+from caspar.ir.scalar.node import F64, FALSE, INT, Node, const, finite, maximum, select, sqrt
 from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
 from caspar.solvers.nlp.kkt.model import Model
+from caspar.solvers.sensitivity.active_set import RIGID, SETTLED, Pairs
 
-#: A Σ or a 1/Σ from this on counts as infinite: the entry is held, or the row is dropped.
-RIGID = 1e30
+#: The most steps towards the active set. Only a constraint that is just becoming active needs them all.
+STEPS = 20
 #: A solve that is left worse than this had no solution, so the outputs have no derivative.
 SINGULAR = 1e-6
 
@@ -29,7 +30,7 @@ class Conditions:
         self.multipliers = Buffer("multipliers", F64, model.constraints)
         #: For each column the lower bound, then the upper, if that is the one that the gradient presses on. Else NaN.
         self.pressed = Buffer("pressed", F64, 2 * model.steps)
-        self.gradient, self._stiffness = Buffer("gradient", F64, model.n), Buffer("stiffness", F64, self.size)
+        self.gradient, self._pairs = Buffer("gradient", F64, model.n), Pairs(self.size)
         #: Σ is given for the cost times this, which makes the cost of order one.
         self._scale = Var()
 
@@ -43,8 +44,8 @@ class Conditions:
         self._find_scale()
         self._complete_multipliers()
         model.eval_hessian()
-        self._stiffen()
-        self._factorise()
+        self._pair_up()
+        self._settle()
 
     def _complete_multipliers(self) -> None:
         """Those of lifted rows are a reverse sweep: each round passes them one stage further down."""
@@ -82,29 +83,48 @@ class Conditions:
                 size.raise_to(select(i.eq(model.m), abs(slope), 0.0))
         self._scale.set(select((size > 0) & finite(size), 1 / size, 1.0))
 
-    def _stiffen(self) -> None:
-        """Σ for each column, and 1/Σ for each row."""
-        model, stiffness = self.model, self._stiffness
+    def _pair_up(self) -> None:
+        model, pairs = self.model, self._pairs
         with parallel(self.size) as j:
-            stiffness[j], i = 0.0, j - model.n
-            with when(j >= model.n), when(model.inequality[i] > 0):
-                y = self._scale * model.weights[i]
-                stiffness[j] = select(y > 0, minimum(maximum(-model.gaps[i], 0) / y, RIGID), RIGID)
+            pairs.set(j, 1.0, 0.0)
+            with when(j >= model.n), when(model.inequality[j - model.n] > 0):
+                y = self._scale * model.weights[j - model.n]
+                pairs.set(j, y, select(y > 0, -model.gaps[j - model.n], 1.0))
         for segment in model.point.segments:
             limits = segment.limits
             with parallel(segment.family.count * segment.family.dof) as k:
-                j, fixed = segment.start + k, limits.fixed[k] > 0 if limits.fixed else False
-                stiffness[j] = select(fixed, RIGID, 0.0)
+                j, fixed = segment.start + k, limits.fixed[k] > 0 if limits.fixed else FALSE
                 if limits.lower and limits.upper:
                     x, lower, upper, slope = segment.x[k], limits.lower[k], limits.upper[k], self.gradient[j]
-                    force, gap = self._scale * abs(slope), select(slope >= 0, x - lower, upper - x)
-                    own = select(force > 0, minimum(force / gap, RIGID), 0.0)
-                    stiffness[j] = select((lower >= upper) | fixed, RIGID, own)
+                    gap, sign = select(slope >= 0, x - lower, upper - x), select(slope >= 0, 1.0, -1.0)
+                    pairs.set(j, gap, self._scale * abs(slope), sign)
                     self.pressed[2 * j] = select(fixed, math.nan, select(slope >= 0, lower, math.nan))
                     self.pressed[2 * j + 1] = select(fixed, math.nan, select(slope >= 0, math.nan, upper))
+                    fixed |= lower >= upper
+                with when(fixed):
+                    pairs.set(j, 0.0, 1.0)
+
+    def _settle(self) -> None:
+        """Factorise, and step towards complementarity, until the factors are those of a plain active set."""
+        model, system, pairs, doubt, steps = self.model, self.system, self._pairs, Var(), Var(INT)
+        steps.set(0)
+        with loop():
+            self._factorise()
+            doubt.set(0)
+            with parallel(self.size) as j:
+                system.set_rhs(j, pairs.fall(j) * select(j < model.n, -1 / self._scale, 1.0))
+                doubt.raise_to(pairs.is_open(j))
+            break_if(doubt.eq(0) | (steps >= STEPS))
+            system.solve(0.0, SINGULAR)
+            break_if(~self.is_solved())
+            doubt.set(0)
+            with parallel(self.size) as j:
+                doubt.raise_to(pairs.step(j, system.solution(j) * select(j < model.n, 1.0, self._scale)))
+            break_if(~(doubt > SETTLED))
+            steps.set(steps + 1)
 
     def takes_part(self, j: Node) -> Node:
-        return ~(self._stiffness[j] >= RIGID)
+        return self._pairs.diagonal(j) < RIGID
 
     def _factorise(self) -> None:
         model, system = self.model, self.system
@@ -116,7 +136,7 @@ class Conditions:
         system.equilibrate(scale)
         system.assemble()
         with parallel(self.size) as j:
-            system.set_diagonal(j, self._stiffness[j] * select(j < model.n, 1 / self._scale, self._scale))
+            system.set_diagonal(j, self._pairs.diagonal(j) * select(j < model.n, 1 / self._scale, self._scale))
         system.factorise()
 
     def solve(self, columns: Loader, rows: Loader) -> None:
