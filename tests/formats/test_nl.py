@@ -13,7 +13,7 @@ import caspar as cp
 from caspar.cli.ampl import answer
 from caspar.formats.nl.expressions import OPERATORS
 
-benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "constrained.py"))
+benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "constrained.py"))
 
 
 def nl(*segments, n=1, rows=0, goals=1, nonzeros="0 0", defined=0):
@@ -41,7 +41,7 @@ DISC = nl(*SEGMENTS, **COUNTS)
 WITH_EXTRAS = nl("S4 1 scale;0 2.5", "S1 2 sstatus;0 1;1 3", "d1;0 1", *SEGMENTS, **COUNTS)
 WITH_EXTRAS = WITH_EXTRAS.replace("n2", "s2").replace("n-1", "l-1")
 #: DISC in binary, by fg_write of the AMPL Solver Library.
-WRITTEN_BY_ASL = (Path(__file__).parent / "saved" / "disc.nl").read_bytes()
+WRITTEN_BY_ASL = (Path(__file__).parents[1] / "saved" / "disc.nl").read_bytes()
 
 
 @pytest.fixture

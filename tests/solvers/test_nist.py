@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "curve_fitting.py"))
+example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "curve_fitting.py"))
 
 
 @pytest.fixture(scope="module")

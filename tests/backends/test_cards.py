@@ -72,7 +72,7 @@ def test_the_scripts_choose_the_extra(cards, version, extra, tmp_path):
     tool = tmp_path / "nvidia-smi"
     tool.write_text(f"#!/bin/sh\n[ $# = 0 ] && echo '| CUDA Version: {version} |' || printf '%s\\n' {cards}\n")
     tool.chmod(0o755)
-    setup, env = Path(__file__).parents[1] / "scripts/setup.sh", {"PATH": f"{tmp_path}:{os.defpath}", "CC": "cc"}
+    setup, env = Path(__file__).parents[2] / "scripts/setup.sh", {"PATH": f"{tmp_path}:{os.defpath}", "CC": "cc"}
     found = subprocess.run(["sh", "-c", '. "$0"; machine_extras', setup], env=env, capture_output=True, text=True)
     assert found.stdout.strip() == extra
 

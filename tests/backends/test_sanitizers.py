@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = [sys.executable, str(Path(__file__).with_name("sanitized.py"))]
+SCRIPT = [sys.executable, str(Path(__file__).parents[1] / "helpers" / "sanitized.py")]
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")

@@ -9,7 +9,7 @@ import pytest
 
 import caspar as cp
 
-example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "power_flow.py")))
+example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "power_flow.py")))
 
 #: Buses out of order, one of them isolated; a generator and a branch out of service; an unrated phase shifter.
 SMALL = """

@@ -1,6 +1,6 @@
 """Fuzzing the readers and `load`. Any outcome but a problem or a refusal is a finding.
 
-    python tests/fuzzing.py bal|g2o|nl|binary-nl|colmap|saved [libFuzzer's flags]
+    python tests/helpers/fuzzing.py bal|g2o|nl|binary-nl|colmap|saved [libFuzzer's flags]
 
 runs atheris for ten minutes, with 3 GB and 20 s for each input. `test_fuzzing` runs the same mutations from a seed.
 """

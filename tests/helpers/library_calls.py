@@ -1,6 +1,6 @@
 """Other libraries' functions, called on numbers and on an expression of that value: the same result, or advice.
 
-`python tests/library_calls.py` tries every public function with every pattern of arguments, and lists what is wrong.
+As a script, this tries every public function with every pattern of arguments, and lists what is wrong.
 """
 
 import functools

@@ -108,7 +108,7 @@ def test_a_bundle_adjustment_of_another_size_compiles_nothing(empty_cache, targe
 def test_generated_code_is_the_same_in_every_process():
     script = f"""
         import sys
-        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        sys.path.insert(0, {os.path.dirname(scene.__code__.co_filename)!r})
         padding = [object() for _ in range(int(sys.argv[1]))]
         import caspar as cp
         from caspar.backends.cpu import toolchain

@@ -12,7 +12,7 @@ from scipy import sparse
 
 import caspar as cp
 
-VERSION_1 = Path(__file__).parent / "saved" / "version1.caspar"
+VERSION_1 = Path(__file__).parents[1] / "saved" / "version1.caspar"
 
 
 def everything():

@@ -11,7 +11,7 @@ import pytest
 import caspar as cp
 from caspar.ir.program.launches import units_of
 
-quadrotor = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "quadrotor.py")))
+quadrotor = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "quadrotor.py")))
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 

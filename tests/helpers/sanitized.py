@@ -1,6 +1,6 @@
 """One solve through each kind of generated code, for a sanitizer to watch. Sizes leave lanes and blocks part full.
 
-    python tests/sanitized.py cpu|cuda [NAME ...]
+    python tests/helpers/sanitized.py cpu|cuda [NAME ...]
 
 `test_sanitizers` runs it under AddressSanitizer and UBSan, and under compute-sanitizer.
 """

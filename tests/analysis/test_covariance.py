@@ -13,7 +13,7 @@ from scipy.linalg import null_space
 import caspar as cp
 from caspar.formats.bal import synthetic
 
-curve_fitting = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "curve_fitting.py")))
+curve_fitting = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "curve_fitting.py")))
 RNG = np.random.default_rng(0)
 A, B = RNG.normal(size=(40, 4)), RNG.normal(size=40)
 
