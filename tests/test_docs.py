@@ -7,6 +7,7 @@ With CASPAR_UPDATE_DOCS set, those are written instead.
 import linecache
 import os
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,16 @@ def test_python_blocks_run(page, tmp_path, monkeypatch, capsys):
 
     if (updated := BLOCK.sub(run, text)) != text and "CASPAR_UPDATE_DOCS" in os.environ:
         page.write_text(updated, encoding="utf-8")
+
+
+def test_the_reference_is_current():
+    pytest.importorskip("torch"), pytest.importorskip("jax")
+    script = runpy.run_path(str(ROOT / "scripts" / "reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "Run python scripts/reference.py"
+
+
+@pytest.mark.parametrize("page", ["architecture", "algorithms", "contributing"])
+def test_the_files_that_are_named_exist(page):
+    paths = re.findall(r"`([\w/]+(?:/|/\w+\.py))`", (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8"))
+    missing = [path for path in paths if not (ROOT / path).exists() and not any((ROOT / "src").rglob(path))]
+    assert paths and not missing

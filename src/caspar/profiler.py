@@ -28,6 +28,8 @@ from caspar.ir.program.timing import FIELDS
 
 @dataclass
 class KernelTime:
+    """One row of a profile."""
+
     name: str
     seconds: float = 0.0
     launches: int = 0

@@ -14,6 +14,8 @@ from caspar.errors import ModelError
 
 
 class DeviceInfo(NamedTuple):
+    """A GPU."""
+
     number: int
     name: str
     memory_bytes: int

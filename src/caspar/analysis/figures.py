@@ -45,6 +45,7 @@ def plain(text: str) -> str:
 
 
 def convergence(result: Any, path: FileName | None) -> Any:
+    """The cost, the optimality and the violation at each iteration."""
     if not result.history:
         raise ModelError("This batch has no history to plot. Solve it with history=True")
     with drawing(path) as figure:

@@ -65,6 +65,8 @@ class Conflict(list[Expr]):
 
 
 class ConstraintAnalyzer:
+    """Finds which of a problem's constraints and bounds cannot hold together."""
+
     def __init__(self, problem: Problem, x0: Any = None, *, params: Any = None) -> None:
         self._problem, self._values = problem, problem._point(x0, params, inside=False)
         self._constraints = [*problem._constraints, *_own_bounds(problem.variables)]

@@ -63,6 +63,7 @@ class Problem:
 
     @property
     def variables(self) -> list[Symbol]:
+        """The unknowns, in the order in which `Result.x` lists them."""
         symbols = self._variables
         if symbols is None:
             symbols = [x for x in named([self._objective, *self.constraints]) if isinstance(x, Symbol)]

@@ -27,7 +27,7 @@ _QUALIFIERS = re.compile(r"\b(static|inline|__device__|__host__|__forceinline__|
 class CustomKernel:
     """`source` defines `double name(double, ...)`, in C that is also CUDA. Calling this applies it entry by entry.
 
-    `gradient` names a function with the same arguments for the slope by each of them, and `hessian` one for each pair.
+    `gradient` names a function with the same arguments for the derivative by each, and `hessian` one for each pair.
     None in either is zero. Without `hessian`, second derivatives are differences of the first.
     """
 

@@ -53,22 +53,27 @@ def sqrt(x: Any) -> Expr:
 
 
 def atan2(y: Any, x: Any) -> Expr:
+    """The angle of each point (x, y), from -π to π."""
     return apply("atan2", y, x)
 
 
 def hypot(x: Any, y: Any) -> Expr:
+    """√(x² + y²), entry by entry and without overflow."""
     return apply("hypot", x, y)
 
 
 def minimum(a: Any, b: Any) -> Expr:
+    """The lesser of each pair of entries."""
     return booleans.apply_like("minimum", a, b)
 
 
 def maximum(a: Any, b: Any) -> Expr:
+    """The greater of each pair of entries."""
     return booleans.apply_like("maximum", a, b)
 
 
 def clip(x: Any, lower: Any = None, upper: Any = None) -> Expr:
+    """Each entry, limited to the range from `lower` to `upper`. None is no limit."""
     x = asexpr(x) if lower is None else maximum(x, lower)
     return x if upper is None else minimum(x, upper)
 

@@ -160,7 +160,7 @@ class Expr:
     max, min, dot = _method("max"), _method("min"), _method("dot")
 
     def jacobian(self, x: Any) -> Expr:
-        """The slope of each entry by each entry of x, of shape `self.shape + x.shape`."""
+        """The derivative of each entry by each entry of x, of shape `self.shape + x.shape`."""
         from caspar.model.calculus import derivative
 
         return derivative(self, x, 1)

@@ -57,10 +57,12 @@ def cross(a: Any, b: Any) -> Expr:
 
 
 def outer(a: Any, b: Any) -> Expr:
+    """The matrix of products of an entry of a and an entry of b."""
     return asexpr(a).ravel()[:, None] * asexpr(b).ravel()
 
 
 def eye(n: int, columns: int | None = None) -> Expr:
+    """The identity matrix."""
     return asexpr(np.eye(n, columns))
 
 

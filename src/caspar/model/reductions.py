@@ -126,7 +126,7 @@ def softmax(e: Any, axis: AxisLike = None) -> Expr:
 
 
 def norm(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
-    """The Euclidean norm of all entries, or along some axes. Its slope at zero is zero."""
+    """The Euclidean norm of all entries, or along some axes. Its derivative at zero is zero."""
     e = asexpr(e)
     return spelled(apply("root", Sum(e**2, axis, keepdims=keepdims)), "norm", e, axis=axis, keepdims=keepdims)
 

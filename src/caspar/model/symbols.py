@@ -185,12 +185,14 @@ class Symbol(Named):
 
     @classmethod
     def vector(cls, name: str | int, n: int | None = None, **options: Any) -> Symbol:
+        """n unknowns. `vector(n)` makes up a name."""
         if not isinstance(name, str):
             return cls(f"x{next(_unnamed)}", name, **options)
         return cls(name, n, **options)
 
     @classmethod
     def matrix(cls, name: str, rows: int, columns: int, **options: Any) -> Symbol:
+        """A matrix of unknowns."""
         return cls(name, (rows, columns), **options)
 
     @property

@@ -95,6 +95,7 @@ class Nl:
         write_solution(path, self._header, message, outcome, duals, x, suffixes)
 
     def plot(self, result: Result, path: FileName | None = None) -> Any:
+        """How the solve converged."""
         return result.plot(path)
 
     def _constrain(self, rows: Sequence[Body], lower: np.ndarray, upper: np.ndarray) -> None:

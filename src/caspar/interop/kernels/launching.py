@@ -43,6 +43,7 @@ class KernelFunction:
 
 
 def kernel(function: Callable[..., Any]) -> KernelFunction:
+    """A decorator for a Python function of one thread, which `launch` compiles and runs."""
     return KernelFunction(function)
 
 

@@ -72,6 +72,7 @@ class Group(Wrapper):
         return spelled(self._log(), f"{type(self).__name__}.log", self.data)
 
     def inverse(self) -> Self:
+        """The element that undoes this one."""
         return self._inverse()._spelled(f"{type(self).__name__}.inverse", self.data)
 
     def matrix(self) -> Expr:

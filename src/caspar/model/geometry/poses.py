@@ -38,10 +38,12 @@ class Pose(Group, Generic[R]):
 
     @property
     def translation(self) -> Expr:
+        """t, along the last axis."""
         return spelled(pack(*unpack(self.data)[: self.dimension]), "translation", self.data)
 
     @property
     def rotation(self) -> R:
+        """R, as an element of its group."""
         stored = pack(*unpack(self.data)[self.dimension : self._scale_at])
         return self._rotations(spelled(stored, "rotation", self.data))
 
@@ -137,6 +139,7 @@ class Sim3(Pose[SO3]):
 
     @property
     def scale(self) -> Expr:
+        """The factor s."""
         return self._scale
 
     def _log(self) -> Expr:
