@@ -65,7 +65,7 @@ def _paired(
     if rule.direction or not direct or not staged:
         return
     found: dict[Stage, list[tuple[Node, Node, Node, Node]]] = {}
-    for (index, read, _), row in zip(direct, derive.slopes([partial for _, _, partial in direct], staged)):
+    for (index, read, _), row in zip(direct, derive.partials([partial for _, _, partial in direct], staged)):
         for factor, second_order in row.items():
             found.setdefault(factor.value, []).append((index, factor, read.args[0] - factor.args[0], second_order))
     for pairs in found.values():

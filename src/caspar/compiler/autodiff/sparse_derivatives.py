@@ -56,7 +56,7 @@ class Entries:
         start, count, place = self.stage.size, row_count(loops), {x: a for a, x in enumerate(inputs)}
         row = flatten([loop.index for loop in loops], [loop.count for loop in loops])
         if unrolled <= max(LONGEST, 3 * looped):
-            found = {(k, place[x]): s for k, by in enumerate(derive.slopes(outputs, inputs)) for x, s in by.items()}
+            found = {(k, place[x]): s for k, by in enumerate(derive.partials(outputs, inputs)) for x, s in by.items()}
             found = {(k, a): slope for (k, a), slope in found.items() if a <= k or not triangle}
             slots = {pair: slot for slot, pair in enumerate(found)}
             values, own_loops, stored = list(found.values()), loops, len(found)

@@ -44,7 +44,7 @@ class Derivatives:
     def partials(self, values: Sequence[Node]) -> list[dict[Node, Node]]:
         """For each value, its partial derivative by each active read."""
         values = collect(values)
-        return derive.slopes(values, [x for x in reads(values) if x.type >= REAL and self.is_active(x.value)])
+        return derive.partials(values, [x for x in reads(values) if x.type >= REAL and self.is_active(x.value)])
 
     def entries(self, rule: Rule) -> Iterator[tuple[Node, Node, Node]]:
         """(index written, read, partial derivative) for each entry of a rule's own Jacobian."""

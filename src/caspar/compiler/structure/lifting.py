@@ -60,7 +60,7 @@ class Functions:
         for rule in target.rules:
             summed = [x for x in reads(rule.values) if isinstance(x.value, Stage) and readers[x.value] == 1]
             uses: dict[Stage, list[tuple[Node, Node, Node]]] = {}
-            for index, row in zip(rule.indices, derive.slopes(rule.values, summed) if summed else []):
+            for index, row in zip(rule.indices, derive.partials(rule.values, summed) if summed else []):
                 for read, slope in row.items():
                     uses.setdefault(read.value, []).append((read, index - read.args[0], slope))
             for stage, found in uses.items():

@@ -117,7 +117,7 @@ class LeastSquares:
         s, rho = value.args
         if any(x.op == "read" and moves(x) for x in walk.nodes([rho], {s})):
             return None  # the loss has unknowns of its own
-        slope = make("freeze", derive.slopes([rho], [s])[0].get(s, ZERO))
+        slope = make("freeze", derive.partials([rho], [s])[0].get(s, ZERO))
         squares = [(x, factor) for x, factor in _summands(s, ONE, moves) if moves(x)]
         parts = [self._residuals(x, weight * factor * slope, moves) for x, factor in squares]
         return None if None in parts else [pair for part in parts for pair in part or []]

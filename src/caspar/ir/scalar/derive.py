@@ -49,7 +49,7 @@ class Linear:
         return [reached.get(x, ZERO) for x in self.inputs]
 
     def row(self, k: int) -> dict[Node, Node]:
-        """The slopes of output k that are not identically zero."""
+        """The partial derivatives of output k that are not identically zero."""
         return self._pull([(self.outputs[k], ONE)])
 
     def _pull(self, weighted: list[tuple[Node, Node]]) -> dict[Node, Node]:
@@ -89,7 +89,7 @@ class Linear:
         return [] if node in self._cut else [arg for arg in node.args if arg in self._linear]
 
 
-def slopes(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[dict[Node, Node]]:
+def partials(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[dict[Node, Node]]:
     """The sparse Jacobian: for each output, its slope by each input on which it depends."""
     seeds = {x: leaf(x.type) for x in inputs}
     input_of = {seed: x for x, seed in seeds.items()}
