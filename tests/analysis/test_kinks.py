@@ -63,3 +63,58 @@ def test_what_only_looks_like_a_kink():
     result = cp.Problem(cost, [x.max() <= 5]).solve(method="trust-region")
     np.testing.assert_allclose(result.sensitivity(x, p), np.diag([1, 1, 0]), atol=1e-9)
     np.testing.assert_allclose(result.covariance(x), np.diag([1 / 3, 1 / 2, 0]), atol=1e-9)
+
+
+def near(x, p, term, **arguments):
+    return cp.Problem(cp.least_squares(x - p) + cp.Sum(term)).solve(target="numpy", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("term", "curvature"),
+    [
+        (lambda x: -9 * cp.cos(cp.norm(x)), 9),
+        (lambda x: abs(x) + cp.log1p(cp.exp(-2 * abs(x))), 1),
+        (lambda x: cp.maximum(x, 0) ** 2 + cp.minimum(x, 0) ** 2, 2),
+    ],
+    ids=["pendulum", "log cosh", "two hinges"],
+)
+def test_a_smooth_function_keeps_its_curvature_at_a_tie(term, curvature):
+    x, p = cp.Symbol("x", 2), cp.Parameter("p", value=[0.0, 0])
+    result = near(x, p, term(x), method="trust-region")
+    for found in (result.sensitivity(x, p), result.covariance(x)):
+        np.testing.assert_allclose(found, np.eye(2) / (1 + curvature), atol=1e-9)
+
+
+def refuses(result, x, p, name):
+    for question in (lambda: result.sensitivity(x, p), lambda: result.covariance(x)):
+        with pytest.raises(cp.ModelError, match=rf"kink of {name}.*test_kinks\.py"):
+            question()
+
+
+PIECEWISE = {
+    "interpolate": lambda x: cp.interpolate([5.0, 2, 3, 7], x),
+    "x < 1": lambda x: (x - 1) * (0.9 - (x < 1)),
+    "sign": lambda x: cp.sign(x - 1) * (x - 1),
+    "maximum": lambda x: cp.maximum(x, 1) ** 2,
+    "sqrt": lambda x: cp.sqrt((x - 1) @ (x - 1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The solve ended")
+@pytest.mark.parametrize("name", PIECEWISE)
+def test_any_piecewise_operation_can_hold_a_solution(name):
+    x, p = cp.Symbol("x", value=[1 + 1e-9]), cp.Parameter("p", value=[1.3])
+    refuses(near(x, p, PIECEWISE[name](x), method="trust-region", max_iter=0), x, p, name)
+
+
+@pytest.mark.parametrize("start", [0.0, 1.0])
+def test_an_exact_fit_on_a_kink_has_two_sides(start):
+    x, p = cp.Symbol("x", value=start), cp.Parameter("p", value=0.0)
+    refuses(cp.Problem(cp.least_squares(cp.where(x > 0, x, 10 * x) - p)).solve(target="numpy"), x, p, "x > 0")
+
+
+def test_a_kink_on_a_bound_has_one_side():
+    x, p = cp.Symbol("x", value=[1.0, 1, 1], lower=0), cp.Parameter("p", value=[-3, 2, 0.5])
+    result = near(x, p, abs(x), method="admm")
+    for found in (result.sensitivity(x, p), result.covariance(x)):
+        np.testing.assert_allclose(found, np.diag([0, 1, 0]), atol=1e-9)

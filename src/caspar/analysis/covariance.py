@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from caspar.ir.scalar.node import building
 from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
-from caspar.model.kinks import Kinks
+from caspar.model.kinks import SHARES, SIDES, Kinks, agree, beside, holds
 from caspar.model.symbols import named
 
 MOST_ENTRIES, COLUMNS_AT_ONCE = 20_000, 64
@@ -28,19 +28,65 @@ NOISE = 1e-28
 
 
 class Covariance:
-    """Factorised once. Columns are the entries of a step: each variable's tangent, flat, one after another."""
+    """That of the quadratic model at the solution; or on a kink, that of the models beside it. See `model.kinks`."""
 
     @building()
     def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], multipliers: np.ndarray) -> None:
-        self._problem, self._values, self._local = problem, values, Linearised(problem, values)
-        self._model, self._data, self._columns = self._local.model, self._local.data, self._local.columns
-        self._linearise(multipliers)
-        self._inverse: Inverse | None = None
-        self._refuse_kinks(np.r_[1.0, multipliers])
+        self._kinks, local = Kinks(problem), Linearised(problem, values)
+        if not self._kinks.groups:
+            self._models = [QuadraticModel(local, multipliers)]
+            return
+        crossings, (x, *bounds), fixed = local.crossings(self._kinks), local.bounds(), local.fixed()
 
-    @building()
+        def around(step: np.ndarray) -> list[np.ndarray]:
+            return [~fixed * beside(x, step, bounds, np.arange(local.n), side, np.where) for side in range(SIDES)]
+
+        sides = around(none := np.zeros(local.n))
+        self._tied = crossings(none, sides[0]) + crossings(none, sides[1])
+        if not self._tied.any():
+            self._models = [QuadraticModel(local, multipliers)]
+            sides = around(self._refuse_holding(self._models[0], crossings))
+            self._tied = crossings(*sides[:2])
+        if self._tied.any():
+            self._models = [QuadraticModel(Linearised(problem, local.after(step)), multipliers) for step in sides]
+            for model in self._models:
+                self._refuse_holding(model, model.local.crossings(self._kinks))
+
     def of(self, e: Expr) -> Any:
         """Of whole points on a manifold, in their tangents; of anything else, to first order."""
+        first, *others = (model.covariance(e) for model in self._models)
+        if not all(agree(first, other, abs(first).max(initial=0)).all() for other in others):
+            raise self._kinks.refusal(self._tied, "covariance")
+        return first
+
+    def _refuse_holding(self, model: QuadraticModel, crossings: Callable[..., np.ndarray]) -> np.ndarray:
+        """Returns Newton's step, if no kink holds the point."""
+        local, weights = model.local, model.weights
+        gradient = weights @ local.jacobian()
+        newton = model.newton_step(gradient)
+        for share in SHARES:
+            if (crossed := crossings(0 * newton, share * newton)).any():
+                moved, rows = Linearised(local.problem, local.after(share * newton)), local.rows()
+                slope_rise, rise = (weights @ moved.jacobian() - gradient) @ newton, weights @ (moved.rows() - rows)
+                if holds(share, gradient @ newton, slope_rise, rise, abs(weights) @ abs(rows)):
+                    raise self._kinks.refusal(crossed, "covariance")
+        return newton
+
+
+class QuadraticModel:
+    """Factorised once. Columns are the entries of a step: each variable's tangent, flat, one after another."""
+
+    @building()
+    def __init__(self, local: Linearised, multipliers: np.ndarray) -> None:
+        self.local, self._problem, self._values = local, local.problem, local.values
+        self._model, self._data, self._columns = local.model, local.data, local.columns
+        #: Those of the objective and the constraints in the Lagrangian. A row that is not active has none.
+        self.weights = np.r_[1.0, multipliers]
+        self._linearise(multipliers)
+        self._inverse: Inverse | None = None
+
+    @building()
+    def covariance(self, e: Expr) -> Any:
         if not any(x in self._columns for x in named([e])):
             raise ModelError(f"{e} depends on no unknown of this problem, so it has no covariance")
         if (symbol := symbol_on_manifold(e)) is not None and symbol in self._columns:
@@ -48,9 +94,9 @@ class Covariance:
             first = np.broadcast_to(own[..., 0][(..., *[None] * symbol.point_ndim)], symbol.shape).astype(float)
             columns = value_of(e, {**self._values, symbol: first})[corner].astype(int)[..., None]
             columns = columns + np.arange(own.shape[-1])
-            shape, jacobian = columns.shape, sparse.eye_array(self._local.n, format="csr")[columns.ravel()]
+            shape, jacobian = columns.shape, sparse.eye_array(self.local.n, format="csr")[columns.ravel()]
         else:
-            shape, jacobian = tuple(self._data.size(axis.size) for axis in e.axes), _finite(self._local.jacobian([e]))
+            shape, jacobian = tuple(self._data.size(axis.size) for axis in e.axes), _finite(self.local.jacobian([e]))
         if (size := math.prod(shape)) > MOST_ENTRIES:
             raise ModelError(
                 f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
@@ -82,25 +128,22 @@ class Covariance:
         except NotDefinite as error:
             raise self._refusal(self._free[error.column]) from None
 
-    def _refuse_kinks(self, weights: np.ndarray) -> None:
-        if not (kinks := Kinks(self._problem)).groups or not len(self._free):
-            return
-        gradient, newton, free = weights @ self._local.jacobian(), np.zeros(self._local.n), self._free
+    def newton_step(self, gradient: np.ndarray) -> np.ndarray:
+        step, free = np.zeros(self.local.n), self._free
         try:
-            newton[free] = -self._solve(gradient[free, None])[:, 0]
+            step[free] = -self._solve(gradient[free, None])[:, 0] if len(free) else 0
         except ModelError:  # only kinks can hold a point along which nothing curves, so go down the slope
-            newton[free] = -gradient[free] * self._scale**2
-        if (group := self._local.holding_kink(kinks, weights, newton, free, -gradient @ newton)) >= 0:
-            raise kinks.refusal(group, "covariance")
+            step[free] = -gradient[free] * self._scale**2
+        return step
 
     def _refuse_freedom(self) -> None:
         rows = sparse.vstack([self._hessian if self._root is None else self._root, self._normals], "csr")
-        if free := null_directions(self._local, rows, self._free):
+        if free := null_directions(self.local, rows, self._free):
             raise self._refusal(free.column(), f"{free}. ") from None
 
     def _linearise(self, multipliers: np.ndarray) -> None:
-        problem, root = self._problem, _finite(self._local.residual_jacobian())
-        hessian = _finite(self._local.hessian(multipliers)) if root is None else None
+        problem, root = self._problem, _finite(self.local.residual_jacobian())
+        hessian = _finite(self.local.hessian(multipliers)) if root is None else None
         curvature = abs(hessian.diagonal()) if hessian is not None else (root * root).sum(axis=0)
         for x, columns in self._columns.items():
             if x.manifold:
@@ -108,31 +151,29 @@ class Covariance:
 
         at_bound, active = np.zeros(len(curvature), bool), sparse.csr_array((0, len(curvature)))
         if problem.constraints or self._model.bounds.written:
-            jacobian = _finite(self._local.jacobian())
-            at_bound, active = self._active(jacobian, multipliers, deviations(curvature, jacobian[1:]))
-        free = np.flatnonzero(~(at_bound | self._local.fixed()))
-        free = self._free = free[~determined(active[:, free], self._local.points()[free] == 0)]
+            jacobian = _finite(self.local.jacobian())
+            at_bound, rows = self._active(jacobian, multipliers, deviations(curvature, jacobian[1:]))
+            active, self.weights[1:] = jacobian[1:][np.flatnonzero(rows)], multipliers * rows
+        free = np.flatnonzero(~(at_bound | self.local.fixed()))
+        free = self._free = free[~determined(active[:, free], self.local.points()[free] == 0)]
         active = active[np.flatnonzero(np.diff(active[:, free].indptr))]
         self._root = None if root is None else root[:, free]
         self._hessian = None if hessian is None else hessian[free][:, free]
         self._normals, self._scale = active[:, free], deviations(curvature, active[:0])[free]
 
     def _active(self, jacobian: Any, multipliers: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Any]:
-        """The entries that bounds hold, and the active constraints' Jacobian.
+        """The entries that bounds hold, and the rows that are active.
 
         An interior point stops short of its limits. One is active if its force, once let go, would carry the point
         past it: a test that depends on no units.
         """
-        at_bound, step = np.zeros(len(scale), bool), -(np.r_[1.0, multipliers] @ jacobian) * scale**2
-        for x in self._model.bounds.written:
-            lower, upper = self._model.bounds.of(x, self._values)
-            current, columns = self._values[x], self._columns[x]
-            trial = current + step[columns]
-            at_bound[columns] = (np.minimum(current, trial) <= lower) | (np.maximum(current, trial) >= upper)
+        x, lower, upper = self.local.bounds()
+        trial = x - (np.r_[1.0, multipliers] @ jacobian) * scale**2
+        at_bound = (np.minimum(x, trial) <= lower) | (np.maximum(x, trial) >= upper)
         normals, constraints = jacobian[1:], self._problem.constraints
         gaps = [np.ravel(value_of(c.gap, self._values)) for c in constraints]
         slack = np.concatenate([[], *(0 * gap if c.equality else -gap for c, gap in zip(constraints, gaps))])
-        return at_bound, normals[np.flatnonzero(slack <= abs(multipliers) * ((normals * normals) @ scale**2))]
+        return at_bound, slack <= abs(multipliers) * ((normals * normals) @ scale**2)
 
     def _refusal(self, column: int, free: str = "") -> ModelError:
         return ModelError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -14,16 +14,17 @@ from caspar.compiler.autodiff.host_jacobian import sparse_jacobian
 from caspar.compiler.autodiff.patterns import Patterns
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.lower.lowering import Lowering
+from caspar.compiler.lower.values import values_of
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.squares import LeastSquares, NotLeastSquares, Term
 from caspar.execution.data import Data
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import building
-from caspar.ir.stages import Rule, Stage, row_count
+from caspar.ir.stages import Rule, Stage, finish, row_count
 from caspar.model.axis import Axis, shape_of
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Constant, Expr, replace
-from caspar.model.kinks import Kinks, holding, scattered
+from caspar.model.expr import Array, Constant, Expr, replace
+from caspar.model.kinks import Kinks
 from caspar.model.symbols import Offset, Symbol
 
 
@@ -61,19 +62,21 @@ class Linearised:
     @building()
     def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray]) -> None:
         self.problem, self.model, self.data = problem, LoweredProblem(problem), Data(values)
-        self.columns, self._values = columns_of(problem.variables), values
+        self.columns, self.values = columns_of(problem.variables), values
         self.n = sum(own.size for own in self.columns.values())
         step = Offset("step", (Axis(self.n),))
         self._derivatives, self._moved = Derivatives(self.model.step(step), self.n), moved_by(step, self.columns)
 
     def fixed(self) -> np.ndarray:
         """The entries that cannot move: by `fixed`, or as their bounds meet, which is what x[0] == 1 becomes."""
-        at_bound = np.zeros(self.n, bool)
+        fixed = np.equal(*self.bounds()[1:])
         for x, own in self.columns.items():
-            at_bound[own] = False if x.fixed is None else x.fixed.reshape(own.shape)
-            if x in self.model.bounds:
-                at_bound[own] |= np.equal(*self.model.bounds.of(x, self._values))
-        return at_bound
+            fixed[own] |= False if x.fixed is None else x.fixed.reshape(own.shape)
+        return fixed
+
+    def rows(self) -> np.ndarray:
+        """The objective, and then the constraints' gaps."""
+        return np.concatenate([np.ravel(x) for x in values_of(self.problem.rows, self.values)])
 
     def points(self) -> np.ndarray:
         """For each entry, a positive number that names its point on a manifold; or zero."""
@@ -105,17 +108,27 @@ class Linearised:
             return None
         return sparse.vstack([self._jacobian(_residuals(term)) for term in terms], "csr") if terms else None
 
+    def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each entry of a step: its unknown's value, and the lower and upper bound. A tangent has the value 1."""
+        x, lower, upper = np.ones(self.n), np.full(self.n, -np.inf), np.full(self.n, np.inf)
+        for symbol, own in self.columns.items():
+            x[own] = 1 if symbol.manifold else self.values[symbol]
+            if symbol in self.model.bounds:
+                lower[own], upper[own] = self.model.bounds.of(symbol, self.values)
+        return x, lower, upper
+
+    def after(self, step: np.ndarray) -> dict[Any, np.ndarray]:
+        """All values after a small step, which ends at the bounds."""
+        x, lower, upper = self.bounds()
+        moved = moved_by(Constant(step.clip(lower - x, upper - x)), self.columns)
+        return {**self.values, **dict(zip(moved, values_of(list(moved.values()), self.values)))}
+
     @building()
-    def holding_kink(self, kinks: Kinks, weights: np.ndarray, newton: np.ndarray, free: np.ndarray, fall: float) -> int:
-        """The number of a group that holds the point, or -1, given the rows' weights and Newton's decrement."""
-        sizes = np.ones(self.n)
-        for x, own in self.columns.items():
-            sizes[own] += 0 if x.manifold else abs(self._values[x])
-        aside = np.zeros(self.n)
-        aside[free] = sizes[free] * scattered(free)
-        by_marks = Derivatives(self.model.step(kinks.marks), kinks.marks.size)
-        rows = self.model.stage(kinks.rows(*(moved_by(Constant(step), self.columns) for step in (newton, aside))))
-        return int(holding(weights @ sparse_jacobian(rows, by_marks, self.data), fall).value)
+    def crossings(self, kinks: Kinks) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        """For each group, how many kinks lie between the ends of two steps."""
+        ends = [Array(name, (Axis(self.n),)) for name in ("start", "end")]
+        (stage,) = finish([Lowering().stage(kinks.crossings(*(moved_by(e, self.columns) for e in ends)))])
+        return lambda *steps: Data({**self.values, **dict(zip(ends, steps))}).flat(stage)
 
     def _jacobian(self, stage: Stage) -> Any:
         return sparse_jacobian(stage, self._derivatives, self.data)

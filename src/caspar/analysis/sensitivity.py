@@ -93,11 +93,11 @@ def answer(info: SolverInfo, question: Question, solution: Inputs, strict: bool,
         programs.pop(stale, None)
     others = {x: Data({}).stored(x) for x in named(question.outputs) if x not in solution.parameters | solution.start}
     reasons, kinks, rows = program.run(replace(solution, parameters=solution.parameters | others))
-    held = on_host(kinks >= 0)
+    held = on_host((kinks > 0).any(-1))
     if held.any():
         first = held.argmax() if members is None else int(members[int(held.argmax())])
         what = "derivative" + f" of member {first}" * (rows.ndim > 1)
-        raise Kinks(info.smooth).refusal(int(on_host(kinks)[held][0]), what)
+        raise Kinks(info.smooth).refusal(on_host(kinks)[held][0], what)
     if missing := int((reasons != Reason.STATIONARY.value).sum()):
         if strict and rows.ndim == 1:
             raise ModelError(f"This solution has {_NONE}")
@@ -119,8 +119,8 @@ class _Program:
             self._runner.interrupt.clear()
             if not inputs.varying:
                 raw = self._runner.solve(inputs, _UNLIMITED)
-                return np.array(raw.outcome[:1]), raw.memory["kink"], raw.memory["answer"]
+                return np.array(raw.outcome[:1]), raw.memory.get("kinks", np.zeros(0))[None], raw.memory["answer"]
             if not inputs.count():
-                return np.zeros(0), np.zeros(0), np.zeros((0, 0))
+                return np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0))
             rows = self._batches.solve(inputs, _UNLIMITED)
-            return rows["outcome"][:, 0], rows["kink"][:, 0], rows["answer"]
+            return rows["outcome"][:, 0], rows["kinks"] if "kinks" in rows else np.zeros((0, 0)), rows["answer"]

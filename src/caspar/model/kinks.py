@@ -1,146 +1,132 @@
 """Whether a solution rests on a kink, where the smooth optimality conditions do not describe it.
 
-At a minimum, Newton's step δ on the smooth conditions promises a fall of ½·δᵀHδ that cannot be had. If kinks hold the
-point, δ crosses them, and their changes of slope add at least that much to the Lagrangian. Both are in the cost's unit.
-A point that is exactly on a kink may have no slope to make a step of, so that is tested apart.
+Both tests begin with a step over which some piecewise operation changes its branch.
+
+- Along Newton's step δ, the Lagrangian's slope rises evenly from -δᵀHδ to zero. If kinks hold the point, δ crosses them
+  at once, and the slope jumps by that much.
+- If a kink is a hair from the point, or from where δ ends, the derivatives there are those of one side or of neither.
+  So they are taken at several points beside it, and stand if these agree.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.ir.scalar.node import Node, Scalar, const, maximum, node_of, select, total
-from caspar.model.axis import Axis
-from caspar.model.constraints import Constraint, Formulation
-from caspar.model.elementwise import where
-from caspar.model.expr import Expr, Formula, apply, place_of, replace, walk
-from caspar.model.norms import square_of_norm, squared_entries
+from caspar.model.constraints import Formulation
+from caspar.model.expr import Expr, apply, parts_of, place_of, replace, walk
 from caspar.model.printing import brief
-from caspar.model.reductions import Sum, greatest, norm
-from caspar.model.symbols import Offset
+from caspar.model.reductions import Sum
+from caspar.model.shaping import expand_dims
+from caspar.model.vectorize import in_all_rows
 
-#: Of δᵀHδ. A kink that holds the point adds a half or more, and a jump in curvature alone a quarter or less.
-HOLDING = 0.4
-#: A slack below this part of its constraint's two sides is none.
-TIGHT = 1e-6
+#: The shares of Newton's step at which the slope is measured.
+SHARES = (1 / 64, 1 / 2)
+#: How many points beside a kink are compared.
+SIDES = 3
+#: Of an unknown's size; or of 1, if the unknown is itself within a hair of zero.
+HAIR = 1e-13
 
-Moves = Mapping[Expr, Expr]
+_BRANCHES: dict[str, Callable[..., Expr]] = {
+    "abs": lambda a: apply("sign", a),
+    "maximum": lambda a, b: a >= b,
+    "minimum": lambda a, b: a <= b,
+    "mod": lambda a, b: a // b,
+}
+_STEPS = ("lt", "le", "eq", "sign", "floor", "ceil", "round", "floordiv")
+_ROOTS = ("root", "hypot", "sqrt", "pow", "asin", "acos")
 
 
 class Kinks:
-    """Those that the unknowns reach, in `groups`: one for each operation in the source."""
+    """The piecewise operations that the unknowns reach, in `groups`: one for each in the source."""
 
     def __init__(self, problem: Formulation) -> None:
-        self._problem, self._rows = problem, problem.rows
-        self._parts, moving, unsquared = walk(self._rows), set[Expr](problem.variables), set(self._rows)
-        for e in self._parts:
+        parts, moving = walk(problem.rows), set[Expr](problem.variables)
+        unsquared, losses = set(problem.rows), set[Expr]()
+        for e in parts:
             moving.update([] if moving.isdisjoint(e.args) else [e])
-            unsquared.update(() if _is_power(e) else e.args)
+            unsquared.update(() if _exponent(e) == 2 else e.args)
+            losses.update(e.args[1:] if (e.op, e.attr) == ("apply", "robust") else ())
         groups: dict[Any, list[Expr]] = {}
-        for e in self._parts:
-            if e in moving and e in unsquared and _is_kink(e) and (e.attr != "select" or e.args[0] in moving):
+        for e in parts:
+            smoothed = e not in unsquared and e.op == "apply" and e.attr in ("abs", "root", "hypot")
+            if e in moving and not smoothed and (_is_kink(e) or (e in losses and e.attr == "sqrt")):
                 groups.setdefault((place_of(e), e.op == "apply" and e.attr), []).append(e)
         self.groups = list(groups.values())
-        #: The slopes of `rows` by this are what each group's crossings add, and then each group's weight on its ties.
-        self.marks = Offset("kinks", (Axis(2 * len(groups)),))
+        self._tables = [e for e in parts if e.spelling and e.spelling[0] == "interpolate"]
 
-    def rows(self, newton: Moves, aside: Moves) -> list[Expr]:
-        """The objective and the gaps, given the unknowns after Newton's step, and after any step of the free ones."""
-        number = {e: k for k, group in enumerate(self.groups) for e in group}
-        operands = {e: _operands(e) for e in number}
-        roots = [*(a for own in operands.values() for a in own), *self._rows]
-        after, beside = (dict(zip(roots, replace(roots, moves))) for moves in (newton, aside))
-        marked: dict[Expr, Expr] = {}
-        for e in self._parts:
-            if any(arg in marked for arg in e.args):
-                marked[e] = Formula(e.op, [marked.get(arg, arg) for arg in e.args], e.attr, e.axes)
-            if e in number:
-                here, k = operands[e], number[e]
-                jump, tie = _jump(e, here, [after[a] for a in here]), _tie(e, beside[here[0]])
-                marked[e] = marked.get(e, e) + self.marks[k] * jump + self.marks[len(self.groups) + k] * tie
-        objective, *gaps = (marked.get(row, row) for row in self._rows)
-        constraints = self._problem.constraints
-        return [objective, *(where(_is_active(c, after[c.gap]), gap, 0) for c, gap in zip(constraints, gaps))]
+    def crossings(self, start: Mapping[Expr, Expr], end: Mapping[Expr, Expr]) -> list[Any]:
+        """For each group, how many entries cross a kink as the unknowns go from one place to another."""
+        kinks = [e for group in self.groups for e in group]
+        branches = [_branch(e) for e in kinks]
+        ends = dict(zip(kinks, zip(replace(branches, start), replace(branches, end))))
+        return [sum(Sum(in_all_rows(_crosses(e, *ends[e]))) for e in group) for group in self.groups]
 
-    def refusal(self, group: int, what: str) -> ModelError:
-        e = self.groups[group][0]
+    def refusal(self, crossed: Iterable[Any], what: str) -> ModelError:
+        found = {place_of(group[0]): group[0] for group, count in zip(self.groups, crossed) if count}
+        names = ", or of ".join(
+            f"{brief(self._as_written(e))}, written at {place}" for place, e in list(found.items())[:3]
+        )
         return ModelError(
-            f"There is no {what} here: the solution rests on the kink of {brief(e)}, written at {place_of(e)}. Write "
-            "that with a slack unknown and constraints, such as t >= a and t >= -a for abs(a), or smooth it"
+            f"There is no {what} here: the solution rests on the kink of {names}. Write that with a slack unknown and "
+            'constraints, such as t >= a and t >= -a for abs(a), or smooth it, as method="cubic" does a table'
         )
 
+    def _as_written(self, e: Expr) -> Expr:
+        return next((t for t in self._tables if e in parts_of([t]) - parts_of(t.spelling[1])), e)  # type: ignore[index]
 
-def holding(slopes: Sequence[Scalar], decrement: Scalar) -> Node:
-    """The number of a group that holds the point, or -1, from the Lagrangian's slopes by `marks` and from δᵀHδ."""
-    count = len(slopes) // 2
-    added, found = [maximum(slope, 0.0) for slope in slopes[:count]], const(-1.0)
-    held = total(added) > HOLDING * abs(node_of(decrement))
-    for k, (own, tied) in enumerate(zip(added, slopes[count:])):
-        found = select((held & (count * own >= 0.5 * total(added))) | (abs(node_of(tied)) > 0), float(k), found)
-    return found
+
+# These take the numbers of a program, or NumPy's arrays.
+
+
+def holds(share: Any, decrement: Any, slope_rise: Any, rise: Any, size: Any) -> Any:
+    """From δᵀHδ, and how the Lagrangian's slope and value rise over a share of δ. `size` is that of the value."""
+    return (slope_rise > (share + 0.5) * abs(decrement)) | (rise > abs(decrement) + 1e-10 * size)
+
+
+def beside(x: Any, step: Any, bounds: Sequence[Any], j: Any, side: Any, where: Callable[..., Any]) -> Any:
+    """The step of column j to a point beside x + step. Side 0 and side 1 are opposite, and all are inside the bounds.
+
+    They are at unequal distances, so that they cannot agree by symmetry.
+    """
+    (lower, upper), centre = bounds, x + step
+    hair = HAIR * where(abs(centre) < HAIR, 1.0, abs(centre))
+    aside = where(side < 1, scattered(j), where(side < 2, -2 * scattered(j), 4 * (scattered(j + 0.5) - 1)))
+    up, down = where(x < lower + hair, lower + hair - x, 0.0), where(x > upper - hair, upper - hair - x, 0.0)
+    return where(centre - 3 * hair < lower, up, where(centre + 3 * hair > upper, down, step + hair * aside))
+
+
+def agree(a: Any, b: Any, greatest: Any) -> Any:
+    return abs(a - b) <= 1e-4 * abs(a) + 1e-6 * greatest
 
 
 def scattered(j: Any) -> Any:
-    """Small numbers with no pattern that a model would share."""
-    return 1e-3 * (0.5 + ((j + 1.0) * (j + 2.0) * 0.6180339887498949) % 1)
+    """Numbers near 1, with no pattern that a model would share."""
+    return 0.5 + ((j + 1.0) * (j + 2.0) * 0.6180339887498949) % 1
 
 
-def _is_power(e: Expr) -> bool:
-    """The square of a kink at zero has none."""
-    return (e.op, e.attr) == ("apply", "pow") and e.args[1].op == "number" and e.args[1].attr >= 2
+def _exponent(e: Expr) -> float | None:
+    return e.args[1].attr if (e.op, e.attr) == ("apply", "pow") and e.args[1].op == "number" else None
 
 
 def _is_kink(e: Expr) -> bool:
     if e.op == "reduce":  # a frozen maximum only keeps exponentials in range, unless its entries are stored to compare
         return e.attr[1] == "maximum" and (e.args[0].attr != "freeze" or e.args[0].args[0].op == "buffer")
-    if e.op != "apply" or e.attr == "root":
-        return e.attr == "root"
-    own = not e.written[2] if e.written else e.attr != "select"  # branches in our own formulas join smoothly
-    return own and (e.attr in ("abs", "maximum", "minimum", "select") or square_of_norm(e) is not None)
+    if e.op != "apply" or (e.written and e.written[2] and e.attr != "root"):  # our own formulas join smoothly
+        return False
+    return 0 < (_exponent(e) or 0) < 1 if e.attr == "pow" else e.attr in (*_BRANCHES, *_STEPS, *_ROOTS)
 
 
-def _operands(e: Expr) -> Sequence[Expr]:
-    """For a norm, its entries along a last axis, or the norm alone if those cannot be seen."""
-    if e.op == "reduce" or e.attr in ("abs", "maximum", "minimum", "select"):
-        return e.args
-    square = square_of_norm(e)
-    return [e if square is None or (entries := squared_entries(square)) is None else entries]
-
-
-def _jump(e: Expr, here: Sequence[Expr], there: Sequence[Expr]) -> Any:
-    """e after the step, less what it would be had it stayed on its branch."""
-    a, moved = here[0], there[0]
+def _branch(e: Expr) -> Expr:
+    """What is constant on each smooth piece of e. For a root, it is the distance from its singular point."""
     if e.op == "reduce":
-        return greatest(moved, e.attr[0]) + _among_winners(e, -moved)
-    if e.attr == "select":
-        return where(*there) - where(a, *there[1:])
-    if e.attr in ("maximum", "minimum"):
-        return apply(e.attr, *there) - where(a >= here[1] if e.attr == "maximum" else a <= here[1], *there)
-    if e.attr == "abs":
-        return abs(moved) - apply("sign", a) * moved
-    return 0 if a is e else where(Sum(a * moved, -1) < 0, norm(moved, -1) - Sum(a * moved, -1) / e, 0)
+        return e.args[0] == expand_dims(e, e.attr[0])
+    if e.attr in ("asin", "acos"):
+        return apply("sqrt", 1 - e.args[0] ** 2)
+    return _BRANCHES[e.attr](*e.args) if e.attr in _BRANCHES else e
 
 
-def _tie(e: Expr, moved: Expr) -> Any:
-    """Whether e is exactly on its kink, and free to leave it. One of two branches has a one-sided slope there."""
-    if e.op == "reduce":
-        return _among_winners(e, moved) != -_among_winners(e, -moved)
-    if e.attr in ("maximum", "minimum", "select"):
-        return 0
-    return (e == 0) & ((moved if moved.ndim == e.ndim else Sum(abs(moved), -1)) != 0)
-
-
-def _among_winners(e: Expr, values: Expr) -> Expr:
-    """The greatest of the values at the entries that attain the maximum e."""
-    (a,), over = e.args, e.attr[0]
-    return greatest(where(a == greatest(a, over, keepdims=True), values, -math.inf), over)
-
-
-def _is_active(constraint: Constraint, after: Expr) -> Any:
-    """An interior point leaves every row some multiplier. One counts if it has no slack, or the step takes half."""
-    lesser, greater = constraint.condition.args
-    tight = constraint.gap >= -TIGHT * (abs(lesser) + abs(greater))
-    return constraint.equality or tight | (after >= constraint.gap / 2)
+def _crosses(e: Expr, a: Expr, b: Expr) -> Expr:
+    ratio = 1.5 if e.op == "apply" and e.attr in _ROOTS else None
+    return apply("select", (a > ratio * b) | (b > ratio * a) if ratio else (a < b) | (b < a), 1.0, 0.0)

@@ -11,8 +11,8 @@ from __future__ import annotations
 import math
 
 from caspar.compiler.codegen.kernels import Loader
-from caspar.ir.program.language import Buffer, Local, Var, break_if, loop, parallel, when
-from caspar.ir.scalar.node import F64, FALSE, INT, Node, const, finite, maximum, select, sqrt
+from caspar.ir.program.language import Buffer, Local, Procedure, Var, break_if, loop, parallel, when
+from caspar.ir.scalar.node import F64, FALSE, INT, Node, const, finite, maximum, minimum, select, sqrt
 from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
 from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.sensitivity.active_set import RIGID, SETTLED, Pairs
@@ -33,27 +33,50 @@ class Conditions:
         self.gradient, self._pairs = Buffer("gradient", F64, model.n), Pairs(self.size)
         #: Σ is given for the cost times this, which makes the cost of order one.
         self._scale = Var()
+        self.find_gradient = Procedure(self._reverse_sweep)
 
-    def factorise(self) -> None:
+    def evaluate(self, step: Loader) -> None:
+        """The rows and their slopes, after a step from the point."""
         model = self.model
         for segment in model.point.segments:
             with parallel(segment.family.count * segment.family.dof) as k:
-                model.trial[segment.start + k] = 0.0 if segment.family.manifold else segment.x[k]
+                j, limits = segment.start + k, segment.limits
+                x = step(j) if segment.family.manifold else segment.x[k] + step(j)
+                if limits.lower and limits.upper:
+                    x = minimum(maximum(x, limits.lower[k]), limits.upper[k])
+                model.trial[j] = x
         model.eval_values()
         model.eval_jacobian()
+
+    def factorise(self) -> None:
+        model = self.model
+        self.evaluate(lambda j: const(0.0))
         self._find_scale()
-        self._complete_multipliers()
+        with parallel(model.constraints) as i:
+            model.weights[i] = self.multipliers[i]
+        self.find_gradient()
         model.eval_hessian()
         self._pair_up()
         self._settle()
 
-    def _complete_multipliers(self) -> None:
-        """Those of lifted rows are a reverse sweep: each round passes them one stage further down."""
+    def drop_inactive_rows(self) -> None:
+        """From the Lagrangian, in which an interior point leaves every row some weight."""
+        model = self.model
+        with parallel(model.constraints) as i, when(model.inequality[i] > 0):
+            kept = self._pairs.a[model.n + i] > 0.01 * self._scale * model.weights[i]
+            model.weights[i] = select(kept, model.weights[i], 0.0)
+        self.find_gradient()
+
+    def lagrangian(self) -> Var:
+        model, value = self.model, Var()
+        value.set(model.cost)
+        with parallel(model.constraints) as i:
+            value.add(select(model.weights[i].eq(0), 0.0, model.weights[i] * model.gaps[i]))
+        return value
+
+    def _reverse_sweep(self) -> None:
+        """The Lagrangian's gradient. Each round passes the multipliers of lifted rows one stage further down."""
         model, change, rounds = self.model, Var(), Var(INT)
-        with parallel(model.m + 1) as i:
-            model.weights[i] = select(i.eq(model.m), 1.0, 0.0)
-            with when(i < model.constraints):
-                model.weights[i] = self.multipliers[i]
         change.set(1)
         rounds.set(0)
         with loop(lambda: (change > 0) & (rounds <= model.m - model.constraints)):

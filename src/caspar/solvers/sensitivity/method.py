@@ -12,29 +12,27 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from caspar.backends.device import Device
-from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.codegen.kernels import Loader
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.lifting import Functions
 from caspar.execution.progress import Progress, Reason
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Var, loop, parallel
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, Type, const, select, total
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, Type, const, select, total
 from caspar.ir.stages import Source, Stage
-from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Array
-from caspar.model.kinks import Kinks, holding, scattered
+from caspar.model.kinks import Kinks, scattered
 from caspar.solvers.common.method import Method
 from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.nlp.method import GPU_UNKNOWNS
 from caspar.solvers.sensitivity.conditions import Conditions
-from caspar.solvers.sensitivity.moved import Moved, moved_by
+from caspar.solvers.sensitivity.kink_tests import KinkTests
+from caspar.solvers.sensitivity.moved import Moved
 from caspar.solvers.sensitivity.question import Question
 
 
 class Sensitivity(Method):
-    """It takes the memory's "multipliers". It leaves its rows in "answer", and in "kink" one that holds, or -1."""
+    """It takes the memory's "multipliers". It leaves its rows in "answer", and in "kinks" any that hold."""
 
     name, linear_solver, defaults = "sensitivity", "ldlt", (1, 0.0)
 
@@ -58,29 +56,35 @@ class Sensitivity(Method):
         seeds, width = sizes[::-1] if mode == "forward" else sizes
         seed, rows = Buffer("seed", F64, seeds), const(1) if mode == "pullback" else seeds
         answer, row, solved, determined = Buffer("answer", F64, rows * width), Var(INT), Var(BOOL), Var(BOOL)
-        kink = Buffer("kink", F64, 1)
-        self.memory = {"multipliers": kkt.multipliers, "answer": answer, "kink": kink}
+        self.memory = {"multipliers": kkt.multipliers, "answer": answer}
         self.memory |= {"seed": seed} if mode == "pullback" else {}
 
         def store(i: Node, value: Node) -> None:
             answer[row * width + i] = select(determined & kkt.is_solved(), value, float("nan"))
 
+        def differentiate() -> None:
+            kkt.factorise()
+            row.set(0)
+            determined.set(True)
+            if mode == "forward":  # it has an answer for any gauge, which is right only if the outputs ignore that
+                self._solve_adjoint(Source(moved.outputs.size), scattered)
+                determined.set(kkt.is_solved())
+            solved.set(determined)
+            with loop(lambda: (row < rows) & ~progress.interrupted()):
+                if mode != "pullback":
+                    with parallel(seeds) as i:
+                        seed[i] = select(i.eq(row), 1.0, 0.0)
+                (self._forward if mode == "forward" else self._reverse)(seed.__getitem__, store)
+                solved.set(solved & kkt.is_solved())
+                row.set(row + 1)
+
         progress.resume()
-        kkt.factorise()
-        kink[0] = self._holding_kink()
-        row.set(0)
-        determined.set(True)
-        if mode == "forward":  # it has an answer for any gauge, which is right only if the outputs ignore that
-            self._solve_adjoint(Source(moved.outputs.size), scattered)
-            determined.set(kkt.is_solved())
-        solved.set(determined)
-        with loop(lambda: (row < rows) & ~progress.interrupted()):
-            if mode != "pullback":
-                with parallel(seeds) as i:
-                    seed[i] = select(i.eq(row), 1.0, 0.0)
-            (self._forward if mode == "forward" else self._reverse)(seed.__getitem__, store)
-            solved.set(solved & kkt.is_solved())
-            row.set(row + 1)
+        if self._kinks.groups:
+            tests = KinkTests(self._kinks, kkt)
+            self.memory["kinks"] = tests.blamed
+            tests.run(differentiate, answer)
+        else:
+            differentiate()
         progress.started.set(True)
         progress.record(cost=0.0)
         progress.stop_if_interrupted()
@@ -88,26 +92,6 @@ class Sensitivity(Method):
 
     def _evaluate(self, targets: Sequence[Stage], vectors: dict[Source, Loader]) -> list[Buffer]:
         return self._model.point.evaluate(targets, self._loaders | vectors)
-
-    def _holding_kink(self) -> Scalar:
-        """The number of a group of kinks that holds the solution, or -1."""
-        kinks, kkt, point, model = self._kinks, self._kkt, self._model.point, self._model
-        if not kinks.groups:
-            return -1.0
-        newton, aside = (Array(name, (Axis(point.columns),)) for name in ("newton", "aside"))
-        steps = {
-            self.model.step(newton): kkt.step,
-            self.model.step(aside): lambda j: select(kkt.takes_part(j), (1 + abs(model.trial[j])) * scattered(j), 0.0),
-        }
-        by_marks = Derivatives(self.model.step(kinks.marks), kinks.marks.size)
-        rows = self.model.stage(kinks.rows(moved_by(point, newton), moved_by(point, aside)))
-        kkt.solve(lambda j: -kkt.gradient[j], lambda i: const(0.0))
-        decrement = Var()
-        decrement.set(0)
-        with parallel(model.steps) as j:
-            decrement.add(-kkt.gradient[j] * kkt.step(j))
-        (found,) = self._evaluate([by_marks.vjp(rows, self._weights.read)], steps)
-        return holding([found[k] for k in range(kinks.marks.size)], decrement)
 
     def _solve_adjoint(self, w: Source, seed: Loader) -> None:
         (gradient,) = self._evaluate([self._moved.by_unknowns.vjp(self._moved.outputs, w.read)], {w: seed})
