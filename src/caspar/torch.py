@@ -19,6 +19,7 @@ from torch import Tensor
 from caspar.api.solver import Solver
 from caspar.arrays import as_floats
 from caspar.backends.choose import GPU_TARGET
+from caspar.errors import CasparError
 from caspar.interop.layers import Differentiable, no_such_derivative
 
 _CORES: weakref.WeakValueDictionary[str, Differentiable] = weakref.WeakValueDictionary()
@@ -99,7 +100,15 @@ class _Solve(_ReverseOnce):
     @staticmethod
     def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[1 : 1 + len(ctx.core.inputs)]
-        gradients = iter(_Pullback.apply((ctx.key, wanted), *ctx.saved_tensors, *weights[:-2]))
+        try:
+            gradients = iter(_Pullback.apply((ctx.key, wanted), *ctx.saved_tensors, *weights[:-2]))
+        except RuntimeError as error:
+            if "Batching rule not implemented" not in str(error):
+                raise
+            raise CasparError(
+                "vectorize=True and is_grads_batched=True use PyTorch's old vmap, which a layer cannot join. Use "
+                "torch.func.jacrev, or torch.func.vmap over torch.func.vjp"
+            ) from None
         return tuple(next(gradients) if want else None for want in ctx.needs_input_grad)
 
 

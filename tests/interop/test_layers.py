@@ -188,6 +188,13 @@ def test_second_derivatives_are_refused(cubic, library):
         func.jacfwd(layer)(array(SIDES[0]))
 
 
+def test_the_old_vmap_of_torch_is_refused(cubic):
+    solver, p, _, x = cubic
+    layer = caspar.torch.Layer(solver, [p], [x])
+    with pytest.raises(cp.CasparError, match=r"vectorize=True.*torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(lambda p: layer(p)[0], torch.tensor(SIDES[0]), vectorize=True)
+
+
 def test_a_graph_of_the_gradient_fails_only_if_it_is_used(cubic):
     solver, p, _, x = cubic
     layer, (at,) = caspar.torch.Layer(solver, [p], [x]), tensors("cpu", SIDES[0])
