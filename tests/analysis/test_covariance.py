@@ -174,3 +174,12 @@ def test_of_any_element_of_a_group_is_in_its_tangent(group):
     np.testing.assert_allclose(result.covariance(relative), np.diag(sigma**2), atol=1e-8)
     if group is cp.SE2:
         np.testing.assert_allclose(result.sensitivity(relative, twist), np.eye(3), atol=1e-8)
+
+
+def test_the_data_of_a_pose_symbol_is_in_stored_coordinates():
+    poses, sigma = cp.SE2.symbol("poses", value=[[10, 5, np.pi / 2]] * 2), np.array([0.01, 1, 0.1])
+    seen = cp.Parameter("seen", value=[10, 5, np.pi / 2])
+    result = cp.Problem(cp.least_squares((poses.data - seen) / sigma)).solve(target="numpy")
+    np.testing.assert_allclose(result.covariance(poses[0].data), np.diag(sigma**2), atol=1e-12)
+    np.testing.assert_allclose(result.covariance(poses[0]), np.diag(sigma[[1, 0, 2]] ** 2), atol=1e-12)
+    np.testing.assert_allclose(result.sensitivity(poses.data, seen), [np.eye(3)] * 2, atol=1e-12)

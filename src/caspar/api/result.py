@@ -15,7 +15,7 @@ from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Limits, RawResult, Status
 from caspar.execution.packing import join
 from caspar.execution.progress import TRACED
-from caspar.model.expr import Wrapper, apply, asexpr
+from caspar.model.expr import Expr, Wrapper, apply, asexpr
 from caspar.model.symbols import Named, find, in_terms_of
 from caspar.solvers.info import SolverInfo
 
@@ -177,11 +177,17 @@ class Result(Step):
         return solution_of(self._info, self._values, self._memory, self._kind)
 
     def _varied(self, e: Any, what: str) -> Any:
-        """What varies for e. For elements of a group that is their step δ in x @ exp(δ), however they were made."""
+        """What varies for e. For elements of a group that is their step δ in x @ exp(δ), however they were made.
+
+        Their `data` is plain numbers, even where it is the symbol itself.
+        """
         from caspar.model.calculus import symbol_on_manifold
+        from caspar.model.geometry.group import GroupManifold
 
         if isinstance(e, Wrapper) and symbol_on_manifold(e.data) is None:
             e = (e.like(apply("freeze", e.data)).inverse() @ e).log()
+        elif isinstance(e, Expr) and (symbol := symbol_on_manifold(e)) is not None:
+            e = e + 0 if isinstance(symbol.manifold, GroupManifold) else e
         return self._expression(e, what)
 
     @cached_property
