@@ -86,3 +86,14 @@ def test_cobyla_on_a_manifold_in_a_batch_and_with_no_solution():
     np.testing.assert_allclose(solver.solve_batch(params={goal: [0.3, -1]}).x, [[0.3], [-1]], atol=1e-6)
     x = cp.Symbol("x", 2)
     assert cp.Problem(x @ x, [x @ x <= 1, x.sum() >= 3]).solve(method="cobyla").status == "infeasible"
+
+
+@pytest.mark.parametrize("centre", [[0.0, 0], [0.0, 1]])
+def test_a_kink_that_the_smooth_part_cancels_does_not_detain_admm(centre):
+    x = cp.Symbol("x", 2)
+    log_cosh = abs(x) + cp.log1p(cp.exp(-2 * abs(x)))
+    result = cp.Problem(cp.least_squares(x - centre) + cp.Sum(log_cosh)).solve(
+        method="admm", target="numpy", max_iter=60
+    )
+    assert result.success
+    np.testing.assert_allclose(result[x] + np.tanh(result[x]), centre, atol=1e-6)

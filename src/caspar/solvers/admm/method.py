@@ -90,7 +90,8 @@ class Admm(Method):
         augmentation = select(rho > 0, 0.5 * rho * (self._rows.read(row.index) - target.read(row.index)) ** 2, 0.0)
         summed = Stage(runtime_size(1), [Rule((row,), (const(0),), (augmentation,))])
         self._f = Objective(point, as_stage(self._smooth + summed.read(0)), progress)
-        self._check, self._own = SecondOrderTest(self._f, progress), with_own_stages(point, setup)
+        self._check = SecondOrderTest(self._f, progress, self._whole_cost_falls)
+        self._own = with_own_stages(point, setup)
         self._termination, self._scales = Termination(progress), Equilibration(self._f, self._own, self._rows, self._m)
         self._ray, self._plateau = Ray(self._check.newton, self._feasible_trial_cost), Plateau(self._check)
         self._cost, self._violation, self._primal, self._gap, self._noise, self._review_at = (Var() for _ in range(6))
@@ -113,7 +114,10 @@ class Admm(Method):
 
     def remember(self) -> None:
         with parallel(self._constraints) as k:
-            self.memory["multipliers"][k] = select(self._kind[k] >= Prox.CONE, -1.0, 1.0) * self._y[self._first[k]]
+            self.memory["multipliers"][k] = self._multiplier(k)
+
+    def _multiplier(self, k: Node) -> Node:
+        return select(self._kind[k] >= Prox.CONE, -1.0, 1.0) * self._y[self._first[k]]
 
     def _iterate(self) -> None:
         f, progress, termination, review = self._f, self._progress, self._termination, Var(BOOL)
@@ -184,6 +188,15 @@ class Admm(Method):
             progress.stop_if_interrupted()
             progress.stop(self._plateau(termination.allowance()), Reason.PLATEAU)
             termination.conclude(self._gap + check.decrement, finite(check.decrement), self._at_floor())
+
+    def _whole_cost_falls(self) -> Node:
+        """At the trial point, with the constraints weighed by their multipliers."""
+        (values,), (now,) = (self._own.evaluate([self._original], trial=trial) for trial in (True, False))
+        rise = Var()
+        rise.set(values[0] - now[0])
+        with parallel(self._constraints) as k:
+            rise.add(select(self._multiplier(k).eq(0), 0.0, self._multiplier(k) * (values[1 + k] - now[1 + k])))
+        return rise < 0
 
     def _feasible_trial_cost(self) -> Scalar:
         """The whole cost; or infinity, if the constraints are violated any further."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from caspar.execution.progress import Progress
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, when
@@ -34,9 +35,12 @@ NOISE_MARGIN = 100
 class SecondOrderTest:
     """Looks for a significantly lower point: off a kink, along the Newton step, and along curvature that is not
     positive. The second finds the floor of a flat valley, where the gradient is small. The third leaves a saddle.
+
+    If the objective is only a part of the cost, another part may fill in its kinks. `confirm` then judges a trial.
     """
 
-    def __init__(self, objective: Objective, progress: Progress) -> None:
+    def __init__(self, objective: Objective, progress: Progress, confirm: Callable[[], Scalar] | None = None) -> None:
+        self._confirm, self._off_kink = confirm, Var(BOOL)
         self.f, self.newton, self._progress = objective, Newton(objective, progress), progress
         self.found, self._least_gain, self._products = Var(BOOL), Var(), Var()
         #: If nothing was found: Newton's decrement, which is infinite unless the equations were solved and the check
@@ -57,7 +61,9 @@ class SecondOrderTest:
         self.f.calibrate()
         self.found.set(False)
         self.decrement.set(math.inf)
+        self._off_kink.set(True)
         self._leave_kink()
+        self._off_kink.set(False)
         with when(~self.found):
             self._newton_step()
         with when(~self.found & ~self._progress.interrupted()):
@@ -136,6 +142,9 @@ class SecondOrderTest:
             break_if(~(predicted > least_gain) & (trials >= self._least_trials))
             f.attempt(length)
             self.found.set((f.gain() > 0) & (f.cost - f.trial_cost > least_gain))
+            if self._confirm:
+                with when(self.found & self._off_kink):
+                    self.found.set(self._confirm())
             break_if(self.found)
             trials.set(trials + 1)
             length.set(select(self._slope.eq(0), -length, length))
