@@ -87,8 +87,16 @@ def test_the_log_of_a_determinant_is_guarded(symmetric):
     assert result.success and np.allclose(result[x], [1, 1, 0], atol=1e-6)
 
 
-def test_a_guard_does_not_move_a_small_solution():
-    farads = cp.Symbol("farads", value=5e-12)
+def test_a_guard_keeps_a_negative_definite_start():
+    x = cp.Symbol("x", value=[-1.0, -1, 0])
+    cost = cp.least_squares(x - [-2, -2, 0]) - cp.log(cp.det(cp.stack([[x[0], x[2]], [x[2], x[1]]])))
+    result = cp.Problem(cost).guard_domains().solve(target="numpy")
+    assert result.success and np.allclose(result[x], [-1 - 2**0.5, -1 - 2**0.5, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("start", [5e-12, 1.0, -1.0])
+def test_a_guard_does_not_move_a_small_solution(start):
+    farads = cp.Symbol("farads", value=start)
     result = cp.Problem(farads / 1e-12 - cp.log(farads)).guard_domains().solve()
     assert result.success and result[farads] == pytest.approx(1e-12, rel=1e-4, abs=0)
 

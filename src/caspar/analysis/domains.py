@@ -15,14 +15,14 @@ from caspar.errors import ModelError
 from caspar.ir.scalar.intervals import DOMAINS, Interval
 from caspar.model import linalg
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Constant, Expr, parts_of, place_of, walk
+from caspar.model.elementwise import where
+from caspar.model.expr import Constant, Expr, apply, parts_of, place_of, walk
 from caspar.model.printing import brief
 from caspar.model.products import diagonal
+from caspar.model.reductions import Sum
 from caspar.model.symbols import Symbol, named
 from caspar.model.vectorize import in_all_rows
 
-#: How far inside an open domain a guard keeps its operand; from zero, as a part of its size.
-MARGIN = 1e-9
 #: Compiling looks at so many operations of each line, the first trips of a loop, and at so many constraints.
 TRIPS, CONSTRAINTS = 8, 100
 #: Whether all entries of an expression surely reach the result, or some do, or perhaps none.
@@ -141,8 +141,10 @@ class Domains:
                 raise ModelError(_message(risk, never, x, certain=True), place_of(risk.e))
 
     def _doubtful(self) -> Iterator[tuple[Risk, Any, Any, Interval]]:
-        ranges = Ranges(self.problem.variables, values=True).given((c, True) for c in self._conditions)
+        plain = Ranges(self.problem.variables, values=True).given((c, True) for c in self._conditions)
+        guarded = plain.given((apply("lt", *c.condition.args), True) for c in self.problem.guards)
         for risk in (risk for e in walk(self._roots) for risk in _risks(e)):
+            ranges = guarded if risk.limits else plain
             (may, never, x), given = risk.judged(ranges), self._uses[risk.e][1]
             if np.any(may) and given:
                 may, never, x = risk.judged(ranges.given(given))
@@ -151,8 +153,8 @@ class Domains:
                     named([risk.operand])
                 ):
                     continue
-            pivots = None if risk.matrix is None else in_all_rows(linalg.pivots(risk.matrix))
-            if np.any(may) and (pivots is None or not np.all(ranges[pivots].low > 0)):
+            enough = [] if risk.matrix is None else [linalg.pivots(risk.matrix), _pivots(risk)]
+            if np.any(may) and not any(np.all(ranges[in_all_rows(x)].low > 0) for x in enough):
                 yield risk, may, never, x
 
     def findings(self) -> list[Finding]:
@@ -167,37 +169,43 @@ class Domains:
         return list(found.values())
 
     def guards(self) -> Sequence[tuple[Expr, str]]:
-        """Conditions, with names, for what is in doubt. A division and what is in a branch have none."""
+        """Conditions, with names, for what is in doubt. A division and what is in a branch have none.
+
+        They keep no margin, which could hold a solution. No method accepts the edge of an open domain, as the cost is
+        not finite there.
+        """
         guards, unknown = [], set(self.problem.variables)
         for risk, *_ in self._doubtful():
             if risk.limits and not self._uses[risk.e][1] and not unknown.isdisjoint(named([risk.operand])):
-                first, last, closed = risk.limits
-                # A symmetric matrix is kept definite, since its determinant may be out of range.
-                definite = risk.matrix if risk.definite or _is_symmetric(risk.matrix) else None
-                x = in_all_rows(risk.operand if definite is None else linalg.pivots(definite))
-                margin, name = 0 if closed else MARGIN * (1 if first else _size(x)), f"domain of {brief(risk.e, 60)}"
-                guards += [(x >= first + margin, name), *([(x <= last - margin, name)] if last < np.inf else [])]
+                first, last, _ = risk.limits
+                x = in_all_rows(_pivots(risk) if risk.definite or _is_symmetric(risk.matrix) else risk.operand)
+                name = f"domain of {brief(risk.e, 60)}"
+                guards += [(x >= first, name), *([(x <= last, name)] if last < np.inf else [])]
         return guards
 
 
-def _sample(e: Expr, start: bool) -> np.ndarray:
-    """e at the start, or at an arbitrary point. NaN if a parameter has no value yet."""
-    rng, symbols = np.random.default_rng(0), [x for x in named([e]) if isinstance(x, Symbol)]
-    if any(x.value is None for x in set(named([e])).difference(symbols)):
-        return np.full((1, 1), np.nan)
-    values: dict[Any, Any] = {x: rng.uniform(1, 2, x.shape) for x in symbols if not start or x.value is None}
-    return np.asarray(value_of(e, values))
+def _pivots(risk: Risk) -> Expr:
+    """What is positive in the domain of a symmetric matrix. Its determinant will not do, as that may be out of range.
+
+    One whose determinant is positive already stays as it is: negative definite, or indefinite.
+    """
+    assert risk.matrix is not None
+    pivots = linalg.pivots(risk.matrix)
+    if risk.definite:
+        return pivots
+    positive, negative = (Sum(side, -1, keepdims=True) == pivots.shape[-1] for side in (pivots > 0, pivots < 0))
+    return where(positive | ~(risk.e[..., None] > -np.inf), pivots, where(negative, -pivots, 1))
 
 
 def _is_symmetric(matrix: Expr | None) -> bool:
-    value = np.full((1, 1), np.nan) if matrix is None else _sample(in_all_rows(matrix), start=False)
+    """At an arbitrary point. It cannot be told if a parameter has no value yet."""
+    if matrix is None or any(x.value is None and not isinstance(x, Symbol) for x in named([matrix])):
+        return False
+    rng = np.random.default_rng(0)
+    value = value_of(
+        in_all_rows(matrix), {x: rng.uniform(1, 2, x.shape) for x in named([matrix]) if isinstance(x, Symbol)}
+    )
     return np.allclose(value, value.swapaxes(-1, -2), rtol=1e-9, atol=0)
-
-
-def _size(x: Expr) -> float:
-    """Its least size at the start, up to 1, so that a guard's margin is small in any units."""
-    sizes = abs(_sample(x, start=True))
-    return float(sizes[sizes > 0].min(initial=1))
 
 
 def _message(risk: Risk, faulty: Any, x: Interval, certain: bool) -> str:

@@ -112,7 +112,7 @@ class Problem:
 
     def _formulation(self) -> Formulation:
         problem = formulate(-self._objective if self.maximize else self._objective, self.variables, self._constraints)
-        problem.sign, problem.guards = self._sign, [c for c in problem.constraints if c in self._guards]
+        problem.sign, problem.guards = self._sign, [c for c in self._constraints if c in self._guards]
         return problem
 
     def _point(self, x0: Any, params: Any, inside: bool = True) -> dict[Any, Any]:

@@ -214,9 +214,11 @@ class Solver:
         """A point near the start at which the guards hold, so that the cost is defined. A loose solve stays inside."""
         problem = self._info.problem
         distance = sum(((x - on_host(inputs.start[x])) ** 2).sum() for x in problem.variables)
-        guards = Formulation(asexpr(distance), problem.variables, problem.guards, problem.bounds)
+        rows = [c for c in problem.constraints if c in problem.guards]
+        guards = Formulation(asexpr(distance), problem.variables, rows, problem.bounds)
         params = {x: inputs.parameters[x] for x in guards.parameters}
-        inside = Solver(guards, "auto", 0, "float64", "auto", None, {}).solve(inputs.start, params=params, tol=1e-2)
+        solver = Solver(guards, "auto", 0, "float64", "interior-point", None, {})
+        inside = solver.solve(inputs.start, params=params, tol=1e-2)
         return {x: inside._values[x] for x in problem.variables}
 
     @naming_shortages

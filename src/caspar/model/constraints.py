@@ -160,7 +160,7 @@ class Formulation:
         self.constraints, self.bounds = list(constraints), list(bounds)
         #: The user's cost is sign · objective: -1 where it is maximised.
         self.sign = 1
-        #: Those of the constraints that `guard_domains` has added.
+        #: Those of the constraints and bounds that `guard_domains` has added.
         self.guards: list[Constraint] = []
         own = [limit for x in variables for limit in (x.lower, x.upper) if limit is not None]
         #: What the bounds depend on.
