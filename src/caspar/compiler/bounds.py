@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caspar.arrays import on_host
-from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
+from caspar.execution.data import Data
 from caspar.model.constraints import Bound, Constraint, Formulation, as_bound
 from caspar.model.expr import Constant, Expr
-from caspar.model.symbols import Symbol, named
+from caspar.model.symbols import Named, Symbol, named
 
 
 def limit_of(e: Expr, values: Mapping[Any, Any]) -> Any:
     if e.op == "number" or isinstance(e, Constant):
         return e.value if isinstance(e, Constant) else e.attr
-    return on_host(values[e]) if e in values else value_of(e, values)
+    if isinstance(e, Named):
+        return Data(values).array(e)
+    from caspar.compiler.lower.values import value_of  # most limits need no compiler
+
+    return value_of(e, values)
 
 
 class Piece(NamedTuple):

@@ -48,7 +48,7 @@ class Run:
 
     def _counts(self, solver: Solver, step: Step) -> np.ndarray:
         evaluations = [step.nit + 1, 0, 0] if solver.method == "cobyla" else step._raw.evaluations
-        return self._earlier + np.array([step.nit, *evaluations])
+        return self._earlier + np.array([step.nit, *evaluations], int)
 
     def _watch(self, solver: Solver, step: Step) -> bool:
         counts = self._counts(solver, step)
