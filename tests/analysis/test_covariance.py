@@ -183,3 +183,13 @@ def test_the_data_of_a_pose_symbol_is_in_stored_coordinates():
     np.testing.assert_allclose(result.covariance(poses[0].data), np.diag(sigma**2), atol=1e-12)
     np.testing.assert_allclose(result.covariance(poses[0]), np.diag(sigma[[1, 0, 2]] ** 2), atol=1e-12)
     np.testing.assert_allclose(result.sensitivity(poses.data, seen), [np.eye(3)] * 2, atol=1e-12)
+
+
+def test_a_loose_solve_has_the_same_active_set():
+    rng, x = np.random.default_rng(0), cp.Symbol("x", 20, lower=-1, upper=1)
+    root, rows = rng.normal(size=(20, 20)) * np.logspace(-2, 1, 20)[:, None], rng.normal(size=(40, 20))
+    pull = cp.Parameter("pull", 20)
+    solver = cp.Problem(cp.least_squares(root @ x) + pull @ x, [rows @ x <= 1]).compile()
+    for value in 3 * rng.normal(size=(12, 20)):
+        loose, tight = (solver.solve(params={pull: value}, tol=tol).covariance(x) for tol in (1e-2, 1e-12))
+        np.testing.assert_allclose(loose, tight, atol=1e-6)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from caspar.analysis.active_set import is_stiff
 from caspar.analysis.gauge import null_directions
 from caspar.analysis.linearised import Linearised, name_of
 from caspar.analysis.rank import determined
@@ -152,7 +153,7 @@ class QuadraticModel:
         at_bound, active = np.zeros(len(curvature), bool), sparse.csr_array((0, len(curvature)))
         if problem.constraints or self._model.bounds.written:
             jacobian = _finite(self.local.jacobian())
-            at_bound, rows = self._active(jacobian, multipliers, deviations(curvature, jacobian[1:]))
+            at_bound, rows = self._active(jacobian, root, hessian, deviations(curvature, jacobian[1:]))
             active, self.weights[1:] = jacobian[1:][np.flatnonzero(rows)], multipliers * rows
         free = np.flatnonzero(~(at_bound | self.local.fixed()))
         free = self._free = free[~determined(active[:, free], self.local.points()[free] == 0)]
@@ -161,19 +162,26 @@ class QuadraticModel:
         self._hessian = None if hessian is None else hessian[free][:, free]
         self._normals, self._scale = active[:, free], deviations(curvature, active[:0])[free]
 
-    def _active(self, jacobian: Any, multipliers: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Any]:
-        """The entries that bounds hold, and the rows that are active.
-
-        An interior point stops short of its limits. One is active if its force, once let go, would carry the point
-        past it: a test that depends on no units.
-        """
-        x, lower, upper = self.local.bounds()
-        trial = x - (np.r_[1.0, multipliers] @ jacobian) * scale**2
-        at_bound = (np.minimum(x, trial) <= lower) | (np.maximum(x, trial) >= upper)
-        normals, constraints = jacobian[1:], self._problem.constraints
+    def _active(self, jacobian: Any, root: Any, hessian: Any, scale: np.ndarray) -> list[np.ndarray]:
+        """The entries that bounds hold, and the rows that are active. An interior point stops short of both."""
+        (x, lower, upper), slope, constraints = self.local.bounds(), self.weights @ jacobian, self._problem.constraints
         gaps = [np.ravel(value_of(c.gap, self._values)) for c in constraints]
         slack = np.concatenate([[], *(0 * gap if c.equality else -gap for c, gap in zip(constraints, gaps))])
-        return at_bound, slack <= abs(multipliers) * ((normals * normals) @ scale**2)
+        columns = sparse.diags_array(scale)
+        normals = jacobian[1:] @ columns
+        lengths = np.sqrt((normals * normals).sum(axis=1))
+        lengths[lengths == 0] = 1
+
+        def matrix() -> Any:
+            rows, curvature = sparse.diags_array(1 / lengths) @ normals, hessian if root is None else root.T @ root
+            return sparse.block_array([[columns @ curvature @ columns, rows.T], [rows, None]])
+
+        held = self.local.fixed() | (x <= lower) | (x >= upper)
+        gap = np.where(held, 0, np.where(slope >= 0, x - lower, upper - x))
+        a = np.r_[gap / scale, abs(self.weights[1:]) * lengths]
+        b = np.r_[np.where(held, 1, abs(slope) * scale), slack / lengths]
+        stiff = is_stiff(matrix, len(x), a, b, np.r_[np.where(slope >= 0, 1, -1), np.ones(len(slack))])
+        return [stiff[: len(x)], ~stiff[len(x) :]]
 
     def _refusal(self, column: int, free: str = "") -> ModelError:
         return ModelError(

@@ -27,6 +27,8 @@ SHARES = (1 / 64, 1 / 2)
 SIDES = 3
 #: Of an unknown's size; or of 1, if the unknown is itself within a hair of zero.
 HAIR = 1e-13
+#: A number from this on, added under a root, is there to round off its kink.
+SMOOTHING = 1e-12
 
 _BRANCHES: dict[str, Callable[..., Expr]] = {
     "abs": lambda a: apply("sign", a),
@@ -114,6 +116,9 @@ def _is_kink(e: Expr) -> bool:
     if e.op == "reduce":  # a frozen maximum only keeps exponentials in range, unless its entries are stored to compare
         return e.attr[1] == "maximum" and (e.args[0].attr != "freeze" or e.args[0].args[0].op == "buffer")
     if e.op != "apply" or (e.written and e.written[2] and e.attr != "root"):  # our own formulas join smoothly
+        return False
+    terms = e.args[0].args if e.attr in ("sqrt", "pow") and e.args[0].op == "apply" and e.args[0].attr == "add" else ()
+    if any(term.op == "number" and term.attr >= SMOOTHING for term in terms):
         return False
     return 0 < (_exponent(e) or 0) < 1 if e.attr == "pow" else e.attr in (*_BRANCHES, *_STEPS, *_ROOTS)
 

@@ -24,7 +24,8 @@ SINGULAR = 1e-6
 
 
 class Conditions:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, has_inequalities: bool) -> None:
+        self._limited = has_inequalities or any(segment.limits.lower for segment in model.point.segments)
         self.model, self.size = model, model.n + model.m
         self.system = AugmentedSystem(model)
         self.multipliers = Buffer("multipliers", F64, model.constraints)
@@ -57,7 +58,7 @@ class Conditions:
         self.find_gradient()
         model.eval_hessian()
         self._pair_up()
-        self._settle()
+        (self._settle if self._limited else self._factorise)()
 
     def drop_inactive_rows(self) -> None:
         """From the Lagrangian, in which an interior point leaves every row some weight."""

@@ -48,7 +48,7 @@ class Sensitivity(Method):
         outputs, parameters, mode = self._question
         model = Model(self._functions, self.problem.constraints, setup, progress)
         self.point, self._model = model.point, model
-        kkt = self._kkt = Conditions(model)
+        kkt = self._kkt = Conditions(model, not all(c.equality for c in self.problem.constraints))
         moved = self._moved = Moved(self.problem, model.point, outputs, parameters, tangents=mode != "pullback")
         self._weights = Source(moved.rows.size)
         self._loaders = {self._weights: kkt.weight, moved.pressed: kkt.pressed.__getitem__}
