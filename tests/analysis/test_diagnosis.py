@@ -94,6 +94,12 @@ def test_a_guard_keeps_a_negative_definite_start():
     assert result.success and np.allclose(result[x], [-1 - 2**0.5, -1 - 2**0.5, 0], atol=1e-6)
 
 
+def test_each_member_of_a_batch_is_moved_inside_its_guards():
+    x = cp.Symbol("x")
+    result = cp.Problem(cp.least_squares(cp.log(x) - 1)).guard_domains().compile().solve_batch([-1.0, 0, 2])
+    assert result.success.all() and np.allclose(result[x], np.e)
+
+
 @pytest.mark.parametrize("start", [5e-12, 1.0, -1.0])
 def test_a_guard_does_not_move_a_small_solution(start):
     farads = cp.Symbol("farads", value=start)

@@ -29,7 +29,7 @@ from caspar.execution.watch import Interrupt
 from caspar.ir.scalar.node import F32
 from caspar.model.constraints import Formulation
 from caspar.model.expr import asexpr
-from caspar.model.symbols import Symbol
+from caspar.model.symbols import Parameter, Symbol
 from caspar.solvers.build import Recipe, batch_runner, build, runner, stage
 from caspar.solvers.choose import check_method
 from caspar.solvers.info import SolverInfo
@@ -180,11 +180,8 @@ class Solver:
         `callback` sees each iteration, and cancels by returning True. `warm_start` is an earlier result to start from.
         """
         solver = self if method is None and options is None else self._variant(method, self.target, options)
-        limits, backend, info = (
-            solver._limits(max_iter, tol, tol_grad, time_limit, callback),
-            solver._executable.backend,
-            solver._info,
-        )
+        limits = solver._limits(max_iter, tol, tol_grad, time_limit, callback)
+        backend, info = solver._executable.backend, solver._info
         backend.check()
         with solver._turn:
             profile, debug = observers.profile.get(), observers.process.debug or solver._debug
@@ -210,16 +207,24 @@ class Solver:
             callback = checking(self._info.problem, run.executable, callback)
         return lambda raw: callback(Step(self._info, raw, inputs.kind))
 
-    def _into_domain(self, inputs: Inputs) -> dict[Any, Any]:
-        """A point near the start at which the guards hold, so that the cost is defined. A loose solve stays inside."""
-        problem = self._info.problem
-        distance = sum(((x - on_host(inputs.start[x])) ** 2).sum() for x in problem.variables)
-        rows = [c for c in problem.constraints if c in problem.guards]
-        guards = Formulation(asexpr(distance), problem.variables, rows, problem.bounds)
-        params = {x: inputs.parameters[x] for x in guards.parameters}
-        solver = Solver(guards, "auto", 0, "float64", "interior-point", None, {})
-        inside = solver.solve(inputs.start, params=params, tol=1e-2)
-        return {x: inside._values[x] for x in problem.variables}
+    def _into_domain(self, inputs: Inputs, outside: Any = True) -> dict[Any, Any]:
+        """A point near the start at which the guards hold, so that the cost is defined. A loose solve stays inside.
+
+        In a batch, `outside` says which members to move.
+        """
+        problem, rows = self._info.problem, np.shape(outside)
+        start = {x: np.broadcast_to(on_host(inputs.start[x]), rows + x.shape) for x in problem.variables}
+        centres = {x: Parameter(f"start of {x.name}", x.shape) for x in problem.variables}
+        distance = asexpr(sum(((x - centre) ** 2).sum() for x, centre in centres.items()))
+        guards = [c for c in problem.constraints if c in problem.guards]
+        nearest = Formulation(distance, problem.variables, guards, problem.bounds)
+        given = inputs.parameters | {centres[x]: value for x, value in start.items()}
+        solver, params = (
+            Solver(nearest, "auto", 0, "float64", "interior-point", None, {}),
+            {x: on_host(given[x]) for x in nearest.parameters},
+        )
+        inside = (solver.solve_batch if rows else solver.solve)(start, params=params, tol=1e-2)
+        return {x: np.where(np.reshape(outside, rows + (1,) * x.ndim), inside[x], own) for x, own in start.items()}
 
     @naming_shortages
     def solve_batch(
@@ -247,23 +252,31 @@ class Solver:
         from caspar.api.batch_result import collect, no_members
         from caspar.api.executors import spread_over
 
-        began, backend = (
-            perf_counter(),
-            self._placed(method, options, on_a_gpu(x0, params, warm_start))._executable.backend,
-        )
+        began = perf_counter()
+        backend = self._placed(method, options, on_a_gpu(x0, params, warm_start))._executable.backend
         backend.check()
         inputs = read_inputs(self._info.problem, x0, params, warm_start, backend.gpu, batch=True)
         solver = self._for_batch(method, options, inputs) if executor is None else self._placed(method, options, False)
         limits, batches = solver._limits(max_iter, tol, tol_grad, time_limit, callback), solver._batches
-        with solver._turn:
-            solver._interrupt.clear()
+
+        def run() -> BatchResult:
             if not inputs.count():
                 chunks = no_members(solver._info, history)
             elif executor is None:
                 chunks = batches.plan(inputs, limits, history, callback is not None)
             else:
                 chunks = spread_over(executor, solver, inputs, limits, history)
-            result = collect(solver._info, batches, chunks, inputs, limits, callback, verbose, began)
+            return collect(solver._info, batches, chunks, inputs, limits, callback, verbose, began)
+
+        with solver._turn:
+            solver._interrupt.clear()
+            result = run()
+            if (
+                self._info.problem.guards
+                and (outside := (result.status == "not_finite") & (on_host(result.nit) == 0)).any()
+            ):
+                inputs.start = solver._into_domain(inputs, outside)
+                result = run()
             if profile := observers.profile.get():
                 profile.add_whole("a batch, as a whole", result.seconds.solve)
             return result
