@@ -26,7 +26,7 @@ _BROKEN = Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS
 def message(problem: Formulation, raw: RawResult, limits: Limits) -> str:
     number, nit, cost, _, optimality, violation, gradient = raw.outcome
     reason = Reason(int(number))
-    values = {x: on_host(value) for x, value in raw.values.items() if STATUS[reason] != "converged"}
+    values = {x: on_host(value) for x, value in (raw.parameters | raw.point).items() if STATUS[reason] != "converged"}
     if reason == Reason.NOT_FINITE:
         what = "cost" if not np.isfinite(cost) else "gradient" if np.isfinite(violation) else "constraint"
         text = _not_finite(what, int(nit), problem, values)

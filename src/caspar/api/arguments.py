@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api.result import Step
+from caspar.api.result import Result, Step
 from caspar.arrays import gpu_of, on_host
 from caspar.backends.exchange import Kind, imported
 from caspar.errors import ModelError
@@ -22,25 +22,17 @@ from caspar.model.symbols import Named, Symbol, keyed
 def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu: int | None, batch: bool) -> Inputs:
     """Each unknown is from `x0`, else from the earlier result, else its own value, else zero."""
     reader, variables = Reader(gpu, batch), problem.variables
-    memory: Mapping[str, Any] = {}
-    parameters: dict[Any, Any] = {x: x._value for x in problem.parameters}
-    for x, value in keyed(params, parameters, "params"):
+    parameters: dict[Any, Any] = dict.fromkeys(problem.parameters)
+    for x, value in () if params is None else keyed(params, parameters, "params"):
         parameters[x] = reader.value(x, value)
     for x, value in parameters.items():
         if value is None:
-            Data({}).stored(x)  # which says that it has no value
-    start = {} if warm_start is None else reader.earlier(warm_start, problem)
-    if x0 is not None:
-        by_symbol = type(x0) is not np.ndarray and isinstance(x0, Mapping)
-        start.update(
-            [(x, reader.value(x, v)) for x, v in keyed(x0, variables, "x0")]
-            if by_symbol
-            else reader.split(x0, variables)
-        )
-    if warm_start is not None:
-        memory = (
-            {name: reader.here(x) for name, x in warm_start._memory.items()} if warm_start._kind else warm_start._memory
-        )
+            parameters[x] = Data({}).stored(x) if x._value is None else x._value
+    start, memory = ({}, {}) if warm_start is None else reader.earlier(warm_start, problem)
+    if x0 is not None and type(x0) is not np.ndarray and isinstance(x0, Mapping):
+        start = start | {x: reader.value(x, value) for x, value in keyed(x0, variables, "x0")}
+    elif x0 is not None:
+        start = dict(reader.split(x0, variables))
     if len(start) < len(variables):
         start = {x: start[x] if x in start else x.checked(0) if x._value is None else x._value for x in variables}
     return Inputs(parameters, start, memory, reader.kind)
@@ -99,7 +91,10 @@ class Reader:
         for x, part in parts:
             yield x, x.manifold.project(on_host(part), x.name) if x.manifold else part
 
-    def earlier(self, result: Any, problem: Formulation) -> dict[Named, Any]:
+    def earlier(self, result: Any, problem: Formulation) -> tuple[dict[Any, Any], dict[str, Any]]:
+        """Its point, and its memory."""
+        if type(result) is Result and result._info.problem is problem and not (result._declared or result._kind):
+            return {x: result._raw.point[x] for x in problem.variables}, result._raw.memory
         if not isinstance(result, Step):
             raise ModelError("`warm_start` must be the result of an earlier solve. For plain numbers, use x0")
         values, variables = result._values, problem.variables
@@ -115,9 +110,9 @@ class Reader:
                     x: _renewed(x, found[x], then) for x in ([twin] if twin in found else found) if twin.stands_for(x)
                 }
         if not result._kind:
-            return found
+            return found, result._raw.memory
         self.kind = self.kind or (result._kind if result._kind.gpu == self.gpu else None)
-        return {x: self.here(value) for x, value in found.items()}
+        return {x: self.here(v) for x, v in found.items()}, {k: self.here(v) for k, v in result._raw.memory.items()}
 
 
 def _renewed(x: Any, earlier: Any, then: np.ndarray | None) -> Any:

@@ -40,10 +40,10 @@ class BatchResult(Result):
     ) -> None:
         self._info, self._limits, self._kind, self._seconds = info, limits, inputs.kind, seconds
         self._outcome, self._trace = rows["outcome"], rows.get("trace")
-        self._values = inputs.parameters | {x: rows[k] for k, x in enumerate(info.smooth.variables)}
-        self._memory = {k: x for k, x in rows.items() if isinstance(k, str) and k not in ("outcome", "trace")}
+        point = {x: rows[k] for k, x in enumerate(info.smooth.variables)}
+        memory = {k: x for k, x in rows.items() if isinstance(k, str) and k not in ("outcome", "trace")}
         self._declared = {x: x.value for x in info.with_fixed}
-        self._raw = RawResult(batches.algorithm, [], {}, {}, np.zeros(0), batches.peak)
+        self._raw = RawResult(batches.algorithm, [], inputs.parameters, point, memory, np.zeros(0), batches.peak)
 
     def __len__(self) -> int:
         return len(self._outcome)
@@ -57,10 +57,11 @@ class BatchResult(Result):
     def member(self, k: int) -> Result:
         """One member's result, as `solve` would give it."""
         k = range(len(self))[k]
-        values = {x: value[k, ...] if value.ndim > x.ndim else value for x, value in self._values.items()}
-        memory, outcome = {name: rows[k] for name, rows in self._memory.items()}, self._outcome[k].tolist()
+        parameters = {x: value[k, ...] if value.ndim > x.ndim else value for x, value in self._raw.parameters.items()}
+        point = {x: rows[k, ...] for x, rows in self._raw.point.items()}
+        memory, outcome = {name: rows[k] for name, rows in self._raw.memory.items()}, self._outcome[k].tolist()
         trace = np.transpose([rows[k, : int(outcome[1]) + 1] for rows in self.history.values()]).ravel()
-        raw = RawResult(self._raw.algorithm, outcome, values, memory, trace, self._raw.peak)
+        raw = RawResult(self._raw.algorithm, outcome, parameters, point, memory, trace, self._raw.peak)
         member = Result(self._info, raw, self._kind, self._limits, self._seconds)
         member._declared = self._declared
         if not self.history:

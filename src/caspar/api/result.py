@@ -48,15 +48,19 @@ class Step:
     def __init__(self, info: SolverInfo, raw: RawResult, kind: Kind | None) -> None:
         """The arrays are NumPy's, or a GPU's if they are to go back as some `kind` of array there."""
         self._info, self._raw, self._kind = info, raw, kind
-        self._values: Mapping[Named, Any] = raw.values
-        self._memory: Mapping[str, Any] = raw.memory
         #: The own values of the symbols that have fixed entries, by which a warm start sees which are new.
         self._declared = {x: x.value for x in info.with_fixed} if info.with_fixed else None
         _, nit, self.cost, self.initial_cost, self.optimality, self.violation, _ = raw.outcome
         self.nit = int(nit)
 
+    @cached_property
+    def _values(self) -> Mapping[Named, Any]:
+        return self._raw.parameters | self._raw.point
+
     @naming_shortages
     def __getitem__(self, e: Any) -> Any:
+        if isinstance(e, Named) and e in self._raw.point:
+            return self._exported(self._raw.point[e])
         if (e := self._expression(e, "result[...]")) in self._values:
             return self._exported(self._values[e])
         from caspar.compiler.lower.values import value_of
@@ -74,7 +78,7 @@ class Step:
     def x(self) -> Any:
         """All unknowns as one flat array, in the order of the problem's `variables`."""
         variables = self._info.problem.variables
-        return self._exported(join([self._values[x] for x in variables], variables, self._kind and self._kind.gpu))
+        return self._exported(join([self._raw.point[x] for x in variables], variables, self._kind and self._kind.gpu))
 
     def __repr__(self) -> str:
         return f"Step(nit={self.nit}, cost={self.cost:.9g}, optimality={self.optimality:.2g})"
@@ -174,7 +178,7 @@ class Result(Step):
     def _solution(self) -> Inputs:
         from caspar.analysis.sensitivity import solution_of
 
-        return solution_of(self._info, self._values, self._memory, self._kind)
+        return solution_of(self._info, self._values, self._raw.memory, self._kind)
 
     def _varied(self, e: Any, what: str) -> Any:
         """What varies for e. For elements of a group that is their step δ in x @ exp(δ), however they were made.
@@ -194,13 +198,13 @@ class Result(Step):
     def _multipliers(self) -> Multipliers:
         from caspar.analysis.multipliers import Multipliers
 
-        return Multipliers(self._info.problem, self._values, self._memory.get("multipliers", ()))
+        return Multipliers(self._info.problem, self._values, self._raw.memory.get("multipliers", ()))
 
     @cached_property
     def _bound_multipliers(self) -> BoundMultipliers:
         from caspar.analysis.bound_multipliers import BoundMultipliers
 
-        return BoundMultipliers(self._info, self._values, self._memory)
+        return BoundMultipliers(self._info, self._values, self._raw.memory)
 
     @cached_property
     def _covariance(self) -> Covariance:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -21,7 +21,16 @@ SLAB = 1 << 16
 ASKED_ABOVE = 1 << 26
 #: Rows to work on at a time. On the host, temporaries then stay in the cache; on a GPU, they stay a small part.
 HOST_ROWS, DEVICE_ROWS = 1 << 13, 1 << 20
-_ANYWHERE = nullcontext()
+
+
+class _Anywhere:
+    """`nullcontext`, with built-in functions for methods: a small solve enters it several times."""
+
+    __enter__: Any = staticmethod(tuple)
+    __exit__: Any = staticmethod("".format)
+
+
+_ANYWHERE = _Anywhere()
 
 
 def pieces(count: int, xp: Any) -> Iterator[slice]:

@@ -41,8 +41,9 @@ class Workspace:
     def __init__(self, code: Code, memory: Memory, size: Callable[[Node], int]) -> None:
         self.code, self.memory, self.size = code, memory, size
         self.arrays: dict[Buffer, Any] = {}
-        #: The host's copy of the program's variables, by slot.
+        #: The program's variables by slot, or on a GPU the host's copy of them. `slots` is quicker for one at a time.
         self.state = np.zeros(code.state.size.value)
+        self.slots: Any = self.state.data
         #: How often `run` has launched the program, and how long it has waited for it.
         self.runs, self.seconds = 0, 0.0
         #: Called again and again while the program runs, if it has requests for the host.
@@ -71,15 +72,17 @@ class Workspace:
         return self.memory.copy(self.arrays[buffer])
 
     def __getitem__(self, variable: Var) -> float:
-        return float(self.state[variable.slot])
+        return self.slots[variable.slot]
 
     def __setitem__(self, variable: Var, value: float) -> None:
-        self.state[variable.slot] = value
+        self.slots[variable.slot] = value
 
     def link(self, module: Module) -> None:
         """Allocate what has not been filled, and tie the program to the arrays."""
         self.allocate()
         self._run = module.bind(self)
+        if isinstance(state := self.arrays[self.code.state], np.ndarray):
+            self.state, self.slots = state, state.data
 
     def allocate(self) -> None:
         self.memory.trim()
@@ -98,16 +101,22 @@ class Workspace:
         self.memory.write(self.arrays[self.code.state], self.state)
 
     def run(self) -> None:
+        state = self.arrays[self.code.state]
+        if state is self.state:
+            return self._launch()
+        with self.memory.active():
+            self.memory.write(state, self.state)
+            self._launch()
+            self.state[...] = self.memory.read(state)
+
+    def _launch(self) -> None:
         assert self._run is not None
-        memory, state = self.memory, self.arrays[self.code.state]
-        with memory.active():
-            memory.write(state, self.state)
-            if timings := self.code.timings:
-                self.arrays[timings][:1] = 0
-            began = perf_counter()
-            if self.server:
-                _serve_during(self._run, self.server)
-            else:
-                self._run()
-            self.runs, self.seconds = self.runs + 1, self.seconds + perf_counter() - began
-            self.state = memory.read(state)
+        if timings := self.code.timings:
+            self.arrays[timings][:1] = 0
+        began = perf_counter()
+        if self.server:
+            _serve_during(self._run, self.server)
+        else:
+            self._run()
+        self.runs += 1
+        self.seconds += perf_counter() - began

@@ -84,7 +84,7 @@ class BatchRunner:
         for k in range(inputs.count()):
             poll(k)
             raw = self.runner.solve(inputs[k], limits)
-            rows: Rows = {number: raw.values[x] for number, x in enumerate(variables)}
+            rows: Rows = {number: raw.point[x] for number, x in enumerate(variables)}
             rows.update({**raw.memory, "outcome": np.array(raw.outcome)}.items())
             if history:
                 rows["trace"] = np.r_[

@@ -45,7 +45,7 @@ class EscalatingRunner(Runner):
             compiled = self._in_float64(executable.fallbacks[Reason(int(reason))])
             self._sturdier = EscalatingRunner(compiled, self.interrupt, self._in_float64)
         limits = Limits._make(bound.space[getattr(executable.progress, name)] for name in Limits._fields)
-        inputs, sturdier = replace(inputs, start={x: first.values[x] for x in inputs.start}), self._sturdier.executable
+        inputs, sturdier = replace(inputs, start={x: first.point[x] for x in inputs.start}), self._sturdier.executable
         bound.quick = False
         if not executable.code.timings:  # a profile has yet to read them
             executable.setup.binding = None
@@ -58,7 +58,7 @@ class EscalatingRunner(Runner):
         sturdier.setup.binding, spent, width = None, perf_counter() - began, len(TRACED)
         again.space[sturdier.progress.nit], again.space[sturdier.progress.time_limit] = nit, limits.time_limit - spent
         raw = self._sturdier.finish(again, inputs, observer, verbose, [first.trace[:-width]])
-        raw.outcome[OUTCOME.index("initial_cost")], raw.peak = initial_cost, max(first.peak, raw.peak)
+        raw.outcome[OUTCOME.index("initial_cost")] = initial_cost
         raw.trace[: len(first.trace)] = first.trace
         raw.trace[len(first.trace) + TRACED.index("seconds") :: width] += spent
-        return raw
+        return raw._replace(peak=max(first.peak, raw.peak))

@@ -57,20 +57,16 @@ class Algorithm(NamedTuple):
     dtype: str
 
 
-class RawResult:
-    """`outcome` has the numbers that OUTCOME names, and `trace` those that TRACED does, row after row."""
-
-    __slots__ = ("algorithm", "evaluations", "memory", "outcome", "peak", "trace", "values")
-
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        outcome: list[float],
-        values: dict[Any, Any],
-        memory: dict[str, Any],
-        trace: np.ndarray,
-        peak: int,
-        evaluations: Any = (0, 0, 0),
-    ) -> None:
-        self.algorithm, self.outcome, self.values, self.memory = algorithm, outcome, values, memory
-        self.trace, self.peak, self.evaluations = trace, peak, evaluations
+class RawResult(NamedTuple):
+    algorithm: Algorithm
+    #: The numbers that OUTCOME names.
+    outcome: list[float]
+    parameters: dict[Any, Any]
+    #: The values of the method's unknowns.
+    point: dict[Any, Any]
+    memory: dict[str, Any]
+    #: The numbers that TRACED names, row after row.
+    trace: np.ndarray
+    peak: int
+    #: Of the cost, its gradient and its Hessian.
+    evaluations: Any = (0, 0, 0)

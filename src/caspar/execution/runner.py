@@ -40,7 +40,7 @@ class Runner:
         self.interrupt.connect(space.arrays[self.executable.progress.request].fill)
         if bound.quick and not (observer or verbose):
             traces.append(self._run(bound, inputs, space.run))
-        if not space.state[0]:  # the reason
+        if not space.slots[0]:  # the reason
             self._watch(bound, inputs, traces, observer, verbose)
         bound.quick = perf_counter() - began < QUICK
         return self.read(bound, inputs, traces[0] if len(traces) == 1 else np.concatenate(traces))
@@ -49,7 +49,7 @@ class Runner:
         """Run until the program stops or pauses, and return what it has traced."""
         progress, review = self.executable.progress, self.executable.review
         trace = bound.space.arrays[progress.trace]
-        bound.space.state[progress.filled.slot] = trace[0] = 0
+        bound.space.slots[progress.filled.slot] = trace[0] = 0.0
         run()
         if review and review.in_doubt(bound.space):
             review.reconsider(bound, inputs.start, self.executable.backend)
@@ -77,26 +77,27 @@ class Runner:
     def at_row(self, bound: Binding, inputs: Inputs, nit: int, trace: np.ndarray) -> RawResult:
         """The state, with the outcome of the trace's last row."""
         raw, last = self.read(bound, inputs, trace), dict(zip(TRACED, trace[-len(TRACED) :].tolist()), nit=nit)
-        raw.outcome = [last.get(name, value) for name, value in zip(OUTCOME, raw.outcome)]
-        return raw
+        return raw._replace(outcome=[last.get(name, value) for name, value in zip(OUTCOME, raw.outcome)])
 
     def read(self, bound: Binding, inputs: Inputs, trace: np.ndarray) -> RawResult:
-        executable, space = self.executable, bound.space
-        read, values, memory = space.memory.copy if inputs.kind else space.memory.read, inputs.parameters.copy(), {}
+        executable, space, memory = self.executable, bound.space, {}
+        point: dict[Any, Any] = {}
+        read = space.memory.copy if inputs.kind else space.memory.read
         with space.memory.active():
             for part in executable.placements:
-                values.update(part.fetch(bound, read))
+                point.update(part.fetch(bound, read))
             for name, buffer in executable.memory.items():
                 memory[name] = read(space.arrays[buffer])
         if inputs.kind:
             executable.backend.finish()
-        if len(values) < len(inputs.parameters) + len(executable.added):  # nothing reads the others
-            values = executable.bounds.inside(inputs.start, inputs.parameters) | values
-        state = space.state[: executable.progress.nhev.slot + 1].tolist()
+        if len(point) < len(executable.added):  # nothing reads the others
+            point = executable.bounds.inside(inputs.start, inputs.parameters) | point
+        state = space.slots[: executable.progress.nhev.slot + 1].tolist()
+        outcome, evaluations = state[: len(OUTCOME)], state[-3:]
         return RawResult(
-            executable.algorithm, state[: len(OUTCOME)], values, memory, trace, space.memory.peak, state[-3:]
+            executable.algorithm, outcome, inputs.parameters, point, memory, trace, space.memory.peak, evaluations
         )
 
 
 def _filled(trace: np.ndarray) -> np.ndarray:
-    return trace[1 : 1 + int(trace[0]) * len(TRACED)].copy()
+    return trace[1 : 1 + int(trace.item(0)) * len(TRACED)].copy()

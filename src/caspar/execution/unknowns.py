@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,17 +23,24 @@ from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Stored
 
 
-class EndToEnd(NamedTuple):
+class EndToEnd:
     """Some symbols end to end."""
 
-    buffer: Buffer
-    symbols: Sequence[Stored]
+    def __init__(self, buffer: Buffer, symbols: Sequence[Stored]) -> None:
+        self.buffer, self.symbols = buffer, symbols
+        ends = [0, *accumulate(math.prod(x.shape) for x in symbols)]
+        self._parts = [(x, slice(start, stop), x.shape) for x, start, stop in zip(symbols, ends, ends[1:])]
 
     def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        bound.space.fill(self.buffer, [start[x] for x in self.symbols])
+        array, write = bound.space.arrays[self.buffer], bound.space.memory.write
+        for x, span, _ in self._parts:
+            write(array[span], start[x].reshape(-1))
 
     def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
-        return split(read(bound.space.arrays[self.buffer]), self.symbols)
+        flat, values = read(bound.space.arrays[self.buffer]), {}
+        for x, span, shape in self._parts:
+            values[x] = flat[span].reshape(shape)
+        return values
 
 
 class InRecords(NamedTuple):

@@ -36,8 +36,7 @@ class DirectSearchRunner(Runner):
             reason = search.run(report)
         raw = search.at_best(self.read, inputs, np.ravel(search.trace if reason != Reason.CROSSED else []))
         (first, *_), (cost, _, optimality, violation, _) = search.trace[0], search.trace[-1]
-        raw.outcome = [reason, len(search.trace) - 1, cost, first, optimality, violation, 0.0]
-        return raw
+        return raw._replace(outcome=[reason, len(search.trace) - 1, cost, first, optimality, violation, 0.0])
 
 
 class _Evaluations:

@@ -55,7 +55,10 @@ class Review:
 
     def in_doubt(self, space: Workspace) -> bool:
         """Whether `reconsider` has anything to look at."""
-        return any(map(space.__getitem__, self.due.values()))
+        for due in self.due.values():  # noqa: SIM110  (it runs after every solve, and a loop is quicker)
+            if space.slots[due.slot]:
+                return True
+        return False
 
     def reconsider(self, bound: Binding, start: Mapping[Any, Any], backend: Device) -> None:
         """After each run of the program: take back a stop that is no minimum, and have it run on if it can."""
