@@ -29,6 +29,11 @@ def empty_cache():
         yield
 
 
+def with_bytecode():
+    """The environment for a script whose bytecode is cached, as that of an installed package is."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
 def copy_bandwidth(target):
     """Bytes a second, read and written, for arrays far larger than any cache."""
     if target == "cuda":

@@ -11,7 +11,7 @@ from time import perf_counter
 
 import numpy as np
 
-from benchmarks.measuring import empty_cache
+from benchmarks.measuring import empty_cache, with_bytecode
 from benchmarks.peers import trajectory_models as models
 
 REPEATS = 5
@@ -104,7 +104,7 @@ def answer_by_ipopt(symbols, barrier):
 def in_fresh_process(function, *arguments):
     began = perf_counter()
     script = f"from benchmarks.trajectories import {function.__name__} as f; f(*{arguments!r})"
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], env=with_bytecode(), check=True)
     return perf_counter() - began
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measuring import empty_cache, timed
+from benchmarks.measuring import empty_cache, timed, with_bytecode
 
 REPEATS, FOLDER = 5, Path(__file__).parent
 #: Ours, and the peer's with each of its settings.
@@ -22,8 +22,8 @@ SCRIPTS = {
 
 
 def run(edit, name, *settings):
-    """The seconds, and the cost that it prints. Bytecode is cached, as it is in an installed package."""
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    """The seconds, and the cost that it prints."""
+    env = with_bytecode()
     env["PYTHONPATH"] = os.pathsep.join([str(FOLDER.parents[1]), *filter(None, [env.get("PYTHONPATH")])])
     command = [sys.executable, FOLDER / f"{name}.py", str(edit), *settings]
     return timed(lambda: float(subprocess.check_output(command, env=env)))
