@@ -40,7 +40,7 @@ def bundle_kernels(target):
         solver = problem.compile(target=target, dtype=dtype)
         with cp.profiler.profile() as profile:
             solver.solve(max_iter=4)
-        kernels = [k for unit in solver._timed.executable.program.units for k in unit.kernels if k.loop]
+        kernels = [k for unit in solver._timed[0].executable.program.units for k in unit.kernels if k.loop]
         for row in (row for row in profile.rows if row.name in HOT):
             own = [kernel for kernel in kernels if kernel.loop.label == row.name]
             calls = row.launches / len(own)

@@ -1,5 +1,6 @@
 """Executables in the cache. A hit must be taken whenever it is right, and never when it is stale."""
 
+import enum
 import json
 import subprocess
 import sys
@@ -47,6 +48,45 @@ def test_arrays_that_were_merged_must_still_be_equal(stagings):
     assert len(stagings) == 1
     solve(T, T**2)
     assert len(stagings) == 2
+
+
+def test_arrays_that_have_become_equal_are_merged(stagings):
+    b = cp.Symbol("b")
+    methods = [cp.Problem((b * T - 1) @ (b * other - 1)).compile(target="cpu").method for other in (T + 1, T.copy())]
+    assert methods == ["trust-region", "lm"]
+
+
+def test_an_index_can_make_a_model_impossible(stagings):
+    x = cp.Symbol("x", 50, lower=np.r_[-5, np.ones(49)], upper=np.r_[-1, np.full(49, 9)])
+    cp.Problem(cp.least_squares(cp.log(x[np.arange(1, 41)]))).compile(target="cpu")
+    with pytest.raises(cp.ModelError, match="never be defined"):
+        cp.Problem(cp.least_squares(cp.log(x[np.arange(40)]))).compile(target="cpu")
+
+
+def test_guarded_data_does_not_fill_the_cache(stagings, monkeypatch, empty_cache):
+    monkeypatch.setattr(build, "MOST_VARIANTS", 2)
+    for k in range(1, 5):
+        b = cp.Symbol("b")
+        cp.Problem(cp.Sum((T + k) * (b - T) ** 2)).compile(target="cpu")
+    assert len(stagings) == 4 and sum(path.suffix == ".executable" for path in cache.entries()) == 1 + 2
+
+
+def test_reports_are_of_the_program_that_was_compiled():
+    x, ends = (
+        cp.Symbol("x", 3000),
+        cp.Parameter("ends", value=np.c_[np.arange(9000) % 2999, np.arange(9000) % 2999 + 1]),
+    )
+    solver = cp.Problem(cp.least_squares(cp.sin(x[ends[:, 0]] - x[ends[:, 1]]) - 0.1)).compile(target="cpu")
+    ends.value = np.random.default_rng(0).integers(3000, size=(9000, 2))
+    assert f"Linear solver: {solver.solve(max_iter=0).linear_solver}," in solver.explain()
+
+
+def test_a_profiled_solve_of_cones_has_its_sensitivity():
+    w, p = cp.Symbol("w", 3), cp.Parameter("p", value=[3.0, 4, 1])
+    solver = cp.Problem(cp.Sum((w - p) ** 2), [cp.norm(w[:2]) <= w[2] / 2]).compile(target="numpy")
+    with cp.profiler.profile():
+        profiled = solver.solve()
+    np.testing.assert_allclose(profiled.sensitivity(w[2], p), [0.24, 0.32, 0.8], atol=1e-6)
 
 
 def test_folded_data_bounds_and_indices_are_never_stale(stagings):
@@ -99,6 +139,7 @@ CHANGES = {
     "data of a retraction": {"retract": lambda u, d: u + d * np.array([1.0, 3])},
     "custom source": {"source": "x + x"},
     "name": {"name": "y"},
+    "name from an enumeration": {"name": enum.StrEnum("Names", ["z"]).z},
     "maximize": {"maximize": True},
 }
 
@@ -153,6 +194,7 @@ def test_entries_that_are_damaged_or_gone_are_built_again(empty_cache):
 
 
 SCRIPT = """
+import enum
 import json, sys, numpy as np, caspar as cp
 x, p = cp.Symbol("x", (20, 2), lower=-9), cp.Parameter("p", value=2.0)
 rows = cp.least_squares(x - p) + cp.least_squares(cp.diff(x, axis=0))

@@ -40,7 +40,7 @@ def compiled(form, target, n=100):
 
 
 def kernel_count(solver):
-    return sum(len(unit.kernels) for unit in units_of(solver._staged.executable.program))
+    return sum(len(unit.kernels) for unit in units_of(solver._staged.program))
 
 
 def flight_of(result):

@@ -12,7 +12,6 @@ from caspar.arrays import on_host
 from caspar.compiler.lower.values import value_of
 from caspar.errors import warn
 from caspar.execution.executable import Executable
-from caspar.execution.packing import split
 from caspar.model.constraints import Formulation
 
 log = logging.getLogger("caspar")
@@ -20,7 +19,7 @@ log = logging.getLogger("caspar")
 
 def checking(problem: Formulation, executable: Executable, callback: Any) -> Callable[[Any], Any]:
     """A callback that warns of the first fault of each kind, and then calls the user's."""
-    method, said = executable.method, set[str]()
+    said = set[str]()
 
     def say(kind: str, message: str) -> None:
         log.debug(message)
@@ -36,13 +35,9 @@ def checking(problem: Formulation, executable: Executable, callback: Any) -> Cal
             say("point", f"At iteration {step.nit}, {culprit}")
         elif not math.isclose(cost, step.cost, rel_tol=1e-6, abs_tol=1e-9):
             say("cost", f"At iteration {step.nit} the compiled cost is {step.cost!r}, and NumPy's is {float(cost)!r}")
-        elif method.point and bound:
+        elif executable.trials and bound:
             with bound.space.memory.active():
-                tried = {
-                    x: v
-                    for s in method.point.segments
-                    for x, v in split(bound.space.get(s.trial), s.family.symbols).items()
-                }
+                tried = executable.trials.fetch(bound, bound.space.memory.read)
             if culprit := blame(problem, values | tried):
                 say("trial", f"A step tried at iteration {step.nit} was rejected: {culprit}")
         return callback and callback(step)

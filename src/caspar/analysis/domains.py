@@ -124,8 +124,11 @@ class Domains:
         share = self._uses[risk.e][0]
         return share == ALL or (share == SOME and bool(np.all(never)))
 
-    def refuse_impossible(self) -> None:
-        """Raise for what no point and no value of a parameter can define. It must take next to no time."""
+    def refuse_impossible(self) -> bool:
+        """Raise for what no point and no value of a parameter can define. It must take next to no time.
+
+        Returns whether any operand has limits, so that other indices could pick an entry that lies outside them.
+        """
         by_line: dict[Any, list[Risk]] = {}
         for e in parts_of(self._roots):
             if e.written and (e.spelling or e.attr not in ("add", "sub", "mul", "neg")):
@@ -139,6 +142,7 @@ class Domains:
             _, never, x = risk.judged(ranges)
             if self._is_certain(risk, never):
                 raise ModelError(_message(risk, never, x, certain=True), place_of(risk.e))
+        return any(risk.limits for risk in risks)
 
     def _doubtful(self) -> Iterator[tuple[Risk, Any, Any, Interval]]:
         plain = Ranges(self.problem.variables, values=True).given((c, True) for c in self._conditions)

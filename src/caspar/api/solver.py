@@ -7,6 +7,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from caspar.api.result import Result, Step
 from caspar.arrays import on_host
 from caspar.backends.choose import GPU_TARGET, backend_for, has_gpu
 from caspar.errors import ModelError, naming_shortages
+from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits, RawResult
 from caspar.execution.progress import Reason
@@ -129,24 +131,28 @@ class Solver:
         problem, bound = self._info.problem, self._executable.setup.binding
         used = {x: np.array(on_host(bound.data.values[x])) for x in problem.parameters if bound and x.value is None}
         parameters = read_inputs(problem, None, used if params is None else params, None, None, batch=False).parameters
-        return explain(self._staged.executable, self._info, parameters, self._asked)
+        return explain(self._staged, self._info, parameters, self._asked)
 
     def source(self) -> str:
         """The generated C or CUDA. For the interpreter, it is the C of the same program."""
-        return self._executable.backend.source(self._staged.executable.program)
+        return self._executable.backend.source(self._staged.program)
+
+    def _staged_again(self, timed: bool) -> Executable:
+        """With the same linear solver, whose choice may have rested on values that have changed since."""
+        recipe, own = self._recipe._replace(timed=timed), self._executable
+        again, same = stage(recipe, own.backend), {**recipe.options, "linear_solver": own.algorithm.linear_solver}
+        return again if again.algorithm == own.algorithm else stage(recipe._replace(options=same), own.backend)
 
     @cached_property
-    def _staged(self) -> Runner:
+    def _staged(self) -> Executable:
         """For reports, which need the method itself. An executable from the cache has none."""
-        if self._executable.method:
-            return self._runner
-        return runner(self._recipe, stage(self._recipe, self._executable.backend), self._interrupt)
+        return self._executable if self._executable.method else self._staged_again(timed=False)
 
     @cached_property
-    def _timed(self) -> Runner:
-        began, timed = perf_counter(), stage(self._recipe._replace(timed=True), self._executable.backend)
+    def _timed(self) -> tuple[Runner, SolverInfo]:
+        began, timed = perf_counter(), self._staged_again(timed=True)
         observers.profile.get().compile_seconds += perf_counter() - began
-        return runner(self._recipe, timed, self._interrupt)
+        return runner(self._recipe, timed, self._interrupt), replace(self._info, smooth=timed.problem, derivatives={})
 
     @cached_property
     def _batches(self) -> BatchRunner:
@@ -181,11 +187,11 @@ class Solver:
         """
         solver = self if method is None and options is None else self._variant(method, self.target, options)
         limits = solver._limits(max_iter, tol, tol_grad, time_limit, callback)
-        backend, info = solver._executable.backend, solver._info
+        backend = solver._executable.backend
         backend.check()
         with solver._turn:
             profile, debug = observers.profile.get(), observers.process.debug or solver._debug
-            run, began = solver._timed if profile else solver._staged if debug else solver._runner, perf_counter()
+            (run, info), began = solver._timed if profile else (solver._runner, solver._info), perf_counter()
             solver._interrupt.clear()
             inputs = read_inputs(info.problem, x0, params, warm_start, backend.gpu, batch=False)
             observer = solver._observer(run, inputs, callback, debug) if callback or debug else None
@@ -324,10 +330,10 @@ def _check_arrays(problem: Formulation) -> None:
             raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
 
 
-def _check_domains(problem: Formulation) -> None:
+def _check_domains(problem: Formulation) -> bool:
     from caspar.analysis.domains import Domains
 
-    Domains(problem).refuse_impossible()
+    return Domains(problem).refuse_impossible()
 
 
 class _Turn:

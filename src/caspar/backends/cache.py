@@ -78,6 +78,12 @@ def store(name: str, content: bytes) -> None:
         log.warning("Compiled code is not being cached: %s", error)
 
 
+def remove(names: Sequence[str]) -> None:
+    for name in names:
+        with suppress(OSError):
+            (folder() / name).unlink()
+
+
 def cached(ingredients: Sequence[str], suffix: str, build: Callable[[], bytes]) -> CachedBinary:
     name = name_for(ingredients, suffix)
     with _locks[hash(name) % len(_locks)]:

@@ -41,7 +41,9 @@ class Executable:
     review: Any
     progress: Progress
     setup: Setup
+    #: Where the unknowns lie; and where the point that was tried last does, if it is kept in the same form.
     placements: Placements
+    trials: Placements
     code: Code
     #: These are not stored: where it runs; and the method and the program that were staged, for reports on them.
     backend: Device

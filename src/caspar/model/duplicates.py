@@ -16,19 +16,28 @@ from caspar.model.inspection import note
 SAMPLES = 1024
 
 
+class EqualConstants:
+    """It looks at values without a `note`, since a model's key says which of its constants are equal."""
+
+    def __init__(self) -> None:
+        self._by_sample: dict[tuple[Any, ...], list[Constant]] = {}
+
+    def first_like(self, e: Constant) -> Constant:
+        sample = e._value.flat[:: e._value.size // SAMPLES + 1].tobytes()
+        alike = self._by_sample.setdefault((e.shape, e._value.dtype, sample), [])
+        first = next((other for other in alike if same_bits(other._value, e._value)), e)
+        alike += [e] if first is e else []
+        return first
+
+
 def merge_duplicates(roots: Sequence[Expr]) -> list[Expr]:
     merged: dict[Expr, Expr] = {}
     formulas: dict[tuple[Any, ...], Expr] = {}
-    constants: dict[tuple[Any, ...], list[Constant]] = {}
+    constants = EqualConstants()
     for e in walk(roots):
         if isinstance(e, Constant):
-            # Not to merge is right for any data, so the code depends only on the equalities that are found.
-            sample = e._value.flat[:: e._value.size // SAMPLES + 1].tobytes()
-            alike = constants.setdefault((e.shape, e.integer, sample), [])
-            merged[e] = next((other for other in alike if same_bits(other._value, e._value)), e)
-            if merged[e] is e:
-                alike.append(e)
-            else:
+            merged[e] = constants.first_like(e)
+            if merged[e] is not e:
                 note(merged[e], e)
         elif e.op == "number":
             merged[e] = formulas.setdefault((repr(e.attr),), e)

@@ -1,7 +1,7 @@
 """A digest of a problem's structure, which is the same in every process and for any data of the same shapes.
 
-It leaves out the values of arrays, the places in the source, and how formulas print. The values that a compilation
-turned out to depend on are its *guards*, and have a digest of their own.
+It says which constants are equal. It leaves out their values, the places in the source, and how formulas print.
+The values that a compilation turned out to depend on are its *guards*, and have a digest of their own.
 """
 
 from __future__ import annotations
@@ -16,12 +16,10 @@ from caspar.ir.scalar.node import Node
 from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import Axis
 from caspar.model.constraints import Bound, Constraint, Formulation
-from caspar.model.duplicates import same_bits
+from caspar.model.duplicates import EqualConstants
 from caspar.model.expr import Array, Constant, Expr, walk
 from caspar.model.symbols import Manifold, Named, Parameter, Symbol
 
-#: The numbers among `objects` of one array whose value matters, or of two that must be equal.
-Guard = tuple[int, ...]
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -33,25 +31,24 @@ class ModelKey:
         self.objects: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._table: list[Any] = []
-        self._places = places
+        self._places, self._constants = places, EqualConstants()
         parts = problem.formulas, problem.variables, problem.constraints, problem.bounds, problem.sign, settings
         described = self._describe(parts)
         created = sorted((x for x in self.objects if isinstance(x, Named)), key=lambda x: x.serial)
         self._enter(problem, (described, self._describe(created)))
         self.digest = hashlib.sha256(repr(self._table).encode()).hexdigest()
 
-    def guards(self, noted: Iterable[Sequence[Any]]) -> set[Guard]:
-        """From `inspected`. An array that the compiler made itself has its numbers from others that it has read."""
-        return {
-            own for arrays in noted if (own := tuple(self._numbers[id(x)] for x in arrays if id(x) in self._numbers))
-        }
+    def guards(self, noted: Iterable[Sequence[Any]]) -> set[int]:
+        """The numbers among `objects` of the arrays whose values matter, from what `inspected` has noted.
 
-    def digest_of(self, guards: Iterable[Guard]) -> str:
-        def state(guard: Guard) -> Any:
-            first, *other = (self.objects[k].value for k in guard)
-            return same_bits(first, *other) if other else _digest(first)
+        An array that the compiler made has its numbers from others that it has read. If it was merged with one of the
+        model's, that one's values matter. That two of the model's are equal is in the digest.
+        """
+        known = ([self._numbers[id(x)] for x in arrays if id(x) in self._numbers] for arrays in noted)
+        return {own[0] for own in known if len(own) == 1}
 
-        return repr([(guard, state(guard)) for guard in sorted(guards)])
+    def digest_of(self, guards: Iterable[int]) -> str:
+        return repr([(k, _digest(self.objects[k].value)) for k in sorted(guards)])
 
     def _enter(self, x: Any, description: Any) -> None:
         self._numbers[id(x)] = len(self.objects)
@@ -85,8 +82,10 @@ class ModelKey:
                 return x.size, int(x.role), x.parts, x.factors
             case Symbol():
                 return x.name, x.lower, x.upper, _digest(x.fixed), x.manifold
+            case Constant():
+                return x.integer, None if (first := self._constants.first_like(x)) is x else first
             case Array():
-                return x.integer if isinstance(x, Constant) else x.name
+                return x.name
             case Node():  # a size, which may be that of the parameter whose axis it is
                 return x.op, x.args, x.value.name if isinstance(x.value, Parameter) else x.value
             case Constraint():
@@ -99,8 +98,8 @@ class ModelKey:
                 return sorted(x.items())
             case np.generic():
                 return x.item()
-            case str():  # the name of a custom operation
-                return str(x), x.kernel.definition  # type: ignore[attr-defined]
+            case str():  # perhaps the name of a custom operation
+                return "".join(x), x.kernel.definition if hasattr(x, "kernel") else None
             case int():
                 return int(x)
         raise TypeError(f"A key cannot describe {type(x).__name__}")

@@ -25,7 +25,7 @@ from caspar.execution.watch import Interrupt
 from caspar.ir.scalar.node import F64, Type, building
 from caspar.model.constraints import Formulation
 from caspar.model.inspection import inspected
-from caspar.model.key import Guard, ModelKey
+from caspar.model.key import ModelKey
 from caspar.solvers.choose import method_for
 from caspar.solvers.info import SolverInfo
 from caspar.solvers.sensitivity.question import Question
@@ -33,8 +33,8 @@ from caspar.solvers.sensitivity.question import Question
 if TYPE_CHECKING:
     from caspar.execution.batch import BatchRunner
 
-#: The most bytes of an executable that are worth reading back.
-MOST_STORED = 1 << 25
+#: The most bytes of an executable that are worth reading back; and how many are kept for one structure of problem.
+MOST_BYTES, MOST_VARIANTS = 1 << 25, 8
 _AT_RUN_TIME, _SUFFIX = ("stream", "threads", "memory_limit"), ".executable"
 
 
@@ -54,36 +54,39 @@ Place = Device | Callable[[bool], Device]
 
 
 @building()
-def build(recipe: Recipe, place: Place, check: Callable[[], None] = lambda: None) -> Executable:
+def build(recipe: Recipe, place: Place, check: Callable[[], bool] = lambda: False) -> Executable:
     """From the cache if it is there. Otherwise `check` may refuse the problem, before it is staged and stored.
 
-    The cache has an index for each structure of problem and settings. It says whether a GPU would pay, and which values
-    of the model any compilation has looked at. Those values and the back end then name the executable.
+    The cache has an index for each structure of problem and settings. It says whether a GPU would pay, which values of
+    the model any compilation has looked at, and what has been stored. Those values and the back end name an executable.
+    `check` returns whether its verdict could change with the model's indices.
     """
     pick = functools.cache(place) if callable(place) else lambda large: place
     settings = {name: value for name, value in recipe.options.items() if name not in _AT_RUN_TIME}
     settings |= {"method": recipe.method, "real": recipe.real, "role": recipe.role.name, "source": _source_digest()}
     key = ModelKey(recipe.problem, settings, places=isinstance(recipe.method, Question))  # kinks go by their lines
-    index, guards = cache.name_for([key.digest], _SUFFIX), set[Guard]()
+    index, guards, stored = cache.name_for([key.digest], _SUFFIX), set[int](), list[str]()
 
     def name(backend: Device) -> str:
         return cache.name_for([key.digest, key.digest_of(guards), *(backend.fingerprint() or ())], _SUFFIX)
 
     with suppress(LookupError):
-        large, guards = marshal.loads(cache.read(index))
+        large, guards, stored = marshal.loads(cache.read(index))
         if (backend := pick(large)).fingerprint():
             return store.loads(cache.read(name(backend)), key.objects, backend)
     with inspected() as checked:
-        check()
+        by_index = check()
     with inspected() as noted:
         executable = stage(recipe, pick)
     if executable.backend.fingerprint() and recipe.method != "cobyla":  # which searches with the method itself
-        guards |= key.guards([*noted, *(arrays for arrays in checked if not arrays[0].integer)])  # indices only pick
+        guards |= key.guards([*noted, *(arrays for arrays in checked if by_index or not arrays[0].integer)])
         # A very long formula of data cannot be pickled, and a cache that cannot be written has no binaries to load.
         with suppress(RecursionError, LookupError):
-            if len(content := store.dumps(executable, key.objects)) <= MOST_STORED:
-                cache.store(name(executable.backend), content)
-                cache.store(index, marshal.dumps((executable.prefers_gpu, guards)))
+            if len(content := store.dumps(executable, key.objects)) <= MOST_BYTES:
+                stored = list(dict.fromkeys([name(executable.backend), *stored]))
+                cache.store(stored[0], content)
+                cache.store(index, marshal.dumps((executable.prefers_gpu, guards, stored[:MOST_VARIANTS])))
+                cache.remove(stored[MOST_VARIANTS:])
                 return store.loads(content, key.objects, executable.backend)  # so a first run is like any later one
     executable.module = executable.backend.load(executable.code)
     return executable

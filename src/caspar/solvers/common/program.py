@@ -10,6 +10,7 @@ from caspar.execution.executable import Executable
 from caspar.execution.outcome import Algorithm
 from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Setup
+from caspar.execution.unknowns import EndToEnd, Placements
 from caspar.ir.program.language import Buffer, Program, Var, when
 from caspar.ir.scalar.node import F64, Type, building
 from caspar.solvers.common.method import Method
@@ -37,6 +38,7 @@ def compile_method(method: Method, sign: int, backend: Device, real: Type, role:
         progress=progress,
         setup=setup,
         placements=method.placements,
+        trials=Placements(EndToEnd(x.trial, x.family.symbols) for x in (method.point.segments if method.point else ())),
         program=program,
         backend=backend,
         code=backend.compile(program),
