@@ -22,12 +22,15 @@ from caspar.model.symbols import Named, Symbol, keyed
 def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu: int | None, batch: bool) -> Inputs:
     """Each unknown is from `x0`, else from the earlier result, else its own value, else zero."""
     reader, variables = Reader(gpu, batch), problem.variables
-    parameters: dict[Any, Any] = dict.fromkeys(problem.parameters)
-    for x, value in () if params is None else keyed(params, parameters, "params"):
+    parameters, known = {}, problem.parameter_of
+    plain = type(params) is dict and params.keys() <= known.keys()
+    for key, value in params.items() if plain else keyed(params, problem.parameters, "params"):
+        x = known[key]
         parameters[x] = reader.value(x, value)
-    for x, value in parameters.items():
-        if value is None:
-            parameters[x] = Data({}).stored(x) if x._value is None else x._value
+    if len(parameters) < len(problem.parameters):
+        for x in problem.parameters:
+            if x not in parameters:
+                parameters[x] = Data({}).stored(x) if x._value is None else x._value
     start, memory = ({}, {}) if warm_start is None else reader.earlier(warm_start, problem)
     if x0 is not None and type(x0) is not np.ndarray and isinstance(x0, Mapping):
         start = start | {x: reader.value(x, value) for x, value in keyed(x0, variables, "x0")}
@@ -35,7 +38,9 @@ def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu
         start = dict(reader.split(x0, variables))
     if len(start) < len(variables):
         start = {x: start[x] if x in start else x.checked(0) if x._value is None else x._value for x in variables}
-    return Inputs(parameters, start, memory, reader.kind)
+    return Inputs(
+        parameters, start, memory, reader.kind, x0 is None and warm_start is not None and not warm_start._declared
+    )
 
 
 def on_a_gpu(*arguments: Any) -> bool:

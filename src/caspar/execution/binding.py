@@ -22,6 +22,8 @@ class Binding:
     row_orders: dict[Any, Any] = field(default_factory=dict)
     #: The rows, entries and factor entries of the sparse matrix that is factorised, if one is.
     factorised: dict[str, int] = field(default_factory=dict)
+    #: The copy of the memory that the latest solve returned, while the workspace is as that solve left it.
+    left: Any = None
     #: Whether the latest solve was over too soon for anyone to interrupt it.
     quick: bool = False
 

@@ -71,8 +71,11 @@ class Executable:
         space.state[...] = self._first_state[1]
         arrays, write, start = space.arrays, space.memory.write, inputs.start
         arrays[self.progress.request][0] = 0
+        left, bound.left = bound.left, None
         if self.review:
             self.review.check_start(start, bound.data.values)
+        if inputs.resumes and inputs.memory is left:  # as in a control loop: all is in place
+            return bound
         with space.memory.active():
             for part in self.placements:
                 part.place(bound, start if len(start) == len(self.added) else self.added | start)

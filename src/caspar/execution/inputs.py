@@ -19,6 +19,8 @@ class Inputs:
     memory: Mapping[str, Any]
     #: Where results go back to, if not to NumPy.
     kind: Kind | None = None
+    #: Whether the start is the very point of the solve that left the memory.
+    resumes: bool = False
 
     @property
     def varying(self) -> dict[Any, Any]:

@@ -43,7 +43,9 @@ class Runner:
         if not space.slots[0]:  # the reason
             self._watch(bound, inputs, traces, observer, verbose)
         bound.quick = perf_counter() - began < QUICK
-        return self.read(bound, inputs, traces[0] if len(traces) == 1 else np.concatenate(traces))
+        raw = self.read(bound, inputs, traces[0] if len(traces) == 1 else np.concatenate(traces))
+        bound.left = raw.memory
+        return raw
 
     def _run(self, bound: Binding, inputs: Inputs, run: Callable[[], None]) -> np.ndarray:
         """Run until the program stops or pauses, and return what it has traced."""
@@ -85,7 +87,7 @@ class Runner:
         read = space.memory.copy if inputs.kind else space.memory.read
         with space.memory.active():
             for part in executable.placements:
-                point.update(part.fetch(bound, read))
+                point |= part.fetch(bound, read)
             for name, buffer in executable.memory.items():
                 memory[name] = read(space.arrays[buffer])
         if inputs.kind:

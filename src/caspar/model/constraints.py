@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -175,3 +176,9 @@ class Formulation:
     def parameters(self) -> list[Named]:
         unknown = set(self.variables)
         return [x for x in named(self.formulas) if x not in unknown]
+
+    @cached_property
+    def parameter_of(self) -> dict[Any, Named]:
+        """Each parameter under itself, and under its name if no other has that."""
+        names = Counter(x.name for x in self.parameters)
+        return {key: x for x in self.parameters for key in (x, x.name) if key is x or names[x.name] == 1}

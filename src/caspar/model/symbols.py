@@ -253,14 +253,12 @@ def keyed(given: Mapping[Any, Any] | None, known: Collection[Named], what: str) 
     """The entries of a user's dictionary, whose keys are arrays or their names."""
     if given is None:
         return []
-    if type(given) is not dict and not isinstance(given, Mapping):
+    if not isinstance(given, Mapping):
         raise ModelError(f"`{what}` must be a dictionary from symbols, parameters or their names to values")
     return [(find(key, known, what), value) for key, value in given.items()]
 
 
 def find(key: Any, known: Collection[Named], what: str) -> Named:
-    if type(known) is dict and isinstance(key, Named) and key in known:
-        return key
     key = key.data if isinstance(key, Wrapper) else key
     matches = [x for x in known if (x.name == key if isinstance(key, str) else x is key)]
     matches = matches or [x for x in known if x.stands_for(key)]
