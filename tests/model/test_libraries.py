@@ -115,6 +115,55 @@ def test_booleans_and_integers(call):
     same(lambda x: eval(call, globals() | {"x": x, "B": A > 0}), VALUES["conditions"])
 
 
+@pytest.mark.parametrize(
+    "call",
+    cases("""
+    np.invert(a); ~a; a + a; a @ a; np.cumsum(a); np.cumsum(list(a[0])); a.sum(0); np.trace(a); a.mean()
+    np.var(a); np.linalg.norm(a); np.diff(a); np.diff(a, 2); np.trapezoid(a); np.polyadd(a[0], a[2]); (1 * a).cumsum()
+    a.dot(a); np.tensordot(a, a); np.convolve(a[0], a[2]); np.linalg.matrix_power(a, 2)
+"""),
+)
+@pytest.mark.lowest
+def test_conditions_as_objects(call):
+    same(lambda x: eval(call, {"np": np, "a": np.asarray(x)}), VALUES["conditions"])
+
+
+@pytest.mark.parametrize(
+    "call",
+    cases("""
+    a.cumsum(); a.trace(); np.add.reduce(a); np.add.accumulate(a); (a * a).cumsum(); np.einsum('ij->i', a)
+"""),
+)
+def test_conditions_that_may_be_counted_or_joined(call):
+    with pytest.raises(cp.SymbolicValueError, match="a count or `or`"):
+        eval(call, {"np": np, "a": np.asarray(expression(VALUES["conditions"]))})
+
+
+SERIES = {"polynomial": "poly", "chebyshev": "cheb", "legendre": "leg", "laguerre": "lag", "hermite": "herm"}
+
+
+@pytest.mark.parametrize("family", SERIES)
+@pytest.mark.lowest
+def test_polynomials_with_columns_of_coefficients(family):
+    module, points = getattr(np.polynomial, family), VALUES["vector"]
+    val, grid, pairs = (getattr(module, SERIES[family] + name) for name in ("val", "grid2d", "val2d"))
+    calls = [lambda x, c=c: val(x, c) for c in (A, A[:1], A[:2], A[:, :1], VALUES["cube"])]
+    for call in [*calls, lambda x: grid(x, x, A), lambda x: val(x, x[0] * A)]:
+        with pytest.raises(cp.SymbolicValueError, match=r"numpy\.asarray\(x\)|polygrid2d does not work"):
+            call(expression(points))
+        same(lambda x, call=call: call(np.asarray(x)), points)
+    for call in (lambda x: val(x, A[0]), lambda x: val(x[0], A), lambda x: val(x, A, tensor=False)):
+        same(call, points)
+    assert not fault(lambda x: pairs(x, x, A), points)
+
+
+def test_a_polynomial_from_its_roots():
+    val = np.polynomial.polynomial.polyvalfromroots
+    with pytest.raises(cp.SymbolicValueError, match="polyvalfromroots"):
+        val(expression(A[1]), A[0])
+    same(lambda x: val(np.asarray(x), A[0]) + val(x[0], A[0]), A[1])
+
+
 def test_numbers_have_no_bits():
     x, flags = expression(VALUES["conditions"]), cp.Parameter("flags", value=[True, False, True])
     for call in (lambda: ~x.sum(), lambda: x & 2, lambda: x | np.arange(3), lambda: cp.Parameter("k", value=2) & 1):
@@ -171,4 +220,16 @@ def test_a_fit_to_a_table():
         frame["y"] -= b[0]
     with pytest.raises(cp.SymbolicValueError, match="asexpr"):
         operator.le(inputs @ b, 1)
-    assert np.allclose(cp.evaluate(frame.y[1:] - (b[0] + 1) * frame.y[:-1]), np.diff(frame.y))
+    assert np.allclose(cp.evaluate(frame.y[1:] - (b[0] + 1) * frame.y[:-1].to_numpy()), np.diff(frame.y))
+
+
+@pytest.mark.parametrize("index", [[1, 2, 3], [3, 4, 5], [0, 0, 1], [1]])
+def test_labels_that_differ(index):
+    pd = pytest.importorskip("pandas")
+    k, frame = cp.Symbol("k", value=2.0), pd.DataFrame(A)
+    column = pd.Series(A[0, : len(index)], index)
+    for other in (frame[0], frame):
+        with pytest.raises(cp.ModelError, match=r"different labels.*align"):
+            other - k * column
+    a, b = frame[0].align(column, fill_value=0)
+    assert np.allclose(cp.evaluate(a - k * b), a - 2 * b)

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import sys
+from opcode import opname
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from caspar.errors import ModelError
+from caspar.errors import ModelError, SymbolicValueError
 from caspar.ir.scalar.walk import postorder
 from caspar.model.expr import PICKING, Array, Constant, Expr, apply, asexpr
+
+#: The functions of NumPy's from which its sums, means, traces and norms add up an array of objects.
+_COUNTING = ["_sum", "_mean", "_var", "_wrapreduction", "_wrapfunc", "_wrapit", "_cumulative_func", "trace", "norm"]
 
 
 def like(result: Expr, *operands: Expr) -> Expr:
@@ -26,7 +31,34 @@ def apply_like(op: str, *operands: Any) -> Expr:
 
 def total(e: Expr) -> Expr:
     """`a + b` is `a | b` for two conditions. But Caspar's own sums count them, as does NumPy's sum of a list."""
-    return e if _operator_written_in() in ("caspar", "numpy") else like(e, *e.args)
+    library, frame = _operator_written_in(), sys._getframe(2)
+    counts = library == "caspar" or (library == "numpy" and frame.f_code.co_name in _COUNTING)
+    from_zero = library == "numpy" and frame.f_code.co_name == "einsum"
+    if counts or not (from_zero or all(x.boolean for x in e.args)):
+        return e
+    if from_zero or not (e.axes or _means_or(frame, e.args[1])):
+        raise SymbolicValueError(
+            "This call adds conditions one by one, which may mean a count or `or`. Make one expression of them with "
+            "caspar.asexpr(a), or write `1 * a` to count and `a | b` for `or`"
+        )
+    return like(e, *e.args)
+
+
+def _means_or(frame: FrameType, term: Expr) -> bool:
+    """Whether this is an operator or a dot product. Other compiled loops over objects, such as `a.cumsum()`, count."""
+    if opname[frame.f_code.co_code[frame.f_lasti]] == "BINARY_OP":
+        return True
+    for op in ("not", "eq", "mul"):  # what `like` makes of a product
+        if term.op != "apply" or term.attr != op:
+            return False
+        term = term.args[0]
+    return {"cumsum", "trace", "accumulate", "reduce", "reduceat"}.isdisjoint(frame.f_code.co_names)
+
+
+def difference(e: Expr) -> Expr:
+    """`a - b` is a number. But NumPy's `diff` of booleans tells where they differ."""
+    in_diff = _operator_written_in() == "numpy" and sys._getframe(2).f_code.co_name == "diff"
+    return like(e, *e.args) if in_diff else e
 
 
 def logical(op: str, *operands: Any) -> Expr:

@@ -180,10 +180,10 @@ class Expr:
         return booleans.total(apply("add", other, self)) if self.boolean else apply("add", other, self)
 
     def __sub__(self, other: Any) -> Expr:
-        return apply("sub", self, other)
+        return booleans.difference(apply("sub", self, other)) if self.boolean else apply("sub", self, other)
 
     def __rsub__(self, other: Any) -> Expr:
-        return apply("sub", other, self)
+        return booleans.difference(apply("sub", other, self)) if self.boolean else apply("sub", other, self)
 
     def __mul__(self, other: Any) -> Expr:
         return booleans.apply_like("mul", self, other) if self.boolean else apply("mul", self, other)
@@ -415,6 +415,8 @@ def asexpr(x: Any) -> Expr:
             "A numpy.matrix has its own rules for *, ** and shapes, and a formula has those of an array. "
             "Convert it with numpy.asarray(m), and write @ for the matrix product"
         )
+    if isinstance(x, np.ndarray) and x.ndim:
+        object_arrays.check_polynomial(sys._getframe(1))
     if not is_symbolic(x):
         numbers = as_numpy(x, what)
         value = real_array(numbers, what)

@@ -1,4 +1,4 @@
-"""The labels of pandas's rows and columns. Entries are paired by position, where pandas would pair them by label."""
+"""The labels of pandas's rows and columns. Entries are paired by position, so the labels must agree."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ def of(x: Any) -> Labels:
 def merged(first: Labels, second: Labels) -> Labels:
     """Those of an elementwise result."""
     for a, b in zip(first, second):
-        if not a.equals(b) and len(a) == len(b) and set(a) == set(b):
+        if not a.equals(b):
             raise ModelError(
-                "Two pandas objects in this formula have the same labels in different orders, and an expression pairs "
-                "entries by position. Put one in the other's order with reindex_like, or use to_numpy()"
+                "Two pandas objects in this formula have different labels, or the same in different orders. pandas "
+                "would pair their entries by label, and an expression pairs them by position. Match them first with "
+                "align or reindex_like, or use to_numpy() to pair by position"
             )
     return tuple(b if a is None else a for a, b in zip_longest(first, second))

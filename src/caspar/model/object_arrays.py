@@ -57,6 +57,19 @@ def rows(e: Expr, caller: FrameType) -> Iterator[Expr]:
     return (e[k] for k in range(len(e)))
 
 
+def check_polynomial(caller: FrameType) -> None:
+    """An array meets an expression. `polyval` and its kin give the points axes of their own only in an ndarray."""
+    while (module := caller.f_globals.get("__name__", "")).startswith("caspar.") and caller.f_back:
+        caller = caller.f_back
+    if module.startswith("numpy.polynomial.") and caller.f_locals.get("tensor"):
+        points = caller.f_locals.get("x")
+        if isinstance(points, Expr) and points.ndim:
+            raise SymbolicValueError(
+                f"numpy.polynomial's {_called(caller)[1]} would pair the entries of an expression with the columns of "
+                "the coefficients, or with the roots. Pass numpy.asarray(x) for the points"
+            )
+
+
 def _takes(e: Expr, module: str, name: str) -> bool:
     library = module.partition(".")[0]
     if e.boolean and (library == "scipy" or name in ("diff", "trapezoid")):  # booleans would have other rules there
