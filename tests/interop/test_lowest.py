@@ -34,3 +34,12 @@ def test_onnx(tmp_path):
     graph = onnx.helper.make_graph([onnx.helper.make_node("Elu", ["x"], ["y"], alpha=2.0)], "g", *ends)
     onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), tmp_path / "m.onnx")
     np.testing.assert_allclose(cp.evaluate(cp.NNModel(tmp_path / "m.onnx")([-1.0, 3])), [2 * np.expm1(-1), 3])
+
+
+def test_zig(monkeypatch):
+    pytest.importorskip("ziglang")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")  # hides the system's compilers
+    x = cp.Symbol("x", value=np.zeros(20))
+    result = cp.Problem(cp.least_squares(cp.exp(x) - 2)).solve(target="cpu")
+    np.testing.assert_allclose(result[x], np.log(2), 1e-6)
