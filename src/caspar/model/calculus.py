@@ -11,6 +11,7 @@ from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import Axis, entries
 from caspar.model.expr import Constant, Expr, Formula, asexpr, replace, spelled, walk
 from caspar.model.symbols import Named, Offset, Symbol
+from caspar.model.ties import by, differentiate
 
 
 @building()
@@ -98,15 +99,9 @@ def _carried(step: Offset, x: Expr, bases: list[Expr], symbol: Symbol | None) ->
             args = [linear.get(arg, arg) for arg in _rearranged(part)]
             attr = part.attr[: args[0].ndim] if part.op == "view" else part.attr  # a tangent is one axis
             linear[part] = Formula(part.op, [*args, *part.args[len(args) :]], attr, _tangent_axes(part, symbol))
-    return split(_jacobian((linear[x] * step).sum(), inner))
-
-
-def _jacobian(e: Expr, step: Offset) -> Expr:
-    return Formula("derivative", [e], step, e.axes + step.axes)
+    return split(by((linear[x] * step).sum(), inner))
 
 
 def derivative(e: Expr, x: Any, order: int) -> Expr:
-    result, step = perturbed(e, x)
-    for _ in range(order):
-        result = _jacobian(result, step)
+    result = differentiate(*perturbed(e, x), order)
     return spelled(result, "hessian" if order == 2 else "jacobian" if e.ndim else "grad", e, asexpr(x))

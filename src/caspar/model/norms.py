@@ -7,16 +7,17 @@ from caspar.model.expr import Expr
 from caspar.model.shaping import concatenate, spread
 
 
+def has_fixed_size(e: Expr) -> bool:
+    return None not in e.shape and all(row.attr.length is not None for row in e.free)
+
+
 def square_of_norm(e: Expr) -> Expr | None:
-    if None in e.shape or any(row.attr.length is None for row in e.free):
-        return None
     if e.op == "apply" and e.attr == "abs":
         return e.args[0] ** 2
     if e.op == "apply" and e.attr == "hypot":
         return e.args[0] ** 2 + e.args[1] ** 2
-    if e.op == "apply" and (e.attr == "root" or (e.attr == "sqrt" and is_squares(e.args[0]))):
-        return e.args[0]
-    return None
+    halved = e.op == "apply" and (e.attr == "sqrt" or (e.attr == "pow" and e.args[1].attr == 0.5))
+    return e.args[0] if (e.op, e.attr) == ("apply", "root") or (halved and is_squares(e.args[0])) else None
 
 
 def squared_entries(square: Expr) -> Expr | None:

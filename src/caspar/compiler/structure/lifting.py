@@ -46,6 +46,11 @@ class Functions:
         flat = all(symbol.manifold is None for symbol in self.model.variables)
         return flat and degree(cost, self.model.unknown) <= 2 and degree(rows, self.model.unknown) <= 1
 
+    def has_kinks(self) -> bool:
+        values = [x for stage in (self.objective, self.gaps, *self.lifted) for rule in stage.rules for x in rule.values]
+        moves = self.model.mover(values)
+        return any(x.op in ("abs", "root", "hypot", "maximum", "minimum") and moves(x) for x in walk.nodes(values))
+
     def values(self, empty: Node) -> Stage:
         """A row for each constraint, some empty ones, and the objective."""
         last = self.gaps.size + empty

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from caspar.ir.scalar.node import ONE, OPS, REAL, TRUE, ZERO, Node, cast, is_number, leaf, select
+from caspar.ir.scalar.node import ONE, OPS, REAL, TRUE, ZERO, Node, cast, is_number, leaf, make, select
 from caspar.ir.scalar.overflow import stable_forms
 from caspar.ir.scalar.walk import dependents, nodes, postorder
 
@@ -69,7 +69,8 @@ class Linear:
 
         for output, weight in weighted:
             send(output, weight, TRUE)
-        reached = {}
+        reached: dict[Node, Node] = {}
+        gated: dict[Node, Node] = {}
         for node in reversed(postorder(list(weights), self._linear_arguments)):
             weight, condition = weights[node]
             if node in self._cut:
@@ -77,16 +78,21 @@ class Linear:
             elif node.op == "select":
                 send(node.args[1], weight, condition & node.args[0])
                 send(node.args[2], weight, condition & ~node.args[0])
+            elif node.op == "gate" and node.args[0] in self._linear:  # a condition would cut higher derivatives too
+                for x, slope in self._pull([(node.args[0], ONE)]).items():
+                    gated[x] = gated.get(x, ZERO) + select(condition, make("gate", slope, node.args[1] * weight), 0.0)
             elif node.op in ("mul", "gate"):
                 a, b = node.args if node.args[0] in self._linear else node.args[::-1]
                 send(a, b * weight, condition)
             else:
                 for arg, sign in zip(node.args, {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}[node.op]):
                     send(arg, weight if sign > 0 else -weight, condition)
+        reached |= {x: reached.get(x, ZERO) + slope for x, slope in gated.items()}
         return {x: slope for x, slope in reversed(reached.items()) if not is_number(slope, 0)}
 
     def _linear_arguments(self, node: Node) -> list[Node]:
-        return [] if node in self._cut else [arg for arg in node.args if arg in self._linear]
+        args = () if node in self._cut else node.args[1:] if node.op == "gate" else node.args
+        return [arg for arg in args if arg in self._linear]
 
 
 def partials(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[dict[Node, Node]]:

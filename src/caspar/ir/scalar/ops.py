@@ -69,7 +69,7 @@ def _rotate_tangent(i: int, _: Node, *args: Node) -> Node:
 
 
 def _gate_tangent(_: Node, slope: Node, weight: Node, dslope: Node, dweight: Node) -> Node:
-    return _or_zero(weight, weight, dslope) + (ZERO if is_number(dweight, 0) else make("gate", slope, dweight))
+    return total(make("gate", a, b) for a, b in ((dslope, weight), (slope, dweight)) if not is_number(a * b, 0))
 
 
 def _gated(slope: Node, weight: Node) -> Node:

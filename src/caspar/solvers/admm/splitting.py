@@ -12,7 +12,7 @@ from caspar.model.axis import Axis
 from caspar.model.constraints import Constraint, Formulation
 from caspar.model.expr import Constant, Expr, Formula, asexpr, replace
 from caspar.model.monotone import UpperBounded, constant_sign
-from caspar.model.norms import square_of_norm, squared_entries
+from caspar.model.norms import has_fixed_size, square_of_norm, squared_entries
 from caspar.model.shaping import concatenate, spread
 from caspar.model.symbols import Offset, Parameter, named
 from caspar.model.vectorize import in_all_rows, in_rows_of
@@ -31,10 +31,12 @@ class Prox(IntEnum):
 
 def _group_of(e: Expr) -> tuple[Prox, Expr] | None:
     """For each entry of a nonsmooth term, its rows, along a new last axis."""
+    if not has_fixed_size(e):
+        return None
     if (square := square_of_norm(e)) is not None:
         rows = e.args[0][..., None] if e.attr == "abs" else squared_entries(square)
         return None if rows is None else (Prox.NORM, rows)
-    if (e.op, e.attr) == ("apply", "maximum") and None not in e.shape and all(row.attr.length for row in e.free):
+    if (e.op, e.attr) == ("apply", "maximum"):
         hinged = [a for a, b in (e.args, e.args[::-1]) if (b.op, b.attr) == ("number", 0)]
         return (Prox.HINGE, hinged[0][..., None]) if hinged else None
     return None

@@ -16,7 +16,7 @@ import numpy as np
 from caspar.model.constraints import Constraint, Formulation
 from caspar.model.expr import Expr, apply
 from caspar.model.monotone import UpperBounded
-from caspar.model.norms import square_of_norm, squared_entries
+from caspar.model.norms import has_fixed_size, square_of_norm, squared_entries
 from caspar.model.shaping import concatenate
 from caspar.model.symbols import Symbol
 from caspar.model.vectorize import in_all_rows, in_rows_of
@@ -38,7 +38,7 @@ class Cones:
 
     def __init__(self, original: Formulation) -> None:
         gaps = [c.gap for c in original.constraints if not c.equality]
-        bounded = UpperBounded(gaps, lambda e: square_of_norm(e) is not None)
+        bounded = UpperBounded(gaps, lambda e: has_fixed_size(e) and square_of_norm(e) is not None)
         squares = {e: square for e in bounded.terms if (square := square_of_norm(e)) is not None}
         entries = {
             e: in_all_rows(a) for e in squares if e.attr != "abs" and (a := squared_entries(squares[e])) is not None

@@ -57,6 +57,7 @@ class InteriorPoint(Method):
         warm.set(cold.eq(0))
         self.loop.start.mode.set(select(warm, Mode.HOT, Mode.COLD))
         it.quadratic.set(self.functions.is_quadratic())
+        self.loop.start.has_kinks.set(self.functions.has_kinks())
         it.cost_unit.set(select(warm, units[it.size], 1.0))
         self.loop.convergence.earlier_change.set(select(warm, units[it.size + 1], 0.0))
         it.cones.load(warm)

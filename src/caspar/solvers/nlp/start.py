@@ -30,7 +30,8 @@ class Mode(IntEnum):
 HOT, WARM, COLD, CONVEX = (1e-10, 1e-7), (1e-4, 1e-2), (0.1, 0.1), (1.0, 1.0)
 #: Inequalities' multipliers start at this, in units. With zero, the first Hessian would know nothing of them.
 FIRST_MULTIPLIER = 0.1
-OFFSET, OFFSETS = 0.01, 2
+#: In units, a start is moved HAIR off any kink, and up to OFFSETS times by OFFSET off a pole.
+HAIR, OFFSET, OFFSETS = 1e-7, 0.01, 2
 #: If scaled multipliers exceed LARGE_MULTIPLIER, the cost's unit is raised until they are RESCALED_MULTIPLIER.
 LARGE_MULTIPLIER, RESCALED_MULTIPLIER = 1e3, 10.0
 #: The units are too large if one of the first EARLY steps needs a δw above EXCESSIVE.
@@ -42,6 +43,7 @@ class Start:
         self.newton, self.it, self.model, self.scaling = newton, newton.it, newton.model, scaling
         self.residuals = newton.residuals
         self.mode, self._has_units, self._cost_rescaled = Var(INT), Var(BOOL), Var(BOOL)
+        self.has_kinks = Var(BOOL)
         #: The values at the point that the user gave.
         self.given = PointValues()
         self._distance, self._push = Var(), Procedure(self._push_inside)
@@ -97,14 +99,20 @@ class Start:
         it, model = self.it, self.model
         with parallel(it.size, model.jacobian_count) as j:
             with when(j < model.n):
-                used = Local(BOOL, False)
-                for matrix, values in ((model.jacobian_columns, model.jacobian), (model.hessian_rows, model.hessian)):
-                    with matrix.entries(j, values) as (_, entry):
-                        used.set(used | ~it.quadratic | ~entry.eq(0))
-                with when(~used):
+                is_read, responds = self._dependence(j)
+                with when(~select(it.quadratic, responds, is_read)):
                     it.lower[j] = it.upper[j] = it.w[j]
             with otherwise(), when(it.free(j) & model.gaps[j - model.n].eq(-inf)):
                 it.upper[j] = inf
+
+    def _dependence(self, j: Node) -> tuple[Node, Node]:
+        """Whether an unknown has entries in the Jacobian or the Hessian, and whether one is not zero."""
+        model, is_read, responds = self.model, Local(BOOL, False), Local(BOOL, False)
+        for matrix, values in ((model.jacobian_columns, model.jacobian), (model.hessian_rows, model.hessian)):
+            with matrix.entries(j, values) as (_, entry):
+                is_read.set(True)
+                responds.set(responds | ~entry.eq(0))
+        return is_read.node(), responds.node()
 
     def _find_units(self) -> None:
         """The distances at a later point say little, so the first units are kept until all else has failed."""
@@ -152,8 +160,12 @@ class Start:
             it.w[j] = self._inside(j, it.w[j], self._distance * it.unit[j], minimum(self._distance, 0.5))
 
     def _leave_singularities(self) -> None:
-        """A start on a kink or a pole is perturbed."""
+        """Derivatives may be finite and still hide the way down: on a kink, as for cos‖x‖ at zero, or where the first
+        two vanish, as for x·y·z."""
         it, model, tries, total = self.it, self.model, Var(), Var()
+        with when(~it.quadratic & ~self.is_warm()), parallel(model.plain, model.jacobian_count) as j:
+            is_read, responds = self._dependence(j)
+            it.w[j] += select(is_read & (self.has_kinks | ~responds), HAIR * it.unit[j] * make("sin", 1.0 + j), 0.0)
         tries.set(0)
         with loop():
             self._push()
