@@ -65,10 +65,11 @@ def backend(target):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's compile cache. Workers share one."""
+    """Tests neither read nor fill the user's compile cache. Workers share one, which CASPAR_TEST_CACHE may name."""
     with pytest.MonkeyPatch.context() as patch:
         base = tmp_path_factory.getbasetemp()
-        patch.setenv("CASPAR_CACHE_DIR", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
+        fresh = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+        patch.setenv("CASPAR_CACHE_DIR", os.environ.get("CASPAR_TEST_CACHE", str(fresh)))
         yield
 
 
