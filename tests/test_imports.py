@@ -1,6 +1,7 @@
-"""No module imports itself by way of others, not even from inside a function. Only `Expr` and its operations may."""
+"""Rules on what a module may know, beyond the import contracts in `pyproject.toml`."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -23,6 +24,7 @@ def imports(node):
 
 
 def test_there_is_no_import_circle():
+    """Not even from inside a function. Only `Expr` and its operations may form one."""
     files = {
         ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
         for path in (SOURCE / "caspar").rglob("*.py")
@@ -35,3 +37,23 @@ def test_there_is_no_import_circle():
     graph["caspar.model.expr"] -= {f"caspar.model.{name}" for name in OPERATIONS.split()}
     graph["caspar.model.elementwise"].remove("caspar.model.linalg")  # log(det(a)) is one operation
     TopologicalSorter(graph).prepare()  # its CycleError names the circle
+
+
+def words_of_code(tree):
+    """Its names, imports and strings, without comments and docstrings."""
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if not (isinstance(node, ast.Constant) and node in docstrings):
+            yield from (value for _, value in ast.iter_fields(node) if isinstance(value, str))
+
+
+def test_only_its_back_end_and_its_export_know_cuda():
+    """The registry of back ends has its name. All other code asks a `Device`."""
+    found = {}
+    for path in (SOURCE / "caspar").rglob("*.py"):
+        own, words = path.relative_to(SOURCE / "caspar").as_posix(), words_of_code(ast.parse(path.read_bytes()))
+        if named := {word for word in words if re.search("cuda|cupy|nvrtc", word, re.IGNORECASE)}:
+            found[own] = named
+    assert "cupy" in found["backends/cuda/arrays.py"]
+    outside = {own: named for own, named in found.items() if not own.startswith(("backends/cuda/", "export/cuda.py"))}
+    assert outside == {"backends/choose.py": {"cuda", "Cuda"}}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from caspar.analysis.observers import process
 from caspar.api.solver import Solver
 from caspar.backends import cache
-from caspar.backends.choose import GPU_TARGET, device_type, has_gpu
+from caspar.backends.choose import gpu_type, has_gpu
 from caspar.backends.memory import Memory
 from caspar.errors import ModelError
 
@@ -23,7 +23,7 @@ class DeviceInfo(NamedTuple):
 
 def devices() -> list[DeviceInfo]:
     """The GPUs that can be used; none is no error. `caspar info` says what is missing."""
-    cards = device_type(GPU_TARGET).cards() if has_gpu() else []
+    cards = gpu_type().cards() if has_gpu() else []
     return [DeviceInfo(k, *card) for k, card in enumerate(cards)]
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from caspar.api.solver import Solver
 from caspar.arrays import as_floats
-from caspar.backends.choose import GPU_TARGET
+from caspar.backends.choose import BACK_ENDS
 from caspar.errors import CasparError
 from caspar.interop.layers import Differentiable, no_such_derivative
 
@@ -133,7 +133,7 @@ def _result_types(core: Differentiable, tensors: Sequence[Tensor]) -> list[tuple
     dtype = reduce(torch.promote_types, (x.dtype for x in inputs))
     device = next((x.device for x in inputs if x.device.type != "cpu"), inputs[0].device)
     outputs = [(device, dtype if dtype.is_floating_point else torch.float64)] * len(core.outputs)
-    state = device if device.type == GPU_TARGET else torch.device("cpu")
+    state = device if device.type in BACK_ENDS else torch.device("cpu")  # others may lack float64
     return [*outputs, (device, torch.int64), (state, torch.float64)]
 
 

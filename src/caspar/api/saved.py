@@ -8,7 +8,7 @@ from typing import Any
 from caspar.api.defaults import check_setting
 from caspar.api.options import checked_options, refuse_unused
 from caspar.api.solver import Solver
-from caspar.backends.choose import GPU_TARGET, has_gpu
+from caspar.backends.choose import BACK_ENDS, device_type
 from caspar.compiler.bounds import formulate
 from caspar.compiler.custom import CustomKernel
 from caspar.errors import CompileError, DeviceError, FormatError, naming_shortages, raise_if_shortage
@@ -44,7 +44,9 @@ def load(
         check_setting("target", target)
     try:
         problem, saved = _problem(index, Decoder(index["table"], arrays, custom)), index["settings"]
-        target = target or ("auto" if saved["target"] == GPU_TARGET and not has_gpu() else saved["target"])
+        if target is None:
+            missing = saved["target"] in BACK_ENDS and not device_type(saved["target"]).available()
+            target = "auto" if missing else saved["target"]
         place = target, saved["device"] if device is None else device
         own = {name: bool(x) if name == "use_tensor_cores" else x for name, x in saved["options"].items()}
         solver = Solver(problem, *place, saved["dtype"], saved["method"], own | given, dict(saved["defaults"]))
@@ -53,7 +55,7 @@ def load(
         if isinstance(error, FormatError | CompileError | DeviceError):
             raise
         raise FormatError(path, None, f"its model is damaged ({getattr(error, 'message', repr(error))})") from error
-    refuse_unused(given, solver._executable.algorithm, solver.target == GPU_TARGET)
+    refuse_unused(given, solver._executable.algorithm, solver._executable.backend.gpu is not None)
     return solver
 
 

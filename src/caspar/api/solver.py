@@ -20,7 +20,7 @@ from caspar.api.listing import Listing
 from caspar.api.options import checked_options, precision, refuse_unused, threshold, whole_number
 from caspar.api.result import Result, Step
 from caspar.arrays import on_host
-from caspar.backends.choose import GPU_TARGET, backend_for, has_gpu
+from caspar.backends.choose import backend_for, gpu_type, has_gpu
 from caspar.errors import ModelError, naming_shortages
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
@@ -293,7 +293,7 @@ class Solver:
 
     def _placed(self, method: Any, options: Mapping[str, Any] | None, wants_gpu: bool) -> Solver:
         moves = self._asked["target"] == "auto" and wants_gpu and has_gpu(self._info.device)
-        return self._variant(method, GPU_TARGET if moves else self.target, options)
+        return self._variant(method, gpu_type().name if moves else self.target, options)
 
     def _limits(self, max_iter: Any, tol: Any, tol_grad: Any, time_limit: Any, callback: Any) -> Limits:
         if callback is not None and not callable(callback):

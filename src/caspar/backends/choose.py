@@ -14,12 +14,15 @@ if TYPE_CHECKING:
 #: Each target is a folder here, with this subclass of `Device` in it.
 BACK_ENDS = {"numpy": "Interpreter", "cpu": "Cpu", "cuda": "Cuda"}
 TARGETS = ("auto", *sorted(BACK_ENDS))
-#: The target for large work, and for arrays that lie on a GPU.
-GPU_TARGET = "cuda"
 
 
 def device_type(target: str) -> type[Device]:
     return getattr(importlib.import_module(f"caspar.backends.{target}"), BACK_ENDS[target])
+
+
+def gpu_type() -> type[Device]:
+    """The device for large work, and for arrays that lie on a GPU."""
+    return device_type("cuda")
 
 
 def backend_for(target: str, card: int | str, options: Mapping[str, Any], large: bool) -> Device:
@@ -27,7 +30,7 @@ def backend_for(target: str, card: int | str, options: Mapping[str, Any], large:
     if target not in TARGETS:
         raise unknown_name("target", target, TARGETS)
     if target == "auto":
-        target = GPU_TARGET if large and has_gpu(card) else "cpu" if device_type("cpu").available() else "numpy"
+        target = gpu_type().name if large and has_gpu(card) else "cpu" if device_type("cpu").available() else "numpy"
         if target == "numpy":
             from caspar.backends.cpu.toolchain import ADVICE
 
@@ -40,8 +43,8 @@ def backend_for(target: str, card: int | str, options: Mapping[str, Any], large:
 
 def has_gpu(card: int | str = 0) -> bool:
     """Whether there is one that can be used."""
-    return device_type(GPU_TARGET).available(card)
+    return gpu_type().available(card)
 
 
 def card_for_worker(target: str, card: int | str) -> int | str:
-    return device_type(GPU_TARGET if target == "auto" else target).claim(card)
+    return (gpu_type() if target == "auto" else device_type(target)).claim(card)

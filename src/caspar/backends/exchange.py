@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caspar.arrays import gpu_of
-from caspar.backends.choose import GPU_TARGET
+from caspar.backends.choose import gpu_type
 
 #: The module whose `from_dlpack` makes each library's arrays.
 _MAKERS = {"torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
@@ -21,7 +21,7 @@ _MAKERS = {"torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 
 @cache
 def _gpu_arrays() -> Any:
-    return importlib.import_module(f"caspar.backends.{GPU_TARGET}.arrays")
+    return importlib.import_module(f"caspar.backends.{gpu_type().name}.arrays")
 
 
 def library_of(gpu: int | None) -> AbstractContextManager[Any]:

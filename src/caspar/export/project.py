@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.resources import files
+from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from caspar.backends.choose import GPU_TARGET
+from caspar.backends.choose import BACK_ENDS
 from caspar.errors import ModelError, unknown_name, warn
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits
@@ -24,7 +25,7 @@ from caspar.outputs import FileName, folder_aside
 from caspar.solvers.build import Recipe
 
 #: The targets of each format, the default first. Each is a module here, with `device`, `sources` and `templates`.
-TARGETS = {"c": ("cpu", GPU_TARGET), "onnx": ("cpu",)}
+TARGETS = {"c": tuple(x for x in BACK_ENDS if find_spec(f"caspar.export.{x}")), "onnx": ("cpu",)}
 _EVERYWHERE = {
     "CMakeLists.txt": "CMakeLists.txt",
     "solver.pc.in": "@name@.pc.in",

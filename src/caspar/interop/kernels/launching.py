@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-from caspar.backends.choose import GPU_TARGET, backend_for
+from caspar.backends.choose import backend_for, gpu_type
 from caspar.backends.device import Device
 from caspar.backends.exchange import address_of
 from caspar.backends.workspace import Workspace
@@ -67,10 +67,8 @@ def launch(
     if not sizes or not all(hasattr(n, "__index__") and 0 <= n < 2**63 for n in sizes):
         raise ModelError(f"dim must be a whole number that is not negative, or a tuple of them; got {dim!r}")
     given = Arguments(kernel._function, [*args, *inputs, *outputs])
-    target, device = (
-        GPU_TARGET if target == "auto" and given.gpu is not None else target,
-        given.gpu or 0 if device is None else device,
-    )
+    target = gpu_type().name if target == "auto" and given.gpu is not None else target
+    device = (given.gpu or 0) if device is None else device
     key = target, device, len(sizes), isinstance(dim, Sequence), given.form
     with kernel._lock:
         translation = kernel._translations.pop(key, None)
