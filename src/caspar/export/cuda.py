@@ -16,19 +16,16 @@ from caspar.execution.progress import Role
 from caspar.execution.unknowns import InRecords
 from caspar.export.image import Image, Unbuilt
 from caspar.export.origins import Moves
-from caspar.export.tables import Header, Verbatim
+from caspar.export.tables import TEMPLATES, Files, Header
 
 
 def device() -> Unbuilt:
     return Unbuilt(WARP, None, Cuda.trips)
 
 
-def templates(generated: dict[str, str]) -> dict[str, str]:
-    return {"cuda.cu": "src/solver.cu"} | ({"members.cu": "src/members.cu"} if "src/members.cuh" in generated else {})
-
-
-def sources(tables: Header, image: Image, name: str) -> dict[str, str]:
-    return {"src/kernels.cuh": _kernels(tables, image), **_members(tables, image)}
+def sources(tables: Header, image: Image, name: str) -> Files:
+    files: Files = {"src/solver.cu": TEMPLATES / "cuda.cu", "src/kernels.cuh": _kernels(tables, image)}
+    return files | _members(tables, image)
 
 
 def _kernels(tables: Header, image: Image) -> str:
@@ -40,27 +37,26 @@ def _kernels(tables: Header, image: Image) -> str:
         for node in nodes:
             if isinstance(node, ConditionalNode):
                 at = len(steps)
-                steps.append([Verbatim("ONCE" if node.once else "REPEAT"), 0, 0, 0, node.handle])
+                steps.append(["ONCE" if node.once else "REPEAT", 0, 0, 0, node.handle])
                 add(node.body)
                 steps[at].append(len(steps) - at - 1)
                 continue
             kernel, first = tree.kernels[node.kernel], len(words)
-            words.extend((Verbatim("ADDRESS"), image.starts[buffer]) for buffer in kernel.buffers)
-            words.extend((Verbatim("NUMBER"), number) for number in kernel.numbers(size))
-            words.extend((Verbatim("ADDRESS"), image.bytes + offset) for offset in (8, 0))
-            words.extend((Verbatim("HANDLE"), handle) for handle in node.handles)
-            function = Verbatim(f"(const void *)kernel{node.kernel}")
-            steps.append([Verbatim("LAUNCH"), function, *kernel.shape(size, BLOCK), first, len(words) - first])
+            words.extend(("ADDRESS", image.starts[buffer]) for buffer in kernel.buffers)
+            words.extend(("NUMBER", number) for number in kernel.numbers(size))
+            words.extend(("ADDRESS", image.bytes + offset) for offset in (8, 0))
+            words.extend(("HANDLE", handle) for handle in node.handles)
+            function = f"(const void *)kernel{node.kernel}"
+            steps.append(["LAUNCH", function, *kernel.shape(size, BLOCK), first, len(words) - first])
 
     add(tree.nodes)
     tables.rows("Step", "steps", steps)
     tables.rows("Word", "words", words)
-    tables.define("HANDLES", tree.handles)
-    tables.define("SCRATCH_BYTES", 8 * tree.scratch_length(size, BLOCK))
+    tables.macros |= {"HANDLES": tree.handles, "SCRATCH_BYTES": 8 * tree.scratch_length(size, BLOCK)}
     return _private(source_of([kernel for unit in image.units for kernel in unit.kernels], BLOCK))
 
 
-def _members(tables: Header, single: Image) -> dict[str, str]:
+def _members(tables: Header, single: Image) -> Files:
     """The one kernel of a batch, unless its members would run one after another."""
     executable = single.executable
     laid_out = any(isinstance(part, InRecords) for part in executable.placements)
@@ -81,21 +77,16 @@ def _members(tables: Header, single: Image) -> dict[str, str]:
     tables.rows("Run", "x_runs", _runs(image.unknowns, arena))
     tables.rows("Run", "p_runs", _runs(image.parameters, arena))
     tables.rows("Span", "member_frame", ((image.starts[x], 0) for x in code.frame))
-    figures = {
-        "MEMBER_STATE": arena.starts[image.space.code.state],
-        "MEMBER_BLOCK": code.block,
-        "MEMBER_THREADS": threads,
-    }
-    for title, value in figures.items():
-        tables.define(title, value)
-    return {"src/members.cuh": f"#define REGISTERS {registers_for(image.units)}\n" + _private(code.text)}
+    tables.macros["MEMBER_STATE"] = arena.starts[image.space.code.state]
+    tables.macros |= {"MEMBER_BLOCK": code.block, "MEMBER_THREADS": threads}
+    source = f"#define REGISTERS {registers_for(image.units)}\n{_private(code.text)}"
+    return {"src/members.cu": TEMPLATES / "members.cu", "src/members.cuh": source}
 
 
 def _private(source: str) -> str:
     """So that two exported solvers can be linked into one program."""
-    return source.replace('extern "C" __global__', "static __global__").replace(
-        "__constant__ struct", "static __constant__ struct"
-    )
+    source = source.replace("__constant__ struct", "static __constant__ struct")
+    return source.replace('extern "C" __global__', "static __global__")
 
 
 def _runs(moves: Moves, arena: Arena) -> list[tuple[int, int, int]]:

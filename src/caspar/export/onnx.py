@@ -31,11 +31,12 @@ def write(
         raise ModelError(f"ONNX needs a name of its own for each input and output, and {repeated[0]!r} is none")
     nodes, stored, values = list[Any](), list[Any](), {**parameters, **unknowns}
 
+    def constant(array: np.ndarray) -> str:
+        stored.append(numpy_helper.from_array(array, f"/{len(stored)}"))
+        return stored[-1].name
+
     def node(kind: str, *operands: Any, output: str = "", **settings: Any) -> str:
-        inputs = [x if isinstance(x, str) else f"/{len(stored) + k}" for k, x in enumerate(operands)]
-        stored.extend(
-            None if isinstance(x, str) else numpy_helper.from_array(x, word) for x, word in zip(operands, inputs)
-        )
+        inputs = [x if isinstance(x, str) else constant(x) for x in operands]
         nodes.append(helper.make_node(kind, inputs, [output or f"/n{len(nodes)}"], **settings))
         return nodes[-1].output[0]
 
@@ -57,12 +58,9 @@ def write(
     outputs = [helper.make_tensor_value_info(x.name, TensorProto.DOUBLE, x.shape) for x in unknowns]
     outputs += [helper.make_tensor_value_info(word, kind, ()) for word, kind in kinds.items()]
     stored += [numpy_helper.from_array(np.array(values[x]), given[x]) for x in given if x not in required]
-    graph = helper.make_graph(nodes, name, inputs, outputs, [x for x in stored if x is not None])
+    graph = helper.make_graph(nodes, name, inputs, outputs, stored)
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid(f"caspar.{name}", 1)]
     save(helper.make_model(graph, opset_imports=opsets, ir_version=8, producer_name="caspar"), folder / f"{name}.onnx")
     sources = sorted(f"src/{path.name}" for path in folder.glob("src/*.c"))
-    toolchain.run(
-        [*toolchain.compiler(), *toolchain.flags(""), "-Iinclude", '-DDATA="src/data.bin"', *sources],
-        f"lib{name}_onnx.so",
-        folder,
-    )
+    command = [*toolchain.compiler(), *toolchain.flags(""), "-Iinclude", '-DDATA="src/data.bin"', *sources]
+    toolchain.run(command, f"lib{name}_onnx.so", folder)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import import_module
-from importlib.resources import files
 from importlib.util import find_spec
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +18,11 @@ from caspar.execution.outcome import Limits
 from caspar.execution.progress import Role
 from caspar.export import onnx
 from caspar.export.image import Image
-from caspar.export.tables import Header, literal, shared_tables
+from caspar.export.tables import TEMPLATES, Files, literal, shared_tables
 from caspar.outputs import FileName, folder_aside
 from caspar.solvers.build import Recipe
 
-#: The targets of each format, the default first. Each is a module here, with `device`, `sources` and `templates`.
+#: The targets of each format, the default first. Each is a module here, with `device` and `sources`.
 TARGETS = {"c": tuple(x for x in BACK_ENDS if find_spec(f"caspar.export.{x}")), "onnx": ("cpu",)}
 _EVERYWHERE = {
     "CMakeLists.txt": "CMakeLists.txt",
@@ -62,37 +60,25 @@ class Project:
         if fixed := [x.name for x in parameters if x not in image.free]:
             warn(f"Set-up works on {', '.join(map(repr, fixed))}, so the export keeps the values that they have now")
         tables = shared_tables(image)
-        generated = target.sources(tables, image, self.name)
-        own = target.templates(generated) | (
-            {"onnx_operator.c": "src/onnx_operator.c"} if self.format == "onnx" else {}
-        )
-        expected = solve(params=self.unset)
+        files: Files = {path: TEMPLATES / template for template, path in _EVERYWHERE.items()}
+        files |= target.sources(tables, image, self.name)
+        files["src/tables.h"], expected = tables.text(), solve(params=self.unset)
         words = {"name": self.name, "NAME": self.name.upper(), "target": self.target}
         words |= {"expected_status": str(expected.status), "expected_cost": literal(expected.cost)}
+        words |= {"unknowns": str(tables.macros["FIRST_X_COUNT"]), "parameters": str(tables.macros["FIRST_P_COUNT"])}
+        words["multipliers"] = literal(tables.macros["MULTIPLIERS"])
+        words["sources"] = " ".join(path for path in files if path.endswith((".c", ".cu")))
+        if self.format == "onnx":
+            files["src/onnx_operator.c"] = TEMPLATES / "onnx_operator.c"
+
+        def filled(text: str) -> str:
+            return re.sub(r"@(\w+)@", lambda found: words.get(found[1], found[0]), text)
+
         with folder_aside(folder) as aside:
-            _write_files(aside, image, tables, generated, own, words)
+            for path, content in files.items():
+                text = filled(content.read_text(encoding="utf-8")) if isinstance(content, Path) else content
+                (file := aside / filled(path)).parent.mkdir(exist_ok=True)
+                file.write_text(text, encoding="utf-8")
+            (aside / "src/data.bin").write_bytes(tables.data)
             if self.format == "onnx":
                 onnx.write(aside, self.name, image.start, image.free, self.unset)
-
-
-def _write_files(
-    folder: Path, image: Image, tables: Header, generated: Mapping[str, str], own: dict[str, str], words: dict[str, str]
-) -> None:
-    """`own` has the path for each of the target's templates, and `words` what to fill in."""
-    sources = (path for path in (*own.values(), *generated, "src/data.c") if path.endswith((".c", ".cu")))
-    words["sources"] = " ".join(path for path in sources if "onnx" not in path)
-    for kind, values in (("unknowns", image.start), ("parameters", image.free)):
-        starts = accumulate((value.size for value in values.values()), initial=0)
-        tables.rows("Named", f"{kind}_by_name", ((x.name, start, values[x].size) for x, start in zip(values, starts)))
-        words[kind] = str(sum(value.size for value in values.values()))
-    words["multipliers"] = next(line for line in tables.lines if line.startswith("#define MULTIPLIERS ")).split()[-1]
-    texts = {"src/tables.h": "\n".join([*tables.lines, ""]), **generated}
-    for template, path in (_EVERYWHERE | own).items():
-        text = files("caspar.export").joinpath("templates", template).read_text(encoding="utf-8")
-        for word, value in words.items():
-            text, path = text.replace(f"@{word}@", value), path.replace(f"@{word}@", value)
-        texts[path] = text
-    for path, text in texts.items():
-        (folder / path).parent.mkdir(exist_ok=True)
-        (folder / path).write_text(text, encoding="utf-8")
-    (folder / "src/data.bin").write_bytes(tables.data)
