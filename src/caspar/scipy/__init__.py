@@ -17,7 +17,6 @@ from caspar.model.expr import real_array
 from caspar.model.symbols import Symbol
 from caspar.scipy.fields import Fields
 from caspar.scipy.methods import METHODS, OURS
-from caspar.scipy.options import accepted, arguments
 from caspar.scipy.run import Run
 from caspar.scipy.tracing import limits, rows_of, traced
 
@@ -54,7 +53,7 @@ def minimize(
         raise unknown_name("method", method, ["auto", *METHODS])
     if start.ndim > 1:
         raise ModelError(f"x0 must have one dimension; got shape {start.shape}")
-    options, (lower, upper) = accepted(name, options or {}), limits(bounds, len(start))
+    options, (lower, upper) = METHODS[name].accepted(options or {}, name == "trust-constr"), limits(bounds, len(start))
     if "initial_simplex" in options:
         if (simplex := real_array(options["initial_simplex"], "initial_simplex")).shape != (len(start) + 1, len(start)):
             raise ModelError(f"initial_simplex must have {len(start) + 1} rows of the size of x0; got {simplex.shape}")
@@ -65,10 +64,8 @@ def minimize(
         warnings.warn("keep_feasible has no effect: only bounds hold at every iterate", OptimizeWarning, stacklevel=2)
     problem = Problem(cost, [condition for c in rows for condition, _ in c.conditions.values()], [x])
     fields = partial(Fields, name, problem.objective, x, (lower, upper), rows)
-    run, settings = (
-        Run(name, options, callback, fields, np.clip(start, lower, upper)),
-        arguments(name, options, tol, x.size),
-    )
+    run = Run(name, options, callback, fields, np.clip(start, lower, upper))
+    settings = METHODS[name].arguments(options, tol, x.size)
     compiled = partial(problem.compile, **{key: value for key, value in options.items() if key == "target"})
     result = run.solve(compiled(method=name if name in OURS else "auto"), None, settings)
     if not (METHODS[name].uses_derivatives or run.ending) and result.status in (Status.stalled, Status.not_finite):

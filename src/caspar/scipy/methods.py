@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from scipy.optimize import OptimizeWarning
 
 from caspar.execution.outcome import Status
+
+#: No solve has more iterations; and the loosest tolerance on constraints that changes nothing.
+UNLIMITED, FEASIBLE = 2**31 - 2, 1e-8
 
 
 class Conventions(NamedTuple):
@@ -20,6 +27,33 @@ class Conventions(NamedTuple):
     #: What its result has besides the fields of every method.
     fields: str = ""
     uses_derivatives: bool = True
+
+    def accepted(self, options: Mapping[str, Any], strict: bool) -> dict[str, Any]:
+        """Those that act. The others get SciPy's warning, or if `strict` and unknown, its error."""
+        acting = f"maxiter disp target {self.tolerances} {self.options}".split()
+        if unknown := [name for name in options if name not in (*acting, *self.idle.split())]:
+            message = f"Unknown solver options: {', '.join(map(str, unknown))}"
+            if strict:
+                raise TypeError(message)
+            warnings.warn(message, OptimizeWarning, stacklevel=3)
+        given = {name: value for name, value in options.items() if value is not None}
+        if idle := [name for name in given if name in self.idle.split()]:
+            message = f"These options tune SciPy's own algorithm, and have no effect in Caspar: {', '.join(idle)}"
+            warnings.warn(message, OptimizeWarning, stacklevel=3)
+        return {name: value for name, value in given.items() if name in acting}
+
+    def arguments(self, options: Mapping[str, Any], tol: float | None, n: int) -> dict[str, Any]:
+        """Those of a solve. Caspar has one tolerance, the tightest given. To SciPy, zero or less turns a test off."""
+        tolerances = [options[name] for name in self.tolerances.split() if options.get(name, -1) >= 0]
+        tol = min(filter(None, tolerances), default=0.0) if tolerances else tol
+        if (violation := options.get("catol", options.get("feasibility_tol"))) is not None:
+            tol = min(FEASIBLE if tol is None else tol, violation)
+        found: dict[str, Any] = {"tol": tol, "verbose": bool(options.get("disp") or options.get("verbose"))}
+        found["max_iter"] = math.ceil(min(options["maxiter"], UNLIMITED)) if "maxiter" in options else None
+        if self.tolerances == "gtol" and "gtol" in options:  # its only test, so success must mean that it holds
+            order = options.get("norm", math.inf if "norm" in self.options else 2)
+            found["tol_grad"] = options["gtol"] / n ** (1 / order)  # ‖g‖ₚ ≤ n^(1/p)·‖g‖∞
+        return found
 
 
 _ITERATIONS = "Maximum number of iterations has been exceeded."

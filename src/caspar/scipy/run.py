@@ -15,7 +15,7 @@ from scipy.optimize import OptimizeResult
 from caspar.api.result import Result, Step
 from caspar.api.solver import Solver
 from caspar.scipy.fields import Fields, OnDemand
-from caspar.scipy.methods import METHODS
+from caspar.scipy.methods import FEASIBLE, METHODS
 
 #: The state of trust-constr's own algorithm, for which Caspar's have nothing.
 _NOT_KEPT = ("tr_radius", "constr_penalty", "barrier_parameter", "barrier_tolerance", "cg_niter", "cg_stop_cond")
@@ -54,7 +54,7 @@ class Run:
         counts = self._counts(solver, step)
         if self._points:
             self._points.append(step.x.copy())
-        feasible = step.violation <= self._options.get("catol", self._options.get("feasibility_tol", 1e-8))
+        feasible = step.violation <= self._options.get("catol", self._options.get("feasibility_tol", FEASIBLE))
         stops = {
             "callback": self._callback and self._halts(step, counts),
             "f_target": feasible and step.cost <= self._options.get("f_target", -math.inf),

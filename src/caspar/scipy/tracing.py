@@ -63,12 +63,9 @@ def traced(function: Callable[[Any], Any], x: Symbol) -> Expr:
     """On the symbol, or else on an array of its entries. The formula must agree with the function, on numbers."""
     failures = []
     for as_objects in (False, True):
-        entries = np.empty(x.size if as_objects else 0, object)
-        for k in range(len(entries)):
-            entries[k] = x[k]
+        argument = np.fromiter((x[k] for k in range(x.size)), object) if as_objects else x
         try:
-            e = asexpr(function(entries if as_objects else x))
-            return _checked(e, function, x)
+            return _checked(asexpr(function(argument)), function, x)
         except Exception as error:  # whatever the user's code raises
             failures.append(error)
     frames = [(frame, line) for frame, line in traceback.walk_tb(failures[0].__traceback__) if not is_ours(frame)]
