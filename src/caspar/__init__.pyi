@@ -23,7 +23,8 @@ from caspar.errors import (
     SymbolicValueError as SymbolicValueError,
 )
 from caspar.execution.outcome import Status as Status
-from caspar.interop.kernels import atomic_add as atomic_add, kernel as kernel, launch as launch, tid as tid
+from caspar.interop.kernels.intrinsics import atomic_add as atomic_add, tid as tid
+from caspar.interop.kernels.launching import kernel as kernel, launch as launch
 from caspar.interop.networks import NNModel as NNModel
 from caspar.model.constraints import UnitQuaternionConstraint as UnitQuaternionConstraint
 from caspar.model.dynamics import FiniteDifference as FiniteDifference

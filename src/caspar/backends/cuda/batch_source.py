@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from caspar.backends.batch import Arena
 from caspar.backends.cuda.launch_tree import WARP
 from caspar.backends.cuda.source import CudaWriter
-from caspar.backends.writer import IDENTITY, definitions, element_of, header
+from caspar.backends.writer import definitions, element_of, header
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit
@@ -79,16 +79,12 @@ class BatchSource:
     def _kernel(self, kernel: Kernel) -> str:
         """The loop and the epilogue are functions of their own, as only parameters can be `restrict`."""
         out, number, loop = _MemberWriter(self._arena, self._threads == 1), len(self._names), kernel.loop
-        totals = sorted(kernel.totals, key=lambda into: into.op != "add")
-        for k, into in enumerate(totals):
-            out.names[into] = out.names[kernel.totals[into]] = f"totals[{k}]"
+        declaration, counts = out.name_totals(kernel)
         out.names |= {size: str(self._size(size)) for size in kernel.sizes}
         # Without `const`, nothing can take a member's buffer for one that no thread ever writes.
         pointers = [out.pointer(buffer, kernel).removeprefix("const ") for buffer in kernel.buffers]
-        parameters, arguments = (
-            ", ".join(["f64 *totals", *pointers]),
-            ", ".join(["totals", *map(self._address, kernel.buffers)]),
-        )
+        parameters = ", ".join(["f64 *totals", *pointers])
+        arguments = ", ".join(["totals", *map(self._address, kernel.buffers)])
         if loop:
             with out.braces(f"INLINE void items{number}({parameters})"):
                 self._items(out, loop)
@@ -99,12 +95,12 @@ class BatchSource:
         self._names[kernel] = f"kernel{number}"
         with out.braces(f"{_linkage(len(kernel.statements) <= LONG)} int kernel{number}(Member m)"):
             out.line("LOCATE(m);")
-            out.line(f"f64 totals[] = {{{', '.join([*(IDENTITY[into.op] for into in totals), '0'])}}};")
+            out.line(declaration)
             if loop:
                 flags = (f"{self._address(flag.state)}[{flag.slot}] != 0" for flag in kernel.guards)
                 with out.braces(f"if ({' && '.join(flags) or 1})"):
                     out.line(f"items{number}({arguments});")
-                    out.line(f"member_totals<{len(totals)}, {sum(into.op == 'add' for into in totals)}>(totals);")
+                    out.line(f"member_totals<{counts}>(totals);")
             out.line("meet();")
             out.line(f"return BY_LEADER(epilogue{number}({arguments}));" if kernel.epilogue else "return 0;")
         return "\n".join(out.lines)

@@ -14,6 +14,14 @@ from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
 class CudaWriter(Writer):
     lanes_diverge = True
 
+    def name_totals(self, kernel: Kernel) -> tuple[str, str]:
+        """They are one array, with the sums first. Returns its declaration, and the template arguments N and Sums."""
+        totals = sorted(kernel.totals, key=lambda into: into.op != "add")
+        for k, into in enumerate(totals):
+            self.names[into] = self.names[kernel.totals[into]] = f"totals[{k}]"
+        identities, sums = (IDENTITY[into.op] for into in totals), sum(into.op == "add" for into in totals)
+        return f"f64 totals[] = {{{', '.join([*identities, '0'])}}};", f"{len(totals)}, {sums}"
+
     def signal(self, s: st.Signal) -> None:
         self.line(f"cudaGraphSetConditional(signal{s.loop}, {self.value(s.value)});")
 
@@ -79,10 +87,8 @@ def _kernel(kernel: Kernel, name: str) -> str:
     ]
     with out.braces(f"KERNEL {name}({', '.join(parameters)})"):
         if loop:
-            totals = sorted(kernel.totals, key=lambda into: into.op != "add")
-            out.line(f"f64 totals[] = {{{', '.join([*(IDENTITY[into.op] for into in totals), '0'])}}};")
-            for k, into in enumerate(totals):
-                out.names[into] = out.names[kernel.totals[into]] = f"totals[{k}]"
+            declaration, counts = out.name_totals(kernel)
+            out.line(declaration)
             if loop.lane is not None:
                 out.line(f"const i64 {out.new(loop.lane, 'lane')} = threadIdx.x % {WARP};")
             i, threads = out.new(loop.index, "k"), 1 if loop.lane is None else WARP
@@ -92,7 +98,6 @@ def _kernel(kernel: Kernel, name: str) -> str:
             with out.braces(f"for (i64 {i} = {first}; {i} < count; {i} += (i64)gridDim.x * ({stride}))"):
                 out.block(loop.body)
             if kernel.epilogue:
-                sums = sum(into.op == "add" for into in totals)
-                out.line(f"if (!last_to_finish<{len(totals)}, {sums}>(totals, partial, ticket)) return;")
+                out.line(f"if (!last_to_finish<{counts}>(totals, partial, ticket)) return;")
         out.block(kernel.epilogue)
     return "\n".join(out.lines)

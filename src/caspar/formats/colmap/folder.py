@@ -130,13 +130,12 @@ class Folder:
         self._pose()
         for _ in range(*self._cursor.take("I")):
             (kind, camera), (image,) = self._sensor(frame), self._cursor.take("Q")
-            if kind == "CAMERA" and image in self._ids["image"]:
-                self._require(self._ids["image"][image] == camera, f"{frame} gives image {image} another camera")
+            if kind == "CAMERA":
+                taken_by = self._known("image", image, frame)
+                self._require(taken_by == camera, f"{frame} gives image {image} another camera")
                 self._require((kind, camera) in placed, f"{frame} has camera {camera}, for which its rig has no pose")
                 self._require(image not in self._framed, f"image {image} is in two frames")
                 self._framed.add(image)
-            elif kind == "CAMERA":
-                self._known("image", image, frame)
 
 
 def _model_name(model: str | int) -> str:

@@ -15,10 +15,10 @@ import numpy as np
 
 from caspar.arrays import as_numpy
 from caspar.interop.kernels.arithmetic import binary
-from caspar.interop.kernels.intrinsics import atomic_add, attribute, intrinsics, items_of, tid
+from caspar.interop.kernels.intrinsics import atomic_add, intrinsics, items_of, tid
 from caspar.interop.kernels.values import ArrayView, Cell, Kind, Unsupported, describe, is_number, number, whole
 from caspar.ir.program.language import Local, when
-from caspar.ir.scalar.integers import bounds
+from caspar.ir.scalar.integers import bounds, product
 from caspar.ir.scalar.node import BOOL, INT, Node, cast, is_number as is_constant, select
 
 #: An array of a module with up to so many entries can serve as a constant.
@@ -32,9 +32,8 @@ class Thread:
     index: Any
     #: The number of the thread's first error, from one on.
     fault: Local
-    #: The guessed kind of each `Cell`, and whether one has turned out too narrow.
+    #: The guessed kind of each `Cell`.
     kinds: dict[Any, Kind]
-    stale: bool = False
     loops: bool = False
     errors: list[tuple[type[Exception], str, str, int]] = field(default_factory=list)
     #: How to read each constant from outside again, and what it was.
@@ -69,12 +68,7 @@ class Expressions(ABC):
     def inline(self, function: Any, args: list[Any], keywords: dict[str, Any], site: ast.AST) -> Any: ...
 
     def cell(self, *key: Any) -> Cell:
-        thread, key = self.thread, (*self.thread.calls, *key)
-
-        def widen(kind: Kind) -> None:
-            thread.kinds[key], thread.stale = kind, True
-
-        return Cell(thread.kinds.get(key), widen)
+        return Cell(self.thread.kinds, (*self.thread.calls, *key))
 
     def fail(self, condition: Node, kind: type[Exception], text: str) -> None:
         if not is_constant(condition, 0):
@@ -113,7 +107,9 @@ class Expressions(ABC):
     def _attribute(self, node: ast.Attribute) -> Any:
         owner, name = self.value(node.value), node.attr
         if isinstance(owner, ArrayView):
-            return attribute(owner, name)
+            if name not in (known := {"shape": owner.shape, "ndim": len(owner.shape), "size": product(owner.shape)}):
+                raise Unsupported(f"In a kernel, an array has shape, ndim and size, but not {name}")
+            return known[name]
         if isinstance(owner, Record) and name in owner.fields:
             return owner.fields[name]
         if isinstance(owner, Node) or not hasattr(source := owner.cls if isinstance(owner, Record) else owner, name):
@@ -196,8 +192,8 @@ class Expressions(ABC):
         own: dict[Any, Any] = {
             tid: lambda: self.thread.index,
             atomic_add: self._atomic_add,
-            pow: self._power,
-            divmod: self._divmod,
+            pow: lambda a, b: binary(ast.Pow, a, b, self.fail),
+            divmod: lambda a, b: tuple(binary(op, a, b, self.fail) for op in (ast.FloorDiv, ast.Mod)),
         }
         if callable(function) and (known := own.get(function) or intrinsics().get(function)):
             try:
@@ -210,12 +206,6 @@ class Expressions(ABC):
         if not isinstance(function, FunctionType) or function.__module__.partition(".")[0] in ("numpy", "caspar"):
             raise Unsupported(f"`{ast.unparse(node.func)}` cannot be called in a kernel")
         return self.inline(function, args, keywords, node)
-
-    def _power(self, a: Any, b: Any) -> Any:
-        return binary(ast.Pow, a, b, self.fail)
-
-    def _divmod(self, a: Any, b: Any) -> Any:
-        return tuple(binary(op, a, b, self.fail) for op in (ast.FloorDiv, ast.Mod))
 
     def _atomic_add(self, array: Any, *rest: Any) -> Node:
         *index, value = rest

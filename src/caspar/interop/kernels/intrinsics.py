@@ -11,8 +11,7 @@ import numpy as np
 
 from caspar.errors import ModelError
 from caspar.interop.kernels.values import ArrayView, Unsupported, number
-from caspar.ir.scalar.integers import product
-from caspar.ir.scalar.node import BOOL, F32, INT, REAL, Node, cast, finite, make, maximum, minimum, select
+from caspar.ir.scalar.node import BOOL, F32, INT, REAL, Node, cast, const, finite, make, maximum, minimum, select
 from caspar.model import elementwise
 
 
@@ -29,16 +28,10 @@ def atomic_add(array: Any, *index_and_value: Any) -> Any:
 def items_of(x: Any) -> tuple[Any, ...]:
     """Of a tuple, or of a short row."""
     if isinstance(x, ArrayView) and x.shape[0].op == "const":
-        return tuple(x.at((k,), lambda *_: None, lambda *_: True).load() for k in range(x.shape[0].value))
+        return tuple(x.item(const(k)) for k in range(x.shape[0].value))
     if not isinstance(x, tuple):
         raise Unsupported("Only a tuple or a short row of an array can be taken apart")
     return x
-
-
-def attribute(x: ArrayView, name: str) -> Any:
-    if name not in (known := {"shape": x.shape, "ndim": len(x.shape), "size": product(x.shape)}):
-        raise Unsupported(f"In a kernel, an array has shape, ndim and size, but not {name}")
-    return known[name]
 
 
 def _real(op: str, double: bool, *args: Any) -> Node:

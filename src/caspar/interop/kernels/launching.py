@@ -81,13 +81,14 @@ def launch(
 class _Translation:
     @building()
     def __init__(self, function: Any, backend: Device, given: Arguments, rank: int, as_tuple: bool) -> None:
-        self.backend, kinds = backend, dict[Any, Any]()
-        while self._stage(function, given, rank, as_tuple, kinds).stale:
-            pass
+        self.backend, kinds, guessed = backend, dict[Any, Any](), None
+        while kinds != guessed:
+            guessed = dict(kinds)
+            self._stage(function, given, rank, as_tuple, kinds)
         self._module = backend.load(backend.compile(self._program))
         self._bound: tuple[Any, Workspace] | None = None
 
-    def _stage(self, function: Any, given: Arguments, rank: int, as_tuple: bool, kinds: dict[Any, Any]) -> Thread:
+    def _stage(self, function: Any, given: Arguments, rank: int, as_tuple: bool, kinds: dict[Any, Any]) -> None:
         with Program(self.backend.lanes) as self._program:
             self._sizes, self._fault = [leaf(INT, None, "size") for _ in range(rank)], Var()
             self._scalars: list[list[Var]] = []
@@ -95,18 +96,15 @@ class _Translation:
                 [leaf(INT, None, "size") if n is None else const(n) for n in x.form[1]] for x in given.arrays
             ]
             self._buffers = [Buffer("array", type_of(x.dtype) or BOOL, dtype=x.dtype) for x in given.arrays]
-            with parallel(product(self._sizes), rows := leaf(INT, None, "size")) as position:
+            self._rows = leaf(INT, None, "size")
+            with parallel(product(self._sizes), self._rows) as position:
                 index = unflatten(position, self._sizes)
                 thread = self._thread = Thread(index if as_tuple else index[0], Local(INT), kinds)
-                self._rows = rows
                 if Translator(thread, function).run([self._argument(form) for form in given.trees], {}) is not None:
-                    raise ModelError(
-                        "A kernel returns nothing: it writes to its arrays",
-                        (function.__code__.co_filename, function.__code__.co_firstlineno),
-                    )
+                    place = function.__code__.co_filename, function.__code__.co_firstlineno
+                    raise ModelError("A kernel returns nothing: it writes to its arrays", place)
                 with when(thread.fault > 0):
                     self._fault.set(thread.fault)
-        return thread
 
     def _argument(self, tree: Any) -> Any:
         match tree:
@@ -117,9 +115,8 @@ class _Translation:
             case ("tuple", items):
                 return tuple(map(self._argument, items))
             case ("number", kind):
-                self._scalars.append(
-                    halves := [Var(INT), Var(INT)] if kind == INT else [Var()]
-                )  # a variable has 53 bits
+                halves = [Var(INT), Var(INT)] if kind == INT else [Var()]  # a variable has 53 bits
+                self._scalars.append(halves)
                 return halves[0] * 2**32 + halves[1] if kind == INT else cast(halves[0], kind)
         return tree[1]
 
@@ -149,9 +146,8 @@ class _Translation:
         key = sizes, shapes, self.backend.gpu is not None and [address_of(x) for x in arrays]
         if self._bound and self._bound[0] == key:
             return self._bound[1]
-        values = dict(zip(self._sizes, sizes)) | {
-            self._rows: min(math.prod(sizes) * (TRIPS if self._thread.loops else 1), 2**40)
-        }
+        values = dict(zip(self._sizes, sizes))
+        values[self._rows] = min(math.prod(sizes) * (TRIPS if self._thread.loops else 1), 2**40)
         values |= {node: n for nodes, shape in zip(self._shapes, shapes) for node, n in zip(nodes, shape)}
         space = Workspace(self._module.code, self.backend.memory(), Data(values).size)
         space.arrays |= zip(self._buffers, arrays)

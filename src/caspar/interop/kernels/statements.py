@@ -83,11 +83,13 @@ class Translator(Expressions):
             self.line = statement.lineno
             if (method := getattr(self, f"_do_{type(statement).__name__.lower()}", None)) is None:
                 raise Unsupported(f"`{ast.unparse(statement).splitlines()[0]}` is not supported in a kernel")
+            jumps: tuple[type, ...] = ast.Return, ast.Break, ast.Continue
+            if isinstance(statement, ast.For | ast.While):
+                self.thread.loops, jumps = True, (ast.Return,)
+                if statement.orelse:
+                    raise Unsupported("A loop's `else` is not supported in a kernel")
             if method(statement) is False:
                 return False
-            jumps = (
-                (ast.Return,) if isinstance(statement, ast.For | ast.While) else (ast.Return, ast.Break, ast.Continue)
-            )
             if body[k + 1 :] and _holds([statement], *jumps):
                 with when(self._mode.eq(RUNNING)):
                     return self.block(body[k + 1 :])
@@ -212,11 +214,9 @@ class Translator(Expressions):
         return bool(breaks) or not endless
 
     def _do_while(self, node: ast.While) -> bool:
-        self._enter(node)
         return self._repeat(node, lambda: self.truth(node.test), lambda: None)
 
     def _do_for(self, node: ast.For) -> bool:
-        self._enter(node)
         count, item, limit = self._sequence(node.iter)
         if _holds(node.body, ast.Break, ast.Return):
             done = Local(INT)
@@ -237,11 +237,6 @@ class Translator(Expressions):
             resume(before | (self._numbers() if reaches_end and bounds(count)[0] > 0 else set()))
         return True
 
-    def _enter(self, node: ast.For | ast.While) -> None:
-        self.thread.loops = True
-        if node.orelse:
-            raise Unsupported("A loop's `else` is not supported in a kernel")
-
     def _sequence(
         self, node: ast.expr
     ) -> tuple[Node, Callable[[Node], Any], tuple[Callable[[Node], Node], Node] | None]:
@@ -261,5 +256,5 @@ class Translator(Expressions):
 
             return count, index, (index, stop) if bounds(start)[0] >= 0 and bounds(step)[0] > 0 else None
         if isinstance(items := self.value(node), ArrayView):
-            return items.shape[0], lambda k: items.at((k,), self.fail, lambda *_: True).load(), None
+            return items.shape[0], items.item, None
         return whole(len(items_of(items)), ""), lambda k: pick(k, items) if items else 0, None

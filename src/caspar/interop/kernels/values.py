@@ -76,6 +76,10 @@ class ArrayView:
             offset += index * product(self.shape[k + 1 :])
         return ArrayView(self.name, self.buffer, self.shape[len(indices) :], offset, valid)
 
+    def item(self, index: Node) -> Any:
+        """For an index that is surely in range."""
+        return self.at((index,), lambda *_: None, lambda *_: True).load()
+
     def load(self) -> Any:
         return self if self.shape else self.buffer[select(self.valid, self.offset, 0)]
 
@@ -102,17 +106,16 @@ def joined(a: Kind, b: Kind) -> Kind:
 
 
 class Cell:
-    """A variable that differs by the path taken. Its kind is a guess, which `widen` corrects for the next attempt."""
+    """A variable that differs by the path taken. Its kind is a guess in `kinds`, widened there for the next attempt."""
 
-    def __init__(self, kind: Kind, widen: Callable[[Kind], None]) -> None:
-        self._kind, self._widen, self._last = kind, widen, None
-        self._locals = None if kind is None else _each(Local, kind)
+    def __init__(self, kinds: dict[Any, Kind], key: Any) -> None:
+        self._kinds, self._key, self._kind, self._last = kinds, key, kinds.get(key), None
+        self._locals = None if self._kind is None else _each(Local, self._kind)
 
     def set(self, value: Any) -> None:
         self._last, kind = value, kind_of(value)
         if kind is not None and (wider := kind if self._kind is None else joined(self._kind, kind)) != self._kind:
-            self._kind, self._locals = wider, None
-            self._widen(wider)
+            self._kind, self._kinds[self._key], self._locals = wider, wider, None
         elif kind is not None and self._locals is not None:
             _each(lambda local, x: local.set(number(x)), self._locals, value)
 

@@ -145,13 +145,9 @@ class TracedModule:
             if _key(name) in ACTIVATIONS:
                 idle = [k for k, value in settings.items() if k in ("inplace", "_stacklevel") or value is None]
                 return ACTIVATIONS[_key(name)](*args, **{k: x for k, x in settings.items() if k not in idle})
-            if node.op == "call_method":
-                return (
-                    args[0].reshape(*args[1:])
-                    if name in ("view", "reshape")
-                    else getattr(torch, name)(*args, **settings)
-                )
-            return node.target(*args, **settings)
+            if node.op == "call_method" and name in ("view", "reshape"):
+                return args[0].reshape(*args[1:])
+            return (getattr(torch, name) if node.op == "call_method" else node.target)(*args, **settings)
         except (CasparError, AttributeError, TypeError) as error:
             raise ModelError(f"The network uses {name}, which NNModel does not support here: {error}") from None
 

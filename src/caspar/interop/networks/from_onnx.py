@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 from caspar.compiler.lower.values import values_of
@@ -35,6 +36,8 @@ class OnnxGraph:
             raise CasparError("Reading ONNX needs the package onnx. Install Caspar with its extra `onnx`")
         import onnx
 
+        self._refusal = partial(FormatError, path, None)
+
         def plain(value: Any) -> Any:
             if isinstance(value, onnx.TensorProto):
                 return onnx.numpy_helper.to_array(value)
@@ -47,12 +50,10 @@ class OnnxGraph:
 
         try:
             model = onnx.shape_inference.infer_shapes(onnx.load(path))
-            graph, self._path = model.graph, path
+            graph = model.graph
             stored, self._nodes = {x.name: plain(x) for x in graph.initializer}, list(map(node, graph.node))
         except Exception as error:  # protobuf's kinds, and onnx's own
-            raise FormatError(
-                path, None, getattr(error, "strerror", None) or f"this is no ONNX model: {error}"
-            ) from None
+            raise self._refusal(getattr(error, "strerror", None) or f"this is no ONNX model: {error}") from None
         inputs = [x for x in graph.input if x.name not in stored]
         if len(inputs) != 1 or len(graph.output) != 1:
             raise self._refusal(f"one input and one output are needed; it has {len(inputs)} and {len(graph.output)}")
@@ -64,9 +65,6 @@ class OnnxGraph:
         self._integers = {name for name, kind in types.items() if kind in INTEGERS}
         #: The input's, with -1 for a size that is open.
         self._shape = [x.dim_value or -1 for x in declared.shape.dim] if declared.HasField("shape") else [-1, -1]
-
-    def _refusal(self, cause: str) -> FormatError:
-        return FormatError(self._path, None, cause)
 
     def _check(self, graph: Any, known: set[str]) -> None:
         """Each node must fit its operator, and read only first outputs."""
