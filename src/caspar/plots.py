@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from caspar.analysis.figures import BLUE, ORANGE, convergence, drawing, plain, thinned
+from caspar.analysis.sparsity import pattern_of
 from caspar.api.problem import Problem
 from caspar.api.result import Result
 from caspar.api.solver import Solver
@@ -20,8 +21,6 @@ __all__ = ["convergence", "iterates", "sensitivity", "sparsity"]
 
 def sparsity(problem: Problem, path: FileName | None = None, *, params: Any = None) -> Any:
     """The Hessian of the Lagrangian, and the Jacobian of the constraints if there are any."""
-    from caspar.analysis.linearised import pattern_of  # SciPy is slow to import
-
     whole, values = problem._formulation(), problem._point(None, params)
     gaps = [c.gap for c in whole.constraints]
     patterns = {"Hessian": pattern_of([whole.objective, *gaps], whole.variables, values, order=2)}

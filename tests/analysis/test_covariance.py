@@ -193,3 +193,29 @@ def test_a_loose_solve_has_the_same_active_set():
     for value in 3 * rng.normal(size=(12, 20)):
         loose, tight = (solver.solve(params={pull: value}, tol=tol).covariance(x) for tol in (1e-2, 1e-12))
         np.testing.assert_allclose(loose, tight, atol=1e-6)
+
+
+@pytest.mark.parametrize("squares", [True, False])
+def test_it_is_lowered_once_for_a_solver_and_cached_on_disk(monkeypatch, squares):
+    def covariance(a, solver=None):
+        x, p = cp.Symbol("x", 4), cp.Parameter("p", (None, 4))
+        cost = cp.least_squares(p @ x) if squares else cp.Sum(cp.cosh(p @ x))
+        solver = solver or cp.Problem(cost, [x.sum() == 0]).compile(target="cpu")
+        found = solver.solve(params={"p": a}).covariance(solver.variables[0][1:])
+        assert close(found, reduced(a.T @ a, np.ones(4))[1:, 1:])
+        return solver
+
+    solver = covariance(A)
+    monkeypatch.delattr("caspar.compiler.lower.lowering.Lowering.stage")
+    covariance(2 * A[:30], solver)
+    covariance(3 * A)
+
+
+@pytest.mark.filterwarnings("ignore:The solve ended")
+def test_compiled_derivatives_are_those_of_the_interpreter():
+    pose, x = cp.SE3.symbol("pose", value=cp.evaluate(cp.SE3.exp(B[:6]))), cp.Symbol("x", value=B)
+    index, scale = cp.Parameter("index", value=RNG.permutation(40) - 20), cp.Parameter("scale", value=B)
+    moved = (pose @ A[:, :3]) * x[index][:, None] / (scale @ scale)
+    problem = cp.Problem(cp.least_squares(moved - 1, loss=cp.Huber(1)) + cp.least_squares(x.cumsum() * x.mean()))
+    compiled, interpreted = (problem.solve(target=target, method="lbfgs", max_iter=0) for target in ("cpu", "numpy"))
+    assert all(close(compiled.covariance(e), interpreted.covariance(e)) for e in (pose, x))

@@ -10,12 +10,14 @@ import numpy as np
 from caspar.analysis.domains import Domains
 from caspar.analysis.findings import Finding
 from caspar.analysis.gauge import FreeDirections, free_directions
-from caspar.analysis.linearised import Linearised, columns_of, name_of, pattern_of
+from caspar.analysis.linearised import Linearisation, Linearised
 from caspar.analysis.not_finite import blame
+from caspar.analysis.sparsity import pattern_of
 from caspar.compiler.bounds import Bounds
 from caspar.compiler.lower.values import value_of
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, place_of
+from caspar.model.steps import columns_of, name_of
 from caspar.model.symbols import named
 
 #: Slopes that are this far apart, or this far from one, are badly scaled.
@@ -32,7 +34,7 @@ def findings(problem: Formulation, values: Mapping[Any, Any] | None) -> list[Fin
     if values is not None:
         if not any(x.kind == "undefined" for x in found) and (culprit := blame(problem, values)):
             found.append(Finding("not_finite", f"At the start, {culprit}"))
-        local = Linearised(problem, _nearby(problem, values, DISTANCES[0]))
+        local = Linearised(Linearisation(problem), _nearby(problem, values, DISTANCES[0]))
         found += _scaling(local)
         if np.sum(~(local.fixed() | unused)) <= LARGEST and (free := _always_free(local, values, unused)):
             advice = "If the answer should be unique, hold some entries with fixed=... or add a prior"
@@ -45,7 +47,7 @@ def _always_free(local: Linearised, values: Mapping[Any, Any], unused: np.ndarra
     free = free_directions(local, unused)
     for distance in DISTANCES[1:]:
         if free:
-            nearer = Linearised(local.problem, _nearby(local.problem, values, distance))
+            nearer = Linearised(local.model, _nearby(local.problem, values, distance))
             free = min(free, free_directions(nearer, unused), key=len)
     return free
 
@@ -104,11 +106,8 @@ def _constant_constraints(problem: Formulation, values: Mapping[Any, Any] | None
 
 def _scaling(local: Linearised) -> Iterator[Finding]:
     """A column's size is the root of the cost's curvature, or a constraint's slope."""
-    problem, jacobian, residuals = local.problem, abs(local.jacobian()[1:]), local.residual_jacobian()
-    if residuals is None:
-        sizes = np.sqrt(abs(local.hessian(np.zeros(jacobian.shape[0])).diagonal()))
-    else:
-        sizes = np.sqrt((residuals * residuals).sum(axis=0))
+    problem, jacobian, (residuals, hessian) = local.problem, abs(local.rows[1][1:]), local.curvature()
+    sizes = np.sqrt(abs(hessian.diagonal()) if residuals is None else (residuals * residuals).sum(axis=0))
     if jacobian.nnz:
         sizes = np.where(sizes > 0, sizes, jacobian.max(axis=0).toarray().ravel())
     seen = np.flatnonzero((sizes > 0) & np.isfinite(sizes) & ~local.fixed())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,16 @@ from scipy import sparse
 
 from caspar.analysis.active_set import is_stiff
 from caspar.analysis.gauge import null_directions
-from caspar.analysis.linearised import Linearised, name_of
+from caspar.analysis.linearised import Linearised
 from caspar.analysis.rank import determined
 from caspar.analysis.sparse_inverse import Augmented, Inverse, NotDefinite, SparseCholesky, deviations
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
-from caspar.ir.scalar.node import building
 from caspar.model.calculus import symbol_on_manifold
-from caspar.model.constraints import Formulation
+from caspar.model.constraints import picked_entries
 from caspar.model.expr import Expr
-from caspar.model.kinks import SHARES, SIDES, Kinks, agree, beside, holds
+from caspar.model.kinks import SHARES, SIDES, agree, beside, holds
+from caspar.model.steps import name_of
 from caspar.model.symbols import named
 
 MOST_ENTRIES, COLUMNS_AT_ONCE = 20_000, 64
@@ -31,27 +30,26 @@ NOISE = 1e-28
 class Covariance:
     """That of the quadratic model at the solution; or on a kink, that of the models beside it. See `model.kinks`."""
 
-    @building()
-    def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], multipliers: np.ndarray) -> None:
-        self._kinks, local = Kinks(problem), Linearised(problem, values)
+    def __init__(self, local: Linearised, multipliers: np.ndarray) -> None:
+        self._kinks = local.model.kinks
         if not self._kinks.groups:
             self._models = [QuadraticModel(local, multipliers)]
             return
-        crossings, (x, *bounds), fixed = local.crossings(self._kinks), local.bounds(), local.fixed()
+        (x, *bounds), fixed = local.bounds(), local.fixed()
 
         def around(step: np.ndarray) -> list[np.ndarray]:
             return [~fixed * beside(x, step, bounds, np.arange(local.n), side, np.where) for side in range(SIDES)]
 
         sides = around(none := np.zeros(local.n))
-        self._tied = crossings(none, sides[0]) + crossings(none, sides[1])
+        self._tied = local.crossings(none, sides[0]) + local.crossings(none, sides[1])
         if not self._tied.any():
             self._models = [QuadraticModel(local, multipliers)]
-            sides = around(self._refuse_holding(self._models[0], crossings))
-            self._tied = crossings(*sides[:2])
+            sides = around(self._refuse_holding(self._models[0]))
+            self._tied = local.crossings(*sides[:2])
         if self._tied.any():
-            self._models = [QuadraticModel(Linearised(problem, local.after(step)), multipliers) for step in sides]
+            self._models = [QuadraticModel(local.after(step), multipliers) for step in sides]
             for model in self._models:
-                self._refuse_holding(model, model.local.crossings(self._kinks))
+                self._refuse_holding(model)
 
     def of(self, e: Expr) -> Any:
         """Of whole points on a manifold, in their tangents; of anything else, to first order."""
@@ -60,15 +58,14 @@ class Covariance:
             raise self._kinks.refusal(self._tied, "covariance")
         return first
 
-    def _refuse_holding(self, model: QuadraticModel, crossings: Callable[..., np.ndarray]) -> np.ndarray:
+    def _refuse_holding(self, model: QuadraticModel) -> np.ndarray:
         """Returns Newton's step, if no kink holds the point."""
-        local, weights = model.local, model.weights
-        gradient = weights @ local.jacobian()
-        newton = model.newton_step(gradient)
+        local, weights, (rows, jacobian) = model.local, model.weights, model.local.rows
+        newton = model.newton_step(gradient := weights @ jacobian)
         for share in SHARES:
-            if (crossed := crossings(0 * newton, share * newton)).any():
-                moved, rows = Linearised(local.problem, local.after(share * newton)), local.rows()
-                slope_rise, rise = (weights @ moved.jacobian() - gradient) @ newton, weights @ (moved.rows() - rows)
+            if (crossed := local.crossings(0 * newton, share * newton)).any():
+                moved_rows, moved_jacobian = local.after(share * newton).rows
+                slope_rise, rise = (weights @ moved_jacobian - gradient) @ newton, weights @ (moved_rows - rows)
                 if holds(share, gradient @ newton, slope_rise, rise, abs(weights) @ abs(rows)):
                     raise self._kinks.refusal(crossed, "covariance")
         return newton
@@ -77,27 +74,20 @@ class Covariance:
 class QuadraticModel:
     """Factorised once. Columns are the entries of a step: each variable's tangent, flat, one after another."""
 
-    @building()
     def __init__(self, local: Linearised, multipliers: np.ndarray) -> None:
-        self.local, self._problem, self._values = local, local.problem, local.values
-        self._model, self._data, self._columns = local.model, local.data, local.columns
+        self.local, self._problem, self._columns = local, local.problem, local.columns
         #: Those of the objective and the constraints in the Lagrangian. A row that is not active has none.
         self.weights = np.r_[1.0, multipliers]
         self._linearise(multipliers)
         self._inverse: Inverse | None = None
 
-    @building()
     def covariance(self, e: Expr) -> Any:
         if not any(x in self._columns for x in named([e])):
             raise ModelError(f"{e} depends on no unknown of this problem, so it has no covariance")
-        if (symbol := symbol_on_manifold(e)) is not None and symbol in self._columns:
-            own, corner = self._columns[symbol], (..., *[0] * symbol.point_ndim)
-            first = np.broadcast_to(own[..., 0][(..., *[None] * symbol.point_ndim)], symbol.shape).astype(float)
-            columns = value_of(e, {**self._values, symbol: first})[corner].astype(int)[..., None]
-            columns = columns + np.arange(own.shape[-1])
+        if (columns := self._picked(e)) is not None:
             shape, jacobian = columns.shape, sparse.eye_array(self.local.n, format="csr")[columns.ravel()]
         else:
-            shape, jacobian = tuple(self._data.size(axis.size) for axis in e.axes), _finite(self.local.jacobian([e]))
+            shape, jacobian = tuple(self.local.data.size(x.size) for x in e.axes), _finite(self.local.jacobian([e]))
         if (size := math.prod(shape)) > MOST_ENTRIES:
             raise ModelError(
                 f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
@@ -110,6 +100,17 @@ class QuadraticModel:
         matrix = (matrix + matrix.T) / 2
         np.fill_diagonal(matrix, matrix.diagonal().clip(0))  # what constraints hold can be below zero by rounding
         return matrix.reshape(shape * 2)[()]
+
+    def _picked(self, e: Expr) -> np.ndarray | None:
+        """The columns of e, if it only lists entries of a plain unknown, or whole points of one on a manifold."""
+        picked, x = picked_entries(e), symbol_on_manifold(e)
+        if x is None or x not in self._columns:
+            plain = picked and picked[0] in self._columns and not picked[0].manifold
+            return np.asarray(self._columns[picked[0]].ravel()[picked[1]]) if picked and plain else None
+        numbered = np.arange(x.size, dtype=float).reshape(x.shape)
+        entries = picked[1] if picked else value_of(e, {**self.local.values, x: numbered}).astype(int)
+        own, points = self._columns[x], entries[(..., *[0] * x.point_ndim)] // math.prod(x.shape[-x.point_ndim :])
+        return own.reshape(-1, own.shape[-1])[points]
 
     def _solve(self, right: np.ndarray) -> np.ndarray:
         """By the normal equations where they prove accurate, as they are much cheaper."""
@@ -143,16 +144,15 @@ class QuadraticModel:
             raise self._refusal(free.column(), f"{free}. ") from None
 
     def _linearise(self, multipliers: np.ndarray) -> None:
-        problem, root = self._problem, _finite(self.local.residual_jacobian())
-        hessian = _finite(self.local.hessian(multipliers)) if root is None else None
+        root, hessian = map(_finite, self.local.curvature(multipliers))
         curvature = abs(hessian.diagonal()) if hessian is not None else (root * root).sum(axis=0)
         for x, columns in self._columns.items():
             if x.manifold:
                 curvature[columns] *= curvature[columns] > NOISE * curvature[columns].max(axis=-1, keepdims=True)
 
         at_bound, active = np.zeros(len(curvature), bool), sparse.csr_array((0, len(curvature)))
-        if problem.constraints or self._model.bounds.written:
-            jacobian = _finite(self.local.jacobian())
+        if self._problem.constraints or self.local.model.bounds.written:
+            jacobian = _finite(self.local.rows[1])
             at_bound, rows = self._active(jacobian, root, hessian, deviations(curvature, jacobian[1:]))
             active, self.weights[1:] = jacobian[1:][np.flatnonzero(rows)], multipliers * rows
         free = np.flatnonzero(~(at_bound | self.local.fixed()))
@@ -165,8 +165,8 @@ class QuadraticModel:
     def _active(self, jacobian: Any, root: Any, hessian: Any, scale: np.ndarray) -> list[np.ndarray]:
         """The entries that bounds hold, and the rows that are active. An interior point stops short of both."""
         (x, lower, upper), slope, constraints = self.local.bounds(), self.weights @ jacobian, self._problem.constraints
-        gaps = [np.ravel(value_of(c.gap, self._values)) for c in constraints]
-        slack = np.concatenate([[], *(0 * gap if c.equality else -gap for c, gap in zip(constraints, gaps))])
+        equal = np.repeat([c.equality for c in constraints], [self.local.data.size(c.rows) for c in constraints] or 0)
+        slack = np.where(equal, 0, -self.local.rows[0][1:])
         columns = sparse.diags_array(scale)
         normals = jacobian[1:] @ columns
         lengths = np.sqrt((normals * normals).sum(axis=1))

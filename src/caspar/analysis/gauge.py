@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 
-from caspar.analysis.linearised import Linearised, name_of
+from caspar.analysis.linearised import Linearised
 from caspar.analysis.rank import FLAT, null_space
+from caspar.model.steps import Columns, name_of
 from caspar.model.symbols import Symbol
 
 #: Along a symmetry a Hessian is only as near to zero as the gradient is, so rows that hold one are less exact.
@@ -21,7 +21,7 @@ LISTED = 8
 class FreeDirections(list[dict[Symbol, np.ndarray]]):
     """Each is a step for the symbols that it moves, in their tangents' shapes, with a greatest entry of one."""
 
-    def __init__(self, vectors: np.ndarray, columns: Mapping[Symbol, np.ndarray]) -> None:
+    def __init__(self, vectors: np.ndarray, columns: Columns) -> None:
         super().__init__({x: v[own] for x, own in columns.items() if v[own].any()} for v in vectors)
         self._vectors, self._columns = vectors, columns
 
@@ -54,8 +54,8 @@ def _part(x: Symbol, moved: np.ndarray) -> str:
 
 def free_directions(local: Linearised, skipped: Any = False) -> FreeDirections:
     """Those that leave as they are the residuals, or the cost and its gradient; and the constraints."""
-    jacobian, residuals = local.jacobian(), local.residual_jacobian()
-    own = [jacobian[:1], local.hessian(np.zeros(jacobian.shape[0] - 1))] if residuals is None else [residuals]
+    jacobian, (residuals, hessian) = local.rows[1], local.curvature()
+    own = [jacobian[:1], hessian] if residuals is None else [residuals]
     rows, free = sparse.vstack([*own, jacobian[1:]], "csr"), np.flatnonzero(~(local.fixed() | skipped))
     return null_directions(local, rows[:, free], free, FLAT_HESSIAN if residuals is None else FLAT)
 

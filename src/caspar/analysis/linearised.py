@@ -1,71 +1,95 @@
-"""A problem's sparse derivatives at one point, on the host."""
+"""A problem's sparse derivatives at a point, as arrays of SciPy."""
 
 from __future__ import annotations
 
-import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from caspar.compiler.autodiff.host_jacobian import sparse_jacobian
-from caspar.compiler.autodiff.patterns import Patterns
-from caspar.compiler.autodiff.stages import Derivatives
-from caspar.compiler.lower.lowering import Lowering
-from caspar.compiler.lower.values import values_of
-from caspar.compiler.problem import LoweredProblem
-from caspar.compiler.structure.squares import LeastSquares, NotLeastSquares, Term
+from caspar.backends.choose import device_type
+from caspar.backends.device import Device
+from caspar.compiler.bounds import Bounds
+from caspar.compiler.lower.values import evaluator
 from caspar.execution.data import Data
-from caspar.ir.scalar.integers import flatten
-from caspar.ir.scalar.node import building
-from caspar.ir.stages import Rule, Stage, finish, row_count
-from caspar.model.axis import Axis, shape_of
+from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Array, Constant, Expr, replace
+from caspar.model.expr import Array, Expr
 from caspar.model.kinks import Kinks
-from caspar.model.symbols import Offset, Symbol
+from caspar.model.steps import columns_of, moved_by
+from caspar.model.symbols import Parameter
+from caspar.solvers.build import Recipe, build
+from caspar.solvers.info import SolverInfo
+from caspar.solvers.sensitivity.partials import Partials
+from caspar.solvers.sensitivity.question import Question
+
+Values = Mapping[Any, Any]
+Evaluator = Callable[[Values], Any]
 
 
-def columns_of(variables: Sequence[Symbol]) -> dict[Symbol, np.ndarray]:
-    """The entries of a step: each variable's tangent, flat, one after another."""
-    shapes: list[Any] = [shape_of(x.tangent_axes) for x in variables]
-    starts = accumulate(map(math.prod, shapes), initial=0)
-    return {x: start + np.arange(math.prod(shape)).reshape(shape) for x, start, shape in zip(variables, starts, shapes)}
+class Linearisation:
+    """What holds at every point, each part lowered once. With a device, the problem's derivatives are compiled."""
 
+    def __init__(self, problem: Formulation, device: Device | None = None) -> None:
+        self.problem, self.bounds, self.columns = problem, Bounds(problem), columns_of(problem.variables)
+        self.n = sum(own.size for own in self.columns.values())
+        self.weights, self.ends = Parameter("weights", (None,)), [Array(x, (Axis(self.n),)) for x in ("start", "end")]
+        self._device, self._lock = device, threading.Lock()
 
-def moved_by(step: Expr, columns: Mapping[Symbol, np.ndarray]) -> dict[Expr, Expr]:
-    """Each variable after its part of a small step."""
-    parts = {x: step[own.flat[0] : own.flat[-1] + 1].reshape(own.shape) for x, own in columns.items() if own.size}
-    return {x: x.manifold.nudge(x, own) if x.manifold else x + own for x, own in parts.items()}
+    @staticmethod
+    def of(info: SolverInfo) -> Linearisation:
+        """The one that a solver's results share. It runs on the host, where the matrices are factorised."""
+        if (shared := info.derivatives.get(Linearisation)) is None:
+            cpu = device_type("cpu")
+            device = cpu.from_options(0, {"threads": 1}) if info.target != "numpy" and cpu.available() else None
+            shared = info.derivatives[Linearisation] = Linearisation(info.problem, device)
+        return shared
 
+    @cached_property
+    def rows(self) -> Evaluator:
+        return self._partials(Question(tuple(self.problem.rows), (), "jacobian"))
 
-def name_of(column: int, columns: Mapping[Symbol, np.ndarray]) -> str:
-    x, own = next((x, own) for x, own in columns.items() if own.size and own.flat[-1] >= column)
-    return f"{x.name}{[int(i) for i in np.unravel_index(column - own.flat[0], own.shape)] or ''}"
+    @cached_property
+    def curvature(self) -> Evaluator:
+        return self._partials(Question((), (self.weights,), "curvature"))
 
+    @cached_property
+    def kinks(self) -> Kinks:
+        return Kinks(self.problem)
 
-@building()
-def pattern_of(
-    expressions: Sequence[Expr], variables: Sequence[Symbol], values: Mapping[Any, Any], order: int = 1
-) -> Any:
-    """Which derivatives by a step can be other than zero, on any branch; or which second derivatives."""
-    columns, lowering = columns_of(variables), Lowering()
-    step = Offset("step", (Axis(sum(own.size for own in columns.values())),))
-    target = lowering.stage(replace(expressions, moved_by(step, columns)))
-    patterns = Patterns(target, Derivatives(lowering.source(step), step.size), Data(values))
-    return patterns.jacobian() if order == 1 else patterns.hessian()
+    @cached_property
+    def crossings(self) -> Evaluator:
+        return evaluator(self.kinks.crossings(*(moved_by(end, self.columns) for end in self.ends)))
+
+    @cached_property
+    def moved(self) -> Evaluator:
+        """The variables after the first of the `ends`."""
+        moved = moved_by(self.ends[0], self.columns)
+        return evaluator([moved.get(x, x) for x in self.columns])
+
+    def _partials(self, question: Question) -> Evaluator:
+        if self._device is None:
+            return Partials(self.problem, question).on_host
+        executable = build(Recipe(self.problem, question, {}), self._device)
+
+        def run(values: Values) -> dict[str, np.ndarray]:
+            with self._lock:
+                space = executable.bind(values).space
+                executable.setup.binding = None  # the workspace is as large as the Jacobian
+            space.run()
+            return {name: space.get(x)[: space.size(x.size)] for name, x in executable.memory.items()}
+
+        return run
 
 
 class Linearised:
-    @building()
-    def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray]) -> None:
-        self.problem, self.model, self.data = problem, LoweredProblem(problem), Data(values)
-        self.columns, self.values = columns_of(problem.variables), values
-        self.n = sum(own.size for own in self.columns.values())
-        step = Offset("step", (Axis(self.n),))
-        self._derivatives, self._moved = Derivatives(self.model.step(step), self.n), moved_by(step, self.columns)
+    def __init__(self, model: Linearisation, values: Values) -> None:
+        self.model, self.values, self.data = model, values, Data(values)
+        self.problem, self.columns, self.n = model.problem, model.columns, model.n
 
     def fixed(self) -> np.ndarray:
         """The entries that cannot move: by `fixed`, or as their bounds meet, which is what x[0] == 1 becomes."""
@@ -74,10 +98,6 @@ class Linearised:
             fixed[own] |= False if x.fixed is None else x.fixed.reshape(own.shape)
         return fixed
 
-    def rows(self) -> np.ndarray:
-        """The objective, and then the constraints' gaps."""
-        return np.concatenate([np.ravel(x) for x in values_of(self.problem.rows, self.values)])
-
     def points(self) -> np.ndarray:
         """For each entry, a positive number that names its point on a manifold; or zero."""
         numbers = np.zeros(self.n, int)
@@ -85,57 +105,53 @@ class Linearised:
             numbers[own] = 1 + own[..., :1] if x.manifold else 0
         return numbers
 
-    @building()
-    def jacobian(self, expressions: Sequence[Expr] | None = None) -> Any:
-        """The Jacobian of some expressions; by default, of the objective and then the constraints."""
-        rows = self.problem.rows if expressions is None else expressions
-        return self._jacobian(self.model.stage(replace(rows, self._moved)))
+    @cached_property
+    def rows(self) -> tuple[np.ndarray, Any]:
+        """The objective and then the constraints' gaps, and their Jacobian."""
+        parts = self.model.rows(self.values)
+        return parts["values"], _chain_rule(parts)
 
-    @building()
-    def hessian(self, multipliers: np.ndarray) -> Any:
-        """Of the Lagrangian."""
-        weights = self.model.lowering.source(Constant(np.r_[1.0, multipliers]))
-        rows = self.model.stage(replace(self.problem.rows, self._moved))
-        return self._jacobian(self._derivatives.vjp(rows, weights.read))
+    def jacobian(self, expressions: Sequence[Expr]) -> Any:
+        """Of expressions that are asked about once, and so are not compiled."""
+        return _chain_rule(Partials(self.problem, Question(tuple(expressions), (), "jacobian")).on_host(self.values))
 
-    @building()
-    def residual_jacobian(self) -> Any:
-        """J, if the cost is ½‖r‖². Else None."""
-        (objective,) = replace([self.problem.objective], self._moved)
-        try:
-            terms = LeastSquares(self.model, self.model.scalar(objective)).terms
-        except NotLeastSquares:
-            return None
-        return sparse.vstack([self._jacobian(_residuals(term)) for term in terms], "csr") if terms else None
+    def curvature(self, multipliers: np.ndarray | None = None) -> tuple[Any, Any]:
+        """J and None, if the cost is ½‖r‖². Else None and the Hessian of the Lagrangian, or of the cost alone."""
+        weights = np.r_[1.0, np.zeros(len(self.rows[0]) - 1) if multipliers is None else multipliers]
+        parts = self.model.curvature({**self.values, self.model.weights: weights})
+        return (None, _chain_rule(parts, "second")) if "second" in parts else (_chain_rule(parts), None)
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each entry of a step: its unknown's value, and the lower and upper bound. A tangent has the value 1."""
         x, lower, upper = np.ones(self.n), np.full(self.n, -np.inf), np.full(self.n, np.inf)
         for symbol, own in self.columns.items():
             x[own] = 1 if symbol.manifold else self.values[symbol]
-            if symbol in self.model.bounds:
-                lower[own], upper[own] = self.model.bounds.of(symbol, self.values)
+            lower[own], upper[own] = self.model.bounds.of(symbol, self.values)
         return x, lower, upper
 
-    def after(self, step: np.ndarray) -> dict[Any, np.ndarray]:
-        """All values after a small step, which ends at the bounds."""
+    def after(self, step: np.ndarray) -> Linearised:
+        """A small step, which ends at the bounds."""
         x, lower, upper = self.bounds()
-        moved = moved_by(Constant(step.clip(lower - x, upper - x)), self.columns)
-        return {**self.values, **dict(zip(moved, values_of(list(moved.values()), self.values)))}
+        moved = self.model.moved({**self.values, self.model.ends[0]: step.clip(lower - x, upper - x)})
+        return Linearised(self.model, {**self.values, **dict(zip(self.columns, map(np.asarray, moved)))})
 
-    @building()
-    def crossings(self, kinks: Kinks) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    def crossings(self, *steps: np.ndarray) -> np.ndarray:
         """For each group, how many kinks lie between the ends of two steps."""
-        ends = [Array(name, (Axis(self.n),)) for name in ("start", "end")]
-        (stage,) = finish([Lowering().stage(kinks.crossings(*(moved_by(e, self.columns) for e in ends)))])
-        return lambda *steps: Data({**self.values, **dict(zip(ends, steps))}).flat(stage)
-
-    def _jacobian(self, stage: Stage) -> Any:
-        return sparse_jacobian(stage, self._derivatives, self.data)
+        return np.array(self.model.crossings({**self.values, **dict(zip(self.model.ends, steps))}))
 
 
-def _residuals(term: Term) -> Stage:
-    width = len(term.residuals)
-    first = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops]) * width
-    rule = Rule(term.loops, tuple(first + k for k in range(width)), term.residuals)
-    return Stage(row_count(term.loops) * width, [rule])
+def _chain_rule(parts: Mapping[str, np.ndarray], name: str = "first") -> Any:
+    """The Jacobian of the last stage. No zero is stored, so a branch that is not taken passes on no NaN."""
+    starts, stored = parts["starts"].astype(int), parts[name] != 0
+    places = tuple(parts[axis][stored].astype(int) for axis in ("rows", "columns"))
+    partials = sparse.csr_array((parts[name][stored], places), shape=(starts[-1], starts[-1]))
+    spans, jacobians = [slice(*ends) for ends in pairwise(starts)], [sparse.eye_array(starts[1], format="csr")]
+    for span in spans[1:]:
+        own, jacobian = partials[span], sparse.csr_array((span.stop - span.start, starts[1]))
+        read = np.flatnonzero(np.bincount(starts.searchsorted(own.indices, "right") - 1))
+        jacobian = sum((own[:, spans[k]] @ jacobians[k] for k in read if k < len(jacobians)), jacobian)
+        loop = own[:, span]
+        while loop.nnz:  # a recurrence: 1 + L + L² + ... = (1 + L)(1 + L²)(1 + L⁴)...
+            jacobian, loop = jacobian + loop @ jacobian, loop @ loop
+        jacobians.append(jacobian)
+    return jacobians[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from caspar.compiler.autodiff.stages import Derivatives
@@ -9,8 +10,11 @@ from caspar.compiler.lower.lowering import Lowering
 from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.ir.scalar.node import building
+from caspar.model.axis import Axis
 from caspar.model.calculus import perturbed
-from caspar.model.expr import asexpr
+from caspar.model.expr import Expr, asexpr, replace
+from caspar.model.steps import columns_of, moved_by
+from caspar.model.symbols import Offset, Symbol
 
 
 @building()
@@ -20,15 +24,29 @@ def sparsity(e: Any, x: Any, order: int = 1) -> Any:
     Order 1 is the Jacobian's pattern, e.size × x.size. Order 2 is the union of the patterns of the Hessians of e's
     entries, x.size × x.size. Only parameters that index, or that set a row count, need values.
     """
-    from caspar.compiler.autodiff.patterns import Patterns  # SciPy is slow to import
-
     if order not in (1, 2):
         raise ModelError(f"sparsity has order 1 (the Jacobian) or 2 (the Hessian); got {order!r}")
     moved, step = perturbed(asexpr(e), x)
-    lowering, data = Lowering(), Data({})
-    target = lowering.stage([moved])
-    data.check_sizes(lowering.equal_sizes)
-    patterns = Patterns(target, Derivatives(lowering.source(step), step.size), data)
-    pattern = (patterns.jacobian() if order == 1 else patterns.hessian()).tocsr()
+    pattern = _pattern([moved], step, Data({}), order).tocsr()
     pattern.sort_indices()
     return pattern
+
+
+@building()
+def pattern_of(
+    expressions: Sequence[Expr], variables: Sequence[Symbol], values: Mapping[Any, Any], order: int = 1
+) -> Any:
+    """The same, by a step of all variables."""
+    columns = columns_of(variables)
+    step = Offset("step", (Axis(sum(own.size for own in columns.values())),))
+    return _pattern(replace(expressions, moved_by(step, columns)), step, Data(values), order)
+
+
+def _pattern(moved: Sequence[Expr], step: Offset, data: Data, order: int) -> Any:
+    from caspar.compiler.autodiff.patterns import Patterns  # SciPy is slow to import
+
+    lowering = Lowering()
+    target = lowering.stage(moved)
+    data.check_sizes(lowering.equal_sizes)
+    patterns = Patterns(target, Derivatives(lowering.source(step), step.size), data)
+    return patterns.jacobian() if order == 1 else patterns.hessian()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caspar.analysis.linearised import Linearised, name_of
+from caspar.analysis.linearised import Linearisation, Linearised
 from caspar.analysis.not_finite import summands
 from caspar.analysis.tables import markdown
 from caspar.compiler.lower.values import values_of
@@ -17,6 +17,7 @@ from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr, place_of, walk
 from caspar.model.printing import brief
 from caspar.model.rolling.signatures import Signatures
+from caspar.model.steps import name_of
 
 
 class TermGradient(NamedTuple):
@@ -44,7 +45,7 @@ def term_gradients(problem: Formulation, objective: Expr, values: Mapping[Any, A
     for term in summands(objective):
         if term.op != "number":
             groups.setdefault((place_of(term), signatures.of[term]), []).append(term)
-    local, found = Linearised(problem, values), TermGradients()
+    local, found = Linearised(Linearisation(problem), values), TermGradients()
     few = [part for group in groups.values() for part in ([group] if len(group) > 8 else [[x] for x in group])]
     totals = [reduce(operator.add, group) for group in few]
     for group, value, partials in zip(few, values_of(totals, values), local.jacobian(totals)) if few else ():

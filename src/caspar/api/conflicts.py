@@ -89,7 +89,7 @@ class ConstraintAnalyzer:
         return found
 
     def _prepare(self) -> None:
-        from caspar.analysis.linearised import Linearised  # SciPy is slow to import
+        from caspar.analysis.linearised import Linearisation, Linearised  # SciPy is slow to import
 
         values, variables = self._values, self._problem.variables
         self._free = {
@@ -98,7 +98,7 @@ class ConstraintAnalyzer:
         gaps = [c.gap for c in self._constraints]
         at_start = values_of(gaps, values)
         self._starts = [*accumulate(map(np.size, at_start), initial=0)]
-        slopes = Linearised(self._problem._formulation(), values).jacobian(gaps)
+        slopes = Linearised(Linearisation(self._problem._formulation()), values).jacobian(gaps)
         with np.errstate(all="ignore"):
             size = np.sqrt((slopes * slopes).sum(axis=1))
             size = np.where(np.isfinite(size) & (size > 0), size, 1)

@@ -22,6 +22,7 @@ from caspar.solvers.info import SolverInfo
 if TYPE_CHECKING:
     from caspar.analysis.bound_multipliers import BoundMultipliers
     from caspar.analysis.covariance import Covariance
+    from caspar.analysis.linearised import Linearised
     from caspar.analysis.multipliers import Multipliers
 
 T = TypeVar("T")
@@ -150,9 +151,8 @@ class Result(Step):
     def free_directions(self) -> Any:
         """The steps from here that change neither the cost nor any constraint. It prints them by name."""
         from caspar.analysis.gauge import free_directions
-        from caspar.analysis.linearised import Linearised
 
-        return free_directions(Linearised(self._info.problem, {x: on_host(v) for x, v in self._values.items()}))
+        return free_directions(self._linearised())
 
     def plot(self, path: Any = None) -> Any:
         """How the solve converged, as a figure of Matplotlib, saved if a path is given. `caspar.plots` has more."""
@@ -210,8 +210,12 @@ class Result(Step):
     def _covariance(self) -> Covariance:
         from caspar.analysis.covariance import Covariance
 
-        values = {x: on_host(value) for x, value in self._values.items()}
-        return Covariance(self._info.problem, values, self._multipliers.of_constraints())
+        return Covariance(self._linearised(), self._multipliers.of_constraints())
+
+    def _linearised(self) -> Linearised:
+        from caspar.analysis.linearised import Linearisation, Linearised
+
+        return Linearised(Linearisation.of(self._info), {x: on_host(value) for x, value in self._values.items()})
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name not in ("_covariance", "_bound_multipliers")}

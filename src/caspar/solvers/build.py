@@ -107,6 +107,10 @@ def stage(recipe: Recipe, place: Place) -> Executable:
     problem, name, options, *settings = recipe
     if isinstance(name, str):
         method = method_for(problem, name, options)
+    elif name.mode in ("jacobian", "curvature"):
+        from caspar.solvers.sensitivity.partials import Partials
+
+        method = Partials(problem, name)
     else:
         from caspar.solvers.sensitivity.method import Sensitivity
 

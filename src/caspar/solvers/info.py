@@ -19,7 +19,7 @@ class SolverInfo:
     device: int | str
     options: Mapping[str, Any]
     compile_seconds: float
-    #: The programs of the latest sensitivities.
+    #: The programs of covariances, and of the latest sensitivities.
     derivatives: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

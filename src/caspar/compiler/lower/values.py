@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,22 @@ def value_of(e: Expr, values: Mapping[Any, np.ndarray]) -> Any:
     return values_of([e], values)[0]
 
 
-@building()
 def values_of(expressions: Sequence[Expr], values: Mapping[Any, np.ndarray]) -> list[Any]:
+    return evaluator(expressions)(values)
+
+
+@building()
+def evaluator(expressions: Sequence[Expr]) -> Callable[[Mapping[Any, np.ndarray]], list[Any]]:
+    """Lowered once, for any values."""
     lowering = Lowering()
     (stage,) = finish([lowering.stage(expressions)])
-    data = Data(values)
-    data.check_sizes(lowering.equal_sizes)
-    return unpack(data.flat(stage), expressions, data)
+
+    def run(values: Mapping[Any, np.ndarray]) -> list[Any]:
+        data = Data(values)
+        data.check_sizes(lowering.equal_sizes)
+        return unpack(data.flat(stage), expressions, data)
+
+    return run
 
 
 def unpack(flat: np.ndarray, expressions: Sequence[Expr], data: Data) -> list[Any]:

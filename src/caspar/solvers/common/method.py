@@ -49,12 +49,10 @@ class Method(ABC):
     @abstractmethod
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None: ...
 
-    @abstractmethod
-    def prepare(self) -> None:
+    def prepare(self) -> None:  # noqa: B027
         """Stage what comes before the first iteration, given the start within its bounds, and the memory."""
 
-    @abstractmethod
-    def remember(self) -> None:
+    def remember(self) -> None:  # noqa: B027
         """Stage the filling of the memory, after the last iteration."""
 
     @cached_property

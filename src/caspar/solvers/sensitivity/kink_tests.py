@@ -10,8 +10,9 @@ from caspar.ir.scalar.node import BOOL, F64, FALSE, INT, Node, const, finite, no
 from caspar.model.axis import Axis
 from caspar.model.expr import Array
 from caspar.model.kinks import SHARES, SIDES, Kinks, agree, beside, holds
+from caspar.model.steps import moved_by
 from caspar.solvers.sensitivity.conditions import Conditions
-from caspar.solvers.sensitivity.moved import moved_by
+from caspar.solvers.sensitivity.moved import columns_in
 
 
 class KinkTests:
@@ -56,7 +57,7 @@ class KinkTests:
         ends = [Array(name, (Axis(point.columns),)) for name in ("start", "end")]
         loaders = {point.model.step(e): own.__getitem__ for e, own in zip(ends, (self._start, self._end))}
         (counts,) = point.evaluate(
-            [point.model.stage(self._kinks.crossings(*(moved_by(point, e) for e in ends)))], loaders
+            [point.model.stage(self._kinks.crossings(*(moved_by(e, columns_in(point)) for e in ends)))], loaders
         )
         most = Var()
         most.set(0)

@@ -120,9 +120,3 @@ class Sensitivity(Method):
             direct, through_gradient, through_rows = found[3 * k : 3 * k + 3]
             with parallel(size) as i:
                 store(start + i, direct[i] - through_gradient[i] - through_rows[i])
-
-    def prepare(self) -> None:
-        pass
-
-    def remember(self) -> None:
-        pass

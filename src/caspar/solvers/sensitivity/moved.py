@@ -4,42 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.bounds import Piece
 from caspar.compiler.codegen.point import Point
-from caspar.model.axis import Axis, shape_of
+from caspar.model.axis import Axis
 from caspar.model.calculus import symbol_on_manifold, tangent_of
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Array, Expr, apply, replace
 from caspar.model.reductions import segment_sum
 from caspar.model.shaping import concatenate, spread
+from caspar.model.steps import Columns, columns_of, moved_by, parts_by_symbol
 from caspar.model.symbols import Named, Offset, Symbol, named
 
 #: Two kernels that work out one limit may round it differently.
 SAME = 1e-13
 
 
-def _starts(point: Point) -> dict[Symbol, int]:
-    """The first column of each unknown."""
-    return {
-        x: segment.start + offset // segment.family.size * segment.family.dof
-        for segment in point.segments
-        for x, offset in segment.offsets.items()
-    }
-
-
-def _parts(point: Point, step: Expr) -> dict[Symbol, Expr]:
-    shapes: dict[Symbol, Any] = {x: shape_of(x.tangent_axes) for x in _starts(point)}
-    return {x: step[start : start + math.prod(shapes[x])].reshape(shapes[x]) for x, start in _starts(point).items()}
-
-
-def moved_by(point: Point, step: Expr) -> dict[Expr, Expr]:
-    """Each unknown after its part of a small step."""
-    return {x: x.manifold.nudge(x, own) if x.manifold else x + own for x, own in _parts(point, step).items()}
+def columns_in(point: Point) -> Columns:
+    return columns_of([x for segment in point.segments for x in segment.offsets])
 
 
 class Moved:
@@ -56,10 +41,11 @@ class Moved:
         self.pressed = model.step(self._pressed)
         self.by_unknowns = Derivatives(model.step(step), point.columns)
         self.by_parameters = [Derivatives(model.step(offset), 0) for offset in offsets.values()]
-        moved, steps = self._parameters | moved_by(point, step), _parts(point, step)
-        for x, start in _starts(point).items():
+        columns = columns_in(point)
+        moved, steps = self._parameters | moved_by(step, columns), parts_by_symbol(step, columns)
+        for x in steps:
             if any(p in offsets for p in named(piece.limit for piece in model.bounds.pieces(x))):
-                moved[x] += self._carried(x, start, model.bounds.pieces(x))
+                moved[x] += self._carried(x, int(columns[x].flat[0]), model.bounds.pieces(x))
 
         def output(e: Expr) -> Expr:
             symbol = symbol_on_manifold(e) if tangents else None

@@ -11,4 +11,5 @@ class Question(NamedTuple):
     parameters: tuple[Named, ...]
     #: "forward": a row for each entry of the one parameter. "reverse": a row for each entry of the outputs.
     #: "pullback": one row, for the weights in the memory's "seed". Only this sees a manifold's points as numbers.
+    #: "jacobian" and "curvature" are not of a solution but of the model at a point: see `Partials`.
     mode: str
