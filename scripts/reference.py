@@ -17,7 +17,7 @@ SECTIONS = {
     "Symbols and expressions": "model.symbols model.expr model.vectorize",
     "Functions of expressions": "model.elementwise model.reductions model.shaping model.products model.linalg",
     "Losses, dynamics and geometry": "model",
-    "Problems and results": "api execution",
+    "Problems and results": "api execution compiler.lower",
     "Analysis": "analysis",
     "Networks and kernels": "interop compiler",
     "Errors": "errors",

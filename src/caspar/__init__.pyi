@@ -5,14 +5,17 @@ from caspar.analysis.simplification import simplify as simplify
 from caspar.analysis.sparsity import sparsity as sparsity
 from caspar.analysis.verifier import Verifier as Verifier
 from caspar.api.batch_result import BatchResult as BatchResult
-from caspar.api.conflicts import ConstraintAnalyzer as ConstraintAnalyzer
-from caspar.api.evaluation import evaluate as evaluate
 from caspar.api.function import Function as Function, function as function
-from caspar.api.problem import OptimizationProblem as OptimizationProblem, Problem as Problem
+from caspar.api.problem import (
+    ConstraintAnalyzer as ConstraintAnalyzer,
+    OptimizationProblem as OptimizationProblem,
+    Problem as Problem,
+)
 from caspar.api.result import Result as Result, Step as Step
 from caspar.api.saved import load as load
 from caspar.api.solver import Solver as Solver
 from caspar.compiler.custom import CustomKernel as CustomKernel
+from caspar.compiler.lower.values import evaluate as evaluate
 from caspar.errors import (
     CasparError as CasparError,
     CasparWarning as CasparWarning,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from caspar.analysis.domains import Domains
-from caspar.analysis.findings import Finding
 from caspar.analysis.gauge import FreeDirections, free_directions
 from caspar.analysis.linearised import Linearisation, Linearised
 from caspar.analysis.not_finite import blame
@@ -17,6 +17,7 @@ from caspar.compiler.bounds import Bounds
 from caspar.compiler.lower.values import value_of
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant, place_of
+from caspar.model.places import Place
 from caspar.model.steps import columns_of, name_of
 from caspar.model.symbols import named
 
@@ -26,9 +27,27 @@ SPREAD = 1e6
 DISTANCES, LARGEST = (0.1, 1e-4, 1e-8), 100_000
 
 
+@dataclass(frozen=True)
+class Finding:
+    #: "undefined", "domain", "not_finite", "unused", "constant_constraint", "scaling" or "rank_deficient".
+    kind: str
+    message: str
+    #: "file:line", or None where no one line is at fault.
+    location: str | None = None
+
+    @classmethod
+    def at(cls, kind: str, message: str, place: Place | None) -> Finding:
+        return cls(kind, message, None if place is None else str(place))
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}" + (f" ({self.location})" if self.location else "")
+
+    __repr__ = __str__
+
+
 def findings(problem: Formulation, values: Mapping[Any, Any] | None) -> list[Finding]:
     """`values` is the start and the parameters. Without them, only what needs no numbers is looked at."""
-    found = Domains(problem).findings()
+    found = [Finding.at(*fault) for fault in Domains(problem).faults()]
     unused = _unused(problem, values)
     found += [*_unused_findings(problem, unused), *_constant_constraints(problem, values)]
     if values is not None:

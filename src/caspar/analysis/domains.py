@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caspar.analysis.findings import Finding
 from caspar.analysis.ranges import DEEPEST, Ranges
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
@@ -17,6 +16,7 @@ from caspar.model import linalg
 from caspar.model.constraints import Formulation
 from caspar.model.elementwise import where
 from caspar.model.expr import Constant, Expr, apply, parts_of, place_of, walk
+from caspar.model.places import Place
 from caspar.model.printing import brief
 from caspar.model.products import diagonal
 from caspar.model.reductions import Sum
@@ -161,16 +161,16 @@ class Domains:
             if np.any(may) and not any(np.all(ranges[in_all_rows(x)].low > 0) for x in enough):
                 yield risk, may, never, x
 
-    def findings(self) -> list[Finding]:
-        """One for each operation in the source, however often a loop repeats it."""
-        found: dict[Any, Finding] = {}
+    def faults(self) -> Iterator[tuple[str, str, Place | None]]:
+        """The kind, message and place for each operation in the source, however often a loop repeats it."""
+        seen = set[Any]()
         for risk, may, never, x in self._doubtful():
             certain = self._is_certain(risk, never)
             key = certain, risk.e.written, risk.e.attr, tuple(named([risk.operand])[:1])
-            if key not in found:
+            if key not in seen:
+                seen.add(key)
                 message = _message(risk, never if certain else may, x, certain)
-                found[key] = Finding.at("undefined" if certain else "domain", message, place_of(risk.e))
-        return list(found.values())
+                yield "undefined" if certain else "domain", message, place_of(risk.e)
 
     def guards(self) -> Sequence[tuple[Expr, str]]:
         """Conditions, with names, for what is in doubt. A division and what is in a branch have none.

@@ -13,12 +13,15 @@ import numpy as np
 from caspar.arrays import on_host
 from caspar.execution.outcome import STATUS, Limits, RawResult
 from caspar.execution.progress import Reason
-from caspar.model.constraints import Formulation
+from caspar.model.constraints import Constraint, Formulation, is_squares
 from caspar.model.expr import Constant, walk
 from caspar.model.symbols import Named
 
-#: A small move, relative to an unknown's size; and the most unknowns that a message names.
+#: A small move, relative to an unknown's size; and the most unknowns or constraints that a message names.
 NEARBY, MOST_NAMED = 1e-3, 8
+#: A constraint is named if its violation is at least this share of the worst.
+CULPABLE = 1e-4
+NEARLY_ZERO = 1e-3
 
 _BROKEN = Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS
 
@@ -34,9 +37,7 @@ def message(problem: Formulation, raw: RawResult, limits: Limits) -> str:
         unknowns = _unresponsive(problem, values) if reason == Reason.PLATEAU else ""
         text = _verdict(reason, limits, optimality, violation, gradient, unknowns)
         if violation > limits.tol and reason in _BROKEN:
-            from caspar.analysis.multipliers import Multipliers
-
-            text += f" Broken: {Multipliers(problem, values, np.zeros(0)).conflict()}"
+            text += f" Broken: {_broken(problem, values)}"
     if raw.algorithm.dtype == "float32" and reason in (Reason.STALLED, Reason.ILL_CONDITIONED, Reason.NOT_FINITE):
         text += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
     return text
@@ -88,6 +89,32 @@ def _verdict(
         f"No step lowers the cost, yet {measured}. The model may have a kink, a plateau or the edge of a domain here: "
         "smooth it, add bounds, start elsewhere, or use float64 if you have not."
     )
+
+
+def _broken(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
+    """The constraints that the point breaks, worst first."""
+    from caspar.compiler.lower.values import value_of
+
+    broken: dict[Constraint | str, float] = {}
+    for constraint in problem.constraints:
+        gap = value_of(constraint.gap, values)
+        excess = np.ravel(abs(gap) if constraint.equality else gap)
+        if isinstance(constraint.name, tuple):
+            broken |= {repr(name): off for name, off in zip(constraint.name, excess.tolist()) if off > 0}
+        else:
+            broken[constraint] = float(excess.max(initial=0))
+    worst = sorted(broken, key=broken.__getitem__, reverse=True)
+    culprits = [c for c in worst if broken[c] > CULPABLE * broken[worst[0]]]
+    more = f"; and {len(culprits) - MOST_NAMED} more" if len(culprits) > MOST_NAMED else ""
+    text = "; ".join(f"{c} (off by {broken[c]:.3g})" for c in culprits[:MOST_NAMED]) + more + "."
+    if any(isinstance(c, Constraint) and _pins_squares(c) for c in culprits):
+        text += " A sum of squares that must be nearly zero has no slope left there: write its terms as equalities."
+    return text
+
+
+def _pins_squares(constraint: Constraint) -> bool:
+    lesser, greater = constraint.condition.args
+    return greater.op == "number" and 0 <= greater.attr <= NEARLY_ZERO and is_squares(lesser)
 
 
 def _unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:

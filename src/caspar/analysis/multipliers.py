@@ -1,4 +1,7 @@
-"""Multipliers and violations by constraint, from the flat vector that a method returns."""
+"""The multipliers of constraints, from the flat vector that a method returns; and those of bounds.
+
+Whatever the method, a bound's is what is left of the Lagrangian's gradient.
+"""
 
 from __future__ import annotations
 
@@ -10,40 +13,58 @@ from typing import Any
 import numpy as np
 
 from caspar.arrays import on_host
+from caspar.compiler.bounds import Bounds, limit_of
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
 from caspar.execution.data import Data
-from caspar.model.constraints import Bound, Constraint, Formulation, is_squares, picked_entries
+from caspar.model.constraints import Bound, Constraint, Formulation, picked_entries
 from caspar.model.expr import Expr
 from caspar.model.symbols import Symbol
-
-#: A constraint is named as part of a conflict if its violation is at least this share of the worst.
-CULPABLE, MOST_NAMED = 1e-4, 8
-NEARLY_ZERO = 1e-3
+from caspar.solvers.info import SolverInfo
 
 
 class Multipliers:
-    def __init__(self, problem: Formulation, values: Mapping[Any, np.ndarray], flat: np.ndarray) -> None:
-        """`flat` may go on past the problem's constraints, with those that a method has added."""
-        self.problem, self.values, self.flat = problem, values, flat
+    """In a batch, `of_rows` is of all members at once."""
 
-    def of_constraints(self) -> np.ndarray:
-        return np.concatenate([[], *(y.ravel() for y in self.by_constraint.values())])
+    def __init__(self, info: SolverInfo, values: Mapping[Any, Any], memory: Mapping[str, Any]) -> None:
+        self._info, self._problem, self._values, self._memory = info, info.problem, values, memory
+        self._bounds, self._found = Bounds(info.problem), dict[Symbol, np.ndarray]()
+        self._written = {bound.constraint: bound for bound in info.problem.bounds}
+
+    def of(self, key: Any) -> Any:
+        """λ in cost + λ·(left - right); or for entries of an unknown, in cost + λ·(symbol - bound)."""
+        if picked := self._entries(key):
+            return self._problem.sign * self._forces(picked[0])[picked[1]] + 0.0  # and never -0
+        bound = self._written.get(self._find(key))
+        return self._of_bound(bound) if bound else self.of_rows(key)
+
+    def of_rows(self, key: Any) -> Any:
+        """None for bounds."""
+        if self._entries(key) or (constraint := self._find(key)) in self._written:
+            return None
+        return (self._problem.sign * constraint.sign * self._own[constraint])[()]
+
+    def flat(self) -> np.ndarray:
+        """Without those of the constraints that the method has added."""
+        return np.concatenate([[], *(y.ravel() for y in self._own.values())])
 
     @cached_property
-    def by_constraint(self) -> dict[Constraint, np.ndarray]:
-        flat, found, start = np.asarray(on_host(self.flat)), {}, 0
-        data = Data({x: value[0] if value.ndim > x.ndim else value for x, value in self.values.items()})
-        if not flat.shape[-1] and any(all(c.gap.shape) for c in self.problem.constraints):
+    def _own(self) -> dict[Constraint, np.ndarray]:
+        return self._by_constraint(self._problem)
+
+    def _by_constraint(self, problem: Formulation) -> dict[Constraint, np.ndarray]:
+        flat, found, start = np.asarray(on_host(self._memory.get("multipliers", ()))), {}, 0
+        data = Data({x: value[0] if value.ndim > x.ndim else value for x, value in self._values.items()})
+        if not flat.shape[-1] and any(all(c.gap.shape) for c in problem.constraints):
             raise ModelError("This method finds no multipliers. Go on from its result with another, by warm_start")
-        for constraint in self.problem.constraints:
+        for constraint in problem.constraints:
             shape = tuple(data.size(axis.size) for axis in constraint.gap.axes)
             found[constraint] = flat[..., start : (start := start + math.prod(shape))].reshape(flat.shape[:-1] + shape)
         return found
 
     @property
     def _all(self) -> list[Constraint]:
-        return [*self.problem.constraints, *(bound.constraint for bound in self.problem.bounds)]
+        return [*self._problem.constraints, *self._written]
 
     def _find(self, key: Any) -> Constraint:
         matches = [c for c in self._all if c.condition is key or (isinstance(key, str) and c.name == key)]
@@ -54,45 +75,47 @@ class Multipliers:
             )
         return matches[0]
 
-    def bound(self, key: Any) -> Bound | None:
-        """The bound that a constraint is, if it is one."""
-        constraint = self._find(key)
-        return next((bound for bound in self.problem.bounds if bound.constraint is constraint), None)
-
-    def entries(self, key: Any) -> tuple[Symbol, np.ndarray] | None:
+    def _entries(self, key: Any) -> tuple[Symbol, np.ndarray] | None:
         """The unknown and its flat entries, if that is what `key` is or names. A constraint's name goes first."""
         if isinstance(key, str) and all(c.name != key for c in self._all):
-            named = [x for x in self.problem.variables if x.name == key]
+            named = [x for x in self._problem.variables if x.name == key]
             key = named[0] if len(named) == 1 else key
         picked = picked_entries(key) if isinstance(key, Expr) else None
-        return picked if picked and picked[0] in set(self.problem.variables) else None
+        return picked if picked and picked[0] in set(self._problem.variables) else None
 
-    def of_rows(self, key: Any) -> Any:
-        """λ in cost + λ·(left - right), for all members of a batch at once. None for bounds."""
-        if self.entries(key) or self.bound(key):
-            return None
-        constraint = self._find(key)
-        return (self.problem.sign * constraint.sign * self.by_constraint[constraint])[()]
+    def _of_bound(self, bound: Bound) -> np.ndarray:
+        """Of several bounds on one entry, the first of the tightest bears all."""
+        left, constraint = self._forces(bound.symbol).copy(), bound.constraint
+        lower, upper = (np.ravel(x) for x in self._bounds.of(bound.symbol, self._values))
+        for other in self._bounds.written[bound.symbol]:
+            at, force, limit = other.entries, left[other.entries], limit_of(other.limit, self._values)
+            presses = (force > 0) & (limit == upper[at]) & (other.side >= 0)
+            presses |= (force < 0) & (limit == lower[at]) & (other.side <= 0)
+            if other is bound:
+                own_side = 1 if constraint.condition.args[1] is bound.limit else -1
+                return np.where(presses, self._problem.sign * constraint.sign * own_side * force, 0.0)
+            left[at[presses]] = 0
+        raise AssertionError("every bound is listed under its symbol")
 
-    def conflict(self) -> str:
-        """The constraints that the point breaks, worst first."""
-        broken: dict[Constraint | str, float] = {}
-        for constraint in self.problem.constraints:
-            gap = value_of(constraint.gap, self.values)
-            excess = np.ravel(abs(gap) if constraint.equality else gap)
-            if isinstance(constraint.name, tuple):
-                broken |= {repr(name): off for name, off in zip(constraint.name, excess.tolist()) if off > 0}
-            else:
-                broken[constraint] = float(excess.max(initial=0))
-        worst = sorted(broken, key=broken.__getitem__, reverse=True)
-        culprits = [c for c in worst if broken[c] > CULPABLE * broken[worst[0]]]
-        more = f"; and {len(culprits) - MOST_NAMED} more" if len(culprits) > MOST_NAMED else ""
-        text = "; ".join(f"{c} (off by {broken[c]:.3g})" for c in culprits[:MOST_NAMED]) + more + "."
-        if any(isinstance(c, Constraint) and _pins_squares(c) for c in culprits):
-            text += " A sum of squares that must be nearly zero has no slope left there: write its terms as equalities."
-        return text
+    def _forces(self, symbol: Symbol) -> np.ndarray:
+        """Minus the gradient, where a bound stands in its way."""
+        if symbol not in self._bounds:
+            return np.zeros(symbol.size)
+        if symbol not in self._found:
+            force = -value_of(self._lagrangian.grad(symbol), self._values)
+            lower, upper = self._bounds.of(symbol, self._values)
+            free = np.where(force > 0, upper == np.inf, lower == -np.inf)
+            self._found[symbol] = np.where(free if symbol.fixed is None else free | symbol.fixed, 0.0, force).ravel()
+        return self._found[symbol]
 
+    @cached_property
+    def _lagrangian(self) -> Expr:
+        """Of the problem as the method takes it: at a kink or a cone's apex, only its multipliers know the slope."""
+        problem = self._info.smooth
+        if self._info.method == "admm":
+            from caspar.solvers.admm.splitting import Splitting
 
-def _pins_squares(constraint: Constraint) -> bool:
-    lesser, greater = constraint.condition.args
-    return greater.op == "number" and 0 <= greater.attr <= NEARLY_ZERO and is_squares(lesser)
+            split, duals = Splitting(problem), on_host(self._memory["duals"])
+            parts = np.split(duals, np.cumsum([rows.size for _, rows in split.groups], dtype=int))
+            return split.smooth + sum((y.reshape(a.shape) * a).sum() for y, (_, a) in zip(parts, split.groups))
+        return problem.objective + sum((y * c.gap).sum() for c, y in self._by_constraint(problem).items())

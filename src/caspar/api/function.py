@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from caspar.api.arguments import Reader
-from caspar.api.options import precision
+from caspar.api.settings import precision
 from caspar.backends.choose import backend_for
 from caspar.backends.exchange import library_of
 from caspar.compiler.codegen.kernels import Stages

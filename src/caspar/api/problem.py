@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caspar.api.arguments import read_inputs
-from caspar.api.defaults import Defaults
-from caspar.api.listing import Listing
-from caspar.api.options import checked_options
 from caspar.api.result import Result
+from caspar.api.settings import Defaults, checked_options
 from caspar.api.solver import Solver
 from caspar.compiler.bounds import Bounds, formulate
 from caspar.errors import ModelError, naming_shortages
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.elementwise import maximum
 from caspar.model.expr import Expr, Wrapper, asexpr, shallow_state
+from caspar.model.listing import Listing
 from caspar.model.symbols import Symbol, named
 
 if TYPE_CHECKING:
-    from caspar.analysis.findings import Finding
+    from caspar.analysis.checks import Finding
+    from caspar.analysis.conflicts import Conflict
+    from caspar.analysis.gradient_check import GradientCheck
     from caspar.analysis.term_gradients import TermGradients
-    from caspar.api.gradient_check import GradientCheck
 
 
 class Problem:
@@ -168,11 +169,12 @@ class Problem:
         self, x0: Any = None, *, params: Any = None, target: str | None = None, device: int | str | None = None
     ) -> GradientCheck:
         """Compare first and second derivatives, as compiled for a target, with finite differences at the start."""
-        from caspar.api.gradient_check import check_gradient
+        from caspar.analysis.gradient_check import check_gradient
+        from caspar.api.function import function
 
-        return check_gradient(
-            self._formulation(), self._point(x0, params), *Defaults().under(target=target, device=device)
-        )
+        target, device = Defaults().under(target=target, device=device)
+        compiling = partial(function, target=target, device=device)
+        return check_gradient(self._formulation(), self._point(x0, params), compiling)
 
     def to_dot(self) -> str:
         """The formulas as a graph, for Graphviz."""
@@ -193,6 +195,20 @@ class Problem:
 
 
 OptimizationProblem = Problem
+
+
+class ConstraintAnalyzer:
+    """Finds which of a problem's constraints and bounds cannot hold together."""
+
+    def __init__(self, problem: Problem, x0: Any = None, *, params: Any = None) -> None:
+        from caspar.analysis.conflicts import ConflictSearch
+
+        values = problem._point(x0, params, inside=False)
+        self._search = ConflictSearch(problem._formulation(), problem._constraints, values)
+
+    def conflicts(self) -> list[Conflict]:
+        """Smallest sets that share no row, until what is left can hold. It is empty if the problem is feasible."""
+        return self._search.run(lambda cost, variables: Problem(cost, variables=variables).compile())
 
 
 def _symbols(variables: Any) -> list[Symbol]:

@@ -20,7 +20,6 @@ from caspar.model.symbols import Named, find, in_terms_of
 from caspar.solvers.info import SolverInfo
 
 if TYPE_CHECKING:
-    from caspar.analysis.bound_multipliers import BoundMultipliers
     from caspar.analysis.covariance import Covariance
     from caspar.analysis.linearised import Linearised
     from caspar.analysis.multipliers import Multipliers
@@ -130,11 +129,7 @@ class Result(Step):
 
         For a symbol or a part of one, it is λ in cost + λ·(symbol - bound), of whichever bound holds each entry.
         """
-        if picked := self._multipliers.entries(constraint):
-            return self._exported(self._bound_multipliers.of_symbol(picked[0])[picked[1]])
-        if bound := self._multipliers.bound(constraint):
-            return self._exported(self._bound_multipliers.of(bound))
-        return self._exported(self._multipliers.of_rows(constraint))
+        return self._exported(self._multipliers.of(constraint))
 
     @naming_shortages
     def covariance(self, symbol: Any) -> Any:
@@ -198,19 +193,13 @@ class Result(Step):
     def _multipliers(self) -> Multipliers:
         from caspar.analysis.multipliers import Multipliers
 
-        return Multipliers(self._info.problem, self._values, self._raw.memory.get("multipliers", ()))
-
-    @cached_property
-    def _bound_multipliers(self) -> BoundMultipliers:
-        from caspar.analysis.bound_multipliers import BoundMultipliers
-
-        return BoundMultipliers(self._info, self._values, self._raw.memory)
+        return Multipliers(self._info, self._values, self._raw.memory)
 
     @cached_property
     def _covariance(self) -> Covariance:
         from caspar.analysis.covariance import Covariance
 
-        return Covariance(self._linearised(), self._multipliers.of_constraints())
+        return Covariance(self._linearised(), self._multipliers.flat())
 
     def _linearised(self) -> Linearised:
         from caspar.analysis.linearised import Linearisation, Linearised
@@ -218,7 +207,7 @@ class Result(Step):
         return Linearised(Linearisation.of(self._info), {x: on_host(value) for x, value in self._values.items()})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("_covariance", "_bound_multipliers")}
+        return {name: x for name, x in vars(self).items() if name not in ("_covariance", "_multipliers")}
 
     def _how(self) -> str:
         times = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items())

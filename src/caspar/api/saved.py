@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from caspar.api.defaults import check_setting
-from caspar.api.options import checked_options, refuse_unused
+from caspar.api.settings import check_setting, checked_options, refuse_unused
 from caspar.api.solver import Solver
 from caspar.backends.choose import BACK_ENDS, device_type
 from caspar.compiler.bounds import formulate

@@ -16,9 +16,8 @@ import numpy as np
 
 from caspar.analysis import observers
 from caspar.api.arguments import on_a_gpu, read_inputs
-from caspar.api.listing import Listing
-from caspar.api.options import checked_options, precision, refuse_unused, threshold, whole_number
 from caspar.api.result import Result, Step
+from caspar.api.settings import checked_options, precision, refuse_unused, threshold, whole_number
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, gpu_type, has_gpu
 from caspar.errors import ModelError, naming_shortages
@@ -31,6 +30,7 @@ from caspar.execution.watch import Interrupt
 from caspar.ir.scalar.node import F32
 from caspar.model.constraints import Formulation
 from caspar.model.expr import asexpr
+from caspar.model.listing import Listing
 from caspar.model.symbols import Parameter, Symbol
 from caspar.solvers.build import Recipe, batch_runner, build, runner, stage
 from caspar.solvers.choose import check_method

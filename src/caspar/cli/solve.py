@@ -11,7 +11,7 @@ import typer
 
 from caspar import formats
 from caspar.analysis.figures import require_matplotlib
-from caspar.api.options import threshold
+from caspar.api.settings import threshold
 from caspar.cli import flags, report
 from caspar.formats.colmap.fixed_parts import PARTS
 from caspar.formats.colmap.folder import FORMS, NEEDED, OF_RIGS, files_in

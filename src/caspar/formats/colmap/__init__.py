@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api.evaluation import evaluate
 from caspar.api.problem import Problem
 from caspar.api.result import Step
+from caspar.compiler.lower.values import evaluate
 from caspar.errors import FormatError, warn
 from caspar.formats import figures
 from caspar.formats.colmap.alignment import align

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api.evaluation import evaluate
+from caspar.compiler.lower.values import evaluate
 from caspar.formats.g2o.records import PoseGroup
 
 

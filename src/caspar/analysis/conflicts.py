@@ -7,21 +7,19 @@ dropping rows from that, one at a time, leaves a set from which no row can be sp
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from caspar.analysis.convexity import AFFINE, CONVEX, curvature
+from caspar.analysis.linearised import Linearisation, Linearised
 from caspar.analysis.not_finite import within
 from caspar.analysis.ranges import Ranges
 from caspar.analysis.verifier import Verifier
-from caspar.api.function import function
-from caspar.api.problem import Problem
-from caspar.api.result import Result
-from caspar.compiler.lower.values import values_of
-from caspar.model.constraints import Constraint
+from caspar.compiler.lower.values import evaluator, values_of
+from caspar.model.constraints import Constraint, Formulation
 from caspar.model.elementwise import maximum, where
 from caspar.model.expr import Expr, asexpr, place_of, replace
 from caspar.model.losses import least_squares
@@ -64,20 +62,19 @@ class Conflict(list[Expr]):
         return self.message
 
 
-class ConstraintAnalyzer:
-    """Finds which of a problem's constraints and bounds cannot hold together."""
-
-    def __init__(self, problem: Problem, x0: Any = None, *, params: Any = None) -> None:
-        self._problem, self._values = problem, problem._point(x0, params, inside=False)
-        self._constraints = [*problem._constraints, *_own_bounds(problem.variables)]
+class ConflictSearch:
+    def __init__(self, problem: Formulation, constraints: Sequence[Constraint], values: Mapping[Any, Any]) -> None:
+        """`constraints` are as they were given, the bounds among them."""
+        self._problem, self._values, self._given = problem, values, len(constraints)
+        self._constraints = [*constraints, *_own_bounds(problem.variables)]
         self._x0: dict[Any, Any] = {}
         self._known: dict[Rows, list[int]] = {}
 
-    def conflicts(self) -> list[Conflict]:
-        """Smallest sets that share no row, until what is left can hold. It is empty if the problem is feasible."""
+    def run(self, solver_for: Callable[[Expr, list[Symbol]], Any]) -> list[Conflict]:
+        """`solver_for` compiles a cost of some variables."""
         if not self._constraints:
             return []
-        self._prepare()
+        self._prepare(solver_for)
         found, rows, restarts = [], frozenset(range(len(self._scales))), 0
         while conflict := self._smallest(rows):
             proof = self._proof(conflict)
@@ -88,9 +85,7 @@ class ConstraintAnalyzer:
             rows -= conflict
         return found
 
-    def _prepare(self) -> None:
-        from caspar.analysis.linearised import Linearisation, Linearised  # SciPy is slow to import
-
+    def _prepare(self, solver_for: Callable[[Expr, list[Symbol]], Any]) -> None:
         values, variables = self._values, self._problem.variables
         self._free = {
             x: Symbol(x.name, x.shape, value=values[x], fixed=x.fixed, manifold=x.manifold) for x in variables
@@ -98,7 +93,7 @@ class ConstraintAnalyzer:
         gaps = [c.gap for c in self._constraints]
         at_start = values_of(gaps, values)
         self._starts = [*accumulate(map(np.size, at_start), initial=0)]
-        slopes = Linearised(Linearisation(self._problem._formulation()), values).jacobian(gaps)
+        slopes = Linearised(Linearisation(self._problem), values).jacobian(gaps)
         with np.errstate(all="ignore"):
             size = np.sqrt((slopes * slopes).sum(axis=1))
             size = np.where(np.isfinite(size) & (size > 0), size, 1)
@@ -108,17 +103,16 @@ class ConstraintAnalyzer:
         excess = concatenate(
             [(g if c.equality else maximum(g, 0)).ravel() for c, g in zip(self._constraints, self._gaps)]
         )
-        self._excess = where(weights > 0, weights * excess, 0)
-        self._solver = Problem(least_squares(self._excess), variables=list(self._free.values())).compile()
-        self._read = function(named([self._excess]), self._excess)
+        excess = where(weights > 0, weights * excess, 0)
+        self._solver, self._excess = solver_for(least_squares(excess), list(self._free.values())), evaluator([excess])
         self._params = {x: value for x, value in values.items() if x in set(named(gaps)) and x not in self._free}
 
-    def _least(self, rows: Rows, x0: dict[Any, Any]) -> tuple[Result, list[int]]:
+    def _least(self, rows: Rows, x0: dict[Any, Any]) -> tuple[Any, list[int]]:
         """Where the violation of some rows is least, and those that are broken there, the worst last."""
         weights = np.zeros(len(self._scales))
         weights[list(rows)] = self._scales[list(rows)]
         result = self._solver.solve(x0, params=self._params | {self._weights: weights}, max_iter=300)
-        excess = np.nan_to_num(abs(self._read(*(result._values[x] for x in self._read.inputs))), nan=1e300)
+        excess = np.nan_to_num(abs(self._excess(result._values)[0]), nan=1e300)
         worst = np.argsort(excess)
         return result, worst[excess[worst] > 1e-6 * excess.max()].tolist() if excess.max() > HOLDS else []
 
@@ -167,7 +161,7 @@ class ConstraintAnalyzer:
         parts = []
         for k, entries in self._located(rows).items():
             c = self._constraints[k]
-            own = k >= len(self._problem._constraints) and c.condition.ndim
+            own = k >= self._given and c.condition.ndim
             parts += [(_one_entry(c, entry), [0]) for entry in entries] if own else [(c, entries)]
         return parts
 

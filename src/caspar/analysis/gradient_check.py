@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from caspar.api.function import function
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr, replace
 from caspar.model.shaping import stack
@@ -37,7 +36,8 @@ class GradientCheck:
         return self.message
 
 
-def check_gradient(problem: Formulation, values: Mapping[Any, Any], target: str, device: int | str) -> GradientCheck:
+def check_gradient(problem: Formulation, values: Mapping[Any, Any], function: Callable[..., Any]) -> GradientCheck:
+    """`function` compiles outputs as a function of inputs."""
     columns, rng = columns_of(problem.variables), np.random.default_rng(0)
     n = sum(own.size for own in columns.values())
     step, along = Parameter("step", n), Parameter("along", n)
@@ -49,7 +49,7 @@ def check_gradient(problem: Formulation, values: Mapping[Any, Any], target: str,
     gradients = [row.grad(step) for row in moved]
     outputs = [*moved, *gradients, *((gradient * along).sum().grad(step) for gradient in gradients)]
     others = [x for x in named(moved) if x is not step]
-    compiled, count = function([step, along, *others], outputs, target=target, device=device), len(rows)
+    compiled, count = function([step, along, *others], outputs), len(rows)
 
     def at(shift: np.ndarray, direction: np.ndarray) -> list[Any]:
         return compiled(shift, direction, *(values[x] for x in others))
@@ -59,10 +59,8 @@ def check_gradient(problem: Formulation, values: Mapping[Any, Any], target: str,
     directions = np.eye(n) if n <= DIRECTIONS else rng.normal(size=(DIRECTIONS, n)) / n**0.5
     worst = (0.0, "")
     for k, direction in enumerate(directions * np.concatenate(sizes) * np.concatenate(free)):
-        here, ends = (
-            at(0 * direction, direction),
-            [[at(s * h * direction, direction) for s in (1, -1, 2, -2)] for h in STEPS],
-        )
+        here = at(0 * direction, direction)
+        ends = [[at(s * h * direction, direction) for s in (1, -1, 2, -2)] for h in STEPS]
         for j, (what, name) in enumerate((what, name) for what in ("slope", "curvature") for name in rows):
             exact = here[count + j] @ direction if j < count else here[count + j]
             error, estimate = _compared(exact, here[j], [[end[j] for end in four] for four in ends])
@@ -88,9 +86,8 @@ def _compared(exact: Any, value: Any, ends: list[list[Any]]) -> tuple[float, Any
             estimate = (8 * (a - b) - (c - d)) / (12 * h)
             found.append((np.max(abs(estimate - exact)), 1e-14 * np.max(abs(np.array([value, a, b]))) / h, estimate))
         size = max(np.max(abs(exact)), 1e-300)
-        usable = [x for x in found if x[1] <= max(TOLERANCE * size, 100 * found[0][1]) and np.isfinite(x[0])] or found[
-            -1:
-        ]
+        quiet = max(TOLERANCE * size, 100 * found[0][1])
+        usable = [x for x in found if x[1] <= quiet and np.isfinite(x[0])] or found[-1:]
         errors = [max(miss - noise, 0) / max(size, np.max(abs(estimate))) for miss, noise, estimate in usable]
     best = int(np.argmin(errors := np.nan_to_num(errors, nan=np.inf, posinf=np.inf)))
     return float(errors[best]), usable[best][2]
