@@ -38,9 +38,8 @@ def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu
         start = dict(reader.split(x0, variables))
     if len(start) < len(variables):
         start = {x: start[x] if x in start else x.checked(0) if x._value is None else x._value for x in variables}
-    return Inputs(
-        parameters, start, memory, reader.kind, x0 is None and warm_start is not None and not warm_start._declared
-    )
+    resumes = x0 is None and warm_start is not None and not warm_start._declared
+    return Inputs(parameters, start, memory, reader.kind, resumes)
 
 
 def on_a_gpu(*arguments: Any) -> bool:

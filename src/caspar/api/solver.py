@@ -20,7 +20,7 @@ from caspar.api.result import Result, Step
 from caspar.api.settings import checked_options, precision, refuse_unused, threshold, whole_number
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, gpu_type, has_gpu
-from caspar.errors import ModelError, naming_shortages
+from caspar.errors import ModelError, naming_shortages, raise_if_shortage
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits, RawResult
@@ -164,7 +164,6 @@ class Solver:
         for variant in list(self._variants.values()):
             variant.cancel()
 
-    @naming_shortages
     def solve(
         self,
         x0: Any = None,
@@ -337,7 +336,10 @@ def _check_domains(problem: Formulation) -> bool:
 
 
 class _Turn:
-    """There is one workspace, so threads take turns, and a solve cannot start inside another."""
+    """There is one workspace, so threads take turns, and a solve cannot start inside another.
+
+    It names shortages too, since a wrapper that passes on keywords would show in the time of a small solve.
+    """
 
     def __init__(self) -> None:
         self._lock, self._taken = threading.RLock(), False
@@ -349,6 +351,8 @@ class _Turn:
             raise ModelError("A callback cannot use the solver that called it. Compile a second one")
         self._taken = True
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._taken = False
         self._lock.release()
+        if isinstance(error, (MemoryError, OSError)):
+            raise_if_shortage(error)

@@ -57,13 +57,15 @@ class Workspace:
         else:
             self.arrays[buffer] = self.memory.adopt(values.reshape(-1), buffer.dtype)
 
-    def fill(self, buffer: Buffer, parts: Sequence[Any]) -> None:
-        """Copy some arrays into a buffer, one after another."""
+    def fill(self, buffer: Buffer, parts: Sequence[Any]) -> list[Any]:
+        """Copy some arrays into a buffer, one after another. Returns the view that holds each."""
         if buffer not in self.arrays:
             self.arrays[buffer] = self.memory.zeros(sum(part.size for part in parts), buffer.dtype)
-        array, start = self.arrays[buffer], 0
+        views, start = [], 0
         for part in parts:
-            self.memory.write(array[start : (start := start + part.size)], part.reshape(-1))
+            views.append(self.arrays[buffer][start : (start := start + part.size)])
+            self.memory.write(views[-1], part.reshape(-1))
+        return views
 
     def get(self, buffer: Buffer) -> np.ndarray:
         return self.memory.read(self.arrays[buffer])
@@ -101,22 +103,18 @@ class Workspace:
         self.memory.write(self.arrays[self.code.state], self.state)
 
     def run(self) -> None:
-        state = self.arrays[self.code.state]
-        if state is self.state:
-            return self._launch()
-        with self.memory.active():
-            self.memory.write(state, self.state)
-            self._launch()
-            self.state[...] = self.memory.read(state)
-
-    def _launch(self) -> None:
         assert self._run is not None
-        if timings := self.code.timings:
-            self.arrays[timings][:1] = 0
-        began = perf_counter()
-        if self.server:
-            _serve_during(self._run, self.server)
-        else:
-            self._run()
-        self.runs += 1
-        self.seconds += perf_counter() - began
+        memory, state = self.memory, self.arrays[self.code.state]
+        with memory.active():
+            if state is not self.state:
+                memory.write(state, self.state)
+            if timings := self.code.timings:
+                self.arrays[timings][:1] = 0
+            began = perf_counter()
+            if self.server:
+                _serve_during(self._run, self.server)
+            else:
+                self._run()
+            self.runs, self.seconds = self.runs + 1, self.seconds + perf_counter() - began
+            if state is not self.state:
+                self.state[...] = memory.read(state)

@@ -179,11 +179,9 @@ class SideBySide:
         }
         rows: Rows = {k: point[x] for k, x in enumerate(compiled.problem.variables)}
         rows |= {name: left.get(buffer, nothing) for name, buffer in self.executable.memory.items()}
-        return (
-            rows
-            | {"outcome": left[compiled.code.state]}
-            | ({"trace": left[compiled.progress.trace]} if history else {})
-        )
+        if history:
+            rows["trace"] = left[compiled.progress.trace]
+        return rows | {"outcome": left[compiled.code.state]}
 
 
 def joined(chunks: Sequence[Rows], gpu: int | None) -> Rows:

@@ -33,11 +33,8 @@ class EscalatingRunner(Runner):
     def finish(
         self, bound: Binding, inputs: Inputs, observer: Observer | None, verbose: bool, traces: list[np.ndarray]
     ) -> RawResult:
-        began, first, executable = (
-            perf_counter(),
-            super().finish(bound, inputs, observer, verbose, traces),
-            self.executable,
-        )
+        began, executable = perf_counter(), self.executable
+        first = super().finish(bound, inputs, observer, verbose, traces)
         reason, nit, _, initial_cost, *_ = first.outcome
         if reason not in executable.fallbacks:
             return first

@@ -77,8 +77,7 @@ class Executable:
         if inputs.resumes and inputs.memory is left:  # as in a control loop: all is in place
             return bound
         with space.memory.active():
-            for part in self.placements:
-                part.place(bound, start if len(start) == len(self.added) else self.added | start)
+            self.placements.place(bound, start if len(start) == len(self.added) else self.added | start)
             for name, buffer in self.memory.items():
                 earlier, array = inputs.memory.get(name), arrays[buffer]
                 write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -117,24 +116,22 @@ class Setup:
     def _update(self, bound: Binding, values: Mapping[Any, Any]) -> bool:
         """Load what has changed, unless that changes sizes."""
         loaded: Any = bound.data.values
-        changed, due = [], []
-        for x, value in values.items():
-            if value is not loaded[x]:
-                if value.shape != loaded[x].shape:
-                    return False
-                changed.append(x)
-        if not self.host_needs.isdisjoint(changed):
-            due = [step for step in self.steps if not step.needs.isdisjoint(changed)]
-            if any(step.structural and _differ(step.needs.intersection(changed), values, bound) for step in due):
+        memory, due = bound.space.memory, []
+        if self.host_needs:
+            changed = {x for x in self.host_needs if x in values and values[x] is not loaded[x]}
+            due = [step for step in self.steps if not step.needs.isdisjoint(changed)] if changed else []
+            if any(step.structural and _differ(step.needs & changed, values, bound) for step in due):
                 return False
-        if changed:
-            loaded.update(values)
-            with bound.space.memory.active():
-                for x in changed:
+        with memory.active():
+            for x, value in values.items():
+                if value is not (old := loaded[x]):
+                    if value.shape != old.shape:
+                        return False
+                    loaded[x] = value
                     for view in bound.views.get(x, ()):
-                        bound.space.memory.write(view, values[x].reshape(-1))
-                if due:
-                    _run(bound, [step for step in due if not step.structural])
+                        memory.write(view, value.ravel())
+            if due:
+                _run(bound, [step for step in due if not step.structural])
         return True
 
     def _afresh(self, module: Module, values: Mapping[Any, Any]) -> Binding:
@@ -164,10 +161,8 @@ class Setup:
         bound = Binding(data, Workspace(code, memory, data.size))
         with memory.active():
             for buffer, members in self.inputs.items():
-                bound.space.fill(buffer, parts := [data.stored(x) for x in members])
-                ends = list(accumulate((part.size for part in parts), initial=0))
-                for x, start, stop in zip(members, ends, ends[1:]):
-                    bound.views.setdefault(x, []).append(bound.space.arrays[buffer][start:stop])
+                for x, view in zip(members, bound.space.fill(buffer, [data.stored(x) for x in members])):
+                    bound.views.setdefault(x, []).append(view)
             _run(bound, self.steps)
         return bound
 
