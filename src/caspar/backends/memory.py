@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,8 @@ from caspar.errors import OutOfMemory
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128
-#: Small host arrays are cut from blocks of this many bytes, since a program has hundreds of them.
-SLAB = 1 << 16
+#: Small host arrays are cut from slabs of this many bytes, since a program has hundreds of them.
+SLAB = 1 << 15
 #: The machine is asked for its free memory only before so many bytes, as asking takes longer than a small solve.
 ASKED_ABOVE = 1 << 26
 #: Rows to work on at a time. On the host, temporaries then stay in the cache; on a GPU, they stay a small part.
@@ -30,7 +31,15 @@ class _Anywhere:
     __exit__: Any = staticmethod("".format)
 
 
-_ANYWHERE = _Anywhere()
+_ANYWHERE, _view_of = _Anywhere(), (ctypes.c_char * 0).from_buffer
+
+
+def address(array: np.ndarray) -> int:
+    """Of a contiguous array. `ctypes.data` takes several times as long, and set-up asks hundreds of times."""
+    try:
+        return ctypes.addressof(_view_of(array))
+    except TypeError:  # it is read-only
+        return array.ctypes.data
 
 
 def pieces(count: int, xp: Any) -> Iterator[slice]:
@@ -51,13 +60,15 @@ class Memory:
         self.limit, self.peak = limit, 0
         #: The number of copies to a GPU and their bytes, and the same from it.
         self.transfers = [0, 0, 0, 0]
-        self._slab, self._next = np.zeros(0, np.uint8), 0
+        #: For each type, what is left of its latest slab.
+        self._slabs: dict[Any, np.ndarray] = {}
         self.live.add(self)
 
     def _count(self, total: int) -> None:
         if self.limit is not None and total > self.limit:
             raise OutOfMemory(f"The problem needs at least {total:,} bytes, and memory_limit is {self.limit:,}")
-        self.peak = max(self.peak, total)
+        if total > self.peak:
+            self.peak = total
 
     def used(self) -> int:
         return self.peak
@@ -79,14 +90,15 @@ class Memory:
         return _ANYWHERE
 
     def zeros(self, count: int, dtype: Any) -> Any:
-        size = count * np.dtype(dtype).itemsize
-        self._count(self.peak + size)
+        slab = self._slabs.get(dtype)
+        width = (np.dtype(dtype) if slab is None else slab).itemsize
+        self._count(self.peak + (size := count * width))
         length = size + -size % MARGIN + MARGIN
-        if self._next + length > len(self._slab):
-            self._slab = np.zeros(max(length, SLAB) + 2 * MARGIN, np.uint8)
-            self._next = MARGIN + -self._slab.ctypes.data % MARGIN
-        start, self._next = self._next, self._next + length
-        return np.ndarray(count, dtype, self._slab, start)
+        if slab is None or length > slab.nbytes:
+            slab = np.zeros((max(length, SLAB) + 2 * MARGIN) // width, dtype)
+            slab = slab[(MARGIN + -address(slab) % MARGIN) // width :]
+        self._slabs[dtype] = slab[length // width :]
+        return slab[:count]
 
     def all_zeros(self, arrays: Sequence[tuple[int, Any]]) -> list[Any]:
         """One for each count and type."""

@@ -25,7 +25,7 @@ class Directions(NamedTuple):
     def flatten(self, bound: Binding, arrays: Sequence[Any]) -> np.ndarray:
         """A number for each direction, in the program's order, given an array for each symbol."""
         shapes = ([axis.length or 0 for axis in symbol.tangent_axes] for symbol in self.symbols)
-        flat = np.concatenate([np.broadcast_to(x, shape).ravel() for x, shape in zip(arrays, shapes)])
+        flat = np.concatenate([np.full(shape, x).ravel() for x, shape in zip(arrays, shapes)])
         number = bound.renumberings.get(self.family)
         return flat if number is None else flat.reshape(len(number), -1)[np.argsort(on_host(number))].ravel()
 

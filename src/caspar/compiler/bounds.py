@@ -42,7 +42,7 @@ def pieces_of(symbol: Symbol, bounds: Sequence[Bound]) -> list[Piece]:
 def tightest(symbol: Symbol, pieces: Sequence[Piece], values: Mapping[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
     lower, upper = np.full(symbol.shape, -np.inf), np.full(symbol.shape, np.inf)
     for piece in pieces:
-        limit = np.broadcast_to(limit_of(piece.limit, values), piece.entries.shape)
+        limit = np.full(piece.entries.shape, limit_of(piece.limit, values))
         for array, tighten, side in ((lower, np.maximum, -1), (upper, np.minimum, 1)):
             if piece.side in (side, 0):
                 with np.errstate(invalid="ignore"):

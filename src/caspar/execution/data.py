@@ -36,7 +36,7 @@ class Data:
     def __init__(self, values: Mapping[Any, Any], xp: Any = np) -> None:
         self.values, self.xp = values, xp
         self._flat: dict[Source, Any] = {}
-        self._sizes: dict[Node, int] = {}
+        self._sizes: dict[Node | int, int] = {}
 
     def stored(self, array: Stored) -> Any:
         """An array's value where it lies, which may be on a GPU."""
@@ -68,24 +68,25 @@ class Data:
         self._flat.clear()
 
     def size(self, size: Node | int) -> int:
-        if isinstance(size, int) or isinstance(size.value, int):
-            return size if isinstance(size, int) else size.value
-        known = self._sizes
-        if size not in known:
-            for node in walk.nodes([size], known):
-                if node.type == INT and node not in known:
-                    known[node] = self._integer(node)
+        """In Python's integers, which are many times quicker than NumPy's."""
+        known, pending = self._sizes, [size]
+        while size not in known:
+            if isinstance(node := pending.pop(), int):
+                return node
+            if node.op not in _INTEGER_OPS:
+                known[node] = self._leaf_size(node)
+            elif node.args[0] in known and node.args[1] in known:
+                known[node] = _INTEGER_OPS[node.op](known[node.args[0]], known[node.args[1]])
+            else:
+                pending += node, node.args[node.args[0] in known]
         return known[size]
 
-    def _integer(self, node: Node) -> int:
-        """Of a node whose integer arguments are known. Python's integers are many times quicker than NumPy's."""
-        if node.op in _INTEGER_OPS:
-            return _INTEGER_OPS[node.op](*map(self._sizes.__getitem__, node.args))
+    def _leaf_size(self, node: Node) -> int:
         if node.op not in ("const", "size"):
             return int(Data(self.values).evaluate([node], {})[0])
-        if isinstance(node.value, int | Node):
-            return self.size(node.value)
-        return self.values[node] if node.value is None else len(self.stored(node.value))
+        if node.value is None:
+            return self.values[node]
+        return self.size(node.value) if isinstance(node.value, (int, Node)) else len(self.stored(node.value))
 
     def rows(self, loops: Sequence[Loop]) -> int:
         rows = math.prod(self.size(loop.count) for loop in loops)
@@ -93,21 +94,31 @@ class Data:
             raise ModelError(f"A term may have at most {MAX_ROWS:,} rows; this one has {rows:,}")
         return rows
 
-    def at_rows(self, roots: Sequence[Node], loops: Sequence[Loop], rows: Any) -> list[Any]:
-        """Values of expanded nodes at the given row numbers, which count through the loops in row-major order."""
-        counters, rest = {}, rows
+    def counters(self, loops: Sequence[Loop], rows: Any) -> dict[Node, Any]:
+        """At the given row numbers, which count through the loops in row-major order."""
+        counters = {}
         for loop in loops[:0:-1]:
-            rest, counters[loop.index] = self.xp.divmod(rest, max(self.size(loop.count), 1))
-        counters |= {loop.index: rest for loop in loops[:1]}
-        results = map(self.xp.asarray, self.evaluate(roots, counters))
+            rows, counters[loop.index] = self.xp.divmod(rows, max(self.size(loop.count), 1))
+        return counters | {loop.index: rows for loop in loops[:1]}
+
+    def at_rows(self, roots: Sequence[Node], loops: Sequence[Loop], rows: Any) -> list[Any]:
+        """Values of expanded nodes at the given row numbers."""
+        results = map(self.xp.asarray, self.evaluate(roots, self.counters(loops, rows)))
         return [x if x.shape == rows.shape else self.xp.broadcast_to(x, rows.shape) for x in results]
+
+    def indices(self, roots: Sequence[Node], loops: Sequence[Loop]) -> np.ndarray:
+        """A table on the host, with a row for each integer node and a column for each row of the loops."""
+        table = np.empty((len(roots), rows := self.rows(loops)), np.int64)
+        for k, values in enumerate(self.evaluate(roots, self.counters(loops, np.arange(rows)))):
+            table[k] = values
+        return table
 
     def evaluate(self, roots: Sequence[Node], counters: Mapping[Node, Any]) -> list[Any]:
         def outside(node: Node, args: list[Any]) -> Any:
             if node.op == "read":
                 flat = self.flat(node.value)
                 values = flat[args[0]] if flat.size else self.xp.zeros(np.shape(args[0]), flat.dtype)
-                return values.astype(np.int64) if node.type == INT else values
+                return values.astype(np.int64, copy=False) if node.type == INT else values
             if node.op == "size":
                 return np.int64(self.size(node))
             return self.checked(node, args[0], args[1], counters) if node.op == "checked" else counters[node]

@@ -31,9 +31,9 @@ def coordinates(groups: Sequence[EntryGroup], data: Data) -> np.ndarray:
     """Three rows: each entry's row, its column, and the place of its value."""
     parts = [np.zeros((3, 0), np.int64)]
     for group in groups:
-        trips = np.arange(data.rows(group.loops))
-        numbers = np.array(data.at_rows(group.indices, group.loops, trips), np.int64)
-        places = (data.size(group.start) + len(trips) * group.slots)[:, None] + trips
+        numbers = data.indices(group.indices, group.loops)
+        trips = numbers.shape[1]
+        places = (data.size(group.start) + trips * group.slots)[:, None] + np.arange(trips)
         entries = np.array([numbers[group.rows], numbers[group.columns], places])
         parts.append(entries.reshape(3, -1))
         if group.mirrored.any():  # where two inputs are one unknown, an entry and its mirror both lie on the diagonal

@@ -32,7 +32,7 @@ class Put(NamedTuple):
 
     def __call__(self, bound: Binding) -> None:
         repeats = 1 if self.repeats is None else [*map(bound.data.size, self.repeats)]
-        bound.space.put(self.buffer, np.repeat(self.values, repeats))
+        bound.space.put(self.buffer, np.asarray(self.values).repeat(repeats))
 
 
 class Compute(NamedTuple):
@@ -61,8 +61,7 @@ class CheckIndex(NamedTuple):
     loops: Sequence[Loop]
 
     def __call__(self, bound: Binding) -> None:
-        data = Data(bound.data.values)
-        data.at_rows([self.node], self.loops, np.arange(data.rows(self.loops)))
+        Data(bound.data.values).indices([self.node], self.loops)
 
 
 class InvertScatter(NamedTuple):
@@ -76,11 +75,11 @@ class InvertScatter(NamedTuple):
 
     def __call__(self, bound: Binding) -> None:
         data = Data(bound.data.values)
-        targets = np.concatenate(data.at_rows(self.indices, self.loops, np.arange(data.rows(self.loops))))
+        targets = data.indices(self.indices, self.loops).ravel()
         put_groups(bound, self.first, self.order, targets, np.arange(len(targets)), data.size(self.size))
 
 
 def put_groups(bound: Binding, first: Buffer, grouped: Buffer, keys: Any, items: Any, count: int) -> None:
     """Load items in the order of their keys, which are below `count`, and where each key's items start."""
-    bound.space.put(grouped, items[np.argsort(keys, kind="stable")])
+    bound.space.put(grouped, items[keys.argsort(kind="stable")])
     bound.space.put(first, np.bincount(keys + 1, minlength=count + 1).cumsum())

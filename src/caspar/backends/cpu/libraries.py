@@ -12,6 +12,7 @@ import numpy as np
 
 from caspar.backends.code import Code, Module
 from caspar.backends.cpu import toolchain
+from caspar.backends.memory import address
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Node
 
@@ -52,14 +53,14 @@ class Libraries(Module):
     def frame(self, space: Workspace, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
         """The last unit's frame, as a view of the table that holds those of its callees."""
         code, table = self.code, np.empty(len(self.code.words), np.int64)
-        arguments = [arrays[x].ctypes.data if isinstance(x, Buffer) else space.size(x) for x in code.arguments]
-        table[:] = np.array([*(table.ctypes.data + 8 * code.starts).tolist(), *arguments], np.int64)[code.words]
+        arguments = [address(arrays[x]) if isinstance(x, Buffer) else space.size(x) for x in code.arguments]
+        table[:] = np.array([*(address(table) + 8 * code.starts).tolist(), *arguments], np.int64)[code.words]
         table[code.starts] = self._functions
         return table[code.starts[-1] + 1 :]
 
     def bind(self, space: Workspace) -> Callable[[], None]:
         frame = self.frame(space, space.arrays)
-        main = frame.ctypes.data
+        main = address(frame)
         return lambda keep=frame: self._libraries[-1].run(main, self.device.threads)  # type: ignore[misc]
 
     def bind_batch(self, space: Workspace, ports: Ports) -> Batch:

@@ -17,6 +17,7 @@ import numpy as np
 
 from caspar.backends.cache import cached
 from caspar.backends.cpu import toolchain
+from caspar.backends.memory import address
 from caspar.errors import CompileError, warn
 
 log = logging.getLogger("caspar")
@@ -44,21 +45,27 @@ def native(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        typed = list(zip(arguments, dtypes, strict=True))
-        assert all(x.dtype == dtype and x.flags.c_contiguous for x, dtype in typed if dtype)
-        numbers = sum(len(x) for x, dtype in typed if dtype)
+        words, numbers = [], 0
+        for x, dtype in zip(arguments, dtypes, strict=True):
+            if dtype:
+                assert x.dtype == dtype and x.flags.c_contiguous
+                words += address(x), len(x)
+                numbers += len(x)
+            else:
+                words.append(int(x))
         if package not in _libraries and numbers >= FEW:
             _libraries[package] = _load(package, folder)
         if library := _libraries.get(package):
-            words = [word for x, dtype in typed for word in ((x.ctypes.data, len(x)) if dtype else (x,))]
             entry = getattr(library, function.__name__)
-            entry.restype = ctypes.c_int64
-            if (result := entry(*map(ctypes.c_int64, words))) < 0:
+            if not entry.argtypes:
+                entry.restype, entry.argtypes = ctypes.c_int64, [ctypes.c_int64] * len(words)
+            if (result := entry(*words)) < 0:
                 raise MemoryError(f"Out of memory in {function.__name__}")
             return result
         if numbers >= MANY:
             warn(f"With no C compiler, a large sparse matrix is slow to analyse. {toolchain.ADVICE}")
-        return function(*(x.data if dtype else int(x) for x, dtype in typed))  # a memoryview is quicker to index
+        # A memoryview is quicker to index.
+        return function(*(x.data if dtype else int(x) for x, dtype in zip(arguments, dtypes)))
 
     return cast(Function, call)
 

@@ -7,11 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from caspar.backends.cpu.native import Indices
-from caspar.linalg.sparse import chains
 from caspar.linalg.sparse.fronts import Fronts, find_fronts
 from caspar.linalg.sparse.graph import Graph
 from caspar.linalg.sparse.minimum_degree import minimum_degree
-from caspar.linalg.sparse.ordering import nested_dissection, ordered
+from caspar.linalg.sparse.ordering import by_bisection, levels, nested_dissection, ordered
 from caspar.linalg.sparse.plan import Machine, depth
 from caspar.linalg.sparse.pre_elimination import pre_eliminated
 
@@ -44,10 +43,10 @@ def analyse(size: int, rows: Indices, columns: Indices, blocks: Indices | None, 
 
 
 def _as_chain(graph: Graph, rows: Indices, columns: Indices, machine: Machine) -> Fronts | None:
-    if (level := chains.levels(graph, len(rows))) is None:
+    if (level := levels(graph, len(rows))) is None:
         return None
     path = Graph.of(rows, columns, level)
     fronts = find_fronts(path, level, np.arange(path.size))
     if fronts.costs.sum() > CHAIN_COST + CHAIN_COST_PER_ENTRY * len(rows):
         return None
-    return fronts if machine.threads else find_fronts(path, level, chains.by_bisection(path.size))
+    return fronts if machine.threads else find_fronts(path, level, by_bisection(path.size))

@@ -79,7 +79,8 @@ def find_fronts(graph: Graph, vertex_of_row: Indices, place: Indices) -> Fronts:
     order, pivots, border = order[grouped(front, count)[0]], pivots[old], border[old]
     rows, in_parent = np.empty((2, border.sum()), np.int64)
     _borders(*graph, order, front[place], parent, offsets(pivots), offsets(border), rows, in_parent)
-    return Fronts(grouped(inverse(order)[vertex_of_row], 0)[0], parent, first, pivots, border, rows, in_parent)
+    order, _ = grouped(inverse(order)[vertex_of_row], graph.size)
+    return Fronts(order, parent, first, pivots, border, rows, in_parent)
 
 
 @native

@@ -98,5 +98,5 @@ def _schedule(fronts: Fronts, durations: Indices, grain: float) -> tuple[Indices
 
 
 def _plan(steps: Indices, jobs: np.ndarray, machine: Machine) -> Plan:
-    order, starts = grouped(steps, 0)
+    order, starts = grouped(steps, steps.max() + 1)
     return Plan(starts, jobs[order], min(machine.teams, int(np.diff(starts).max())))

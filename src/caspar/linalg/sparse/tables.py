@@ -20,7 +20,6 @@ from caspar.ir.scalar.node import F64, INT, Node
 from caspar.linalg.sparse.fronts import PANEL, Fronts
 from caspar.linalg.sparse.indices import changes, grouped, inverse, offsets, ranges
 from caspar.linalg.sparse.plan import Plan
-from caspar.linalg.sparse.stacks import stack_fronts
 
 Index = TypeVar("Index", Node, Indices, int)
 
@@ -40,7 +39,7 @@ class Table:
         self.buffer, self.width = Buffer(name, INT, given=True), width
 
     def load(self, bound: Binding, *columns: Indices) -> None:
-        bound.space.put(self.buffer, np.stack(columns, axis=1) if self.width > 1 else columns[0])
+        bound.space.put(self.buffer, np.array(columns).T if self.width > 1 else columns[0])
 
     def __getitem__(self, i: Node) -> list[Node]:
         return [self.buffer[i * self.width + k] for k in range(self.width)]
@@ -137,7 +136,7 @@ class Tables:
     def load_fronts(self, bound: Binding, fronts: Fronts, forest: Indices) -> None:
         count, pivots, bands = len(fronts.parent), fronts.pivots, fronts.panels
         bases, panels = np.empty(count, np.int64), (pivots + PANEL - 1) // PANEL
-        room = stack_fronts(forest, band_offset(bands), bases)
+        room = _stack_fronts(forest, band_offset(bands), bases)
         kept = offsets(PANEL * PANEL * panels * (bands + 1) - band_offset(panels))
         slots, borders = offsets(PANEL * bands), fronts.border_starts
         if (most := max(room, kept[-1])) >= 2**31:
@@ -147,9 +146,9 @@ class Tables:
         bound.set_size(self.slots, slots[-1])
         fields = (bases, kept, bands, slots, fronts.starts, pivots, fronts.border, borders, slots[fronts.parent])
         self._fronts.load(bound, *(field[:count] for field in fields))
-        self.panels.load(bound, np.repeat(np.arange(count), bands), ranges(0 * bands, bands))
+        self.panels.load(bound, np.arange(count).repeat(bands), ranges(0 * bands, bands))
 
-        child, in_parent = np.repeat(np.arange(count), fronts.border), fronts.in_parent
+        child, in_parent = np.arange(count).repeat(fronts.border), fronts.in_parent
         self.in_parent.load(bound, in_parent)
         own = ranges(pivots, fronts.border)
         self.moves.load(bound, row_offset(own), row_offset(in_parent))
@@ -158,12 +157,41 @@ class Tables:
         self.contributions.load(bound, (slots[child] + own)[order])
         self.contribution_spans.load(bound, spans)
         panel = fed // PANEL
-        first = np.flatnonzero(changes(child) | changes(panel))
-        widths = np.diff(first, append=len(child))
+        (ends,) = np.append(changes(child * slots[-1] + panel), True).nonzero()
+        first, widths = ends[:-1], ends[1:] - ends[:-1]
         order, spans = grouped(panel[first], slots[-1] // PANEL)
         first, child = first[order], child[first[order]]
         self.updates.load(bound, bases[child] + PANEL * own[first], widths[order], first, borders[child + 1])
         self.update_spans.load(bound, spans)
+
+
+@native
+def _stack_fronts(parent: Indices, sizes: Indices, bases: Indices) -> int:
+    """Find the start of each front, and return the room for all. The last front of a job must be a root here.
+
+    A front is done with once its parent is assembled, so a few stay in the cache for all. Each job has two stacks, and
+    a front goes on the one that its children are not on.
+    """
+    n = len(parent)
+    children = filled(n + 1, 0)
+    height = filled(n + 1, 0)
+    stack = filled(n, 0)
+    room = filled(2 * n + 1, 0)
+    for f in range(n):  # a front lies on its elder siblings
+        if parent[f] < n:
+            height[f], children[parent[f]] = children[parent[f]], children[parent[f]] + sizes[f]
+    for k in range(n):  # and they start where their grandparent will
+        f = n - 1 - k
+        up, stack[f] = parent[f], 2 * f
+        if up < n:
+            stack[f] = stack[up] + 1 - stack[up] % 2 * 2
+            height[f] += height[parent[up]]
+        room[stack[f] + 1] = max(room[stack[f] + 1], height[f] + sizes[f])
+    for k in range(2 * n):
+        room[k + 1] += room[k]
+    for f in range(n):
+        bases[f] = room[stack[f]] + height[f]
+    return room[2 * n]
 
 
 @native
