@@ -10,6 +10,7 @@ import caspar as cp
 from benchmarks import bundle_adjustment
 from benchmarks.measuring import copy_bandwidth, timed
 from caspar.ir.program import statements as st
+from caspar.ir.program.launches import kernels_of
 from caspar.ir.scalar.node import F32, F64
 
 HOT = ("Schur.multiply", "Schur.linearize_kept", "Schur.linearize_eliminated", "Schur.try_step")
@@ -40,7 +41,7 @@ def bundle_kernels(target):
         solver = problem.compile(target=target, dtype=dtype)
         with cp.profiler.profile() as profile:
             solver.solve(max_iter=4)
-        kernels = [k for unit in solver._timed[0].executable.program.units for k in unit.kernels if k.loop]
+        kernels = [k for k in kernels_of(solver._timed[0].executable.program) if k.loop]
         for row in (row for row in profile.rows if row.name in HOT):
             own = [kernel for kernel in kernels if kernel.loop.label == row.name]
             calls = row.launches / len(own)

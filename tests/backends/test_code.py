@@ -81,3 +81,26 @@ def test_only_the_cuda_back_end_imports_its_libraries():
     root = Path(caspar.__file__).parent
     importers = [path for path in root.rglob("*.py") if re.search(r"(import|from) (cupy|cuda)\b", path.read_text())]
     assert {path.parent for path in importers} == {root / "backends/cuda"}
+
+
+def test_a_procedure_is_built_while_staging_goes_on_and_only_once(empty_cache, monkeypatch):
+    started, start, device = [], toolchain._start, Cpu()
+    monkeypatch.setattr(toolchain, "_start", lambda *arguments: started.append(arguments) or start(*arguments))
+    for early, in_all in ((1, 2), (0, 0)):  # the second time, both units are in the cache
+        started.clear()
+        with Program(device.lanes) as program, device.compiling(program) as finish:
+            total = Var()
+            Procedure(lambda total=total: total.set(7))()
+            assert len(started) == early
+            code = finish()
+        assert len(started) == in_all and run(device, code, total) == 7
+
+
+def test_a_failure_in_staging_leaves_no_compiler_running_and_no_files(empty_cache, monkeypatch, tmp_path):
+    jobs, start, device = [], toolchain._start, Cpu()
+    monkeypatch.setattr(toolchain, "_start", lambda *arguments: jobs.append(start(*arguments)) or jobs[-1])
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(KeyboardInterrupt), Program(device.lanes) as program, device.compiling(program):
+        Procedure(lambda: Var().set(7))()
+        raise KeyboardInterrupt
+    assert jobs[0].process.returncode is not None and not list(tmp_path.iterdir())

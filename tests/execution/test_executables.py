@@ -11,7 +11,7 @@ import pytest
 import caspar as cp
 from caspar.backends import cache
 from caspar.model.key import ModelKey
-from caspar.solvers import build
+from caspar.solvers import build, staging
 
 T = np.linspace(0, 1, 40)
 
@@ -19,9 +19,9 @@ T = np.linspace(0, 1, 40)
 @pytest.fixture
 def stagings(monkeypatch, request):
     """The recipes that have been staged. No other test's executables are seen, though its binaries are."""
-    staged, stage = [], build.stage
+    staged, stage = [], staging.stage
     monkeypatch.setattr(build, "_source_digest", lambda: request.node.nodeid)
-    monkeypatch.setattr(build, "stage", lambda recipe, place: staged.append(recipe) or stage(recipe, place))
+    monkeypatch.setattr(staging, "stage", lambda recipe, place: staged.append(recipe) or stage(recipe, place))
     return staged
 
 

@@ -115,7 +115,7 @@ def test_generated_code_is_the_same_in_every_process():
         from test_solver_geometry import errors, scene
         from test_solver_models import MODELS
 
-        def show(compiler, source):
+        def show(compiler, source, job=None):
             sources.append(source)
             raise cp.CompileError
 

@@ -25,8 +25,9 @@ from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
 from caspar.model.kinks import Kinks
 from caspar.model.symbols import Named, find, named
-from caspar.solvers.build import Recipe, batch_runner, build
+from caspar.solvers.build import Recipe, build
 from caspar.solvers.info import SolverInfo
+from caspar.solvers.runners import batch_runner
 from caspar.solvers.sensitivity.question import Question
 
 #: So many programs are kept for one solver.

@@ -32,9 +32,10 @@ from caspar.model.constraints import Formulation
 from caspar.model.expr import asexpr
 from caspar.model.listing import Listing
 from caspar.model.symbols import Parameter, Symbol
-from caspar.solvers.build import Recipe, batch_runner, build, runner, stage
+from caspar.solvers.build import Recipe, build
 from caspar.solvers.choose import check_method
 from caspar.solvers.info import SolverInfo
+from caspar.solvers.runners import batch_runner, runner
 
 if TYPE_CHECKING:
     from caspar.analysis.explanation import Explanation
@@ -139,6 +140,8 @@ class Solver:
 
     def _staged_again(self, timed: bool) -> Executable:
         """With the same linear solver, whose choice may have rested on values that have changed since."""
+        from caspar.solvers.staging import stage
+
         recipe, own = self._recipe._replace(timed=timed), self._executable
         again, same = stage(recipe, own.backend), {**recipe.options, "linear_solver": own.algorithm.linear_solver}
         return again if again.algorithm == own.algorithm else stage(recipe._replace(options=same), own.backend)

@@ -84,6 +84,11 @@ def remove(names: Sequence[str]) -> None:
             (folder() / name).unlink()
 
 
+def holds(ingredients: Sequence[str], suffix: str) -> bool:
+    """Whether there is such an entry. It may yet turn out damaged."""
+    return os.path.exists(folder() / name_for(ingredients, suffix))
+
+
 def cached(ingredients: Sequence[str], suffix: str, build: Callable[[], bytes]) -> CachedBinary:
     name = name_for(ingredients, suffix)
     with _locks[hash(name) % len(_locks)]:

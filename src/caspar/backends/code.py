@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from caspar.backends.device import Device
     from caspar.backends.workspace import Workspace
     from caspar.ir.program.language import Program
-    from caspar.ir.program.launches import Unit
 
 
 class Code:
@@ -30,8 +29,10 @@ class StagedCode(Code):
     """Code that keeps its statements, to interpret them or to build them later. It cannot be stored."""
 
     def __init__(self, program: Program) -> None:
+        from caspar.ir.program.launches import units_of
+
         super().__init__(program)
-        self.units: list[Unit] = program.units
+        self.units = units_of(program)
 
 
 class Module(ABC):

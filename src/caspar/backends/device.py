@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caspar.backends.memory import Memory
@@ -69,6 +71,10 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, program: Program) -> Code: ...
+
+    def compiling(self, program: Program) -> AbstractContextManager[Callable[[], Code]]:
+        """Around the staging of a program, on which a back end may start early. It yields the call that compiles."""
+        return nullcontext(partial(self.compile, program))
 
     @abstractmethod
     def load(self, code: Any) -> Module:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from caspar.ir.scalar.node import BOOL, F32, F64, INT, OPS, REAL, Node, Type
 
 TYPES = {BOOL: "int", INT: "i64", REAL: "f64", F32: "f32", F64: "f64"}
 IDENTITY = {"add": "0.0", "maximum": "-INFINITY"}
-_WAVES = ("sin", "cos")
+_WAVES, _type_of = ("sin", "cos"), attrgetter("type")
 
 
 @cache
@@ -43,7 +44,7 @@ def definitions(kernels: Sequence[Kernel]) -> list[str]:
 def operand_types(node: Node) -> list[Type]:
     if node.op == "select":
         return [BOOL, node.type, node.type]
-    return [max([arg.type for arg in node.args])] * len(node.args)
+    return [max(map(_type_of, node.args))] * len(node.args)
 
 
 def _literal(value: Any, type: Type) -> str:
@@ -63,24 +64,24 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[Any, str] = {}
-        self._indent = 0
+        self._indent = ""
         self._serial = 0
 
     def line(self, text: str) -> None:
-        self.lines.append("  " * self._indent + text)
+        self.lines.append(self._indent + text)
 
     @contextmanager
     def braces(self, head: str) -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
-        self._indent += 1
+        self._indent += "  "
         yield
-        self._indent -= 1
+        self._indent = self._indent[2:]
         self.line("}")
 
     def new(self, thing: Any, prefix: str = "v") -> str:
         self._serial += 1
-        self.names[thing] = f"{prefix}{self._serial}"
-        return self.names[thing]
+        name = self.names[thing] = f"{prefix}{self._serial}"
+        return name
 
     def pointer(self, buffer: Buffer, kernel: Kernel) -> str:
         """Declare a buffer within a kernel."""

@@ -19,14 +19,14 @@ def sources(tables: Header, image: Image, name: str) -> Files:
     files: Files = {"src/solver.c": TEMPLATES / "cpu.c", "src/unit.h": TEMPLATES / "unit.h"}
     words, starts = list[tuple[str, int]](), dict[Unit, int]()
     for k, unit in enumerate(image.units):
-        code, starts[unit] = CSource(unit, image.units, image.space.code.lanes), len(words)
+        code, starts[unit] = CSource(unit, image.space.code.lanes), len(words)
         renamed = f'#include "unit.h"\n#define unit {name}_unit{k}\n'
         files[f"src/unit{k}.c"] = renamed + code.text.replace("void run(", f"void {name}_run{k}(")
         tables.lines.append(f"void {name}_unit{k}(void), {name}_run{k}(const long long *, int);")
         words.append(("FUNCTION", k))
         for x in code.frame:
-            if isinstance(x, int):
-                words.append(("CALLEE", starts[image.units[x]]))
+            if isinstance(x, Unit):
+                words.append(("CALLEE", starts[x]))
             else:
                 words.append(("ADDRESS", image.starts[x]) if isinstance(x, Buffer) else ("NUMBER", image.space.size(x)))
     tables.rows("Word", "words", words)

@@ -12,9 +12,10 @@ from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits
 from caspar.export.origins import Moves, Origins, moves
 from caspar.ir.program.language import Buffer
-from caspar.ir.program.launches import Unit
+from caspar.ir.program.launches import Unit, units_of
 from caspar.ir.scalar.node import building
-from caspar.solvers.build import Recipe, stage
+from caspar.solvers.build import Recipe
+from caspar.solvers.staging import stage
 
 #: Buffers start at multiples of this, with as much to spare, since a SIMD load may reach past either end.
 ALIGNMENT = 256
@@ -41,7 +42,7 @@ class Image:
         self.recipe, self.inputs, self.limits = recipe, inputs, limits
         executable = self.executable = stage(recipe, device)
         bound = executable.load(inputs, limits)
-        self.units: list[Unit] = executable.program.units
+        self.units: list[Unit] = units_of(executable.program)
         self.space = bound.space
         fixed = Origins(bound, {x: inputs.parameters[x] for x in wanted}).computed_with(executable.setup)
         #: The first values of the inputs.

@@ -45,7 +45,7 @@ class Project:
             raise unknown_name("target", target, targets)
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,40}", name):
             raise ModelError(f"`name` must be a short identifier of C; got {name!r}")
-        if recipe.method == "cobyla":
+        if recipe.runs_in_python:
             raise ModelError(f'method="{recipe.method}" runs in Python, so it cannot be exported')
         self.recipe, self.format, self.name, self.target = recipe._replace(role=Role.EXPORTED), format, name, target
         #: Values for the parameters that have none.

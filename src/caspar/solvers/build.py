@@ -1,4 +1,4 @@
-"""From a problem to an executable: choose a method and a back end, stage the method, and build its code."""
+"""From a recipe to an executable, which is in the cache or else is staged and put there."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,21 +16,13 @@ import caspar
 from caspar.backends import cache
 from caspar.backends.device import Device
 from caspar.execution import store
-from caspar.execution.escalation import EscalatingRunner
 from caspar.execution.executable import Executable
 from caspar.execution.progress import Role
-from caspar.execution.runner import Runner
-from caspar.execution.watch import Interrupt
 from caspar.ir.scalar.node import F64, Type, building
 from caspar.model.constraints import Formulation
 from caspar.model.inspection import inspected
 from caspar.model.key import ModelKey
-from caspar.solvers.choose import method_for
-from caspar.solvers.info import SolverInfo
 from caspar.solvers.sensitivity.question import Question
-
-if TYPE_CHECKING:
-    from caspar.execution.batch import BatchRunner
 
 #: The most bytes of an executable that are worth reading back; and how many are kept for one structure of problem.
 MOST_BYTES, MOST_VARIANTS = 1 << 25, 8
@@ -47,6 +38,11 @@ class Recipe(NamedTuple):
     real: Type = F64
     role: Role = Role.ATTENDED
     timed: bool = False
+
+    @property
+    def runs_in_python(self) -> bool:
+        """Whether the host searches with the staged method itself, so that it cannot be stored, batched or exported."""
+        return self.method == "cobyla"
 
 
 #: A back end, or a function that picks one, given whether the problem is large enough for a GPU.
@@ -74,11 +70,13 @@ def build(recipe: Recipe, place: Place, check: Callable[[], bool] = lambda: Fals
         large, guards, stored = marshal.loads(cache.read(index))
         if (backend := pick(large)).fingerprint():
             return store.loads(cache.read(name(backend)), key.objects, backend)
+    from caspar.solvers.staging import stage
+
     with inspected() as checked:
         by_index = check()
     with inspected() as noted:
         executable = stage(recipe, pick)
-    if executable.backend.fingerprint() and recipe.method != "cobyla":  # which searches with the method itself
+    if executable.backend.fingerprint() and not recipe.runs_in_python:
         guards |= key.guards([*noted, *(arrays for arrays in checked if by_index or not arrays[0].integer)])
         # A very long formula of data cannot be pickled, and a cache that cannot be written has no binaries to load.
         with suppress(RecursionError, LookupError):
@@ -98,50 +96,3 @@ def _source_digest() -> str:
     files = (os.path.join(folder, name) for folder, _, names in os.walk(caspar.__path__[0]) for name in names)
     states = sorted((file, os.stat(file)) for file in files if "__pycache__" not in file)
     return cache.name_for([sys.version, np.__version__, *(f"{f} {s.st_size} {s.st_mtime_ns}" for f, s in states)], "")
-
-
-@building()
-def stage(recipe: Recipe, place: Place) -> Executable:
-    from caspar.solvers.common.program import compile_method
-
-    problem, name, options, *settings = recipe
-    if isinstance(name, str):
-        method = method_for(problem, name, options)
-    elif name.mode in ("jacobian", "curvature"):
-        from caspar.solvers.sensitivity.partials import Partials
-
-        method = Partials(problem, name)
-    else:
-        from caspar.solvers.sensitivity.method import Sensitivity
-
-        method = Sensitivity(problem, name)
-    backend = place(method.prefers_gpu()) if callable(place) else place
-    return compile_method(method, problem.sign, backend, *settings)  # type: ignore[arg-type]
-
-
-def runner(recipe: Recipe, executable: Executable, interrupt: Interrupt) -> Runner:
-    """What runs single solves, for a recipe that names its method."""
-    if recipe.method == "cobyla":
-        from caspar.solvers.derivative_free.runner import DirectSearchRunner
-
-        return DirectSearchRunner(executable, interrupt)
-
-    def in_float64(options: Mapping[str, Any]) -> Executable:
-        return build(recipe._replace(options={**recipe.options, **options}, real=F64), backend)
-
-    backend = executable.backend
-    return (
-        EscalatingRunner(executable, interrupt, in_float64) if executable.fallbacks else Runner(executable, interrupt)
-    )
-
-
-def batch_runner(recipe: Recipe, single: Runner, info: SolverInfo) -> BatchRunner:
-    from caspar.execution.batch import BatchRunner
-
-    def for_members(backend: Device) -> Executable:
-        began, executable = perf_counter(), build(recipe._replace(real=F64, role=Role.MEMBER), backend)
-        info.compile_seconds += perf_counter() - began
-        return executable
-
-    apart = recipe.method == "cobyla" or recipe.options.get("linear_solver") == "schur"
-    return BatchRunner(single, None if apart else for_members)

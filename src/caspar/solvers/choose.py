@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from caspar.errors import unknown_name
 from caspar.model.constraints import Formulation
+from caspar.solvers.sensitivity.question import Question
 
 if TYPE_CHECKING:
     from caspar.solvers.common.method import Method
@@ -41,11 +42,16 @@ def check_method(name: str | None) -> None:
         raise unknown_name("method", name, ["auto", *METHODS])
 
 
-def method_for(problem: Formulation, name: str, options: Mapping[str, Any]) -> Method:
+def method_for(problem: Formulation, name: str | Question, options: Mapping[str, Any]) -> Method:
     def make(name: str) -> Any:
         module, kind = METHODS[name]
         return getattr(import_module(f"caspar.solvers.{module}"), kind)(problem, options)
 
+    if isinstance(name, Question):
+        from caspar.solvers.sensitivity.method import Sensitivity
+        from caspar.solvers.sensitivity.partials import Partials
+
+        return (Partials if name.mode in ("jacobian", "curvature") else Sensitivity)(problem, name)
     if name != "auto" or problem.constraints:
         return make("interior-point" if name == "auto" else name)
     from caspar.compiler.lower.retractions import any_staged

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from caspar.backends.cache import build_all
@@ -16,6 +17,7 @@ from caspar.backends.device import Device
 
 if TYPE_CHECKING:
     from caspar.ir.program.language import Program
+    from caspar.ir.program.launches import Unit
 
 
 class Cpu(Device):
@@ -45,16 +47,34 @@ class Cpu(Device):
         return {cls.name: f"unavailable: {fault}. {toolchain.ADVICE}"}
 
     def source(self, program: Program) -> str:
-        from caspar.backends.cpu.source import sources_of
+        from caspar.backends.cpu.source import source_of
 
-        return "\n".join(source.text for source in sources_of(program))
+        return source_of(program)
 
     def compile(self, program: Program) -> CpuCode:
-        from caspar.backends.cpu.source import sources_of
+        with self.compiling(program) as compiled:
+            return compiled()
 
-        sources = sources_of(program)
-        binaries = build_all(partial(toolchain.build, self.compiler), [source.text for source in sources])
-        return CpuCode(program, binaries, [source.frame for source in sources])
+    @contextmanager
+    def compiling(self, program: Program) -> Iterator[Callable[[], CpuCode]]:
+        """The compiler starts on a procedure as soon as it is staged, and runs while Python goes on with the rest."""
+        from caspar.backends.cpu.source import CSource
+        from caspar.ir.program.launches import unit_of, units_of
+
+        @cache
+        def written(unit: Unit) -> CSource:
+            ahead.offer((source := CSource(unit, program.lanes)).text)
+            return source
+
+        def compiled() -> CpuCode:
+            sources = {unit: written(unit) for unit in units_of(program)}
+            binaries = build_all(ahead.build, [source.text for source in sources.values()])
+            return CpuCode(program, binaries, {unit: source.frame for unit, source in sources.items()})
+
+        # Timing changes the kernels once all are known.
+        program.on_staged = lambda procedure: program.timings or written(unit_of(procedure))
+        with toolchain.HeadStart(self.compiler) as ahead:
+            yield compiled
 
     def load(self, code: CpuCode) -> Libraries:
         return Libraries(code, self)

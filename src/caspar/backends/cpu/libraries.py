@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from caspar.backends.code import Code, Module
 from caspar.backends.cpu import toolchain
 from caspar.backends.memory import address
 from caspar.ir.program.language import Buffer
-from caspar.ir.scalar.node import Node
 
 if TYPE_CHECKING:
     from caspar.backends.batch import Batch, Ports
@@ -22,22 +21,20 @@ if TYPE_CHECKING:
     from caspar.backends.cpu import Cpu
     from caspar.backends.workspace import Workspace
     from caspar.ir.program.language import Program
-
-#: What a unit takes from outside: a buffer's address, a size, or the address of the unit that has this number.
-Frame = list[Buffer | Node | int]
+    from caspar.ir.program.launches import Unit
 
 
 class CpuCode(Code):
     """All frames form one table of words, in which each follows the address of its unit's function."""
 
-    def __init__(self, program: Program, binaries: Sequence[CachedBinary], frames: Sequence[Frame]) -> None:
+    def __init__(self, program: Program, binaries: Sequence[CachedBinary], frames: dict[Unit, list[Any]]) -> None:
         super().__init__(program)
         self.binaries = binaries
-        self.arguments = [x for x in dict.fromkeys(chain(*frames)) if not isinstance(x, int)]
+        self.arguments = [x for x in dict.fromkeys(chain(*frames.values())) if x not in frames]
         #: Where each unit starts in the table; and what each word is, among the units and then the arguments.
-        self.starts = np.array([*accumulate((1 + len(frame) for frame in frames[:-1]), initial=0)])
-        number = {x: k for k, x in enumerate([*range(len(frames)), *self.arguments])}
-        self.words = np.array([word for frame in frames for word in (0, *map(number.__getitem__, frame))])
+        self.starts = np.array([*accumulate((1 + len(frame) for frame in frames.values()), initial=0)][:-1])
+        number = {x: k for k, x in enumerate([*frames, *self.arguments])}
+        self.words = np.array([word for frame in frames.values() for word in (0, *map(number.__getitem__, frame))])
 
 
 class Libraries(Module):

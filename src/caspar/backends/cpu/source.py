@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from caspar.backends.cpu.libraries import Frame
 from caspar.backends.cpu.pieces import PieceWriter
 from caspar.backends.cpu.simd import ELEMENTARY, SimdWriter
 from caspar.backends.writer import IDENTITY, Writer, definitions, header
@@ -28,12 +27,12 @@ class _ScalarWriter(PieceWriter):
 
 
 class CSource:
-    def __init__(self, unit: Unit, units: Sequence[Unit], lanes: int) -> None:
-        self._units = units
+    def __init__(self, unit: Unit, lanes: int) -> None:
         self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
-        self.frame: Frame = []
+        #: What it takes from outside: the addresses of buffers and of other units, and sizes.
+        self.frame: list[Buffer | Node | Unit] = []
         parts = [f"#define LANES {lanes}", header("cpu", "prelude.h"), header("scalar.h"), header("cpu", "simd.h")]
-        if unit is units[-1]:
+        if isinstance(unit.owner, Program):
             parts.append(header("cpu", "threads.h"))
         if any(op in kernel.operations for kernel in unit.kernels for op in ELEMENTARY):
             parts.append(header("cpu", "vector_math.h"))
@@ -47,7 +46,7 @@ class CSource:
             self._sequence(out, unit.launches)
         self.text = "\n".join([*parts, *out.lines, "void unit(Run *run, const i64 *frame) { sequence(run, frame); }\n"])
 
-    def _take(self, thing: Buffer | Node | int) -> str:
+    def _take(self, thing: Buffer | Node | Unit) -> str:
         self.frame.append(thing)
         return f"frame[{len(self.frame) - 1}]"
 
@@ -106,14 +105,13 @@ class CSource:
                 with out.braces(f"{'if' if launch.once else 'while'} (signal)"):
                     self._sequence(out, launch.body)
             elif isinstance(launch, Unit):
-                out.line(f"call(run, (const i64 *){self._take(self._units.index(launch))});")
+                out.line(f"call(run, (const i64 *){self._take(launch)});")
             else:
                 out.line(f"signal = kernel{self._numbers[launch]}(run, frame);")
 
 
-def sources_of(program: Program) -> list[CSource]:
-    units = units_of(program)
-    return [CSource(unit, units, program.lanes) for unit in units]
+def source_of(program: Program) -> str:
+    return "\n".join(CSource(unit, program.lanes).text for unit in units_of(program))
 
 
 def _cost(loop: st.Parallel) -> int:

@@ -12,9 +12,10 @@ import shlex
 import shutil
 import tempfile
 import weakref
+from contextlib import ExitStack
 from pathlib import Path
 
-from caspar.backends.cache import CachedBinary, cached
+from caspar.backends.cache import CachedBinary, cached, holds
 from caspar.errors import CompileError, raise_if_shortage
 
 ADVICE = "Install gcc or clang, or `pip install ziglang`"
@@ -61,27 +62,40 @@ def flags(source: str) -> list[str]:
     return [level, native, *arithmetic, "-fPIC", "-shared", "-pipe", "-w"]
 
 
+class Job:
+    """A run of the compiler in the background. If it has not ended when `stack` is closed, it is stopped."""
+
+    def __init__(self, command: list[str], library: Path, stack: ExitStack) -> None:
+        from subprocess import PIPE, Popen
+
+        self._name, self._library, command = command[0], library, [*command, "-o", library.name, "-lm", "-pthread"]
+        try:
+            self.process = Popen(command, cwd=library.parent, stdout=PIPE, stderr=PIPE, errors="replace")
+        except OSError as error:
+            raise_if_shortage(error)
+            raise CompileError(f"Could not build with {self._name}: {error}. {ADVICE}") from None
+        stack.enter_context(self.process)
+        stack.callback(self.process.terminate)
+
+    def result(self) -> bytes:
+        import signal
+
+        (_, errors), status = self.process.communicate(), self.process.returncode
+        if status or not self._library.exists():
+            killed = ", probably as it ran out of memory" * (status == -signal.SIGKILL or "Killed" in errors)
+            raise CompileError(f"{self._name} failed with status {status}{killed}:\n{errors[:4000]}")
+        return self._library.read_bytes()
+
+
 def run(command: list[str], library: str, folder: Path) -> None:
-    import signal
-    import subprocess
-
-    try:
-        done = subprocess.run(
-            [*command, "-o", library, "-lm", "-pthread"], cwd=folder, capture_output=True, errors="replace"
-        )
-    except OSError as error:
-        raise_if_shortage(error)
-        raise CompileError(f"Could not build with {command[0]}: {error}. {ADVICE}") from None
-    if done.returncode or not Path(folder, library).exists():
-        killed = ", probably as it ran out of memory" * (done.returncode == -signal.SIGKILL or "Killed" in done.stderr)
-        raise CompileError(f"{command[0]} failed with status {done.returncode}{killed}:\n{done.stderr[:4000]}")
+    with ExitStack() as stack:
+        Job(command, folder / library, stack).result()
 
 
-def _build(command: list[str], source: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="caspar-") as folder:
-        Path(folder, "program.c").write_text(source, encoding="utf-8")
-        run([*command, "program.c"], "program.so", Path(folder))
-        return Path(folder, "program.so").read_bytes()
+def _start(compiler: list[str], source: str, stack: ExitStack) -> Job:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="caspar-")))
+    (folder / "program.c").write_text(source, encoding="utf-8")
+    return Job([*compiler, *flags(source), "program.c"], folder / "program.so", stack)
 
 
 def identity(compiler: list[str]) -> list[str]:
@@ -90,9 +104,33 @@ def identity(compiler: list[str]) -> list[str]:
     return [str(os.stat(path).st_mtime_ns) if path else "", processor()]
 
 
-def build(compiler: list[str], source: str) -> CachedBinary:
-    command = [*compiler, *flags(source)]
-    return cached([*command, *identity(compiler), source], ".so", lambda: _build(command, source))
+def _ingredients(compiler: list[str], source: str) -> list[str]:
+    return [*compiler, *flags(source), *identity(compiler), source]
+
+
+def build(compiler: list[str], source: str, job: Job | None = None) -> CachedBinary:
+    """`job` may have been started on it already."""
+    with ExitStack() as stack:
+        return cached(_ingredients(compiler, source), ".so", lambda: (job or _start(compiler, source, stack)).result())
+
+
+class HeadStart(ExitStack):
+    """Builds that begin before they are asked for. They use no thread, which would wait for the GIL at every step."""
+
+    def __init__(self, compiler: list[str]) -> None:
+        super().__init__()
+        self._compiler, self._jobs = compiler, dict[str, Job]()
+
+    def offer(self, source: str) -> None:
+        """Start on a source if it is not in the cache, unless the cores have more than enough to do."""
+        running = sum(job.process.poll() is None for job in self._jobs.values())
+        if source in self._jobs or running > (os.cpu_count() or 1):
+            return
+        if not holds(_ingredients(self._compiler, source), ".so"):
+            self._jobs[source] = _start(self._compiler, source, self)
+
+    def build(self, source: str) -> CachedBinary:
+        return build(self._compiler, source, self._jobs.get(source))
 
 
 def load(binary: CachedBinary) -> ctypes.CDLL:

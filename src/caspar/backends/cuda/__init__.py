@@ -119,11 +119,12 @@ class Cuda(Device):
 
     def compile(self, program: Program) -> CudaCode | StagedCode:
         from caspar.backends.cuda.source import launch_tree, sources_of
+        from caspar.ir.program.launches import units_of
 
         if self.teams:
             return StagedCode(program)
         binaries = build_all(self.build, sources_of(program, self.block))
-        return CudaCode(program, binaries, launch_tree(program.units))
+        return CudaCode(program, binaries, launch_tree(units_of(program)))
 
     def load(self, code: CudaCode | StagedCode) -> Module:
         if isinstance(code, CudaCode):

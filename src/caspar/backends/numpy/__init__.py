@@ -29,9 +29,9 @@ class Interpreter(Device):
 
     def source(self, program: Program) -> str:
         """The C of the same program."""
-        from caspar.backends.cpu.source import sources_of
+        from caspar.backends.cpu.source import source_of
 
-        return "\n".join(source.text for source in sources_of(program))
+        return source_of(program)
 
     def compile(self, program: Program) -> StagedCode:
         return StagedCode(program)

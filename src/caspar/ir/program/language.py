@@ -59,8 +59,9 @@ class Program:
         self.cheap_calls = False
         #: If it is set, the program times its own kernels: see `timing`.
         self.timings: Buffer | None = None
-        #: What `launches.units_of` has made of it.
-        self.units: list[Any] = []
+        #: What `launches` has made of it; and a call for each procedure that is complete, while staging goes on.
+        self.unit: Any = None
+        self.on_staged: Callable[[Procedure], object] = lambda procedure: None
         self._open = [self.body]
         self._reductions: dict[tuple[Any, ...], st.Reduction] = {}
         with self:
@@ -118,11 +119,13 @@ class Procedure:
         self._stage = stage
         self.body: list[st.Statement] = []
         self.state: Buffer | None = None
+        self.unit: Any = None
 
     def __call__(self) -> None:
         if self.state is None:
             with self.extended():
                 self._stage()
+            current().on_staged(self)
         _emit(st.Call(self))
 
     @contextmanager

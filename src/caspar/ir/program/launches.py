@@ -7,7 +7,7 @@ plain kernels becomes a flag that each of them tests. So nothing ever returns to
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -87,7 +87,13 @@ class Repeat:
 class Unit:
     """A program's main part or one of its procedures: what is compiled in one piece. As a launch, it is a call."""
 
-    launches: list[Launch] = field(default_factory=list)
+    owner: Procedure | Program
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        """They are made once, as that adds to the state; and only when asked for, as the body must be complete."""
+        assert self.owner.state is not None
+        return _Splitter(self.owner.state).split(self.owner.body, [], ())
 
     @cached_property
     def parts(self) -> list[Launch]:
@@ -95,28 +101,31 @@ class Unit:
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        return [part for part in self.parts if isinstance(part, Kernel)]
+        """Scheduled."""
+        kernels = [part for part in self.parts if isinstance(part, Kernel)]
+        for kernel in kernels:
+            if loop := kernel.loop:
+                bound = [loop.index] if loop.lane is None else [loop.index, loop.lane]
+                kernel.loop = replace(loop, body=schedule(loop.body, bound))
+            kernel.epilogue = schedule(kernel.epilogue, list(kernel.totals.values()))
+        return kernels
 
 
 Launch = Kernel | Repeat | Unit
 
 
+def unit_of(owner: Procedure | Program) -> Unit:
+    owner.unit = owner.unit or Unit(owner)
+    return owner.unit
+
+
 def units_of(program: Program) -> list[Unit]:
-    """Each unit after those that it calls; the main one is last. They are made once, as that adds to the state."""
-    units: dict[Procedure | Program, Unit] = {}
-
-    def unit_of(owner: Procedure | Program) -> Unit:
-        if owner not in units:
-            assert owner.state is not None
-            units[owner] = _Splitter(owner.state, unit_of).unit(owner.body)
-        return units[owner]
-
-    if not program.units:
-        unit_of(program)
-        if program.timings:
-            add_timing([kernel for unit in units.values() for kernel in unit.kernels], program.timings)
-        program.units = list(units.values())
-    return program.units
+    """Each unit after those that it calls; the main one is last."""
+    first = program.unit is None
+    units = postorder([unit_of(program)], lambda unit: [part for part in unit.parts if isinstance(part, Unit)])
+    if first and program.timings:
+        add_timing([kernel for unit in units for kernel in unit.kernels], program.timings)
+    return units
 
 
 def kernels_of(program: Program) -> list[Kernel]:
@@ -149,20 +158,10 @@ def _arrival(into: Reduction, total: Node) -> list[Statement]:
 
 
 class _Splitter:
-    def __init__(self, state: Buffer, unit_of: Callable[[Procedure], Unit]) -> None:
-        self.state, self.unit_of, self.numbers = state, unit_of, itertools.count()
+    def __init__(self, state: Buffer) -> None:
+        self.state, self.numbers = state, itertools.count()
 
-    def unit(self, body: Sequence[Statement]) -> Unit:
-        unit = Unit()
-        self.split(body, unit.launches, ())
-        for kernel in unit.kernels:
-            if loop := kernel.loop:
-                bound = [loop.index] if loop.lane is None else [loop.index, loop.lane]
-                kernel.loop = replace(loop, body=schedule(loop.body, bound))
-            kernel.epilogue = schedule(kernel.epilogue, list(kernel.totals.values()))
-        return unit
-
-    def split(self, body: Sequence[Statement], out: list[Launch], guards: tuple[Var, ...]) -> None:
+    def split(self, body: Sequence[Statement], out: list[Launch], guards: tuple[Var, ...]) -> list[Launch]:
         code: list[Statement] = []
         for s in body:
             if not _holds(s, Parallel, While, Call):
@@ -179,7 +178,7 @@ class _Splitter:
                 out.append(Kernel(s, guards, totals=totals))
                 _uniform(out, [x for into, total in totals.items() for x in _arrival(into, total)], guards)
             elif isinstance(s, Call):
-                out.append(self.unit_of(s.procedure))
+                out.append(unit_of(s.procedure))
             else:
                 assert isinstance(s, While), "only `loop` and `when` may hold parallel loops"
                 repeat, flag = Repeat(next(self.numbers), [], once=False), (s.flag.state, const(s.flag.slot))
@@ -188,6 +187,7 @@ class _Splitter:
                 self.split(s.body + again, repeat.body, ())
                 out.append(repeat)
         _uniform(out, code, guards)
+        return out
 
     def branch(self, s: When, before: list[Statement], out: list[Launch], guards: tuple[Var, ...]) -> None:
         if _holds(s, While, Call):

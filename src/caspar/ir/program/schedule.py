@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count, filterfalse
+from operator import add
 
 from caspar.ir.program.statements import Block, Let, Serial, Statement, nested
 from caspar.ir.scalar import walk
@@ -22,6 +24,8 @@ class _Scope:
 
 def schedule(statements: Sequence[Statement], bound: Sequence[Node] = ()) -> list[Statement]:
     """The statements with a `Let` for each node that is used, and for no other. `bound` are defined already."""
+    if not statements:
+        return []
     everything = list(nested(statements))
     operands = {s: s.operands for s in everything if not isinstance(s, Let)}
     used = walk.nodes([x for group in operands.values() for x in group])
@@ -29,15 +33,13 @@ def schedule(statements: Sequence[Statement], bound: Sequence[Node] = ()) -> lis
     # Sethi-Ullman numbers: taking the more demanding argument first keeps few values live.
     demand: dict[Node, int] = {}
     for node in used:
-        most = int(not node.args and node.op != "const")
-        for k, need in enumerate(sorted([demand[arg] for arg in node.args], reverse=True)):
-            most = max(most, need + k)
-        demand[node] = most
+        needs = sorted(map(demand.__getitem__, node.args), reverse=True)
+        demand[node] = max(map(add, needs, count())) if needs else int(node.op != "const")
     scopes: list[_Scope] = []
     depth = dict.fromkeys([*bound, *(node for node in used if node.op in AMBIENT)], 0)
 
     def missing(node: Node) -> list[Node]:
-        return sorted([arg for arg in node.args if arg not in depth], key=demand.__getitem__, reverse=True)
+        return sorted(filterfalse(depth.__contains__, node.args), key=demand.__getitem__, reverse=True)
 
     def define(node: Node, level: int) -> None:
         scopes[level].statements.append(Let(node))
@@ -56,7 +58,7 @@ def schedule(statements: Sequence[Statement], bound: Sequence[Node] = ()) -> lis
             if guarded or not before_loops:
                 define(node, innermost)
             else:
-                lowest = max([depth[arg] for arg in node.args])
+                lowest = max(map(depth.__getitem__, node.args))
                 define(node, next((level for level in before_loops if level >= lowest), innermost))
 
     def place(body: Sequence[Statement], index: Node | None = None) -> list[Statement]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from caspar.ir.scalar.node import FALSE, INT, INTEGER_RULES, TRUE, Node, Scalar, const, intern, leaf, node_of
 
@@ -26,9 +27,9 @@ def combine(terms: Iterable[tuple[Node, int]], constant: int = 0) -> Node:
         constant += factor * offset
         for atom, coefficient in inner.items():
             atoms[atom] = atoms.get(atom, 0) + factor * coefficient
-    ordered = sorted(((atom, c) for atom, c in atoms.items() if c), key=lambda term: term[0].serial)
     result, so_far = None, {}
-    for atom, coefficient in ordered:
+    for atom in sorted(filter(atoms.get, atoms), key=attrgetter("serial")):
+        coefficient = atoms[atom]
         so_far[atom] = coefficient
         term = atom if coefficient == 1 else _sum("mul", atom, const(coefficient), {atom: coefficient}, 0)
         result = term if result is None else _sum("add", result, term, dict(so_far), 0)
@@ -85,6 +86,17 @@ def product(sizes: Iterable[Scalar]) -> Node:
     return result
 
 
+def _add(a: Node, b: Node) -> Node:
+    """Most sums only move an index, and leave its terms as they stand."""
+    if a.op == "const":
+        a, b = b, a
+    if b.op != "const":
+        return combine([(a, 1), (b, 1)])
+    atoms, constant = linear(a)
+    terms, constant = a.args[0] if constant else a, constant + b.value
+    return _sum("add", terms, const(constant), atoms, constant) if constant else terms
+
+
 def _multiply(a: Node, b: Node) -> Node | None:
     if a.op == "const":
         a, b = b, a
@@ -121,7 +133,7 @@ def _part(pair: tuple[Node, Node] | None, which: int) -> Node | None:
 
 
 INTEGER_RULES.update(
-    add=lambda a, b: combine([(a, 1), (b, 1)]),
+    add=_add,
     sub=lambda a, b: combine([(a, 1), (b, -1)]),
     neg=lambda a: combine([(a, -1)]),
     mul=_multiply,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from operator import attrgetter
 from typing import Any, TypeAlias
 from weakref import ref
 
@@ -157,7 +158,7 @@ OPS: dict[str, Op] = {}
 RULES: dict[str, list[Rule]] = defaultdict(list)
 INTEGER_RULES: dict[str, Rule] = {}
 
-_serials = itertools.count()
+_serials, _serial_of = itertools.count(), attrgetter("serial")
 #: Entries of dead nodes are swept out whenever the table has doubled, which costs far less than a callback for each.
 _interned: dict[tuple[Any, ...], ref[Node]] = {}
 _sweep_at = 0
@@ -176,11 +177,6 @@ def building() -> Iterator[None]:
             gc.enable()
 
 
-def _existing(key: tuple[Any, ...]) -> Node | None:
-    reference = _interned.get(key)
-    return None if reference is None else reference()
-
-
 def _sweep() -> None:
     global _sweep_at
     for key in [key for key, reference in _interned.items() if reference() is None]:
@@ -190,23 +186,24 @@ def _sweep() -> None:
 
 def intern(op: str, args: tuple[Node, ...], type: Type, value: Any = None) -> Node:
     """The node with these parts, as it is. Keys hold serial numbers, so that the table keeps no node alive."""
-    key = (op, type, repr(value) if op == "const" else id(value), *[arg.serial for arg in args])
+    key = (op, type, repr(value) if op == "const" else id(value), *map(_serial_of, args))
+    if (known := _interned.get(key)) and (node := known()) is not None:
+        return node
     with _interning:
-        node = _existing(key)
-        if node is None:
-            node = Node(op, args, type, value)
-            _interned[key] = ref(node)
-            if len(_interned) > _sweep_at:
-                _sweep()
+        if (known := _interned.get(key)) and (node := known()) is not None:  # another thread was first
+            return node
+        _interned[key] = ref(node := Node(op, args, type, value))
+        if len(_interned) > _sweep_at:
+            _sweep()
     return node
 
 
 def const(value: Any) -> Node:
     if type(value) is int and 0 <= value < len(_SMALL):
         return _SMALL[value]
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, (bool, np.bool_)):
         return intern("const", (), BOOL, bool(value))
-    if isinstance(value, int | np.integer):
+    if isinstance(value, (int, np.integer)):
         return intern("const", (), INT, int(value))
     return intern("const", (), REAL, float(value))
 
@@ -217,7 +214,7 @@ def leaf(type: Type = F64, value: Any = None, op: str = "leaf") -> Node:
 
 
 #: Every use of a solver's variable asks for the number of its slot.
-_SMALL = [intern("const", (), INT, k) for k in range(256)]
+_SMALL = [intern("const", (), INT, k) for k in range(512)]
 ZERO, ONE, TRUE, FALSE = const(0.0), const(1.0), const(True), const(False)
 
 
@@ -226,7 +223,7 @@ def node_of(x: Scalar) -> Node:
 
 
 def cast(x: Scalar, to: Type) -> Node:
-    x = node_of(x)
+    x = x if type(x) is Node else node_of(x)
     if x.type == to:
         return x
     if x.op == "const":
@@ -240,15 +237,16 @@ def cast(x: Scalar, to: Type) -> Node:
 
 def make(name: str, *operands: Scalar) -> Node:
     """Apply an operation: promote the operands, fold constants, try the rewrite rules, and intern what is left."""
-    op = OPS[name]
-    args = [x if type(x) is Node else node_of(x) for x in operands]
+    op, args = OPS[name], [x if type(x) is Node else node_of(x) for x in operands]
     head = [cast(args.pop(0), BOOL)] if name == "select" else []
-    types = [x.type for x in args]
-    kind = BOOL if op.least == op.result == BOOL else max(op.least, *types)
-    if kind < REAL or min(types) < REAL:  # floats of mixed widths are converted when code is written
-        args = [x if x.type >= REAL and kind >= REAL else cast(x, min(kind, REAL)) for x in args]
+    kind = args[0].type
+    if kind != args[-1].type or kind < op.least or op.least == op.result or len(args) > 2:
+        kind = BOOL if op.least == op.result == BOOL else max(op.least, *[x.type for x in args])
+        for k, x in enumerate(args):
+            if x.type < REAL or kind < REAL:  # floats of mixed widths are converted when code is written
+                args[k] = cast(x, min(kind, REAL))
     parts = (*head, *args)
-    if parts[0].op == "const" and all(x.op == "const" for x in parts):
+    if parts[0].op == parts[-1].op == "const" and all(x.op == "const" for x in parts):
         if op.numpy is None and op.expand:
             return op.expand(*parts)
         with np.errstate(all="ignore"):
@@ -259,9 +257,9 @@ def make(name: str, *operands: Scalar) -> Node:
             return simpler
     result = kind if op.result is None else op.result
     if op.commutes:
-        swapped = _existing((name, result, id(None), parts[1].serial, parts[0].serial))
-        if swapped is not None:
-            return swapped
+        swapped = _interned.get((name, result, id(None), parts[1].serial, parts[0].serial))
+        if swapped and (node := swapped()) is not None:
+            return node
     return intern(name, parts, result)
 
 

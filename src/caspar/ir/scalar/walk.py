@@ -26,8 +26,10 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[
             order.append(stack.pop())
         elif item not in seen:
             seen.add(item)
-            stack += (item, _DONE)
-            stack += [*children(item)][::-1]
+            if below := [*children(item)]:
+                stack += (item, _DONE, *below[::-1])
+            else:
+                order.append(item)
     return order
 
 
@@ -54,7 +56,7 @@ def transform(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Nod
     """Rebuild from the leaves up, passing each rebuilt node through `change`."""
     new: dict[Node, Node] = {}
     for node in nodes(roots):
-        new[node] = change(remake(node, [new[arg] for arg in node.args]))
+        new[node] = change(remake(node, [*map(new.__getitem__, node.args)]) if node.args else node)
     return [new[root] for root in roots]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 from caspar.backends.device import Device
 from caspar.compiler.codegen.prologue import UNDEFINED, move_inside, stage_prologue
@@ -13,23 +14,31 @@ from caspar.execution.setup import Setup
 from caspar.execution.unknowns import EndToEnd, Placements
 from caspar.ir.program.language import Buffer, Program, Var, when
 from caspar.ir.scalar.node import F64, Type, building
+from caspar.solvers.choose import method_for
 from caspar.solvers.common.method import Method
+
+if TYPE_CHECKING:
+    from caspar.solvers.build import Place, Recipe
 
 
 @building()
-def compile_method(method: Method, sign: int, backend: Device, real: Type, role: Role, timed: bool) -> Executable:
-    setup = Setup(method.model.lowering.equal_sizes)
-    with Program(backend.lanes, backend.teams) as program:
-        progress = Progress(role)
+def stage(recipe: Recipe, place: Place) -> Executable:
+    """Choose the method and then the back end, stage the solve, and build its code."""
+    method = method_for(recipe.problem, recipe.method, recipe.options)
+    backend = place(method.prefers_gpu()) if callable(place) else place
+    setup, program = Setup(method.model.lowering.equal_sizes), Program(backend.lanes, backend.teams)
+    with program, backend.compiling(program) as compiled:
+        progress = Progress(recipe.role)
         program.cheap_calls = backend.cheap_calls
-        program.host = backend.host if role is Role.ATTENDED else None
-        program.timings = Buffer("timings", F64) if timed else None
-        _stage_solve(method, progress, setup, backend, real)
+        program.host = backend.host if recipe.role is Role.ATTENDED else None
+        program.timings = Buffer("timings", F64) if recipe.timed else None
+        _stage_solve(method, progress, setup, backend, recipe.real)
+        code = compiled()
     return Executable(
         algorithm=Algorithm(method.name, method.linear_solver, method.dtype),
         problem=method.problem,
         bounds=method.model.bounds,
-        sign=sign,
+        sign=recipe.problem.sign,
         defaults=method.defaults,
         prefers_gpu=method.prefers_gpu(),
         fallbacks=method.fallbacks,
@@ -41,7 +50,7 @@ def compile_method(method: Method, sign: int, backend: Device, real: Type, role:
         trials=Placements(EndToEnd(x.trial, x.family.symbols) for x in (method.point.segments if method.point else ())),
         program=program,
         backend=backend,
-        code=backend.compile(program),
+        code=code,
         method=method,
     )
 
