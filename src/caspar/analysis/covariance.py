@@ -108,7 +108,7 @@ class QuadraticModel:
             plain = picked and picked[0] in self._columns and not picked[0].manifold
             return np.asarray(self._columns[picked[0]].ravel()[picked[1]]) if picked and plain else None
         numbered = np.arange(x.size, dtype=float).reshape(x.shape)
-        entries = picked[1] if picked else value_of(e, {**self.local.values, x: numbered}).astype(int)
+        entries: Any = picked[1] if picked else value_of(e, {**self.local.values, x: numbered}).astype(int)
         own, points = self._columns[x], entries[(..., *[0] * x.point_ndim)] // math.prod(x.shape[-x.point_ndim :])
         return own.reshape(-1, own.shape[-1])[points]
 
