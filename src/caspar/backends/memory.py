@@ -97,7 +97,8 @@ class Memory:
         if slab is None or length > slab.nbytes:
             slab = np.zeros((max(length, SLAB) + 2 * MARGIN) // width, dtype)
             slab = slab[(MARGIN + -address(slab) % MARGIN) // width :]
-        self._slabs[dtype] = slab[length // width :]
+        if length <= SLAB:  # a view of a large array would keep it alive
+            self._slabs[dtype] = slab[length // width :]
         return slab[:count]
 
     def all_zeros(self, arrays: Sequence[tuple[int, Any]]) -> list[Any]:
