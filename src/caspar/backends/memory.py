@@ -34,7 +34,7 @@ class _Anywhere:
 _ANYWHERE, _view_of = _Anywhere(), (ctypes.c_char * 0).from_buffer
 
 
-def address(array: np.ndarray) -> int:
+def address(array: Any) -> int:
     """Of a contiguous array. `ctypes.data` takes several times as long, and set-up asks hundreds of times."""
     try:
         return ctypes.addressof(_view_of(array))

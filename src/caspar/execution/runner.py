@@ -83,11 +83,9 @@ class Runner:
 
     def read(self, bound: Binding, inputs: Inputs, trace: np.ndarray) -> RawResult:
         executable, space, memory = self.executable, bound.space, {}
-        point: dict[Any, Any] = {}
         read = space.memory.copy if inputs.kind else space.memory.read
         with space.memory.active():
-            for part in executable.placements:
-                point |= part.fetch(bound, read)
+            point = executable.placements.fetch(bound, read)
             for name, buffer in executable.memory.items():
                 memory[name] = read(space.arrays[buffer])
         if inputs.kind:

@@ -85,4 +85,7 @@ class Placements(list[EndToEnd | InRecords]):
             part.place(bound, start)
 
     def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
-        return {x: value for part in self for x, value in part.fetch(bound, read).items()}
+        point: dict[Any, Any] = {}
+        for part in self:
+            point |= part.fetch(bound, read)
+        return point

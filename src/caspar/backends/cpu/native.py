@@ -45,7 +45,7 @@ def native(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        words, numbers = [], 0
+        words, numbers = list[int](), 0
         for x, dtype in zip(arguments, dtypes, strict=True):
             if dtype:
                 assert x.dtype == dtype and x.flags.c_contiguous

@@ -13,7 +13,6 @@ import numpy as np
 from caspar.backends.cpu.native import Indices
 from caspar.linalg.sparse.fronts import PANEL, Fronts
 from caspar.linalg.sparse.indices import grouped, offsets, ranges
-from caspar.linalg.sparse.tree import subtree_sums
 
 #: The end of a job's pivots, if it takes them all.
 ALL = 2**30
@@ -89,7 +88,8 @@ def _by_panels(fronts: Fronts, machine: Machine, grain: float) -> Plan:
 
 def _schedule(fronts: Fronts, durations: Indices, grain: float) -> tuple[Indices, Indices, Indices]:
     """The first front, the last front and the first step of each small subtree, and of each front above those."""
-    small = np.append(subtree_sums(fronts.first, fronts.costs) <= grain, False)
+    before = np.append(0, fronts.costs.cumsum())  # a subtree is a range of fronts
+    small = np.append(before[1:] - before[fronts.first] <= grain, False)
     last = np.flatnonzero(~small[fronts.parent])
     ready = [0] * len(small)
     for front, up, duration in zip(last.tolist(), fronts.parent[last].tolist(), durations[last].tolist()):

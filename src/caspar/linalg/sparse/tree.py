@@ -6,8 +6,6 @@ lists a graph's vertices as they are eliminated, `place` is its inverse, and all
 
 from __future__ import annotations
 
-import numpy as np
-
 from caspar.backends.cpu.native import Indices, Indices32, filled, native
 
 
@@ -70,8 +68,3 @@ def column_counts(
         if parent[j] < n:
             ancestor[j] = parent[j]
             below[parent[j]] += below[j]
-
-
-def subtree_sums(first: Indices, values: np.ndarray) -> np.ndarray:
-    sums = np.concatenate([[0], np.cumsum(values)])
-    return sums[1:] - sums[first]
