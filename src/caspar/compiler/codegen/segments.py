@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -13,7 +14,7 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.families import Family
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, lanes
-from caspar.ir.scalar.node import F64, FALSE, Node
+from caspar.ir.scalar.node import F64, FALSE, Node, const, select
 from caspar.ir.stages import Loop, Rule, Source, Stage, finish
 
 #: Loads a number for each column of a group. Making one may run kernels, so it is made outside the loop that uses it.
@@ -41,6 +42,17 @@ class Segment:
 
     def active_set(self, i: Node, gradient: Sequence[Node]) -> list[Node]:
         return self.limits.active_set(i, self.entries(i), gradient)
+
+    def step_bounds(self, i: Node) -> list[tuple[Node, Node]]:
+        """The least and the greatest step in each column of group i."""
+        limits, room = self.limits, []
+        for at in (i * self.width + k for k in range(self.width)):
+            below, above = const(-math.inf), const(math.inf)
+            if limits.lower and limits.upper:
+                below, above = limits.lower[at] - self.x[at], limits.upper[at] - self.x[at]
+            moves = limits.fixed[at].eq(0) if limits.fixed else True
+            room.append((select(moves, below, 0.0), select(moves, above, 0.0)))
+        return room
 
     def scales(self) -> ByGroup:
         """The size of the numbers that each column changes."""

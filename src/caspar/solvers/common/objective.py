@@ -6,10 +6,9 @@ import math
 
 from caspar.compiler.autodiff.scales import curvature_and_magnitude
 from caspar.compiler.codegen.point import Point
-from caspar.compiler.codegen.segments import Segment
 from caspar.execution.progress import Progress
 from caspar.ir.program.language import Buffer, Procedure, Var, break_if, clear, lanes, loop, when
-from caspar.ir.program.vectors import irregular
+from caspar.ir.program.vectors import Vector, irregular
 from caspar.ir.scalar.node import (
     BOOL,
     F64,
@@ -40,19 +39,6 @@ def as_stage(value: Node) -> Stage:
     return Stage(runtime_size(1), [Rule((), (const(0),), (value,))], tiled=True)
 
 
-class _ConstantVector:
-    """A vector whose entries are all known, so that a problem without bounds loads none."""
-
-    def __init__(self, value: float) -> None:
-        self._value = const(value)
-
-    def __getitem__(self, index: Node) -> Node:
-        return self._value
-
-    def __setitem__(self, index: Node, value: Node) -> None:
-        pass
-
-
 class Objective:
     """A cost at the current point, and at the trial point that lies `step` from there.
 
@@ -68,10 +54,8 @@ class Objective:
         #: D; and 1/D, or zero for a binding unknown.
         self.metric, self.free = self.vector("metric"), self.vector("free")
         #: The least and the greatest step; and the step of a binding unknown, or zero.
-        self.below, self.above, self.bound_step = (
-            self.vector(name) if self.bounded else _ConstantVector(value)
-            for name, value in (("below", -math.inf), ("above", math.inf), ("pull", 0.0))
-        )
+        self.below, self.above = self._if_bounded("below", -math.inf), self._if_bounded("above", math.inf)
+        self.bound_step = self._if_bounded("pull", 0.0)
         self.direction, self.product = map(self.vector, ("direction", "product"))
         #: The size of each unknown, and D before it is raised to bound the step.
         self.size, self.curvature = self.vector("size"), self.vector("curvature")
@@ -101,6 +85,9 @@ class Objective:
 
     def vector(self, name: str) -> Buffer:
         return Buffer(name, F64, self.n)
+
+    def _if_bounded(self, name: str, otherwise: float) -> Vector:
+        return Vector.new(name, self.n) if self.bounded else Vector(self.n, lambda j: otherwise)
 
     def attempt(self, length: Scalar) -> None:
         """Evaluate at length · step, projected on the bounds."""
@@ -163,9 +150,11 @@ class Objective:
             with lanes(segment.count) as i:
                 columns = segment.columns(i)
                 curvatures = segment.family.denoised([diagonal[j] for j in columns], greatest(i))
-                for j, d, size, (below, above) in zip(columns, curvatures, scales(i), _step_bounds(segment, i)):
+                for j, d, size, (below, above) in zip(columns, curvatures, scales(i), segment.step_bounds(i)):
                     d = select(finite(d), d, 0.0)
-                    self._estimate[j], self.size[j], self.below[j], self.above[j] = d, size, below, above
+                    self._estimate[j], self.size[j] = d, size
+                    if self.bounded:
+                        self.below[j], self.above[j] = below, above
                     self._measure(j, self.trial_gradient[j], d, size, below, above)
 
     def _measure_again(self) -> None:
@@ -189,7 +178,9 @@ class Objective:
         binding = active | (step < below) | (step > above) if self.bounded else FALSE
         decrement = -slope * minimum(maximum(step, below), above) if self.bounded else -slope * step
         self.gradient[j], self.metric[j], self.curvature[j] = select(active & ~finite(g), 0.0, g), d, diagonal
-        self.free[j], self.bound_step[j] = select(binding, 0.0, inverse), select(binding, step, 0.0)
+        self.free[j] = select(binding, 0.0, inverse)
+        if self.bounded:
+            self.bound_step[j] = select(binding, step, 0.0)
         self.extent.add(select(active, 0.0, minimum(diagonal, estimate) * size**2))
         self.gradient_norm.raise_to(abs(slope))
         self.decrement.raise_to(decrement)
@@ -239,15 +230,3 @@ class Objective:
 
     def scaled_gradient(self) -> Node:
         return sqrt(abs(self.decrement))
-
-
-def _step_bounds(segment: Segment, i: Node) -> list[tuple[Node, Node]]:
-    """The least and the greatest step in each direction of group i."""
-    limits, dof, room = segment.limits, segment.width, []
-    for k in range(dof):
-        at, below, above = i * dof + k, const(-math.inf), const(math.inf)
-        if limits.lower and limits.upper:
-            below, above = limits.lower[at] - segment.x[at], limits.upper[at] - segment.x[at]
-        moves = limits.fixed[at].eq(0) if limits.fixed else True
-        room.append((select(moves, below, 0.0), select(moves, above, 0.0)))
-    return room

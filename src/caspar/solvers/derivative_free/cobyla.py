@@ -12,6 +12,7 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Var, clear, parallel, when
+from caspar.ir.program.records import Columns
 from caspar.ir.scalar.node import BOOL, F64, Type
 from caspar.model.constraints import Formulation
 from caspar.solvers.common.method import Method
@@ -38,9 +39,13 @@ class Cobyla(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         point = self.point = Point(self.model, setup)
         self.step = Buffer("step", F64, point.n)
+        #: The start, which is zero on a manifold; and the least and the greatest step.
+        self.room = Columns("room", F64, point.n, 3)
         for segment in point.segments:
             with parallel(segment.count) as i:
                 segment.set_step(i, [self.step[j] for j in segment.columns(i)])
+                for j, ends in zip(segment.columns(i), segment.step_bounds(i)):
+                    self.room[j] = [0.0 if segment.family.manifold else segment.x[i], *ends]
             segment.retract()
         self.values, self.tails = point.evaluate([self._rows, tails(self._rows)], trial=True)
         progress.started.set(True)

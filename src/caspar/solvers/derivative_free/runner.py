@@ -51,23 +51,10 @@ class _Evaluations:
         self._rows, self.trace = 1 + len(equal), list[list[float]]()
         first = self._values(np.zeros(self._own.point.columns))
         tol = max(min(bound.space[self._progress.tol], FIRST_RADIUS), 1e-15)
-        self._search = DirectSearch(*self._room(), equal, first, tol)
+        with bound.space.memory.active():
+            start, below, above = bound.space.get(self._own.room.buffer).reshape(3, -1)
+        self._search = DirectSearch(start, below, above, equal, first, tol)
         self._record(best=True)
-
-    def _room(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The start, which is zero on a manifold; and the least and the greatest step."""
-        space, parts = self._bound.space, []
-        with space.memory.active():
-            for segment in self._own.point.segments:
-                limits, count = segment.limits, segment.family.blocks * segment.family.dof
-                x = np.zeros(count) if segment.family.manifold else space.get(segment.x)
-                ends = [
-                    space.get(end) - x if end else x * 0 + far
-                    for end, far in ((limits.lower, -np.inf), (limits.upper, np.inf))
-                ]
-                parts.append([x, *np.where(space.get(limits.fixed) if limits.fixed else 0, 0, ends)])
-        start, below, above = np.hstack(parts)
-        return start, below, above
 
     def _values(self, step: np.ndarray) -> np.ndarray:
         space = self._bound.space
@@ -80,7 +67,7 @@ class _Evaluations:
         space, search = self._bound.space, self._search
         if best:
             with space.memory.active():
-                self._point = [space.copy(segment.trial) for segment in self._own.point.segments]
+                self._point = self._runner.executable.trials.fetch(self._bound, space.memory.copy)
         cost, violation = self._runner.executable.sign * search.values[0], search.violations(search.values)
         self.trace.append([cost, perf_counter() - self._began, search.optimality(), violation.max(initial=0), 0])
 
@@ -95,14 +82,12 @@ class _Evaluations:
 
     def at_best(self, read: Any, *args: Any) -> Any:
         """`read` sees the best point in place of the start."""
-        space, segments = self._bound.space, self._own.point.segments
-        with space.memory.active():
-            start = [space.copy(segment.x) for segment in segments]
-            for segment, x in zip(segments, self._point):
-                space.put(segment.x, x)
-            found = read(self._bound, *args)
-            for segment, x in zip(segments, start):
-                space.put(segment.x, x)
+        bound, placements, memory = self._bound, self._runner.executable.placements, self._bound.space.memory
+        with memory.active():
+            start = placements.fetch(bound, memory.copy)
+            placements.place(bound, self._point)
+            found = read(bound, *args)
+            placements.place(bound, start)
         return found
 
     def run(self, report: Callable[[], bool]) -> Reason:

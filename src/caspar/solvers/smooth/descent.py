@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
 from caspar.execution.progress import Reason
 from caspar.ir.program.language import Var, clear, lanes, loop, otherwise, when
@@ -31,7 +33,7 @@ OUT_OF_RANGE = 1e8
 
 
 class Descent(ABC):
-    def __init__(self, check: SecondOrderTest, outer: OuterLoop) -> None:
+    def __init__(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> None:
         self.f, self.check, self.outer, self.progress = check.f, check, outer, outer.progress
         self.termination = Termination(self.progress, outer.tol)
         #: Whether the trial point is to be accepted.

@@ -22,18 +22,12 @@ MOST_TRIALS, LONGEST = 40, 1e6
 BADLY_SCALED = 1e3
 
 
-class Lbfgs(SmoothMethod):
-    name, linear_solver, defaults = "lbfgs", "none", (100_000, 1e-8)
-
-    def descent(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> Descent:
-        return _QuasiNewtonSteps(check, outer, runtime_size(options.get("history", HISTORY)))
-
-
 class _QuasiNewtonSteps(Descent):
     """Keeps a ring of the latest steps s and the changes y that they made in the gradient."""
 
-    def __init__(self, check: SecondOrderTest, outer: OuterLoop, history: Node) -> None:
-        super().__init__(check, outer)
+    def __init__(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> None:
+        super().__init__(check, outer, options)
+        history = runtime_size(options.get("history", HISTORY))
         self._history, self._count, self._newest = history, Var(INT), Var(INT)
         self._s, self._y = (Buffer(name, F64, history * self.f.n) for name in "sy")
         self._sy, self._rho, self._alpha = (Buffer(name, F64, history) for name in ("sy", "rho", "alpha"))
@@ -141,3 +135,7 @@ class _QuasiNewtonSteps(Descent):
             short.set(select(gains, t, short))
             long.set(select(gains, long, t))
             trials.set(trials + 1)
+
+
+class Lbfgs(SmoothMethod):
+    name, descent, linear_solver, defaults = "lbfgs", _QuasiNewtonSteps, "none", (100_000, 1e-8)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 from caspar.backends.device import Device
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
-from caspar.compiler.structure.squares import ASSUMED_ROWS
+from caspar.compiler.structure.squares import rows_of
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
 from caspar.ir.scalar import walk
@@ -31,21 +29,16 @@ GPU_OPERATIONS = 2_000_000
 
 def operations(targets: list[Stage]) -> int:
     """Roughly how many operations it takes to evaluate some stages."""
-    return sum(
-        math.prod(loop.index.value or ASSUMED_ROWS for loop in rule.loops) * len(walk.nodes(rule.values))
-        for stage in stages(targets)
-        for rule in stage.rules
-    )
+    return sum(rows_of(rule.loops) * len(walk.nodes(rule.values)) for stage in stages(targets) for rule in stage.rules)
 
 
 class SmoothMethod(Method):
+    descent: type[Descent]
+
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.problem, self.model, self._options = problem, LoweredProblem(problem), options
         self._cost = self.model.scalar(problem.objective)
         self._penalty = Penalty(self.model, problem) if problem.constraints else None
-
-    @abstractmethod
-    def descent(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> Descent: ...
 
     def operations(self) -> int:
         return operations([as_stage(self._cost), *([self._penalty.gaps] if self._penalty else [])])

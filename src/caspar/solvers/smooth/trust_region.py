@@ -16,16 +16,9 @@ from caspar.solvers.smooth.method import SmoothMethod
 LOOSE, MOST_REJECTIONS = 0.1, 40
 
 
-class TrustRegion(SmoothMethod):
-    name, linear_solver, defaults = "trust-region", "cg", (10_000, 1e-8)
-
-    def descent(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> Descent:
-        return _NewtonSteps(check, outer)
-
-
 class _NewtonSteps(Descent):
-    def __init__(self, check: SecondOrderTest, outer: OuterLoop) -> None:
-        super().__init__(check, outer)
+    def __init__(self, check: SecondOrderTest, outer: OuterLoop, options: Mapping[str, Any]) -> None:
+        super().__init__(check, outer, options)
         self._radius = Var()
 
     def reset(self) -> None:
@@ -47,3 +40,7 @@ class _NewtonSteps(Descent):
             radius.set(select(gain_ratio > 0.25, grown, select(length > 0, length, radius) / 4))
             trials.set(trials + 1)
             break_if(found | self.progress.interrupted())
+
+
+class TrustRegion(SmoothMethod):
+    name, descent, linear_solver, defaults = "trust-region", _NewtonSteps, "cg", (10_000, 1e-8)
