@@ -8,7 +8,7 @@ differentiate by those directions; the chain rule to the block's own step runs o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -99,11 +99,9 @@ class BlockTerm:
             shared = walk.substitute([*values, *directions], dict(zip(own[slot], [*family.entries, *family.step])))
             leaves = [leaf() for _ in shared]
             for k, (x, node) in enumerate(zip(leaves, shared)):
-                places, known = (
-                    (slot.values, family.values) if k < len(values) else (slot.directions, family.directions)
-                )
-                known += [] if any(node is other for other in known) else [node]
-                places[x] = next(place for place, other in enumerate(known) if other is node)
+                known = family.values if k < len(values) else family.directions
+                known += [] if node in known else [node]
+                (slot.values if k < len(values) else slot.directions)[x] = known.index(node)
             roots = walk.substitute(roots, dict(zip([*values, *directions], leaves)))
         self.template = roots
 
@@ -200,18 +198,15 @@ class LinearisedRow:
     """One row of a term in one precision, with its products with the Jacobian, which are in terms of directions."""
 
     def __init__(
-        self, term: BlockTerm, values: Callable[[Slot], Sequence[Node]], data: Sequence[Node], type: Type, setup: Setup
+        self, term: BlockTerm, values: Mapping[Slot, Sequence[Node]], data: Sequence[Node], type: Type, setup: Setup
     ) -> None:
         leaves = dict(zip(term.data, data))
-        self._seeds = {x: leaf(type) for slot in term.slots for x in slot.directions}
-        for slot in term.slots:
-            loaded = values(slot)
-            leaves |= {x: loaded[place] for x, place in slot.values.items()}
-        self._term = term
+        leaves |= {x: values[slot][place] for slot in term.slots for x, place in slot.values.items()}
+        self._term, self._seeds = term, {x: leaf(type) for slot in term.slots for x in slot.directions}
         self._instantiate = partial(instantiate, leaves=leaves | self._seeds, type=type, setup=setup)
         self.cost, self.magnitude, *rest = self._instantiate(term.template)
         self.residuals, self._tangents = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-        self._linear, self.type = derive.Linear(self._tangents, list(self._seeds.values())), type
+        self._linear = derive.Linear(self._tangents, list(self._seeds.values()))
 
     def data_sizes(self) -> list[Node]:
         """For each residual, the size of its summands that no unknown affects."""

@@ -12,18 +12,10 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.known_values import is_negative
 from caspar.errors import ModelError
 from caspar.ir.scalar import derive, walk
+from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.like_terms import collect
 from caspar.ir.scalar.node import ONE, ZERO, Node, const, make, select, sqrt, total
-from caspar.ir.stages import (
-    Loop,
-    Rule,
-    Stage,
-    finish,
-    is_single,
-    reads,
-    runtime_size,
-    sources,
-)
+from caspar.ir.stages import Loop, Rule, Stage, finish, is_single, reads, row_count, runtime_size, sources
 
 #: Rows assumed where a parameter sets their number.
 ASSUMED_ROWS = 20_000
@@ -81,6 +73,22 @@ class LeastSquares:
         """The most unknowns that one row of a repeated term reads."""
         widths = (sum(x.value in self.unknown for x in reads(term.residuals)) for term in self.terms if term.loops)
         return math.inf if self.staged else max(widths, default=0)
+
+    @property
+    def residual_count(self) -> int:
+        return sum(rows_of(term.loops) * len(term.residuals) for term in self.terms)
+
+    def residual_stage(self) -> Stage:
+        start, rules = const(0), []
+        for term in self.terms:
+            row = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops])
+            indices = tuple(start + row * len(term.residuals) + k for k in range(len(term.residuals)))
+            rules.append(Rule(term.loops, indices, term.residuals, term.loops))
+            start += row_count(term.loops) * len(term.residuals)
+        return Stage(start, rules, tiled=True)
+
+    def cost_stage(self) -> Stage:
+        return Stage(runtime_size(1), [Rule.of(term.loops, [(const(0), term.cost)]) for term in self.terms])
 
     def split(self, term: Term, key: Callable[[list[Node]], Hashable]) -> list[Term]:
         """A term as several, in each of which the squares' residuals have the same key."""

@@ -42,7 +42,7 @@ from caspar.ir.scalar.node import (
 
 _current: ContextVar[Program] = ContextVar("program")
 #: A profile names a loop after the nearest caller that is in one of the owners, and is no helper.
-_HELPERS = ("each_job", "Schur.eliminate")
+_HELPERS = ("each_job", "Schur.eliminate", "Schur.gather", "Schur.add_up")
 _OWNERS = ("caspar.solvers.", "caspar.linalg.sparse.", "caspar.compiler.codegen.prologue")
 
 

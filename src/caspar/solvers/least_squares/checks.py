@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -18,9 +17,9 @@ from caspar.compiler.codegen.prologue import move_inside, stage_prologue
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.nonlinearity import EXPONENTIAL, Nonlinearity
 from caspar.compiler.structure.squares import LeastSquares
-from caspar.execution.packing import split
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
+from caspar.execution.unknowns import EndToEnd, Placements
 from caspar.ir.program.language import (
     Apart,
     Buffer,
@@ -36,29 +35,14 @@ from caspar.ir.program.language import (
     when,
 )
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import (
-    BOOL,
-    F64,
-    FALSE,
-    ONE,
-    TRUE,
-    Node,
-    building,
-    cast,
-    make,
-    maximum,
-    minimum,
-    select,
-    sqrt,
-)
+from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, building, cast, make, maximum, minimum, select, sqrt
 from caspar.ir.stages import Stage, rewrite
 from caspar.linalg.dense import solve_by_qr
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 from caspar.solvers.common.objective import Objective
 from caspar.solvers.common.second_order import SecondOrderTest
-from caspar.solvers.least_squares.systems.choose import SMALL_JACOBIAN, residual_count
-from caspar.solvers.least_squares.systems.normal_equations import cost_stage, residual_stage
+from caspar.solvers.least_squares.systems.choose import SMALL_JACOBIAN
 
 #: The second-order check may take so many Hessian products, and two more for each iteration of the solve.
 PRODUCTS = 20
@@ -91,7 +75,7 @@ class SecondOrderCheck(Check):
 
     @classmethod
     def of(cls, squares: LeastSquares, point: Point, progress: Progress) -> SecondOrderCheck:
-        return cls(SecondOrderTest(Objective(point, cost_stage(squares), progress), progress), progress)
+        return cls(SecondOrderTest(Objective(point, squares.cost_stage(), progress), progress), progress)
 
     def __call__(self) -> None:
         self._f.attempt(0)
@@ -119,10 +103,7 @@ class PlateauCheck(Check):
         distance, tried = Buffer("distance", F64, point.n), Var()
         clear(self.improved, self.plateau, tried)
         self._choose_distances(distance, least, cost)
-        if (
-            point.columns * residual_count(self._squares) <= SMALL_JACOBIAN
-            and not Nonlinearity.of(self._squares).robust
-        ):
+        if point.columns * self._squares.residual_count <= SMALL_JACOBIAN and not Nonlinearity.of(self._squares).robust:
             with when(self.dependent > 0):
                 self.plateau.set(self.plateau | (self._dependent_when_unsaturated() < self.dependent))
         below.set(point.n)
@@ -136,26 +117,24 @@ class PlateauCheck(Check):
             side.set(select(second, -1.0, 1.0))
             below.set(select(second, index, below))
             self._move(lambda j: select(index.eq(j), side * distance[j], 0.0), clipped)
-            rise.set(point.evaluate([cost_stage(self._squares)], trial=True)[0][0] - cost)
+            rise.set(point.evaluate([self._squares.cost_stage()], trial=True)[0][0] - cost)
             self.improved.set(rise < -least)
             self.plateau.set(self.plateau | ((abs(rise) <= least) & ~clipped))
             tried.set(tried + 1)
 
     def _choose_distances(self, distance: Buffer, least: Var, cost: Var) -> None:
-        point, residuals = self.point, residual_stage(self._squares)
+        point, residuals = self.point, self._squares.residual_stage()
         plain = _changed(residuals, _without_loss)
         variants = point.perturbed([residuals, plain, _changed(plain, _unsaturated)])
         norms = [point.derivatives.vjp(r, lambda _: ONE, squared=True) for r in variants]
-        total, weighted, unweighted, unsaturated = point.evaluate([cost_stage(self._squares), *norms])
+        total, weighted, unweighted, unsaturated = point.evaluate([self._squares.cost_stage(), *norms])
         cost.set(total[0])
         with lanes(point.n) as j:
             distance[j] = 0.0
         for segment in (segment for segment in point.segments if not segment.family.manifold):
             with lanes(segment.count) as i:
-                (j,), limits = segment.columns(i), segment.limits
-                fixed = ~limits.fixed[i].eq(0) if limits.fixed else FALSE
-                fixed |= limits.lower[i].eq(limits.upper[i]) if limits.lower and limits.upper else FALSE
-                d = weighted[j]
+                (j,), ((below, above),) = segment.columns(i), segment.step_bounds(i)
+                fixed, d = below.eq(above), weighted[j]
                 suspect = (point.n <= MOST_MOVED) | (d * segment.x[i] ** 2 <= 2 * INSENSITIVE**2 * cost)
                 moved = suspect & ~fixed & (d > INSENSITIVE * unweighted[j])
                 distance[j] = select(moved, sqrt(2 * RISE * least) / sqrt(d), 0.0)
@@ -163,7 +142,7 @@ class PlateauCheck(Check):
 
     def _dependent_when_unsaturated(self) -> Var:
         point, count = self.point, Var()
-        (r,) = point.perturbed([_changed(residual_stage(self._squares), _unsaturated)])
+        (r,) = point.perturbed([_changed(self._squares.residual_stage(), _unsaturated)])
         (jacobian,), m, n = point.evaluate([point.derivatives.jacobian(r)]), r.size, point.n
         a = Buffer("columns", F64, m * (n + 1))
         count.set(0)
@@ -183,19 +162,14 @@ class PlateauCheck(Check):
         clipped.set(False)
         for segment in self.point.segments:
             with lanes(segment.count) as i:
-                steps, limits = [*map(step, segment.columns(i))], segment.limits
-                segment.set_step(i, steps)
-                if limits.lower and limits.upper:
-                    end = segment.x[i] + steps[0]
-                    clipped.raise_to((end < limits.lower[i]) | (end > limits.upper[i]))
+                segment.set_step(i, steps := [*map(step, segment.columns(i))])
+                for x, (below, above) in zip(steps, segment.step_bounds(i) if segment.limits.lower else ()):
+                    clipped.raise_to((x < below) | (x > above))
             segment.retract()
 
 
 def _changed(stage: Stage, change: Callable[[Node], Node]) -> Stage:
-    def in_template(roots: Sequence[Node]) -> list[Node]:
-        return walk.transform(roots, change)
-
-    return rewrite([stage], lambda read: read, in_template)[0]
+    return rewrite([stage], lambda read: read, lambda roots: walk.transform(roots, change))[0]
 
 
 def _without_loss(x: Node) -> Node:
@@ -229,7 +203,7 @@ class SeparateCheck:
         self._kind, self._problem, self._target, self._spent = CHECKS[doubt], problem, backend, 0.0
         self._model = LoweredProblem(problem)
         self._squares = LeastSquares(self._model, self._model.scalar(problem.objective))
-        self._build(Interpreter() if residual_count(self._squares) <= INTERPRETED_RESIDUALS else backend)
+        self._build(Interpreter() if self._squares.residual_count <= INTERPRETED_RESIDUALS else backend)
 
     @building()
     def _build(self, backend: Device) -> None:
@@ -251,15 +225,14 @@ class SeparateCheck:
             self._build(self._target)
         began, on_device, progress = perf_counter(), self._backend.gpu is not None, self._progress
         parameters = {x: values[x] if on_device else on_host(values[x]) for x in self._problem.parameters}
-        space = self._setup.bind(self._module, parameters).space
+        bound = self._setup.bind(self._module, parameters)
+        space, places = bound.space, Placements(EndToEnd(x.x, x.family.symbols) for x in self._point.segments)
         space.state.fill(0)
         space[self._check.enough], space[self._check.dependent], space[progress.nit] = evidence
         space[progress.time_limit], space[progress.room] = seconds, 1  # with room for a trace, it starts its clock
         with space.memory.active():
-            for segment in self._point.segments:
-                space.fill(segment.x, [on_host(point[x]) for x in segment.family.symbols])
+            places.place(bound, {x: on_host(value) for x, value in point.items()})
             space.run()
-            found = (split(space.get(segment.x), segment.family.symbols).items() for segment in self._point.segments)
-            lower = dict(chain(*found)) if space[self._check.improved] else None
+            lower = places.fetch(bound, space.memory.read) if space[self._check.improved] else None
         self._spent += perf_counter() - began
         return lower, bool(space[self._check.plateau])

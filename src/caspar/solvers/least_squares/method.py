@@ -31,7 +31,7 @@ from caspar.solvers.least_squares.checks import (
 from caspar.solvers.least_squares.convergence import Convergence
 from caspar.solvers.least_squares.review import Review
 from caspar.solvers.least_squares.rows import is_flat
-from caspar.solvers.least_squares.systems.choose import affords_qr, residual_count, system_for
+from caspar.solvers.least_squares.systems.choose import affords_qr, system_for
 
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
@@ -48,7 +48,7 @@ class LevenbergMarquardt(Method):
         self.squares = LeastSquares(self.model, self._cost, self._penalty.terms() if self._penalty else ())
 
     def prefers_gpu(self) -> bool:
-        return residual_count(self.squares) >= GPU_RESIDUALS
+        return self.squares.residual_count >= GPU_RESIDUALS
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self._setup = setup
@@ -125,7 +125,7 @@ class LevenbergMarquardt(Method):
         def saddle() -> Node:
             """Descent ends on one only if it never began, or where JᵀJ misses a direction."""
             # Among many rows, a robust loss always empties some columns.
-            outliers = system.nonlinearity.robust and residual_count(self.squares) > INTERPRETED_RESIDUALS
+            outliers = system.nonlinearity.robust and self.squares.residual_count > INTERPRETED_RESIDUALS
             singular = (FALSE if outliers else system.degenerate) | (tests.promised_more & system.direct)
             unmoved = ~(self.memory["descended"][0] > 0)
             return ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero() & (unmoved | singular)

@@ -40,10 +40,6 @@ REASONS = {
 }
 
 
-def residual_count(problem: LeastSquares) -> int:
-    return sum(rows_of(term.loops) * len(term.residuals) for term in problem.terms)
-
-
 def system_for(
     problem: LeastSquares, name: str, real: Type, trips: tuple[int, int], setup: Setup, member: bool
 ) -> System:
@@ -84,7 +80,7 @@ def system_for(
 def affords_qr(problem: LeastSquares) -> bool:
     """Whether QR is within reach as a last resort."""
     n = unknown_count(problem.variables)
-    return n <= 2 * DENSE and n * residual_count(problem) <= LARGE_JACOBIAN
+    return n <= 2 * DENSE and n * problem.residual_count <= LARGE_JACOBIAN
 
 
 def unknown_count(variables: Iterable[Symbol]) -> int:
@@ -122,7 +118,7 @@ def _chained(problem: LeastSquares, structure: Structure, eliminated: Blocks) ->
 
 
 def _without_elimination(problem: LeastSquares, n: int) -> str:
-    entries = n * residual_count(problem)
+    entries = n * problem.residual_count
     if n > (DENSE_STAGED if problem.moves_by_stages else DENSE):
         return "pcg"
     if entries <= SMALL_JACOBIAN:

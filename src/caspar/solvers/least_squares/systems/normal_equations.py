@@ -13,9 +13,8 @@ from caspar.compiler.structure.squares import LeastSquares, data_size
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Apart, Buffer, parallel, size_apart
 from caspar.ir.program.vectors import irregular
-from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ONE, ZERO, Node, const, minimum, select, total
-from caspar.ir.stages import Rule, Source, Stage, row_count, runtime_size
+from caspar.ir.stages import Rule, Source, Stage, runtime_size
 from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
 
 #: An unknown may be small by chance, so its size raises its entry of D by this factor at most.
@@ -34,24 +33,6 @@ class StepEntry(NamedTuple):
     singular: Node
 
 
-def residual_stage(problem: LeastSquares) -> Stage:
-    start, rules = const(0), []
-    for term in problem.terms:
-        row = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops])
-        indices = tuple(start + row * len(term.residuals) + k for k in range(len(term.residuals)))
-        rules.append(Rule(term.loops, indices, term.residuals, term.loops))
-        start += row_count(term.loops) * len(term.residuals)
-    return Stage(start, rules, tiled=True)
-
-
-def cost_stage(problem: LeastSquares) -> Stage:
-    return Stage(runtime_size(1), [Rule.of(term.loops, [(const(0), term.cost)]) for term in problem.terms])
-
-
-def _constant(value: Node) -> Callable[[Node], Node]:
-    return lambda _: value
-
-
 class NormalEquations(System):
     """Subclasses say how to find the gradient and the step; this moves the point and measures it.
 
@@ -64,7 +45,7 @@ class NormalEquations(System):
         self.problem, self.point = problem, Point(problem.model, setup)
         super().__init__(Nonlinearity.of(problem), self.point.n)
         self.n, self.columns, self.derivatives = self.point.n, self.point.columns, self.point.derivatives
-        (self.residuals,) = self.point.perturbed([residual_stage(problem)])
+        (self.residuals,) = self.point.perturbed([problem.residual_stage()])
         # After an edit to the model, the first two are compiled side by side.
         self._of_model, self._of_rows, self._of_unknowns = Apart(), Apart(), Apart()
         self.m, terms = self.residuals.size, problem.terms
@@ -126,12 +107,11 @@ class NormalEquations(System):
                     self.measure_step(step, square, self.damping.node(), singular[0])
                 segment.retract()
         with self._of_model():
-            self.trial_cost.set(self.point.evaluate([cost_stage(self.problem)], trial=True)[0][0])
+            self.trial_cost.set(self.point.evaluate([self.problem.cost_stage()], trial=True)[0][0])
 
     def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
-        move, direction = Source(self.n), Buffer("direction", F64, self.n)
-        shared = {Source(runtime_size(1)): level for level in levels}
-        reads = [source.read(const(0)) for source in shared]
+        move, direction, shared = Source(self.n), Buffer("direction", F64, self.n), Source(runtime_size(len(levels)))
+        reads = [shared.read(const(k)) for k in range(len(levels))]
         with parallel(self.n) as j:
             direction[j] = irregular(j) * self._load(j).unit
         tangents = self.derivatives.jvp(self.residuals, move.read).rules
@@ -146,7 +126,7 @@ class NormalEquations(System):
             rules.append(
                 Rule.of(rule.loops, [(const(k), x) for row in samples for k, x in enumerate(parts(row, reads))])
             )
-        loaders = {source: _constant(level) for source, level in shared.items()} | {move: direction.__getitem__}
+        loaders: dict[Source, Loader] = {shared: lambda k: levels[k.value], move: direction.__getitem__}
         with self._of_rows():
             (sums,) = self.point.evaluate([Stage(runtime_size(count), [x for x in rules if x.values])], loaders)
         return [sums[k] for k in range(count)]

@@ -25,8 +25,20 @@ STEPS_BETWEEN_POLLS = 8
 SINGULAR = 100
 
 
+def diagonal_of(lower: Vector, n: int) -> list[Node]:
+    return [x for x, (a, b) in zip(lower, lower_pairs(n)) if a == b]
+
+
+def damped(gram: Vector, diagonal: Vector, active: Vector, damping: Node) -> tuple[Ldl, Vector]:
+    """The factors of a block plus damping · D, and that shift. Entries that no row depends on join the active set."""
+    active = [a | (d <= 0) for a, d in zip(active, diagonal)]
+    shift = [select(a, 0.0, damping * d) for a, d in zip(active, diagonal)]
+    lower = [x + shift[a] if a == b else x for (a, b), x in zip(lower_pairs(len(shift)), gram)]
+    return Ldl.of(lower, active, shift), shift
+
+
 def is_singular(factor: Ldl, shift: Vector) -> Node:
-    inverse_pivots = (x for x, (a, b) in zip(factor.packed, lower_pairs(factor.n)) if a == b)
+    inverse_pivots = diagonal_of(factor.packed, factor.n)
     return reduce(or_, (SINGULAR * d * x > 1 for d, x in zip(shift, inverse_pivots)))
 
 
@@ -38,10 +50,10 @@ def unit_of(shift: Node, damping: Node) -> Node:
 class Part:
     """`count` blocks of `dof` entries, with a block-diagonal preconditioner.
 
-    `publish(i, v)` stores a block of the vector that A is to multiply next.
+    `publish(i, v)` is given each block of `z`, the vector that A is to multiply next.
     """
 
-    def __init__(self, count: Node, dof: int, publish: Callable[[Node, Vector], None]) -> None:
+    def __init__(self, count: Node, dof: int, publish: Callable[[Node, Vector], None] = lambda i, v: None) -> None:
         self.count, self.dof, self.publish = count, dof, publish
         self.factor = Columns("factor", F64, count, len(lower_pairs(dof)))
         # Solution, right-hand side, damping · D; residual, preconditioned residual z and A·z; direction p and A·p.
@@ -60,10 +72,7 @@ class Part:
 class ConjugateGradients:
     def __init__(self, parts: Sequence[Part], system: System) -> None:
         self.parts, self.system = parts, system
-        self.rz, self.zaz, self.limit = Var(), Var(), Var()
-
-    def reset(self) -> None:
-        self.rz.set(0)
+        self.rz, self.zaz, self.limit = system.measurement(), Var(), Var()
 
     def begin(self, part: Part, i: Node, factor: Ldl, shift: Vector, b: Vector) -> None:
         """From inside a parallel loop: give block i its preconditioner, damping and right-hand side."""

@@ -16,10 +16,10 @@ unknowns as one vector, each move is then copied there.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
-from caspar.compiler.codegen.layout import Chunked, Sliced, VisitedRow, lay_out
+from caspar.compiler.codegen.layout import Chunked, Finish, Sliced, Visit, VisitedRow, lay_out
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.structure.blocks import Blocks, BlockTerm, LinearisedRow, Slot, Structure
 from caspar.compiler.structure.nonlinearity import Nonlinearity
@@ -48,15 +48,16 @@ from caspar.ir.scalar.node import (
     total,
 )
 from caspar.linalg.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled, times, transposed
-from caspar.solvers.least_squares.systems.block_store import BlockStore
-from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, is_singular, unit_of
+from caspar.solvers.least_squares.systems.block_store import BlockStore, StoredRow
+from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, damped, diagonal_of, is_singular, unit_of
 from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
 
 #: Float32 rounds the reduced matrix by about this much of its diagonal, so less damping could leave it indefinite.
 FLOAT32_DAMPING = 1e-6
 #: Where elimination leaves less than this of a diagonal entry, that damping holds the block still.
 CANCELLED = 1e-5
-RowSum = Callable[[VisitedRow], Sequence[Node]]
+RowSum = Callable[[StoredRow], Sequence[Node]]
+Visits = Sequence[Visit] | None
 
 
 class Schur(System):
@@ -73,7 +74,8 @@ class Schur(System):
     ) -> None:
         families, terms = structure
         super().__init__(Nonlinearity.of(problem), total([family.count * family.dof for family in families]))
-        self.name, self.real, self.setup, self.coarse = "schur" if eliminated else "pcg", real, setup, Var(BOOL)
+        self.name, self.real, self.setup = "schur" if eliminated else "pcg", real, setup
+        self.coarse = self.measurement(BOOL)
 
         def has_many_rows(family: Blocks) -> bool:
             rows = sum(rows_of(term.loops) for term in terms for slot in term.slots if slot.family is family)
@@ -108,28 +110,34 @@ class Schur(System):
         """Each row adds to the cost in just one of its visits."""
         return slot is (self._eliminated(slot.term) or slot.term.slots[0])
 
-    def _loader(self, own: Vector, field: str) -> Callable[[VisitedRow, Slot], Vector]:
-        """Loads a field of a row's blocks, given that of the block whose rows these are."""
+    def _gather(
+        self, store: BlockStore, types: Sequence[Type], add: RowSum, finish: Finish | None, visits: Visits = None
+    ) -> None:
+        """`Layout.sum`. Of a block's fields, only those that its rows use stay in the code."""
 
-        @cache
-        def load(place: VisitedRow, slot: Slot) -> Vector:
-            return own if slot is place.visit.slot else getattr(self.stores[slot.family], field)[place.block(slot)]
+        def summand(i: Node) -> Callable[[VisitedRow], Sequence[Node]]:
+            own = {name: field[i] for name, field in store.fields.items()}
+            return lambda place: add(StoredRow(place, own, self.stores))
 
-        return load
+        store.layout.sum(types, summand, finish, visits)
 
-    def _row(self, place: VisitedRow, values: Callable[[VisitedRow, Slot], Vector], type: Type) -> LinearisedRow:
-        return LinearisedRow(place.visit.term, lambda slot: values(place, slot), place.data, type, self.setup)
+    def _add_up(self, stores: Iterable[BlockStore], sums: Sequence[Var], values: RowSum) -> None:
+        """Add to each sum over the rows that count in some stores."""
+
+        def add(row: StoredRow) -> Sequence[Node]:
+            for variable, value in zip(sums, values(row)):
+                variable.add(value)
+            return []
+
+        for store in stores:
+            if visits := [visit for visit in store.layout.visits if self._counts(visit.slot)]:
+                self._gather(store, [], add, None, visits)
 
     def _count(self, row: LinearisedRow) -> None:
         self.cost.add(row.cost)
         self.magnitude.add(row.magnitude)
 
     # Linearising
-
-    def reset(self) -> None:
-        super().reset()
-        self.coarse.set(0)
-        self.cg.reset()
 
     def linearize(self) -> None:
         if self.p:
@@ -139,72 +147,61 @@ class Schur(System):
 
     def _linearize_eliminated(self, store: BlockStore) -> None:
         """V's factors, and y."""
-        dof, pairs = store.family.dof, lower_pairs(store.family.dof)
+        dof = store.family.dof
 
-        def summand(i: Node) -> RowSum:
-            exact = self._loader(store.exact[i], "exact")
-
-            def add(place: VisitedRow) -> Sequence[Node]:
-                row = self._row(place, exact, F64)
-                self._count(row)
-                return _normal_equations(row, place.visit.slot)
-
-            return add
+        def add(row: StoredRow) -> Sequence[Node]:
+            self._count(exact := row.at("exact"))
+            return _normal_equations(exact, row.slot)
 
         def finish(i: Node, sums: list[Node]) -> None:
-            gradient, gram, diagonal = _unpacked(sums, dof)
+            gradient, gram, diagonal = sums[:dof], sums[dof:], diagonal_of(sums[dof:], dof)
             active = self._measure(store, i, gradient, diagonal)
-            factor, _ = _damped(gram, diagonal, active, self.damping.node())
-            y = factor.solve([select(a, 0.0, -g) for a, g in zip(active, gradient)])
+            factor, _ = damped(gram, diagonal, active, self.damping.node())
+            y = factor.solve(_descent(gradient, active))
             self.v_factor[i], self.y[i], store.direction[i] = factor.packed, y, y
-            self.predicted.add(-0.5 * dot([select(a, 0.0, g) for a, g in zip(active, gradient)], y))
+            self.predicted.add(0.5 * dot(_descent(gradient, active), y))
 
-        store.layout.sum([F64] * (dof + len(pairs)), summand, finish)
+        self._gather(store, [F64] * (dof + len(lower_pairs(dof))), add, finish)
 
     def _linearize_kept(self, store: BlockStore, part: Part) -> None:
         """The right-hand side, and the diagonal blocks of the reduced matrix, which precondition it."""
         dof, pairs, width = store.family.dof, lower_pairs(store.family.dof), len(store.family.directions)
 
-        def summand(i: Node) -> RowSum:
-            exact, chain = self._loader(store.exact[i], "exact"), store.chain(i, self.real)
-            rounded = exact if self.real == F64 else self._loader(store.values[i], "values")
-
-            def add(place: VisitedRow) -> Sequence[Node]:
-                slot, precise = place.visit.slot, self._row(place, exact, F64)
-                row = precise if self.real == F64 else self._row(place, rounded, F32)
-                if self._counts(slot):
-                    self._count(precise)
-                jc = both = times(row.jacobian(slot), chain)
-                for other in slot.term.slots:  # a row may read one block twice
-                    if other is not slot and other.family is slot.family:
-                        same, extra = place.block(other).eq(i), times(row.jacobian(other), chain)
-                        both = [plus(a, [select(same, x, 0.0) for x in b]) for a, b in zip(both, extra)]
-                columns, reduced = transposed(jc), transposed(both)
-                gradient = [dot(column, precise.residuals) for column in transposed(precise.jacobian(slot))]
-                if not self.p:
-                    return [*gradient, *(dot(columns[a], reduced[b]) for a, b in pairs)]
-                diagonal, wy = [dot(a, b) for a, b in zip(columns, reduced)], [ZERO] * dof
-                if point := self._eliminated(slot.term):
-                    jp, j = row.jacobian(point), place.block(point)
-                    y, factor = self.p.direction[j], Ldl(self.v_factor[j], point.family.dof)
-                    wy = [dot(column, [dot(r, y) for r in jp]) for column in columns]
-                    reduced = transposed(_projected(both, jp, factor))
-                return [*gradient, *(dot(columns[a], reduced[b]) for a, b in pairs), *diagonal, *wy]
-
-            return add
+        def add(row: StoredRow) -> Sequence[Node]:
+            slot, exact, chain = row.slot, row.at("exact"), store.chain(row.own["chain"], self.real)
+            rounded = exact if self.real == F64 else row.at("values", F32)
+            if self._counts(slot):
+                self._count(exact)
+            jc = both = times(rounded.jacobian(slot), chain)
+            for other in row.place.visit.others:
+                if other.family is slot.family:  # a row may read one block twice
+                    same, extra = row.place.block(other).eq(row.place.own), times(rounded.jacobian(other), chain)
+                    both = [plus(a, [select(same, x, 0.0) for x in b]) for a, b in zip(both, extra)]
+            columns, reduced = transposed(jc), transposed(both)
+            gradient = [dot(column, exact.residuals) for column in transposed(exact.jacobian(slot))]
+            if not self.p:
+                return [*gradient, *(dot(columns[a], reduced[b]) for a, b in pairs)]
+            diagonal, wy = [dot(a, b) for a, b in zip(columns, reduced)], [ZERO] * dof
+            if point := self._eliminated(slot.term):
+                jp, j = rounded.jacobian(point), row.place.block(point)
+                y, factor = self.p.direction[j], Ldl(self.v_factor[j], point.family.dof)
+                wy = [dot(column, [dot(r, y) for r in jp]) for column in columns]
+                reduced = transposed(_projected(both, jp, factor))
+            return [*gradient, *(dot(columns[a], reduced[b]) for a, b in pairs), *diagonal, *wy]
 
         def finish(i: Node, sums: list[Node]) -> None:
-            gradient, gram = store.pull(i, sums[:width]), dict(zip(pairs, sums[width:]))
-            rest = sums[width + len(pairs) :] or [*(gram[k, k] for k in range(dof)), *[ZERO] * dof]
+            gradient, gram = store.pull(i, sums[:width]), sums[width : width + len(pairs)]
+            own = diagonal_of(gram, dof)
+            rest = sums[width + len(pairs) :] or [*own, *[ZERO] * dof]
             diagonal, wy = rest[:dof], rest[dof:]
             active = self._measure(store, i, gradient, diagonal)
             if self.real == F32 and self.p:
                 for k in range(dof):
-                    self.coarse.raise_to(~active[k] & (gram[k, k] < CANCELLED * diagonal[k]))
-            factor, shift = _damped(gram, store.family.metric(diagonal), active, self._kept_damping())
-            self.cg.begin(part, i, factor, shift, [select(a, 0.0, -(g + w)) for a, g, w in zip(active, gradient, wy)])
+                    self.coarse.raise_to(~active[k] & (own[k] < CANCELLED * diagonal[k]))
+            factor, shift = damped(gram, store.family.metric(diagonal), active, self._kept_damping())
+            self.cg.begin(part, i, factor, shift, _descent(plus(gradient, wy), active))
 
-        store.layout.sum([F64] * width + [self.real] * (len(pairs) + (2 * dof if self.p else 0)), summand, finish)
+        self._gather(store, [F64] * width + [self.real] * (len(pairs) + (2 * dof if self.p else 0)), add, finish)
 
     def _kept_damping(self) -> Node:
         return maximum(self.damping, FLOAT32_DAMPING if self.real == F32 else 0.0)
@@ -225,45 +222,26 @@ class Schur(System):
         store = self.p
         assert store is not None
 
-        def summand(i: Node) -> RowSum:
-            values, directions = self._loader(store.values[i], "values"), self._loader([], "direction")
-
-            def add(place: VisitedRow) -> Sequence[Node]:
-                row, slot = self._row(place, values, self.real), place.visit.slot
-                return row.pull(slot, row.push({other: directions(place, other) for other in place.visit.others}))
-
-            return add
-
         def solve(i: Node, sums: list[Node]) -> None:
             factor = Ldl(self.v_factor[i], store.family.dof)
-            finish(i, factor, factor.solve([select(active, 0.0, -x) for active, x in zip(factor.active(), sums)]))
+            finish(i, factor, factor.solve(_descent(sums, factor.active())))
 
         joined = [visit for visit in store.layout.visits if visit.others]
-        store.layout.sum([self.real] * store.family.dof, summand, solve, joined)
+        self._gather(store, [self.real] * store.family.dof, partial(self._product, own=False), solve, joined)
+
+    def _product(self, row: StoredRow, own: bool = True) -> list[Node]:
+        """A row's part of JᵀJ v, for the published v. Without the visited block's `own` part of v, that is Wᵀ v."""
+        linear, slots = row.at("values", self.real), row.slot.term.slots if own else row.place.visit.others
+        return linear.pull(row.slot, linear.push(row.directions(slots)))
 
     def _multiply(self) -> None:
+        def receive(store: BlockStore, i: Node, sums: list[Node]) -> None:
+            self.cg.receive(self.kept[store], i, store.pull(i, sums))
+
         if p := self.p:
             self._eliminate(lambda i, _, v: p.direction.__setitem__(i, v))
-        for store, part in self.kept.items():
-
-            def summand(i: Node, store: BlockStore = store) -> RowSum:
-                values, directions = (
-                    self._loader(store.values[i], "values"),
-                    self._loader(store.direction[i], "direction"),
-                )
-
-                def add(place: VisitedRow) -> Sequence[Node]:
-                    row = self._row(place, values, self.real)
-                    return row.pull(
-                        place.visit.slot, row.push({s: directions(place, s) for s in place.visit.term.slots})
-                    )
-
-                return add
-
-            def finish(i: Node, sums: list[Node], store: BlockStore = store, part: Part = part) -> None:
-                self.cg.receive(part, i, store.pull(i, sums))
-
-            store.layout.sum([self.real] * len(store.family.directions), summand, finish)
+        for store in self.kept:
+            self._gather(store, [self.real] * len(store.family.directions), self._product, partial(receive, store))
 
     def try_step(self, interrupted: Callable[[], Node]) -> None:
         if self.kept:
@@ -274,30 +252,14 @@ class Schur(System):
                 self.predicted.add(0.5 * part.gain(i, step))
                 self.measure_step(step, dot(shift, [x * x for x in step]) / damping, damping, part.is_singular(i))
                 part.x[i] = step = self._perturbed(i, step, [unit_of(d, damping) for d in shift])
-                store.trial[i] = store.hoist(store.limits.move(i, store.x[i], step))
+                store.fields["trial"][i] = store.hoist(store.limits.move(i, store.x[i], step))
                 store.publish(i, step)
         if self.p:
             self._eliminate(self._try_eliminated)
-        for store in self.kept:
-            self._try_other_terms(store)
+        self._add_up(self.kept, [self.trial_cost], lambda row: [row.at("trial").cost])  # with no eliminated block
 
     def _perturbed(self, i: Node, step: Vector, units: Vector) -> list[Node]:
         return [cast(self.perturbed(i * len(step) + k, x, units[k]), x.type) for k, x in enumerate(step)]
-
-    def _try_other_terms(self, store: BlockStore) -> None:
-        """The trial cost of terms that read no eliminated block."""
-
-        def summand(i: Node) -> RowSum:
-            costs = self._trial_costs([store.trial[i]])
-
-            def add(place: VisitedRow) -> Sequence[Node]:
-                self.trial_cost.add(*costs(place))
-                return []
-
-            return add
-
-        if visits := [visit for visit in store.layout.visits if self._counts(visit.slot)]:
-            store.layout.sum([], summand, None, visits)
 
     def _try_eliminated(self, i: Node, factor: Ldl, correction: list[Node]) -> None:
         """With the kept blocks at their step's end, each of these is a small problem of its own. It takes its step,
@@ -322,34 +284,27 @@ class Schur(System):
         square = select(singular & self.nonlinearity.recedes, 0.0, length2(step) / (1 + damping))
         self.measure_step(step, square, damping, singular)
         step = self._perturbed(i, step, [unit_of(d, damping) for d in shift])
-        at_trial, active = self._loader(end(step), "trial"), factor.active()
+        active, dof, first_end = factor.active(), factor.n, end(step)
 
         def add(place: VisitedRow) -> Sequence[Node]:
-            row = self._row(place, at_trial, F64)
+            row = StoredRow(place, {}, self.stores).at("trial", own=first_end)
             return [row.cost, *_normal_equations(row, place.visit.slot)]
 
-        least, *sums = layout.over_rows(i, [F64] * (1 + factor.n + len(factor.packed)), add, layout.visits)
-        gradient, gram, diagonal = _unpacked(sums, factor.n)
-        second = _damped(gram, diagonal, active, damping)[0].solve(
-            [select(a, 0.0, -g) for a, g in zip(active, gradient)]
-        )
+        def costs_at_ends(place: VisitedRow) -> Sequence[Node]:
+            row = StoredRow(place, {}, self.stores)
+            return [row.at("trial", own=x).cost for x in ends]
+
+        least, *sums = layout.over_rows(i, [F64] * (1 + dof + len(factor.packed)), add, layout.visits)
+        gradient, gram = sums[:dof], sums[dof:]
+        second = damped(gram, diagonal_of(gram, dof), active, damping)[0].solve(_descent(gradient, active))
         second = scaled(minimum(sqrt(length2(step) / length2(second)), 1.0), second)  # it is trusted no further
         others = [[cast(v, self.real) for v in plus(step, second)], [0.5 * v for v in step]]
-        costs = layout.over_rows(i, [F64, F64], self._trial_costs([*map(end, others)]), layout.visits)
-        for other, cost in zip(others, costs):
+        ends = [*map(end, others)]
+        for other, cost in zip(others, layout.over_rows(i, [F64, F64], costs_at_ends, layout.visits)):
             better = (cost < least) | ~finite(least)
             step, least = [select(better, b, a) for a, b in zip(step, other)], select(better, cost, least)
         store.direction[i] = step
         self.trial_cost.add(least)
-
-    def _trial_costs(self, ends: Sequence[Vector]) -> RowSum:
-        """A row's cost after the step, for each of some places where its own block may end."""
-        others = self._loader([], "trial")
-
-        def cost(place: VisitedRow, end: Vector) -> Node:
-            return self._row(place, lambda _, slot: end if slot is place.visit.slot else others(place, slot), F64).cost
-
-        return lambda place: [cost(place, end) for end in ends]
 
     def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
         sums = [Var() for _ in parts(RowSample(ZERO, ZERO, ZERO), levels)]
@@ -361,29 +316,15 @@ class Schur(System):
                     units = [unit_of(d, ONE) for d in Ldl(self.v_factor[i], dof).diagonal()]
                 else:
                     units = [unit_of(d, self._kept_damping()) for d in self.kept[store].shift[i]]
-                move = [irregular(i * dof + k, seed) * unit for k, unit in enumerate(units)]
-                if store is self.p:
-                    store.direction[i] = move
-                else:
-                    store.publish(i, move)
-        for store in self.stores.values():
+                store.publish(i, [irregular(i * dof + k, seed) * unit for k, unit in enumerate(units)])
 
-            def summand(i: Node, store: BlockStore = store) -> RowSum:
-                exact, directions = self._loader(store.exact[i], "exact"), self._loader(store.direction[i], "direction")
+        def of_row(row: StoredRow) -> Sequence[Node]:
+            exact = row.at("exact")
+            moves = {slot: [cast(x, F64) for x in v] for slot, v in row.directions(row.slot.term.slots).items()}
+            samples = map(RowSample, exact.residuals, map(abs, exact.push(moves)), exact.data_sizes())
+            return [*map(total, zip(*(parts(sample, levels) for sample in samples)))]
 
-                def add(place: VisitedRow) -> Sequence[Node]:
-                    row = self._row(place, exact, F64)
-                    moves = {s: [cast(x, F64) for x in directions(place, s)] for s in place.visit.term.slots}
-                    samples = map(RowSample, row.residuals, map(abs, row.push(moves)), row.data_sizes())
-                    rows = [parts(sample, levels) for sample in samples]
-                    for variable, column in zip(sums, zip(*rows)):
-                        variable.add(total(column))
-                    return []
-
-                return add
-
-            if visits := [visit for visit in store.layout.visits if self._counts(visit.slot)]:
-                store.layout.sum([], summand, None, visits)
+        self._add_up(self.stores.values(), sums, of_row)
         return [x.node() for x in sums]
 
     def move(self, stepped: Callable[[], Node]) -> None:
@@ -418,19 +359,8 @@ def _normal_equations(row: LinearisedRow, slot: Slot) -> list[Node]:
     return [*gradient, *(dot(columns[a], columns[b]) for a, b in lower_pairs(len(columns)))]
 
 
-def _unpacked(sums: Sequence[Node], dof: int) -> tuple[Vector, dict[tuple[int, int], Node], Vector]:
-    """The gradient, JᵀJ and its diagonal."""
-    gram = dict(zip(lower_pairs(dof), sums[dof:]))
-    return sums[:dof], gram, [gram[k, k] for k in range(dof)]
-
-
-def _damped(
-    gram: Mapping[tuple[int, int], Node], diagonal: Vector, active: Vector, damping: Node
-) -> tuple[Ldl, Vector]:
-    """The factors of a block plus damping · D, and that shift. Entries that no row depends on join the active set."""
-    active = [a | (d <= 0) for a, d in zip(active, diagonal)]
-    shift = [select(a, 0.0, damping * d) for a, d in zip(active, diagonal)]
-    return Ldl.of([x + shift[a] if a == b else x for (a, b), x in gram.items()], active, shift), shift
+def _descent(gradient: Vector, active: Vector) -> list[Node]:
+    return [select(a, 0.0, -g) for a, g in zip(active, gradient)]
 
 
 def _projected(jc: Sequence[Vector], jp: Sequence[Vector], factor: Ldl) -> Sequence[Vector]:

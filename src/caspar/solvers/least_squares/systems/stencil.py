@@ -7,20 +7,19 @@ pass. Only the entries of J that are not constants are stored.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from caspar.compiler.codegen.kernels import one_to_one
 from caspar.compiler.structure.squares import LeastSquares
-from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Local, Var, parallel, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten, linear
-from caspar.ir.scalar.node import F64, ZERO, Node, select, total
+from caspar.ir.scalar.node import F64, FALSE, ZERO, Node, select, total
 from caspar.ir.stages import Loop, Rule, Stage, reads, runtime_size
-from caspar.linalg.small_matrices import Ldl, lower_pairs
-from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
-from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, unit_of
+from caspar.linalg.small_matrices import lower_pairs
+from caspar.solvers.least_squares.systems.matrix_free import MatrixFree
+from caspar.solvers.least_squares.systems.pcg import damped
 
 #: The most unknowns in a block, and the most reads of unknowns in all terms.
 LARGEST_BLOCK, MOST_READS = 6, 200
@@ -46,17 +45,12 @@ class _Term(NamedTuple):
     partials: list[dict[Node, Node | int]]
 
 
-class Stencil(NormalEquations):
-    name, direct, least_damping = "pcg", False, 1e-12
-
-    def __init__(self, problem: LeastSquares, setup: Setup) -> None:
-        super().__init__(problem, setup)
+class Stencil(MatrixFree):
+    def _find_blocks(self) -> int:
         self._terms, self._stored = self._differentiate()
         columns = (column for term in self._terms for row in term.partials for column in row)
         width = math.gcd(self.columns, *(c for column in columns for c in linear(column)[0].values()))
-        self._width = width if width <= LARGEST_BLOCK else 1
-        self.part = Part(runtime_size(self.columns // self._width), self._width, lambda i, v: None)
-        self.cg = ConjugateGradients([self.part], self)
+        return width if width <= LARGEST_BLOCK else 1
 
     def _differentiate(self) -> tuple[list[_Term], Stage]:
         terms, rules, start = [], [], 0
@@ -75,32 +69,25 @@ class Stencil(NormalEquations):
     def _rows_of(self, block: Node) -> Iterator[tuple[Node, dict[Node, Node], list[Node]]]:
         """Each residual that reads a block: its place, its partials by column, and those by the block's entries."""
         for rule, rows in self._terms:
-            for own in dict.fromkeys(column // self._width for row in rows for column in row):
+            for own in dict.fromkeys(column // self.part.dof for row in rows for column in row):
                 at, inside = _inverse(own, block, rule.loops)
                 with when(inside):
                     for index, row in zip(rule.indices, rows):
-                        if any(column // self._width is own for column in row):
+                        if any(column // self.part.dof is own for column in row):
                             place, number, *columns = walk.substitute([index, _row(rule.loops), *row], at)
                             partials = [x if isinstance(x, Node) else self._jacobian[x + number] for x in row.values()]
                             by_column = dict(zip(row, partials))
-                            local = [by_column.get(own * self._width + k, ZERO) for k in range(self._width)]
+                            local = [by_column.get(own * self.part.dof + k, ZERO) for k in range(self.part.dof)]
                             yield place, dict(zip(columns, partials)), local
 
-    def reset(self) -> None:
-        super().reset()
-        self.cg.reset()
-
     def linearize(self) -> None:
-        part, width, pairs = self.part, self._width, lower_pairs(self._width)
+        part, width, pairs = self.part, self.part.dof, lower_pairs(self.part.dof)
         totals, r, self._jacobian = self.point.evaluate([self.totals, self.residuals, self._stored])
         gradient, diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
         with parallel(part.count, 8 * self.n) as i:
             sums = [Local(F64) for _ in range(width + len(pairs))]
             for place, _, local in self._rows_of(i):
-                _accumulate(
-                    sums,
-                    [*(x * r[place] for x in local), *(local[a] * local[b] for a, b in pairs)],
-                )
+                _accumulate(sums, [*(x * r[place] for x in local), *(local[a] * local[b] for a, b in pairs)])
             part.factor[i] = sums[width:]
             for k in range(width):
                 gradient[i * width + k], diagonal[i * width + k] = sums[k], sums[width + pairs.index((k, k))]
@@ -111,43 +98,29 @@ class Stencil(NormalEquations):
         self.measure(totals, lambda j: (gradient[j], diagonal[j]), keep)
         with parallel(part.count) as i:
             g, d = ([buffer[i * width + k] for k in range(width)] for buffer in (gradient, diagonal))
-            shift, gram = [self.damping * x for x in d], part.factor[i]
-            damped = [x + shift[a] if a == b else x for (a, b), x in zip(pairs, gram)]
-            self.cg.begin(part, i, Ldl.of(damped, [x.eq(0) for x in d], shift), shift, [-x for x in g])
-
-    def _at(self, vector: Buffer, column: Node) -> Node:
-        return vector[column % self._width * self.part.count + column // self._width]
+            self.cg.begin(part, i, *damped(part.factor[i], d, [FALSE] * width, self.damping.node()), [-x for x in g])
 
     def _multiply(self) -> None:
         with parallel(self.part.count, 8 * self.n) as i:
-            sums = [Local(F64) for _ in range(self._width)]
+            sums = [Local(F64) for _ in range(self.part.dof)]
             for _, partials, local in self._rows_of(i):
-                jv = total(partial * self._at(self.part.z.buffer, column) for column, partial in partials.items())
+                jv = total(partial * self._at(self.part.z, column) for column, partial in partials.items())
                 _accumulate(sums, [x * jv for x in local])
             self.cg.receive(self.part, i, [x.node() for x in sums])
 
     def _least_curvature(self) -> Node:
-        """For a tight solve, a lower bound relative to D: what the residuals that read one unknown alone give each."""
+        """What the residuals that read one unknown alone give each."""
         if not any(len(row) == 1 for term in self._terms for row in term.partials):
             return ZERO
         part, inverse = self.part, Var()
         inverse.set(1)
         with when(self.tight), parallel(part.count, 8 * self.n) as i:
-            sums = [Local(F64) for _ in range(self._width)]
+            sums = [Local(F64) for _ in range(self.part.dof)]
             for _, partials, local in self._rows_of(i):
                 _accumulate(sums, [x * x for x in local] if len(partials) == 1 else [])
             for shift, own in zip(part.shift[i], sums):
                 inverse.raise_to(select(shift > 0, shift / (self.damping * own), 0.0))
         return 1 / inverse
-
-    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
-        def entry(j: Node) -> StepEntry:
-            x, b, shift = (self._at(vector.buffer, j) for vector in (self.part.x, self.part.b, self.part.shift))
-            singular = self.part.is_singular(j // self._width)
-            return StepEntry(x, unit_of(shift, self.damping.node()), x * (b + shift * x), singular)
-
-        self.cg.solve(self._multiply, interrupted, self.damping.node(), self._least_curvature())
-        return entry
 
 
 def _row(loops: Sequence[Loop]) -> Node:

@@ -71,6 +71,8 @@ class System(ABC):
         self.nonlinearity, self.unknowns = nonlinearity, cast(unknowns, F64)
         #: `nonlinearity.recedes`, for code that is not to depend on it.
         self.recedes = size_apart(const(int(nonlinearity.recedes))) > 0
+        self._measurements: list[Var] = []
+        new = self.measurement
         # The solver sets these.
         self.damping = Var()
         #: Whether success is to rest on the step.
@@ -89,43 +91,44 @@ class System(ABC):
         self.perturbation = Var()
         # `linearize` measures these.
         #: The cost, and the gradient's largest entry: plain, and over its column's norm.
-        self.cost, self.gradient, self.scaled_gradient = Var(), Var(), Var()
+        self.cost, self.gradient, self.scaled_gradient = new(), new(), new()
         #: The squared size of the numbers whose differences the residuals are; and xᵀ D x.
-        self.magnitude, self.extent = Var(), Var()
+        self.magnitude, self.extent = new(), new()
         #: The greatest size of a free unknown.
-        self.largest = Var()
+        self.largest = new()
         #: Whether a column is zero, or an unknown rests on a bound with no gradient. JᵀJ then misses a direction.
-        self.degenerate = Var(BOOL)
+        self.degenerate = new(BOOL)
         #: Whether a column has changed its scale, so that the point must be measured again.
-        self.rescaled = Var(BOOL)
+        self.rescaled = new(BOOL)
         #: If the model saturates: whether the last step overshot; the most that a column's norm has fallen, and that
         #: an unknown has grown, as factors; and 1 / min ‖J_j‖·|x_j|.
-        self.overshot, self.fading, self.growth, self.insensitivity = Var(BOOL), Var(), Var(), Var()
+        self.overshot, self.fading, self.growth, self.insensitivity = new(BOOL), new(), new(), new()
         # `try_step` measures these.
         #: The decrease that the linear model promises, the cost at the trial point, and the step's largest entry.
-        self.predicted, self.trial_cost, self.step_length = Var(), Var(), Var()
+        self.predicted, self.trial_cost, self.step_length = new(), new(), new()
         #: damping · δᵀ D δ.
-        self.damping_term = Var()
+        self.damping_term = new()
         #: What the damping leaves of JᵀJ δ = -g, squared and in the metric D⁻¹; and its part from singular factors.
-        self.bias, self.singular_bias = Var(), Var()
+        self.bias, self.singular_bias = new(), new()
         #: Whether an iterative solve has ended short of its goal.
         self.unfinished = Var(BOOL)
         #: How many columns QR has found to depend on others; and whether the factor of some block is singular.
-        self.dependent, self.singular_block = Var(), Var(BOOL)
+        self.dependent, self.singular_block = new(), new(BOOL)
         #: Whether those columns may only seem to, as J is ill-conditioned without them.
-        self.uncertain_rank = Var(BOOL)
+        self.uncertain_rank = new(BOOL)
 
     @property
     def undamped(self) -> float:
         """The damping of a step on which success rests."""
         return self.least_damping
 
+    def measurement(self, type: Type = F64) -> Var:
+        """A variable that is cleared before each `linearize`."""
+        self._measurements.append(variable := Var(type))
+        return variable
+
     def reset(self) -> None:
-        """Clear the measurements, before `linearize`."""
-        clear(self.cost, self.gradient, self.scaled_gradient, self.magnitude, self.extent, self.degenerate)
-        clear(self.rescaled, self.overshot, self.fading, self.growth, self.insensitivity, self.dependent)
-        clear(self.singular_block, self.uncertain_rank, self.largest)
-        clear(self.predicted, self.trial_cost, self.step_length, self.damping_term, self.bias, self.singular_bias)
+        clear(*self._measurements)
 
     def forget(self) -> None:  # noqa: B027
         """Drop what an earlier solve has left."""
