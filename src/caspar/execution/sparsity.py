@@ -29,13 +29,15 @@ class EntryGroup(NamedTuple):
 
 def coordinates(groups: Sequence[EntryGroup], data: Data) -> np.ndarray:
     """Three rows: each entry's row, its column, and the place of its value."""
-    parts = [np.zeros((3, 0), np.int64)]
+    parts = []
     for group in groups:
-        numbers = data.indices(group.indices, group.loops)
-        trips = numbers.shape[1]
-        places = (data.size(group.start) + trips * group.slots)[:, None] + np.arange(trips)
-        entries = np.array([numbers[group.rows], numbers[group.columns], places])
+        numbers = data.indices(group.indices, group.loops).astype(np.int32)  # as programs store them
+        trips = np.arange(numbers.shape[1], dtype=np.int32)
+        entries = np.empty((3, len(group.slots), len(trips)), np.int32)
+        numbers.take(np.array([group.rows, group.columns]), 0, entries[:2], "clip")  # that mode needs no copy
+        np.add((data.size(group.start) + len(trips) * group.slots).astype(np.int32)[:, None], trips, entries[2])
         parts.append(entries.reshape(3, -1))
-        if group.mirrored.any():  # where two inputs are one unknown, an entry and its mirror both lie on the diagonal
-            parts.append(entries[:, (entries[0] == entries[1]) & group.mirrored[:, None]])
-    return np.concatenate(parts, axis=1)
+        # Where two inputs are one unknown, an entry and its mirror both lie on the diagonal.
+        if group.mirrored.any() and (twice := (entries[0] == entries[1]) & group.mirrored[:, None]).any():
+            parts.append(entries[:, twice])
+    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros((3, 0), np.int32), *parts], axis=1)

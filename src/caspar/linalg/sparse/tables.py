@@ -7,6 +7,8 @@ one after another, so a substitution reads straight through too.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,7 +17,7 @@ from caspar.backends.cpu.native import Indices, Indices32, filled, native
 from caspar.errors import ModelError
 from caspar.execution.binding import Binding
 from caspar.execution.setup import found_size
-from caspar.ir.program.language import Buffer
+from caspar.ir.program.language import Buffer, serial
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.linalg.sparse.fronts import PANEL, Fronts
 from caspar.linalg.sparse.indices import changes, grouped, inverse, offsets, ranges
@@ -49,6 +51,29 @@ class Table:
 
     def span(self, i: Node) -> tuple[Node, Node]:
         return self.buffer[i], self.buffer[i + 1]
+
+
+class Compressed:
+    """A sparse matrix by rows or by columns: each entry's other index, and its place among the model's values."""
+
+    def __init__(self) -> None:
+        self.first, self.other, self.place = (Buffer(name, INT, given=True) for name in ("first", "other", "place"))
+
+    def load(self, bound: Binding, count: int, own: np.ndarray, other: np.ndarray, place: np.ndarray) -> np.ndarray:
+        """Returns the order in which it keeps the entries."""
+        order, first = grouped(own, count)
+        for buffer, table in ((self.first, first), (self.other, other.take(order)), (self.place, place.take(order))):
+            bound.space.put(buffer, table)
+        return order
+
+    def width(self, i: Node) -> Node:
+        return self.first[i + 1] - self.first[i]
+
+    @contextmanager
+    def entries(self, i: Node, values: Buffer) -> Iterator[tuple[Node, Node]]:
+        """Yields the other index and the value of each entry of a row or column."""
+        with serial(self.first[i], self.first[i + 1]) as k:
+            yield self.other[k], values[self.place[k]]
 
 
 class Row(NamedTuple):

@@ -11,9 +11,9 @@ from math import inf
 from caspar.ir.program.language import Buffer, Local, Procedure, Var, break_if, clear, lanes, loop, parallel, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, Node, maximum, minimum, select
+from caspar.linalg.sparse.tables import Compressed
 from caspar.solvers.common.termination import EPS, ratio
 from caspar.solvers.nlp.iterate import distance_downhill
-from caspar.solvers.nlp.kkt.structure import Compressed
 from caspar.solvers.nlp.residuals import ROW_FLOOR
 from caspar.solvers.nlp.step import NewtonStep
 

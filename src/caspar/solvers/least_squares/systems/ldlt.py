@@ -6,19 +6,21 @@ from collections.abc import Callable
 from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
+
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.errors import ModelError
 from caspar.execution.setup import Setup, named_in
+from caspar.execution.sparsity import EntryGroup
 from caspar.ir.program.language import Buffer, Local, lanes, parallel, serial, size_apart, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ZERO, Node, const, select, total
 from caspar.ir.stages import Loop, Rule, Stage, row_count
 from caspar.linalg.sparse.placement import sparse_ldl
-from caspar.linalg.sparse.tables import Table
 from caspar.solvers.least_squares.systems.direct import Direct
 from caspar.solvers.least_squares.systems.normal_equations import StepEntry
-from caspar.solvers.least_squares.systems.pattern import NormalPattern, RowPattern
+from caspar.solvers.least_squares.systems.pattern import NormalPattern
 
 
 class _Part(NamedTuple):
@@ -43,18 +45,13 @@ class Ldlt(Direct):
                 'product between them. Use "pcg" or "qr"'
             )
         super().__init__(problem, setup)
-        self._parts = [self._part(rule) for rule in self.residuals.rules]
-        # One stage holds all parts of the gradient, then those of the diagonal, then the products.
-        self._singles = size_apart(total(row_count(part.loops) * len(part.columns) for part in self._parts))
-        self._pairs = size_apart(total(row_count(part.loops) * len(part.products) for part in self._parts))
-        self._spans, self._sources, self._rows, self._columns = map(Table, ("spans", "sources", "rows", "columns"))
-        needs = named_in(column for part in self._parts for column in part.columns)
+        parts = [part for part in map(self._part, self.residuals.rules) if part.columns]
         for rule in self.residuals.rules:
             setup.check_indices(walk.expand(rule.roots), rule.loops)
-        terms = [RowPattern(part.loops, walk.expand(part.columns), [*part.products]) for part in self._parts]
-        tables = [table.buffer for table in (self._sources, self._spans, self._rows, self._columns)]
-        pattern = NormalPattern(self.columns, terms, tables)
-        self.ldl = sparse_ldl(self.n, self._pairs + self.n, setup, pattern.load, needs, definite=True)
+        self._singles = size_apart(total(row_count(part.loops) * len(part.columns) for part in parts))
+        self._stage, self._pattern = self._lay_out(parts)
+        needs = named_in(column for part in parts for column in part.columns)
+        self.ldl = sparse_ldl(self.n, self._pattern.count + self.n, setup, self._pattern.load, needs, definite=True)
         self.step = self.ldl.solution
 
     def _part(self, rule: Rule) -> _Part:
@@ -70,38 +67,43 @@ class Ldlt(Direct):
                 part.products[a, b] = part.products.get((a, b), ZERO) + x * y
         return part
 
-    def _stage(self) -> Stage:
-        rules, single, pair = [], const(0), 2 * self._singles
-        for part in self._parts:
+    def _lay_out(self, parts: list[_Part]) -> tuple[Stage, NormalPattern]:
+        """One stage holds all parts of the gradient, then those of the diagonal, then the products."""
+        rules, gradient, products, single, pair = [], [], [], const(0), 2 * self._singles
+        for part in parts:
             count = row_count(part.loops)
             row = flatten([loop.index for loop in part.loops], [loop.count for loop in part.loops])
             runs = (single, part.gradient), (single + self._singles, part.diagonal), (pair, [*part.products.values()])
             indices = tuple(start + count * k + row for start, values in runs for k in range(len(values)))
             rules.append(Rule(part.loops, indices, tuple(x for _, values in runs for x in values), part.loops))
+            own, (a, b) = np.arange(width := len(part.columns)), np.array([*part.products], int).reshape(-1, 2).T
+            alike = 4 * len(a) >= width * (width - 1)  # then they all take the number of the row's first entry
+            where = walk.expand([*part.columns, *indices[: 1 if alike else width]])
+            gradient.append(EntryGroup(part.loops, where, own, width + own * (not alike), own, single, own < 0))
+            products.append(EntryGroup(part.loops, where[:width], a, b, np.arange(len(a)), pair, a != b))
             single, pair = single + count * len(part.columns), pair + count * len(part.products)
-        return Stage(pair, [rule for rule in rules if rule.values], tiled=True)
+        return Stage(pair, rules, tiled=True), NormalPattern(self.columns, gradient, products)
 
     def linearize(self) -> None:
-        totals, self._values = self.evaluate([self.totals, self._stage()])
+        totals, self._values = self.evaluate([self.totals, self._stage])
         gradient, self._diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
         with parallel(self.n, self._singles) as j:
-            sums = Local(F64), Local(F64)
-            with serial(*self._spans.span(j)) as k:
+            sums, parts = (Local(F64), Local(F64)), self._pattern.parts
+            with serial(parts.first[j], parts.first[j + 1]) as k:
                 for x, start in zip(sums, (const(0), self._singles)):
-                    x.set(x + self._values[start + self._sources.at(k)])
+                    x.set(x + self._values[start + parts.place[k]])
             gradient[j], self._diagonal[j] = sums
         self.measure(totals, lambda j: (gradient[j], self._diagonal[j]), self._keep)
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
-        ldl, units = self.ldl, Buffer("units", F64, self.n)
+        ldl, count, units = self.ldl, self._pattern.count, Buffer("units", F64, self.n)
         with when(~self.closing_in | self.tight | self._afresh):  # or else the last factor will do, in its own units
-            with lanes(self._pairs) as e:
-                a, b, product = self._rows.at(e), self._columns.at(e), self._values[2 * self._singles + e]
-                mirrored = select(a.eq(b), 2.0, 1.0)  # a row may read one unknown twice
-                ldl.entries[e] = self._scaled(a, self._scaled(b, product)) * mirrored
+            with lanes(count) as e:
+                a, b, place = self._pattern.products[e]
+                ldl.entries[e] = self._scaled(a, self._scaled(b, self._values[place]))
             with lanes(self.n) as j:
                 scaled, units[j] = self._scaled(j, self._scaled(j, self._diagonal[j])), self.unit[j]
-                ldl.entries[self._pairs + j] = select(self.unit[j].eq(0), 1.0, scaled + self.damping)
+                ldl.entries[count + j] = select(self.unit[j].eq(0), 1.0, scaled + self.damping)
             ldl.factor()
         with lanes(self.n) as j:
             self.unit[j] = unit = select(self.unit[j].eq(0), 0.0, units[j])

@@ -2,50 +2,36 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from caspar.execution.binding import Binding
-from caspar.ir.program.language import Buffer
-from caspar.ir.scalar.node import Node
-from caspar.ir.stages import Loop
+from caspar.execution.setup import found_size
+from caspar.execution.sparsity import EntryGroup, coordinates
+from caspar.ir.program.records import Columns
+from caspar.ir.scalar.node import INT
 from caspar.linalg.sparse.graph import classes, hashes
-from caspar.linalg.sparse.indices import grouped
 from caspar.linalg.sparse.setup import Pattern
+from caspar.linalg.sparse.tables import Compressed
 
 
-class RowPattern(NamedTuple):
-    """The columns of J that one row of a term reads, and the pairs of them that it multiplies."""
+class NormalPattern:
+    """An entry of `gradient` has an unknown for its row, and for its column a number that like unknowns share."""
 
-    loops: tuple[Loop, ...]
-    columns: list[Node]
-    pairs: list[tuple[int, int]]
-
-
-class NormalPattern(NamedTuple):
-    size: int
-    terms: list[RowPattern]
-    #: For each unknown, which parts of the gradient are its own, as sources and spans; each product's row and column.
-    tables: list[Buffer]
+    def __init__(self, size: int, gradient: Sequence[EntryGroup], products: Sequence[EntryGroup]) -> None:
+        self._size, self._gradient, self._products = size, gradient, products
+        #: Each unknown's parts of the gradient; and the row, the column and the place of each of `count` products.
+        self.parts, self.count = Compressed(), found_size()
+        self.products = Columns("products", INT, self.count, 3, given=True)
 
     def load(self, bound: Binding) -> Pattern:
-        singles, rows, columns, diagonal = [], [], [], np.arange(self.size)
-        # Each row adds a hash to its unknowns, so those that are in the same rows end with equal sums.
-        drawn, sums = 0, np.zeros(self.size, np.int64)
-        for term in self.terms:
-            every = np.arange(bound.data.rows(term.loops))
-            singles += (own := bound.data.at_rows(term.columns, term.loops, every))
-            dense = 4 * len(term.pairs) >= len(own) * (len(own) - 1)  # or else its unknowns are not alike
-            for k, column in enumerate(own):
-                if k == 0 or not dense:
-                    marks, drawn = hashes(drawn, len(every)), drawn + len(every)
-                np.add.at(sums, column, marks)
-            rows += [own[a] for a, _ in term.pairs]
-            columns += [own[b] for _, b in term.pairs]
-        pattern = np.concatenate([*rows, diagonal]), np.concatenate([*columns, diagonal])
-        by_unknown = grouped(np.concatenate([*singles, diagonal[:0]]), self.size)
-        for table, values in zip(self.tables, (*by_unknown, *pattern)):
-            bound.space.put(table, values)
-        blocks = classes(np.where(sums == 0, diagonal, sums))
-        return Pattern(self.size, *pattern, np.ones(self.size), blocks)
+        parts, products = coordinates(self._gradient, bound.data), coordinates(self._products, bound.data)
+        self.parts.load(bound, self._size, *parts)
+        bound.space.put(self.products.buffer, products)
+        bound.set_size(self.count, products.shape[1])
+        # Unknowns that are in the same rows end with equal sums of hashes.
+        diagonal, sums = np.arange(self._size), np.zeros(self._size, np.int64)
+        np.add.at(sums, parts[0], hashes(0, int(parts[1].max(initial=0)) + 1).take(parts[1]))
+        rows, columns = (np.concatenate([x, diagonal]) for x in products[:2])
+        return Pattern(self._size, rows, columns, np.ones(self._size), classes(np.where(sums == 0, diagonal, sums)))

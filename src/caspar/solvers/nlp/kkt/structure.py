@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,34 +10,9 @@ from caspar.execution.binding import Binding
 from caspar.execution.data import Data
 from caspar.execution.setup import found_size
 from caspar.execution.sparsity import EntryGroup, coordinates
-from caspar.ir.program.language import Buffer, serial
-from caspar.ir.scalar.node import INT, Node
-from caspar.linalg.sparse.indices import grouped
+from caspar.ir.scalar.node import Node
 from caspar.linalg.sparse.setup import Pattern
-from caspar.linalg.sparse.tables import Table
-
-
-class Compressed:
-    """A sparse matrix by rows or by columns: each entry's other index, and its place among the model's values."""
-
-    def __init__(self) -> None:
-        self.first, self.other, self.place = (Buffer(name, INT, given=True) for name in ("first", "other", "place"))
-
-    def load(self, bound: Binding, count: int, own: np.ndarray, other: np.ndarray, place: np.ndarray) -> np.ndarray:
-        """Returns the order in which it keeps the entries."""
-        order, first = grouped(own, count)
-        for buffer, table in ((self.first, first), (self.other, other[order]), (self.place, place[order])):
-            bound.space.put(buffer, table)
-        return order
-
-    def width(self, i: Node) -> Node:
-        return self.first[i + 1] - self.first[i]
-
-    @contextmanager
-    def entries(self, i: Node, values: Buffer) -> Iterator[tuple[Node, Node]]:
-        """Yields the other index and the value of each entry of a row or column."""
-        with serial(self.first[i], self.first[i + 1]) as k:
-            yield self.other[k], values[self.place[k]]
+from caspar.linalg.sparse.tables import Compressed, Table
 
 
 class KKTStructure:
