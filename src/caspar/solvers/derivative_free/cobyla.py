@@ -57,9 +57,3 @@ class Cobyla(Method):
             termination.conclude(self.gain, exact=True, at_floor=self.gain <= termination.noise)
             progress.cost.set(termination.cost)
             self.judging.set(False)
-
-    def prepare(self) -> None:
-        pass
-
-    def remember(self) -> None:
-        pass
