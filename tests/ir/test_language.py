@@ -5,7 +5,7 @@ import numpy as np
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Program, Var, break_if, clear, loop, otherwise, parallel, pause_if, when
 from caspar.ir.program.vectors import Vector
-from caspar.ir.scalar.node import INT
+from caspar.ir.scalar.node import INT, const
 
 
 def bound(program, backend):
@@ -29,7 +29,8 @@ def test_break_and_otherwise(backend):
                 break_if(n > 1000)
             x.assign(x + 1.0)
             steps.set(steps + 1)
-        largest = x.max_abs()
+        largest = Var()
+        largest.set(x[const(0)])
     space = bound(program, backend)
     for start, expected in ((1, [1, 0, 0, 0]), (6, [1, 8, 6, 8]), (401, [1204, 0, 3, 8])):
         space[n] = start
@@ -58,9 +59,9 @@ def test_vector_operations(backend):
         alpha.set(3)
         x.assign(Vector(37, lambda j: j * 0.5))
         y.assign(x * x - x * alpha + 1.0)
-        results = y.dot(x), (y - x).max_abs()
+        results = y.dot(x), (y - x).dot(y)
     space = bound(program, backend)
     space.run()
     a = np.arange(37) / 2
     b = a * a - 3 * a + 1
-    np.testing.assert_allclose([space[v] for v in results], [a @ b, abs(b - a).max()])
+    np.testing.assert_allclose([space[v] for v in results], [a @ b, (b - a) @ b])

@@ -168,6 +168,9 @@ class Writer:
         place = f"{self.names[s.buffer]} + {self.value(s.index)}"
         self.line(f"{self.names[s.before]} = atomic_add({place}, ({element_of(s.buffer)}){self.value(s.value)});")
 
+    def signal(self, s: st.Signal) -> None:
+        self.line(f"signal = {self.value(s.value)};")
+
     def aslongas(self, s: st.AsLongAs) -> None:
         with self.braces(f"while ({self.names[s.going]})"):
             self.block(s.body)

@@ -112,13 +112,15 @@ class Rule:
     direction: int = 0
 
     @classmethod
-    def of(cls, loops: Sequence[Loop], entries: Iterable[tuple[Node, Node]], apart: Sequence[Loop] = ()) -> Rule:
+    def of(
+        cls, loops: Sequence[Loop], entries: Iterable[tuple[Node, Node]], apart: Sequence[Loop] = (), direction: int = 0
+    ) -> Rule:
         """From (index, value) pairs. Values for one index are added up in the template."""
         sums: dict[Node, Node] = {}
         for index, value in entries:
             if not is_number(value, 0):
                 sums[index] = sums[index] + value if index in sums else value
-        return cls(tuple(loops), tuple(sums), tuple(sums.values()), tuple(apart))
+        return cls(tuple(loops), tuple(sums), tuple(sums.values()), tuple(apart), direction)
 
     @property
     def roots(self) -> list[Node]:
@@ -138,6 +140,10 @@ class Stage(Source):
     tiled: bool = False
     #: Whether the entries are choices, such as an order of rows, which have no derivative.
     discrete: bool = False
+
+    def add(self, *rules: Rule) -> None:
+        """Those that add anything."""
+        self.rules += [rule for rule in rules if rule.values]
 
     @property
     def smooth(self) -> bool:

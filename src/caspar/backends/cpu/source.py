@@ -21,11 +21,6 @@ CALL_COST = 60
 SIMPLE = "add sub mul div reciprocal neg square abs maximum minimum select lt le eq and or not cast get load quad field"
 
 
-class _ScalarWriter(PieceWriter):
-    def signal(self, s: st.Signal) -> None:
-        self.line(f"signal = {self.value(s.value)};")
-
-
 class CSource:
     def __init__(self, unit: Unit, lanes: int) -> None:
         self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
@@ -78,7 +73,7 @@ class CSource:
 
     def _kernel(self, kernel: Kernel) -> str:
         number, width = self._numbers[kernel], len(kernel.totals)
-        out = _ScalarWriter(f"piece{number}")
+        out = PieceWriter(f"piece{number}")
         with out.braces(f"static __attribute__((noinline)) int kernel{number}(Run *run, const i64 *frame)"):
             out.line("int signal = 0;")
             for into, total in kernel.totals.items():

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
-from caspar.compiler.autodiff.stages import Derivatives
+from caspar.compiler.autodiff.stages import Derivatives, transposed
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.node import ONE, ZERO, Node, const, make, select, total
 from caspar.ir.stages import Rule, Source, Stage, runtime_size, stages
@@ -45,9 +44,7 @@ def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stag
                     curvature += select(read.args[0].eq(index + shift), both, 0.0)
                 sent.setdefault(second[read.value], []).append((read.args[0], curvature))
             for to, entries in sent.items():
-                recurs = to in (first[stage], second[stage])
-                back = Rule.of(rule.loops, entries, rule.apart if recurs else ())
-                to.rules += [replace(back, direction=-rule.direction if recurs else 0)] if back.values else []
+                to.add(transposed(rule, entries, recurs=to in (first[stage], second[stage])))
             weights = [ONE if stage is cost else abs(first[stage].read(index)) for index in rule.indices]
             sizes = total(make("gate", size, w) for size, w in zip(_uncancelled(rule.values), weights))
             magnitude.rules.append(Rule(rule.loops, (const(0),), (sizes * ONE,)))
@@ -126,14 +123,12 @@ def depth_in_tail(x: Node) -> Node | None:
 
 def variance(derivatives: Derivatives, target: Stage, of_step: Callable[[Node], Node]) -> Stage:
     """Σⱼ Jᵢⱼ² · of_step(j) for each entry i, as if the paths through the stages were independent."""
-    found: dict[Source, Stage] = {x: Stage(x.size) for x in stages([target]) if derivatives.is_active(x) or x is target}
+    found = {x: Stage(x.size) for x in stages([target]) if derivatives.is_active(x) or x is target}
     for stage, spread in found.items():
-        assert isinstance(stage, Stage)
         for rule in stage.rules:
             entries = [
                 (index, make("gate", partial**2, (found[x.value].read if x.value in found else of_step)(x.args[0])))
                 for index, x, partial in derivatives.entries(rule)
             ]
-            if entries:
-                spread.rules.append(replace(Rule.of(rule.loops, entries, rule.apart), direction=rule.direction))
+            spread.add(Rule.of(rule.loops, entries, rule.apart, rule.direction))
     return found[target]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from caspar.ir.scalar import derive
 from caspar.ir.scalar.like_terms import collect
@@ -18,6 +17,11 @@ def _gate(partial: Node, weight: Node) -> Node:
     if partial.op == "select" and ZERO in partial.args[1:]:
         return select(partial.args[0], *(x if x is ZERO else make("gate", x, weight) for x in partial.args[1:]))
     return make("gate", partial, weight)
+
+
+def transposed(rule: Rule, entries: list[tuple[Node, Node]], recurs: bool) -> Rule:
+    """What a rule sends back to one source. If that is its own stage, the recurrence runs backwards."""
+    return Rule.of(rule.loops, entries, rule.apart, -rule.direction) if recurs else Rule.of(rule.loops, entries)
 
 
 class Derivatives:
@@ -88,8 +92,8 @@ class Derivatives:
                     else:
                         inner = jacobians[read.value].read(read.args[0] * n + column.index)
                         chained.append((index * n + column.index, _gate(partial, inner)))
-                through = Rule.of((column, *rule.loops), chained, (column, *rule.apart))
-                jacobian.rules += _used(Rule.of(rule.loops, direct, rule.apart), _like(rule, through))
+                through = Rule.of((column, *rule.loops), chained, (column, *rule.apart), rule.direction)
+                jacobian.add(Rule.of(rule.loops, direct, rule.apart), through)
         return jacobians[target]
 
     def jvp(self, target: Stage, direction: Callable[[Node], Node]) -> Stage:
@@ -100,7 +104,7 @@ class Derivatives:
                 active = [read for read in reads(rule.values) if self.is_active(read.value)]
                 seeds = {x: (direction if x.value is self.step else tangents[x.value].read)(x.args[0]) for x in active}
                 values = derive.forward(collect(rule.values), seeds)
-                tangent.rules += _used(_like(rule, Rule.of(rule.loops, zip(rule.indices, values), rule.apart)))
+                tangent.add(Rule.of(rule.loops, zip(rule.indices, values), rule.apart, rule.direction))
         return tangents[target]
 
     def vjp(self, target: Stage, weight: Callable[[Node], Node], squared: bool = False) -> Stage:
@@ -115,17 +119,5 @@ class Derivatives:
                     value = _gate(partial * partial if squared else partial, weight_of(index))
                     sent.setdefault(read.value, []).append((read.args[0], value))
                 for source, entries in sent.items():
-                    if source is stage:  # a recurrence runs backwards
-                        back = Rule.of(rule.loops, entries, rule.apart)
-                        adjoints[source].rules += _used(replace(back, direction=-rule.direction))
-                    else:
-                        adjoints[source].rules += _used(Rule.of(rule.loops, entries))
+                    adjoints[source].add(transposed(rule, entries, recurs=source is stage))
         return adjoints[self.step]
-
-
-def _like(original: Rule, derived: Rule) -> Rule:
-    return replace(derived, direction=original.direction)
-
-
-def _used(*rules: Rule) -> list[Rule]:
-    return [rule for rule in rules if rule.values]

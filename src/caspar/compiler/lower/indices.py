@@ -21,7 +21,7 @@ from caspar.model.symbols import Offset, Symbol
 T = TypeVar("T")
 Index: TypeAlias = tuple[Node, ...]
 Rows: TypeAlias = dict[Expr, Node]  # the row number of each enclosing vmap
-#: A step that yields the entries it needs and is sent their scalars; `IndexLowering.run` keeps the stack, not Python.
+#: A step that yields the entries it needs and is sent their scalars; `IndexLowering.entry` keeps the stack, not Python.
 Step: TypeAlias = Generator[tuple[Expr, Index, Rows], Node, T]
 
 
@@ -40,6 +40,10 @@ def as_real(x: Node) -> Node:
 def scalar(op: str, args: Sequence[Node]) -> Node:
     """An elementwise operation of a model, whose arithmetic is always real."""
     return make(op, *(args if op in ("and", "or", "not", "select") else map(as_real, args)))
+
+
+def _ask(e: Expr, index: Index) -> Step[Node]:
+    return (yield e, index, {})
 
 
 class IndexLowering(ABC):
@@ -61,13 +65,7 @@ class IndexLowering(ABC):
         return self.sources[array]
 
     def entry(self, e: Expr, index: Index = ()) -> Node:
-        def ask() -> Step[Node]:
-            return (yield e, index, {})
-
-        return self.run(ask())
-
-    def run(self, step: Step[T]) -> T:
-        stack: list[tuple[Any, Step[Any]]] = [(None, step)]
+        stack: list[tuple[Any, Step[Node]]] = [(None, _ask(e, index))]
         answer: Any = None
         while stack:
             try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -86,7 +85,7 @@ class Lowering(IndexLowering):
                 rows = dict(zip(e.free, index))
                 value = yield arg, index[lead:], rows
                 entries.append((_place(e, tuple(index[lead + k] for k in kept), rows), as_real(value)))
-            used = _loops_in([i for index in nest.entries for i in (*index[:lead], *(index[lead + k] for k in kept))])
+            used = walk.nodes(i for index in nest.entries for i in (*index[:lead], *(index[lead + k] for k in kept)))
             apart = tuple(loop for loop in nest.loops if loop.index in used)
             rules.append(Rule(nest.loops, tuple(i for i, _ in entries), tuple(v for _, v in entries), apart))
         return rules
@@ -157,7 +156,7 @@ class Lowering(IndexLowering):
                     start.append((_place(e, (const(k), *inner), {}), as_real((yield state, inner, {}))))
                 value = yield following, (step.index, *inner), {}
                 later.append((_place(e, (step.index + len(given), *inner), {}), as_real(value)))
-            stage.rules = [Rule.of((), start), replace(Rule.of((step,), later), direction=1)]
+            stage.rules = [Rule.of((), start), Rule.of((step,), later, direction=1)]
         return self._read(states, index, {})
 
     def _eliminate(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
@@ -225,10 +224,6 @@ def _lanes(e: Expr) -> tuple[tuple[Loop, ...], recurrences.Place]:
 
 def _piece(axis: Axis) -> Axis:
     return Axis(1, AxisKind.ENTRIES) if axis.size == 1 else axis
-
-
-def _loops_in(indices: Sequence[Node]) -> set[Node]:
-    return set(walk.nodes(indices))
 
 
 def _renamed(index: Index, old: Sequence[Loop], new: Sequence[Loop]) -> Index:

@@ -67,14 +67,6 @@ class Vector:
             total.add(self[j] * other[j])
         return total
 
-    def max_abs(self) -> Var:
-        """NaN if an entry is."""
-        largest = Var()
-        largest.set(0)
-        with lanes(self.size) as j:
-            largest.raise_to(abs(self[j]))
-        return largest
-
 
 def irregular(j: Node, seed: Scalar = 0) -> Node:
     """A number of either sign and a size from ½ to 1, in no pattern that a model's symmetry could share."""
