@@ -12,6 +12,7 @@ from caspar.backends.cuda.launch_tree import BLOCK
 from caspar.backends.cuda.source import source_of
 from caspar.backends.numpy import Interpreter
 from caspar.errors import DeviceError
+from caspar.solvers import build
 
 
 def pytest_collection_modifyitems(items):
@@ -93,8 +94,8 @@ def patch_compiler(monkeypatch, request):
 
     def patch(*arguments):
         monkeypatch.setattr(*arguments)
-        edit = f"{request.node.nodeid} {arguments[-2:]}"
-        monkeypatch.setattr("caspar.solvers.build._source_digest", lambda: edit)
+        edit = f"{build._source_digest()} {request.node.nodeid} {arguments[-2:]}"
+        monkeypatch.setattr(build, "_source_digest", lambda: edit)
 
     return patch
 

@@ -4,6 +4,8 @@ import enum
 import json
 import subprocess
 import sys
+from functools import partial
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -17,10 +19,10 @@ T = np.linspace(0, 1, 40)
 
 
 @pytest.fixture
-def stagings(monkeypatch, request):
-    """The recipes that have been staged. No other test's executables are seen, though its binaries are."""
+def stagings(monkeypatch):
+    """The recipes that have been staged. No other run's executables are seen, though its binaries are."""
     staged, stage = [], staging.stage
-    monkeypatch.setattr(build, "_source_digest", lambda: request.node.nodeid)
+    monkeypatch.setattr(build, "_source_digest", partial(str, uuid4()))
     monkeypatch.setattr(staging, "stage", lambda recipe, place: staged.append(recipe) or stage(recipe, place))
     return staged
 
@@ -179,7 +181,7 @@ def test_settings_the_compiler_and_the_source_are_part_of_the_key(stagings, monk
     assert compiles(dtype="float32") and compiles(options={"linear_solver": "qr"}) and compiles(method="lm")
     monkeypatch.setattr("caspar.backends.cpu.Cpu.fingerprint", lambda self: ["another compiler"])
     assert compiles() and not compiles()
-    monkeypatch.setattr(build, "_source_digest", lambda: "another version")
+    monkeypatch.setattr(build, "_source_digest", partial(str, uuid4()))
     assert compiles()
 
 
