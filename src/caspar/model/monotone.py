@@ -1,69 +1,165 @@
-"""The terms that an inequality bounds from above, whichever side they are written on."""
+"""The parts of a cost or a constraint with which it rises, whichever side they are written on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain, repeat
 
-from caspar.model.expr import Constant, Expr, Formula
+from caspar.ir.scalar.walk import postorder
+from caspar.model.expr import PICKING, Constant, Expr, Formula, apply, parts_of
+from caspar.model.norms import square_of_norm
+from caspar.model.reductions import as_greatest
+from caspar.model.signs import NOT_NEGATIVE, POSITIVE, SignAnalysis, Signs, direction
+from caspar.model.symbols import Parameter
 
-#: An expression, and whether the gap that it is in rises (1) or falls (-1) with it.
+#: An expression, and whether the whole that it is in rises (1) or falls (-1) with it. With 0 it is left as it is.
 Place = tuple[Expr, int]
+#: In place of 1, for what is squared. The square of a norm or of a hinge has no kink of its own.
+SQUARED = 2
+_RISING = ("exp", "expm1", "sinh", "asinh", "logaddexp", "tanh", "atan", "erf", "logistic")
 
 
-def constant_sign(e: Expr) -> int:
-    """That of a constant whose entries all have the same, and else zero."""
-    if isinstance(e, Constant):
-        return int((e.value > 0).all()) - int((e.value < 0).all())
-    return int(e.attr > 0) - int(e.attr < 0) if e.op == "number" else 0
+def is_kink(e: Expr) -> bool:
+    """Whether it is an absolute value, a norm, a maximum or a minimum."""
+    if e.op == "apply" and e.attr in ("abs", "hypot", "maximum", "minimum"):
+        return True
+    return as_greatest(e) is not None or square_of_norm(e) is not None
 
 
-def _slopes(e: Expr, sign: Callable[[Expr], int]) -> tuple[int, ...]:
-    """For each argument, whether e rises or falls with it. Zero if that is not known."""
-    match e.op, e.attr:
-        case "apply", "add":
-            return 1, 1
-        case "apply", "sub":
-            return 1, -1
-        case "apply", "neg":
-            return (-1,)
-        case "apply", "mul":
-            return sign(e.args[1]), sign(e.args[0])
-        case "apply", "div":
-            return sign(e.args[1]), 0
-        case ("reduce", (_, "add", _)) | ("map", _):
-            return (1,)
-    return ()
+class Monotone:
+    """Finds kinks that some formulas are strictly monotone in, and replaces them.
 
+    A function that is only weakly monotone, as min(t, 1), is not passed: it would give t local minima that the formula
+    does not have. With `linear`, only sums with weights are passed.
+    """
 
-class UpperBounded:
-    """`terms` are the wanted parts with which a gap rises. Anything at least as large can safely stand for one."""
+    def __init__(self, unknowns: Collection[Expr], linear: bool = False) -> None:
+        self.signs, self._linear, self._moving = SignAnalysis(), linear, set(unknowns)
+        self._kinked, self._seen = set[Expr](), set[Expr]()
+        #: The wanted places, inner ones first, each with the places under it.
+        self.terms: dict[Place, Sequence[Place]] = {}
+        #: Whether some weight is only taken to have a sign. Where it has the other, `rewritten` gives NaN.
+        self.has_guesses = False
 
-    def __init__(
-        self, gaps: Iterable[Expr], wanted: Callable[[Expr], bool], factor_sign: Callable[[Expr], int] = constant_sign
-    ) -> None:
-        self._sign = factor_sign
-        self.terms: list[Expr] = []
-        self._order: list[Place] = []
-        seen: set[Place] = set()
-        pending = [((gap, 1), False) for gap in gaps][::-1]
-        while pending:
-            place, finished = pending.pop()
-            if finished:
-                self._order.append(place)
-            elif place not in seen:
-                seen.add(place)
-                e, sign = place
-                if sign > 0 and wanted(e):
-                    self.terms.append(e)
-                elif slopes := _slopes(e, factor_sign):
-                    pending.append((place, True))
-                    pending += [((arg, sign * slope), False) for arg, slope in zip(e.args, slopes) if slope][::-1]
+    def search(self, roots: Sequence[Expr], wanted: Callable[[Place], Sequence[Place] | None]) -> None:
+        """`wanted` is asked about each kink. It gives the places under it to go on with, or None to pass it over."""
+        self._roots, self._under, found = roots, dict[Place, Sequence[Place]](), set[Place]()
 
-    def replaced(self, substitutes: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
-        """The gaps that change when the terms are replaced, among other expressions."""
-        new: dict[Place, Expr] = {(term, 1): e for term, e in substitutes.items()}
-        for e, sign in self._order:
-            args = [new.get((arg, sign * slope), arg) for arg, slope in zip(e.args, _slopes(e, self._sign))]
-            if any(a is not b for a, b in zip(args, e.args)):
-                new[e, sign] = Formula(e.op, args, e.attr, e.axes)
-        return {e: result for (e, sign), result in new.items() if sign > 0}
+        def places_under(place: Place) -> Sequence[Place]:
+            e, sign = place
+            if not sign or not self.has_kinks(e):
+                under: Sequence[Place] | None = ()
+            elif abs(sign) == SQUARED:
+                under = self._under_square(e, sign)
+            elif is_kink(e) and (under := wanted(place)) is not None:
+                found.add(place)
+            else:
+                under = self._arguments(e, sign)
+            self._under[place] = under or ()
+            return self._under[place]
+
+        self._order = postorder([(root, 1) for root in roots], places_under)
+        self.terms = {place: self._under[place] for place in self._order if place in found}
+
+    def moves(self, e: Expr) -> bool:
+        self.has_kinks(e)
+        return e in self._moving
+
+    def has_kinks(self, root: Expr) -> bool:
+        """Whether the unknowns reach one in it."""
+        for e in () if root in self._seen else postorder([root], lambda e: () if e in self._seen else e.args):
+            if e not in self._seen and not self._moving.isdisjoint(e.args):
+                self._moving.add(e)
+                self._kinked.update([e] if not self._kinked.isdisjoint(e.args) or is_kink(e) else [])
+            self._seen.add(e)
+        return root in self._kinked
+
+    def rises_in_size(self, e: Expr, signs: Signs = NOT_NEGATIVE) -> int:
+        """1 if e has kinks, and no other signs than these for any values of the parameters. Otherwise 0."""
+        return int(self.has_kinks(e) and self.signs[e] <= signs and e not in self.signs.guessed)
+
+    def rewritten(self, substitute: Callable[[Place, list[Expr]], Expr]) -> list[Expr]:
+        """The roots, with each term replaced. `substitute` is given the rewritten form of the places under it."""
+        new: dict[Place, Expr] = {}
+        for place in self._order:
+            e, under = place[0], self._under[place]
+            args = [new[inner] for inner in under]
+            if place in self.terms:
+                new[place] = substitute(place, args)
+            elif under and under[0][0] is e:
+                new[place] = args[0]
+            elif any(a is not b for a, b in zip(args, e.args)):
+                new[place] = Formula(e.op, self._checked(e, args), e.attr, e.axes)
+            else:
+                new[place] = e
+        return [new[root, 1] for root in self._roots]
+
+    def _arguments(self, e: Expr, sign: int) -> list[Place]:
+        return [(arg, sign * slope) for arg, slope in zip(e.args, chain(self._slopes(e), repeat(0)))]
+
+    def _under_square(self, e: Expr, sign: int) -> Sequence[Place]:
+        if e.op in PICKING or e.op == "concatenate" or e.attr in ("opaque", "neg", "mul", "div"):
+            return self._arguments(e, sign)
+        if e.attr in ("maximum", "minimum") and any((arg.op, arg.attr) == ("number", 0) for arg in e.args):
+            # It is level only where it is least. And past a limit, a norm is far from its kink.
+            limits = (arg for arg in e.args if arg.attr == "sub" and not all(map(self.moves, arg.args)))
+            soft_limit = any(square_of_norm(side) is not None for arg in limits for side in arg.args)
+            return () if soft_limit else [(arg, sign // SQUARED) for arg in e.args]
+        return () if square_of_norm(e) is not None else [(e, sign // SQUARED)]
+
+    def _slopes(self, e: Expr) -> tuple[int, ...]:
+        """For the first arguments, whether e rises or falls with each. Zero if that is not known."""
+        if e.op != "apply":
+            adds = e.op in ("segment_sum", "buffer") or (e.op in ("reduce", "scan") and e.attr[1] == "add")
+            return (1,) * (len(e.args) if e.op == "concatenate" else adds or e.op in PICKING)
+        a, b = e.args[0], e.args[-1]
+        match e.attr:
+            case "add" | "opaque":
+                return 1, 1
+            case "sub" | "neg":
+                return (1, -1)[-len(e.args) :]
+            case "mul" | "div":
+                by_b = self._sign_of_factor(a, b) if e.attr == "mul" else 0
+                return self._sign_of_factor(b, a), by_b
+            case "select":
+                return () if a in self._moving else (0, 1, 1)
+            case "pow" if b.op == "number" and b.attr == 1:
+                return (1,)
+        return () if self._linear else self._nonlinear_slopes(e)
+
+    def _nonlinear_slopes(self, e: Expr) -> tuple[int, ...]:
+        """A domain must hold for any value that a substitute can take, not only for the right one."""
+        a, b = e.args[0], e.args[-1]
+        match e.attr:
+            case "abs" | "sqrt" | "root" | "log1p" | "hypot":
+                return tuple(map(self.rises_in_size, e.args))
+            case "log" | "log10":
+                return (self.rises_in_size(a, POSITIVE),)
+            case "pow" if b.op == "number" and b.attr > 0:
+                return (self.rises_in_size(a) * (SQUARED if b.attr >= 2 else 1),)
+        return (1, 1) if e.attr in _RISING else ()
+
+    def _sign_of_factor(self, factor: Expr, other: Expr) -> int:
+        if other not in self._kinked:
+            return 0
+        if factor in self._moving:  # at a zero, the slope by the factor would be that of any value of the substitute
+            strict = not self._linear and self.signs[factor] in ({1}, {-1}) and factor not in self.signs.guessed
+            return direction(self.signs[factor]) if strict else 0
+        return direction(self.signs[factor]) or int(self._is_guess(factor))
+
+    def _is_guess(self, weight: Expr) -> bool:
+        """Whether its sign shows only in a solve, as that of a parameter or of 1 - p does."""
+        if direction(self.signs[weight]):
+            return weight in self.signs.guessed
+        parts = parts_of([weight])
+        data = [x for x in parts if isinstance(x, Constant) and not x.integer]
+        return any(isinstance(x, Parameter) for x in parts) or all(direction(self.signs[x]) for x in data)
+
+    def _checked(self, e: Expr, args: list[Expr]) -> list[Expr]:
+        if e.op == "apply" and e.attr in ("mul", "div"):
+            for k, weight in enumerate(e.args):
+                if weight not in self._moving and self._is_guess(weight):
+                    self.has_guesses = True
+                    args[k] = apply("select", (direction(self.signs[weight]) or 1) * weight >= 0, weight, math.nan)
+        return args

@@ -39,4 +39,4 @@ def squared_entries(square: Expr) -> Expr | None:
         else:
             return None
     whole = [a if a.shape[:-1] == square.shape else spread(a, (*square.axes, a.axes[-1])) for a in parts]
-    return concatenate(whole, -1) if whole else None
+    return concatenate(whole, -1) if whole[1:] else next(iter(whole), None)

@@ -87,6 +87,20 @@ def greatest(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     return shaping.expand_dims(value, over) if keepdims else value
 
 
+def as_greatest(e: Expr) -> tuple[Expr, tuple[int, ...]] | None:
+    """If `greatest` has made e: the array, and the axes."""
+    top = e
+    if e.op == "apply" and e.attr == "add" and e.args[0].op == "view" and e.args[1].attr == "div":
+        while (top := top.args[0]).op == "view":
+            pass
+    if top.op != "reduce" or top.attr[1] != "maximum":
+        return None
+    (array,), frozen = top.args, top.args[0].attr == "freeze"
+    if top is e:
+        return None if frozen else (array, top.attr[0])
+    return (array.args[0].args[0], top.attr[0]) if frozen and array.args[0].op == "buffer" else None
+
+
 def amax(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     e = asexpr(e)
     return spelled(booleans.like(greatest(e, axis, keepdims=keepdims), e), "max", e, axis=axis, keepdims=keepdims)

@@ -30,9 +30,9 @@ MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
 #: Why `method_for` takes each.
 REASONS = {
     "lm": "the cost is a sum of squares, and there are no constraints but bounds",
-    "interior-point": "there are constraints besides bounds",
+    "interior-point": "there are constraints besides bounds, or kinks that slack unknowns can stand for",
     "trust-region": "the cost is no sum of squares on flat space, and Hessian products are affordable",
-    "admm": "the cost has absolute values, norms or hinges",
+    "admm": "the only kinks are norms of the unknowns' own entries",
     "lbfgs": "the cost is no sum of squares, and its many unknowns are densely coupled",
 }
 
@@ -56,15 +56,17 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
         return make("interior-point" if name == "auto" else name)
     from caspar.compiler.lower.retractions import any_staged
     from caspar.compiler.structure.squares import NotLeastSquares
+    from caspar.model.epigraph import Epigraph
 
+    if (epigraph := Epigraph(problem)).unknowns is not None:
+        from caspar.solvers.admm.splitting import nonsmooth_terms
+
+        separable = len(epigraph.zeros) == len(epigraph.kinks) == len(nonsmooth_terms(problem).terms)
+        return make("admm" if separable else "interior-point")
     # Gauss-Newton misses a manifold's own curvature, and its conjugate gradients would be no cheaper than Newton's.
     if not any_staged(problem.variables):
         with suppress(NotLeastSquares):
             return make("lm")
-    from caspar.solvers.admm.splitting import nonsmooth_terms
-
-    if nonsmooth_terms(problem).terms:
-        return make("admm")
     newton = make("trust-region")
     n = sum(math.prod(axis.length or 0 for axis in x.tangent_axes) for x in problem.variables)
     return make("lbfgs") if n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n else newton

@@ -10,11 +10,11 @@ import numpy as np
 from caspar.errors import ModelError
 from caspar.model.axis import Axis
 from caspar.model.constraints import Constraint, Formulation
-from caspar.model.expr import Constant, Expr, Formula, asexpr, replace
-from caspar.model.monotone import UpperBounded, constant_sign
+from caspar.model.expr import Expr, Formula, asexpr, replace
+from caspar.model.monotone import Monotone
 from caspar.model.norms import has_fixed_size, square_of_norm, squared_entries
 from caspar.model.shaping import concatenate, spread
-from caspar.model.symbols import Offset, Parameter, named
+from caspar.model.symbols import Offset
 from caspar.model.vectorize import in_all_rows, in_rows_of
 
 
@@ -42,20 +42,10 @@ def _group_of(e: Expr) -> tuple[Prox, Expr] | None:
     return None
 
 
-def nonsmooth_terms(problem: Formulation) -> UpperBounded:
-    unknown = set(problem.variables)
-
-    def factor_sign(e: Expr) -> int:
-        """A weight that is made of parameters is taken not to be negative."""
-        if isinstance(e, Constant):
-            return int((e.value >= 0).all())
-        arrays = named([e]) if e.op != "number" and e.depth < 6 else []
-        return constant_sign(e) or int(bool(arrays) and all(isinstance(x, Parameter) for x in arrays))
-
-    def wanted(e: Expr) -> bool:
-        return _group_of(e) is not None and not unknown.isdisjoint(named([e]))
-
-    return UpperBounded([problem.objective], wanted, factor_sign)
+def nonsmooth_terms(problem: Formulation) -> Monotone:
+    found = Monotone(problem.variables, linear=True)
+    found.search([problem.objective], lambda place: () if place[1] > 0 and _group_of(place[0]) else None)
+    return found
 
 
 class Splitting:
@@ -63,16 +53,17 @@ class Splitting:
 
     def __init__(self, problem: Formulation) -> None:
         found = nonsmooth_terms(problem)
-        sizes = [in_all_rows(e).size for e in found.terms]
+        kinks = [e for e, _ in found.terms]
+        sizes = [in_all_rows(e).size for e in kinks]
         values, starts = Offset("terms", (Axis(sum(sizes)),)), accumulate(sizes, initial=0)
         stand_ins = {
             e: in_rows_of(e, values[start : start + size].reshape(in_all_rows(e).shape))
-            for e, start, size in zip(found.terms, starts, sizes)
+            for e, start, size in zip(kinks, starts, sizes)
         }
-        linear = found.replaced(stand_ins).get(problem.objective, problem.objective)
+        (linear,) = found.rewritten(lambda place, _: stand_ins[place[0]])
         self.smooth = replace([linear], {values: spread(asexpr(0), values.axes)})[0]
         self.weights = Formula("derivative", [linear], values, values.axes)
-        terms = [(group[0], in_all_rows(group[1])) for e in found.terms if (group := _group_of(e))]
+        terms = [(group[0], in_all_rows(group[1])) for e in kinks if (group := _group_of(e))]
         self.groups = [*map(_constraint_group, problem.constraints), *terms]
         counts = [rows.size // max(rows.shape[-1], 1) for _, rows in self.groups]
         self.constraints = sum(counts[: len(problem.constraints)])

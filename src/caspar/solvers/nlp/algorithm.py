@@ -5,6 +5,7 @@ from __future__ import annotations
 from caspar.execution.progress import Progress, Reason
 from caspar.ir.program.language import Var, break_if, clear, loop, otherwise, when
 from caspar.ir.scalar.node import BOOL, Node, finite, maximum, minimum, select
+from caspar.model.epigraph import Epigraph
 from caspar.solvers.common.termination import Termination
 from caspar.solvers.nlp.barrier import BarrierUpdate
 from caspar.solvers.nlp.certificates import Farkas, RecessionDirection
@@ -16,6 +17,7 @@ from caspar.solvers.nlp.residuals import Residuals
 from caspar.solvers.nlp.restoration import Restoration
 from caspar.solvers.nlp.scaling import Scaling
 from caspar.solvers.nlp.second_order import NegativeCurvature, PlateauSearch
+from caspar.solvers.nlp.slacks import Slacks
 from caspar.solvers.nlp.start import Mode, Start
 from caspar.solvers.nlp.step import MOST_REGULARISATION, NewtonStep
 
@@ -29,12 +31,12 @@ MOST_PLATEAUS = 3
 
 
 class InteriorPointLoop:
-    def __init__(self, it: Iterate, kkt: KKTSystem, progress: Progress) -> None:
+    def __init__(self, it: Iterate, kkt: KKTSystem, progress: Progress, epigraph: Epigraph) -> None:
         self.it, self.model, self.progress = it, it.model, progress
         self.residuals = Residuals(it, Termination(progress))
         self.scaling, self.newton = Scaling(self.residuals), NewtonStep(self.residuals, kkt)
         self.start, self.barrier = Start(self.newton, self.scaling), BarrierUpdate(self.newton)
-        self.line = LineSearch(self.newton)
+        self.line, self.slacks = LineSearch(self.newton), Slacks(epigraph, self.residuals)
         self.restoration, self.convergence = Restoration(self.line), KKTConvergence(self.line)
         self.saddle, self.plateau = NegativeCurvature(self.newton), PlateauSearch(self.newton)
         self.ray, self.farkas = RecessionDirection(self.newton), Farkas(self.newton)
@@ -81,7 +83,7 @@ class InteriorPointLoop:
         self.progress.started.set(True)
 
     def measure(self) -> None:
-        it, progress, residuals, given, renewed = self.it, self.progress, self.residuals, self.start.given, Var(BOOL)
+        it, progress, residuals, renewed = self.it, self.progress, self.residuals, Var(BOOL)
         renewed.set(False)
         with loop():
             self._differentiate()
@@ -99,10 +101,12 @@ class InteriorPointLoop:
             self.plateau.begin()
         self.convergence.measure()
         self._was_feasible.set(self._was_feasible | (residuals.violation_bound <= 10 * progress.tol))
-        first = progress.nit.eq(0)  # the point that the host holds is still the one that it gave
+        self.slacks.measure()
+        # The point that the host holds is still the one that it gave, and the slacks have measured that.
+        given = progress.nit.eq(0) & self.slacks.memory.size.eq(0)
         progress.record(
-            cost=select(first, given.cost, it.current.cost),
-            violation=select(first, given.violation, it.current.violation),
+            cost=select(given, self.start.given.cost, self.slacks.cost),
+            violation=select(given, self.start.given.violation, self.slacks.violation),
             optimality=self.convergence.optimality(),
             damping=self.newton.regularisation,
         )

@@ -16,26 +16,23 @@ from caspar.execution.steps import Put, SetSizes
 from caspar.ir.program.language import Buffer, Local, Var, parallel, serial, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import F64, INT, Node, maximum, select, sqrt
-from caspar.solvers.nlp.cones import Cones
+from caspar.model.epigraph import Epigraph
 from caspar.solvers.nlp.kkt.model import Model
 
 
 class ConePath:
-    def __init__(self, cones: Cones, model: Model) -> None:
-        self.cones, self.model = cones, model
+    def __init__(self, cones: Epigraph, model: Model) -> None:
+        self.model = model
         #: The first column of the cones' unknowns, their number, and that of the cones with a v.
         self.column, self.size, self.count = found_size(), found_size(), found_size()
         #: The number of all t.
         self.heights = found_size()
-        #: The column at which each v begins; and whether each row is one of `Cones.outer`.
+        #: The column at which each v begins; and whether each row is one of `Epigraph.outer`.
         self.first, self.outer = Buffer("first", INT, given=True), Buffer("outer", INT, given=True)
-        self.memory = Buffer("cones", F64, self.size)
-        column = size = 0
-        if cones.unknowns is not None:
-            column, size = model.point.segments[0].offsets[cones.unknowns], cones.unknowns.size
-        sizes = {self.column: column, self.size: size, self.count: len(cones.widths), self.heights: cones.count}
-        model.setup.step(SetSizes(sizes))
-        model.setup.step(Put(self.first, column + cones.count + np.r_[0, np.cumsum(cones.widths)]))
+        column = 0 if cones.unknowns is None else model.point.segments[0].offsets[cones.unknowns]
+        sizes = {self.column: column, self.size: cones.cone_size, self.count: len(cones.widths)}
+        model.setup.step(SetSizes(sizes | {self.heights: cones.heights}))
+        model.setup.step(Put(self.first, column + cones.heights + np.r_[0, np.cumsum(cones.widths)]))
         model.mark_rows(self.outer, [c in cones.outer for c in cones.problem.constraints])
 
     def is_curved(self, row: Node) -> Node:
@@ -44,15 +41,6 @@ class ConePath:
 
     def has_column(self, j: Node) -> Node:
         return (j >= self.column) & (j < self.column + self.size)
-
-    def load(self, warm: Var) -> None:
-        """Cold, each v is its a and each t its norm, just off the apex. Warm, they are where they were."""
-        if self.cones.values is None:
-            return
-        point = self.model.point
-        (values,), x = point.evaluate([point.model.stage([self.cones.values])]), point.segments[0].x
-        with parallel(self.size) as i:
-            x[self.column + i] = select(warm, self.memory[i], values[i] + select(i < self.cones.count, 1e-100, 0.0))
 
     def enter(self, w: Vector, unit: Vector, is_warm: Callable[[], Node], least: Var) -> None:
         """Cold, go one unit inside each cone. Warm, go out along the point's ray until t is `least` units."""
@@ -64,10 +52,6 @@ class ConePath:
                 w[j] *= growth
         with when(~is_warm()), parallel(self.heights - self.count) as i:
             w[self.column + self.count + i] += unit[self.column + self.count + i]
-
-    def remember(self, w: Vector) -> None:
-        with parallel(self.size) as i:
-            self.memory[i] = w[self.column + i]
 
     def bend(self, w: Vector) -> None:
         """Correct each v of the trial point, which is on a straight line from w."""

@@ -9,15 +9,15 @@ from typing import Any
 from caspar.backends.device import Device
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.lifting import Functions
-from caspar.execution.progress import Progress
+from caspar.execution.progress import Progress, Reason
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Var, parallel, when
 from caspar.ir.scalar.node import BOOL, F64, Type, finite, maximum, select
 from caspar.model.constraints import Formulation
+from caspar.model.epigraph import Epigraph
 from caspar.solvers.common.method import Method
 from caspar.solvers.nlp.algorithm import InteriorPointLoop
 from caspar.solvers.nlp.cone_path import ConePath
-from caspar.solvers.nlp.cones import Cones
 from caspar.solvers.nlp.iterate import Iterate
 from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
 from caspar.solvers.nlp.kkt.model import Model
@@ -31,19 +31,23 @@ class InteriorPoint(Method):
     name, linear_solver, defaults = "interior-point", "ldlt", (3000, 1e-8)
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
-        self.cones = Cones(problem)
-        self.problem, self.model = self.cones.problem, LoweredProblem(self.cones.problem)
-        self.functions = Functions(self.model, problem.objective, [c.gap for c in self.problem.constraints])
+        self.epigraph = Epigraph(problem, rewrite=not options.get("keep_kinks"))
+        self.problem, self.model = self.epigraph.problem, LoweredProblem(self.epigraph.problem)
+        self.functions = Functions(self.model, self.problem.objective, [c.gap for c in self.problem.constraints])
+        if self.epigraph.has_guesses:
+            self.fallbacks = {Reason.NOT_FINITE: {"keep_kinks": True}}
 
     def prefers_gpu(self) -> bool:
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         model = Model(self.functions, self.problem.constraints, setup, progress)
-        it = self.iterate = Iterate(model, ConePath(self.cones, model))
-        self.loop, self.point = InteriorPointLoop(it, AugmentedSystem(model), progress), model.point
+        it = self.iterate = Iterate(model, ConePath(self.epigraph, model))
+        self.loop, self.point = InteriorPointLoop(it, AugmentedSystem(model), progress, self.epigraph), model.point
         sizes = {"multipliers": model.m, "bounds": 2 * model.n, "units": it.size + 2}
-        self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {"cones": it.cones.memory}
+        self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {
+            "slacks": self.loop.slacks.memory
+        }
         self.loop.stage()
 
     def prepare(self) -> None:
@@ -60,7 +64,7 @@ class InteriorPoint(Method):
         self.loop.start.has_kinks.set(self.functions.has_kinks())
         it.cost_unit.set(select(warm, units[it.size], 1.0))
         self.loop.convergence.earlier_change.set(select(warm, units[it.size + 1], 0.0))
-        it.cones.load(warm)
+        self.loop.slacks.load(warm)
         with parallel(it.size) as j:
             it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -math.inf, math.inf, 0.0, 0.0
             it.unit[j] = it.initial_unit[j] = select(warm, units[j], 1.0)
@@ -89,4 +93,7 @@ class InteriorPoint(Method):
         with parallel(it.size) as j:
             units[j] = it.unit[j]
         units[it.size], units[it.size + 1] = it.cost_unit, maximum(known.earlier_change, known.termination.scale())
-        it.cones.remember(it.w)
+        self.loop.slacks.remember()
+        reason = known.termination.progress.reason
+        with when(reason.eq(Reason.STATIONARY) | reason.eq(Reason.ROUNDING)):
+            self.loop.slacks.set_exact_zeros()

@@ -1,0 +1,144 @@
+"""Kinks that the interior point rewrites with slacks, against linear programmes and closed forms."""
+
+import numpy as np
+import pytest
+from nests import Nest
+from numpy.testing import assert_allclose
+from scipy.optimize import linprog, minimize
+
+import caspar as cp
+
+RNG = np.random.default_rng(0)
+A, Y = RNG.normal(size=(300, 4)), RNG.standard_t(3, 300)
+METHOD = {"method": "interior-point"}
+
+
+def least_deviations(a, y):
+    m, n = a.shape
+    bounds = [(None, None)] * n + [(0, None)] * 2 * m
+    return linprog(np.r_[np.zeros(n), np.ones(2 * m)], A_eq=np.c_[a, -np.eye(m), np.eye(m)], b_eq=y, bounds=bounds)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_nests_match_their_linear_programmes(seed):
+    nest = Nest(seed)
+    result, (cost, x, multiplier) = cp.Problem(nest.cost, [nest.condition]).solve(), nest.solution()
+    assert result.success and result.x.shape == (nest.n,)
+    assert result.cost == pytest.approx(cost, rel=1e-7, abs=1e-7)
+    assert result.cost == pytest.approx(cp.evaluate(nest.cost, {nest.x: result.x}), rel=1e-13)
+    assert abs(result.multiplier(nest.condition)) == pytest.approx(multiplier, abs=1e-5)
+    assert_allclose(result.x, x, atol=1e-5)
+
+
+def test_least_deviations_on_every_target(target):
+    x = cp.Symbol("x", 4)
+    result = cp.Problem(cp.Sum(abs(A[:40] @ x - Y[:40]))).solve(target=target)
+    assert result.success
+    assert_allclose(result.x, least_deviations(A[:40], Y[:40]).x[:4], atol=1e-6)
+
+
+def test_a_python_loop_of_kinks_and_a_batch():
+    x, y = cp.Symbol("x", 4), cp.Parameter("y", 60)
+    solver = cp.Problem(sum(abs(A[k] @ x - y[k]) for k in range(60))).compile()
+    batch = solver.solve_batch(params={y: Y[:180].reshape(3, 60)})
+    assert_allclose(batch.cost, [least_deviations(A[:60], y).fun for y in Y[:180].reshape(3, 60)], rtol=1e-7)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e7])
+def test_a_long_minimax_fit_in_any_units(unit):
+    x, one = cp.Symbol("x", 4), np.ones((300, 1))
+    best = linprog(np.eye(5)[4], np.r_[np.c_[A, -one], np.c_[-A, -one]], np.r_[Y, -Y], bounds=(None, None))
+    columns = np.array([1e-4, 1, 1e3, 1e6])
+    result = cp.Problem(-abs((A * columns) @ x - unit * Y).max(), maximize=True).solve()
+    assert result.success and result.cost == pytest.approx(-unit * best.fun, rel=1e-7)
+
+
+def test_the_cost_and_the_violation_are_as_written_at_every_iterate():
+    x, seen = cp.Symbol("x", 4, value=1.0), []
+    cost, size = cp.Sum(abs(A @ x - Y)), abs(x).max()
+    result = cp.Problem(cost, [size <= 0.05]).solve(max_iter=4, callback=lambda step: seen.append(step[x].copy()))
+    assert result.status == "max_iterations" and "slack" not in result.message
+    points = [np.ones(4), *seen][: len(result.history.cost)] if len(seen) < len(result.history.cost) else seen
+    assert_allclose(result.history.cost, [abs(A @ p - Y).sum() for p in points], rtol=1e-13)
+    assert result.violation == pytest.approx(max(abs(result.x).max() - 0.05, 0), abs=1e-15)
+
+
+def test_what_a_norm_zeroes_is_exactly_zero(target):
+    x, w, a = cp.Symbol("x", 4), cp.Symbol("w", (5, 3)), A[:5, :3]
+    cost = cp.least_squares(x - [3, 0.5, -2, -0.2]) + cp.Sum(abs(2 * x)) / 2
+    result = cp.Problem(cost + cp.least_squares(w - a) + cp.Sum(cp.norm(w, axis=1))).solve(target=target, **METHOD)
+    shrunk = a * np.maximum(1 - 1 / np.linalg.norm(a, axis=1, keepdims=True), 0)
+    assert result.success and 0 < (shrunk == 0).sum() < 15
+    assert ((result.x == 0) == (np.r_[2, 0, -1, 0, shrunk.ravel()] == 0)).all()
+    assert_allclose(result.x, np.r_[2, 0, -1, 0, shrunk.ravel()], atol=1e-6)
+
+
+def test_a_fuel_optimal_manoeuvre_coasts_exactly():
+    x, u = cp.Symbol("x", (31, 2)), cp.Symbol("u", (30, 1), lower=-2, upper=2)
+    model = [x[0] == [1, 0], x[-1] == 0, cp.FiniteDifference(lambda x, u: [x[1], u[0] - cp.sin(x[0])], x, u, 0.1)]
+    t = cp.Symbol("t", (30, 1))
+    by_hand = cp.Problem(t.sum(), [*model, u <= t, -u <= t]).solve()
+    result = cp.Problem(cp.Sum(abs(u)), model).solve()
+    assert result.success and result.cost == pytest.approx(by_hand.cost, rel=1e-7) and result.violation < 1e-8
+    assert ((result[u] == 0) == (abs(by_hand[u]) < 1e-5)).all()
+
+
+@pytest.mark.parametrize("weight", [2.0, 0.0, -1.0])
+def test_a_weight_that_is_a_parameter_may_have_any_sign(weight):
+    x, w = cp.Symbol("x", value=[1.0, 1.0]), cp.Parameter("w", value=1.0)
+    solver = cp.Problem(cp.least_squares(x - [3, 0.5]) + w * cp.Sum(abs(x))).compile(**METHOD)
+    result = solver.solve(params={w: weight})
+    assert result.success
+    assert_allclose(result.x, np.maximum(np.array([3, 0.5]) - weight, 0), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "outer",
+    [lambda s, m: s**2, lambda s, m: m.exp(s / 9), lambda s, m: m.log(1 + s), lambda s, m: m.maximum(s - 1, 0) ** 2],
+)
+def test_a_rising_function_of_kinks_has_the_same_minimiser(outer):
+    x = cp.Symbol("x", 4)
+    result = cp.Problem(outer(cp.Sum(abs(A[:40] @ x - Y[:40])), cp)).solve()
+    assert result.success
+    assert_allclose(result.x, least_deviations(A[:40], Y[:40]).x[:4], atol=1e-5)
+
+
+def test_soft_limits_stay_least_squares():
+    x = cp.Symbol("x", 2, value=1.0)
+    result = cp.Problem(cp.least_squares(x - [3, 0]) + cp.least_squares(cp.maximum(abs(x) - 1, 0))).solve(
+        target="numpy"
+    )
+    assert result.success and result.method == "lm"
+    assert_allclose(result.x, [2, 0], atol=1e-8)
+
+
+def test_a_factor_that_is_a_positive_unknown():
+    x, time = cp.Symbol("x", value=[1.0, 1.0]), cp.Symbol("time", value=1.0, lower=0.1)
+
+    def cost(x, time):
+        return time * np.sum(abs(x)) + 1 / time + np.sum((x - [2, 0.1]) ** 2)
+
+    result = cp.Problem(cost(x, time)).solve()
+    best = minimize(lambda z: cost(np.r_[z[0], 0], z[1]), [1, 1], tol=1e-12)
+    assert result.success and result.x[1] == 0 and result.cost == pytest.approx(best.fun, rel=1e-8)
+
+
+def test_a_kink_under_a_cap_gets_no_slack_that_could_rest_above_it():
+    x = cp.Symbol("x", value=0.9)
+    result = cp.Problem(cp.minimum(abs(x - 0.1), 1) + 2 * x**2).solve(**METHOD)
+    assert not result.success or result.x == pytest.approx(0.1, abs=1e-6)
+
+
+def test_a_million_hinges_are_one_term():
+    x = cp.Symbol("x", 2)
+    sources = [
+        cp.Problem(cp.Sum(cp.maximum(1 - np.ones((rows, 2)).cumsum(0) @ x, 0)) + x @ x).compile("cpu").source()
+        for rows in (1000, 10**6)
+    ]
+    assert len(sources[1]) < 1.01 * len(sources[0])
+
+
+def test_an_infeasible_problem_names_the_users_constraints():
+    x = cp.Symbol("x", 3)
+    result = cp.Problem(cp.Sum(abs(x)), [abs(x - 5).max() <= 1, cp.Sum(abs(x)) <= 2]).solve()
+    assert result.status == "infeasible" and "slack" not in result.message and "abs(x)" in result.message
