@@ -13,6 +13,7 @@ from test_processes import centre, python
 import caspar as cp
 from benchmarks import endurance
 from caspar.backends import cache
+from caspar.backends.cpu import toolchain
 from caspar.formats.bal import synthetic
 from caspar.ir.scalar import node
 
@@ -47,8 +48,10 @@ def test_models_leave_nothing_behind():
 def test_a_solver_gives_back_its_memory_and_its_code(target):
     def held():
         endurance.megabytes(target)
-        return cp.runtime.get_memory_usage()["total"], Path("/proc/self/maps").read_text().count("program.so")
+        toolchain.load.cache_clear()
+        return cp.runtime.get_memory_usage()["total"], Path("/proc/self/maps").read_text().count("/caspar-")
 
+    synthetic.scene().problem.solve(target=target)  # set-up's own C stays loaded
     before = held()
     solver = synthetic.scene().problem.compile(target=target)
     result = solver.solve()

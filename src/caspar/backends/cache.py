@@ -13,6 +13,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 log = logging.getLogger("caspar")
@@ -36,11 +37,12 @@ def entries() -> list[Path]:
     return [path for path in folder().glob("*") if _ENTRY.fullmatch(path.name)]
 
 
+@dataclass(frozen=True)
 class CachedBinary:
     """Built code. A pickle holds only the name of its entry, so the programs that share a binary store it once."""
 
-    def __init__(self, name: str, content: bytes | None = None) -> None:
-        self.name, self._content = name, content
+    name: str
+    _content: bytes | None = field(default=None, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[type[CachedBinary], tuple[str]]:
         return CachedBinary, (self.name,)

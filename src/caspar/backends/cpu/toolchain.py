@@ -19,6 +19,8 @@ from caspar.backends.cache import CachedBinary, cached, holds
 from caspar.errors import CompileError, raise_if_shortage
 
 ADVICE = "Install gcc or clang, or `pip install ziglang`"
+#: So many libraries stay loaded after their solvers have gone. A method has up to 40, and each takes 0.3 ms to load.
+LOADED = 128
 
 
 def find_compiler() -> list[str] | None:
@@ -133,6 +135,7 @@ class HeadStart(ExitStack):
         return build(self._compiler, source, self._jobs.get(source))
 
 
+@functools.lru_cache(LOADED)
 def load(binary: CachedBinary) -> ctypes.CDLL:
     """From a private copy: a mapped library that someone truncates in the cache would crash this process."""
     with tempfile.NamedTemporaryFile(prefix="caspar-", suffix=".so") as copy:
