@@ -47,6 +47,7 @@ def test_stored_code_loads_for_as_long_as_its_binaries_are_whole(backend, empty_
     assert run(backend, *pickle.loads(stored)) == 12
     for damage in (lambda path: os.truncate(path, 100), os.unlink):
         damage(min(cache.entries()))
+        toolchain.load.cache_clear()
         with pytest.raises(LookupError):
             backend.load(pickle.loads(stored)[0])
         assert run(backend, *fresh) == 12

@@ -47,8 +47,8 @@ def test_models_leave_nothing_behind():
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_solver_gives_back_its_memory_and_its_code(target):
     def held():
-        endurance.megabytes(target)
         toolchain.load.cache_clear()
+        endurance.megabytes(target)
         return cp.runtime.get_memory_usage()["total"], Path("/proc/self/maps").read_text().count("/caspar-")
 
     synthetic.scene().problem.solve(target=target)  # set-up's own C stays loaded

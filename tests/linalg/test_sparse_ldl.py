@@ -214,6 +214,15 @@ def test_a_long_chain_gets_a_low_tree_on_a_gpu(matrix):
 
 
 @pytest.mark.lowest
+def test_the_rows_of_a_regression_share_fronts():
+    rows, data = 400, np.random.default_rng(0).normal(size=(400, 20))
+    matrix = sp.bmat([[sp.eye(20), data.T], [data, -sp.eye(rows)]], "csr")
+    pattern, entries = split(matrix, np.r_[np.ones(20), -np.ones(rows)])
+    assert len(analysis.analyse(pattern.size, pattern.rows, pattern.columns, None, plan.THREADS).parent) < rows / 8
+    rhs = np.arange(420.0)
+    np.testing.assert_allclose(matrix @ Factorisation(Cpu(), pattern).solve(entries, rhs), rhs, atol=1e-9)
+
+
 def test_a_network_is_ordered_by_its_core():
     """A flow on each edge of a grid, with an equation that ties it to the potentials at its ends."""
     line, eye = sp.diags([1.0, -1.0], [0, 1], (39, 40)), sp.eye(40)

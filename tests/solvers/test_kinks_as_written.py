@@ -129,6 +129,15 @@ def test_a_kink_under_a_cap_gets_no_slack_that_could_rest_above_it():
     assert not result.success or result.x == pytest.approx(0.1, abs=1e-6)
 
 
+@pytest.mark.parametrize("centre", [0.3, -0.9])
+def test_kinks_that_cancel_hold_nothing(centre):
+    x = cp.Symbol("x", value=2.0)
+    log_cosh = abs(x + 0) + cp.log1p(cp.exp(-abs(2 * (x + 0))))
+    for start in (2.0, -2.0):
+        result = cp.Problem(log_cosh + (x - centre) ** 2 / 2).solve([start], target="numpy", **METHOD)
+        assert result.success and result.x + np.tanh(result.x) == pytest.approx(centre, abs=1e-7)
+
+
 def test_a_million_hinges_are_one_term():
     x = cp.Symbol("x", 2)
     sources = [

@@ -178,11 +178,7 @@ class Epigraph:
         return t
 
     def _note_zeros(self, a: Expr, *slacks: Slack) -> None:
-        while a.op == "apply" and a.attr in ("mul", "div", "neg", "opaque"):
-            moving = [arg for arg in a.args[: 1 if a.attr == "div" else 2] if self._search.moves(arg)]
-            if len(moving) != 1 or moving[0].shape != a.shape:
-                return
-            a = moving[0]
+        a = self._search.unscaled(a)
         if not a.free and (picked := picked_entries(a)) and not picked[0].manifold and picked[1].size:
             repeats = picked[1].size // slacks[0].value.size
             first, second = (np.repeat(self._first[s] + np.arange(s.value.size), repeats) for s in slacks)

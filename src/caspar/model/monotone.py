@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import chain, repeat
 
 from caspar.ir.scalar.walk import postorder
+from caspar.model.duplicates import merge_duplicates
 from caspar.model.expr import PICKING, Constant, Expr, Formula, apply, parts_of
 from caspar.model.norms import square_of_norm
 from caspar.model.reductions import as_greatest
@@ -43,7 +44,40 @@ class Monotone:
         self.has_guesses = False
 
     def search(self, roots: Sequence[Expr], wanted: Callable[[Place], Sequence[Place] | None]) -> None:
-        """`wanted` is asked about each kink. It gives the places under it to go on with, or None to pass it over."""
+        """`wanted` is asked about each kink. It gives the places under it to go on with, or None to pass it over.
+
+        Two kinks of one argument may cancel, as in max(z, 0) + log(1 + exp(-|z|)). If one were replaced alone, it could
+        hold a point at which the whole is smooth and has a slope. So then both are left.
+        """
+        self._search(roots, wanted)
+        if self.terms and (left := self._kinks_left()):
+            kinks = [*left, *(e for e, _ in self.terms)]
+            switches = [self._switch(e) for e in kinks]
+            merged = iter(merge_duplicates([arg for args in switches for arg in args]))
+            switch = {e: frozenset(next(merged) for _ in args) for e, args in zip(kinks, switches)}
+            shared = {switch[e] for e in left}
+            self._search(roots, lambda place: None if switch.get(place[0]) in shared else wanted(place))
+
+    def _kinks_left(self) -> list[Expr]:
+        """Those that stay as written somewhere, other than under a square or in a condition."""
+        passed = [e for e, sign in self._order if abs(sign) == 1 and (e, sign) not in self.terms]
+        whole = postorder([e for e, sign in self._order if not sign], lambda e: e.args * (not e.boolean))
+        return [e for e in (*passed, *whole) if self.has_kinks(e) and is_kink(e)]
+
+    def _switch(self, kink: Expr) -> list[Expr]:
+        """The arguments that decide its branch."""
+        return [self.unscaled(arg) for arg in kink.args if (arg.op, arg.attr) != ("number", 0)]
+
+    def unscaled(self, e: Expr) -> Expr:
+        """Without its sign, and any factors that no unknown reaches."""
+        while e.op == "apply" and e.attr in ("mul", "div", "neg", "opaque"):
+            moving = [arg for arg in e.args if self.moves(arg)]
+            if len(moving) != 1 or moving[0].shape != e.shape or (e.attr == "div" and moving[0] is not e.args[0]):
+                break
+            e = moving[0]
+        return e
+
+    def _search(self, roots: Sequence[Expr], wanted: Callable[[Place], Sequence[Place] | None]) -> None:
         self._roots, self._under, found = roots, dict[Place, Sequence[Place]](), set[Place]()
 
         def places_under(place: Place) -> Sequence[Place]:

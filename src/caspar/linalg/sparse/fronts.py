@@ -103,15 +103,24 @@ def _amalgamate(
         small = up < n and before[up + 1] - before[first[up]] + below[up] <= SMALL_SUBTREE
         top[j] = top[up] if chained or small else j
         rows[top[j]] += weights[j]
-    # A child joins its parent if the zeros cost less than it did.
+    # A child joins its parent if the zeros cost less than it did. Children that touch all that their parent does, as
+    # the rows of a regression, join one another while that lowers the cost of a pivot.
+    sibling = filled(n + 1, -1)
+    for j in range(n):
+        if top[j] == j:
+            up, other = top[parent[j]], sibling[parent[j]]
+            if up < n and cost(rows[j] + rows[up], below[up]) <= cost(rows[j], below[j]) + cost(rows[up], below[up]):
+                rows[up], top[j] = rows[up] + rows[j], up
+            elif up < n and below[j] == below[parent[j]] + weights[parent[j]]:
+                sibling[parent[j]] = j
+                if other >= 0:
+                    both = rows[j] + rows[other]
+                    if cost(both, below[j]) * rows[other] <= cost(rows[other], below[j]) * both:
+                        rows[j], top[other] = both, j
     count = 0
     for j in range(n):
         if top[j] == j:
-            up = top[parent[j]]
-            if up < n and cost(rows[j] + rows[up], below[up]) <= cost(rows[j], below[j]) + cost(rows[up], below[up]):
-                rows[up], top[j] = rows[up] + rows[j], up
-            else:
-                front[j], pivots[count], border[count], count = count, rows[j], below[j], count + 1
+            front[j], pivots[count], border[count], count = count, rows[j], below[j], count + 1
     for k in range(n):
         j = n - 1 - k
         front[j] = front[top[j]]
