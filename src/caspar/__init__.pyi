@@ -29,6 +29,7 @@ from caspar.execution.outcome import Status as Status
 from caspar.interop.kernels.intrinsics import atomic_add as atomic_add, tid as tid
 from caspar.interop.kernels.launching import kernel as kernel, launch as launch
 from caspar.interop.networks import NNModel as NNModel
+from caspar.model.complex.pairs import asexpr as asexpr
 from caspar.model.constraints import UnitQuaternionConstraint as UnitQuaternionConstraint
 from caspar.model.dynamics import FiniteDifference as FiniteDifference
 from caspar.model.elementwise import (
@@ -64,7 +65,7 @@ from caspar.model.elementwise import (
     tanh as tanh,
     where as where,
 )
-from caspar.model.expr import Expr as Expr, asexpr as asexpr
+from caspar.model.expr import Expr as Expr
 from caspar.model.geometry import (
     SE2 as SE2,
     SE3 as SE3,

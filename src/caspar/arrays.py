@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.errors import ModelError
+from caspar.errors import ModelError, NotReal
 
 #: DLPack's numbers for memory that a GPU owns, and for managed memory.
 _ON_GPU = (2, 13)
@@ -19,7 +19,8 @@ _MISSING = (
 _TEXT = "must be real numbers, not text. Convert it with astype(float)"
 #: By NumPy's letter for a kind of type.
 _NOT_REAL = {
-    "c": "must be real numbers, not complex ones. Pass the real and imaginary parts apart",
+    "c": "must be real numbers, not complex ones. Pass the real and imaginary parts apart: for a complex unknown or "
+    "parameter, make two real ones and write `a + 1j * b`",
     "m": "must be real numbers, not durations. Divide by a unit, as in `dt / numpy.timedelta64(1, 's')`",
     "M": "must be real numbers, not dates. Count from a start, as in `(t - t.min()) / numpy.timedelta64(1, 's')`",
     "V": "must be real numbers, not records. Pick a field, as in `a['name']`",
@@ -57,7 +58,7 @@ def as_numpy(x: Any, what: str) -> np.ndarray:
     if kind == "O":
         return np.array([_number(item, what) for item in array.flat]).reshape(array.shape)
     if not np.can_cast(array.dtype, float):  # as JAX's bfloat16 can be
-        raise ModelError(f"{what} {_NOT_REAL[kind]}")
+        raise (NotReal if kind == "c" else ModelError)(f"{what} {_NOT_REAL[kind]}")
     return array.astype(float)
 
 

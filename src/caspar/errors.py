@@ -61,6 +61,10 @@ class ModelIndexError(ModelError, IndexError):
     """An index is out of range."""
 
 
+class NotReal(ModelError):
+    """Something complex stands where only real numbers can."""
+
+
 class SymbolicValueError(CasparError, TypeError):
     """Python asked for the number or the truth of an expression that has none yet."""
 

@@ -19,6 +19,7 @@ from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Limits, RawResult
 from caspar.execution.progress import OUTCOME, TRACED, Reason
 from caspar.execution.watch import progress_bar
+from caspar.model.complex import pairs
 from caspar.model.expr import Constant, Expr, replace
 from caspar.model.symbols import named
 from caspar.model.vectorize import vmap
@@ -105,8 +106,9 @@ class BatchResult(Result):
     def __getitem__(self, e: Any) -> Any:
         if isinstance(e, int | np.integer | slice):
             raise ModelError("result[...] takes a symbol or an expression. For one member, use result.member(k)")
-        e = self._expression(e, "result[...]")
-        return self._exported(self._values[e] if e in self._varying else self._of_all(e))
+        written = e if isinstance(e, str) else pairs.asexpr(e)
+        e = self._expression(pairs.packed(written), "result[...]")
+        return self._exported(self._values[e] if e in self._varying else pairs.unpacked(written, self._of_all(e)))
 
     @cached_property
     def _varying(self) -> Mapping[Any, Any]:

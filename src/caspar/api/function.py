@@ -20,6 +20,7 @@ from caspar.execution.setup import Setup
 from caspar.ir.program.language import Program
 from caspar.ir.scalar.node import building
 from caspar.ir.stages import finish, stages
+from caspar.model.complex import pairs
 from caspar.model.expr import Expr, Wrapper, asexpr, replace
 from caspar.model.shaping import spread
 from caspar.model.symbols import Named, Parameter, keyed, named
@@ -36,6 +37,7 @@ class Function:
         self,
         inputs: list[Named],
         outputs: list[Expr],
+        written: list[Any],
         single: bool,
         updates: dict[Parameter, Expr],
         target: str,
@@ -43,6 +45,7 @@ class Function:
         dtype: Any,
     ) -> None:
         self.inputs, self._single, self._updated = inputs, single, list(updates)
+        self._written = written
         self._results, real = [*outputs, *updates.values()], precision(dtype)
         self._arrays = named(self._results)
         for x in set(self._arrays) - set(inputs):
@@ -76,7 +79,8 @@ class Function:
             self._backend.finish()
             with library_of(reader.kind and reader.kind.gpu):
                 results = unpack(flat, self._results, bound.data)
-            count = len(results) - len(self._updated)
+                count = len(self._written)
+                results[:count] = map(pairs.unpacked, self._written, results[:count])
             for parameter, value in zip(self._updated, results[count:]):
                 parameter.value = value
         results = [reader.kind.exported(x) if reader.kind else x for x in results[:count]]
@@ -105,11 +109,14 @@ def function(
     if not all(isinstance(x, Parameter) for x in changes):
         raise ModelError("The keys of `updates` must be Parameters")
     single = not isinstance(outputs, Sequence)
-    results = [asexpr(e) for e in ([outputs] if single else outputs)]
+    written = [pairs.asexpr(e) for e in ([outputs] if single else outputs)]
+    results = [pairs.packed(e) for e in written]
     count = len(results)
     results += [_fitted(new, old, "update") for old, new in changes.items()]
     results = replace(results, {asexpr(x): _fitted(new, asexpr(x), "given") for x, new in dict(givens or {}).items()})
-    return Function(arrays, results[:count], single, dict(zip(changes, results[count:])), target, device, dtype)
+    return Function(
+        arrays, results[:count], written, single, dict(zip(changes, results[count:])), target, device, dtype
+    )
 
 
 def _fitted(new: Any, old: Expr, what: str) -> Expr:

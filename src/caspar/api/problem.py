@@ -88,7 +88,7 @@ class Problem:
                 self._constraints.append(constraint)
             else:
                 violation = constraint.gap if constraint.equality else maximum(constraint.gap, 0)
-                penalty = (weight * violation**2).sum()
+                penalty = asexpr(weight * violation**2).sum()
                 self._objective += -penalty if self.maximize else penalty
         self._latest = None
         return condition

@@ -15,6 +15,7 @@ from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Limits, RawResult, Status
 from caspar.execution.packing import join
 from caspar.execution.progress import TRACED
+from caspar.model.complex import pairs
 from caspar.model.expr import Expr, Wrapper, apply, asexpr
 from caspar.model.symbols import Named, find, in_terms_of
 from caspar.solvers.info import SolverInfo
@@ -61,11 +62,12 @@ class Step:
     def __getitem__(self, e: Any) -> Any:
         if isinstance(e, Named) and e in self._raw.point:
             return self._exported(self._raw.point[e])
-        if (e := self._expression(e, "result[...]")) in self._values:
+        written = e if isinstance(e, str) else pairs.asexpr(e)
+        if (e := self._expression(pairs.packed(written), "result[...]")) in self._values:
             return self._exported(self._values[e])
         from caspar.compiler.lower.values import value_of
 
-        return self._exported(value_of(e, self._values))
+        return self._exported(pairs.unpacked(written, value_of(e, self._values)))
 
     def _expression(self, e: Any, what: str) -> Any:
         return find(e, list(self._values), what) if isinstance(e, str) else in_terms_of(asexpr(e), self._values)

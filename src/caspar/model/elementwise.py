@@ -9,6 +9,7 @@ import numpy as np
 
 from caspar.errors import ModelError
 from caspar.model import booleans, reductions
+from caspar.model.complex import pairs
 from caspar.model.expr import Expr, apply, asexpr, spelled
 
 
@@ -33,7 +34,8 @@ def _summand(e: Expr) -> Expr | None:
 
 def log(x: Any) -> Expr:
     """The natural logarithm of each entry."""
-    x = asexpr(x)
+    if not isinstance(x, Expr) and not isinstance(x := pairs.asexpr(x), Expr):
+        return apply("log", x)
     if x.spelling and x.spelling[0] == "det":
         from caspar.model.linalg import log_of_det  # which is built on this module
 
@@ -46,7 +48,8 @@ def log(x: Any) -> Expr:
 
 def sqrt(x: Any) -> Expr:
     """The square root of each entry."""
-    x = asexpr(x)
+    if not isinstance(x, Expr) and not isinstance(x := pairs.asexpr(x), Expr):
+        return apply("sqrt", x)
     term = _summand(x)
     squares = term is not None and (term.op, term.attr) == ("apply", "pow") and term.args[1].attr == 2
     return apply("root" if squares and not x.attr[2] else "sqrt", x)  # a long sum of squares: a norm
@@ -85,10 +88,10 @@ def where(condition: Any, a: Any, b: Any) -> Expr:
 
 def Piecewise(*pieces: tuple[Any, Any]) -> Expr:
     """The value of the first (value, condition) pair whose condition holds. The last condition must be True."""
-    pairs = pieces and all(isinstance(piece, tuple | list) and len(piece) == 2 for piece in pieces)
-    if not pairs or not (pieces[-1][1] is True or pieces[-1][1] is np.True_):
+    paired = pieces and all(isinstance(piece, tuple | list) and len(piece) == 2 for piece in pieces)
+    if not paired or not (pieces[-1][1] is True or pieces[-1][1] is np.True_):
         raise ModelError("Piecewise takes (value, condition) pairs, and the last condition must be True")
-    result = asexpr(pieces[-1][0])
+    result = pairs.asexpr(pieces[-1][0])
     for value, condition in reversed(pieces[:-1]):
         result = where(condition, value, result)
     return result

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from caspar.arrays import as_floats, as_numpy, unwrapped
-from caspar.errors import ModelError, SymbolicValueError, user_frame
+from caspar.errors import ModelError, NotReal, SymbolicValueError, user_frame
 from caspar.ir.scalar.walk import postorder
 from caspar.model import labels
 from caspar.model.axis import Axis, broadcast, shape_of
@@ -129,6 +129,18 @@ class Expr:
     @property
     def T(self) -> Expr:
         return shaping.transpose(self)
+
+    @property
+    def real(self) -> Expr:
+        """The real part. An expression with a complex number in it also has `imag` and `conj()` to match."""
+        return self
+
+    @property
+    def imag(self) -> Expr:
+        return shaping.spread(asexpr(0), self.axes)
+
+    def conj(self) -> Expr:
+        return self
 
     def __len__(self) -> int:
         if not self.axes or self.shape[0] is None:
@@ -400,7 +412,7 @@ class Wrapper:
 
 
 def asexpr(x: Any) -> Expr:
-    """An expression from a number, an array (copied) or a nested list of numbers and expressions."""
+    """A real expression from a number, an array (copied) or a nested list. Anything complex raises `NotReal`."""
     if isinstance(x, Expr):
         return x
     if isinstance(x, (int, float)):
@@ -423,9 +435,9 @@ def asexpr(x: Any) -> Expr:
         e = Constant(value, x) if value.ndim else asexpr(float(value))
         e = ~apply("eq", e, 0) if numbers.dtype == bool else e
     elif isinstance(x, list | tuple):
-        return shaping.stack(x)
+        return asexpr(shaping.stack(x))
     elif (objects := unwrapped(x, what)).ndim:
-        e = shaping.stack(objects)
+        e = asexpr(shaping.stack(objects))
     else:
         return asexpr(objects.item())
     e.labels = labels.of(x)
@@ -456,16 +468,23 @@ def apply(op: str, *operands: Any) -> Expr:
     axes: tuple[Axis, ...] = ()
     differ = False
     for x in operands:  # loops write millions of these, nearly all on scalars or on equal axes
-        args.append(arg := x if type(x) is Formula else asexpr(x))
+        try:
+            args.append(arg := x if type(x) is Formula else asexpr(x))
+        except NotReal:
+            break
         if arg.axes and arg.axes != axes:
             axes, differ = arg.axes, bool(axes)
-    e = Formula("apply", args, op, broadcast(*[arg.axes for arg in args]) if differ else axes)
-    e.written = here()
-    if axes:
-        for arg in args:
-            if arg.labels:
-                e.labels = labels.merged(e.labels, arg.labels)
-    return e
+    else:
+        e = Formula("apply", args, op, broadcast(*[arg.axes for arg in args]) if differ else axes)
+        e.written = here()
+        if axes:
+            for arg in args:
+                if arg.labels:
+                    e.labels = labels.merged(e.labels, arg.labels)
+        return e
+    from caspar.model.complex.arithmetic import apply_complex
+
+    return apply_complex(op, *operands)
 
 
 def spelled(e: Expr, name: str, /, *args: Any, **options: Any) -> Expr:

@@ -16,6 +16,8 @@ from caspar.arrays import as_numpy
 from caspar.errors import CasparError, ModelError, SymbolicValueError
 from caspar.model import booleans, elementwise, products, reductions, shaping
 from caspar.model.axis import Axis
+from caspar.model.complex import pairs
+from caspar.model.complex.lifting import bilinear, linear, of_moduli
 from caspar.model.expr import AxisLike, Expr, apply, asexpr, is_symbolic
 
 _SAME_NAME = "sin cos tan sinh cosh tanh exp expm1 log10 log1p erf sign floor ceil hypot logaddexp minimum maximum add"
@@ -46,6 +48,7 @@ def call_as(name: str, ours: Callable[..., Any] | None, args: Sequence[Any], opt
         raise unsupported(name)
     if options:
         if _is_float64(options.get("dtype")):
+            args = [asexpr(x) if isinstance(x, pairs.Complex) else x for x in args]  # refused, as it would be cut
             args = [x + 0 if isinstance(x, Expr) and x.boolean else x for x in args]
         options = {key: value for key, value in options.items() if not _is_idle(key, value)}
     try:
@@ -86,6 +89,7 @@ def _name(function: Any) -> str:
     return f"{module}.{function.__name__}".removeprefix("numpy").lstrip(".")
 
 
+@of_moduli
 def _norm(x: Any, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Expr:
     x = asexpr(x)
     of_vectors = len(shaping.positions(axis, x.ndim)) == 1
@@ -106,9 +110,10 @@ def vector_norm(x: Expr, ord: Any, axis: AxisLike, keepdims: bool) -> Expr:
 
 
 def _variance(a: Any, axis: AxisLike = None, *, ddof: float = 0, keepdims: bool = False) -> Expr:
-    a = asexpr(a)
-    squares = reductions.Sum((a - a.mean(axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
-    count = reductions.count(a, axis)
+    a = pairs.asexpr(a)
+    deviations = a - a.mean(axis, keepdims=True)
+    squares = reductions.Sum((deviations if isinstance(a, Expr) else abs(deviations)) ** 2, axis, keepdims=keepdims)
+    count = reductions.count(a.real, axis)
     return squares / (elementwise.maximum(count - ddof, 0) if ddof > 1 else count - ddof)
 
 
@@ -117,7 +122,7 @@ def _deviation(a: Any, axis: AxisLike = None, *, ddof: float = 0, keepdims: bool
 
 
 def _at_least(ndim: int, a: Any) -> Expr:
-    a = asexpr(a)
+    a = pairs.asexpr(a)
     return a[(None,) * (ndim - a.ndim)]
 
 
@@ -127,7 +132,7 @@ def _hstack(tup: Sequence[Any]) -> Expr:
 
 
 def _column_stack(tup: Sequence[Any]) -> Expr:
-    return shaping.concatenate([x if x.ndim > 1 else _at_least(2, x).T for x in map(asexpr, tup)], 1)
+    return shaping.concatenate([x if x.ndim > 1 else _at_least(2, x).T for x in map(pairs.asexpr, tup)], 1)
 
 
 def _squeeze(a: Expr, axis: AxisLike = None) -> Expr:
@@ -147,6 +152,7 @@ def _swapaxes(a: Expr, axis1: int, axis2: int) -> Expr:
     return a.transpose([{i: j, j: i}.get(k, k) for k in range(a.ndim)])
 
 
+@linear
 def _take(a: Any, indices: Any, axis: int | None = None) -> Expr:
     a = asexpr(a)
     if not is_symbolic(indices) and (indices := as_numpy(indices, "An index")).dtype == bool:
@@ -159,14 +165,16 @@ def _picking(function: Callable[..., Any]) -> Callable[..., Expr]:
     return lambda a, *args, **options: a.ravel()[function(np.arange(a.size).reshape(a.shape), *args, **options)]
 
 
+@linear
 def _broadcast_to(array: Expr, shape: Any) -> Expr:
     shape = np.broadcast_shapes(shape)
-    result = shaping.spread(array, tuple(map(Axis, shape)))
+    result = shaping.spread(asexpr(array), tuple(map(Axis, shape)))
     if result.shape != shape:
         raise ModelError(f"Cannot broadcast shape {array.shape} to {shape}")
     return booleans.like(result, array)
 
 
+@bilinear
 def _inner(a: Any, b: Any) -> Expr:
     a, b = asexpr(a), asexpr(b)
     return products.dot(a, _swapaxes(b, -1, -2) if a.ndim and b.ndim > 1 else b)
@@ -207,8 +215,13 @@ def functions() -> dict[str, Callable[..., Any]]:
         "sqrt": elementwise.sqrt,
         "square": lambda x: x**2,
         "reciprocal": lambda x: 1 / x,
-        "positive": asexpr,
-        "conjugate": asexpr,
+        "positive": pairs.asexpr,
+        "conjugate": lambda x: x.conj(),
+        "real": lambda val: val.real,
+        "imag": lambda val: val.imag,
+        "angle": lambda z, deg=False: import_module("caspar.model.complex.arithmetic").angle(z, deg),
+        "iscomplexobj": lambda x: isinstance(x, pairs.Complex),
+        "isrealobj": lambda x: not isinstance(x, pairs.Complex),
         "exp2": lambda x: 2**x,
         "log2": lambda x: elementwise.log(x) / math.log(2),
         **dict.fromkeys(["deg2rad", "radians"], lambda x: x * (math.pi / 180)),
@@ -236,7 +249,7 @@ def functions() -> dict[str, Callable[..., Any]]:
         "shape": lambda a: a.shape,
         "ndim": lambda a: a.ndim,
         "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
-        "copy": asexpr,
+        "copy": pairs.asexpr,
         "zeros_like": lambda a: booleans.like(shaping.spread(asexpr(0), a.axes), a),
         "ones_like": lambda a: booleans.like(shaping.spread(asexpr(1), a.axes), a),
         "reshape": shaping.reshape,
@@ -260,6 +273,7 @@ def functions() -> dict[str, Callable[..., Any]]:
         # Linear algebra
         "matmul": products.matmul,
         "dot": products.dot,
+        "vdot": lambda a, b: products.dot(pairs.asexpr(a).conj().ravel(), pairs.asexpr(b).ravel()),
         "inner": _inner,
         "cross": products.cross,
         "outer": products.outer,

@@ -9,12 +9,15 @@ import numpy as np
 
 from caspar.errors import ModelError
 from caspar.model import elimination, reductions, shaping, unrolled_elimination
+from caspar.model.complex import products as complex_forms
+from caspar.model.complex.lifting import or_complex
 from caspar.model.expr import Expr, apply, asexpr, spelled
 
 #: The most rows for which elimination is written out, and for which `det` is a polynomial.
 UNROLLED, POLYNOMIAL = 6, 4
 
 
+@or_complex(complex_forms.det)
 def det(matrix: Any) -> Expr:
     """The determinant. Its first and second derivatives hold at singular matrices too."""
     a = _square(matrix, "det")
@@ -45,6 +48,7 @@ def pivots(a: Expr) -> Expr:
     return _method(a).pivots(a)
 
 
+@or_complex(complex_forms.linsolve)
 def linsolve(matrix: Any, b: Any) -> Expr:
     """x with `matrix @ x = b`, not finite if the matrix is singular. As in NumPy, b is (n,) or (..., n, k)."""
     a, b = _square(matrix, "linsolve"), asexpr(b)
@@ -59,6 +63,7 @@ def linsolve(matrix: Any, b: Any) -> Expr:
     return spelled(_method(a).solve(a, b), "linsolve", a, b)
 
 
+@or_complex(complex_forms.inv)
 def inv(matrix: Any) -> Expr:
     """The inverse, not finite if the matrix is singular. To apply it to a few vectors, `linsolve` is cheaper."""
     a = _square(matrix, "inv")

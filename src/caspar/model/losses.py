@@ -8,6 +8,7 @@ from typing import Any
 
 from caspar.errors import ModelError
 from caspar.model.axis import Axis, AxisKind
+from caspar.model.complex import pairs
 from caspar.model.elementwise import log1p, sqrt, where
 from caspar.model.expr import Expr, Formula, apply, asexpr, is_symbolic, real_array
 from caspar.model.reductions import Sum, reduce
@@ -62,9 +63,9 @@ class Tukey(Loss):
 
 
 def least_squares(r: Any, loss: Callable[[Expr], Any] | None = None) -> Expr:
-    """The scalar ½ Σ ρ(‖row‖²), over the leading axis of r (its entries, if it has one axis)."""
-    r = asexpr(r)
-    r = r if r.ndim else r[None]
+    """The scalar ½ Σ ρ(‖row‖²), over the leading axis of r (its entries, if it has one axis). r may be complex."""
+    r = pairs.asexpr(r)
+    r = pairs.packed(r if r.ndim else r[None])
     rows = r.axes[0]
     if rows.role == AxisKind.DATA and not rows.parts and not rows.factors:
         rows = Axis(rows.size, AxisKind.ROWS)

@@ -9,6 +9,7 @@ import numpy as np
 
 from caspar.errors import SymbolicValueError
 from caspar.model import from_numpy
+from caspar.model.complex.pairs import Complex
 from caspar.model.expr import Expr
 
 #: NumPy applies these to an array of objects by calling the method of that name on each.
@@ -38,8 +39,9 @@ def _missing(name: str) -> property:
     return property(refuse)
 
 
-for _name in _OF_OBJECTS.split():
-    setattr(Expr, _name, _ufunc(_name))
-for _name in [*dir(np.ndarray), *_OF_OTHERS.split()]:
-    if not _name.startswith("_") and not hasattr(Expr, _name):
-        setattr(Expr, _name, _missing(_name))
+for _kind in (Expr, Complex):
+    for _name in _OF_OBJECTS.split():
+        setattr(_kind, _name, _ufunc(_name))
+    for _name in [*dir(np.ndarray), *_OF_OTHERS.split()]:
+        if not _name.startswith("_") and not hasattr(_kind, _name):
+            setattr(_kind, _name, _missing(_name))

@@ -9,9 +9,11 @@ import numpy as np
 from caspar.errors import ModelError
 from caspar.model import booleans, reductions, shaping
 from caspar.model.axis import Axis
+from caspar.model.complex.lifting import bilinear, linear
 from caspar.model.expr import Array, Expr, Formula, asexpr, spelled
 
 
+@bilinear
 def matmul(a: Any, b: Any) -> Expr:
     """`a @ b` by NumPy's rules. Either may be a SciPy sparse matrix."""
     if hasattr(b, "tocoo"):
@@ -29,11 +31,12 @@ def _sparse_times(matrix: Any, e: Expr) -> Expr:
     if e.ndim not in (1, 2) or matrix.ndim != 2 or e.shape[0] not in (matrix.shape[1], None):
         raise ModelError(f"Shapes {matrix.shape} and {e.shape} do not fit a matrix product")
     rows = e if e.shape[0] is not None else shaping.spread(e, (Axis(matrix.shape[1]), *e.axes[1:]))  # checks the count
-    entries = matrix.data if e.ndim == 1 else matrix.data[:, None]
+    entries = asexpr(matrix.data if e.ndim == 1 else matrix.data[:, None])
     product = reductions.segment_sum(entries * rows[matrix.col], matrix.row, matrix.shape[0])
     return spelled(product, "matmul", Array(f"<sparse matrix of shape {matrix.shape}>", ()), e)
 
 
+@bilinear
 def dot(a: Any, b: Any) -> Expr:
     """NumPy's `dot`: the sum over a's last axis and b's second to last."""
     a, b = asexpr(a), asexpr(b)
@@ -44,6 +47,7 @@ def dot(a: Any, b: Any) -> Expr:
     return matmul(a[(..., *[None] * (b.ndim - 1), slice(None))], b)[..., 0, :]
 
 
+@bilinear
 def cross(a: Any, b: Any) -> Expr:
     """The cross product along the last axis; for vectors in the plane, its one component."""
     a, b = asexpr(a), asexpr(b)
@@ -56,6 +60,7 @@ def cross(a: Any, b: Any) -> Expr:
     return spelled(shaping.stack(components, -1), "cross", a, b)
 
 
+@bilinear
 def outer(a: Any, b: Any) -> Expr:
     """The matrix of products of an entry of a and an entry of b."""
     return asexpr(a).ravel()[:, None] * asexpr(b).ravel()
@@ -66,6 +71,7 @@ def eye(n: int, columns: int | None = None) -> Expr:
     return asexpr(np.eye(n, columns))
 
 
+@linear
 def diag(e: Any) -> Expr:
     """The diagonal of a matrix, or the diagonal matrix of a vector."""
     e = asexpr(e)
@@ -85,6 +91,7 @@ def diagonal(e: Expr) -> Expr:
     return Formula("view", [e], (*((k, 0, 1) for k in range(lead + 1)), (lead, 0, 1)), (*e.axes[:lead], shorter))
 
 
+@linear
 def trace(e: Any) -> Expr:
     """The sum of the diagonal of the last two axes."""
     e = asexpr(e)

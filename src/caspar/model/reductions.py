@@ -9,6 +9,8 @@ from caspar.errors import ModelError
 from caspar.ir.scalar.integers import product
 from caspar.model import booleans, indexing, shaping
 from caspar.model.axis import SHORT, Axis, AxisKind
+from caspar.model.complex import products as complex_forms
+from caspar.model.complex.lifting import linear, of_moduli, or_complex
 from caspar.model.expr import AxisLike, Expr, Formula, apply, asexpr, is_symbolic, spelled
 
 #: A sum over at most this many entries, none of them rows, is written out in the template that uses it.
@@ -37,6 +39,7 @@ def _unrolls(e: Expr, over: tuple[int, ...], in_row: bool = False) -> bool:
     return in_row or (max(lengths) <= SHORT and all(map(short, axes)))
 
 
+@linear
 def Sum(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     """The sum of all entries, or along some axes."""
     e = asexpr(e)
@@ -45,6 +48,7 @@ def Sum(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     return reduce(e, axis, "add", keepdims)
 
 
+@linear
 def mean(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     e = asexpr(e)
     return spelled(Sum(e, axis, keepdims=keepdims) / count(e, axis), "mean", e, axis=axis, keepdims=keepdims)
@@ -57,6 +61,7 @@ def count(e: Expr, axis: AxisLike) -> Expr:
     return asexpr(n.value) if not over or _unrolls(e, over) else Formula("count", (), n, ())
 
 
+@or_complex(complex_forms.product)
 def Product(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     """The product of all entries, or along some axes."""
     e = asexpr(e)
@@ -139,6 +144,7 @@ def softmax(e: Any, axis: AxisLike = None) -> Expr:
     return spelled(powers / Sum(powers, axis, keepdims=True), "softmax", e, axis=axis)
 
 
+@of_moduli
 def norm(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     """The Euclidean norm of all entries, or along some axes. Its derivative at zero is zero."""
     e = asexpr(e)
@@ -155,14 +161,17 @@ def _running(e: Expr, axis: int | None, op: str) -> Expr:
     return _scan(e, shaping.positions(axis, e.ndim)[0], op)
 
 
+@linear
 def cumsum(e: Any, axis: int | None = None) -> Expr:
     return _running(asexpr(e), axis, "add")
 
 
+@or_complex(complex_forms.cumprod)
 def cumprod(e: Any, axis: int | None = None) -> Expr:
     return _running(asexpr(e), axis, "mul")
 
 
+@linear
 def segment_sum(e: Any, index: Any, n: int) -> Expr:
     """n rows, of which row k is the sum of the rows of e whose index is k."""
     e = asexpr(e)

@@ -9,6 +9,7 @@ from typing import Any
 from caspar.errors import ModelError
 from caspar.ir.scalar.integers import product
 from caspar.model.axis import SHORT, UNIT, Axis, Size, as_size, broadcast, entries, flattened, joined, merge, shape_of
+from caspar.model.complex.lifting import joining, linear
 from caspar.model.expr import AxisLike, Expr, Formula, apply, asexpr, spelled
 
 
@@ -24,6 +25,7 @@ def positions(axis: AxisLike | Sequence[int], ndim: int) -> tuple[int, ...]:
     return tuple(int(k) % ndim for k in given)
 
 
+@linear
 def transpose(e: Any, axes: Sequence[int] | None = None) -> Expr:
     """The axes reversed, or in the order given."""
     e = asexpr(e)
@@ -35,6 +37,7 @@ def transpose(e: Any, axes: Sequence[int] | None = None) -> Expr:
     return Formula("view", [e], tuple((order.index(k), 0, 1) for k in range(e.ndim)), tuple(e.axes[k] for k in order))
 
 
+@linear
 def expand_dims(e: Any, axis: AxisLike) -> Expr:
     e = asexpr(e)
     ndim = e.ndim + (len(axis) if isinstance(axis, tuple) else 1)
@@ -50,6 +53,7 @@ def spread(e: Expr, axes: tuple[Axis, ...]) -> Expr:
     return spelled(apply("add", e, Formula("view", [asexpr(0)], (), axes)), "broadcast_to", e, shape_of(axes))
 
 
+@linear
 def reshape(e: Any, shape: Any) -> Expr:
     e = asexpr(e)
     given = [-1 if n is None else n for n in (shape if isinstance(shape, Iterable) else [shape])]
@@ -83,6 +87,7 @@ def _regrouped(old: tuple[Axis, ...], sizes: list[Size]) -> tuple[Axis, ...]:
     return tuple(axes)
 
 
+@joining
 def concatenate(items: Iterable[Any], axis: int | None = 0) -> Expr:
     """Join expressions along an axis that they have."""
     parts = [asexpr(item) for item in items]
@@ -103,6 +108,7 @@ def concatenate(items: Iterable[Any], axis: int | None = 0) -> Expr:
     return Formula("concatenate", parts, k, tuple(axes))
 
 
+@joining
 def stack(items: Iterable[Any], axis: int = 0) -> Expr:
     """Join expressions of one shape along a new axis."""
     parts = [asexpr(item) for item in items]
@@ -118,6 +124,7 @@ def stack(items: Iterable[Any], axis: int = 0) -> Expr:
     return spelled(stacked, "stack", parts, axis=axis or None)
 
 
+@linear
 def diff(e: Any, n: int = 1, axis: int = -1) -> Expr:
     """Differences of neighbours along an axis, taken n times."""
     e = asexpr(e)

@@ -8,7 +8,8 @@ from typing import Any
 
 from caspar.errors import ModelError
 from caspar.model.axis import Axis, AxisKind
-from caspar.model.expr import Expr, Formula, Wrapper, asexpr
+from caspar.model.complex import pairs
+from caspar.model.expr import Expr, Formula, Wrapper
 
 
 def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] | None = 0) -> Callable[..., Any]:
@@ -28,7 +29,7 @@ def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] | None = 0) 
         row = Formula("row", (), Axis(size, AxisKind.ROWS), ())
         inputs = list(args)
         for k, e in rows.items():
-            inputs[k] = _like(args[k], Formula("take", (e, row), (None,), e.axes[1:]))
+            inputs[k] = _like(args[k], e, lambda x: Formula("take", (x, row), (None,), x.axes[1:]))
         return _over(row, f(*inputs, **shared))
 
     return mapped
@@ -48,17 +49,20 @@ def in_rows_of(e: Expr, array: Expr) -> Expr:
     return array
 
 
-def _leading(arg: Any, axis: int, k: int) -> Expr:
-    e = asexpr(arg)
-    rank = e.ndim - isinstance(arg, Wrapper)
+def _leading(arg: Any, axis: int, k: int) -> Any:
+    e = pairs.asexpr(arg)
+    rank = e.ndim - (isinstance(arg, Wrapper) and e is not arg)
     if not -rank <= axis < rank:
         raise ModelError(f"Argument {k} of vmap has no axis {axis} to map over. To share it, put None in in_axes")
     axis %= rank
     return e.transpose([axis, *(i for i in range(e.ndim) if i != axis)]) if axis else e
 
 
-def _like(original: Any, data: Expr) -> Any:
-    return original.like(data) if isinstance(original, Wrapper) else data
+def _like(original: Any, e: Any, move: Callable[[Expr], Expr]) -> Any:
+    """The original's expression e, moved into or out of a row, as the same kind of thing."""
+    if isinstance(e, pairs.Complex):
+        return e.each(move)
+    return original.like(move(e)) if isinstance(original, Wrapper) else move(e)
 
 
 def _over(row: Expr, output: Any) -> Any:
@@ -66,5 +70,4 @@ def _over(row: Expr, output: Any) -> Any:
         return tuple(_over(row, part) for part in output)
     if output is None:
         raise ModelError("The function given to vmap returned None")
-    body = asexpr(output)
-    return _like(output, Formula("map", (body,), row, (row.attr, *body.axes)))
+    return _like(output, pairs.asexpr(output), lambda body: Formula("map", (body,), row, (row.attr, *body.axes)))

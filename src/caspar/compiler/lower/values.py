@@ -12,7 +12,8 @@ from caspar.errors import naming_shortages
 from caspar.execution.data import Data
 from caspar.ir.scalar.node import building
 from caspar.ir.stages import finish
-from caspar.model.expr import Expr, Wrapper, asexpr
+from caspar.model.complex import pairs
+from caspar.model.expr import Expr, Wrapper
 from caspar.model.symbols import Named, assign, named
 
 
@@ -20,14 +21,14 @@ from caspar.model.symbols import Named, assign, named
 @building()
 def evaluate(e: Any, values: Mapping[Any, Any] | None = None) -> Any:
     """The value of e. `values` maps symbols and parameters, or their names, to arrays; others use their own value."""
-    e = asexpr(e)
+    e = pairs.packed(written := pairs.asexpr(e))
     known = named([e])
     if isinstance(values, Mapping):  # one dictionary may serve many expressions, so extra keys are no error
         keys = [key.data if isinstance(key, Wrapper) else key for key in values]
         names = {x.name for x in known}
         known = list(dict.fromkeys([*known, *(key for key in keys if isinstance(key, Named))]))
         values = {key: value for key, value in values.items() if not isinstance(key, str) or key in names}
-    return value_of(e, assign(values, known, "values"))
+    return pairs.unpacked(written, value_of(e, assign(values, known, "values")))
 
 
 def value_of(e: Expr, values: Mapping[Any, np.ndarray]) -> Any:
