@@ -34,7 +34,8 @@ def test_there_is_no_import_circle():
         found = imports(ast.parse(path.read_bytes()))
         graph[own] = {f"{module}.{name}" if f"{module}.{name}" in files else module for module, name in found}
     assert "caspar.model.expr" in graph["caspar.model.shaping"]
-    graph["caspar.model.expr"] -= {f"caspar.model.{name}" for name in OPERATIONS.split()}
+    for kind in ("caspar.model.expr", "caspar.model.complex.pairs"):  # real and complex expressions
+        graph[kind] -= {f"caspar.model.{name}" for name in [*OPERATIONS.split(), "complex.arithmetic"]}
     graph["caspar.model.elementwise"].remove("caspar.model.linalg")  # log(det(a)) is one operation
     TopologicalSorter(graph).prepare()  # its CycleError names the circle
 

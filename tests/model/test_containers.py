@@ -76,7 +76,9 @@ def doors():
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_would_lose_its_meaning_is_refused(cause, doors):
     for data in REFUSED[cause]:
-        for door in doors:
+        if cause == "complex":  # a formula takes them
+            assert all(np.allclose(door(data), [complex(z) for z in data]) for door in doors[:3])
+        for door in doors[3:] if cause == "complex" else doors:
             with pytest.raises(cp.ModelError, match=cause):
                 door(data)
 

@@ -131,7 +131,7 @@ MISTAKES = {
     "x[[0, 1], [0, 1, 2]]": "broadcast",
     "x[[[0], [1, 2]]]": "regular",
     "x + np.ones(4)": r"\(4, 3\) and \(4,\)",
-    "x + 1j": "real",
+    "x <= 1j": "no order",
     "x + None": "real",
     "x @ x": "matrix product",
     "x * scipy.sparse.eye(3)": "toarray",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from caspar.errors import ModelError
 from caspar.model import elimination, reductions, shaping, unrolled_elimination
-from caspar.model.complex import products as complex_forms
+from caspar.model.complex import pairs, products as complex_forms
 from caspar.model.complex.lifting import or_complex
 from caspar.model.expr import Expr, apply, asexpr, spelled
 
@@ -63,7 +64,12 @@ def linsolve(matrix: Any, b: Any) -> Expr:
     return spelled(_method(a).solve(a, b), "linsolve", a, b)
 
 
-@or_complex(complex_forms.inv)
+def _complex_inverse(real: Callable[[Expr], Expr], matrix: Any) -> Any:
+    a = pairs.as_complex(matrix)
+    return pairs.as_complex(linsolve(a, np.eye(real(a.shown).shape[-1]))).called("inv", a)
+
+
+@or_complex(_complex_inverse)
 def inv(matrix: Any) -> Expr:
     """The inverse, not finite if the matrix is singular. To apply it to a few vectors, `linsolve` is cheaper."""
     a = _square(matrix, "inv")

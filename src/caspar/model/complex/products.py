@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from caspar.errors import ModelError
 from caspar.model import shaping
 from caspar.model.axis import SHORT
@@ -67,15 +65,6 @@ def linsolve(real: Callable[..., Expr], matrix: Any, b: Any) -> Any:
     columns = (slice(None),) * (len(b.axes) > 1)
     x = real(block, shaping.concatenate(b.args, -1 - len(columns)))
     return pairs.Complex(x[(..., slice(n), *columns)], x[(..., slice(n, None), *columns)], shown)
-
-
-def inv(real: Callable[..., Expr], matrix: Any) -> Any:
-    from caspar.model import linalg  # which is built on this module
-
-    a = pairs.as_complex(matrix)
-    shown = real(a.shown)
-    x = pairs.as_complex(linalg.linsolve(a, np.eye(shown.shape[-1])))
-    return pairs.Complex(x.re, x.im, shown)
 
 
 def det(real: Callable[..., Expr], matrix: Any) -> Any:
