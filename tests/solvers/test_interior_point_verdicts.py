@@ -182,3 +182,11 @@ def test_quadratic_programmes_are_told_from_the_rest(name):
     problem = Formulation(cost, [x], [Constraint(row <= 1)], [])
     functions = Functions(LoweredProblem(problem), cost, [c.gap for c in problem.constraints])
     assert functions.is_quadratic() == (name in QUADRATIC)
+
+
+@pytest.mark.parametrize("tie", [lambda x: [], lambda x: [x[1] >= 0.1 * x[2]], lambda x: [x[2] == x[0] / 3]])
+def test_an_inflection_that_is_approached_from_its_convex_side_is_passed(tie):
+    x = cp.Symbol("x", value=[3.0, 1.0, 1.0])
+    cost = (x[0] - 2) ** 3 + (x[0] - 2) ** 4 + (x[1] - 0.1 * x[2] + 1) ** 2 + 1
+    result = cp.Problem(cost, tie(x)).solve(method="interior-point", target="numpy")
+    assert result.success and result.x[0] == pytest.approx(1.25, abs=1e-4)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from caspar.execution.progress import Progress, Reason
 from caspar.ir.program.language import Var, break_if, clear, loop, otherwise, when
 from caspar.ir.scalar.node import BOOL, Node, finite, maximum, minimum, select
@@ -128,6 +130,7 @@ class InteriorPointLoop:
     def compute_step(self) -> None:
         it, newton, restoration, barrier = self.it, self.newton, self.restoration, self.barrier
         self.convergence.count()
+        self.plateau.earlier_length.set(select(self.progress.nit > 0, newton.length, math.inf))
         newton.final.set(select(it.restoring, restoration.is_stationary(), self.convergence.is_near()))
         newton.any_inertia.set(newton.final & self.saddle.is_exhausted())
         newton.damping.set(select(it.restoring & ~newton.final, restoration.damping, 0.0))

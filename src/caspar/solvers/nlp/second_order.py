@@ -7,6 +7,7 @@ from math import inf
 from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, parallel, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, Node, make, maximum, minimum, select
+from caspar.solvers.common.termination import ROUNDING
 from caspar.solvers.nlp.step import NewtonStep
 
 #: A saddle is left by a step of so many units. If the iterates return from SIDES such steps, it is no saddle.
@@ -17,6 +18,8 @@ FADED = 1e-10
 FAR, FLAT = 1e3, 1e-5
 #: The way back to the start is halved so many times from each end.
 HALVINGS = 20
+#: Newton's steps shrink no faster than by SLOWLY near an inflection. Trials past it begin at BEYOND units, and grow so.
+SLOWLY, BEYOND, FURTHER = 0.3, 1e-3, 4.0
 
 
 class NegativeCurvature:
@@ -72,10 +75,12 @@ class NegativeCurvature:
 
 class PlateauSearch:
     """Where the cost has saturated in an unknown, as exp(-x) does, derivatives cannot tell a minimum. So the cost
-    itself is evaluated at points on the way back to the start."""
+    itself is evaluated at points on the way back to the start; and, as they cannot for x³ either, further on."""
 
     def __init__(self, newton: NewtonStep) -> None:
-        self.residuals, self.it, self.model = newton.residuals, newton.it, newton.model
+        self.newton, self.residuals, self.it, self.model = newton, newton.residuals, newton.it, newton.model
+        #: To be set: the length of the step before the last one.
+        self.earlier_length = Var()
         #: Whether the trial point is lower, and as feasible.
         self.found = Var(BOOL)
         #: Whether an unknown has run far along a plateau, toward a level that the cost only approaches.
@@ -109,21 +114,34 @@ class PlateauSearch:
         return self._response(j) < FADED * self._first_response[j]
 
     def _search(self) -> None:
-        it, model, residuals, suspects, trials, share = self.it, self.model, self.residuals, Var(), Var(), Var()
+        it, model, suspects, trials, share = self.it, self.model, Var(), Var(), Var()
         clear(suspects, trials)
         with parallel(model.plain, model.jacobian_count) as j:
             suspects.raise_to(select(self._diverges(j), 2.0, select(self._has_faded(j), 1.0, 0.0)))
         self.is_far_out.set(suspects > 1)
-        with when(suspects > 0):
+        length = self.newton.length
+        with when((length > 0) & (length >= SLOWLY * self.earlier_length)):
+            with lanes(it.size) as j:  # what has converged stays
+                it.dw[j] = select(abs(it.dw[j]) >= BEYOND * length * it.unit[j], it.dw[j], 0.0)
+            it.alpha.set(BEYOND / length)
+            with loop(lambda: it.alpha * length <= 2):
+                self._try()
+                break_if(self.found)
+                it.alpha.set(FURTHER * it.alpha)
+        with when((suspects > 0) & ~self.found):
             it.dw.assign(0.0)
             with lanes(model.plain) as j:
                 it.dw[j] = select(self._has_faded(j), self._start[j] - it.w[j], 0.0)
             share.set(0.5)
             with loop(lambda: trials < 2 * HALVINGS):
                 it.alpha.set(select((trials % 2).eq(0), share, 1 - share))
-                it.try_step()
-                lower = residuals.termination.matters(it.current.cost - it.trial.cost - residuals.cost_rounding())
-                self.found.set(lower & (it.trial.violation <= 2 * it.current.violation))
+                self._try()
                 break_if(self.found)
                 share.set(select((trials % 2).eq(0), share, share / 2))
                 trials.set(trials + 1)
+
+    def _try(self) -> None:
+        it, residuals = self.it, self.residuals
+        it.try_step()
+        lower = residuals.termination.matters(it.current.cost - it.trial.cost - residuals.cost_rounding())
+        self.found.set(lower & ((it.trial.violation <= 2 * it.current.violation) | (it.trial.theta <= ROUNDING)))

@@ -23,7 +23,7 @@ class Slacks:
         #: Set by `measure`: the cost and the largest violation as written.
         self.cost, self.violation = Var(), Var()
         self._rows = None if epigraph.unknowns is None else self.model.point.model.stage(epigraph.original.rows)
-        self.measure = Procedure(self._measure)
+        self.measure, self.set_exact_zeros = Procedure(self._measure), Procedure(self._set_exact_zeros)
 
     def load(self, warm: Var) -> None:
         """Cold, each has the value of its kink, and a cone's is just off the apex. Warm, they are where they were."""
@@ -52,7 +52,7 @@ class Slacks:
     def _violation(self, i: Node, values: Buffer) -> Node:
         return select(self.model.inequality[i] > 0, values[1 + i], abs(values[1 + i]))
 
-    def set_exact_zeros(self) -> None:
+    def _set_exact_zeros(self) -> None:
         """After a success: what a norm holds at zero becomes exactly zero, if the answer stays within its tolerance."""
         it, point, termination = self.it, self.model.point, self.residuals.termination
         plain = point.segments[0]
