@@ -95,7 +95,7 @@ def test_numpy_calls_that_cannot_work_say_what_to_do():
         (lambda: np.sort(x), r"sort does not work.*caspar\.evaluate"),
         (lambda: np.fft.fft(x), r"fft\.fft"),
         (lambda: np.add.accumulate(x), r"add\.accumulate"),
-        (lambda: scipy.special.gamma(x), "gamma"),
+        (lambda: scipy.special.struve(0, x), "struve.*CustomKernel"),
         (lambda: np.sum(x, where=a > 0), "sum .*where"),
         (lambda: np.sin(x, where=a > 0), "sin .*where"),
         (lambda: np.linalg.norm(symbol(2, 2), 2), "ord=2"),

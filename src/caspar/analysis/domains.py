@@ -12,6 +12,7 @@ from caspar.analysis.ranges import DEEPEST, Ranges
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
 from caspar.ir.scalar.intervals import DOMAINS, Interval
+from caspar.ir.scalar.node import OPS
 from caspar.model import linalg
 from caspar.model.constraints import Formulation
 from caspar.model.elementwise import where
@@ -27,6 +28,8 @@ from caspar.model.vectorize import in_all_rows
 TRIPS, CONSTRAINTS = 8, 100
 #: Whether all entries of an expression surely reach the result, or some do, or perhaps none.
 NONE, SOME, ALL = range(3)
+#: Whether x log y is defined depends on the zeros of x, and reading them would tie the cache to the data.
+_NEVER_REFUSED = ("add", "sub", "mul", "neg", "xlogy", "xlog1py")
 _DIVISIONS, _DEFINITE = ("div", "mod", "floordiv"), ("logdet", "cholesky")
 
 
@@ -46,12 +49,17 @@ class Risk(NamedTuple):
         """One for which it is enough to be positive definite."""
         return self.operand if self.definite else _matrix_in_log(self.e)
 
+    @property
+    def poles(self) -> bool:
+        """Whether, outside the limits, only the whole numbers are undefined."""
+        return self.e.op == "apply" and OPS[self.e.attr].poles
+
     def need(self) -> str:
         if self.definite or self.limits is None:
             return f"{brief(self.operand)} {'to be positive definite' if self.definite else '!= 0'}"
         first, last, closed = self.limits
         upper = f" and <{'=' * closed} {last}" if last < np.inf else ""
-        return f"{brief(self.operand)} >{'=' * closed} {first}{upper}"
+        return f"{brief(self.operand)} >{'=' * closed} {first}{upper}{', or between its poles' * self.poles}"
 
     def judged(self, ranges: Ranges) -> tuple[Any, Any, Interval]:
         """For each entry: whether it may be undefined, whether it always is, and the operand's range."""
@@ -59,6 +67,9 @@ class Risk(NamedTuple):
         if self.limits is None:
             return x.holds(0), (x.low == 0) & (x.high == 0), x
         first, last, closed = self.limits
+        if self.poles:
+            may = np.ceil(x.low) <= np.minimum(x.high, first)
+            return may, may & (x.low == x.high), x
         may = (x.low < first) | (x.high > last) if closed else (x.low <= first) | ((x.high >= last) & (last < np.inf))
         never = (x.high < first) | (x.low > last) | (not closed) & (x.high <= first) & (x.low < first)
         if self.definite:  # Gershgorin's discs
@@ -85,6 +96,9 @@ def _risks(e: Expr) -> Iterator[Risk]:
         return
     elif e.attr in DOMAINS and e.attr != "root":
         yield Risk(e, e.args[0], DOMAINS[e.attr])
+    elif domain := OPS[e.attr].domain:
+        weights = e.args[0].value if len(e.args) > 1 and isinstance(e.args[0], Constant) else 1
+        yield Risk(e, e.args[-1] if np.all(weights) else where(weights != 0, e.args[-1], 1), domain)  # 0 log y is 0
     elif e.attr in _DIVISIONS and (e.args[1].op != "number" or e.args[1].attr == 0):
         yield Risk(e, e.args[1], None)
     elif e.attr == "pow" and not (e.args[1].op == "number" and e.args[1].attr >= 0 and e.args[1].attr % 1 == 0):
@@ -131,7 +145,7 @@ class Domains:
         """
         by_line: dict[Any, list[Risk]] = {}
         for e in parts_of(self._roots):
-            if e.written and (e.spelling or e.attr not in ("add", "sub", "mul", "neg")):
+            if e.written and (e.spelling or e.attr not in _NEVER_REFUSED):
                 by_line.setdefault((e.written, e.attr), []).extend(_risks(e))
         risks = [risk for own in by_line.values() for risk in sorted(own, key=lambda risk: risk.e.depth)[:TRIPS]]
         limited = set(named(risk.operand for risk in risks if risk.limits))
@@ -179,7 +193,9 @@ class Domains:
         not finite there.
         """
         guards, unknown = [], set(self.problem.variables)
-        for risk, *_ in self._doubtful():
+        for risk, _, _, span in self._doubtful():
+            if risk.poles and np.any(span.high <= 0):  # it is meant to lie between two of them
+                continue
             if risk.limits and not self._uses[risk.e][1] and not unknown.isdisjoint(named([risk.operand])):
                 first, last, _ = risk.limits
                 x = in_all_rows(_pivots(risk) if risk.definite or _is_symmetric(risk.matrix) else risk.operand)

@@ -15,6 +15,7 @@ from caspar.ir.program import statements as st
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.launches import Kernel
 from caspar.ir.scalar.node import BOOL, F32, F64, INT, OPS, REAL, Node, Type
+from caspar.ir.scalar.walk import nodes
 
 TYPES = {BOOL: "int", INT: "i64", REAL: "f64", F32: "f32", F64: "f64"}
 IDENTITY = {"add": "0.0", "maximum": "-INFINITY"}
@@ -36,9 +37,14 @@ def element_of(buffer: Buffer) -> str:
 
 
 def definitions(kernels: Sequence[Kernel]) -> list[str]:
-    """The source of the users' own operations that some kernels apply."""
-    ops = (op for kernel in kernels for op in kernel.operations)
-    return list(dict.fromkeys(OPS[op].source for op in ops if op in OPS and OPS[op].source))
+    """The source of the users' own operations, and of the special functions, that some kernels apply."""
+    ops = dict.fromkeys(op for kernel in kernels for op in kernel.operations if op in OPS)
+    sources = dict.fromkeys(OPS[op].source for op in ops if OPS[op].source)
+    return [*sources, *(Writer().function(op) for op in ops if OPS[op].body)]
+
+
+def function_name(op: str) -> str:
+    return str(OPS[op].c).partition("(")[0]
 
 
 def operand_types(node: Node) -> list[Type]:
@@ -82,6 +88,17 @@ class Writer:
         self._serial += 1
         name = self.names[thing] = f"{prefix}{self._serial}"
         return name
+
+    def function(self, op: str, head: str = "USERS", kind: str = "f64", suffix: str = "") -> str:
+        """The body of an operation, as a function of its own."""
+        body = OPS[op].body
+        assert body
+        arguments, result = body()
+        parameters = ", ".join(f"{kind} {self.new(x)}" for x in arguments)
+        with self.braces(f"{head} {kind} {function_name(op)}{suffix}({parameters})"):
+            self.block([st.Let(x) for x in nodes([result]) if x.args])
+            self.line(f"return {self.value(result)};")
+        return "\n".join(self.lines)
 
     def pointer(self, buffer: Buffer, kernel: Kernel) -> str:
         """Declare a buffer within a kernel."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -29,13 +30,14 @@ _OPERATIONS = (
     | {"less": "lt", "less_equal": "le", "equal": "eq", "expit": "logistic"}
     | {f"logical_{name}": name for name in ("and", "or", "not")}
 )
+_LIBRARIES = ("numpy.", "scipy.", "pandas.", "torch.")
 _KEEPING_BOOLEANS = ("add", "mul", "abs", "floor", "ceil", "minimum", "maximum")
 
 
 def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """The expression for `function(*args, **options)`."""
     name = _name(function)
-    return call_as(name, functions().get(name), args, options)
+    return call_as(name, functions().get(name) or special().get(name), args, options)
 
 
 def call_as(name: str, ours: Callable[..., Any] | None, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -76,10 +78,36 @@ def _is_idle(option: str, value: Any) -> bool:
 
 
 def unsupported(name: str) -> SymbolicValueError:
+    from caspar.model.alternatives import nearest_way
+
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("caspar."):
+        frame = frame.f_back
+    if (called := library_call(frame))[0].startswith("scipy"):  # and not what that has called in its turn
+        name = ".".join(called)
+    nearest = nearest_way(name, [*functions(), *special()])
     return SymbolicValueError(
-        f"{name} does not work on a symbolic expression. Write it with Caspar's functions (caspar.where, "
-        "caspar.Sum, caspar.vmap, ...), or apply it to the numbers from caspar.evaluate(e, values)"
+        f"{name} does not work on a symbolic expression. {nearest}{'Otherwise, write' if nearest else 'Write'} it with "
+        "Caspar's functions (caspar.where, caspar.Sum, caspar.vmap, ...), give its C source to caspar.CustomKernel, "
+        "or apply it to the numbers from caspar.evaluate(e, values)"
     )
+
+
+def library_call(frame: FrameType | None) -> tuple[str, str]:
+    """The public module and the name of the library's function that the user has called, if this frame is in one."""
+    called = "", ""
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith(_LIBRARIES):
+        path, name = module.split("."), frame.f_code.co_name
+        if not called[0] or not (path[:2] == ["scipy", "_lib"] or "wrapper" in name):  # no decorator
+            called = ".".join(part for part in path[:2] if part[0] != "_" and part not in ("core", "lib")), name
+        frame = frame.f_back
+    return called
+
+
+def special() -> dict[str, Callable[..., Any]]:
+    from caspar.model.special import FUNCTIONS  # late, since few models need them
+
+    return FUNCTIONS
 
 
 def _name(function: Any) -> str:

@@ -27,7 +27,11 @@ _BINARY = """
     mod:remainder pow:power float_power atan2:arctan2 arctan2 hypot logaddexp minimum maximum lt:less less
     le:less_equal less_equal gt:greater greater ge:greater_equal greater_equal eq:equal ne:not_equal not_equal
     logical_and logical_or bitwise_and bitwise_or and:bitwise_and or:bitwise_or matmul linalg.matmul:matmul mm:matmul
-    bmm:matmul mv:matmul dot inner outer linalg.cross:cross take
+    bmm:matmul mv:matmul dot inner outer linalg.cross:cross take xlogy xlog1py
+"""
+_SPECIAL = """
+    erfc erfcx ndtr log_ndtr logit lgamma:gammaln gammaln digamma psi i0 i1 i0e i1e bessel_j0:j0 bessel_j1:j1
+    modified_bessel_i0:i0 modified_bessel_i1:i1 entr log_sigmoid:log_expit
 """
 #: Options that change nothing in a formula.
 _IDLE = ("inplace", "_stacklevel")
@@ -53,7 +57,8 @@ def _argument(x: Any) -> Any:
 
 
 def _pairs(names: str) -> list[tuple[str, Function]]:
-    return [(pair.split(":")[0], from_numpy.functions()[pair.split(":")[-1]]) for pair in names.split()]
+    ours = from_numpy.functions() | from_numpy.special()
+    return [(pair.split(":")[0], ours[pair.split(":")[-1]]) for pair in names.split()]
 
 
 def _unary(ours: Function) -> Function:
@@ -132,7 +137,7 @@ def _functions() -> dict[str, Function]:
     """Ours, by PyTorch's name and with its arguments."""
     np, norm = from_numpy.functions(), from_numpy.vector_norm
     return {
-        **{name: _unary(ours) for name, ours in _pairs(_UNARY)},
+        **{name: _unary(ours) for name, ours in _pairs(_UNARY + _SPECIAL)},
         **{name: _binary(ours) for name, ours in _pairs(_BINARY)},
         "add": _add,
         **dict.fromkeys(

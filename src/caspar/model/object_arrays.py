@@ -12,7 +12,6 @@ from caspar.errors import SymbolicValueError
 from caspar.model import from_numpy
 from caspar.model.expr import Expr
 
-_LIBRARIES = ("numpy.", "scipy.", "pandas.", "torch.")
 #: These go on to compiled code that takes no objects, but for the functions listed, which only move, add and multiply.
 _NEED_NUMBERS = {
     "numpy.linalg": "norm vector_norm cross matmul outer vecdot multi_dot matrix_power",
@@ -31,7 +30,7 @@ _OPERATOR_ADVICE = {
 
 
 def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
-    module, name = _called(caller)
+    module, name = from_numpy.library_call(caller)
     if module and caller.f_code.co_name.endswith("matmul_dispatch"):  # SciPy leaves `@` only to one opaque object
         return _box(e)
     numeric = dtype is not None and np.dtype(dtype) != object
@@ -52,7 +51,7 @@ def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
 
 
 def rows(e: Expr, caller: FrameType) -> Iterator[Expr]:
-    if e.ndim > 1 and (called := _called(caller))[0] == "pandas":  # it would take them for a ragged list
+    if e.ndim > 1 and (called := from_numpy.library_call(caller))[0] == "pandas":  # it would see a ragged list
         raise from_numpy.unsupported(".".join(called))
     return (e[k] for k in range(len(e)))
 
@@ -64,8 +63,9 @@ def check_polynomial(caller: FrameType) -> None:
     if module.startswith("numpy.polynomial.") and caller.f_locals.get("tensor"):
         points = caller.f_locals.get("x")
         if isinstance(points, Expr) and points.ndim:
+            _, name = from_numpy.library_call(caller)
             raise SymbolicValueError(
-                f"numpy.polynomial's {_called(caller)[1]} would pair the entries of an expression with the columns of "
+                f"numpy.polynomial's {name} would pair the entries of an expression with the columns of "
                 "the coefficients, or with the roots. Pass numpy.asarray(x) for the points"
             )
 
@@ -75,17 +75,6 @@ def _takes(e: Expr, module: str, name: str) -> bool:
     if e.boolean and (library == "scipy" or name in ("diff", "trapezoid")):  # booleans would have other rules there
         return False
     return name in _NEED_NUMBERS.get(module, _NEED_NUMBERS.get(library, name)).split()
-
-
-def _called(frame: FrameType | None) -> tuple[str, str]:
-    """The public module and the name of the library's function that the user has called, if this frame is in one."""
-    called = "", ""
-    while frame and (module := frame.f_globals.get("__name__", "")).startswith(_LIBRARIES):
-        path, name = module.split("."), frame.f_code.co_name
-        if not called[0] or not (path[:2] == ["scipy", "_lib"] or "wrapper" in name):  # no decorator
-            called = ".".join(part for part in path[:2] if part[0] != "_" and part not in ("core", "lib")), name
-        frame = frame.f_back
-    return called
 
 
 def _box(e: Expr) -> np.ndarray:

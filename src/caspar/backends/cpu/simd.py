@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from caspar.backends.writer import TYPES, Writer, operand_types
+from caspar.backends.writer import TYPES, Writer, function_name, operand_types
 from caspar.ir.program import statements as st
 from caspar.ir.scalar.integers import linear
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, Type
+from caspar.ir.scalar.node import BOOL, F64, INT, OPS, Node, Type, leaf
 
 #: Operations that have a vector form. The others are applied lane by lane.
 VECTOR_FORMS = {
@@ -88,6 +88,9 @@ class SimdWriter(Writer):
                 return self.expression(node)
             case "cast":
                 return self.vector(node.args[0], node.type)
+        if node.op in OPS and OPS[node.op].body:
+            operands = ", ".join(self.vector(x, F64) for x in node.args)
+            return f"CONVERT({function_name(node.op)}_lanes({operands}), v{kind})"
         if node.op not in VECTOR_FORMS:
             return None
         return VECTOR_FORMS[node.op].format(*map(self.vector, node.args, operand_types(node)), t=kind)
@@ -151,3 +154,11 @@ class SimdWriter(Writer):
         with self.braces(f"if (any({self.mask}))"):
             self.block(s.body)
         self.mask = outer
+
+
+def vector_function(op: str) -> str:
+    """The body of an operation, for all lanes at once."""
+    out, body = SimdWriter(leaf(INT)), OPS[op].body
+    assert body
+    out.varying.update(body()[0])
+    return out.function(op, "static __attribute__((noinline))", "vf64", "_lanes")

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from caspar.backends.cpu.pieces import PieceWriter
-from caspar.backends.cpu.simd import ELEMENTARY, SimdWriter
+from caspar.backends.cpu.simd import ELEMENTARY, SimdWriter, vector_function
 from caspar.backends.writer import IDENTITY, Writer, definitions, header
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Buffer, Program
 from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
-from caspar.ir.scalar.node import Node
+from caspar.ir.scalar.node import OPS, Node
 
 #: What a call into the maths library costs, in simple operations.
 CALL_COST = 60
@@ -29,9 +29,11 @@ class CSource:
         parts = [f"#define LANES {lanes}", header("cpu", "prelude.h"), header("scalar.h"), header("cpu", "simd.h")]
         if isinstance(unit.owner, Program):
             parts.append(header("cpu", "threads.h"))
-        if any(op in kernel.operations for kernel in unit.kernels for op in ELEMENTARY):
+        ops = dict.fromkeys(op for kernel in unit.kernels for op in kernel.operations)
+        special = [vector_function(op) for op in ops if op in OPS and OPS[op].body]
+        if special or any(op in ops for op in ELEMENTARY):
             parts.append(header("cpu", "vector_math.h"))
-        parts += definitions(unit.kernels)
+        parts += [*definitions(unit.kernels), *special]
         for kernel in self._numbers:
             parts += [self._items(kernel, kernel.loop)] if kernel.loop else []
             parts.append(self._kernel(kernel))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from caspar.compiler.autodiff.stages import Derivatives, transposed
 from caspar.ir.scalar import derive, walk
-from caspar.ir.scalar.node import ONE, ZERO, Node, const, make, select, total
+from caspar.ir.scalar.node import ONE, OPS, ZERO, Node, const, make, select, total
 from caspar.ir.stages import Rule, Source, Stage, runtime_size, stages
 
 #: Past this argument, an exponential's tail has all but lost its slope.
@@ -118,7 +118,7 @@ def depth_in_tail(x: Node) -> Node | None:
             return a * a
         case "logaddexp", (a, b):
             return abs(a - b)
-    return None
+    return op.depth(*x.args) if (op := OPS.get(x.op)) and op.depth else None
 
 
 def variance(derivatives: Derivatives, target: Stage, of_step: Callable[[Node], Node]) -> Stage:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import Node
+from caspar.ir.scalar.node import OPS, Node
 from caspar.ir.stages import sources, stages
 
 LINEAR = {"read", "add", "sub", "neg", "opaque"}
@@ -40,7 +40,9 @@ class Nonlinearity(NamedTuple):
         applied = [x for x in walk.nodes(roots) if moves(x) and not is_linear(x)]
         ops = {"exp" if x.op == "pow" and moves(x.args[1]) else x.op for x in applied}
         plain = sum(x.size for x in problem.variables if not x.manifold)
-        rational = not ops.isdisjoint(RATIONAL)
-        levels_off = not ops.isdisjoint(EXPONENTIAL) or (rational and plain <= FEW_UNKNOWNS)
+        entries = [OPS[op] for op in ops if op in OPS]
+        rational = not ops.isdisjoint(RATIONAL) or any(op.recedes for op in entries)
+        exponential = not ops.isdisjoint(EXPONENTIAL) or any(op.depth for op in entries)
+        levels_off = exponential or (rational and plain <= FEW_UNKNOWNS)
         robust = any(x.op == "robust" for x in walk.nodes(term.cost for term in problem.terms))
         return Nonlinearity(bool(ops), plain > 0 and levels_off, rational, robust)

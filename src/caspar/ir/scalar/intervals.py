@@ -52,7 +52,8 @@ def apply(op: str, args: Sequence[Interval]) -> Interval:
     with np.errstate(all="ignore"):
         if op in _DECISIONS:
             return _DECISIONS[op](*args)
-        low, high, *doubts = RULES[op](*args) if op in RULES else (-INF, INF, True)
+        rule = RULES.get(op) or getattr(OPS.find(op), "interval", None)
+        low, high, *doubts = rule(*args) if rule else (-INF, INF, True)
         empty = reduce(np.logical_or, (np.isnan(x.low) for x in args), np.isnan(low) | np.isnan(high))
         low, high = np.where(empty, np.nan, np.minimum(low, HUGE)), np.where(empty, np.nan, np.maximum(high, -HUGE))
         return Interval(low, high, reduce(np.logical_or, [*doubts, *(x.doubt for x in args)], empty))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from importlib import import_module
 from operator import attrgetter
 from typing import Any, TypeAlias
 from weakref import ref
@@ -147,14 +148,37 @@ class Op:
     commutes: bool = False
     #: C that must stand before its spelling.
     source: str = ""
+    #: In place of that: its arguments and its value in simple operations, which back ends write as a function.
+    body: Callable[[], tuple[list[Node], Node]] | None = None
+    #: Its interval rule, if `intervals.RULES` has none, and the limits of its last argument as in `intervals.DOMAINS`.
+    interval: Callable[..., tuple[Any, ...]] | None = None
+    domain: tuple[float, float, bool] | None = None
+    #: Whether it is defined below its domain too, but for poles at the whole numbers.
+    poles: bool = False
+    #: How it levels off: the d, from its arguments, for which its slope decays as exp(-d); and whether as a power does.
+    depth: Callable[..., Node] | None = None
+    recedes: bool = False
 
     def value(self, *args: Any) -> Any:
         assert self.numpy, "A composite operation must be expanded before it is evaluated"
         return self.numpy(*args)
 
 
+class Operations(dict[str, Op]):
+    """Few models use the special functions, so each is entered when it is first asked for."""
+
+    def __missing__(self, name: str) -> Op:
+        return self.setdefault(name, import_module("caspar.ir.scalar.special").operation(name))
+
+    def find(self, name: str) -> Op | None:
+        try:
+            return self[name]
+        except KeyError:
+            return None
+
+
 Rule: TypeAlias = Callable[..., Node | None]
-OPS: dict[str, Op] = {}
+OPS = Operations()
 RULES: dict[str, list[Rule]] = defaultdict(list)
 INTEGER_RULES: dict[str, Rule] = {}
 

@@ -19,7 +19,7 @@ LARGE = 2.0**25
 FLAT, DEGREE = 1e3, 8
 _HOMOGENEOUS = ("add", "sub", "hypot", "maximum")
 _CARRYING = (*_HOMOGENEOUS, "mul", "neg", "abs", "square", "sqrt")
-_SATURATING = ("exp", "expm1", "tanh", "erf", "logistic")
+_SATURATING = ("exp", "expm1", "tanh", "erf", "erfc", "ndtr", "logistic")
 _COMPRESSING = ("reciprocal", "log", "log10", "log1p", "atan", "atan2", "pow")
 
 

@@ -132,7 +132,10 @@ def _shape(e: Expr) -> tuple[Any, ...]:
             )
             return ()
         case "apply":
-            require(attr in OPS and (not OPS[attr].source or hasattr(attr, "kernel")), "an operation")
+            require(
+                isinstance(attr, str) and OPS.find(attr) and (not OPS[attr].source or hasattr(attr, "kernel")),
+                "an operation",
+            )
             return shape_of(broadcast(e.axes, *(arg.axes for arg in e.args)))
         case "view":
             for (k, start, step), n in zip(attr, first, strict=True):
