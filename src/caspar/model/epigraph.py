@@ -63,6 +63,8 @@ class Epigraph:
         self.unknowns: Symbol | None = None
         self.values: Expr | None = None
         self.heights, self.widths, self.zeros = 0, np.zeros(0, int), list[Zeros]()
+        #: The ranges of the slacks of linear rows that have a bound.
+        self.bounded: list[range] = []
         #: The constraints in which a t stands for a norm.
         self.outer: set[Constraint] = set()
         inequalities = [c for c in original.constraints if not c.equality]
@@ -145,6 +147,8 @@ class Epigraph:
         sizes = [slack.value.size for slack in ordered]
         self._slacks, self._first = slacks, dict(zip(ordered, accumulate(sizes, initial=0)))
         self.values = concatenate([slack.value.ravel() for slack in ordered])
+        bounded = (slack for slack in ordered if slack.kind == LINEAR and slack.lower > -math.inf)
+        self.bounded = [range(self._first[slack], self._first[slack] + slack.value.size) for slack in bounded]
         self.heights = sum(slack.value.size for slack in ordered if slack.kind <= HEIGHT)
         entries = [slack.value.shape for slack in ordered if slack.kind == ENTRIES]
         self.widths = np.repeat([shape[-1] for shape in entries], [math.prod(s[:-1]) for s in entries]).astype(int)

@@ -20,6 +20,7 @@ from caspar.solvers.nlp.algorithm import InteriorPointLoop
 from caspar.solvers.nlp.cone_path import ConePath
 from caspar.solvers.nlp.iterate import Iterate
 from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
+from caspar.solvers.nlp.kkt.condensed import CondensedSystem
 from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.nlp.start import Mode
 
@@ -43,7 +44,10 @@ class InteriorPoint(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         model = Model(self.functions, self.problem.constraints, setup, progress)
         it = self.iterate = Iterate(model, ConePath(self.epigraph, model))
-        self.loop, self.point = InteriorPointLoop(it, AugmentedSystem(model), progress, self.epigraph), model.point
+        first = model.point.segments[0].offsets.get(self.epigraph.unknowns, 0)
+        bounded = [range(first + own.start, first + own.stop) for own in self.epigraph.bounded]
+        kkt = CondensedSystem(model, bounded) if bounded else AugmentedSystem(model)
+        self.loop, self.point = InteriorPointLoop(it, kkt, progress, self.epigraph), model.point
         sizes = {"multipliers": model.m, "bounds": 2 * model.n, "units": it.size + 2}
         self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {
             "slacks": self.loop.slacks.memory

@@ -11,10 +11,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from caspar.execution.binding import Binding
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import F64, INT, Node, Scalar, cast, finite, make, maximum, minimum, select, sqrt
 from caspar.linalg.sparse.placement import sparse_ldl
+from caspar.linalg.sparse.setup import Pattern
 from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.nlp.kkt.system import KKTSystem
 
@@ -25,11 +27,13 @@ FAILURES = 2
 
 
 class AugmentedSystem(KKTSystem):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, n: Node | None = None, load: Callable[[Binding], Pattern] | None = None) -> None:
+        """It may take only `n` of the columns. Then `load` fills the model's tables of entries with those."""
         super().__init__()
-        self.model, self.size = model, model.n + model.m
+        self.model, self.n = model, model.n if n is None else n
+        self.size = self.n + model.m
         count = self.size + model.hessian_count + model.jacobian_count
-        self._ldl = sparse_ldl(self.size, count, model.setup, model.structure.load, model.needs)
+        self._ldl = sparse_ldl(self.size, count, model.setup, load or model.structure.load, model.needs)
         self._scale, self._diagonal, self._rhs = (Vector.new(name, self.size) for name in ("scale", "diagonal", "rhs"))
         self._kept = Vector.new("kept", self.size)
         self._wanted, self._needed, self._with_hessian, self._with_jacobian, self._failures = (Var() for _ in range(5))
@@ -57,7 +61,7 @@ class AugmentedSystem(KKTSystem):
             entries[self.size + k] = scaled(model.hessian[place], self._with_hessian * scale[i] * scale[j])
         with parallel(model.jacobian_count) as k:
             i, j, place = model.jacobian_entries[k]
-            factor = self._with_jacobian * scale[model.n + i] * scale[j]
+            factor = self._with_jacobian * scale[self.n + i] * scale[j]
             entries[self.size + model.hessian_count + k] = scaled(model.jacobian[place], factor)
 
     def set_diagonal(self, j: Node, value: Node) -> None:
@@ -71,9 +75,9 @@ class AugmentedSystem(KKTSystem):
         ldl, model = self._ldl, self.model
         with lanes(self.size) as j:
             scale = self._scale[j]
-            ldl.entries[j] = select(j < model.n, 1.0, -1.0) * select(scale > 0, self._diagonal[j] * scale * scale, 1.0)
+            ldl.entries[j] = select(j < self.n, 1.0, -1.0) * select(scale > 0, self._diagonal[j] * scale * scale, 1.0)
         ldl.factor()
-        self.has_inertia.set(ldl.positive.eq(model.n) & ldl.negative.eq(model.m))
+        self.has_inertia.set(ldl.positive.eq(self.n) & ldl.negative.eq(model.m))
 
     def set_rhs(self, j: Node, value: Node) -> None:
         self._rhs[j] = value
@@ -82,9 +86,6 @@ class AugmentedSystem(KKTSystem):
         self._wanted.set(wanted)
         self._needed.set(needed)
         self._solve()
-
-    def estimate(self) -> None:
-        self.solve(math.inf, math.inf)
 
     def solution(self, j: Node) -> Node:
         return self._ldl.solution[j] * self._scale[j]

@@ -29,6 +29,10 @@ class KKTStructure:
 
     def load(self, bound: Binding) -> Pattern:
         """Fill the tables. Returns the KKT matrix: its diagonal, then the Hessian's entries, then the Jacobian's."""
+        return self.load_matrix(bound, *self.load_derivatives(bound))
+
+    def load_derivatives(self, bound: Binding) -> tuple[int, int, np.ndarray, np.ndarray]:
+        """Returns n, m, and the entries of one half of the Hessian and of the constraints' Jacobian."""
         data = Data(bound.data.values)
         n, m = data.size(self._n), data.size(self._m)
         jacobian, hessian = coordinates(self._jacobian, data), coordinates(self._hessian, data)
@@ -38,6 +42,9 @@ class KKTStructure:
         jacobian = jacobian.take(self.jacobian_rows.load(bound, m, *jacobian), axis=1)
         mirrored = hessian.compress(hessian[0] != hessian[1], axis=1).take([1, 0, 2], axis=0)
         self.hessian_rows.load(bound, n, *np.concatenate([hessian, mirrored], axis=1))
+        return n, m, hessian, jacobian
+
+    def load_matrix(self, bound: Binding, n: int, m: int, hessian: np.ndarray, jacobian: np.ndarray) -> Pattern:
         self.jacobian_entries.load(bound, *jacobian)
         self.hessian_entries.load(bound, *hessian)
         bound.set_size(self.hessian_count, hessian.shape[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -48,9 +49,9 @@ class KKTSystem(ABC):
     def solve(self, wanted: Scalar, needed: Scalar) -> None:
         """Refine down to the residual that is `wanted`. If not even the one that is `needed` is reached, escalate."""
 
-    @abstractmethod
     def estimate(self) -> None:
         """A quick solve whose accuracy is not measured."""
+        self.solve(math.inf, math.inf)
 
     @abstractmethod
     def solution(self, j: Node) -> Node: ...
