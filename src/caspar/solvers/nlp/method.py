@@ -44,7 +44,7 @@ class InteriorPoint(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         model = Model(self.functions, self.problem.constraints, setup, progress)
         it = self.iterate = Iterate(model, ConePath(self.epigraph, model))
-        first = model.point.segments[0].offsets.get(self.epigraph.unknowns, 0)
+        first = 0 if self.epigraph.unknowns is None else model.point.segments[0].offsets[self.epigraph.unknowns]
         bounded = [range(first + own.start, first + own.stop) for own in self.epigraph.bounded]
         kkt = CondensedSystem(model, bounded) if bounded else AugmentedSystem(model)
         self.loop, self.point = InteriorPointLoop(it, kkt, progress, self.epigraph), model.point
