@@ -38,11 +38,11 @@ class CasparWarning(UserWarning):
     """Something works, but not as well as it should."""
 
 
-def warn(message: str) -> None:
+def warn(message: str, kind: type[Warning] = CasparWarning) -> None:
     """A warning that points at the user's code."""
     frame = user_frame()
     registry = frame.f_globals.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, CasparWarning, frame.f_code.co_filename, frame.f_lineno, registry=registry)
+    warnings.warn_explicit(message, kind, frame.f_code.co_filename, frame.f_lineno, registry=registry)
 
 
 class ModelError(CasparError, ValueError):
@@ -67,6 +67,10 @@ class NotReal(ModelError):
 
 class SymbolicValueError(CasparError, TypeError):
     """Python asked for the number or the truth of an expression that has none yet."""
+
+
+class FitError(CasparError, RuntimeError):
+    """`caspar.scipy.curve_fit` has found no solution."""
 
 
 class CompileError(CasparError):

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from caspar.scipy import curve_fit
+
 example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "curve_fitting.py"))
 
 
@@ -49,3 +51,12 @@ def test_nearly_all_match_the_certified_parameters(cases):
 
 def test_converged_means_stationary(cases):
     assert not [dataset.name for dataset, result in cases if result.success and not is_stationary(dataset, result.x)]
+
+
+@pytest.mark.parametrize("name", ["Bennett5", "BoxBOD", "MGH10", "Nelson", "Thurber"])
+def test_curve_fit_gives_the_certified_errors(data, name):
+    dataset, text = example["read"](data / "nist", name), (data / "nist" / f"{name}.dat").read_text()
+    errors = np.loadtxt(re.findall(r"^\s*b\d+\s*=(.*)", text, re.MULTILINE))[:, 3]
+    for start in dataset.starts:
+        popt, pcov = curve_fit(lambda x, *b: example["MODELS"][name](b, x), dataset.x, dataset.y, start)
+        assert dataset.digits(popt) >= 5 and np.allclose(np.sqrt(pcov.diagonal()), errors, rtol=1e-5, atol=0)

@@ -13,11 +13,7 @@ from caspar.analysis.gauge import null_directions
 from caspar.analysis.linearised import Linearised
 from caspar.analysis.rank import determined
 from caspar.analysis.sparse_inverse import Augmented, Inverse, NotDefinite, SparseCholesky, deviations
-from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
-from caspar.model.calculus import symbol_on_manifold
-from caspar.model.constraints import picked_entries
-from caspar.model.expr import Expr
 from caspar.model.kinks import SHARES, SIDES, agree, beside, holds
 from caspar.model.steps import name_of
 from caspar.model.symbols import named
@@ -33,7 +29,7 @@ class Covariance:
     def __init__(self, local: Linearised, multipliers: np.ndarray) -> None:
         self._kinks = local.model.kinks
         if not self._kinks.groups:
-            self._models = [QuadraticModel(local, multipliers)]
+            self.models = [QuadraticModel(local, multipliers)]
             return
         (x, *bounds), fixed = local.bounds(), local.fixed()
 
@@ -43,17 +39,17 @@ class Covariance:
         sides = around(none := np.zeros(local.n))
         self._tied = local.crossings(none, sides[0]) + local.crossings(none, sides[1])
         if not self._tied.any():
-            self._models = [QuadraticModel(local, multipliers)]
-            sides = around(self._refuse_holding(self._models[0]))
+            self.models = [QuadraticModel(local, multipliers)]
+            sides = around(self._refuse_holding(self.models[0]))
             self._tied = local.crossings(*sides[:2])
         if self._tied.any():
-            self._models = [QuadraticModel(local.after(step), multipliers) for step in sides]
-            for model in self._models:
+            self.models = [QuadraticModel(local.after(step), multipliers) for step in sides]
+            for model in self.models:
                 self._refuse_holding(model)
 
-    def of(self, e: Expr) -> Any:
-        """Of whole points on a manifold, in their tangents; of anything else, to first order."""
-        first, *others = (model.covariance(e) for model in self._models)
+    def of(self, e: Any) -> Any:
+        """Of whole points on a manifold, in their tangents; of anything else, or a Jacobian, to first order."""
+        first, *others = (model.covariance(e) for model in self.models)
         if not all(agree(first, other, abs(first).max(initial=0)).all() for other in others):
             raise self._kinks.refusal(self._tied, "covariance")
         return first
@@ -81,10 +77,17 @@ class QuadraticModel:
         self._linearise(multipliers)
         self._inverse: Inverse | None = None
 
-    def covariance(self, e: Expr) -> Any:
+    @property
+    def freedom(self) -> int:
+        """In how many directions the solution can move."""
+        return len(self.free) - self._normals.shape[0]
+
+    def covariance(self, e: Any) -> Any:
+        if sparse.issparse(e):
+            return self._propagated(_finite(e))
         if not any(x in self._columns for x in named([e])):
             raise ModelError(f"{e} depends on no unknown of this problem, so it has no covariance")
-        if (columns := self._picked(e)) is not None:
+        if (columns := self.local.columns_picked(e)) is not None:
             shape, jacobian = columns.shape, sparse.eye_array(self.local.n, format="csr")[columns.ravel()]
         else:
             shape, jacobian = tuple(self.local.data.size(x.size) for x in e.axes), _finite(self.local.jacobian([e]))
@@ -93,24 +96,17 @@ class QuadraticModel:
                 f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
                 "result.covariance(points[5])"
             )
-        jacobian, matrix = jacobian[:, self._free], np.zeros((size, size))
-        for start in range(0, size if len(self._free) else 0, COLUMNS_AT_ONCE):
+        return self._propagated(jacobian).reshape(shape * 2)[()]
+
+    def _propagated(self, jacobian: Any) -> np.ndarray:
+        size = jacobian.shape[0]
+        jacobian, matrix = jacobian[:, self.free], np.zeros((size, size))
+        for start in range(0, size if len(self.free) else 0, COLUMNS_AT_ONCE):
             part = slice(start, start + COLUMNS_AT_ONCE)
             matrix[:, part] = jacobian @ self._solve(jacobian[part].T.toarray())
         matrix = (matrix + matrix.T) / 2
         np.fill_diagonal(matrix, matrix.diagonal().clip(0))  # what constraints hold can be below zero by rounding
-        return matrix.reshape(shape * 2)[()]
-
-    def _picked(self, e: Expr) -> np.ndarray | None:
-        """The columns of e, if it only lists entries of a plain unknown, or whole points of one on a manifold."""
-        picked, x = picked_entries(e), symbol_on_manifold(e)
-        if x is None or x not in self._columns:
-            plain = picked and picked[0] in self._columns and not picked[0].manifold
-            return np.asarray(self._columns[picked[0]].ravel()[picked[1]]) if picked and plain else None
-        numbered = np.arange(x.size, dtype=float).reshape(x.shape)
-        entries: Any = picked[1] if picked else value_of(e, {**self.local.values, x: numbered}).astype(int)
-        own, points = self._columns[x], entries[(..., *[0] * x.point_ndim)] // math.prod(x.shape[-x.point_ndim :])
-        return own.reshape(-1, own.shape[-1])[points]
+        return matrix
 
     def _solve(self, right: np.ndarray) -> np.ndarray:
         """By the normal equations where they prove accurate, as they are much cheaper."""
@@ -121,17 +117,17 @@ class QuadraticModel:
             except NotDefinite as error:
                 if self._root is None:
                     self._refuse_freedom()
-                    raise self._refusal(self._free[error.column]) from None
+                    raise self._refusal(self.free[error.column]) from None
         try:
             if not isinstance(self._inverse, Augmented):
                 self._refuse_freedom()
                 self._inverse = Augmented(self._root, self._hessian, self._normals)
             return self._inverse.solve(right)
         except NotDefinite as error:
-            raise self._refusal(self._free[error.column]) from None
+            raise self._refusal(self.free[error.column]) from None
 
     def newton_step(self, gradient: np.ndarray) -> np.ndarray:
-        step, free = np.zeros(self.local.n), self._free
+        step, free = np.zeros(self.local.n), self.free
         try:
             step[free] = -self._solve(gradient[free, None])[:, 0] if len(free) else 0
         except ModelError:  # only kinks can hold a point along which nothing curves, so go down the slope
@@ -140,7 +136,7 @@ class QuadraticModel:
 
     def _refuse_freedom(self) -> None:
         rows = sparse.vstack([self._hessian if self._root is None else self._root, self._normals], "csr")
-        if free := null_directions(self.local, rows, self._free):
+        if free := null_directions(self.local, rows, self.free):
             raise self._refusal(free.column(), f"{free}. ") from None
 
     def _linearise(self, multipliers: np.ndarray) -> None:
@@ -156,7 +152,7 @@ class QuadraticModel:
             at_bound, rows = self._active(jacobian, root, hessian, deviations(curvature, jacobian[1:]))
             active, self.weights[1:] = jacobian[1:][np.flatnonzero(rows)], multipliers * rows
         free = np.flatnonzero(~(at_bound | self.local.fixed()))
-        free = self._free = free[~determined(active[:, free], self.local.points()[free] == 0)]
+        free = self.free = free[~determined(active[:, free], self.local.points()[free] == 0)]
         active = active[np.flatnonzero(np.diff(active[:, free].indptr))]
         self._root = None if root is None else root[:, free]
         self._hessian = None if hessian is None else hessian[free][:, free]

@@ -23,10 +23,10 @@ class FreeDirections(list[dict[Symbol, np.ndarray]]):
 
     def __init__(self, vectors: np.ndarray, columns: Columns) -> None:
         super().__init__({x: v[own] for x, own in columns.items() if v[own].any()} for v in vectors)
-        self._vectors, self._columns = vectors, columns
+        self.vectors, self._columns = vectors, columns
 
     def __str__(self) -> str:
-        listed = "; ".join(map(self._describe, self._vectors[:LISTED])) + "; ..." * (len(self) > LISTED)
+        listed = "; ".join(map(self._describe, self.vectors[:LISTED])) + "; ..." * (len(self) > LISTED)
         count = "One direction is" if len(self) == 1 else f"{len(self) or 'No'} directions are"
         return f"{count} free{': ' * bool(self)}{listed}"
 
@@ -34,7 +34,7 @@ class FreeDirections(list[dict[Symbol, np.ndarray]]):
 
     def column(self) -> int:
         """The entry that the first direction moves most."""
-        return int(abs(self._vectors[0]).argmax())
+        return int(abs(self.vectors[0]).argmax())
 
     def _describe(self, v: np.ndarray) -> str:
         if len(moved := np.flatnonzero(v)) <= LISTED:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -14,10 +15,11 @@ from scipy import sparse
 from caspar.backends.choose import device_type
 from caspar.backends.device import Device
 from caspar.compiler.bounds import Bounds
-from caspar.compiler.lower.values import evaluator
+from caspar.compiler.lower.values import evaluator, value_of
 from caspar.execution.data import Data
 from caspar.model.axis import Axis
-from caspar.model.constraints import Formulation
+from caspar.model.calculus import symbol_on_manifold
+from caspar.model.constraints import Formulation, picked_entries
 from caspar.model.expr import Array, Expr
 from caspar.model.kinks import Kinks
 from caspar.model.steps import columns_of, moved_by
@@ -71,6 +73,11 @@ class Linearisation:
         moved = moved_by(self.ends[0], self.columns)
         return evaluator([moved.get(x, x) for x in self.columns])
 
+    def of_expression(self, e: Expr) -> Evaluator:
+        """Its entries, and their Jacobian."""
+        partials = self._partials(Question((e,), (), "jacobian"))
+        return lambda values: ((parts := partials(values))["values"], _chain_rule(parts))
+
     def _partials(self, question: Question) -> Evaluator:
         if self._device is None:
             return Partials(self.problem, question).on_host
@@ -90,6 +97,8 @@ class Linearised:
     def __init__(self, model: Linearisation, values: Values) -> None:
         self.model, self.values, self.data = model, values, Data(values)
         self.problem, self.columns, self.n = model.problem, model.columns, model.n
+        #: r and J, once `curvature` has found the cost to be ½‖r‖².
+        self.residuals: tuple[np.ndarray, Any] | None = None
 
     def fixed(self) -> np.ndarray:
         """The entries that cannot move: by `fixed`, or as their bounds meet, which is what x[0] == 1 becomes."""
@@ -97,6 +106,17 @@ class Linearised:
         for x, own in self.columns.items():
             fixed[own] |= False if x.fixed is None else x.fixed.reshape(own.shape)
         return fixed
+
+    def columns_picked(self, e: Expr) -> np.ndarray | None:
+        """The columns of e, if it only lists entries of a plain unknown, or whole points of one on a manifold."""
+        picked, x = picked_entries(e), symbol_on_manifold(e)
+        if x is None or x not in self.columns:
+            plain = picked and picked[0] in self.columns and not picked[0].manifold
+            return np.asarray(self.columns[picked[0]].ravel()[picked[1]]) if picked and plain else None
+        numbered = np.arange(x.size, dtype=float).reshape(x.shape)
+        entries: Any = picked[1] if picked else value_of(e, {**self.values, x: numbered}).astype(int)
+        own, points = self.columns[x], entries[(..., *[0] * x.point_ndim)] // math.prod(x.shape[-x.point_ndim :])
+        return own.reshape(-1, own.shape[-1])[points]
 
     def points(self) -> np.ndarray:
         """For each entry, a positive number that names its point on a manifold; or zero."""
@@ -119,7 +139,10 @@ class Linearised:
         """J and None, if the cost is ½‖r‖². Else None and the Hessian of the Lagrangian, or of the cost alone."""
         weights = np.r_[1.0, np.zeros(len(self.rows[0]) - 1) if multipliers is None else multipliers]
         parts = self.model.curvature({**self.values, self.model.weights: weights})
-        return (None, _chain_rule(parts, "second")) if "second" in parts else (_chain_rule(parts), None)
+        if "second" in parts:
+            return None, _chain_rule(parts, "second")
+        self.residuals = parts["values"], _chain_rule(parts)
+        return self.residuals[1], None
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each entry of a step: its unknown's value, and the lower and upper bound. A tangent has the value 1."""

@@ -131,6 +131,10 @@ class BatchResult(Result):
         """Member by member, on the host."""
         return self._exported(np.array([on_host(result.covariance(symbol)) for result in self]))
 
+    def summary(self, *quantities: Any, **options: Any) -> Any:
+        """A list, with each member's."""
+        return [result.summary(*quantities, **options) for result in self]
+
     def free_directions(self) -> Any:
         return [result.free_directions() for result in self]
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from caspar.analysis.covariance import Covariance
     from caspar.analysis.linearised import Linearised
     from caspar.analysis.multipliers import Multipliers
+    from caspar.analysis.summary import Summary
 
 T = TypeVar("T")
 
@@ -143,6 +144,22 @@ class Result(Step):
         if failure := self._failure():
             warn(f"{failure}, so this covariance is not that of a solution")
         return self._exported(self._covariance.of(self._varied(symbol, "covariance")))
+
+    @naming_shortages
+    def summary(self, *quantities: Any, level: float = 0.95, absolute_sigma: bool = False, **named: Any) -> Summary:
+        """A table of the unknowns, or of the symbols and expressions given, with standard errors and intervals.
+
+        For least squares the noise is estimated from the residuals, unless `absolute_sigma` says that it is 1.
+        Any other cost is taken for a negative log-likelihood. A keyword names its quantity's rows.
+        """
+        from caspar.analysis.summary import summarise
+
+        asked = [(name, self._varied(e, "summary")) for name, e in [*(("", e) for e in quantities), *named.items()]]
+        summary = summarise(self._linearised(), self._multipliers.flat(), asked, level, absolute_sigma)
+        if failure := self._failure():
+            summary.notes.insert(0, note := f"{failure}, so these errors are not those of a solution")
+            warn(note)
+        return summary
 
     @naming_shortages
     def free_directions(self) -> Any:

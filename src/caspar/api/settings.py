@@ -16,7 +16,7 @@ from caspar.backends.choose import TARGETS
 from caspar.errors import FormatError, ModelError, unknown_name
 from caspar.execution.outcome import Algorithm
 from caspar.ir.scalar.node import F32, F64, Type
-from caspar.solvers.choose import LINEAR_SOLVERS, check_method
+from caspar.solvers.choose import INVERSE, LINEAR_SOLVERS, check_method
 
 #: Options that are whole numbers, with the least and the greatest value of each.
 COUNTS = {
@@ -37,7 +37,7 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise ModelError(f"`options` must be a dictionary; got {options!r}")
     given = {}
     for name, value in (options or {}).items():
-        if name not in OPTIONS:
+        if name not in OPTIONS and name != INVERSE:
             raise unknown_name("option", name, OPTIONS)
         if value is not None:
             given[name] = whole_number(value, name, *COUNTS[name]) if name in COUNTS else value

@@ -67,7 +67,7 @@ class Executable:
         """Get ready for a new solve. With a host, it pauses when its trace is full or SLICE has passed."""
         space = (bound := self.bind(inputs.parameters)).space
         if limits is not self._first_state[0] and limits != self._first_state[0]:
-            self._first_state = limits, self._state_for(limits)
+            self._first_state = limits, self.first_state(limits)
         space.state[...] = self._first_state[1]
         arrays, write, start = space.arrays, space.memory.write, inputs.start
         arrays[self.progress.request][0] = 0
@@ -83,7 +83,7 @@ class Executable:
                 write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)
         return bound
 
-    def _state_for(self, limits: Limits) -> np.ndarray:
+    def first_state(self, limits: Limits) -> np.ndarray:
         progress, state = self.progress, np.zeros(self.code.state.size.value)
         values = {getattr(progress, name): value for name, value in limits._asdict().items()}
         values |= {progress.sign: self.sign, progress.pause_at_row: math.inf, progress.pause_at_time: math.inf}

@@ -109,7 +109,7 @@ class Setup:
         bound, self.binding = self.binding, None  # a failure below leaves nothing half loaded
         if bound is None or not self._update(bound, values):
             del bound
-            bound = self._afresh(module, values)
+            bound = self.afresh(module, values)
         self.binding = bound
         return bound
 
@@ -134,7 +134,7 @@ class Setup:
                 _run(bound, [step for step in due if not step.structural])
         return True
 
-    def _afresh(self, module: Module, values: Mapping[Any, Any]) -> Binding:
+    def afresh(self, module: Module, values: Mapping[Any, Any]) -> Binding:
         """A problem that will not fit is refused with all that it needs. Under a limit, that is worked out first."""
         code, backend = module.code, module.device
         if backend.memory_limit is not None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, loop, serial, teams, when
-from caspar.ir.scalar.node import F64, INT, Node, Scalar, maximum, select
+import math
+from collections.abc import Callable
+
+from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, loop, parallel, serial, teams, when
+from caspar.ir.scalar.node import F64, INT, Node, Scalar, finite, maximum, minimum, select
 
 
 def _inverse(pivot: Node, negligible: Scalar = 0.0) -> Node:
@@ -56,6 +59,31 @@ def solve_by_cholesky(a: Buffer, n: Node, x: Buffer, floor: Scalar = 0.0) -> Non
                 a[j * rows + i] -= multiplier * a[pivot + i]
         k.set(k + 1)
     _substitute(upper, n, x)
+
+
+def invert_definite(lower: Callable[[Node, Node], Node], n: Node, scales: Buffer, most: float, out: Buffer) -> None:
+    """S A⁻¹ S for a diagonal S, by Goodnight's sweeps. `lower(i, j)` loads A's entry for i ≥ j.
+
+    It is NaN unless A is positive definite, and no product of like diagonal entries of A and A⁻¹ is past `most`.
+    """
+    a, k, inflation = Buffer("swept", F64, n * n), Var(INT), Var()
+    with parallel(n * n) as e:
+        a[e] = lower(maximum(e // n, e % n), minimum(e // n, e % n))
+    k.set(0)
+    inflation.set(0)
+    with loop(lambda: k < n):
+        with parallel(n * n) as e:
+            i, j, pivot = maximum(e // n, e % n), minimum(e // n, e % n), a[k * (n + 1)]
+            row, column, inverse = a[k * n + j], a[i * n + k], select(pivot > 0, 1 / pivot, math.nan)
+            swept = select(i.eq(k) & j.eq(k), -inverse, a[e] * inverse)
+            out[e] = select(i.eq(k) | j.eq(k), swept, a[e] - row * column * inverse)
+        with parallel(n * n) as e:
+            a[e] = out[e]
+        k.set(k + 1)
+    with parallel(n) as j:
+        inflation.raise_to(select(finite(product := -a[j * (n + 1)] * lower(j, j)), product, math.inf))
+    with parallel(n * n) as e:
+        out[e] = select(inflation < most, -a[e] * scales[e // n] * scales[e % n], math.nan)
 
 
 def _substitute(upper: Buffer, n: Node, x: Buffer) -> None:

@@ -7,7 +7,7 @@ The values that a compilation turned out to depend on are its *guards*, and have
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,17 @@ _PLAIN = (type(None), bool, int, float, str)
 class ModelKey:
     """`objects` lists the parts of the problem, in an order that equal digests share."""
 
-    def __init__(self, problem: Formulation, settings: Any, places: bool = False) -> None:
-        """`settings` may hold formulas too. With `places`, it also matters where each operation was written."""
+    def __init__(
+        self, problem: Formulation, settings: Any, places: bool = False, open_numbers: Container[Expr] = frozenset()
+    ) -> None:
+        """`settings` may hold formulas too. With `places`, it also matters where each operation was written.
+
+        The values of the `open_numbers` are left out, as those of constants are.
+        """
         self.objects: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._table: list[Any] = []
-        self._places, self._constants = places, EqualConstants()
+        self._places, self._constants, self._open = places, EqualConstants(), open_numbers
         parts = problem.formulas, problem.variables, problem.constraints, problem.bounds, problem.sign, settings
         described = self._describe(parts)
         created = sorted((x for x in self.objects if isinstance(x, Named)), key=lambda x: x.serial)
@@ -72,7 +77,7 @@ class ModelKey:
         numbers = self._numbers
         for e in postorder([root], lambda e: () if id(e) in numbers else e.args):
             if id(e) not in numbers:
-                own = self._describe(self._fields(e) if isinstance(e, Array) else e.attr)
+                own = None if e in self._open else self._describe(self._fields(e) if isinstance(e, Array) else e.attr)
                 arguments, axes = [numbers[id(arg)] for arg in e.args], e.axes and self._describe(e.axes)
                 self._enter(e, (type(e).__name__, e.op, own, arguments, axes, self._places and e.written))
 

@@ -1,4 +1,4 @@
-"""`minimize` with SciPy's signature and result. The function is traced once, and then derived and compiled."""
+"""`minimize`, `least_squares` and `curve_fit` as in SciPy. The function is traced, and then derived and compiled."""
 
 from __future__ import annotations
 
@@ -15,12 +15,23 @@ from caspar.errors import ModelError, unknown_name
 from caspar.execution.outcome import Status
 from caspar.model.expr import real_array
 from caspar.model.symbols import Symbol
+from caspar.scipy.curves import curve_fit
 from caspar.scipy.fields import Fields
 from caspar.scipy.methods import METHODS, OURS
 from caspar.scipy.run import Run
+from caspar.scipy.squares import least_squares
 from caspar.scipy.tracing import limits, rows_of, traced
 
-__all__ = ["Bounds", "LinearConstraint", "NonlinearConstraint", "OptimizeResult", "minimize"]
+__all__ = [
+    "Bounds",
+    "LinearConstraint",
+    "NonlinearConstraint",
+    "OptimizeResult",
+    "OptimizeWarning",
+    "curve_fit",
+    "least_squares",
+    "minimize",
+]
 
 
 def minimize(

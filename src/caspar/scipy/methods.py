@@ -13,6 +13,7 @@ from caspar.execution.outcome import Status
 
 #: No solve has more iterations; and the loosest tolerance on constraints that changes nothing.
 UNLIMITED, FEASIBLE = 2**31 - 2, 1e-8
+NO_EFFECT = "These options tune SciPy's own algorithm, and have no effect in Caspar"
 
 
 class Conventions(NamedTuple):
@@ -38,8 +39,7 @@ class Conventions(NamedTuple):
             warnings.warn(message, OptimizeWarning, stacklevel=3)
         given = {name: value for name, value in options.items() if value is not None}
         if idle := [name for name in given if name in self.idle.split()]:
-            message = f"These options tune SciPy's own algorithm, and have no effect in Caspar: {', '.join(idle)}"
-            warnings.warn(message, OptimizeWarning, stacklevel=3)
+            warnings.warn(f"{NO_EFFECT}: {', '.join(idle)}", OptimizeWarning, stacklevel=3)
         return {name: value for name, value in given.items() if name in acting}
 
     def arguments(self, options: Mapping[str, Any], tol: float | None, n: int) -> dict[str, Any]:

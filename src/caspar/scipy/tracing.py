@@ -12,7 +12,8 @@ from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint
 
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError, is_ours
-from caspar.model.expr import Expr, asexpr, real_array
+from caspar.model.complex import pairs
+from caspar.model.expr import Expr, real_array
 from caspar.model.symbols import Symbol
 
 
@@ -22,10 +23,10 @@ def limits(bounds: Any, n: int) -> tuple[Any, Any]:
     if isinstance(bounds, Bounds):
         lower, upper = bounds.lb, bounds.ub
     else:
-        pairs = [(-np.inf if low is None else low, np.inf if high is None else high) for low, high in bounds]
-        if len(pairs) not in (1, n):
-            raise ModelError(f"bounds has {len(pairs)} pairs, and x0 has {n} entries")
-        lower, upper = real_array(pairs, "bounds").reshape(-1, 2).T
+        ends = [(-np.inf if low is None else low, np.inf if high is None else high) for low, high in bounds]
+        if len(ends) not in (1, n):
+            raise ModelError(f"bounds has {len(ends)} pairs, and x0 has {n} entries")
+        lower, upper = real_array(ends, "bounds").reshape(-1, 2).T
     if np.any(lower > upper):
         raise ModelError("An upper bound is less than the corresponding lower bound")
     return lower, upper
@@ -59,13 +60,14 @@ def rows_of(constraints: Any, x: Symbol) -> list[ConstraintRows]:
     return [ConstraintRows(c, x) for c in ([constraints] if single else constraints or ())]
 
 
-def traced(function: Callable[[Any], Any], x: Symbol) -> Expr:
+def traced(function: Callable[[Any], Any], x: Symbol, check: bool = True) -> Expr:
     """On the symbol, or else on an array of its entries. The formula must agree with the function, on numbers."""
     failures = []
     for as_objects in (False, True):
         argument = np.fromiter((x[k] for k in range(x.size)), object) if as_objects else x
         try:
-            return _checked(asexpr(function(argument)), function, x)
+            e = pairs.asexpr(function(argument))
+            return _checked(e, function, x) if check else e
         except Exception as error:  # whatever the user's code raises
             failures.append(error)
     frames = [(frame, line) for frame, line in traceback.walk_tb(failures[0].__traceback__) if not is_ours(frame)]
@@ -80,10 +82,20 @@ def _checked(e: Expr, function: Callable[[Any], Any], x: Symbol) -> Expr:
     low, high = (
         default if end is None else value_of(end, {}) for end, default in ((x.lower, -np.inf), (x.upper, np.inf))
     )
-    point = np.clip(x.value + 1e-3 * np.sin(np.arange(1, x.size + 1)) * (1 + abs(x.value)), low, high)
-    with np.errstate(all="ignore"):
-        ours, theirs = np.ravel(value_of(e, {x: point})), np.ravel(function(point.copy())).astype(float)
-    finite = np.isfinite(theirs)
-    if ours.shape != theirs.shape or not np.allclose(ours[finite], theirs[finite], rtol=1e-6, atol=1e-9):
+    point = probe(x.value, low, high)
+    if not agrees(lambda: pairs.unpacked(e, value_of(pairs.packed(e), {x: point})), function, point):
         raise ModelError("Its formula gives other values than it does: it must depend on x and args alone")
     return e
+
+
+def probe(start: np.ndarray, lower: Any, upper: Any) -> np.ndarray:
+    """A point near the start, in any units, at which no entry is zero or equal to another by design."""
+    return np.clip(start + 1e-3 * np.sin(np.arange(1, start.size + 1)) * (abs(start) + (start == 0)), lower, upper)
+
+
+def agrees(formula: Callable[[], Any], function: Callable[[Any], Any], point: np.ndarray) -> bool:
+    with np.errstate(all="ignore"):
+        ours, theirs = np.ravel(formula()), 1.0 * np.ravel(np.asarray(function(point.copy())).tolist())
+    finite = np.isfinite(theirs)
+    rounding = 1e-9 * abs(theirs[finite]).max(initial=1)
+    return ours.shape == theirs.shape and np.allclose(ours[finite], theirs[finite], rtol=1e-6, atol=rounding)

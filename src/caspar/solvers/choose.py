@@ -24,6 +24,8 @@ METHODS = {
     "admm": ("admm.method", "Admm"),
     "cobyla": ("derivative_free.cobyla", "Cobyla"),
 }
+#: An option for our own use: `lm` with "cholesky" is to leave (JᵀJ)⁻¹ in its memory.
+INVERSE = "inverse"
 LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save.
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000

@@ -32,6 +32,7 @@ from caspar.solvers.least_squares.convergence import Convergence
 from caspar.solvers.least_squares.review import Review
 from caspar.solvers.least_squares.rows import is_flat
 from caspar.solvers.least_squares.systems.choose import affords_qr, system_for
+from caspar.solvers.least_squares.systems.direct import Cholesky
 
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
@@ -43,6 +44,7 @@ class LevenbergMarquardt(Method):
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.model, self.problem = LoweredProblem(problem), problem
         self._linear_solver = options.get("linear_solver", "auto")
+        self._inverts = options.get("inverse")
         self._cost = self.model.scalar(problem.objective)
         self._penalty = Penalty(self.model, problem) if problem.constraints else None
         self.squares = LeastSquares(self.model, self._cost, self._penalty.terms() if self._penalty else ())
@@ -68,6 +70,8 @@ class LevenbergMarquardt(Method):
         self.linear_solver, self.defaults = self.system.name, (10_000, 1e-9) if self.system.direct else (1000, 1e-6)
         #: The least change of the cost that counts.
         self._enough = Var()
+        if self._inverts and isinstance(self.system, Cholesky):
+            self.memory["inverse"] = Buffer("inverse", F64, self.system.n * self.system.n)
         self._outer.run(self._minimise)
 
     def prepare(self) -> None:
@@ -79,6 +83,8 @@ class LevenbergMarquardt(Method):
 
     def remember(self) -> None:
         self._outer.remember()
+        if self._inverts and isinstance(self.system, Cholesky):
+            self.system.invert(self.memory["inverse"])
 
     def _minimise(self) -> None:
         outer, system, progress = self._outer, self.system, self._outer.progress

@@ -35,8 +35,8 @@ from caspar.solvers.sensitivity.question import Question
 class Partials(Method):
     """A program that only evaluates, with the unknowns as inputs. Its memory is what `on_host` returns.
 
-    "jacobian" is of the outputs, and adds their "values". "curvature" is of the residuals if the cost is ½‖r‖². Else it
-    is of the Lagrangian's gradient, whose weights are the question's parameter, and the partials are named "second".
+    "jacobian" is of the outputs, and adds their "values". "curvature" is that of the residuals, for a cost ½‖r‖².
+    Else it is of the Lagrangian's gradient, weighted by the question's parameter, with partials named "second".
     """
 
     name, linear_solver, defaults, point = "partials", "", (0, 0.0), None
@@ -50,7 +50,7 @@ class Partials(Method):
             target = self.model.stage(replace(question.outputs, self._moved))
             parts = self._parts(target, "first") | {"values": target}
         elif residuals := self._residuals():
-            parts = self._parts(residuals, "first")
+            parts = self._parts(residuals, "first") | {"values": residuals}
         else:
             rows, weights = self.model.stage(replace(problem.rows, self._moved)), question.parameters[0]
             parts = self._parts(self._derivatives.vjp(rows, self.model.lowering.source(weights).read), "second")

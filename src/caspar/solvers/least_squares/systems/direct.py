@@ -9,7 +9,7 @@ from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, parallel, size_apart, teams, when
 from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, const, finite, make, maximum, select, sqrt
 from caspar.ir.stages import Loop, Rule, Source, Stage
-from caspar.linalg.dense import solve_by_cholesky, solve_by_qr
+from caspar.linalg.dense import invert_definite, solve_by_cholesky, solve_by_qr
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
 from caspar.solvers.least_squares.systems.system import Column
 
@@ -24,6 +24,8 @@ RESCALING = 2.0**300
 DEPENDENT = 1e-14
 #: That may be no gauge but the next in a graded series, if they leave less than this of a column that is kept.
 GRADED = 1e-6
+#: Where correlations inflate a variance by some factor, the inverse of JᵀJ is wrong by as many roundings.
+MOST_INFLATION = 1e7
 
 
 class Direct(NormalEquations):
@@ -113,6 +115,10 @@ class Qr(Direct):
         return self._entry
 
 
+def _are_like_sums(a: Rule, b: Rule) -> bool:
+    return a.loops == b.loops and all(index.op == "const" for index in (*a.indices, *b.indices))
+
+
 class Cholesky(Direct):
     """Adds up JᵀJ and Jᵀr in one pass over the rows, and stores nothing for a row that is narrow."""
 
@@ -120,8 +126,23 @@ class Cholesky(Direct):
 
     def linearize(self) -> None:
         n = size_apart(const(self.columns))
-        totals, self.normal = self.evaluate([self.totals, self._normal_equations()])
+        normal, size = self._normal_equations(), self.columns * (self.columns + 1)
+        rules = [*normal.rules, *self.totals.rules]
+        if len(normal.rules) == len(self.totals.rules) == 1 and _are_like_sums(*rules):
+            rule, own = rules  # one pass then evaluates the model for both
+            entries = [*zip(rule.indices, rule.values), *((size + i, x) for i, x in zip(own.indices, own.values))]
+            with self._of_model():
+                totals = Buffer("stage", F64, 2)  # named as otherwise, so that the code around has one text
+                (self.normal,) = self.point.evaluate([Stage(normal.size + 2, [Rule.of(rule.loops, entries)])])
+                totals[0], totals[1] = self.normal[size], self.normal[size + 1]
+        else:
+            totals, self.normal = self.evaluate([self.totals, normal])
         self.measure(totals, lambda j: (self.normal[j * (n + 1) + n], self.normal[j * (n + 2)]), self._keep)
+
+    def invert(self, out: Buffer) -> None:
+        """(JᵀJ)⁻¹ where it was last linearised, whatever bounds hold; or NaN, if it would lack digits."""
+        n = self.n
+        invert_definite(lambda i, j: self.normal[j * (n + 1) + i], n, self._scales, MOST_INFLATION, out)
 
     def _normal_equations(self) -> Stage:
         """Column j holds that of JᵀJ from the diagonal down, and then entry j of Jᵀr."""

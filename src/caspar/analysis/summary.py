@@ -1,0 +1,251 @@
+"""A solution's values with their standard errors, intervals and correlations."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse, special
+
+from caspar.analysis.covariance import Covariance
+from caspar.analysis.gauge import free_directions
+from caspar.analysis.linearised import Linearised
+from caspar.analysis.tables import markdown
+from caspar.compiler.lower.values import value_of
+from caspar.errors import ModelError, unknown_name
+from caspar.model.calculus import symbol_on_manifold
+from caspar.model.expr import Expr
+from caspar.model.steps import name_of
+
+#: A summary has at most so many rows. Of more unknowns than that, it takes the first few of each symbol.
+MOST_ROWS, FEW = 1000, 12
+#: It prints so many rows, and so many of the correlations that are at least so strong.
+SHOWN_ROWS, SHOWN_PAIRS, STRONG = 60, 10, 0.7
+#: A quantity moves along a free direction if this much is left of the terms of its slope.
+MOVED = 1e-5
+
+
+class Estimate(NamedTuple):
+    name: str
+    value: float
+    error: float
+    lower: float
+    upper: float
+    note: str
+
+
+class Summary(Sequence[Estimate]):
+    """A row for each entry. `summary["x[2]"]` or `summary[2]` has its `value`, `error`, `lower`, `upper` and `note`.
+
+    `names`, `values`, `errors`, `intervals`, `covariance` and `correlation` have them all, and `correlations` lists
+    the strong ones. `variance` is what the covariance was scaled by, and `freedom` that estimate's degrees of freedom.
+    """
+
+    def __init__(
+        self, rows: list[Estimate], covariance: np.ndarray, level: float, noise: Noise, notes: list[str]
+    ) -> None:
+        self._rows, self.covariance, self.level, self.notes = rows, covariance, level, notes
+        self.variance, self.freedom, self.names = noise.variance, noise.freedom, [row.name for row in rows]
+        numbers = np.array([row[1:5] for row in rows]).reshape(-1, 4)
+        self.values, self.errors, self.intervals = numbers[:, 0], numbers[:, 1], numbers[:, 2:]
+        with np.errstate(all="ignore"):
+            self.correlation = (covariance / self.errors / self.errors[:, None]).clip(-1, 1)
+        pairs = np.argwhere(np.triu(abs(self.correlation) >= STRONG, 1))
+        found = [(self.names[i], self.names[j], float(self.correlation[i, j])) for i, j in pairs]
+        self.correlations = sorted(found, key=lambda pair: -abs(pair[2]))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return self._rows[key]
+        if self.names.count(key) > 1:
+            raise ModelError(f"Several rows are named {key!r}: pick one by its number")
+        if key not in self.names:
+            raise unknown_name("row", key, self.names)
+        return self._rows[self.names.index(key)]
+
+    def _parts(self) -> Iterator[str | list[list[str]]]:
+        """Paragraphs, and tables that start with their headers."""
+        rows = [["name", "value", "standard error", f"{100 * self.level:g}% interval", "note"]]
+        rows += map(_cells, self._rows[:SHOWN_ROWS])
+        yield rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
+        if len(self) > SHOWN_ROWS:
+            yield f"{len(self) - SHOWN_ROWS:,} more rows are in `names`, `values` and `errors`."
+        if pairs := [[_printable(a), _printable(b), f"{r:+.4f}"] for a, b, r in self.correlations[:SHOWN_PAIRS]]:
+            yield [["name", "with", "correlation"], *pairs]
+        if len(self.correlations) > SHOWN_PAIRS:
+            yield f"{len(self.correlations) - SHOWN_PAIRS:,} more strong pairs are in `correlations`."
+        yield from map(_printable, self.notes)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(part if isinstance(part, str) else markdown(part[0], part[1:]) for part in self._parts())
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, text: str) -> str:
+            return f"<{tag}>{html.escape(text)}</{tag}>"
+
+        def table(rows: list[list[str]]) -> str:
+            lines = ("".join(tagged("td" if k else "th", cell) for cell in row) for k, row in enumerate(rows))
+            return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+        body = "".join(tagged("p", part) if isinstance(part, str) else table(part) for part in self._parts())
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _cells(row: Estimate) -> list[str]:
+    """Numbers have the digits that their error leaves them, and two more."""
+    if not 0 < row.error < math.inf:
+        return [_printable(row.name), f"{row.value:.6g}", f"{row.error:g}", "", row.note]
+
+    def rounded(x: float) -> str:
+        digits = math.floor(math.log10(max(abs(x), row.error))) - math.floor(math.log10(row.error)) + 3
+        return f"{x:#.{min(digits, 15)}g}".rstrip(".")
+
+    interval = f"{rounded(row.lower)} to {rounded(row.upper)}"
+    return [_printable(row.name), rounded(row.value), rounded(row.error), interval, row.note]
+
+
+class Noise(NamedTuple):
+    variance: float
+    #: Infinite, if the variance was not estimated.
+    freedom: float
+    note: str
+
+
+class Gauged(Linearised):
+    """With one more entry held for each free direction, which changes no variance that is finite."""
+
+    def __init__(self, local: Linearised, directions: np.ndarray) -> None:
+        super().__init__(local.model, local.values)
+        self._held = np.isin(np.arange(self.n), linalg.qr(directions, pivoting=True, mode="r")[1][: len(directions)])
+
+    def fixed(self) -> np.ndarray:
+        return super().fixed() | self._held
+
+
+def summarise(
+    local: Linearised, multipliers: np.ndarray, asked: Sequence[tuple[str, Expr]], level: float, absolute: bool
+) -> Summary:
+    if not 0 < level < 1:
+        raise ModelError(f"`level` must be between 0 and 1, such as 0.95; got {level!r}")
+    notes: list[str] = []
+    names, values, columns, slopes = _asked(local, asked) if asked else _unknowns(local, notes)
+    try:
+        covariance, model, undetermined = _covariance(local, multipliers, slopes, notes)
+        noise, free = _noise(model, absolute), np.isin(np.arange(local.n), model.free)
+    except ModelError as refusal:
+        covariance, undetermined = np.full((len(names),) * 2, np.nan), np.zeros(len(names), bool)
+        noise, free = Noise(1.0, math.inf, f"{refusal.message}."), np.ones(local.n, bool)
+    covariance[covariance != 0] *= noise.variance
+    covariance[undetermined] = covariance[:, undetermined] = np.nan
+    covariance[undetermined, undetermined] = np.inf
+    errors, tail = np.sqrt(covariance.diagonal()), (1 + level) / 2
+    quantile = special.stdtrit(noise.freedom, tail) if 0 < noise.freedom < math.inf else special.ndtri(tail)
+
+    (_, lower, upper), fixed, tangent, rows = local.bounds(), local.fixed(), local.points() > 0, []
+    for name, value, error, j, vague in zip(names, values, errors.tolist(), columns, undetermined):
+        low, high = (lower[j], upper[j]) if j >= 0 else (-math.inf, math.inf)
+        ends = value - quantile * error, value + quantile * error
+        held = j >= 0 and not free[j]
+        nearest = "lower" if value - low < high - value else "upper"
+        remarks = {
+            "fixed": held and fixed[j],
+            "not determined": vague,
+            f"at its {nearest} bound": held and min(value - low, high - value) <= 1e-6 * (1 + abs(value)),
+            "held": error == 0 and noise.variance > 0,
+            "a bound cuts the interval": ends[0] < low or ends[1] > high,
+            "a step in the tangent space": j >= 0 and tangent[j],
+        }
+        note = next((text for text, due in remarks.items() if due), "")
+        rows.append(Estimate(name, float(value), error, float(max(ends[0], low)), float(min(ends[1], high)), note))
+    return Summary(rows, covariance, level, noise, [noise.note, *notes])
+
+
+#: Names, values, the column of each that is an unknown or else -1, and their derivatives by all columns.
+Quantities = tuple[list[str], np.ndarray, np.ndarray, Any]
+
+
+def _of_columns(local: Linearised, columns: np.ndarray) -> Quantities:
+    points = local.points()
+    names = [name_of(j, local.columns) for j in columns]
+    names = [f"δ{name}" if points[j] else name for name, j in zip(names, columns)]
+    values = np.where(points, 0, local.bounds()[0])[columns]
+    return names, values, columns, sparse.eye_array(local.n, format="csr")[columns]
+
+
+def _unknowns(local: Linearised, notes: list[str]) -> Quantities:
+    if local.n <= MOST_ROWS:
+        return _of_columns(local, np.arange(local.n))
+    columns = np.concatenate([own.flat[:FEW] for own in local.columns.values()])[:MOST_ROWS]
+    notes.append(f"These are {len(columns):,} of {local.n:,} unknowns. Ask for others, as in result.summary(x[50:60]).")
+    return _of_columns(local, columns)
+
+
+def _asked(local: Linearised, asked: Sequence[tuple[str, Expr]]) -> Quantities:
+    names, values, columns, slopes = zip(*(_quantity(local, name, e) for name, e in asked))
+    if sum(map(len, names)) > MOST_ROWS:
+        raise _too_many(sum(map(len, names)))
+    return (
+        [x for own in names for x in own],
+        np.concatenate(values),
+        np.concatenate(columns),
+        sparse.vstack(slopes, "csr"),
+    )
+
+
+def _quantity(local: Linearised, name: str, e: Expr) -> Quantities:
+    columns = local.columns_picked(e)
+    value = np.asarray(value_of(e, local.values), float) if columns is None else columns
+    if value.size > MOST_ROWS:
+        raise _too_many(value.size)
+    if columns is None:
+        found: Quantities = [], value.ravel(), np.full(value.size, -1), local.jacobian([e])
+    else:
+        found = _of_columns(local, columns.ravel())
+    if name or not found[0]:
+        label = "δ" * (columns is not None and symbol_on_manifold(e) is not None) + (name or str(e))
+        found[0][:] = [f"{label}{list(index) or ''}" for index in np.ndindex(value.shape)]
+    return found
+
+
+def _too_many(count: int) -> ModelError:
+    return ModelError(f"A summary may have at most {MOST_ROWS:,} rows, and this has {count:,}. Ask for parts")
+
+
+def _covariance(local: Linearised, multipliers: np.ndarray, slopes: Any, notes: list[str]) -> tuple[Any, Any, Any]:
+    """The matrix, its quadratic model, and which quantities move along a free direction."""
+    covariance = Covariance(local, multipliers)
+    try:
+        return covariance.of(slopes), covariance.models[0], np.zeros(slopes.shape[0], bool)
+    except ModelError:
+        if not (free := free_directions(local, ~np.isin(np.arange(local.n), covariance.models[0].free))):
+            raise
+    notes.append(f"{free}. Hold such entries with fixed=..., or add data or a prior.")
+    covariance = Covariance(Gauged(local, free.vectors), multipliers)
+    moved = abs(slopes @ free.vectors.T) > MOVED * (abs(slopes) @ abs(free.vectors.T))
+    return covariance.of(slopes), covariance.models[0], moved.any(axis=1)
+
+
+def _noise(model: Any, absolute: bool) -> Noise:
+    if (residuals := model.local.residuals) is None or model.local.problem.sign < 0:
+        return Noise(
+            1.0, math.inf, "Errors are from the inverse Hessian of the cost, taken for a negative log-likelihood."
+        )
+    if absolute:
+        return Noise(1.0, math.inf, "Errors take each residual's variance to be 1.")
+    values, jacobian = residuals
+    count = int(np.sum((values != 0) | (np.diff(jacobian.indptr) > 0)))  # a row of no weight is no observation
+    if (freedom := count - model.freedom) <= 0:
+        return Noise(math.inf, 0, "No residual is spare to estimate the noise. If it is 1, pass absolute_sigma=True.")
+    variance = float(values @ values) / freedom
+    note = f"Errors are scaled by the residuals' variance, {variance:.4g}, with {freedom:,} degrees of freedom."
+    return Noise(variance, freedom, f"{note} If residuals are divided by their noise, pass absolute_sigma=True.")

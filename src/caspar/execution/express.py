@@ -1,0 +1,54 @@
+"""Small solves in a loop, with no Python that the usual case can do without."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from caspar.execution.executable import Executable
+from caspar.execution.outcome import Limits
+from caspar.execution.progress import OUTCOME, Reason
+from caspar.execution.unknowns import EndToEnd
+
+#: The program returns to Python, for Ctrl-C, after iterations that have read so many numbers in all.
+WORK = 2_000_000
+_SOLVED, _COST = (float(Reason.STATIONARY), float(Reason.ROUNDING)), OUTCOME.index("cost")
+
+
+class Express:
+    """A workspace for parameters of some shapes. Write into `views` and `x`, and `run`. It keeps no trace."""
+
+    @staticmethod
+    def suits(executable: Executable) -> bool:
+        """Whether the host can write all that the program reads, and has nothing to work out from it."""
+        parts = executable.placements
+        plain = len(parts) == 1 and isinstance(parts[0], EndToEnd)
+        return plain and executable.backend.gpu is None and not executable.setup.host_needs
+
+    def __init__(self, executable: Executable, parameters: Mapping[Any, np.ndarray]) -> None:
+        bound = executable.setup.afresh(executable.module, parameters)
+        self._executable, self._space, arrays = executable, bound.space, bound.space.arrays
+        #: For each parameter, the bytes of each place that holds it.
+        self.views = [[view.data.cast("B") for view in bound.views.get(x, ()) if view.size] for x in parameters]
+        #: The start, and then the solution; and what else a solve leaves.
+        self.x = arrays[executable.placements[0].buffer]
+        self.memory = {name: arrays[buffer] for name, buffer in executable.memory.items()}
+        self._rows = max(1, WORK // sum(value.size for value in parameters.values()))
+        self._limits: Limits | None = None
+
+    def run(self, limits: Limits) -> tuple[float, int] | None:
+        """The cost and the iterations, if it has converged and left no doubt. Anything else needs a `Runner`."""
+        space, progress, review = self._space, self._executable.progress, self._executable.review
+        if limits is not self._limits and limits != self._limits:
+            self._limits, self._state = limits, self._executable.first_state(limits)
+            self._state[[progress.room.slot, progress.pause_at_row.slot]] = 0, self._rows
+        space.state[...], slots = self._state, space.slots
+        self.memory["descended"][0] = 0
+        while not slots[0]:
+            slots[progress.filled.slot] = 0.0
+            space.run()
+        if slots[0] not in _SOLVED or (review and review.in_doubt(space)):
+            return None
+        return slots[_COST], int(slots[1])
