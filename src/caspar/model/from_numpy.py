@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -216,8 +216,9 @@ def _over_rows(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda array, axis=0, *, keepdims=False: function(array, axis, keepdims=keepdims)
 
 
-def _linalg() -> ModuleType:
-    return import_module("caspar.model.linalg")  # late, since few models need it
+def _late(module: str, name: str) -> Callable[..., Expr]:
+    """A function that few models need, imported when it is called."""
+    return lambda *args, **options: getattr(import_module(f"caspar.model.{module}"), name)(*args, **options)
 
 
 def _operation(op: str) -> Callable[..., Expr]:
@@ -247,7 +248,7 @@ def functions() -> dict[str, Callable[..., Any]]:
         "conjugate": lambda x: x.conj(),
         "real": lambda val: val.real,
         "imag": lambda val: val.imag,
-        "angle": lambda z, deg=False: import_module("caspar.model.complex.arithmetic").angle(z, deg),
+        "angle": _late("complex.arithmetic", "angle"),
         "iscomplexobj": lambda x: isinstance(x, pairs.Complex),
         "isrealobj": lambda x: not isinstance(x, pairs.Complex),
         "exp2": lambda x: 2**x,
@@ -262,6 +263,9 @@ def functions() -> dict[str, Callable[..., Any]]:
         "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: elementwise.clip(
             a, min if a_min is None else a_min, max if a_max is None else a_max
         ),
+        "sinc": _late("series", "sinc"),
+        "polyval": _late("series", "polyval"),
+        "interp": _late("interpolation", "interp"),
         # Reductions
         "sum": reductions.Sum,
         "prod": reductions.Product,
@@ -307,9 +311,11 @@ def functions() -> dict[str, Callable[..., Any]]:
         "outer": products.outer,
         "diag": products.diag,
         "trace": _trace,
+        "einsum": _late("contractions", "einsum"),
+        "convolve": _late("contractions", "convolve"),
         "linalg.norm": _norm,
-        "linalg.det": lambda a: _linalg().det(a),
-        "linalg.inv": lambda a: _linalg().inv(a),
-        "linalg.solve": lambda a, b: _linalg().linsolve(a, b),
-        "linalg.cholesky": lambda a: _linalg().cholesky(a),
+        "linalg.det": _late("linalg", "det"),
+        "linalg.inv": _late("linalg", "inv"),
+        "linalg.solve": _late("linalg", "linsolve"),
+        "linalg.cholesky": _late("linalg", "cholesky"),
     }

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import numpy as np
 
 from caspar.errors import ModelError, unknown_name
-from caspar.model.axis import broadcast
+from caspar.model import bsplines
+from caspar.model.complex import pairs
+from caspar.model.complex.lifting import linear
 from caspar.model.elementwise import clip, floor, where
-from caspar.model.expr import Expr, Formula, asexpr, spelled
-from caspar.model.symbols import Symbol, named
+from caspar.model.expr import Constant, Expr, asexpr, is_symbolic, real_array, spelled
+from caspar.model.lookup import entry, interval, weighted
+from caspar.model.symbols import Parameter
 
 METHODS = ("linear", "cubic")
 
@@ -30,32 +32,86 @@ def interpolate(grid: Any, *coordinates: Any, method: str = "linear") -> Expr:
             f"interpolate needs one to three coordinates, each for an axis of known length; got {len(points)} for a "
             f"grid of shape {table.shape}"
         )
-    axes, rest = broadcast(*(x.axes for x in points)), table.axes[len(points) :]
     stencils = [_stencil(x, n, method) for x, n in zip(points, table.shape)]
-    kept, checked = (..., *[None] * len(rest)), _has_unknowns([table])
-    if checked and _has_unknowns(points):  # no table of indices could follow the point, so every entry takes part
-        value = table
-        for k, stencil in enumerate(stencils):
-            knots = np.arange(table.shape[k])
-            weights = sum(where(index[..., None] == knots, weight[..., None], 0) for index, weight in stencil)
-            value = (asexpr(weights)[(..., *[None] * (table.ndim - k - 1))] * value).sum(k - table.ndim)
-        return spelled(value, "interpolate", table, *points)
-    checks, corners = ("the grid" if checked else None,) * len(points), itertools.product(*stencils)
-    terms: list[Expr] = [
-        Formula("take", [table, *(index for index, _ in corner)], checks, (*axes, *rest)) for corner in corners
-    ]
-    for stencil in stencils[::-1]:  # one axis at a time, which shares the products
-        weights_of = [weight[kept] for _, weight in stencil]
-        terms = [_blend(weights_of, terms[k : k + len(stencil)]) for k in range(0, len(terms), len(stencil))]
-    return spelled(terms[0], "interpolate", table, *points)
+    return spelled(weighted(table, stencils), "interpolate", table, *points)
 
 
-def _has_unknowns(roots: list[Expr]) -> bool:
-    return any(isinstance(x, Symbol) for x in named(roots))
+def spline(knots: Any, values: Any, x: Any, *, degree: int = 3, periodic: bool = False) -> Expr:
+    """The spline through `values` at the increasing `knots`, at x. It has degree - 1 continuous derivatives.
+
+    The knots are numbers. `values` has a row for each, and may hold parameters or unknowns. As in SciPy's `CubicSpline`
+    and `make_interp_spline`, the ends are not-a-knot, and the outer pieces go on beyond them. With `periodic`, the last
+    knot is the first again, so its value is not read and may be left out.
+    """
+    at, table, x = real_array(knots, "A spline's knots"), pairs.asexpr(values), asexpr(x)
+    if at.ndim != 1 or len(at) < 2 or not (np.isfinite(at).all() and (np.diff(at) > 0).all()):
+        raise ModelError("A spline needs a vector of at least two finite knots, each greater than the one before")
+    if not hasattr(degree, "__index__") or degree < 1:
+        raise ModelError(f"A spline's degree must be a whole number from 1; got {degree!r}")
+    periodic, n = bool(periodic), len(at)
+    if not table.ndim or table.shape[0] not in (n, n - periodic):
+        raise ModelError(f"A spline on {n} knots needs a row of values for each; got shape {table.shape}")
+    degree = int(degree if periodic else min(degree, n - 1))
+
+    def through(part: Expr) -> Expr:
+        if isinstance(part, Constant) and not np.isfinite(part._value).all():
+            raise ModelError("A spline's values must be finite. Leave the other knots out")
+        part = _one_period(part, n) if periodic else part
+        if degree == 1:  # apart, since it has kinks
+            closed = part[np.arange(n) % (n - 1)] if periodic else part
+            return _polyline(asexpr(at), closed, bsplines.wrapped(x, at[0], at[-1]) if periodic else x, level=False)
+        return bsplines.evaluated(at, part, x, degree, periodic)
+
+    value = through(table) if isinstance(table, Expr) else pairs.Complex(*map(through, table.args))
+    return pairs.spelled_as(value, "spline", asexpr(knots), table, x)
 
 
-def _blend(weights: list[Expr], values: list[Expr]) -> Expr:
-    return sum((w * x for w, x in zip(weights[1:], values[1:])), weights[0] * values[0])
+def _one_period(values: Expr, n: int) -> Expr:
+    """Without the value at the last knot. Numbers stay numbers, which need no solve at run time."""
+    if len(values) < n:
+        return values
+    numbers = values._value if isinstance(values, Constant | Parameter) else None
+    if numbers is not None and (abs(numbers[-1] - numbers[0]) > 1e-12 * abs(numbers).max(0)).any():
+        raise ModelError(
+            "A periodic spline needs equal values at its first and last knots. Add a knot one period after the first"
+        )
+    return asexpr(values._value[:-1]) if isinstance(values, Constant) else values[:-1]
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Expr:
+    """NumPy's. Where xp is an expression and does not increase, the result is NaN."""
+    x, knots, table = asexpr(x), asexpr(xp), pairs.asexpr(fp)
+    written = x, knots, table
+    if knots.ndim != 1 or knots.shape != table.shape or not knots.shape[0]:
+        raise ModelError(f"interp needs xp and fp of one fixed length; got shapes {knots.shape} and {table.shape}")
+    if period is not None:
+        length = abs(float(real_array(period, "interp's period")))
+        if not 0 < length < np.inf:
+            raise ModelError(f"interp's period must be finite and not 0; got {period}")
+        at = real_array(xp, "With a period, interp's xp") % length
+        order = np.argsort(at)[np.arange(-1, len(at) + 1) % len(at)]  # and one more at each end
+        knots, table = asexpr(at[order] + length * np.r_[-1, 0 * at, 1]), table[order]
+        x, left, right = x % length, None, None
+    elif not is_symbolic(xp) and not (np.diff(real_array(xp, "xp")) >= 0).all():
+        raise ModelError("interp needs xp in increasing order. Sort xp and fp with numpy.argsort(xp)")
+    if len(knots) == 1:
+        knots, table = knots[[0, 0]], table[[0, 0]]
+    value = linear(lambda part: _polyline(knots, asexpr(part), x, level=True))(table)
+    value = value if left is None else where(x < knots[0], left, value)
+    value = value if right is None else where(x > knots[-1], right, value)
+    if is_symbolic(xp):
+        value = value + where((knots[1:] < knots[:-1]).sum() > 0, np.nan, 0)
+    return pairs.spelled_as(value, "interp", *written)
+
+
+def _polyline(knots: Expr, values: Expr, x: Expr, level: bool) -> Expr:
+    """Straight between the knots. Beyond them it is level, or goes straight on."""
+    cell = interval(knots, x, values)
+    low, high = entry(knots, cell), entry(knots, cell + 1)
+    t = (x - low) / (high - low)
+    if level:
+        t = where(x < low, 0, where((x > high) | ((x == high) & (low == high)), 1, t))
+    return weighted(values, [[(cell, 1 - t), (cell + 1, t)]])
 
 
 def _stencil(x: Expr, n: int, method: str) -> list[tuple[Expr, Expr]]:

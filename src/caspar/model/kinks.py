@@ -56,7 +56,7 @@ class Kinks:
             if e in moving and not smoothed and (_is_kink(e) or (e in losses and e.attr == "sqrt")):
                 groups.setdefault((place_of(e), e.op == "apply" and e.attr), []).append(e)
         self.groups = list(groups.values())
-        self._tables = [e for e in parts if e.spelling and e.spelling[0] == "interpolate"]
+        self._tables = [e for e in parts if e.spelling and e.spelling[0] in ("interpolate", "interp", "spline")]
 
     def crossings(self, start: Mapping[Expr, Expr], end: Mapping[Expr, Expr]) -> list[Any]:
         """For each group, how many entries cross a kink as the unknowns go from one place to another."""

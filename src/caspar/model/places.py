@@ -10,7 +10,7 @@ from caspar.errors import is_ours
 
 _MODEL = os.path.dirname(__file__) + os.sep
 #: Their formulas guard their own domains, or are checked as a whole.
-_OWN_FORMULAS = "geometry losses linalg reductions elimin unrolled complex/elementary"
+_OWN_FORMULAS = "geometry losses linalg reductions elimin unrolled complex/elementary bsplines series"
 _LIBRARIES = tuple(_MODEL + os.path.normpath(name) for name in _OWN_FORMULAS.split())
 _USER, _PASSING, _LIBRARY = range(3)
 _kinds: dict[str, int] = {}

@@ -70,8 +70,7 @@ class Complex(Wrapper):
 
     def called(self, name: str, *args: Any) -> Complex:
         """The same value, which is to print as the call `name(*args)`."""
-        shown = [x.shown if isinstance(x, Complex) else x for x in args]
-        return Complex(self.re, self.im, spelled(self.shown, name, *shown))
+        return spelled_as(self, name, *args)
 
     def each(self, linear: Callable[[Expr], Expr]) -> Complex:
         """A real linear map of this, which is the map of each part."""
@@ -142,6 +141,12 @@ def asexpr(x: Any) -> Any:
 def as_complex(x: Any) -> Complex:
     x = asexpr(x)
     return x if isinstance(x, Complex) else Complex(x, 0, x)
+
+
+def spelled_as(x: Any, name: str, *args: Any) -> Any:
+    """As `spelled`, where the result and the arguments may be complex."""
+    shown = [arg.shown if isinstance(arg, Complex) else arg for arg in args]
+    return Complex(x.re, x.im, spelled(x.shown, name, *shown)) if isinstance(x, Complex) else spelled(x, name, *shown)
 
 
 def is_zero(e: Expr) -> bool:
