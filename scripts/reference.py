@@ -14,7 +14,7 @@ INTRODUCTION = """# API reference
 """
 #: A name of `caspar` goes under the first heading that lists its module, or a package that holds it.
 SECTIONS = {
-    "Symbols and expressions": "model.symbols model.expr model.vectorize",
+    "Symbols and expressions": "model.symbols model.expr model.complex model.vectorize",
     "Functions of expressions": "model.elementwise model.reductions model.shaping model.products model.linalg",
     "Losses, dynamics and geometry": "model",
     "Problems and results": "api execution compiler.lower",

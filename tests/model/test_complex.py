@@ -79,7 +79,7 @@ SPARSE = scipy.sparse.csr_array(M * (abs(M) > 1))
 ARRAYS = {
     "indexing": lambda z: z[::-1, [0, 2]][None].T.reshape(-1),
     "joining": lambda z: np.vstack([np.stack([z[0], V.real]), np.concatenate([z.real[0, :2], [1j]]), V]),
-    "lists": lambda z: np.array([[z[0, 0], 1j], [2, z[1, 1].real]]) @ z[0, :2],
+    "lists": lambda z: [[z[0, 0], 1j], [2, z[1, 1].real]] @ z[0, :2] + np.asarray(z.real[0, :2]) * 1j @ z[:2, 0],
     "moving": lambda z: np.swapaxes(np.roll(np.flip(np.broadcast_to(z, (2, 3, 3)), 1), 1), 0, 1),
     "sums": lambda z: z.sum(0) + z.mean() + np.cumsum(z, 1) + np.trace(z) + np.diff(z).sum() + np.diag(z),
     "products": lambda z: z.prod(0) + np.cumprod(z, axis=1) + np.prod(z),
@@ -110,6 +110,13 @@ def test_caspars_own_functions():
     assert_allclose(cp.evaluate(cp.Sum(cp.exp(row) * cp.sqrt(row) for row in z)), np.sum(np.exp(b) * np.sqrt(b)))
     assert_allclose(cp.evaluate(cp.segment_sum(z, [0, 1, 0, 1], 2)), b[:2] + b[2:])
     assert_allclose(cp.evaluate(cp.norm(cp.asexpr(b) + cp.log(z), axis=1)), np.linalg.norm(b + np.log(b), axis=1))
+
+
+def test_numpy_may_not_take_entries_for_real_objects():
+    z = unknown(V)
+    for call in (lambda: np.array([z[0], 1]).imag, lambda: np.linalg.norm([z[0], z[1]])):
+        with pytest.raises(cp.SymbolicValueError, match=r"caspar\.asexpr"):
+            call()
 
 
 def test_printing():

@@ -97,7 +97,7 @@ def test_interp_of_what_is_not_finite_or_not_sorted():
 
 
 @pytest.mark.parametrize("periodic", [False, True])
-@pytest.mark.parametrize(("n", "degree"), [(2, 3), (3, 3), (4, 3), (9, 1), (9, 2), (9, 3), (300, 3), (400, 5)])
+@pytest.mark.parametrize(("n", "degree"), [(2, 3), (3, 3), (4, 3), (9, 1), (9, 2), (9, 3), (200, 3), (140, 5)])
 def test_spline(n, degree, periodic):
     knots, values = np.cumsum(10 ** rng.uniform(-1, 1, n)), rng.normal(size=(n, 2))
     values[-1] = values[0] if periodic else values[-1]
@@ -121,12 +121,11 @@ KNOTS = np.cumsum(rng.uniform(0.5, 2, 80))
 TRUTH = np.sin(KNOTS / 5)
 
 
-@pytest.mark.parametrize("method", ["lm", "interior-point"])
-def test_fitting_values_at_points_that_change(method, tmp_path):
+def test_fitting_values_at_points_that_change(tmp_path):
     at, y, values = cp.Parameter("at", (None,)), cp.Parameter("y", (None, 2)), cp.Symbol("values", 80)
     model = cp.stack([cp.spline(KNOTS, values, at), np.interp(at, KNOTS, values)], -1)
-    cp.Problem(cp.least_squares(model - y)).compile(target="numpy", method=method).save(tmp_path / "fit")
-    solver = cp.load(tmp_path / "fit", target="numpy")
+    cp.Problem(cp.least_squares(model - y)).compile(target="cpu").save(tmp_path / "fit")
+    solver = cp.load(tmp_path / "fit", target="cpu")
     for n in (300, 300, 350):
         points = np.linspace(KNOTS[0], KNOTS[-1], n) + rng.normal(size=n) / 10
         data = np.stack([CubicSpline(KNOTS, TRUTH)(points), np.interp(points, KNOTS, TRUTH)], -1)

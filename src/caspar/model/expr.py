@@ -132,7 +132,7 @@ class Expr:
 
     @property
     def real(self) -> Expr:
-        """The real part. An expression with a complex number in it also has `imag` and `conj()` to match."""
+        """The real part. With `imag` and `conj()`, it lets one formula serve real and complex expressions."""
         return self
 
     @property

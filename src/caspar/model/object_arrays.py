@@ -31,8 +31,8 @@ _OPERATOR_ADVICE = {
 
 def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
     module, name = from_numpy.library_call(caller)
-    if module and caller.f_code.co_name.endswith("matmul_dispatch"):  # SciPy leaves `@` only to one opaque object
-        return _box(e)
+    if in_sparse_product(caller):
+        return box(e)
     numeric = dtype is not None and np.dtype(dtype) != object
     if module and (numeric or not _takes(e, module, name)):
         if name.startswith("__") and module in _OPERATOR_ADVICE:
@@ -41,13 +41,18 @@ def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
     if numeric:
         float(e)
     if not e.axes:
-        return _box(e)
+        return box(e)
     if None in e.shape:
         raise SymbolicValueError(
             f"An expression of shape {e.shape} cannot become an array. Use it as it is, or join some with caspar.stack"
         )
     items = list(e) if e.ndim == 1 else [e[k] for k in np.ndindex(e.shape)]
     return np.fromiter(items, object, len(items)).reshape(e.shape)
+
+
+def in_sparse_product(caller: FrameType) -> bool:
+    """SciPy leaves `@` only to one opaque object."""
+    return caller.f_code.co_name.endswith("matmul_dispatch") and bool(from_numpy.library_call(caller)[0])
 
 
 def rows(e: Expr, caller: FrameType) -> Iterator[Expr]:
@@ -77,7 +82,7 @@ def _takes(e: Expr, module: str, name: str) -> bool:
     return name in _NEED_NUMBERS.get(module, _NEED_NUMBERS.get(library, name)).split()
 
 
-def _box(e: Expr) -> np.ndarray:
-    box = np.empty((), object)
-    box[()] = e
-    return box
+def box(e: Any) -> np.ndarray:
+    array = np.empty((), object)
+    array[()] = e
+    return array

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from caspar.arrays import unwrapped
-from caspar.errors import NotReal
+from caspar.errors import NotReal, SymbolicValueError
 from caspar.model import expr, labels, object_arrays, shaping
 from caspar.model.axis import Axis
 from caspar.model.expr import Array, Constant, Expr, Wrapper, apply, is_symbolic, real_array, spelled
@@ -96,7 +96,12 @@ class Complex(Wrapper):
         return apply("abs", self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return object_arrays.entries(self, dtype, sys._getframe(1))  # type: ignore[arg-type]
+        if object_arrays.in_sparse_product(sys._getframe(1)):
+            return object_arrays.box(self)
+        raise SymbolicValueError(
+            "A complex expression cannot go into a NumPy array: NumPy takes objects to be real, so .imag and norms "
+            "would be wrong. Write caspar.asexpr([...]) for numpy.array([...]), and pass that on as it is"
+        )
 
     def __repr__(self) -> str:
         return repr(self.shown)
