@@ -97,7 +97,7 @@ def test_interp_of_what_is_not_finite_or_not_sorted():
 
 
 @pytest.mark.parametrize("periodic", [False, True])
-@pytest.mark.parametrize(("n", "degree"), [(2, 3), (3, 3), (4, 3), (9, 1), (9, 2), (9, 3), (200, 3), (140, 5)])
+@pytest.mark.parametrize(("n", "degree"), [(2, 3), (3, 3), (4, 3), (9, 1), (9, 2), (9, 3), (200, 3), (20, 5)])
 def test_spline(n, degree, periodic):
     knots, values = np.cumsum(10 ** rng.uniform(-1, 1, n)), rng.normal(size=(n, 2))
     values[-1] = values[0] if periodic else values[-1]

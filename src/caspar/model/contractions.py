@@ -61,9 +61,12 @@ def einsum(*operands: Any, optimize: Any = None) -> Expr:
 def _from_lists(operands: Sequence[Any]) -> list[Any]:
     """`einsum(a, [0, 1], b, [1, 2], [0, 2])`, in the usual form."""
     letters = dict[Any, str](enumerate(sorted(string.ascii_letters))) | {...: "..."}
-    lists, odd = list(operands[1::2]), len(operands) % 2
-    words = ["".join(letters.get(i, "?") for i in indices) for indices in [*lists, *operands[-1:] * odd]]
-    return ["->".join([",".join(words[: len(lists)]), *words[len(lists) :]]), *operands[: 2 * len(lists) : 2]]
+
+    def word(indices: Sequence[Any]) -> str:
+        return "".join(letters.get(i, "?") for i in indices)
+
+    output = f"->{word(operands[-1])}" if len(operands) % 2 else ""
+    return [",".join(map(word, operands[1::2])) + output, *operands[:-1:2]]
 
 
 def _parsed(subscripts: str, arrays: Sequence[Any]) -> tuple[list[Factor], list[str]]:
