@@ -93,7 +93,7 @@ def test_interp(xp, options):
 
 def test_interp_of_what_is_not_finite_or_not_sorted():
     check(np.interp(*symbols([np.nan, -np.inf, np.inf]), [0, 1, 3], [4, 5, 6]), [np.nan, 4, 6])
-    check(np.interp(0.5, cp.Parameter("xp", value=[0, 2, 1]), [4, 5, 6]), np.nan)
+    assert np.isnan(cp.evaluate(np.interp(0.5, cp.Parameter("xp", 3), [4, 5, 6]), {"xp": [0, 2, 1]}))
 
 
 @pytest.mark.parametrize("periodic", [False, True])

@@ -13,7 +13,7 @@ from caspar.model.complex.lifting import linear
 from caspar.model.elementwise import clip, floor, where
 from caspar.model.expr import Constant, Expr, asexpr, is_symbolic, real_array, spelled
 from caspar.model.lookup import entry, interval, weighted
-from caspar.model.symbols import Parameter
+from caspar.model.symbols import Named, Symbol
 
 METHODS = ("linear", "cubic")
 
@@ -70,7 +70,7 @@ def _one_period(values: Expr, n: int) -> Expr:
     """Without the value at the last knot. Numbers stay numbers, which need no solve at run time."""
     if len(values) < n:
         return values
-    numbers = values._value if isinstance(values, Constant | Parameter) else None
+    numbers = None if isinstance(values, Symbol) else _numbers(values)  # a start need not be periodic
     if numbers is not None and (abs(numbers[-1] - numbers[0]) > 1e-12 * abs(numbers).max(0)).any():
         raise ModelError(
             "A periodic spline needs equal values at its first and last knots. Add a knot one period after the first"
@@ -79,7 +79,7 @@ def _one_period(values: Expr, n: int) -> Expr:
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Expr:
-    """NumPy's. Where xp is an expression and does not increase, the result is NaN."""
+    """NumPy's. Where an expression for xp comes to decrease, the result is NaN."""
     x, knots, table = asexpr(x), asexpr(xp), pairs.asexpr(fp)
     written = x, knots, table
     if knots.ndim != 1 or knots.shape != table.shape or not knots.shape[0]:
@@ -92,7 +92,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         order = np.argsort(at)[np.arange(-1, len(at) + 1) % len(at)]  # and one more at each end
         knots, table = asexpr(at[order] + length * np.r_[-1, 0 * at, 1]), table[order]
         x, left, right = x % length, None, None
-    elif not is_symbolic(xp) and not (np.diff(real_array(xp, "xp")) >= 0).all():
+    elif (at := _numbers(knots)) is not None and not (np.diff(at) >= 0).all():
         raise ModelError("interp needs xp in increasing order. Sort xp and fp with numpy.argsort(xp)")
     if len(knots) == 1:
         knots, table = knots[[0, 0]], table[[0, 0]]
@@ -102,6 +102,11 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     if is_symbolic(xp):
         value = value + where((knots[1:] < knots[:-1]).sum() > 0, np.nan, 0)
     return pairs.spelled_as(value, "interp", *written)
+
+
+def _numbers(e: Expr) -> Any:
+    """The numbers that e has now, if it is stored. They are only checked, so the cache need not guard them."""
+    return e._value if isinstance(e, Constant | Named) else None
 
 
 def _polyline(knots: Expr, values: Expr, x: Expr, level: bool) -> Expr:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError
+from caspar.model import booleans
 from caspar.model.axis import SHORT
 from caspar.model.complex import pairs
 from caspar.model.elementwise import sin, where
@@ -25,7 +26,7 @@ def polyval(p: Any, x: Any) -> Expr:
         value = p[0] if len(p) > 1 else np.zeros_like(x) + p.sum(0)
         for k in range(1, len(p)):
             value = value * x + p[k]
-    return pairs.spelled_as(value, "polyval", p, x)
+    return pairs.spelled_as(booleans.like(value, p, x), "polyval", p, x)
 
 
 def sinc(x: Any) -> Expr:
