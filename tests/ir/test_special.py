@@ -47,7 +47,8 @@ def away_from_zeros(name, x, y):
     if name in ("j0", "j1"):
         return (abs(x) < 1) | (abs(y) * np.sqrt(abs(x)) > 0.05)
     if name == "digamma":
-        return (abs(y) > 0.2) & ((x > 0) | (abs(x - x.round()) > 0.01))
+        reflected = np.log(np.e + np.maximum(-x, 0))  # the size of the two terms that cancel at a negative zero
+        return (abs(y) > 0.2 * reflected) & ((x > 0) | (abs(x - x.round()) > 0.01))
     return abs(y) > 0.05 if name == "gammaln" else True
 
 

@@ -75,7 +75,11 @@ class Epigraph:
             return
         self.unknowns = self._allocate({place: self._slacks_of(*place) for place in self._search.terms})
         self._rows, self._cone_rows, self._norms = list[Expr](), list[Expr](), set[Expr]()
+        self._cones: dict[Expr, tuple[Expr, Slack]] = {}
         objective, *gaps = self._search.rewritten(self._substitute)
+        in_cost = parts_of([objective]) if self._cones else set()
+        for entries, height in (cone for t, cone in self._cones.items() if t in in_cost):  # a limit favours no zeros
+            self._note_zeros(entries, height, height)
         smooth = {c: Constraint(gap <= 0) for c, gap in zip(inequalities, gaps) if gap is not c.gap}
         added = [Constraint(row) for row in (*self._rows, *self._cone_rows)]
         self.outer = {c for c in smooth.values() if self._norms and not self._norms.isdisjoint(parts_of([c.gap]))}
@@ -169,7 +173,7 @@ class Epigraph:
         if slacks[0].kind == CONE:
             self._rows.append(in_all_rows(other[0] - under[0]) == 0)
             self._cone_rows.append(in_all_rows((other[0] ** 2 / t[..., None]).sum(axis=-1) - t) <= 0)
-            self._note_zeros(under[0], slacks[0], slacks[0])
+            self._cones[t] = under[0], slacks[0]
         elif slacks[0].kind == HEIGHT:
             self._rows.append(in_all_rows(under[0] / t - t) <= 0)
         else:
