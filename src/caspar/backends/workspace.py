@@ -102,6 +102,11 @@ class Workspace:
     def store_variables(self) -> None:
         self.memory.write(self.arrays[self.code.state], self.state)
 
+    def launcher(self) -> Callable[[], None]:
+        """A call that runs the program on the host, with none of `run`'s accounts."""
+        assert self._run is not None and self.state is self.arrays[self.code.state]
+        return self._run
+
     def run(self) -> None:
         assert self._run is not None
         memory, state = self.memory, self.arrays[self.code.state]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ _SOLVED, _COST = (float(Reason.STATIONARY), float(Reason.ROUNDING)), OUTCOME.ind
 
 
 class Express:
-    """A workspace for parameters of some shapes. Write into `views` and `x`, and `run`. It keeps no trace."""
+    """A workspace for parameters of some shapes. It keeps no trace, and checks nothing."""
 
     @staticmethod
     def suits(executable: Executable) -> bool:
@@ -30,25 +30,35 @@ class Express:
     def __init__(self, executable: Executable, parameters: Mapping[Any, np.ndarray]) -> None:
         bound = executable.setup.afresh(executable.module, parameters)
         self._executable, self._space, arrays = executable, bound.space, bound.space.arrays
-        #: For each parameter, the bytes of each place that holds it.
-        self.views = [[view.data.cast("B") for view in bound.views.get(x, ()) if view.size] for x in parameters]
+        #: The bytes of each place that holds a parameter, with that one's number.
+        places = ((k, view) for k, x in enumerate(parameters) for view in bound.views.get(x, ()))
+        self._views = [(k, view.data.cast("B")) for k, view in places if view.size]
         #: The start, and then the solution; and what else a solve leaves.
         self.x = arrays[executable.placements[0].buffer]
         self.memory = {name: arrays[buffer] for name, buffer in executable.memory.items()}
+        self._descended = self.memory["descended"].data
+        self._launch = bound.space.launcher()
         self._rows = max(1, WORK // sum(value.size for value in parameters.values()))
         self._limits: Limits | None = None
 
-    def run(self, limits: Limits) -> tuple[float, int] | None:
-        """The cost and the iterations, if it has converged and left no doubt. Anything else needs a `Runner`."""
+    def run(self, contents: Sequence[bytes], start: np.ndarray, limits: Limits) -> tuple[float, int] | None:
+        """The cost and the iterations, if it has converged and left no doubt. Anything else needs a `Runner`.
+
+        `contents` has the bytes of each parameter.
+        """
+        for k, view in self._views:
+            view[:] = contents[k]
+        self.x[...] = start
         space, progress, review = self._space, self._executable.progress, self._executable.review
         if limits is not self._limits and limits != self._limits:
             self._limits, self._state = limits, self._executable.first_state(limits)
             self._state[[progress.room.slot, progress.pause_at_row.slot]] = 0, self._rows
-        space.state[...], slots = self._state, space.slots
-        self.memory["descended"][0] = 0
+        slots = space.slots
+        slots[:] = self._state.data
+        self._descended[0] = 0.0
         while not slots[0]:
             slots[progress.filled.slot] = 0.0
-            space.run()
+            self._launch()
         if slots[0] not in _SOLVED or (review and review.in_doubt(space)):
             return None
         return slots[_COST], int(slots[1])

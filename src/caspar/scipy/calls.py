@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,8 @@ class Formula(NamedTuple):
     arrays: Sequence[Parameter]
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     #: Equal for calls that have the same formula.
     structure: Hashable
     formula: Callable[[], Formula]
@@ -56,6 +58,8 @@ def _taped(function: Callable[[Any], Any], n: int, rows: int | None) -> Call | N
         value = function(Unknowns([Taped(tape, k, ()) for k in range(n)]))
     except Exception:  # whatever is wrong shows again in a full trace
         return None
+    if type(value) is np.ndarray and not value.ndim:  # as `numpy.asarray` leaves it
+        value = value.item()
     if type(value) is not Taped or value.tape is not tape or len(value.shape) > 1:
         return None
     count, numbers, arrays = value.shape[0] if value.shape else rows, tape.numbers, tape.arrays

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.optimize import OptimizeWarning
 
-from caspar.arrays import as_floats
 from caspar.errors import FitError, ModelError, warn
 from caspar.scipy.calls import Call
 from caspar.scipy.fits import DataSet, Fit, Solution, fit_for
@@ -23,11 +22,12 @@ from caspar.scipy.observations import (
     predictors,
     stacked_predictors,
     stacked_sigmas,
+    start_of,
     usable,
     whitening,
 )
 from caspar.scipy.settings import UNBOUNDED, Settings, bounds_of
-from caspar.scipy.squares import curvature, ending, solve
+from caspar.scipy.squares import curvature, ending, watcher
 
 _EPS, _NO_COVARIANCE = np.finfo(float).eps, "Covariance of the parameters could not be estimated"
 #: The default tolerance of `leastsq`, and that of `least_squares`.
@@ -61,7 +61,7 @@ def curve_fit(
     Masked rows are left out. If `ydata` has a row for each of several data sets, they are one batch, and the results
     are stacked; `xdata`, `p0` and `sigma` may then have such an axis too. A member that fails gives NaN and a warning.
     """
-    start = None if p0 is None else as_floats(p0, "p0")
+    start = None if p0 is None else start_of(p0, "p0")
     n = _parameter_count(f) if start is None else start.shape[-1] if start.ndim else 1
     ends = bounds_of(bounds, n)
     plain = not (ends or kwargs or method) and jac is None
@@ -81,8 +81,9 @@ def curve_fit(
 
     data = _data_set(f, usable(x, y if y.ndim else y[None], sigma, *policy), start)
     fit, call = fit_for(data, data.call(), settings)
-    _check_rows(fit, call, settings)
-    solution = solve(fit, data, call, settings)
+    if fit.parts * call.rows < n and settings.method == "lm":
+        raise TypeError(f"The number of func parameters={n} must not exceed the number of data points={call.rows}")
+    solution = fit.solve(data, call, settings, settings.callback and watcher(fit, data, call, settings))
     if not solution.success:
         raise FitError(f"Optimal parameters not found: {ending(solution)[1]}")
     if (covariance := _covariance(fit, solution, data, call, settings, absolute_sigma)) is None:
@@ -146,11 +147,6 @@ def _data_set(f: Callable[..., Any], observations: Observations, start: np.ndarr
     return DataSet(lambda p: f(x, *p), start, y.tobytes(), weights)
 
 
-def _check_rows(fit: Fit, call: Call, settings: Settings) -> None:
-    if fit.parts * call.rows < fit.n and settings.method == "lm":
-        raise TypeError(f"The number of func parameters={fit.n} must not exceed the number of data points={call.rows}")
-
-
 def _covariance(
     fit: Fit, solution: Solution, data: DataSet, call: Call, settings: Settings, absolute: bool
 ) -> np.ndarray | None:
@@ -160,7 +156,7 @@ def _covariance(
         return None
     variance = 1.0 if absolute else 2 * solution.cost / freedom
     if (inverse := solution.inverse) is not None and inverse.item(0) > 0:
-        return (inverse * variance).reshape(fit.n, -1)
+        return inverse * variance
     jacobian = curvature(fit, solution.x, data, call, settings)[1]
     if not all_finite(jacobian := jacobian.toarray() if sparse.issparse(jacobian) else jacobian):
         return None
@@ -215,7 +211,7 @@ def _batch(
             failures[k] = error.message
             continue
         data = _data_set(f, observations, starts[k])
-        alike = observations.x is x and data.observed is not None and y.dtype.kind != "c"  # the function is the same
+        alike = observations[0] is x and data.observed is not None and y.dtype.kind != "c"  # the function is the same
         call = shared if alike and shared else data.call()
         if (fit := fits.get(call.structure)) is None:
             fit, call = fit_for(data, call, settings)

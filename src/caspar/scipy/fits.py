@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
-from struct import pack
-from typing import Any, NamedTuple
+from struct import Struct, pack
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,8 @@ MOST_FITS, MOST_WORKSPACES, MOST_BYTES = 64, 32, 1 << 24
 FEW_UNKNOWNS, DENSE_ENTRIES = 32, 10_000_000
 
 
-class DataSet(NamedTuple):
+@dataclass(slots=True)
+class DataSet:
     """The residuals are weights · (function - observed). Those two are the bytes of float64, and may be None."""
 
     function: Callable[[Any], Any]
@@ -47,7 +49,8 @@ class DataSet(NamedTuple):
         return call_of(self.function, self.start, None if self.observed is None else len(self.observed) // 8)
 
 
-class Solution(NamedTuple):
+@dataclass(slots=True)
+class Solution:
     x: np.ndarray
     cost: float
     nit: int
@@ -68,15 +71,15 @@ _fits: dict[Hashable, Fit] = {}
 def fit_for(data: DataSet, call: Call, settings: Settings, checked: bool = False) -> tuple[Fit, Call]:
     """The solver of a call. A new one is first checked against the function, and may need the call traced in full."""
     key = call.structure, data.observed is None, settings.loss, settings.bounds is None
-    if (fit := _fits.pop(key, None)) is None:
+    if (fit := _fits.get(key)) is None:
         if not (checked or (call.elementwise and _is_faithful(data, call, settings))):
             call = call_in_full(data.function, data.start, None if data.observed is None else call.rows, check=True)
             return fit_for(data, call, settings, checked=True)
         fit = Fit(call, data.observed is not None, settings)
         for oldest in list(_fits)[: -MOST_FITS + 1]:
             _fits.pop(oldest, None)
-    if not callable(settings.loss):  # what such a loss reads may change
-        _fits[key] = fit
+        if not callable(settings.loss):  # what such a loss reads may change
+            _fits[key] = fit
     return fit, call
 
 
@@ -119,7 +122,8 @@ class Fit:
         few = n <= FEW_UNKNOWNS or call.elementwise
         self.solver = self._compile({"linear_solver": "cholesky", INVERSE: self.loss is None} if few else {})
         self._has_express = few and Express.suits(self.solver._executable)
-        self._workspaces: dict[int, Express] = {}
+        self._pack = Struct(f"{len(call.numbers)}d").pack
+        self._workspaces: dict[int, tuple[Express, np.ndarray | None]] = {}
         self._lock = threading.Lock()
 
     def _compile(self, options: dict[str, Any]) -> Solver:
@@ -131,11 +135,11 @@ class Fit:
 
     def contents(self, data: DataSet, call: Call, settings: Settings, rows: int) -> list[bytes]:
         """The bytes of each parameter. Rows that are added repeat the last, with no weight."""
-        more, columns = rows - call.rows, call.arrays if data.observed is None else [data.observed, *call.arrays]
-        numbers, weights = pack(f"{len(call.numbers)}d", *call.numbers), data.weights or _ONE * call.rows
-        if more:
-            weights, columns = weights + _ZERO * more, [column + column[-8:] * more for column in columns]
-        return [numbers, *settings.contents, weights, *columns]
+        more, weights = rows - call.rows, data.weights or _ONE * call.rows
+        contents = [self._pack(*call.numbers), *settings.contents, weights + _ZERO * more]
+        for column in call.arrays if data.observed is None else (data.observed, *call.arrays):
+            contents.append(column + column[-8:] * more)
+        return contents
 
     def _arrays(self, contents: Sequence[bytes]) -> dict[Any, np.ndarray]:
         return {x: np.frombuffer(own).reshape(_shape(x)) for x, own in zip(self._parameters, contents)}
@@ -148,26 +152,20 @@ class Fit:
         contents = self.contents(data, call, settings, rows)
         if self._has_express and not (watch or settings.verbose > 1) and self._lock.acquire(False):
             try:
-                if solution := self._express(data.start, contents, rows, settings):
-                    return solution
+                space, inverse = self._workspaces.get(rows) or self._workspace(rows, contents)
+                if outcome := space.run(contents, data.start, settings.limits(self.solver)):
+                    return Solution(space.x.copy(), outcome[0], outcome[1], None if inverse is None else inverse.copy())
             finally:
                 self._lock.release()
         return self._in_full(data.start, self._used(self._arrays(contents)), settings, watch)
 
-    def _express(self, start: np.ndarray, contents: list[bytes], rows: int, settings: Settings) -> Solution | None:
-        if (space := self._workspaces.get(rows)) is None:
-            kept = min(MOST_WORKSPACES, MOST_BYTES // sum(map(len, contents)))
-            if len(self._workspaces) >= kept:
-                self._workspaces.clear()
-            space = self._workspaces[rows] = Express(self.solver._executable, self._arrays(contents))
-        for views, content in zip(space.views, contents):
-            for view in views:
-                view[:] = content
-        space.x[:] = start
-        if not (outcome := space.run(settings.limits(self.solver))):
-            return None
-        inverse = space.memory.get(INVERSE)
-        return Solution(space.x.copy(), *outcome, None if inverse is None else inverse.copy())
+    def _workspace(self, rows: int, contents: list[bytes]) -> tuple[Express, np.ndarray | None]:
+        """With the place of its (JᵀJ)⁻¹."""
+        if len(self._workspaces) >= min(MOST_WORKSPACES, MOST_BYTES // sum(map(len, contents))):
+            self._workspaces.clear()
+        space = Express(self.solver._executable, self._arrays(contents))
+        self._workspaces[rows] = space, None if self.loss else space.memory[INVERSE].reshape(self.n, self.n)
+        return self._workspaces[rows]
 
     def _in_full(self, start: np.ndarray, params: Any, settings: Settings, watch: Any) -> Solution:
         """Where the normal equations lack the digits, QR goes on from their last point."""
@@ -190,7 +188,8 @@ class Fit:
             values[x] = flat.reshape(_shape(x) if shared else (len(own), *_shape(x)))
         starts = np.array([data.start for data, _ in members])
         batch = self.solver.solve_batch(starts, params=self._used(values), max_iter=max_iter, tol=tol)
-        inverses = batch._raw.memory.get(INVERSE, [None] * len(batch))
+        inverses = batch._raw.memory.get(INVERSE)
+        inverses = [None] * len(batch) if inverses is None else inverses.reshape(-1, self.n, self.n)
         found = map(Solution, batch.x, batch.cost.tolist(), batch.nit.tolist(), inverses)
         return [own if ok else self.solve(*member, settings) for own, ok, member in zip(found, batch.success, members)]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -12,17 +12,15 @@ from scipy import linalg
 from caspar.arrays import as_floats
 from caspar.errors import ModelError
 
-_FLOAT64 = np.dtype(float)
+_FLOAT64, _PLAIN = np.dtype(float), frozenset([float, int, np.float64])
 
 
 class NoRows(ModelError):
     """Nothing is left of a data set."""
 
 
-class Observations(NamedTuple):
-    x: Any
-    y: np.ndarray
-    sigma: np.ndarray | None
+#: xdata, ydata and sigma.
+Observations = tuple[Any, np.ndarray, Any]
 
 
 def numbers(given: Any, what: str) -> np.ndarray:
@@ -42,8 +40,18 @@ def numbers(given: Any, what: str) -> np.ndarray:
     return np.asarray(given, complex) if np.iscomplexobj(given) else as_floats(given, what)
 
 
+def start_of(given: Any, what: str) -> np.ndarray:
+    """Perhaps not a copy. Unlike data, a start may be rounded."""
+    if type(given) is np.ndarray and given.dtype is _FLOAT64:
+        return given
+    plain = type(given) in (list, tuple) and _PLAIN.issuperset(map(type, given))
+    return np.array(given, _FLOAT64) if plain else as_floats(given, what)
+
+
 def predictors(xdata: Any) -> Any:
     """As in SciPy, anything but a list, a tuple or an array reaches the function as it is. So does a table's column."""
+    if type(xdata) is np.ndarray and xdata.dtype is _FLOAT64:
+        return xdata
     if isinstance(xdata, (np.ndarray, list, tuple)):
         return numbers(xdata, "xdata")
     return xdata.astype(float) if _is_table(xdata) and xdata.ndim == 1 and xdata.dtype.kind in "iu" else xdata
@@ -79,20 +87,20 @@ def usable(x: Any, y: np.ndarray, sigma: Any, check_finite: bool, nan_policy: st
             raise ModelError(f'{name} must not contain infs or NaNs. To leave out NaNs, pass nan_policy="omit"')
     if not y.size:
         raise NoRows("`ydata` must not be empty!")
-    return Observations(x, y, sigma)
+    return x, y, sigma
 
 
 def _without(marks: Sequence[Any], x: Any, y: np.ndarray, sigma: Any) -> Observations:
     """Leave out the rows in which any entry is marked. Rows are along the last axis of an array, and down a table."""
     x, y, sigma = (a.data if np.ma.isMaskedArray(a) else a for a in (x, y, sigma))
     if not any(mark.any() for mark in marks):
-        return Observations(x, y, sigma)
+        return x, y, sigma
     if (len(x) if _is_table(x) else x.shape[-1] if isinstance(x, np.ndarray) and x.ndim else None) != len(y):
         raise ModelError(f"To leave out rows, xdata must be a table or an array whose last axis has ydata's {len(y)}")
     keep = ~reduce(np.logical_or, (mark.reshape(-1, mark.shape[-1] if mark.ndim else 1).any(0) for mark in marks))
     if sigma is not None and sigma.ndim:
         sigma = sigma[np.ix_(*[keep] * sigma.ndim)]
-    return Observations(x[keep] if _is_table(x) else x[..., keep], y[keep], sigma)
+    return (x[keep] if _is_table(x) else x[..., keep], y[keep], sigma)
 
 
 def without_masked(arguments: list[Any]) -> list[Any]:

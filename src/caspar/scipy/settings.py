@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from struct import pack
 from typing import Any
 
@@ -104,19 +104,16 @@ class Settings:
         self._tol = min(filter(None, tolerances), default=0.0) if tolerances else None
         # The start is one evaluation, and each iteration tries one point.
         self._max_iter = None if max_nfev is None else whole_number(min(max_nfev, UNLIMITED), "max_nfev", 1) - 1
+        self._latest: tuple[Any, Any] = None, None
 
     def limits(self, solver: Solver) -> Limits:
-        return _limits(solver._defaults, self._max_iter, self._tol)
+        if (latest := self._latest)[0] is not solver._defaults:
+            latest = self._latest = solver._defaults, solver._limits(self._max_iter, self._tol, None, None, None)
+        return latest[1]
 
     def check_start(self, start: np.ndarray) -> None:
         if self.bounds and b"\0" in ((self.bounds[0] <= start) & (start <= self.bounds[1])).tobytes():
             raise ModelError("Initial guess is outside of provided bounds")
-
-
-@lru_cache(64)
-def _limits(defaults: Limits, max_iter: int | None, tol: float | None) -> Limits:
-    given: dict[str, Any] = {"max_iter": max_iter, "tol": tol}
-    return defaults._replace(**{name: x for name, x in given.items() if x is not None})
 
 
 def _scaled(loss: Callable[[Any], Any], scale: Any) -> Callable[[Any], Expr]:

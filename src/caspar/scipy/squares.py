@@ -70,7 +70,7 @@ def least_squares(
     fit, call = fit_for(data, data.call(), settings)
     if method == "lm" and fit.parts * call.rows < len(start):
         raise ModelError("Method 'lm' doesn't work when the number of residuals is less than the number of variables")
-    solution = solve(fit, data, call, settings)
+    solution = fit.solve(data, call, settings, callback and watcher(fit, data, call, settings))
     if solution.result and solution.result.status == Status.not_finite and not solution.nit:
         raise ModelError(f"Residuals are not finite in the initial point. {solution.result.message}")
     residuals, jacobian, gradient = curvature(fit, solution.x, data, call, settings)
@@ -84,9 +84,9 @@ def least_squares(
     return found
 
 
-def solve(fit: Fit, data: DataSet, call: Call, settings: Settings) -> Solution:
-    if (callback := settings.callback) is None:
-        return fit.solve(data, call, settings)
+def watcher(fit: Fit, data: DataSet, call: Call, settings: Settings) -> Callable[[Step], bool]:
+    """SciPy's callback as Caspar's."""
+    callback: Any = settings.callback
     wants_result = set(inspect.signature(callback).parameters) == {"intermediate_result"}
 
     def watch(step: Step) -> bool:
@@ -99,7 +99,7 @@ def solve(fit: Fit, data: DataSet, call: Call, settings: Settings) -> Solution:
         except StopIteration:
             return True
 
-    return fit.solve(data, call, settings, watch)
+    return watch
 
 
 def ending(solution: Solution) -> tuple[int, str]:

@@ -15,7 +15,7 @@ import numpy as np
 from caspar.model.expr import Expr
 
 _REAL = frozenset([float, int, np.float64, np.float32, np.int64, np.int32])
-_FLOAT64 = np.dtype(float)
+_ARRAY, _FLOAT64 = np.ndarray, np.dtype(float)
 _POWERS = (operator.pow, np.power, np.float_power)
 _ELEMENTWISE = frozenset([np.where, np.clip, np.sinc, np.real, np.imag, np.angle])
 
@@ -43,13 +43,14 @@ class Tape:
         step: list[Any] = [op]
         shape, steps, numbers = (), self.steps, []
         for x in operands:
-            if (kind := type(x)) is not Taped and kind not in _REAL and (kind is not np.ndarray or not _is_plain(x)):
+            kind = type(x)
+            if not (kind is Taped or (x.dtype is _FLOAT64 and x.ndim if kind is _ARRAY else kind in _REAL)):
                 kind = type(x := self._converted(x))
             if kind is Taped:
                 if x.tape is not self:
                     raise NotElementwise
                 step.append(x.step)
-            elif kind is np.ndarray:
+            elif kind is _ARRAY:
                 if (content := x.tobytes()) not in self.arrays:
                     self.arrays.append(content)
                 step.append((self.arrays.index(content),))
@@ -81,10 +82,6 @@ class Tape:
         return self.record(_truth, x.astype(float)) if kind == "b" else x.astype(float)[()]
 
 
-def _is_plain(x: np.ndarray) -> bool:
-    return x.dtype is _FLOAT64 and x.ndim > 0
-
-
 def _complex(real: Any, imaginary: Any) -> Any:
     return real + 1j * imaginary
 
@@ -107,12 +104,24 @@ def replay(steps: Sequence[Any], unknowns: Expr, numbers: Expr, arrays: Sequence
     return values
 
 
-def _recorded(op: Any) -> Callable[..., Taped]:
-    return lambda self, *others: self.tape.record(op, self, *others)
+def _unary(op: Any) -> Callable[..., Taped]:
+    def unary(a: Taped) -> Taped:
+        (steps := a.tape.steps).append((op, a.step))
+        return Taped(a.tape, len(steps) - 1, a.shape)
+
+    return unary
 
 
-def _both(op: Callable[..., Any]) -> tuple[Callable[..., Taped], Callable[..., Taped]]:
-    return lambda a, b: a.tape.record(op, a, b), lambda b, a: b.tape.record(op, a, b)
+def _both(op: Any) -> tuple[Callable[..., Taped], Callable[..., Taped]]:
+    """An operator and its reflection. The commonest operands take a short cut, as a small fit's time is mostly here."""
+
+    def forward(a: Taped, b: Any) -> Taped:
+        if type(b) is not Taped or b.tape is not a.tape or (a.shape and b.shape and a.shape != b.shape):
+            return a.tape.record(op, a, b)
+        (steps := a.tape.steps).append((op, a.step, b.step))
+        return Taped(a.tape, len(steps) - 1, a.shape or b.shape)
+
+    return forward, lambda b, a: b.tape.record(op, a, b)
 
 
 class Taped:
@@ -132,11 +141,11 @@ class Taped:
     __mod__, __rmod__ = _both(operator.mod)
     __and__, __rand__ = _both(operator.and_)
     __or__, __ror__ = _both(operator.or_)
-    __lt__, __le__, __gt__, __ge__ = map(_recorded, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = map(_recorded, (operator.eq, operator.ne))  # type: ignore[assignment]
-    __neg__, __pos__, __abs__, __invert__ = map(_recorded, (operator.neg, operator.pos, abs, operator.invert))
-    conj = conjugate = _recorded(np.conjugate)
-    real, imag = property(_recorded(np.real)), property(_recorded(np.imag))
+    __lt__, __le__, __gt__, __ge__ = (_both(op)[0] for op in (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = _both(operator.eq)[0], _both(operator.ne)[0]  # type: ignore[assignment]
+    __neg__, __pos__, __abs__, __invert__ = map(_unary, (operator.neg, operator.pos, abs, operator.invert))
+    conj = conjugate = _unary(np.conjugate)
+    real, imag = property(_unary(np.real)), property(_unary(np.imag))
 
     def ravel(self) -> Taped:
         return Taped(self.tape, self.step, (int(np.prod(self.shape)),)) if self.shape else self.__bool__()
@@ -151,7 +160,10 @@ class Taped:
             raise NotElementwise
         if options and (len(options) > 1 or options.get("out", [None])[0] is not operands[0]):  # all but `a += e`
             raise NotElementwise
-        return self.tape.record(ufunc, *operands)
+        if len(operands) > 1:
+            return self.tape.record(ufunc, *operands)
+        (steps := self.tape.steps).append((ufunc, self.step))
+        return Taped(self.tape, len(steps) - 1, self.shape)
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Taped:
         if options or not (function in _ELEMENTWISE or function is np.ravel):
