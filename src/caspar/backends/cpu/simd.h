@@ -16,8 +16,14 @@ typedef int packed;
 #define AT(l) from[index[l]]
 #define LANE(l) l
 
+#if LANES == 4 && defined(__AVX__)  // one instruction, where narrowing takes several
+VECTOR(vsigns, f64, LANES);
+INLINE int any(vi64 mask) { return __builtin_ia32_movmskpd256((vsigns)mask) != 0; }
+INLINE int all(vi64 mask) { return __builtin_ia32_movmskpd256((vsigns)mask) == 15; }
+#else
 INLINE int any(vi64 mask) { return (packed)CONVERT(mask, vbyte) != 0; }
 INLINE int all(vi64 mask) { return (packed)CONVERT(mask, vbyte) == -1; }
+#endif
 INLINE vi64 splat_i64(i64 x) { return (vi64)LIST(SAME); }
 INLINE vi64 select_i64(vi64 mask, vi64 a, vi64 b) { return (mask & a) | (~mask & b); }
 INLINE vi64 load_i64(const int *from) { return CONVERT(*(const vint *)from, vi64); }
