@@ -48,7 +48,7 @@ def call(function: Function, args: Sequence[Any], options: Mapping[str, Any]) ->
         for key, value in options.items()
         if key not in _IDLE and value is not None
     }
-    return from_numpy.call_as(f"torch.{name}", _functions().get(name), [*map(_argument, args)], options)
+    return from_numpy.call_as(f"torch.{name}", functions().get(name), [*map(_argument, args)], options)
 
 
 def _argument(x: Any) -> Any:
@@ -133,7 +133,7 @@ def _solve(A: Any, B: Any) -> Expr:
 
 
 @cache
-def _functions() -> dict[str, Function]:
+def functions() -> dict[str, Function]:
     """Ours, by PyTorch's name and with its arguments."""
     np, norm = from_numpy.functions(), from_numpy.vector_norm
     return {

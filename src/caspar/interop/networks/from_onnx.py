@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from caspar.compiler.lower.values import values_of
-from caspar.errors import CasparError, FormatError, ModelError
+from caspar.errors import FormatError, ModelError
 from caspar.interop.networks.layers import Weight, agree, samples
 from caspar.interop.networks.onnx_operators import INTEGERS, OLDEST_OPSET, operator_for
 from caspar.model.elementwise import ceil, floor, where
@@ -33,7 +33,8 @@ class _Node(NamedTuple):
 class OnnxGraph:
     def __init__(self, path: FileName, weight: Weight) -> None:
         if not importlib.util.find_spec("onnx"):
-            raise CasparError("Reading ONNX needs the package onnx. Install Caspar with its extra `onnx`")
+            cause = "it is no file of PyTorch, and ONNX needs the package onnx. Install Caspar with its extra `onnx`"
+            raise FormatError(path, None, cause)
         import onnx
 
         self._refusal = partial(FormatError, path, None)
@@ -53,7 +54,8 @@ class OnnxGraph:
             graph = model.graph
             stored, self._nodes = {x.name: plain(x) for x in graph.initializer}, list(map(node, graph.node))
         except Exception as error:  # protobuf's kinds, and onnx's own
-            raise self._refusal(getattr(error, "strerror", None) or f"this is no ONNX model: {error}") from None
+            cause = f"this is no ONNX model, and no file of torch.export or TorchScript: {error}"
+            raise self._refusal(getattr(error, "strerror", None) or cause) from None
         inputs = [x for x in graph.input if x.name not in stored]
         if len(inputs) != 1 or len(graph.output) != 1:
             raise self._refusal(f"one input and one output are needed; it has {len(inputs)} and {len(graph.output)}")
