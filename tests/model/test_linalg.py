@@ -2,9 +2,11 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import caspar as cp
+from caspar.model.expr import walk
 from caspar.model.linalg import UNROLLED
 
 
@@ -190,3 +192,16 @@ def test_a_solution_with_an_axis_as_a_loop(n):
 def test_bad_input(build, message):
     with pytest.raises(cp.ModelError, match=message):
         build()
+
+
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+def test_an_assembled_matrix_is_applied_factor_by_factor(kind):
+    rng = np.random.default_rng(0)
+    b, c = (rng.normal(size=(50, n)) * (rng.random((50, n)) < 0.1) for n in (40, 35))
+    k, u, v = (cp.Symbol(name, value=rng.normal(size=n)) for name, n in (("k", 50), ("u", 35), ("v", 40)))
+    assembled, expected = kind(b).T @ cp.diag(k) @ kind(c), b.T @ np.diag(k.value) @ c
+    products = assembled @ u, v @ assembled, assembled.T @ v
+    for e, value in zip(products, (expected @ u.value, v.value @ expected, expected.T @ v.value)):
+        close(e, value)
+        assert all(part.size <= b.size for part in walk([e]))
+    close(products[0].jacobian(k), b.T * (c @ u.value))

@@ -8,9 +8,12 @@ import numpy as np
 
 from caspar.errors import ModelError
 from caspar.model import booleans, reductions, shaping
-from caspar.model.axis import Axis
+from caspar.model.axis import SHORT, Axis
 from caspar.model.complex.lifting import bilinear, linear
-from caspar.model.expr import Array, Expr, Formula, asexpr, spelled
+from caspar.model.expr import Array, Expr, Formula, asexpr, parts_of, spelled
+
+#: A product is taken apart only up to this depth, or a loop of products would take quadratic time.
+DEEPEST = 100
 
 
 @bilinear
@@ -23,8 +26,39 @@ def matmul(a: Any, b: Any) -> Expr:
     a, b = asexpr(a), asexpr(b)
     if not a.ndim or not b.ndim or len({a.shape[-1], b.shape[-min(b.ndim, 2)]} - {None}) > 1:
         raise ModelError(f"Shapes {a.shape} and {b.shape} do not fit a matrix product")
+    if {a.ndim, b.ndim} == {1, 2}:
+        matrix, vector = (a, b) if a.ndim == 2 else (b, a)
+        if (factors := _factors(matrix))[0] is not matrix:
+            for factor in reversed(factors) if matrix is a else [factor.T for factor in factors]:
+                vector = factor * vector if factor.ndim == 1 else matmul(factor, vector)
+            return spelled(vector, "matmul", a, b)
     terms = a * b if b.ndim == 1 else a[..., None] * (b[..., None, :, :] if a.ndim > 1 else b)
     return spelled(booleans.like(reductions.Sum(terms, -min(b.ndim, 2)), a, b), "matmul", a, b)
+
+
+class _Sparse(Array):
+    """A sparse factor, in how its product was written."""
+
+    __slots__ = ("matrix",)
+    matrix: Any
+
+
+def _factors(e: Expr) -> list[Any]:
+    """Those of a large matrix of unknowns, such as Bᵀ·diag(k)·B, with a vector for a diagonal one. Applied to a vector
+    one by one, they never form the matrix, whose derivatives would be dense."""
+    if e.ndim != 2 or max(n or 0 for n in e.shape) <= SHORT or e.depth > DEEPEST:
+        return [e]
+    if e.op == "view" and e.attr == ((1, 0, 1), (0, 0, 1)) and e.shape == e.args[0].shape[::-1]:
+        inner = _factors(e.args[0])
+        return [e] if inner[0] is e.args[0] else [factor.T for factor in reversed(inner)]
+    name, args, _ = e.spelling or ("", (), None)
+    if name == "diag" and not args[0].boolean:
+        return [args[0]]
+    if name != "matmul" or not any(hasattr(part, "fixed") for part in parts_of([e])):
+        return [e]
+    if any(arg.ndim != 2 and not isinstance(arg, _Sparse) for arg in args):
+        return [e]
+    return [factor for arg in args for factor in ([arg.matrix] if isinstance(arg, _Sparse) else _factors(arg))]
 
 
 def _sparse_times(matrix: Any, e: Expr) -> Expr:
@@ -33,7 +67,9 @@ def _sparse_times(matrix: Any, e: Expr) -> Expr:
     rows = e if e.shape[0] is not None else shaping.spread(e, (Axis(matrix.shape[1]), *e.axes[1:]))  # checks the count
     entries = asexpr(matrix.data if e.ndim == 1 else matrix.data[:, None])
     product = reductions.segment_sum(entries * rows[matrix.col], matrix.row, matrix.shape[0])
-    return spelled(product, "matmul", Array(f"<sparse matrix of shape {matrix.shape}>", ()), e)
+    label = _Sparse(f"<sparse matrix of shape {matrix.shape}>", ())
+    label.matrix = matrix.copy()
+    return spelled(product, "matmul", label, e)
 
 
 @bilinear
