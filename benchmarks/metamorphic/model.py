@@ -36,6 +36,8 @@ class Model:
     #: Whether every local minimum has the optimal cost.
     convex: bool = True
     smooth: bool = True
+    #: Whether it is real and has no special functions, so that the peers can take it.
+    elementary: bool = True
 
     @classmethod
     def least_squares(cls, residuals, **others):

@@ -63,7 +63,7 @@ class Peer:
         self._solvers, self._records = {}, {}
 
     def takes(self, case):
-        return case.instance.model.smooth
+        return case.instance.model.smooth and case.instance.model.elementary
 
     def run(self, case):
         key = case.problem.name, case.variant == case.method, case.draw, case.seed

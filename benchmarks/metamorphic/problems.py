@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linprog
 
+from benchmarks.metamorphic import as_written
 from benchmarks.metamorphic.judge import local_minimum
 from benchmarks.metamorphic.model import Instance, Model, Problem, Rows
 from examples import curve_fitting
@@ -288,8 +289,9 @@ def problems(whole_suites=False):
         Problem("smooth", "cosh-pair", "cobyla", partial(smooth, "cosh", True, n=2)),
         Problem("squares", "squares", "lm lm+", partial(squares, False)),
         Problem("squares", "squares-box", f"lm {IP}", partial(squares, True)),
-        Problem("lasso", "lasso", "admm admm+", partial(lasso, 1)),
-        Problem("lasso", "group-lasso", "admm", partial(lasso, 2)),
+        Problem("lasso", "lasso", f"admm admm+ {IP}", partial(lasso, 1)),
+        Problem("lasso", "group-lasso", f"admm {IP}", partial(lasso, 2)),
+        *as_written.PROBLEMS,
     ]
     if folder := os.environ.get("CASPAR_DATA"):
         hs = dict.fromkeys(_hs_entries(folder) if whole_suites else [], IP) | HS

@@ -85,7 +85,10 @@ class Profile:
         self.setup_seconds += result.seconds.setup
         space.runs, space.seconds, space.memory.transfers = 0, 0.0, [0, 0, 0, 0]
         if self._described() is not space:
-            self._described, self.sparsity = weakref.ref(space), sparsity_of(compiled.method, bound)
+            self._described, self.sparsity = (
+                weakref.ref(space),
+                sparsity_of(compiled.method, result._info.problem, bound),
+            )
 
     def table(self) -> str:
         """As Markdown."""

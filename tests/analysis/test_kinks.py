@@ -1,57 +1,148 @@
-"""Sensitivities and covariances at a kink are refused. Beside one they are right."""
+"""Sensitivities and covariances at a kink and beside it: right, or refused by the kink's name."""
 
 import numpy as np
 import pytest
+from nests import Nest
+from numpy.testing import assert_allclose
 from test_sensitivity import differences
 
 import caspar as cp
 
-#: A term in x, then values of p at which its kink holds the minimum of ½‖x - p‖² + term, and one at which it does not.
+EYE, MEAN = np.eye(3), np.array([[0.5, 0.5, 0], [0.5, 0.5, 0], [0, 0, 1]])
+#: A term in x; values of p, each with dx/dp at the minimum of ½‖x - p‖² + term; and a p at which there is none.
 TERMS = {
-    "abs": (lambda x: cp.Sum(abs(x)), [[3, 0.5, -2], [3, 0, -2]], [3, 1.5, -2]),
-    "difference": (lambda x: abs(x[0] - x[1] - 7), [[8, 0.5, 1], [8, 1, 1]], [12, 1, 1]),
-    "norm": (lambda x: cp.norm(x[:2] - 1), [[1.3, 0.5, 1], [1, 1, 1]], [3, 4, 1]),
-    "hypot": (lambda x: cp.hypot(x[0], x[1]), [[0.3, 0.5, 1]], [3, 4, 1]),
-    "hinge": (lambda x: cp.Sum(cp.maximum(x - 1, 0)), [[1.5, 0, 4]], [0.5, 0, 4]),
-    "max": (lambda x: x.max(), [[1, 1.2, -5], [1, 1, -5]], [4, 1, -5]),
-    "where": (lambda x: cp.where(x[0] > 0, x[0], -2 * x[0]), [[0.5, 1, 1]], [3, 1, 1]),
+    "abs": (
+        lambda x: cp.Sum(abs(x)),
+        {(3, 0.5, -2): EYE * [1, 0, 1], (0.1, 0, -0.3): 0 * EYE, (3, 1.5, -2): EYE},
+        [3, 1, -2],
+    ),
+    "difference": (lambda x: abs(x[0] - x[1] - 7), {(8, 0.5, 1): MEAN, (8, 1, 1): MEAN, (12, 1, 1): EYE}, [10, 1, 1]),
+    "norm": (
+        lambda x: cp.norm(x[:2] - 1),
+        {(1.3, 0.5, 1): EYE * [0, 0, 1], (1, 1, 1): EYE * [0, 0, 1], (5, 1, 1): EYE * [1, 0.75, 1]},
+        None,
+    ),
+    "hinge": (lambda x: cp.Sum(cp.maximum(x - 1, 0)), {(1.5, 0, 4): EYE * [0, 1, 1], (0.5, 0, 4): EYE}, [2, 0, 4]),
+    "max": (lambda x: x.max(), {(1, 1.2, -5): MEAN, (1, 1, -5): MEAN, (4, 1, -5): EYE}, [2, 1, -5]),
 }
 
 
-@pytest.mark.filterwarnings("ignore:The solve ended")
 @pytest.mark.parametrize("name", TERMS)
-def test_at_a_kink_and_beside_it(name):
-    term, held, free = TERMS[name]
+def test_at_a_kink_and_beside_it_in_any_units(name):
+    term, slopes, tie = TERMS[name]
+    x, p, weight, unit = cp.Symbol("x", 3), cp.Parameter("p", 3), cp.Parameter("weight"), cp.Parameter("unit", 3)
+    solver = cp.Problem(weight * (cp.least_squares(x / unit - p) + term(x / unit))).compile()
+    for w, u in ((1e-8, np.ones(3)), (1e8, np.ones(3)), (1e3, np.array([1e-4, 1e3, 1]))):
+        for value, expected in slopes.items():
+            result = solver.solve(params={p: value, weight: w, unit: u})
+            assert_allclose(result.sensitivity(x, p) / u[:, None], expected, atol=1e-5)
+            assert_allclose(w * result.covariance(x) / np.outer(u, u), expected, atol=1e-5)
+        if tie:
+            refuses(solver.solve(params={p: tie, weight: w, unit: u}), x, p, "")
+
+
+@pytest.mark.filterwarnings("ignore:The solve ended")
+def test_a_kink_with_no_exact_rewrite_is_refused_where_it_holds():
     x, p, unit = cp.Symbol("x", 3), cp.Parameter("p", 3), cp.Parameter("unit", value=1.0)
-    solver = cp.Problem(unit * (cp.least_squares(x - p) + term(x))).compile()
-    for value in held:
-        for scale in (1e-8, 1e8):
-            result = solver.solve(params={p: value, unit: scale})
-            with pytest.raises(cp.ModelError, match=r"no derivative.*kink.*test_kinks\.py"):
-                result.sensitivity(x, p)
-            with pytest.raises(cp.ModelError, match=r"no covariance.*kink"):
-                result.covariance(x)
-    result = solver.solve(params={p: free})
-    slopes = differences(solver, x, p, free, h=1e-3)
-    np.testing.assert_allclose(result.sensitivity(x, p), slopes, atol=1e-3)
-    np.testing.assert_allclose(result.covariance(x), slopes, atol=1e-3)
+    solver = cp.Problem(unit * (cp.least_squares(x - p) + cp.where(x[0] > 0, x[0], -2 * x[0]))).compile()
+    for scale in (1e-8, 1e8):
+        refuses(solver.solve(params={p: [0.5, 1, 1], unit: scale}), x, p, r"x\[0\] > 0")
+    result = solver.solve(params={p: [3, 1, 1]})
+    assert_allclose([result.sensitivity(x, p), result.covariance(x)], [EYE, EYE], atol=1e-6)
 
 
+@pytest.mark.parametrize("method", ["admm", "interior-point"])
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_batch_names_the_member(target):
+def test_a_batch_names_the_member_that_is_on_a_tie(target, method):
     x, p = cp.Symbol("x"), cp.Parameter("p")
-    solver = cp.Problem((x - p) ** 2 / 2 + abs(x)).compile(target=target)
-    with pytest.raises(cp.ModelError, match="member 2"):
-        solver.solve_batch(params={p: [3, -2, 0.5]}).sensitivity(x, p)
+    solver = cp.Problem((x - p) ** 2 / 2 + abs(x)).compile(target=target, method=method)
+    assert_allclose(
+        solver.solve_batch(params={p: [3, -2, 0.5, 0, 1.00001]}).sensitivity(x, p), [1, 1, 0, 0, 1], atol=1e-5
+    )
+    with pytest.raises(cp.ModelError, match=r"member 2.*abs\(x\)"):
+        solver.solve_batch(params={p: [3, 0.5, -1]}).sensitivity(x, p)
 
 
-def test_a_fit_of_absolute_values_has_no_curvature():
+def test_a_fit_of_absolute_values_follows_two_points_and_has_no_curvature():
     line, t = cp.Symbol("line", 2), np.arange(7.0)
     y = cp.Parameter("y", value=2 + t + np.sin(5 * t))
-    result = cp.Problem(cp.Sum(abs(line[0] + line[1] * t - y))).solve()
-    for question in (lambda: result.covariance(line), lambda: result.sensitivity(line, y)):
-        with pytest.raises(cp.ModelError, match="kink"):
-            question()
+    solver = cp.Problem(cp.Sum(abs(line[0] + line[1] * t - y))).compile()
+    result = solver.solve()
+    assert_allclose(result.sensitivity(line, y), differences(solver, line, y, y.value, h=1e-3), atol=1e-4)
+    with pytest.raises(cp.ModelError, match=r"kink of abs.*no curvature"):
+        result.covariance(line)
+    with pytest.raises(cp.ModelError, match="kink of abs"):  # it passes through five, which would come apart
+        solver.solve(params={y: 2 + t + [0, 0, 3, 0, -1, 0, 0]}).sensitivity(line, y)
+
+
+def test_a_median_of_an_even_count_is_not_isolated():
+    m, p = cp.Symbol("m"), cp.Parameter("p", value=[3, 0.5, -2, 7])
+    with pytest.raises(cp.ModelError, match="kink of abs"):
+        cp.Problem(cp.Sum(abs(m - p))).solve().sensitivity(m, p)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_nests_match_differences_of_their_linear_programmes(seed):
+    nest, h = Nest(seed), 1e-5
+    result = cp.Problem(nest.cost, [nest.condition]).solve()
+    slopes = [(nest.solution(step)[1] - nest.solution(-step)[1]) / (2 * h) for step in h * np.eye(2)]
+    assert_allclose(result.sensitivity(nest.x, nest.shift), np.transpose(slopes), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["admm", "interior-point"])
+def test_a_lasso_by_its_penalty_and_its_error_bars(method):
+    rng = np.random.default_rng(11)
+    a = rng.normal(size=(25, 5))
+    y, penalty, w = (
+        a @ [1.5, 0, -2, 0, 0] + 0.05 * rng.normal(size=25),
+        cp.Parameter("penalty", value=4.0),
+        cp.Symbol("w", 5),
+    )
+    result = cp.Problem(cp.least_squares(a @ w - y) + penalty * cp.Sum(abs(w))).solve(method=method)
+    expected = np.zeros((5, 5))
+    expected[np.ix_([0, 2], [0, 2])] = np.linalg.inv(a[:, [0, 2]].T @ a[:, [0, 2]])
+    assert_allclose(result.covariance(w), expected, rtol=1e-7, atol=0)
+    assert_allclose(result.summary().covariance, expected, rtol=1e-7, atol=0)
+    assert_allclose(result.sensitivity(w, penalty), -expected @ np.sign(result[w]), atol=1e-8)
+
+
+def test_slacks_that_nothing_presses_on_are_no_freedom():
+    x, p = cp.Symbol("x", 3), cp.Parameter("p", value=[1.0, 0, -2])
+    limits = [cp.Sum(abs(x)) <= 100, cp.norm(x) <= 50, cp.maximum(x, abs(x - 1)).max() <= 20]
+    result = cp.Problem(cp.least_squares(x - p) + 1, limits).solve(max_iter=100)
+    assert_allclose([result.sensitivity(x, p), result.covariance(x)], [EYE, EYE], atol=1e-6)
+
+
+def test_another_minimum_does_not_stand_in_for_the_one_that_was_found():
+    x, p = cp.Symbol("x", 2), cp.Parameter("p", value=0.3)
+    solver = cp.Problem((x[0] ** 2 - 1) ** 2 + p * x[0] + (x[1] - p) ** 2 + abs(x[1])).compile(method="admm")
+    for start in (-1.0, 1.0):
+        result = solver.solve([start, 1])
+        assert result.x[0] * start > 0
+        assert_allclose(result.sensitivity(x, p), [-1 / (12 * result.x[0] ** 2 - 4), 0], atol=1e-5)
+
+
+def test_a_weight_that_turned_negative():
+    x, p, w = (
+        cp.Symbol("x", value=[1.0, 1, 1], upper=3.5),
+        cp.Parameter("p", value=[3, 0.5, 1]),
+        cp.Parameter("w", value=1.0),
+    )
+    solver = cp.Problem(cp.least_squares(x - p) + w * cp.Sum(abs(x))).compile(method="interior-point")
+    result = solver.solve(params={w: -1})
+    assert_allclose(result.sensitivity(x, w), [0, -1, -1], atol=1e-6)
+    assert_allclose(result.covariance(x), EYE * [0, 1, 1], atol=1e-6)
+    assert_allclose(result.multiplier(x), [0.5, 0, 0], atol=1e-6)
+    again = solver.solve(params={w: -1}, warm_start=result)
+    assert again.success and again.nit < result.nit
+    assert_allclose(solver.solve(params={w: 0.7}, warm_start=again).x, [2.3, 0, 0.3], atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["admm", "interior-point"])
+def test_a_bound_bears_what_an_active_kink_passes_on(method):
+    x = cp.Symbol("x", 2, upper=[1, np.inf])
+    result = cp.Problem(cp.least_squares(x - [3, 1.5]) + abs(x[0] - x[1])).solve(method=method)
+    assert_allclose([result.x, result.multiplier(x)], [[1, 1], [2.5, 0]], atol=1e-5)
 
 
 def test_what_only_looks_like_a_kink():
@@ -95,7 +186,7 @@ PIECEWISE = {
     "interpolate": lambda x: cp.interpolate([5.0, 2, 3, 7], x),
     "x < 1": lambda x: (x - 1) * (0.9 - (x < 1)),
     "sign": lambda x: cp.sign(x - 1) * (x - 1),
-    "maximum": lambda x: cp.maximum(x, 1) ** 2,
+    "maximum": lambda x: cp.sin(cp.maximum(x, 1)),
     "sqrt": lambda x: cp.sqrt((x - 1) @ (x - 1)),
 }
 
@@ -105,6 +196,14 @@ PIECEWISE = {
 def test_any_piecewise_operation_can_hold_a_solution(name):
     x, p = cp.Symbol("x", value=[1 + 1e-9]), cp.Parameter("p", value=[1.3])
     refuses(near(x, p, PIECEWISE[name](x), method="trust-region", max_iter=0), x, p, name)
+
+
+@pytest.mark.filterwarnings("ignore:The solve ended")
+@pytest.mark.parametrize("term", [lambda x: cp.maximum(x, 1) ** 2, lambda x: cp.norm(x - 1)])
+def test_a_smooth_method_on_a_kink_that_has_a_rewrite(term):
+    x, p = cp.Symbol("x", value=[1 + 1e-9]), cp.Parameter("p", value=[1.3])
+    result = near(x, p, term(x), method="trust-region", max_iter=0)
+    assert_allclose([result.sensitivity(x, p), result.covariance(x)], 0, atol=1e-6)
 
 
 @pytest.mark.parametrize("start", [0.0, 1.0])

@@ -43,7 +43,14 @@ def bundle():
     return cp.Problem(cp.least_squares(errors))
 
 
-@pytest.mark.parametrize("model", [bundle, lambda: quadrotor.on_arrays(100)[0]], ids=["bundle", "quadrotor"])
+def kinks():
+    x, y = cp.Symbol("x", 4), cp.Parameter("y", value=[3, 0.5, -2, 1.5])
+    return cp.Problem(cp.least_squares(x - y) + cp.Sum(abs(x)), [cp.norm(x[2:]) <= 1, x.max() <= 1.5])
+
+
+@pytest.mark.parametrize(
+    "model", [bundle, lambda: quadrotor.on_arrays(100)[0], kinks], ids=["bundle", "quadrotor", "kinks"]
+)
 @pytest.mark.parametrize("target", TARGETS)
 def test_it_gives_pythons_answer(tmp_path, target, model):
     (solver := model().compile(target=target)).export(folder := tmp_path / "a b")

@@ -262,11 +262,25 @@ def test_a_copy_of_a_layer_outlives_it(cubic):
         np.testing.assert_allclose(copied(caspar.torch.Layer(solver, [p], [x]))(SIDES[0])[0], ROOTS[0], atol=1e-7)
 
 
-def test_a_kink_is_an_error_only_for_members_in_the_loss():
-    x, p = cp.Symbol("x"), cp.Parameter("p")
-    layer = caspar.torch.Layer(cp.Problem((x - p) ** 2 / 2 + abs(x)).compile(target="numpy"), [p], [x])
-    (at,) = tensors("cpu", [3.0, 2, 0.5])
-    layer(at)[0][:2].sum().backward()
-    np.testing.assert_allclose(at.grad, [1, 1, 0], atol=1e-6)
-    with pytest.raises(cp.CasparError, match="member 2"):
-        layer(at)[0][1:].sum().backward()
+@pytest.fixture(scope="module", params=["admm", "interior-point"])
+def threshold(request):
+    x, p, penalty = cp.Symbol("x", 2), cp.Parameter("p", 2), cp.Parameter("penalty")
+    solver = cp.Problem(cp.least_squares(x - p) + penalty * cp.Sum(abs(x))).compile("cpu", method=request.param)
+    return solver, [p, penalty], [x]
+
+
+def test_a_soft_threshold_by_its_input_and_its_penalty(threshold, library):
+    make, transforms, array = library
+    layer, points = make(*threshold), np.array([[3, 0.5], [-2, -4], [0, 0.2]])
+    for given in (points, points[0]):
+        by_p, by_penalty = transforms.grad(lambda *own: layer(*own)[0].sum(), (0, 1))(array(given), array(1.0))
+        np.testing.assert_allclose(by_p, abs(given) > 1, atol=1e-5)
+        np.testing.assert_allclose(by_penalty, -np.sign(given[abs(given) > 1]).sum(), atol=1e-5)
+
+
+def test_a_tie_is_an_error_only_for_members_in_the_loss(threshold):
+    layer, (at, penalty) = caspar.torch.Layer(*threshold), tensors("cpu", [[3.0, 0], [2, 2], [1, 2]], 1.0)
+    layer(at, penalty)[0][:2].sum().backward()
+    np.testing.assert_allclose(at.grad, [[1, 0], [1, 1], [0, 0]], atol=1e-5)
+    with pytest.raises(cp.CasparError, match=r"member 2.*abs\(x\)"):
+        layer(at, penalty)[0][1:].sum().backward()

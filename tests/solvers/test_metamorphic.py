@@ -20,6 +20,9 @@ SAMPLE = [
     "cosh-box:lbfgs",
     "squares-box:lm",
     "lasso:admm",
+    *(f"{name}:{IP}" for name in ("l1", "minimax", "norms", "limited", "limited-infeasible")),
+    "probit:trust-region",
+    "circuit:lm",
     "cosh-pair:cobyla",
     f"HS71:{IP}",
     "Rat43:lm",
@@ -62,7 +65,26 @@ def outcome(name, status, point):
     return judge(case.instance, case.transformation, status, case.transformation.forward(point(case.instance))).outcome
 
 
-@pytest.mark.parametrize("name", ["lp", "qp", "socp", "chain4", "repeated-process", "cosh", "squares", "lasso"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lp",
+        "qp",
+        "socp",
+        "chain4",
+        "repeated-process",
+        "cosh",
+        "squares",
+        "lasso",
+        "l1",
+        "hinge",
+        "minimax",
+        "norms",
+        "limited",
+        "probit",
+        "circuit",
+    ],
+)
 def test_the_judge_accepts_only_the_answer(name):
     assert outcome(name, "converged", lambda known: known.answer) == "solved"
     assert outcome(name, "converged", lambda known: known.answer + 0.02 * known.size) == "false"

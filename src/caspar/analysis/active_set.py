@@ -15,14 +15,18 @@ SETTLED, OVERSHOT, STEPS = 0.01, 0.03, 20
 
 
 @np.errstate(all="ignore")
-def is_stiff(matrix: Callable[[], Any], n: int, a: np.ndarray, b: np.ndarray, sign: np.ndarray) -> np.ndarray:
+def is_stiff(
+    matrix: Callable[[], Any], n: int, a: np.ndarray, b: np.ndarray, sign: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Whether b/a tends to infinity: for the first n that is an active bound, and for the rest a row that is not.
+
+    And whether that is left in doubt, as a and b tend to zero together.
 
     `matrix` makes the KKT matrix without that diagonal. All are scaled so that its rows are of order one.
     """
-    diagonal = np.where(b > 0, np.where(a > 0, b / a, np.inf), 0)
+    diagonal, doubtful = np.where(b > 0, np.where(a > 0, b / a, np.inf), 0), np.zeros(len(a), bool)
     if not ((diagonal > 1 / PLAIN) & (diagonal < PLAIN)).any():
-        return diagonal > 1
+        return diagonal > 1, doubtful
     kkt, block, is_open = matrix(), np.where(np.arange(len(a)) < n, 1, -1), (diagonal > 0) & (diagonal < np.inf)
     kept_a, kept_b, stiff = a, b, diagonal > 1
     for _ in range(STEPS):
@@ -41,4 +45,4 @@ def is_stiff(matrix: Callable[[], Any], n: int, a: np.ndarray, b: np.ndarray, si
             x * np.where(doubtful, np.maximum(r, np.minimum(-r, OVERSHOT)), 1)
             for x, r in ((kept_a, ratio), (kept_b, 1 - ratio))
         )
-    return stiff
+    return stiff, doubtful

@@ -9,6 +9,7 @@ from caspar.execution.binding import Binding
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, building
 from caspar.ir.stages import Loop, Source, members_of, reads, stages
+from caspar.model.constraints import Formulation
 from caspar.solvers.common.method import Method
 from caspar.solvers.least_squares.method import LevenbergMarquardt
 from caspar.solvers.least_squares.systems.choose import unknown_count
@@ -24,7 +25,7 @@ class Anatomy(NamedTuple):
     unknowns: str
 
 
-def anatomy(method: Method, bound: Binding) -> list[Anatomy]:
+def anatomy(method: Method, problem: Formulation, bound: Binding) -> list[Anatomy]:
     unknown: dict[Source, Any] = method.model.unknown
 
     def describe(kind: str, loops: Sequence[Loop], values: Sequence[Node]) -> Anatomy:
@@ -34,11 +35,11 @@ def anatomy(method: Method, bound: Binding) -> list[Anatomy]:
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
         return Anatomy(kind, bound.data.rows(loops), len(values), operations, sum(map(len, touched)), listed)
 
-    return [describe(*term) for term in _terms(method)]
+    return [describe(*term) for term in _terms(method, problem)]
 
 
-def _terms(method: Method) -> Iterator[tuple[str, Sequence[Loop], Sequence[Node]]]:
-    problem, squares = method.problem, method.squares.terms if isinstance(method, LevenbergMarquardt) else []
+def _terms(method: Method, problem: Formulation) -> Iterator[tuple[str, Sequence[Loop], Sequence[Node]]]:
+    squares = method.squares.terms if isinstance(method, LevenbergMarquardt) else []
     yield from (("residuals", term.loops, term.residuals) for term in squares)
     with building():
         parts = {"cost": [problem.objective], "constraints": [c.gap for c in problem.constraints]}
@@ -47,9 +48,9 @@ def _terms(method: Method) -> Iterator[tuple[str, Sequence[Loop], Sequence[Node]
         yield from ((kind, rule.loops, rule.values) for stage in stages([target]) for rule in stage.rules)
 
 
-def sparsity_of(method: Method, bound: Binding) -> dict[str, Any]:
+def sparsity_of(method: Method, problem: Formulation, bound: Binding) -> dict[str, Any]:
     """Of the Jacobian of all terms' rows by the unknowns, and of the matrix that is factorised, if a sparse one is."""
-    terms, n = anatomy(method, bound), unknown_count(method.problem.variables)
+    terms, n = anatomy(method, problem, bound), unknown_count(problem.variables)
     rows, nonzeros = (sum(term.rows * getattr(term, field) for term in terms) for field in ("values", "slopes"))
     matrix = {f"matrix_{name}": count for name, count in bound.factorised.items()}
     return {"rows": rows, "columns": n, "nonzeros": nonzeros, "density": min(nonzeros / max(rows * n, 1), 1), **matrix}

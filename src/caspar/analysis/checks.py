@@ -12,6 +12,7 @@ from caspar.analysis.domains import Domains
 from caspar.analysis.gauge import FreeDirections, free_directions
 from caspar.analysis.linearised import Linearisation, Linearised
 from caspar.analysis.not_finite import blame
+from caspar.analysis.remaining_kinks import remaining_kinks
 from caspar.analysis.sparsity import pattern_of
 from caspar.compiler.bounds import Bounds
 from caspar.compiler.lower.values import value_of
@@ -29,7 +30,7 @@ DISTANCES, LARGEST = (0.1, 1e-4, 1e-8), 100_000
 
 @dataclass(frozen=True)
 class Finding:
-    #: "undefined", "domain", "not_finite", "unused", "constant_constraint", "scaling" or "rank_deficient".
+    #: "undefined", "domain", "not_finite", "unused", "constant_constraint", "kink", "scaling" or "rank_deficient".
     kind: str
     message: str
     #: "file:line", or None where no one line is at fault.
@@ -50,6 +51,7 @@ def findings(problem: Formulation, values: Mapping[Any, Any] | None) -> list[Fin
     found = [Finding.at(*fault) for fault in Domains(problem).faults()]
     unused = _unused(problem, values)
     found += [*_unused_findings(problem, unused), *_constant_constraints(problem, values)]
+    found += [Finding.at("kink", str(left), place_of(left.kink)) for left in remaining_kinks(problem)]
     if values is not None:
         if not any(x.kind == "undefined" for x in found) and (culprit := blame(problem, values)):
             found.append(Finding("not_finite", f"At the start, {culprit}"))

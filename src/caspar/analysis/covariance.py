@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from caspar.analysis.active_set import is_stiff
+from caspar.analysis.forms import Form, WithSlacks, Written, forms, row_count
 from caspar.analysis.gauge import null_directions
-from caspar.analysis.linearised import Linearised
+from caspar.analysis.linearised import Linearisation, Linearised
 from caspar.analysis.rank import determined
 from caspar.analysis.sparse_inverse import Augmented, Inverse, NotDefinite, SparseCholesky, deviations
+from caspar.arrays import on_host
 from caspar.errors import ModelError
-from caspar.model.kinks import SHARES, SIDES, agree, beside, holds
+from caspar.execution.inputs import Inputs
+from caspar.model.kinks import SHARES, SIDES, OnKink, agree, beside, holds, listed
 from caspar.model.steps import name_of
 from caspar.model.symbols import named
+from caspar.solvers.info import SolverInfo
 
 MOST_ENTRIES, COLUMNS_AT_ONCE = 20_000, 64
 #: A point's turns and shifts have like units, so curvatures this far apart are rounding.
@@ -24,12 +29,47 @@ NOISE = 1e-28
 
 
 class Covariance:
+    """In the first form of the problem that has one."""
+
+    def __init__(self, info: SolverInfo, solution: Inputs) -> None:
+        self._info, self._solution = info, replace(solution.changed(on_host, on_host), kind=None)
+        self._found: dict[type, LocalCovariance | None] = {}
+
+    @property
+    def multipliers(self) -> np.ndarray:
+        """Of the constraints as written."""
+        return Written(self._info).convert(self._solution)[0].memory.get("multipliers", np.zeros(0))
+
+    def of(self, e: Any) -> tuple[Any, QuadraticModel]:
+        """With the model that it is from, whose first columns are the problem's own."""
+        errors: list[ModelError] = []
+        for form in forms(self._info):
+            try:
+                if local := self._in(form):
+                    return local.of(e), local.models[0]
+            except ModelError as error:
+                if isinstance(form, WithSlacks) and not isinstance(error, OnKink):
+                    raise
+                errors.insert(0 if isinstance(form, WithSlacks) else len(errors), error)
+        raise errors[0]
+
+    def _in(self, form: Form) -> LocalCovariance | None:
+        if type(form) not in self._found:
+            own, (has_form,) = form.convert(self._solution)
+            local = Linearised(Linearisation.of(self._info, form.problem), own.parameters | own.start)
+            multipliers = own.memory.get("multipliers", np.zeros(0))
+            slacks = form if isinstance(form, WithSlacks) else None
+            self._found[type(form)] = LocalCovariance(local, multipliers, slacks) if has_form else None
+        return self._found[type(form)]
+
+
+class LocalCovariance:
     """That of the quadratic model at the solution; or on a kink, that of the models beside it. See `model.kinks`."""
 
-    def __init__(self, local: Linearised, multipliers: np.ndarray) -> None:
+    def __init__(self, local: Linearised, multipliers: np.ndarray, slacks: WithSlacks | None = None) -> None:
         self._kinks = local.model.kinks
         if not self._kinks.groups:
-            self.models = [QuadraticModel(local, multipliers)]
+            self.models = [QuadraticModel(local, multipliers, slacks)]
             return
         (x, *bounds), fixed = local.bounds(), local.fixed()
 
@@ -39,11 +79,11 @@ class Covariance:
         sides = around(none := np.zeros(local.n))
         self._tied = local.crossings(none, sides[0]) + local.crossings(none, sides[1])
         if not self._tied.any():
-            self.models = [QuadraticModel(local, multipliers)]
+            self.models = [QuadraticModel(local, multipliers, slacks)]
             sides = around(self._refuse_holding(self.models[0]))
             self._tied = local.crossings(*sides[:2])
         if self._tied.any():
-            self.models = [QuadraticModel(local.after(step), multipliers) for step in sides]
+            self.models = [QuadraticModel(local.after(step), multipliers, slacks) for step in sides]
             for model in self.models:
                 self._refuse_holding(model)
 
@@ -70,8 +110,8 @@ class Covariance:
 class QuadraticModel:
     """Factorised once. Columns are the entries of a step: each variable's tangent, flat, one after another."""
 
-    def __init__(self, local: Linearised, multipliers: np.ndarray) -> None:
-        self.local, self._problem, self._columns = local, local.problem, local.columns
+    def __init__(self, local: Linearised, multipliers: np.ndarray, slacks: WithSlacks | None) -> None:
+        self.local, self._problem, self._columns, self._slacks = local, local.problem, local.columns, slacks
         #: Those of the objective and the constraints in the Lagrangian. A row that is not active has none.
         self.weights = np.r_[1.0, multipliers]
         self._linearise(multipliers)
@@ -84,7 +124,9 @@ class QuadraticModel:
 
     def covariance(self, e: Any) -> Any:
         if sparse.issparse(e):
-            return self._propagated(_finite(e))
+            return self._propagated(
+                _finite(sparse.hstack([e, sparse.csr_array((e.shape[0], self.local.n - e.shape[1]))], "csr"))
+            )
         if not any(x in self._columns for x in named([e])):
             raise ModelError(f"{e} depends on no unknown of this problem, so it has no covariance")
         if (columns := self.local.columns_picked(e)) is not None:
@@ -149,8 +191,15 @@ class QuadraticModel:
         at_bound, active = np.zeros(len(curvature), bool), sparse.csr_array((0, len(curvature)))
         if self._problem.constraints or self.local.model.bounds.written:
             jacobian = _finite(self.local.rows[1])
-            at_bound, rows = self._active(jacobian, root, hessian, deviations(curvature, jacobian[1:]))
-            active, self.weights[1:] = jacobian[1:][np.flatnonzero(rows)], multipliers * rows
+            scale = deviations(curvature, jacobian[1:])
+            if self._slacks:
+                scale = self._scale_with_slacks(self._slacks, scale, jacobian[1:])
+            at_bound, rows, doubtful = self._active(jacobian, root, hessian, scale)
+            self.weights[1:] = multipliers * rows
+            if self._slacks:
+                root, hessian = self.local.curvature(self.weights[1:])
+                self._reduce_slacks(self._slacks, hessian if root is None else root, at_bound, rows, doubtful)
+            active = jacobian[1:][np.flatnonzero(rows)]
         free = np.flatnonzero(~(at_bound | self.local.fixed()))
         free = self.free = free[~determined(active[:, free], self.local.points()[free] == 0)]
         active = active[np.flatnonzero(np.diff(active[:, free].indptr))]
@@ -176,16 +225,71 @@ class QuadraticModel:
         gap = np.where(held, 0, np.where(slope >= 0, x - lower, upper - x))
         a = np.r_[gap / scale, abs(self.weights[1:]) * lengths]
         b = np.r_[np.where(held, 1, abs(slope) * scale), slack / lengths]
-        stiff = is_stiff(matrix, len(x), a, b, np.r_[np.where(slope >= 0, 1, -1), np.ones(len(slack))])
-        return [stiff[: len(x)], ~stiff[len(x) :]]
+        sign = np.r_[np.where(slope >= 0, 1, -1), np.ones(len(slack))]
+        stiff, doubtful = is_stiff(matrix, len(x), a, b, sign)
+        return [stiff[: len(x)], ~stiff[len(x) :], doubtful]
+
+    def _scale_with_slacks(self, form: WithSlacks, scale: np.ndarray, rows: Any) -> np.ndarray:
+        """A slack moves as far as what it stands for, and a cone's t as far as its v."""
+        own, epigraph = self._columns[self._problem.variables[-1]], form.epigraph
+        cones, scale[own] = np.arange(len(epigraph.widths)), 0
+        places = (
+            np.r_[cones, np.repeat(cones, epigraph.widths)],
+            np.r_[own[cones], own[epigraph.heights : epigraph.cone_size]],
+        )
+        ones = sparse.csr_array((np.ones(len(places[0])), places), shape=(len(cones), len(scale)))
+        return _passed_on(scale, sparse.vstack([rows[: rows.shape[0] - len(cones)], ones], "csr"))
+
+    def _reduce_slacks(
+        self, form: WithSlacks, curvature: Any, held: np.ndarray, active: np.ndarray, doubtful: np.ndarray
+    ) -> None:
+        """Update which columns are `held` and which rows are `active`, so that no slack is free on its own.
+
+        One that has no curvature and is in one row at most only follows the others, and takes that row with it.
+        """
+        local, own, widths = self.local, self._columns[self._problem.variables[-1]], form.epigraph.widths
+        first = row_count(form.original, local.values)
+        if doubtful[own].any() or doubtful[local.n + first :].any():
+            raise form.refusal("covariance", "it is on the verge of holding the solution. Move off that, or smooth it")
+        held[own[form.epigraph.heights : form.epigraph.cone_size]] |= np.repeat(held[own[: len(widths)]], widths)
+        pattern, curved = local.rows[1][1:].astype(bool).astype(int), abs(curvature).sum(axis=0) > 0
+        loose = np.isin(np.arange(local.n), own) & ~curved
+        while (following := loose & ~held & (active.astype(int) @ pattern <= 1)).any():
+            held |= following
+            active &= pattern @ following.astype(int) == 0
+        root, hessian = local.curvature()
+        is_linear = root is None and not hessian.count_nonzero() and not (curved & ~held)[own].any()
+        if is_linear and (active[first:].sum() > (~held[own]).sum() or not curved.any()):
+            raise form.refusal(
+                "covariance",
+                "the cost has no curvature. For error bars, solve resampled data as a batch, or use a Huber loss",
+            )
 
     def _refusal(self, column: int, free: str = "") -> ModelError:
+        if self._slacks:
+            return ModelError(
+                "There is no covariance, as the problem is rank-deficient or this point is no minimum: the cost does "
+                f"not rise along some direction, perhaps beside the kink of {listed(self._slacks.epigraph.kinks)}. "
+                "Remove any free gauge with fixed=... or a prior"
+            )
         return ModelError(
             "There is no covariance, as the problem is rank-deficient or this point is no minimum: the cost does not "
             f"rise along a direction that moves {name_of(column, self._columns)}. "
             f"{free}Remove any free gauge with fixed=... or a prior, and drop unknowns that "
             "nothing observes"
         )
+
+
+def _passed_on(scale: np.ndarray, rows: Any) -> np.ndarray:
+    """A scale of zero becomes how far that entry must move, in the mean, to make up for the others in a row."""
+    squares = rows * rows
+    while (waiting := scale == 0).any():
+        lengths = squares @ scale**2
+        own = (lengths > 0) @ squares
+        if not (reached := waiting & (own > 0)).any():
+            break
+        scale[reached] = np.sqrt((lengths @ squares.astype(bool))[reached] / own[reached])
+    return np.where(scale > 0, scale, 1)
 
 
 def _finite(jacobian: Any) -> Any:

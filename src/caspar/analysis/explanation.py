@@ -44,7 +44,7 @@ def explain(compiled: Executable, info: SolverInfo, parameters: Any, asked: dict
         ),
     }
     unknowns = ", ".join(f"{x.name} {x.shape or ''}".strip() for x in problem.variables[:6])
-    terms, sparsity = anatomy(method, bound), sparsity_of(method, bound)
+    terms, sparsity = anatomy(method, problem, bound), sparsity_of(method, problem, bound)
     rows = [(x.kind, f"{x.rows:,}", x.values, f"{x.operations:,}", x.unknowns) for x in terms]
     more = ", ..." * (len(problem.variables) > 6)
     lines = [

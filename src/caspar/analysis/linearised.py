@@ -43,12 +43,12 @@ class Linearisation:
         self._device, self._lock = device, threading.Lock()
 
     @staticmethod
-    def of(info: SolverInfo) -> Linearisation:
+    def of(info: SolverInfo, problem: Formulation | None = None) -> Linearisation:
         """The one that a solver's results share. It runs on the host, where the matrices are factorised."""
-        if (shared := info.derivatives.get(Linearisation)) is None:
+        if (shared := info.derivatives.get(problem := problem or info.problem)) is None:
             cpu = device_type("cpu")
             device = cpu.from_options(0, {"threads": 1}) if info.target != "numpy" and cpu.available() else None
-            shared = info.derivatives[Linearisation] = Linearisation(info.problem, device)
+            shared = info.derivatives[problem] = Linearisation(problem, device)
         return shared
 
     @cached_property

@@ -14,8 +14,9 @@ from caspar.arrays import on_host
 from caspar.execution.outcome import STATUS, Limits, RawResult
 from caspar.execution.progress import Reason
 from caspar.model.constraints import Constraint, Formulation, is_squares
-from caspar.model.expr import Constant, walk
+from caspar.model.expr import Constant, place_of, walk
 from caspar.model.symbols import Named
+from caspar.solvers.info import SolverInfo
 
 #: A small move, relative to an unknown's size; and the most unknowns or constraints that a message names.
 NEARBY, MOST_NAMED = 1e-3, 8
@@ -24,11 +25,12 @@ CULPABLE = 1e-4
 NEARLY_ZERO = 1e-3
 
 _BROKEN = Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS
+_STUCK = *_BROKEN, Reason.TIME_LIMIT, Reason.PLATEAU, Reason.ILL_CONDITIONED
 
 
-def message(problem: Formulation, raw: RawResult, limits: Limits) -> str:
+def message(info: SolverInfo, raw: RawResult, limits: Limits) -> str:
     number, nit, cost, _, optimality, violation, gradient = raw.outcome
-    reason = Reason(int(number))
+    problem, reason = info.problem, Reason(int(number))
     values = {x: on_host(value) for x, value in (raw.parameters | raw.point).items() if STATUS[reason] != "converged"}
     if reason == Reason.NOT_FINITE:
         what = "cost" if not np.isfinite(cost) else "gradient" if np.isfinite(violation) else "constraint"
@@ -38,6 +40,8 @@ def message(problem: Formulation, raw: RawResult, limits: Limits) -> str:
         text = _verdict(reason, limits, optimality, violation, gradient, unknowns)
         if violation > limits.tol and reason in _BROKEN:
             text += f" Broken: {_broken(problem, values)}"
+    if reason in _STUCK:
+        text += _kinks(problem, info.method, rewritten=info.smooth.variables[-1] in raw.point)
     if raw.algorithm.dtype == "float32" and reason in (Reason.STALLED, Reason.ILL_CONDITIONED, Reason.NOT_FINITE):
         text += ' Also, float32 may lack the range or the digits for this data: try dtype="float64".'
     return text
@@ -89,6 +93,12 @@ def _verdict(
         f"No step lowers the cost, yet {measured}. The model may have a kink, a plateau or the edge of a domain here: "
         "smooth it, add bounds, start elsewhere, or use float64 if you have not."
     )
+
+
+def _kinks(problem: Formulation, method: str, rewritten: bool) -> str:
+    from caspar.analysis.remaining_kinks import remaining_kinks
+
+    return "".join(f" At {place_of(left.kink)}, {left}." for left in remaining_kinks(problem, method, rewritten)[:3])
 
 
 def _broken(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:

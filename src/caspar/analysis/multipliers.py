@@ -44,10 +44,6 @@ class Multipliers:
             return None
         return (self._problem.sign * constraint.sign * self._own[constraint])[()]
 
-    def flat(self) -> np.ndarray:
-        """Without those of the constraints that the method has added."""
-        return np.concatenate([[], *(y.ravel() for y in self._own.values())])
-
     @cached_property
     def _own(self) -> dict[Constraint, np.ndarray]:
         return self._by_constraint(self._problem)
@@ -111,7 +107,7 @@ class Multipliers:
     @cached_property
     def _lagrangian(self) -> Expr:
         """Of the problem as the method takes it: at a kink or a cone's apex, only its multipliers know the slope."""
-        problem = self._info.smooth
+        problem = self._info.smooth if self._info.smooth.variables[-1] in self._values else self._problem
         if self._info.method == "admm":
             from caspar.solvers.admm.splitting import Splitting
 

@@ -3,44 +3,44 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from caspar.analysis.forms import Form, WithSlacks, forms, member_data
+from caspar.analysis.programs import Program
 from caspar.arrays import on_host
-from caspar.backends.choose import backend_for
-from caspar.backends.exchange import Kind
+from caspar.backends.exchange import library_of
 from caspar.errors import ModelError, naming_shortages, warn
+from caspar.execution.batch import Rows
 from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs
-from caspar.execution.outcome import Limits
 from caspar.execution.progress import Reason
-from caspar.execution.runner import Runner
-from caspar.execution.watch import Interrupt
 from caspar.model.calculus import symbol_on_manifold
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
-from caspar.model.kinks import Kinks
+from caspar.model.kinks import Kinks, listed
 from caspar.model.symbols import Named, find, named
-from caspar.solvers.build import Recipe, build
 from caspar.solvers.info import SolverInfo
-from caspar.solvers.runners import batch_runner
 from caspar.solvers.sensitivity.question import Question
 
 #: So many programs are kept for one solver.
 KEPT = 8
-_UNLIMITED = Limits(1, 0.0, math.inf, math.inf)
 _NONE = (
     "no derivative, since it is not isolated: the cost is flat along some direction, or active constraints are "
     "redundant. Remove any free gauge with fixed=..., or add a small quadratic term"
 )
+_TIED = (
+    "its sides differ, as the kink is on the verge of holding the solution, or several tie, or the cost is flat "
+    "between them. Move the parameters off the tie, or smooth the kink"
+)
 
 
 def sensitivity(info: SolverInfo, solution: Inputs, x: Expr, key: Any) -> Any:
-    p, data = parameter_of(info.problem, key, "sensitivity"), _member_data(solution.parameters)
+    p, data = parameter_of(info.problem, key, "sensitivity"), member_data(solution.parameters)
     symbol = symbol_on_manifold(x)
     axes = (
         x.axes
@@ -62,66 +62,70 @@ def parameter_of(problem: Formulation, key: Any, what: str) -> Named:
     return find(key, problem.parameters, what)
 
 
-def solution_of(info: SolverInfo, values: Mapping[Any, Any], memory: Mapping[str, Any], kind: Kind | None) -> Inputs:
-    """The point and the multipliers. A batch's have a row for each member."""
-    smooth = info.smooth
-    if smooth.constraints and "multipliers" not in memory:
-        raise ModelError(f"{info.method} finds no multipliers, which a sensitivity needs. Use another method")
-    parameters = {x: values[x] for x in smooth.parameters if x in values}
-    own = {name: y[..., : row_count(smooth, parameters)] for name, y in memory.items() if name == "multipliers"}
-    return Inputs(parameters, {x: values[x] for x in smooth.variables}, own, kind)
-
-
-def _member_data(parameters: Mapping[Named, Any]) -> Data:
-    """One member's sizes, but not its numbers."""
-    return Data({x: np.broadcast_to(0.0, value.shape[value.ndim - x.ndim :]) for x, value in parameters.items()})
-
-
-def row_count(problem: Formulation, parameters: Mapping[Named, Any]) -> int:
-    data = _member_data(parameters)
-    return sum(data.size(c.rows) for c in problem.constraints)
-
-
 @naming_shortages
 def answer(info: SolverInfo, question: Question, solution: Inputs, strict: bool, members: Any = None) -> Any:
     """Where there is no derivative it is NaN, with a warning; or, if `strict` and for one problem, an error.
 
-    A kink that holds a solution is always an error. `members` numbers the rows, if they are part of a batch.
+    A kink that leaves none is always an error. `members` numbers the rows, if they are part of a batch.
     """
-    programs = info.derivatives
-    program = programs[question] = programs.pop(question, None) or _Program(info, question)
-    for stale in list(programs)[:-KEPT]:
-        programs.pop(stale, None)
     others = {x: Data({}).stored(x) for x in named(question.outputs) if x not in solution.parameters | solution.start}
-    reasons, kinks, rows = program.run(replace(solution, parameters=solution.parameters | others))
-    held = on_host((kinks > 0).any(-1))
-    if held.any():
-        first = held.argmax() if members is None else int(members[int(held.argmax())])
-        what = "derivative" + f" of member {first}" * (rows.ndim > 1)
-        raise Kinks(info.smooth).refusal(on_host(kinks)[held][0], what)
-    if missing := int((reasons != Reason.STATIONARY.value).sum()):
-        if strict and rows.ndim == 1:
-            raise ModelError(f"This solution has {_NONE}")
-        warn(f"For {missing:,} of {len(reasons):,} problems the result is NaN. Such a solution has {_NONE}")
+    solution, batch = replace(solution, parameters=solution.parameters | others), bool(solution.varying)
+    if not (count := solution.count() if batch else 1):
+        return np.zeros((0, 0))
+    rows, solved, pending, where = None, np.zeros(count, bool), np.ones(count, bool), ""
+    refusals: dict[int, Callable[[str], ModelError]] = {}
+    for form in forms(info):
+        own, has_form = form.convert(_some(solution, pending))
+        if not len(chosen := np.flatnonzero(pending)[has_form]):
+            continue
+        found, with_slacks = _run(info, form, question, _some(own, has_form)), isinstance(form, WithSlacks)
+        kinks, tied = (on_host(found.get(name, np.zeros((len(chosen), 0)))) > 0 for name in ("kinks", "tied"))
+        held, tied = kinks.any(-1), tied.any(-1)
+        solved[chosen] = on_host(found["outcome"][:, 0] == Reason.STATIONARY.value) & ~held & ~tied
+        pending[chosen] = held if with_slacks else ~solved[chosen]
+        if isinstance(form, WithSlacks):  # it has the better reasons, as it knows which kinks are no obstacle
+            refusals = {k: refusal for k, refusal in refusals.items() if k not in chosen}
+            refusals |= dict.fromkeys(chosen[tied].tolist(), partial(form.refusal, why=_TIED))
+            where = "" if solved.all() else f". The cause may be the kink of {listed(form.epigraph.kinks)}"
+        for k, crossed in zip(chosen[held].tolist(), kinks[held]):
+            refusals.setdefault(k, partial(_held, form.problem, crossed))
+        rows = _placed(found["answer"], chosen, rows, count, solution)
+        if not pending.any():
+            break
+    if refused := [k for k in refusals if not solved[k]]:
+        first = min(refused)
+        raise refusals[first]("derivative" + f" of member {first if members is None else int(members[first])}" * batch)
+    if missing := int((~solved).sum()):
+        if strict and not batch:
+            raise ModelError(f"This solution has {_NONE}{where}")
+        warn(f"For {missing:,} of {count:,} problems the result is NaN. Such a solution has {_NONE}{where}")
+    assert rows is not None
+    return rows if batch else rows[0]
+
+
+def _run(info: SolverInfo, form: Form, question: Question, solution: Inputs) -> Rows:
+    if isinstance(form, WithSlacks):
+        question = question._replace(written=len(form.original.constraints))
+    programs = info.derivatives
+    program = programs[question] = programs.pop(question, None) or Program(info, form.problem, question)
+    for stale in [key for key in list(programs) if isinstance(key, Question)][:-KEPT]:
+        programs.pop(stale, None)
+    return program.run(solution)
+
+
+def _held(problem: Formulation, crossed: np.ndarray, what: str) -> ModelError:
+    return Kinks(problem).refusal(crossed, what)
+
+
+def _some(solution: Inputs, mask: np.ndarray) -> Inputs:
+    return solution if mask.all() else solution.changed(lambda value: value, lambda rows: rows[mask])
+
+
+def _placed(part: Any, chosen: np.ndarray, rows: Any, count: int, solution: Inputs) -> Any:
+    """`rows`, if there are any yet, with those that were chosen replaced."""
+    if len(chosen) == count:
+        return part
+    with library_of(solution.kind and solution.kind.gpu) as xp:
+        rows = xp.full((count, part.shape[1]), math.nan) if rows is None else rows
+        rows[chosen] = xp.asarray(part)
     return rows
-
-
-class _Program:
-    def __init__(self, info: SolverInfo, question: Question) -> None:
-        options = {name: value for name, value in info.options.items() if name != "linear_solver"}
-        recipe, backend = Recipe(info.smooth, question, options), backend_for(info.target, info.device, options, False)
-        self._runner, self._lock = Runner(build(recipe, backend), Interrupt()), threading.Lock()
-        self._batches = batch_runner(recipe, self._runner, replace(info, derivatives={}))
-
-    def run(self, inputs: Inputs) -> tuple[Any, Any, Any]:
-        """Why each member stopped, the kinks that hold it, and the answers."""
-        self._runner.executable.backend.check()
-        with self._lock:
-            self._runner.interrupt.clear()
-            if not inputs.varying:
-                raw = self._runner.solve(inputs, _UNLIMITED)
-                return np.array(raw.outcome[:1]), raw.memory.get("kinks", np.zeros(0))[None], raw.memory["answer"]
-            if not inputs.count():
-                return np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0))
-            rows = self._batches.solve(inputs, _UNLIMITED)
-            return rows["outcome"][:, 0], rows["kinks"] if "kinks" in rows else np.zeros((0, 0)), rows["answer"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg, sparse, special
 
-from caspar.analysis.covariance import Covariance
+from caspar.analysis.covariance import Covariance, LocalCovariance
 from caspar.analysis.gauge import free_directions
 from caspar.analysis.linearised import Linearised
 from caspar.analysis.tables import markdown
@@ -133,14 +133,14 @@ class Gauged(Linearised):
 
 
 def summarise(
-    local: Linearised, multipliers: np.ndarray, asked: Sequence[tuple[str, Expr]], level: float, absolute: bool
+    local: Linearised, source: Covariance, asked: Sequence[tuple[str, Expr]], level: float, absolute: bool
 ) -> Summary:
     if not 0 < level < 1:
         raise ModelError(f"`level` must be between 0 and 1, such as 0.95; got {level!r}")
     notes: list[str] = []
     names, values, columns, slopes = _asked(local, asked) if asked else _unknowns(local, notes)
     try:
-        covariance, model, undetermined = _covariance(local, multipliers, slopes, notes)
+        covariance, model, undetermined = _covariance(local, source, slopes, notes)
         noise, free = _noise(model, absolute), np.isin(np.arange(local.n), model.free)
     except ModelError as refusal:
         covariance, undetermined = np.full((len(names),) * 2, np.nan), np.zeros(len(names), bool)
@@ -221,16 +221,19 @@ def _too_many(count: int) -> ModelError:
     return ModelError(f"A summary may have at most {MOST_ROWS:,} rows, and this has {count:,}. Ask for parts")
 
 
-def _covariance(local: Linearised, multipliers: np.ndarray, slopes: Any, notes: list[str]) -> tuple[Any, Any, Any]:
+def _covariance(local: Linearised, source: Covariance, slopes: Any, notes: list[str]) -> tuple[Any, Any, Any]:
     """The matrix, its quadratic model, and which quantities move along a free direction."""
-    covariance = Covariance(local, multipliers)
     try:
-        return covariance.of(slopes), covariance.models[0], np.zeros(slopes.shape[0], bool)
-    except ModelError:
-        if not (free := free_directions(local, ~np.isin(np.arange(local.n), covariance.models[0].free))):
+        return *source.of(slopes), np.zeros(slopes.shape[0], bool)
+    except ModelError as refusal:
+        try:
+            moving = LocalCovariance(local, source.multipliers).models[0].free
+        except ModelError:
+            raise refusal from None
+        if not (free := free_directions(local, ~np.isin(np.arange(local.n), moving))):
             raise
     notes.append(f"{free}. Hold such entries with fixed=..., or add data or a prior.")
-    covariance = Covariance(Gauged(local, free.vectors), multipliers)
+    covariance = LocalCovariance(Gauged(local, free.vectors), source.multipliers)
     moved = abs(slopes @ free.vectors.T) > MOVED * (abs(slopes) @ abs(free.vectors.T))
     return covariance.of(slopes), covariance.models[0], moved.any(axis=1)
 

@@ -57,7 +57,7 @@ class Step:
 
     @cached_property
     def _values(self) -> Mapping[Named, Any]:
-        return self._raw.parameters | self._raw.point
+        return self._raw.parameters | {x: self._raw.point[x] for x in self._info.problem.variables}
 
     @naming_shortages
     def __getitem__(self, e: Any) -> Any:
@@ -109,7 +109,7 @@ class Result(Step):
         """The measured value, its threshold and what to try."""
         from caspar.analysis.messages import message
 
-        return message(self._info.problem, self._raw, self._limits)
+        return message(self._info, self._raw, self._limits)
 
     method = property(lambda self: self._raw.algorithm.method, doc="The method that ran.")
     linear_solver = property(lambda self: self._raw.algorithm.linear_solver, doc="How the last steps were found.")
@@ -143,7 +143,7 @@ class Result(Step):
         """
         if failure := self._failure():
             warn(f"{failure}, so this covariance is not that of a solution")
-        return self._exported(self._covariance.of(self._varied(symbol, "covariance")))
+        return self._exported(self._covariance.of(self._varied(symbol, "covariance"))[0])
 
     @naming_shortages
     def summary(self, *quantities: Any, level: float = 0.95, absolute_sigma: bool = False, **named: Any) -> Summary:
@@ -155,7 +155,7 @@ class Result(Step):
         from caspar.analysis.summary import summarise
 
         asked = [(name, self._varied(e, "summary")) for name, e in [*(("", e) for e in quantities), *named.items()]]
-        summary = summarise(self._linearised(), self._multipliers.flat(), asked, level, absolute_sigma)
+        summary = summarise(self._linearised(), self._covariance, asked, level, absolute_sigma)
         if failure := self._failure():
             summary.notes.insert(0, note := f"{failure}, so these errors are not those of a solution")
             warn(note)
@@ -190,9 +190,9 @@ class Result(Step):
         return "" if self.success else f"The solve ended as {self.status}"
 
     def _solution(self) -> Inputs:
-        from caspar.analysis.sensitivity import solution_of
+        from caspar.analysis.forms import solution_of
 
-        return solution_of(self._info, self._values, self._raw.memory, self._kind)
+        return solution_of(self._info, self._raw.parameters | self._raw.point, self._raw.memory, self._kind)
 
     def _varied(self, e: Any, what: str) -> Any:
         """What varies for e. For elements of a group that is their step δ in x @ exp(δ), however they were made.
@@ -212,13 +212,13 @@ class Result(Step):
     def _multipliers(self) -> Multipliers:
         from caspar.analysis.multipliers import Multipliers
 
-        return Multipliers(self._info, self._values, self._raw.memory)
+        return Multipliers(self._info, self._raw.parameters | self._raw.point, self._raw.memory)
 
     @cached_property
     def _covariance(self) -> Covariance:
         from caspar.analysis.covariance import Covariance
 
-        return Covariance(self._linearised(), self._multipliers.flat())
+        return Covariance(self._info, self._solution())
 
     def _linearised(self) -> Linearised:
         from caspar.analysis.linearised import Linearisation, Linearised

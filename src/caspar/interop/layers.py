@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from caspar.analysis.sensitivity import answer, parameter_of, row_count
+from caspar.analysis.forms import row_count
+from caspar.analysis.sensitivity import answer, parameter_of
 from caspar.api.arguments import on_a_gpu, read_inputs
 from caspar.api.batch_result import BatchResult
 from caspar.api.result import Result

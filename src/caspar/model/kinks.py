@@ -40,6 +40,17 @@ _STEPS = ("lt", "le", "eq", "sign", "floor", "ceil", "round", "floordiv")
 _ROOTS = ("root", "hypot", "sqrt", "pow", "asin", "acos")
 
 
+class OnKink(ModelError):
+    """A kink that no slack stands for holds the solution, or has sides that differ there."""
+
+
+def listed(kinks: Iterable[Expr]) -> str:
+    """The first few, with their lines."""
+    found = list({(place_of(e), e.op == "apply" and e.attr): e for e in kinks}.items())
+    more = f", or of {len(found) - 3:,} more" * (len(found) > 3)
+    return ", or of ".join(f"{brief(e)}, written at {place}" for (place, _), e in found[:3]) + more
+
+
 class Kinks:
     """The piecewise operations that the unknowns reach, in `groups`: one for each in the source."""
 
@@ -65,14 +76,11 @@ class Kinks:
         ends = dict(zip(kinks, zip(replace(branches, start), replace(branches, end))))
         return [sum(Sum(in_all_rows(_crosses(e, *ends[e]))) for e in group) for group in self.groups]
 
-    def refusal(self, crossed: Iterable[Any], what: str) -> ModelError:
-        found = {place_of(group[0]): group[0] for group, count in zip(self.groups, crossed) if count}
-        names = ", or of ".join(
-            f"{brief(self._as_written(e))}, written at {place}" for place, e in list(found.items())[:3]
-        )
-        return ModelError(
-            f"There is no {what} here: the solution rests on the kink of {names}. Write that with a slack unknown and "
-            'constraints, such as t >= a and t >= -a for abs(a), or smooth it, as method="cubic" does a table'
+    def refusal(self, crossed: Iterable[Any], what: str) -> OnKink:
+        names = listed(self._as_written(group[0]) for group, count in zip(self.groups, crossed) if count)
+        return OnKink(
+            f"There is no {what} here: the solution rests on the kink of {names}. Write that so that the cost or an "
+            'inequality rises with it, and solve by "interior-point"; or smooth it, as method="cubic" does a table'
         )
 
     def _as_written(self, e: Expr) -> Expr:

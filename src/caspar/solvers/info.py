@@ -25,6 +25,10 @@ class SolverInfo:
     def __post_init__(self) -> None:
         self.with_fixed = [x for x in self.problem.variables if x.fixed is not None]
 
+    @property
+    def has_slacks(self) -> bool:
+        return len(self.smooth.variables) > len(self.problem.variables)
+
     def __getstate__(self) -> dict[str, Any]:
         options = {name: x for name, x in self.options.items() if name != "stream"}
         return vars(self) | {"options": options, "derivatives": {}}

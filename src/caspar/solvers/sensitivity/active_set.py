@@ -16,6 +16,10 @@ RIGID = 1e30
 SETTLED = 1e-6
 #: What a step would make negative shrinks to this share, or less.
 OVERSHOT = 0.03
+#: A constraint this stiff looks active, and the factors tell none apart that are stiffer than RESOLVED.
+STIFF, RESOLVED = 1e3, 1e9
+#: A gap that has shrunk to this share has closed.
+CLOSED = 0.01
 
 
 class Pairs:
@@ -25,17 +29,34 @@ class Pairs:
         self.a, self._b, self._sign = (Buffer(name, F64, size) for name in ("a", "b", "sign"))
         #: The same, but kept positive.
         self._kept_a, self._kept_b = Buffer("kept_a", F64, size), Buffer("kept_b", F64, size)
+        self._first_a, self._first_b = Buffer("first_a", F64, size), Buffer("first_b", F64, size)
 
     def set(self, j: Node, a: Scalar, b: Scalar, sign: Scalar = 1.0) -> None:
         self.a[j], self._b[j], self._sign[j] = a, b, sign
         self._kept_a[j], self._kept_b[j] = a, b
+        self._first_a[j], self._first_b[j] = a, b
 
     def diagonal(self, j: Node) -> Node:
-        a, b = self._kept_a[j], self._kept_b[j]
-        return select(b > 0, select(a > 0, minimum(b / a, RIGID), RIGID), 0.0)
+        return _diagonal(self._kept_a[j], self._kept_b[j])
 
     def is_open(self, j: Node) -> Node:
         return (self.diagonal(j) > 0) & (self.diagonal(j) < RIGID)
+
+    def loosened(self, j: Node, factor: Node, is_bound: Node) -> Node:
+        """The diagonal, further from the limit that it tends to.
+
+        Of redundant constraints, the steps keep just enough, and make those stiffer than the factors resolve. The rest
+        lose their force though their gaps close too. Both are undone. Stiffness is force over gap.
+        """
+        a, b, first_a, first_b = self.a[j], self._b[j], self._first_a[j], self._first_b[j]
+        now, first = self.diagonal(j), _diagonal(first_a, first_b)
+        stiffness, at_first = (select(is_bound, x, 1 / x) for x in (now, first))
+        closed = select(is_bound, a < CLOSED * first_a, b < CLOSED * first_b)
+        dropped = closed & (stiffness < at_first) & (at_first > STIFF)
+        own = select(dropped, at_first, minimum(stiffness, maximum(at_first, RESOLVED)))
+        holds = select(a < 0.5 * self._kept_a[j], is_bound, ~is_bound) | dropped | (own < stiffness)
+        own = own * select(holds, 1 / factor, factor)
+        return select((first > 0) & (first < RIGID) & (factor > 1), select(is_bound, own, 1 / own), now)
 
     def fall(self, j: Node) -> Node:
         """How far b falls in a step that leaves a as it is, times the sign."""
@@ -53,6 +74,10 @@ class Pairs:
             with when(doubt > SETTLED):
                 self._kept_a[j], self._kept_b[j] = a * _positive(ratio), b * _positive(1 - ratio)
         return doubt
+
+
+def _diagonal(a: Node, b: Node) -> Node:
+    return select(b > 0, select(a > 0, minimum(b / a, RIGID), RIGID), 0.0)
 
 
 def _positive(ratio: Node) -> Node:

@@ -147,20 +147,21 @@ class Conditions:
             break_if(~(doubt > SETTLED))
             steps.set(steps + 1)
 
-    def takes_part(self, j: Node) -> Node:
-        return self._pairs.diagonal(j) < RIGID
+    def loosen(self, factor: Loader) -> None:
+        """Factorise again, with each Σ so many times further from its limit."""
+        self._factorise(lambda j: self._pairs.loosened(j, factor(j), j < self.model.n))
 
-    def _factorise(self) -> None:
-        model, system = self.model, self.system
+    def _factorise(self, diagonal: Loader | None = None) -> None:
+        model, system, diagonal = self.model, self.system, diagonal or self._pairs.diagonal
 
         def scale(j: Node) -> Node:
             root = sqrt(self._scale)
-            return select(self.takes_part(j), select(j < model.n, root, 1 / root), 0.0)
+            return select(diagonal(j) < RIGID, select(j < model.n, root, 1 / root), 0.0)
 
         system.equilibrate(scale)
         system.assemble()
         with parallel(self.size) as j:
-            system.set_diagonal(j, self._pairs.diagonal(j) * select(j < model.n, 1 / self._scale, self._scale))
+            system.set_diagonal(j, diagonal(j) * select(j < model.n, 1 / self._scale, self._scale))
         system.factorise()
 
     def solve(self, columns: Loader, rows: Loader) -> None:

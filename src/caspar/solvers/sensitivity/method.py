@@ -16,9 +16,10 @@ from caspar.compiler.codegen.kernels import Loader
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.lifting import Functions
 from caspar.execution.progress import Progress, Reason
-from caspar.execution.setup import Setup
+from caspar.execution.setup import Setup, found_size
+from caspar.execution.steps import SetSizes
 from caspar.ir.program.language import Buffer, Var, loop, parallel
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, Type, const, select, total
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, Type, const, maximum, select, total
 from caspar.ir.stages import Source, Stage
 from caspar.model.constraints import Formulation
 from caspar.model.kinks import Kinks, scattered
@@ -29,10 +30,11 @@ from caspar.solvers.sensitivity.conditions import Conditions
 from caspar.solvers.sensitivity.kink_tests import KinkTests
 from caspar.solvers.sensitivity.moved import Moved
 from caspar.solvers.sensitivity.question import Question
+from caspar.solvers.sensitivity.ties import TieTest
 
 
 class Sensitivity(Method):
-    """It takes the memory's "multipliers". It leaves its rows in "answer", and in "kinks" any that hold."""
+    """It takes the memory's "multipliers". It leaves its rows in "answer", and any obstacles in "kinks" and "tied"."""
 
     name, linear_solver, defaults = "sensitivity", "ldlt", (1, 0.0)
 
@@ -45,7 +47,7 @@ class Sensitivity(Method):
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
-        outputs, parameters, mode = self._question
+        outputs, parameters, mode, written = self._question
         model = Model(self._functions, self.problem.constraints, setup, progress)
         self.point, self._model = model.point, model
         kkt = self._kkt = Conditions(model, not all(c.equality for c in self.problem.constraints))
@@ -62,8 +64,7 @@ class Sensitivity(Method):
         def store(i: Node, value: Node) -> None:
             answer[row * width + i] = select(determined & kkt.is_solved(), value, float("nan"))
 
-        def differentiate() -> None:
-            kkt.factorise()
+        def solve() -> None:
             row.set(0)
             determined.set(True)
             if mode == "forward":  # it has an answer for any gauge, which is right only if the outputs ignore that
@@ -78,6 +79,15 @@ class Sensitivity(Method):
                 solved.set(solved & kkt.is_solved())
                 row.set(row + 1)
 
+        def differentiate() -> None:
+            kkt.factorise()
+            if written is None:
+                solve()
+            else:
+                ties = TieTest(kkt, self._of_slack(written, setup))
+                self.memory["tied"] = ties.tied
+                ties.run(solve, answer, solved)
+
         progress.resume()
         if self._kinks.groups:
             tests = KinkTests(self._kinks, kkt)
@@ -89,6 +99,12 @@ class Sensitivity(Method):
         progress.record(cost=0.0)
         progress.stop_if_interrupted()
         progress.stop(True, select(solved, Reason.STATIONARY, Reason.STALLED))
+
+    def _of_slack(self, written: int, setup: Setup) -> Callable[[Node], Node]:
+        model, added, first = self._model, Buffer("added", INT, given=True), found_size()
+        model.mark_rows(added, [k >= written for k in range(len(self.problem.constraints))])
+        setup.step(SetSizes({first: model.point.segments[0].offsets[self.problem.variables[-1]]}))
+        return lambda j: select(j < model.n, (j >= first) & (j < model.plain), added[maximum(j - model.n, 0)] > 0)
 
     def _evaluate(self, targets: Sequence[Stage], vectors: dict[Source, Loader]) -> list[Buffer]:
         return self._model.point.evaluate(targets, self._loaders | vectors)

@@ -13,3 +13,5 @@ class Question(NamedTuple):
     #: "pullback": one row, for the weights in the memory's "seed". Only this sees a manifold's points as numbers.
     #: "jacobian" and "curvature" are not of a solution but of the model at a point: see `Partials`.
     mode: str
+    #: If the problem's last symbol is slacks for kinks: how many of its constraints are not theirs.
+    written: int | None = None
