@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 
 from caspar.compiler.codegen.kernels import Loader
-from caspar.ir.program.language import Buffer, Local, Procedure, Var, break_if, loop, parallel, when
+from caspar.ir.program.language import Buffer, Local, Procedure, Var, break_if, clear, loop, parallel, when
 from caspar.ir.scalar.node import F64, FALSE, INT, Node, const, finite, maximum, minimum, select, sqrt
 from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
 from caspar.solvers.nlp.kkt.model import Model
@@ -94,17 +94,23 @@ class Conditions:
             rounds.set(rounds + 1)
 
     def _find_scale(self) -> None:
-        """By the cost's greatest slope or curvature. Constraints are left out: at an apex theirs is infinite."""
-        model, size = self.model, Var()
+        """By the cost's greatest slope or curvature. Constraints are left out: at an apex theirs is infinite.
+
+        With no curvature, the slope over the size of the point stands for it.
+        """
+        model, size, curvature, length = self.model, Var(), Var(), Var()
         with parallel(model.m + 1) as i:
             model.weights[i] = select(i.eq(model.m), 1.0, 0.0)
         model.eval_hessian()
-        size.set(0)
+        clear(size, curvature, length)
         with parallel(model.n, model.jacobian_count + model.hessian_count) as j:
             with model.hessian_rows.entries(j, model.hessian) as (_, entry):
-                size.raise_to(abs(entry))
+                curvature.raise_to(abs(entry))
             with model.jacobian_columns.entries(j, model.jacobian) as (i, slope):
                 size.raise_to(select(i.eq(model.m), abs(slope), 0.0))
+        with parallel(model.plain) as j:
+            length.raise_to(abs(model.trial[j]))
+        size.set(select(curvature.eq(0) & (length > 0), size / length, maximum(size, curvature)))
         self._scale.set(select((size > 0) & finite(size), 1 / size, 1.0))
 
     def _pair_up(self) -> None:
