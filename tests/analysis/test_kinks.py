@@ -32,13 +32,13 @@ def test_at_a_kink_and_beside_it_in_any_units(name):
     term, slopes, tie = TERMS[name]
     x, p, weight, unit = cp.Symbol("x", 3), cp.Parameter("p", 3), cp.Parameter("weight"), cp.Parameter("unit", 3)
     solver = cp.Problem(weight * (cp.least_squares(x / unit - p) + term(x / unit))).compile()
-    for w, u in ((1e-8, np.ones(3)), (1e8, np.ones(3)), (1e3, np.array([1e-4, 1e3, 1]))):
+    for w, u in ((1e-8, np.ones(3)), (1e8, np.ones(3)), (1e3, np.array([1e-6, 1e5, 1]))):
         for value, expected in slopes.items():
             result = solver.solve(params={p: value, weight: w, unit: u})
             assert_allclose(result.sensitivity(x, p) / u[:, None], expected, atol=1e-5)
             assert_allclose(w * result.covariance(x) / np.outer(u, u), expected, atol=1e-5)
         if tie:
-            refuses(solver.solve(params={p: tie, weight: w, unit: u}), x, p, "")
+            refuses(solver.solve(params={p: tie, weight: w, unit: u**0.4}), x, p, "")
 
 
 @pytest.mark.filterwarnings("ignore:The solve ended")

@@ -62,4 +62,4 @@ def test_slacks_do_not_show():
     np.testing.assert_allclose([result["slack"], *batch.x], [[2, -1], [2, -1], [0, 2]], atol=1e-6)
     np.testing.assert_allclose([result.multiplier(limit), *batch.multiplier(limit)], 1, atol=1e-6)
     assert solver.explain().sparsity["columns"] == 2
-    assert "slack" not in cp.Problem(cp.Sum(abs(x - 1))).compile("numpy", method="interior-point").explain()
+    assert "slack" not in cp.Problem(cp.Sum(abs(x - 1))).compile().explain()

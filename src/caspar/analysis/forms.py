@@ -25,6 +25,7 @@ from caspar.model.epigraph import Epigraph
 from caspar.model.kinks import listed
 from caspar.model.symbols import Named
 from caspar.solvers.info import SolverInfo
+from caspar.solvers.sensitivity.question import Tested
 
 #: Two solutions are the same if each symbol differs by less than a share of its own size plus one of the greatest.
 NEAR, NEGLIGIBLE = 0.02, 1e-4
@@ -59,6 +60,8 @@ def row_count(problem: Formulation, parameters: Mapping[Named, Any]) -> int:
 
 
 class Written:
+    tested = None
+
     def __init__(self, info: SolverInfo) -> None:
         self.problem = info.problem
 
@@ -84,6 +87,13 @@ class WithSlacks:
         """Equal to the one that made `problem`, but with a symbol of its own."""
         return Epigraph(self.original)
 
+    @cached_property
+    def tested(self) -> Tested | None:
+        """A cone that is a constraint is treated as other constraints are, which may be on the verge of holding."""
+        epigraph, first = self.epigraph, len(self.original.constraints)
+        entries, rows = (epigraph.cone_size, len(epigraph.widths)) if epigraph.outer else (0, 0)
+        return Tested(entries, first, rows) if entries < self.problem.variables[-1].size else None
+
     def convert(self, solution: Inputs) -> tuple[Inputs, np.ndarray]:
         if self._program is None:
             return solution, np.isfinite(on_host(solution.start[self.problem.variables[-1]][..., :1])).ravel()
@@ -100,17 +110,11 @@ class WithSlacks:
 
     def _is_convex_between(self, program: Program, first: Inputs, second: Inputs) -> np.ndarray:
         """Near each end of the way, where two separate minima would show. Solutions of zero have no size to go by."""
-        shares, columns, found = (
-            np.array([0, NEAR, 1 - NEAR, 1]),
-            [OUTCOME.index("cost"), OUTCOME.index("violation")],
-            [],
-        )
+        shares, outcomes = np.array([0, NEAR, 1 - NEAR, 1]), []
         for share in shares.tolist():
             start = {x: (1 - share) * value + share * second.start[x] for x, value in first.start.items()}
-            found.append(
-                on_host(program.run(replace(first, start=start, memory={}), max_iter=0)["outcome"])[:, columns]
-            )
-        cost, violation = np.moveaxis(found, -1, 0)
+            outcomes.append(on_host(program.run(replace(first, start=start, memory={}), max_iter=0)["outcome"]))
+        cost, violation = (np.array(outcomes)[..., OUTCOME.index(name)] for name in ("cost", "violation"))
         rise = self.original.sign * (cost - cost[0] - shares[:, None] * (cost[-1] - cost[0]))
         return ((rise <= 1e-13 * abs(cost).max(0)) & (violation <= 10 * violation[[0, -1]].max(0))).all(0)
 

@@ -130,7 +130,7 @@ def _joins_smoothly(e: Expr) -> bool:
 
 def _without_signed_squares(product: Expr) -> list[Expr] | None:
     """Its factors but for |a|, if a is among them too: a·|a| is smooth."""
-    factors, pending = [], [product]
+    factors, pending = list[Expr](), [product]
     while pending and len(factors) < 8:
         e = pending.pop()
         if e.attr in ("mul", "neg"):

@@ -104,11 +104,9 @@ def answer(info: SolverInfo, question: Question, solution: Inputs, strict: bool,
 
 
 def _run(info: SolverInfo, form: Form, question: Question, solution: Inputs) -> Rows:
-    if isinstance(form, WithSlacks):
-        question = question._replace(written=len(form.original.constraints))
-    programs = info.derivatives
-    program = programs[question] = programs.pop(question, None) or Program(info, form.problem, question)
-    for stale in [key for key in list(programs) if isinstance(key, Question)][:-KEPT]:
+    programs, key = info.derivatives, (form.problem, question._replace(slacks=form.tested))
+    program = programs[key] = programs.pop(key, None) or Program(info, *key)
+    for stale in [key for key in list(programs) if isinstance(key, tuple)][:-KEPT]:
         programs.pop(stale, None)
     return program.run(solution)
 

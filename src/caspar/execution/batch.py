@@ -81,9 +81,11 @@ class BatchRunner:
     def _one_by_one(self, inputs: Inputs, limits: Limits, history: bool, poll: Callable[[int], None]) -> Iterator[Rows]:
         """For members that each fill the device, or that each need their own set-up."""
         variables, room = self.runner.executable.problem.variables, min(limits.max_iter + 1, TRACE_LENGTH)
+        added = len(variables) > len(inputs.start)  # a fallback would leave rows without those unknowns
+        runner = Runner(self.runner.executable, self.runner.interrupt) if added else self.runner
         for k in range(inputs.count()):
             poll(k)
-            raw = self.runner.solve(inputs[k], limits)
+            raw = runner.solve(inputs[k], limits)
             rows: Rows = {number: raw.point[x] for number, x in enumerate(variables)}
             rows.update({**raw.memory, "outcome": np.array(raw.outcome)}.items())
             if history:

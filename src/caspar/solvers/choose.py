@@ -32,7 +32,7 @@ MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
 #: Why `method_for` takes each.
 REASONS = {
     "lm": "the cost is a sum of squares, and there are no constraints but bounds",
-    "interior-point": "there are constraints besides bounds, or kinks that slack unknowns can stand for",
+    "interior-point": "there are constraints besides bounds, or kinks that it rewrites exactly",
     "trust-region": "the cost is no sum of squares on flat space, and Hessian products are affordable",
     "admm": "the only kinks are norms of the unknowns' own entries",
     "lbfgs": "the cost is no sum of squares, and its many unknowns are densely coupled",

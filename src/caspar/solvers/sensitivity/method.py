@@ -29,7 +29,7 @@ from caspar.solvers.nlp.method import GPU_UNKNOWNS
 from caspar.solvers.sensitivity.conditions import Conditions
 from caspar.solvers.sensitivity.kink_tests import KinkTests
 from caspar.solvers.sensitivity.moved import Moved
-from caspar.solvers.sensitivity.question import Question
+from caspar.solvers.sensitivity.question import Question, Tested
 from caspar.solvers.sensitivity.ties import TieTest
 
 
@@ -47,7 +47,7 @@ class Sensitivity(Method):
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
-        outputs, parameters, mode, written = self._question
+        outputs, parameters, mode, slacks = self._question
         model = Model(self._functions, self.problem.constraints, setup, progress)
         self.point, self._model = model.point, model
         kkt = self._kkt = Conditions(model, not all(c.equality for c in self.problem.constraints))
@@ -81,10 +81,10 @@ class Sensitivity(Method):
 
         def differentiate() -> None:
             kkt.factorise()
-            if written is None:
+            if slacks is None:
                 solve()
             else:
-                ties = TieTest(kkt, self._of_slack(written, setup))
+                ties = TieTest(kkt, self._of_slack(slacks, setup))
                 self.memory["tied"] = ties.tied
                 ties.run(solve, answer, solved)
 
@@ -100,11 +100,18 @@ class Sensitivity(Method):
         progress.stop_if_interrupted()
         progress.stop(True, select(solved, Reason.STATIONARY, Reason.STALLED))
 
-    def _of_slack(self, written: int, setup: Setup) -> Callable[[Node], Node]:
-        model, added, first = self._model, Buffer("added", INT, given=True), found_size()
-        model.mark_rows(added, [k >= written for k in range(len(self.problem.constraints))])
-        setup.step(SetSizes({first: model.point.segments[0].offsets[self.problem.variables[-1]]}))
-        return lambda j: select(j < model.n, (j >= first) & (j < model.plain), added[maximum(j - model.n, 0)] > 0)
+    def _of_slack(self, tested: Tested, setup: Setup) -> Callable[[Node], Node]:
+        model, added, first, omitted = self._model, Buffer("added", INT, given=True), found_size(), found_size()
+        model.mark_rows(added, [k >= tested.first_constraint for k in range(len(self.problem.constraints))])
+        column = model.point.segments[0].offsets[self.problem.variables[-1]] + tested.first_entry
+        setup.step(SetSizes({first: column, omitted: tested.last_rows_omitted}))
+
+        def of_slack(j: Node) -> Node:
+            row = maximum(j - model.n, 0)
+            own_row = (added[row] > 0) & (row < model.constraints - omitted)
+            return select(j < model.n, (j >= first) & (j < model.plain), own_row)
+
+        return of_slack
 
     def _evaluate(self, targets: Sequence[Stage], vectors: dict[Source, Loader]) -> list[Buffer]:
         return self._model.point.evaluate(targets, self._loaders | vectors)

@@ -6,6 +6,14 @@ from caspar.model.expr import Expr
 from caspar.model.symbols import Named
 
 
+class Tested(NamedTuple):
+    """The slacks, which are the problem's last symbol, whose ties are errors; and their rows."""
+
+    first_entry: int
+    first_constraint: int
+    last_rows_omitted: int
+
+
 class Question(NamedTuple):
     outputs: tuple[Expr, ...]
     parameters: tuple[Named, ...]
@@ -13,5 +21,4 @@ class Question(NamedTuple):
     #: "pullback": one row, for the weights in the memory's "seed". Only this sees a manifold's points as numbers.
     #: "jacobian" and "curvature" are not of a solution but of the model at a point: see `Partials`.
     mode: str
-    #: If the problem's last symbol is slacks for kinks: how many of its constraints are not theirs.
-    written: int | None = None
+    slacks: Tested | None = None

@@ -9,10 +9,11 @@ An answer of zero also changes, as it is all error. But that error is in proport
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from caspar.ir.program.language import Buffer, Var, clear, loop, parallel, when
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, select
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, finite, select
 from caspar.model.kinks import agree, scattered
 from caspar.solvers.sensitivity.conditions import Conditions
 
@@ -32,18 +33,21 @@ class TieTest:
         """`solve` fills the answer from the factors, and sets `solved`."""
         first, second = (Buffer(name, F64, answer.size) for name in ("settled_answer", "loosened_answer"))
         trial, differs, greatest, exists = Var(INT), Var(), Var(), Var(BOOL)
+        change, later_change = Var(), Var()
         clear(trial, differs, greatest, exists)
         with loop(lambda: trial.eq(0) | (trial.eq(1) & exists) | (trial.eq(2) & (differs > 0))):
             with when(trial > 0):
                 further = select(trial > 1, FURTHER**2, FURTHER)
                 self._kkt.loosen(lambda j: select(self._of_slack(j), further * 2 * scattered(j), 1.0))
             solve()
-            differs.set(0)
+            clear(change, later_change)
             with parallel(answer.size) as i:
                 a, b = select(trial < 1, answer[i], first[i]), select(trial < 2, answer[i], second[i])
-                vanishes = GROWTH * abs(b - a) < abs(answer[i] - a)
-                differs.raise_to((trial > 0) & ~agree(a, b, 1e-3 * greatest) & ~vanishes)
+                changed = (trial > 0) & ~agree(a, b, greatest)
+                change.raise_to(select(changed, select(finite(b), abs(b - a), math.inf), 0.0))
+                later_change.raise_to(select(changed & finite(answer[i]), abs(answer[i] - a), 0.0))
                 first[i], second[i], answer[i] = a, b, a
+            differs.set((change > 0) & (GROWTH * change >= later_change))
             with when(trial.eq(0)):
                 exists.set(solved)
                 with parallel(answer.size) as i:
