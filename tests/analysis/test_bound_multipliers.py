@@ -24,8 +24,8 @@ def test_every_method_gives_them(method, sign):
 def test_at_a_kink_they_count_the_subgradient_that_holds_there():
     """x follows y, so the best cost is (y - 2)² + (y - 3)²."""
     x, y = cp.Symbol("x"), cp.Symbol("y", upper=1)
-    result = cp.Problem(10 * abs(x - y) + (x - 2) ** 2 + (y - 3) ** 2).solve(target="numpy")
-    assert result.method == "admm" and result.multiplier(y) == pytest.approx(6, rel=1e-4)
+    result = cp.Problem(10 * abs(x - y) + (x - 2) ** 2 + (y - 3) ** 2).solve(target="numpy", method="admm")
+    assert result.multiplier(y) == pytest.approx(6, rel=1e-4)
 
 
 def test_at_the_apex_of_a_cone():

@@ -27,6 +27,9 @@ HARMLESS = {
     "Huber": (cp.least_squares(x - 1, cp.Huber(1.0)) + cp.Sum(cp.where(abs(x) < 1, x**2 / 2, abs(x) - 0.5)),),
     "distances": (cp.least_squares(cp.norm(x - POINTS, axis=1) - 1) + 1 / cp.norm(x), [cp.norm(x) == 2]),
     "squares": (cp.Sum(abs(x) ** 1.5) + cp.least_squares(2 * cp.maximum(abs(x) - 1, 0)) + cp.logsumexp(x),),
+    "Huber by hand": (cp.Sum(cp.minimum(abs(x), 1) * (abs(x) - cp.minimum(abs(x), 1) / 2)),),
+    "softplus": (BOWL + cp.Sum(cp.maximum(x, 0) + cp.log1p(cp.exp(-abs(x)))),),
+    "a smooth table": (cp.Sum(cp.interpolate([5.0, 2, 3, 7], x, method="cubic")),),
     "drag": (BOWL, [x[0] == -0.3 * x[1] * abs(x[1])]),
     "data": (cp.least_squares(cp.maximum(rows, 0) @ x - 1),),
 }

@@ -51,7 +51,7 @@ def findings(problem: Formulation, values: Mapping[Any, Any] | None) -> list[Fin
     found = [Finding.at(*fault) for fault in Domains(problem).faults()]
     unused = _unused(problem, values)
     found += [*_unused_findings(problem, unused), *_constant_constraints(problem, values)]
-    found += [Finding.at("kink", str(left), place_of(left.kink)) for left in remaining_kinks(problem)]
+    found += [Finding.at("kink", str(x), place_of(x.kink)) for x in remaining_kinks(problem) if not x.may_cancel]
     if values is not None:
         if not any(x.kind == "undefined" for x in found) and (culprit := blame(problem, values)):
             found.append(Finding("not_finite", f"At the start, {culprit}"))

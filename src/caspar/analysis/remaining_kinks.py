@@ -35,9 +35,18 @@ class Setting(Enum):
 Part = tuple[Expr, int, Setting]
 
 
+_SHARED = "its argument is also that of a kink with no exact rewrite. Unless the two cancel, smooth them"
+_UNCOUNTED = "its count of rows is not known when compiling. Give the parameters their full shapes"
+
+
 class Remaining(NamedTuple):
     kink: Expr
     why: str
+
+    @property
+    def may_cancel(self) -> bool:
+        """As in max(z, 0) + log(1 + exp(-|z|)), which is smooth."""
+        return self.why == _SHARED
 
     def __str__(self) -> str:
         return f"{brief(self.kink)} can hold a minimum at its kink, and {self.why}"
@@ -57,9 +66,9 @@ def remaining_kinks(problem: Formulation, method: str = "interior-point", rewrit
 
     def why(e: Expr, setting: Setting) -> str:
         if e in left:
-            unknown = setting is Setting.MONOTONE and not has_fixed_size(e)
-            count = "its count of rows is not known when compiling. Give the parameters their full shapes"
-            return count if unknown else f"it {setting.value or Setting.OTHER.value}"
+            if setting is not Setting.MONOTONE:
+                return f"it {(Setting.OTHER if setting is Setting.SQUARED else setting).value}"
+            return _SHARED if has_fixed_size(e) else _UNCOUNTED
         if method != "interior-point":
             return f'{method} does not rewrite it. Use method="interior-point"'
         return "no kink is rewritten while a weight of one is negative. Write such a term with a minus sign"
@@ -71,8 +80,9 @@ def remaining_kinks(problem: Formulation, method: str = "interior-point", rewrit
 class _Suspects(Monotone):
     def __init__(self, problem: Formulation) -> None:
         super().__init__(problem.variables)
-        settings = [(0, Setting.EQUALITY) if c.equality else (1, Setting.MONOTONE) for c in problem.constraints]
-        self._tops = [(row, *own) for row, own in zip(problem.rows, [(1, Setting.MONOTONE), *settings])]
+        self._tops = [(problem.objective, 1, Setting.MONOTONE)]
+        for c in (c for c in problem.constraints if c not in problem.guards):
+            self._tops.append((c.gap, 0, Setting.EQUALITY) if c.equality else (c.gap, 1, Setting.MONOTONE))
 
     def found(self) -> list[tuple[Expr, Setting]]:
         return [(part[0], part[2]) for part in postorder(self._tops, self._parts) if self._can_hold(*part)]
@@ -92,6 +102,10 @@ class _Suspects(Monotone):
             return ()
         inside = Setting.RESIDUAL if setting is Setting.SQUARED else setting
         unknown = inside if inside in (Setting.RESIDUAL, Setting.EQUALITY) else Setting.OTHER
+        if e.spelling and e.spelling[0] == "interpolate":
+            return [(arg, 0, unknown) for arg in e.spelling[1] if isinstance(arg, Expr)]
+        if e.attr == "log" and e.args[0].attr == "abs":
+            return [(e.args[0].args[0], 0, unknown)]
         if e.attr == "select" and self.moves(e.args[0]):  # the condition may keep a branch from its kink, as Huber's
             return ()
         if (e.attr == "pow" and e.args[1].op == "number" and e.args[1].attr > 1) or e.attr in ("cos", "cosh"):
@@ -102,6 +116,8 @@ class _Suspects(Monotone):
         if (found := as_greatest(e)) or e.attr in ("maximum", "minimum"):
             capped = inside is Setting.MONOTONE and sign == (1 if e.attr == "minimum" else -1)
             return [(arg, sign, Setting.CAPPED if capped else inside) for arg in (found[:1] if found else e.args)]
+        if e.attr == "mul" and all(map(self.moves, e.args)) and any(map(_is_capped_size, e.args)):
+            return ()  # Huber's again, as m·(|r| - m/2) with m = min(|r|, δ)
         if e.attr == "mul" and (rest := _without_signed_squares(e)) is not None:
             return [(factor, 0, unknown) for factor in rest]
         keeps = e.op in PICKING or e.op == "concatenate" or e.attr in ("opaque", "neg", "mul", "div", "select")
@@ -120,6 +136,10 @@ class _Suspects(Monotone):
 
 def _is_hinge(e: Expr) -> bool:
     return e.op == "apply" and any((arg.op, arg.attr) == ("number", 0) for arg in e.args)
+
+
+def _is_capped_size(e: Expr) -> bool:
+    return e.attr == "minimum" and any(arg.attr == "abs" for arg in e.args)
 
 
 def _joins_smoothly(e: Expr) -> bool:
