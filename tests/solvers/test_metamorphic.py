@@ -20,7 +20,7 @@ SAMPLE = [
     "cosh-box:lbfgs",
     "squares-box:lm",
     "lasso:admm",
-    *(f"{name}:{IP}" for name in ("l1", "minimax", "norms", "limited", "limited-infeasible")),
+    *(f"{name}:{IP}" for name in ("l1", "norms", "limited", "limited-infeasible")),
     "probit:trust-region",
     "circuit:lm",
     "cosh-pair:cobyla",

@@ -7,6 +7,7 @@ multipliers, so after any other method it solves again from there.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -139,8 +140,10 @@ def forms(info: SolverInfo) -> Iterator[Form]:
     if smooth_method := not (info.has_slacks or info.method == "admm"):
         yield Written(info)
     if WithSlacks not in info.derivatives:
-        exists = info.has_slacks or Epigraph(info.problem).unknowns is not None
-        info.derivatives[WithSlacks] = WithSlacks(info) if exists else None
+        found = None
+        with suppress(ModelError):  # not every problem is one that the interior point takes
+            found = WithSlacks(info) if info.has_slacks or Epigraph(info.problem).unknowns is not None else None
+        info.derivatives[WithSlacks] = found
     if with_slacks := info.derivatives[WithSlacks]:
         yield with_slacks
     if not smooth_method:

@@ -161,6 +161,8 @@ def _without_signed_squares(product: Expr) -> list[Expr] | None:
     return [*rest, *pending] if len(rest) < len(factors) else None
 
 
-def _same(a: Expr, b: Expr) -> bool:
-    """As `x[1]` is a new expression each time that it is written."""
-    return a is b or (a.op == b.op and a.shape == b.shape and brief(a) == brief(b))
+def _same(a: Expr, b: Expr, depth: int = 4) -> bool:
+    """As `x[1] - wind` is a new expression each time that it is written."""
+    if a is b or not depth or (a.op, len(a.args)) != (b.op, len(b.args)) or not (a.args or a.op == "number"):
+        return a is b
+    return repr(a.attr) == repr(b.attr) and all(_same(*pair, depth - 1) for pair in zip(a.args, b.args))
