@@ -138,6 +138,20 @@ def test_kinks_that_cancel_hold_nothing(centre):
         assert result.success and result.x + np.tanh(result.x) == pytest.approx(centre, abs=1e-7)
 
 
+def test_an_exact_fit_within_limits_that_are_not_active():
+    x = cp.Symbol("x", 3)
+    limits = [cp.Sum(abs(x)) <= 100, cp.norm(x) <= 50]
+    result = cp.Problem(cp.least_squares(x - [1, 0, -2]), limits).solve(target="numpy")
+    assert result.success and result.nit < 30 and result.cost < 1e-20
+
+
+@pytest.mark.parametrize(("reach", "status"), [(14.99, "infeasible"), (15.01, "converged")])
+def test_a_ball_and_a_diamond_on_one_axis(reach, status):
+    x = cp.Symbol("x", 3)
+    limits = [cp.norm(x - [0, 20, 0]) <= 5, cp.Sum(abs(x)) <= reach]
+    assert cp.Problem(x @ x, limits).solve(target="numpy", max_iter=200).status == status
+
+
 def test_a_million_hinges_are_one_term():
     x = cp.Symbol("x", 2)
     sources = [

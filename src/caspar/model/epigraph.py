@@ -2,7 +2,7 @@
 
 Where the cost, or the left side of an inequality, rises with a convex kink, anything at least as large may replace it:
 
-    |a|          p + q, with a = p - q and p, q >= 0
+    |a|          p + q, with a = p - q and p, q >= 0; but in a constraint t >= ±a, since nothing may hold p + q there
     max(a, b)    t, with a <= t and b <= t; and so for the greatest along an axis, and for min(a, b) = -max(-a, -b)
     ‖a‖          t > 0, with v = a and ‖v‖²/t <= t
 
@@ -73,13 +73,10 @@ class Epigraph:
         self._search.search(roots if rewrite else [], self._under)
         if not self._search.terms:
             return
+        self._in_cost = self._search.terms_of_first_root()
         self.unknowns = self._allocate({place: self._slacks_of(*place) for place in self._search.terms})
         self._rows, self._cone_rows, self._norms = list[Expr](), list[Expr](), set[Expr]()
-        self._cones: dict[Expr, tuple[Expr, Slack]] = {}
         objective, *gaps = self._search.rewritten(self._substitute)
-        in_cost = parts_of([objective]) if self._cones else set()
-        for entries, height in (cone for t, cone in self._cones.items() if t in in_cost):  # a limit favours no zeros
-            self._note_zeros(entries, height, height)
         smooth = {c: Constraint(gap <= 0) for c, gap in zip(inequalities, gaps) if gap is not c.gap}
         added = [Constraint(row) for row in (*self._rows, *self._cone_rows)]
         self.outer = {c for c in smooth.values() if self._norms and not self._norms.isdisjoint(parts_of([c.gap]))}
@@ -133,6 +130,8 @@ class Epigraph:
         return pieces
 
     def _slacks_of(self, e: Expr, sign: int) -> list[Slack]:
+        if e.attr == "abs" and (e, sign) not in self._in_cost:
+            return [Slack(LINEAR, 0, in_all_rows(e))]
         if e.attr == "abs":
             return [Slack(LINEAR, 0, in_all_rows(apply("maximum", side * e.args[0], 0))) for side in (1, -1)]
         if e in self._entries:
@@ -166,6 +165,10 @@ class Epigraph:
     def _substitute(self, place: Place, under: list[Expr]) -> Expr:
         (e, sign), slacks = place, self._slacks[place]
         t, *other = (self._unknowns_of(slack, e) for slack in slacks)
+        if e.attr == "abs" and not other:
+            self._rows += [in_all_rows(side * under[0] - t) <= 0 for side in (1, -1)]
+            self._note_zeros(under[0], slacks[0], slacks[0])
+            return t
         if e.attr == "abs":
             self._rows.append(in_all_rows(under[0] - (t - other[0])) == 0)
             self._note_zeros(under[0], *slacks)
@@ -173,7 +176,8 @@ class Epigraph:
         if slacks[0].kind == CONE:
             self._rows.append(in_all_rows(other[0] - under[0]) == 0)
             self._cone_rows.append(in_all_rows((other[0] ** 2 / t[..., None]).sum(axis=-1) - t) <= 0)
-            self._cones[t] = under[0], slacks[0]
+            if place in self._in_cost:  # a limit favours no zeros
+                self._note_zeros(under[0], slacks[0], slacks[0])
         elif slacks[0].kind == HEIGHT:
             self._rows.append(in_all_rows(under[0] / t - t) <= 0)
         else:

@@ -96,6 +96,9 @@ class Monotone:
         self._order = postorder([(root, 1) for root in roots], places_under)
         self.terms = {place: self._under[place] for place in self._order if place in found}
 
+    def terms_of_first_root(self) -> set[Place]:
+        return self.terms.keys() & postorder([(self._roots[0], 1)], self._under.__getitem__)
+
     def moves(self, e: Expr) -> bool:
         self.has_kinks(e)
         return e in self._moving

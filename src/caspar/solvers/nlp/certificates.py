@@ -115,8 +115,11 @@ class Farkas:
                 rounding.add(abs(own) * ROW_FLOOR * residuals.termination.tol * it.unit[j])
         with parallel(model.n, model.jacobian_count) as j:
             slope, terms = _product(model.jacobian_columns, j, model.jacobian, y)
-            w, sides = it.w[j], it.sides(j)
-            sloped = it.free(j) & (abs(slope) > select(it.quadratic, BALANCED, STATIONARY) * terms)
+            # Any tangent of a cone is valid, so its entry may change by a share of one even where it is zero.
+            w, sides, size = it.w[j], it.sides(j), Local(F64, terms)
+            with model.jacobian_columns.entries(j, model.jacobian) as (i, _), when(it.cones.is_curved(i)):
+                size.set(maximum(size, abs(y[i])))
+            sloped = it.free(j) & (abs(slope) > select(it.quadratic, BALANCED, STATIONARY) * size)
             with when(sloped):
                 distance = distance_downhill(sides, w, slope)
                 curvature = select(it.quadratic | it.cones.has_column(j), 0.0, residuals.diagonal[j])
