@@ -26,7 +26,7 @@ from caspar.ir.program.language import (
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import linear, unflatten
 from caspar.ir.scalar.node import F64, INT, REAL, Node, Type, cast, const, make, maximum
-from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, is_single, row_count, sources, stages, upstream
+from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, is_single, reads, row_count, sources, stages, upstream
 
 Loader = Callable[[Node], Node]
 Rows = dict[Node, Node]
@@ -34,6 +34,8 @@ Rows = dict[Node, Node]
 FEW = 24
 #: A stencil of up to this many entries is added up in one pass for each, with no table.
 STENCIL = 4
+#: On a CPU, from so many sums down the columns of a matrix on, each has one lane, so that neighbours load neighbours.
+MANY_COLUMNS = 64
 
 
 class Stages:
@@ -146,9 +148,15 @@ class Stages:
         """Each entry is a sum of its own: a team takes it if it is long, and a thread if not."""
         trips, rows_in_all = row_count(rest), row_count(apart + rest)
         by_team = op == "add" and math.prod(loop.index.value or FEW + 1 for loop in rest) > FEW
+        by_lane = by_team and current().cheap_calls and _sums_columns(rule, apart, rest)
+        by_team &= not by_lane
         with ExitStack() as kernel:
             if by_team:
                 i, lane = kernel.enter_context(teams(row_count(apart), rows_in_all))
+            elif by_lane:
+                team, lane = kernel.enter_context(teams(team_count(row_count(apart)), rows_in_all))
+                i = team * current().lanes + lane
+                kernel.enter_context(when(i < row_count(apart)))
             else:
                 i = kernel.enter_context(parallel(row_count(apart), rows_in_all))
             rows = _rows(apart, i)
@@ -196,6 +204,16 @@ class Stages:
             first, order = self._tables[key] = Buffer("first", INT, given=True), Buffer("order", INT, given=True)
             self.setup.step(InvertScatter(first, order, indices, placing, size), named_in(indices))
         return self._tables[key]
+
+
+def _sums_columns(rule: Rule, apart: Sequence[Loop], rest: Sequence[Loop]) -> bool:
+    """Whether what the rule reads from matrices lies side by side for neighbouring sums, as in Aᵀu."""
+    if len(apart) > 1 or (apart[0].index.value or 0) < MANY_COLUMNS:
+        return False
+    column, rows = apart[0].index, {loop.index for loop in rest}
+    indices = [(read.args[0], set(walk.nodes(read.args))) for read in reads(rule.values)]
+    strides = [linear(index)[0].get(column) for index, parts in indices if column in parts and rows & parts]
+    return set(strides) == {1}
 
 
 def _has_wide_steps(indices: Sequence[Node], apart: Sequence[Loop], rest: Sequence[Loop]) -> bool:

@@ -65,6 +65,8 @@ class Objective:
         self.cost, self.magnitude, self.extent = Var(), Var(), Var()
         #: How many gradients and Hessian products the solve has taken.
         self.work = Var()
+        #: While it is set, `advance` saves the sweep for D, and keeps the last.
+        self.keeps_curvature = Var(BOOL)
         self._inverse_share, self._calibrated = Var(), Var(BOOL)
         # The projected gradient's largest entry; and the greatest and the sum of the g²/D, cut short at the bounds.
         self.gradient_norm, self.decrement, self.decrements = Var(), Var(), Var()
@@ -74,6 +76,8 @@ class Objective:
 
         #: The cost as a function of the step, for derivatives.
         self._cost, (self.moved,) = cost, point.perturbed([cost])
+        if not any(segment.family.manifold for segment in point.segments):
+            self._cost = self.moved  # it has the same value, and shares its stages with the gradient
         self._gradient = point.derivatives.vjp(self.moved, lambda _: ONE)
         self._attempt = Procedure(self._evaluate_trial)
         #: Make the trial point the current one.
@@ -139,7 +143,8 @@ class Objective:
         for segment in self.point.segments:
             with lanes(segment.family.count * segment.family.size) as i:
                 segment.x[i] = segment.trial[i]
-        diagonal, magnitude = self.point.evaluate(curvature_and_magnitude(self.point.derivatives, self.moved))
+        with when(~self.keeps_curvature):
+            diagonal, magnitude = self.point.evaluate(curvature_and_magnitude(self.point.derivatives, self.moved))
         self.cost.set(self.trial_cost)
         self.magnitude.set(select(finite(magnitude[0]), maximum(magnitude[0], abs(self.cost)), abs(self.cost)))
         self._inverse_share.set(select(self.magnitude > TINY, 1 / (SHARE * self.magnitude), 0.0))
