@@ -93,6 +93,7 @@ from caspar.model.products import (
     outer as outer,
     trace as trace,
 )
+from caspar.model.proximal import Proximal as Proximal
 from caspar.model.reductions import (
     Product as Product,
     Sum as Sum,

@@ -24,6 +24,7 @@ from caspar.execution.progress import OUTCOME, Reason
 from caspar.model.constraints import Formulation
 from caspar.model.epigraph import Epigraph
 from caspar.model.kinks import listed
+from caspar.model.proximal import refuse_proximal
 from caspar.model.symbols import Named
 from caspar.solvers.info import SolverInfo
 from caspar.solvers.sensitivity.question import Tested
@@ -137,6 +138,7 @@ Form = Written | WithSlacks
 
 def forms(info: SolverInfo) -> Iterator[Form]:
     """In the order in which to try them. A method for smooth costs seldom converges on a kink."""
+    refuse_proximal(info.problem.formulas)
     if smooth_method := not (info.has_slacks or info.method == "admm"):
         yield Written(info)
     if WithSlacks not in info.derivatives:

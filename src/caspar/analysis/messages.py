@@ -35,6 +35,8 @@ def message(info: SolverInfo, raw: RawResult, limits: Limits) -> str:
     if reason == Reason.NOT_FINITE:
         what = "cost" if not np.isfinite(cost) else "gradient" if np.isfinite(violation) else "constraint"
         text = _not_finite(what, int(nit), problem, values)
+    elif reason in (Reason.NEGATIVE_WEIGHT, Reason.WRONG_PROX):
+        text = _faulty_term(reason, problem, values)
     else:
         unknowns = _unresponsive(problem, values) if reason == Reason.PLATEAU else ""
         text = _verdict(reason, limits, optimality, violation, gradient, unknowns)
@@ -99,6 +101,23 @@ def _kinks(problem: Formulation, method: str, rewritten: bool) -> str:
     from caspar.analysis.remaining_kinks import remaining_kinks
 
     return "".join(f" At {place_of(left.kink)}, {left}." for left in remaining_kinks(problem, method, rewritten)[:3])
+
+
+def _faulty_term(reason: Reason, problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
+    from caspar.compiler.lower.values import value_of
+    from caspar.solvers.admm.splitting import Splitting
+
+    split = Splitting(problem)
+    if reason == Reason.WRONG_PROX:
+        places = " or ".join(dict.fromkeys(str(place_of(term)) for term in split.given))
+        return (
+            f"The `prox` of the Proximal term at {places} does not belong to its `value`: its z has no finite value, "
+            "or another has less of step * value(z) + ½‖z - v‖². Check how it uses `step`. An indicator's value must "
+            "allow for rounding, or be 0 everywhere."
+        )
+    place = split.place_of_term(int(np.argmin(value_of(split.weights, values) >= 0)))
+    remedy = "" if split.given else ', or use method="interior-point"'
+    return f"The term at {place} has a negative weight, which admm cannot take. Mend the parameter{remedy}."
 
 
 def _broken(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:

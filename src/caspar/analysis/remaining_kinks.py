@@ -14,6 +14,7 @@ from caspar.model.expr import PICKING, Expr, parts_of, place_of
 from caspar.model.monotone import Monotone, is_kink
 from caspar.model.norms import has_fixed_size, square_of_norm
 from caspar.model.printing import brief
+from caspar.model.proximal import is_proximal
 from caspar.model.reductions import as_greatest
 
 
@@ -102,6 +103,8 @@ class _Suspects(Monotone):
             return ()
         inside = Setting.RESIDUAL if setting is Setting.SQUARED else setting
         unknown = inside if inside in (Setting.RESIDUAL, Setting.EQUALITY) else Setting.OTHER
+        if is_proximal(e):
+            return [(e.args[1], 0, unknown)]
         if e.spelling and e.spelling[0] == "interpolate":
             return [(arg, 0, unknown) for arg in e.spelling[1] if isinstance(arg, Expr)]
         if e.attr == "log" and e.args[0].attr == "abs":

@@ -17,6 +17,7 @@ from caspar.execution.packing import join
 from caspar.execution.progress import TRACED
 from caspar.model.complex import pairs
 from caspar.model.expr import Expr, Wrapper, apply, asexpr
+from caspar.model.proximal import refuse_proximal
 from caspar.model.symbols import Named, find, in_terms_of
 from caspar.solvers.info import SolverInfo
 
@@ -223,6 +224,7 @@ class Result(Step):
     def _linearised(self) -> Linearised:
         from caspar.analysis.linearised import Linearisation, Linearised
 
+        refuse_proximal(self._info.problem.formulas)
         return Linearised(Linearisation.of(self._info), {x: on_host(value) for x, value in self._values.items()})
 
     def __getstate__(self) -> dict[str, Any]:

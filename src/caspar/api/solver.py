@@ -16,6 +16,7 @@ import numpy as np
 
 from caspar.analysis import observers
 from caspar.api.arguments import on_a_gpu, read_inputs
+from caspar.api.handover import hand_over
 from caspar.api.result import Result, Step
 from caspar.api.settings import checked_options, precision, refuse_unused, threshold, whole_number
 from caspar.arrays import on_host
@@ -33,7 +34,7 @@ from caspar.model.expr import asexpr
 from caspar.model.listing import Listing
 from caspar.model.symbols import Parameter, Symbol
 from caspar.solvers.build import Recipe, build
-from caspar.solvers.choose import check_method
+from caspar.solvers.choose import check_method, patience
 from caspar.solvers.info import SolverInfo
 from caspar.solvers.runners import batch_runner, runner
 
@@ -85,6 +86,7 @@ class Solver:
         self._recipe, self._interrupt, self._turn = recipe._replace(method=self.method), Interrupt(), _Turn()
         self._executable, self._runner = executable, runner(self._recipe, executable, self._interrupt)
 
+        self._patience = patience(problem, method, self.method)
         self._given, self._debug = defaults, defaults.get("debug", False)
         own = Limits(*executable.defaults, math.inf, math.inf)._asdict()
         self._defaults = Limits(*(defaults.get(name, value) for name, value in own.items()))
@@ -101,7 +103,8 @@ class Solver:
         options = {name: value for name, value in self.options.items() if name != "stream"}
         place = {"target": self._asked["target"], "device": self._info.device}
         dtype = "float32" if self._recipe.real == F32 else "float64"
-        return place | {"dtype": dtype, "method": self.method, "options": options, "defaults": self._given}
+        method = "auto" if self._patience else self.method
+        return place | {"dtype": dtype, "method": method, "options": options, "defaults": self._given}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Solver, (self._info.problem, *self._settings().values())
@@ -123,7 +126,7 @@ class Solver:
 
         project = Project(self._recipe, format, name, target, self.target)
         inputs = read_inputs(self._info.problem, None, project.unset, None, None, batch=False)
-        project.write(folder, inputs, self._defaults, self.solve)
+        project.write(folder, inputs, self._defaults, partial(self.solve, method=self.method))
 
     def explain(self, *, params: Mapping[Any, Any] | None = None) -> Explanation:
         """The terms that were found, what was chosen and why, and the memory needed. It allocates none of that."""
@@ -189,6 +192,11 @@ class Solver:
         """
         solver = self if method is None and options is None else self._variant(method, self.target, options)
         limits = solver._limits(max_iter, tol, tol_grad, time_limit, callback)
+        if self._patience and method in (None, "auto"):
+            solve = partial(self.solve, x0, params=params, tol=tol, tol_grad=tol_grad, warm_start=warm_start)
+            return hand_over(
+                partial(solve, callback=callback, verbose=verbose, options=options), limits, self._patience
+            )
         backend = solver._executable.backend
         backend.check()
         with solver._turn:
@@ -260,6 +268,11 @@ class Solver:
         from caspar.api.batch_result import collect, no_members
         from caspar.api.executors import spread_over
 
+        if self._patience and method in (None, "auto"):
+            solve = partial(self.solve_batch, x0, params=params, tol=tol, tol_grad=tol_grad, warm_start=warm_start)
+            solve = partial(solve, executor=executor, history=history, callback=callback, verbose=verbose)
+            limits = self._limits(max_iter, tol, tol_grad, time_limit, callback)
+            return hand_over(partial(solve, options=options), limits, self._patience)
         began = perf_counter()
         backend = self._placed(method, options, on_a_gpu(x0, params, warm_start))._executable.backend
         backend.check()

@@ -39,6 +39,8 @@ STATUS: dict[float, Status] = {
     Reason.CROSSED: Status.infeasible,
     Reason.PLATEAU: Status.stalled,
     Reason.ILL_CONDITIONED: Status.stalled,
+    Reason.NEGATIVE_WEIGHT: Status.stalled,
+    Reason.WRONG_PROX: Status.stalled,
 }
 
 

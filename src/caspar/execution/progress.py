@@ -27,6 +27,8 @@ class Reason(IntEnum):
     CROSSED = auto()
     PLATEAU = auto()
     ILL_CONDITIONED = auto()
+    NEGATIVE_WEIGHT = auto()
+    WRONG_PROX = auto()
 
 
 class Role(Enum):

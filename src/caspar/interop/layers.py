@@ -141,7 +141,9 @@ class Differentiable:
         starts = dict(zip(places, values[len(self.inputs) :]))
         x0 = starts[ALL] if ALL in starts else {self.solver.variables[k]: x for k, x in starts.items()}
         solve: Any = self.solver.solve if math.prod(leading) == 1 else self.solver.solve_batch
-        result = solve(params=dict(zip(self.inputs, values)), **self._arguments | ({"x0": x0} if starts else {}))
+        arguments = self._arguments | ({"x0": x0} if starts else {})
+        # The state's shape is that of one method, so `auto` may not turn to another.
+        result = solve(params=dict(zip(self.inputs, values)), method=self.solver.method, **arguments)
         if warns and (failed := result._failure()):
             warn(f"{failed}, so the layer's outputs and gradients are not those of a solution. {result.message}")
         solution, batch = result._solution(), isinstance(result, BatchResult)

@@ -56,7 +56,7 @@ class Expr:
     pivot_rows   the order in which partial pivoting takes the matrices' rows; pivot_columns, complete pivoting
                  their columns
     iterate      the first rows, then those of args[-1], which reads the earlier rows as the `states` in `attr`
-    buffer       the argument, computed once and stored
+    buffer       args[0], computed once and stored; with an `attr`, it is a term of `Proximal`
     map          the argument for each value of the row number `attr`
     derivative   the argument's slopes by the `Offset` in `attr`, along new trailing axes
     """

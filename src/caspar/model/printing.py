@@ -108,7 +108,7 @@ def operands(form: Form) -> list[Expr]:
 
 def visible(e: Expr) -> Expr:
     while not e.spelling and (e.op == "buffer" or (e.op == "apply" and e.attr in _MARKERS)):
-        e = e.args[-1]
+        e = e.args[0 if e.op == "buffer" else -1]
     return e
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from caspar.errors import unknown_name
 from caspar.model.constraints import Formulation
+from caspar.model.proximal import proximal_terms, refuse_proximal
 from caspar.solvers.sensitivity.question import Question
 
 if TYPE_CHECKING:
@@ -29,12 +30,14 @@ INVERSE = "inverse"
 LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save.
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
+#: The interior point costs as much as an iteration of `admm` for each so many unknowns, within these limits.
+UNKNOWNS_PER_ITERATION, PATIENCE = 3, (200, 2000)
 #: Why `method_for` takes each.
 REASONS = {
     "lm": "the cost is a sum of squares, and there are no constraints but bounds",
     "interior-point": "there are constraints besides bounds, or kinks that it rewrites exactly",
     "trust-region": "the cost is no sum of squares on flat space, and Hessian products are affordable",
-    "admm": "the only kinks are norms of the unknowns' own entries",
+    "admm": "the only kinks are norms of the unknowns' own entries, or a term is Proximal",
     "lbfgs": "the cost is no sum of squares, and its many unknowns are densely coupled",
 }
 
@@ -42,6 +45,16 @@ REASONS = {
 def check_method(name: str | None) -> None:
     if name not in (None, "auto", *METHODS):
         raise unknown_name("method", name, ["auto", *METHODS])
+
+
+def patience(problem: Formulation, asked: str, chosen: str) -> int:
+    """The iterations after which `auto` turns from `admm` to the interior point; or 0, if there is no such turn.
+
+    `admm` takes most lassos in half the time or less, but a nearly singular one in thirty times as long.
+    """
+    if (asked, chosen) != ("auto", "admm") or proximal_terms(problem.formulas):
+        return 0
+    return min(max(sum(x.size for x in problem.variables) // UNKNOWNS_PER_ITERATION, PATIENCE[0]), PATIENCE[1])
 
 
 def method_for(problem: Formulation, name: str | Question, options: Mapping[str, Any]) -> Method:
@@ -54,6 +67,10 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
         from caspar.solvers.sensitivity.partials import Partials
 
         return (Partials if name.mode in ("jacobian", "curvature") else Sensitivity)(problem, name)
+    if given := proximal_terms(problem.formulas):
+        if name not in ("auto", "admm"):
+            refuse_proximal(given, f'needs method="admm". "{name}" cannot use its `prox`')
+        return make("admm")
     if name != "auto" or problem.constraints:
         return make("interior-point" if name == "auto" else name)
     from caspar.compiler.lower.retractions import any_staged

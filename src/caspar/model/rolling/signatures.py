@@ -69,7 +69,7 @@ class Signatures:
                 return e.attr, e.args[1].attr
             case "map":
                 return None
-            case "derivative" | "iterate":
+            case "derivative" | "iterate" | "buffer":
                 return id(e.attr)
         return e.attr
 
