@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from caspar.ir.scalar.node import ONE, OPS, REAL, TRUE, ZERO, Node, cast, is_number, leaf, make, select
 from caspar.ir.scalar.overflow import stable_forms
+from caspar.ir.scalar.pinned import SINGULAR, Pins
 from caspar.ir.scalar.walk import dependents, nodes, postorder
 
 
@@ -14,6 +15,7 @@ def forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node]:
     tangents = dict(seeds)
     order = nodes(outputs, seeds)
     stable = stable_forms(order, seeds)
+    pins = Pins(tangents, seeds.keys() | stable.keys())
 
     def arguments(node: Node) -> Sequence[Node]:
         if node in seeds or node.type < REAL or node.op not in OPS or OPS[node.op].tangent is None:
@@ -31,7 +33,7 @@ def forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node]:
         if rule is not None:
             tangent = rule(node, *node.args, *[tangents.get(arg, ZERO) for arg in node.args])
             if not is_number(tangent, 0):
-                tangents[node] = tangent
+                tangents[node] = pins.mend(node, tangent) if node.op in SINGULAR else tangent
     return [tangents.get(output, ZERO) for output in outputs]
 
 

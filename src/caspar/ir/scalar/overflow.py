@@ -71,8 +71,9 @@ def _growth(logarithm: Node) -> Node:
 
 def _log_of_power(x: Node, p: Node, ratios: _Ratios) -> Node:
     """An infinite logarithm only ever meets a power that has vanished, and their product tends to zero."""
-    above, below = x.args if x.op == "div" and x not in ratios else ratios[x]
-    logarithm = make("log", abs(above)) - make("log", abs(below))
+    split = x.op in ("mul", "div") and x not in ratios  # a factor that is zero then spoils no other's slope
+    a, b = (make("log", abs(part)) for part in (x.args if split else ratios[x]))
+    logarithm = a + b if split and x.op == "mul" else a - b
     return p * select(finite(logarithm), logarithm, make("drift", logarithm))
 
 
