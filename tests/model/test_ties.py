@@ -12,6 +12,7 @@ SMOOTH = {
     "cosine": (lambda w: 1 - cp.cos(cp.norm(w)), EYE),
     "root of squares": (lambda w: cp.cosh(cp.sqrt(w[0] ** 2 + w[1] ** 2 + w[2] ** 2)), EYE),
     "power of squares": (lambda w: cp.cosh(cp.Sum(w**2) ** 0.5), EYE),
+    "root of a product": (lambda w: cp.cosh(cp.sqrt(w @ w)), EYE),
     "hypot": (lambda w: cp.cosh(cp.hypot(*(A @ w))), A.T @ A),
     "Matérn": (lambda w: (1 + cp.norm(A @ w)) * cp.exp(-cp.norm(A @ w)), -A.T @ A),
     "two norms": (lambda w: cp.norm(w) * cp.sin(cp.norm(3 * w)), 6 * EYE),

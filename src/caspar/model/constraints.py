@@ -57,9 +57,13 @@ def is_squares(e: Expr) -> bool:
         part = pending.pop()
         if (part.op, part.attr) == ("apply", "add") or (part.op == "reduce" and part.attr[1] == "add"):
             pending += part.args
-        elif (part.op, part.attr) != ("number", 0) and (part.attr != "pow" or part.args[1].attr != 2):
+        elif (part.op, part.attr) != ("number", 0) and not _is_square(part):
             return False
     return True
+
+
+def _is_square(e: Expr) -> bool:
+    return e.args[0] is e.args[1] if e.attr == "mul" else e.attr == "pow" and e.args[1].attr == 2
 
 
 def comparisons(condition: Any) -> Iterator[Expr]:
