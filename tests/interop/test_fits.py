@@ -286,3 +286,34 @@ def test_a_sparse_jacobian():
     found = least_squares(broyden, -np.ones(5000))
     assert found.success and abs(broyden(found.x)).max() < 1e-9 and sparse.issparse(found.jac)
     assert np.allclose(found.jac.diagonal(), 3 - 2 * found.x)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e6])
+def test_a_helper_that_updates_in_place(unit):
+    def add(total, term):
+        total += term
+
+    def updated(x, a, b, c):
+        add(total := a * np.exp(-b * x), c)
+        return total
+
+    def filled(x, a, b, c):
+        add(total := np.zeros_like(x), a * np.exp(-b * x))
+        return total + c
+
+    (x, y), start = sample(), [unit, 1, 0 if unit > 1 else unit]
+    expected = optimize.curve_fit(decay, x, y)[0] * [unit, 1, unit]
+    assert np.allclose(curve_fit(updated, x, unit * y, start)[0], expected, rtol=1e-4, atol=0)
+    with pytest.raises(cp.ModelError, match="cannot store"):
+        curve_fit(filled, x, unit * y, start)
+
+
+def test_an_array_of_floats_names_its_remedy():
+    def equations(x, dtype):
+        rows = np.zeros(2, dtype)
+        rows[0], rows[1] = x[0] - 1, x[0] * x[1] - 3
+        return rows
+
+    with pytest.raises(cp.ModelError, match="dtype=object"):
+        least_squares(equations, [2, 2], args=[float])
+    assert np.allclose(least_squares(equations, [2, 2], args=[object]).x, [1, 3])

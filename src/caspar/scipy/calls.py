@@ -79,10 +79,12 @@ def _taped(function: Callable[[Any], Any], n: int, rows: int | None) -> Call | N
     return Call((n, value.step, steps), formula, numbers, arrays, count, True)
 
 
-def call_in_full(function: Callable[[Any], Any], start: np.ndarray, rows: int | None, check: bool = False) -> Call:
-    """Any function that can be traced. Its sizes and its indices are part of its structure."""
+def call_in_full(
+    function: Callable[[Any], Any], start: np.ndarray, rows: int | None, unit: float | None = None
+) -> Call:
+    """Any function that can be traced. Its sizes and its indices are part of its structure. A `unit` has it checked."""
     x = Symbol("x", value=start)
-    value = traced(function, x, check)
+    value = traced(function, x, unit)
     if rows is not None and value.shape in ((), (1,)):
         value = value + np.zeros(rows)
     if value.ndim > 1 or value.size != (rows or value.size):

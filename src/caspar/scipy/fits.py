@@ -73,7 +73,9 @@ def fit_for(data: DataSet, call: Call, settings: Settings, checked: bool = False
     key = call.structure, data.observed is None, settings.loss, settings.bounds is None
     if (fit := _fits.get(key)) is None:
         if not (checked or (call.elementwise and _is_faithful(data, call, settings))):
-            call = call_in_full(data.function, data.start, None if data.observed is None else call.rows, check=True)
+            call = call_in_full(
+                data.function, data.start, None if data.observed is None else call.rows, _unit(data, call)
+            )
             return fit_for(data, call, settings, checked=True)
         fit = Fit(call, data.observed is not None, settings)
         for oldest in list(_fits)[: -MOST_FITS + 1]:
@@ -83,13 +85,22 @@ def fit_for(data: DataSet, call: Call, settings: Settings, checked: bool = False
     return fit, call
 
 
+def _unit(data: DataSet, call: Call) -> float:
+    """The size of the smallest data, so that a check sees differences in picoamperes too."""
+    sizes = (abs(np.frombuffer(content)).max(initial=0) for content in [data.observed or b"", *call.arrays])
+    return min([1.0, *(size for size in sizes if size > 0)])
+
+
 def _is_faithful(data: DataSet, call: Call, settings: Settings) -> bool:
     with suppress(CasparError, AttributeError):
         value, parts, x, numbers, arrays = call.formula()
         point = probe(data.start, *settings.bounds or (-np.inf, np.inf))
         values = {x: point, numbers: np.array(call.numbers, float)} | dict(zip(arrays, map(np.frombuffer, call.arrays)))
         return agrees(
-            lambda: value_of(value, values) @ [1, 1j] if parts > 1 else value_of(value, values), data.function, point
+            lambda: value_of(value, values) @ [1, 1j] if parts > 1 else value_of(value, values),
+            data.function,
+            point,
+            _unit(data, call),
         )
     return False
 

@@ -124,6 +124,19 @@ def _both(op: Any) -> tuple[Callable[..., Taped], Callable[..., Taped]]:
     return forward, lambda b, a: b.tape.record(op, a, b)
 
 
+def _in_place(op: Any) -> Callable[..., Taped]:
+    """As in NumPy, an array changes under all of its names, such as a helper's caller has, and a number does not."""
+
+    def update(a: Taped, b: Any) -> Taped:
+        result = a.tape.record(op, a, b)
+        if not a.shape:
+            return result
+        a.step = result.step
+        return a
+
+    return update
+
+
 class Taped:
     """A number, or an array with an entry for each row, that depends on the unknowns."""
 
@@ -141,6 +154,8 @@ class Taped:
     __mod__, __rmod__ = _both(operator.mod)
     __and__, __rand__ = _both(operator.and_)
     __or__, __ror__ = _both(operator.or_)
+    __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ipow__ = map(_in_place, (operator.truediv, operator.pow))
     __lt__, __le__, __gt__, __ge__ = (_both(op)[0] for op in (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _both(operator.eq)[0], _both(operator.ne)[0]  # type: ignore[assignment]
     __neg__, __pos__, __abs__, __invert__ = map(_unary, (operator.neg, operator.pos, abs, operator.invert))

@@ -60,31 +60,35 @@ def rows_of(constraints: Any, x: Symbol) -> list[ConstraintRows]:
     return [ConstraintRows(c, x) for c in ([constraints] if single else constraints or ())]
 
 
-def traced(function: Callable[[Any], Any], x: Symbol, check: bool = True) -> Expr:
-    """On the symbol, or else on an array of its entries. The formula must agree with the function, on numbers."""
+def traced(function: Callable[[Any], Any], x: Symbol, unit: float | None = 1) -> Expr:
+    """On the symbol, or else on an array of its entries. With a `unit`, the formula is checked by `agrees`."""
     failures = []
     for as_objects in (False, True):
         argument = np.fromiter((x[k] for k in range(x.size)), object) if as_objects else x
         try:
             e = pairs.asexpr(function(argument))
-            return _checked(e, function, x) if check else e
+            return e if unit is None else _checked(e, function, x, unit)
         except Exception as error:  # whatever the user's code raises
             failures.append(error)
     frames = [(frame, line) for frame, line in traceback.walk_tb(failures[0].__traceback__) if not is_ours(frame)]
     place = (frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
     function(np.array(x.value))  # an error that has nothing to do with tracing is the user's own
-    raise ModelError(
-        f"The function cannot be traced. {getattr(failures[0], 'message', failures[0])}", place
-    ) from failures[0]
+    cause = str(getattr(failures[0], "message", failures[0]))
+    if cause.startswith("setting an array element"):  # NumPy's words
+        cause = "An array of floats cannot hold formulas. Make it with dtype=object, or return a list"
+    raise ModelError(f"The function cannot be traced. {cause}", place) from failures[0]
 
 
-def _checked(e: Expr, function: Callable[[Any], Any], x: Symbol) -> Expr:
+def _checked(e: Expr, function: Callable[[Any], Any], x: Symbol, unit: float) -> Expr:
     low, high = (
         default if end is None else value_of(end, {}) for end, default in ((x.lower, -np.inf), (x.upper, np.inf))
     )
     point = probe(x.value, low, high)
-    if not agrees(lambda: pairs.unpacked(e, value_of(pairs.packed(e), {x: point})), function, point):
-        raise ModelError("Its formula gives other values than it does: it must depend on x and args alone")
+    if not agrees(lambda: pairs.unpacked(e, value_of(pairs.packed(e), {x: point})), function, point, unit):
+        raise ModelError(
+            "Its formula gives other values than it does. It must depend on its arguments alone, and must not change "
+            "in place an array that has another name too, as one passed to a helper has"
+        )
     return e
 
 
@@ -93,9 +97,10 @@ def probe(start: np.ndarray, lower: Any, upper: Any) -> np.ndarray:
     return np.clip(start + 1e-3 * np.sin(np.arange(1, start.size + 1)) * (abs(start) + (start == 0)), lower, upper)
 
 
-def agrees(formula: Callable[[], Any], function: Callable[[Any], Any], point: np.ndarray) -> bool:
+def agrees(formula: Callable[[], Any], function: Callable[[Any], Any], point: np.ndarray, unit: float) -> bool:
+    """Values far below the `unit` may be all rounding."""
     with np.errstate(all="ignore"):
         ours, theirs = np.ravel(formula()), 1.0 * np.ravel(np.asarray(function(point.copy())).tolist())
     finite = np.isfinite(theirs)
-    rounding = 1e-9 * abs(theirs[finite]).max(initial=1)
+    rounding = 1e-9 * abs(theirs[finite]).max(initial=unit)
     return ours.shape == theirs.shape and np.allclose(ours[finite], theirs[finite], rtol=1e-6, atol=rounding)
