@@ -81,3 +81,19 @@ def test_a_point_that_is_no_minimum_says_so():
     with pytest.warns(cp.CasparWarning, match="max_iterations"):
         summary = result.summary()
     assert np.isnan(summary.errors).all() and "no minimum" in str(summary)
+
+
+def test_a_bare_sum_of_squares_is_chi_squared():
+    a, b = cp.Symbol("a"), cp.Symbol("b")
+    r = (a + b * T - Y) / 0.3
+    for cost in (cp.Sum(r**2), r @ r, 0.5 * cp.Sum(r**2)):
+        result = solved(cost)
+        assert np.isclose(result.summary(absolute_sigma=True)["b"].error, 0.3 / np.sqrt(25 * T.var()))
+        assert f"variance, {result[r] @ result[r] / 23:.4g}," in str(result.summary())
+    assert "weights count as known" in str(solved(cp.least_squares(r, loss=cp.Cauchy(1))).summary())
+
+
+def test_a_complex_quantity_has_a_row_for_each_part():
+    a, b = cp.Symbol("a"), cp.Symbol("b")
+    summary = solved(cp.least_squares(a + b * T - Y)).summary(z=a + 1j * b)
+    assert summary.names == ["z.real", "z.imag"] and np.allclose(summary.errors, [LINE.intercept_stderr, LINE.stderr])

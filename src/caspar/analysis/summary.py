@@ -17,7 +17,8 @@ from caspar.analysis.tables import markdown
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError, unknown_name
 from caspar.model.calculus import symbol_on_manifold
-from caspar.model.expr import Expr
+from caspar.model.constraints import is_squares
+from caspar.model.expr import Expr, walk
 from caspar.model.steps import name_of
 
 #: A summary has at most so many rows. Of more unknowns than that, it takes the first few of each symbol.
@@ -145,6 +146,8 @@ def summarise(
     except ModelError as refusal:
         covariance, undetermined = np.full((len(names),) * 2, np.nan), np.zeros(len(names), bool)
         noise, free = Noise(1.0, math.inf, f"{refusal.message}."), np.ones(local.n, bool)
+    if any(e.attr == "robust" for e in walk([local.problem.objective]) if e.op == "apply"):
+        notes.append("The loss's weights count as known, so errors are too small if it lowers those of many rows.")
     covariance[covariance != 0] *= noise.variance
     covariance[undetermined] = covariance[:, undetermined] = np.nan
     covariance[undetermined, undetermined] = np.inf
@@ -243,12 +246,17 @@ def _noise(model: Any, absolute: bool) -> Noise:
         return Noise(
             1.0, math.inf, "Errors are from the inverse Hessian of the cost, taken for a negative log-likelihood."
         )
-    if absolute:
-        return Noise(1.0, math.inf, "Errors take each residual's variance to be 1.")
     values, jacobian = residuals
+    # The cost is half the squares of `values`. So in a bare sum of squares, they are √2 times what the user wrote.
+    factor = 2.0 if is_squares(model.local.problem.objective) else 1.0
+    if absolute:
+        reading = "χ²" if factor == 2 else "χ²/2, as least_squares(r) is"
+        return Noise(factor, math.inf, f"Errors take each residual's variance to be 1, and the cost for {reading}.")
     count = int(np.sum((values != 0) | (np.diff(jacobian.indptr) > 0)))  # a row of no weight is no observation
     if (freedom := count - model.freedom) <= 0:
         return Noise(math.inf, 0, "No residual is spare to estimate the noise. If it is 1, pass absolute_sigma=True.")
     variance = float(values @ values) / freedom
-    note = f"Errors are scaled by the residuals' variance, {variance:.4g}, with {freedom:,} degrees of freedom."
+    note = (
+        f"Errors are scaled by the residuals' variance, {variance / factor:.4g}, with {freedom:,} degrees of freedom."
+    )
     return Noise(variance, freedom, f"{note} If residuals are divided by their noise, pass absolute_sigma=True.")

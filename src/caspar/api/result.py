@@ -155,7 +155,12 @@ class Result(Step):
         """
         from caspar.analysis.summary import summarise
 
-        asked = [(name, self._varied(e, "summary")) for name, e in [*(("", e) for e in quantities), *named.items()]]
+        asked = []
+        for name, e in [*(("", e) for e in quantities), *named.items()]:
+            parts = {name: e}
+            if isinstance(e, pairs.Complex):
+                parts = {f"{name or e}.real": e.real, f"{name or e}.imag": e.imag}
+            asked += [(label, self._varied(part, "summary")) for label, part in parts.items()]
         summary = summarise(self._linearised(), self._covariance, asked, level, absolute_sigma)
         if failure := self._failure():
             summary.notes.insert(0, note := f"{failure}, so these errors are not those of a solution")
