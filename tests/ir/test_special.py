@@ -43,9 +43,10 @@ def assert_close(got, expected, where=True, rtol=1e-13, name=""):
 
 
 def away_from_zeros(name, x, y):
-    """Just above a negative pole, SciPy's digamma is the less accurate: the test of the derivatives covers that."""
+    """Just above a negative pole, SciPy's digamma is the less accurate: the test of the derivatives covers that.
+    So are j0 and j1 of some releases at large x, where mpmath is the judge."""
     if name in ("j0", "j1"):
-        return (abs(x) < 1) | (abs(y) * np.sqrt(abs(x)) > 0.05)
+        return (abs(x) < 1) | ((abs(y) * np.sqrt(abs(x)) > 0.05) & (abs(x) < 32))
     if name == "digamma":
         reflected = np.log(np.e + np.maximum(-x, 0))  # the size of the two terms that cancel at a negative zero
         return (abs(y) > 0.2 * reflected) & ((x > 0) | (abs(x - x.round()) > 0.01))
@@ -61,6 +62,11 @@ def test_values_are_scipys(target):
     for name, got in zip(names, values):
         expected = getattr(special, name)(points)
         assert_close(got, expected, away_from_zeros(name, points, expected), name=name)
+    far = np.flatnonzero((abs(points) >= 32) & (abs(points) < 1e9))[::40]
+    for name in ("j0", "j1"):
+        with mp.workdps(30):
+            expected = np.array([float(EXACT[name](point)) for point in points[far]])
+        assert_close(values[names.index(name)][far], expected, abs(expected) * abs(points[far]) ** 0.5 > 0.05)
 
 
 def test_faddeeva_and_voigt_are_scipys(target):

@@ -81,7 +81,7 @@ def answer(info: SolverInfo, question: Question, solution: Inputs, strict: bool,
         found, with_slacks = _run(info, form, question, _some(own, has_form)), isinstance(form, WithSlacks)
         kinks, tied = (on_host(found.get(name, np.zeros((len(chosen), 0)))) > 0 for name in ("kinks", "tied"))
         held, tied = kinks.any(-1), tied.any(-1)
-        solved[chosen] = on_host(found["outcome"][:, 0] == Reason.STATIONARY.value) & ~held & ~tied
+        solved[chosen] = _flags(found["outcome"][:, 0] == Reason.STATIONARY.value) & ~held & ~tied
         pending[chosen] = held if with_slacks else ~solved[chosen]
         if isinstance(form, WithSlacks):  # it has the better reasons, as it knows which kinks are no obstacle
             refusals = {k: refusal for k, refusal in refusals.items() if k not in chosen}
@@ -113,6 +113,11 @@ def _run(info: SolverInfo, form: Form, question: Question, solution: Inputs) -> 
 
 def _held(problem: Formulation, crossed: np.ndarray, what: str) -> ModelError:
     return Kinks(problem).refusal(crossed, what)
+
+
+def _flags(mask: Any) -> np.ndarray:
+    """On the host. Usually all are set, and then none need be copied from a GPU."""
+    return np.ones(len(mask), bool) if mask.all() else on_host(mask)
 
 
 def _some(solution: Inputs, mask: np.ndarray) -> Inputs:

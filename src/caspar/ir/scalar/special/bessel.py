@@ -20,8 +20,10 @@ def j(n: int, x: Node) -> Node:
     a = maximum(abs(x), LARGE)
     u = 1 / a
     t = 128 * (u * u) - 1
-    phase = a - (2 * n + 1) * math.pi / 4  # rounded as SciPy rounds it, which moves x by half a unit in the last place
-    waves = polynomial((P0, P1)[n], t) * make("cos", phase) - u * polynomial((Q0, Q1)[n], t) * make("sin", phase)
+    # Those of a - (2n + 1)π/4, by the addition formulas: rounding that difference would cost digits at large x.
+    plus, minus = ((make("sin", a) + sign * make("cos", a)) * math.sqrt(0.5) for sign in (1, -1))
+    cosine, sine = (minus, -plus) if n else (plus, minus)
+    waves = polynomial((P0, P1)[n], t) * cosine - u * polynomial((Q0, Q1)[n], t) * sine
     near = x**n * polynomial((J0, J1)[n], x * x / 32 - 1)
     return select(abs(x) < LARGE, near, _with_parity(n, x, waves * sqrt(u)))
 
