@@ -214,3 +214,13 @@ def test_a_kink_on_a_bound_has_one_side():
     result = near(x, p, abs(x), method="admm")
     for found in (result.sensitivity(x, p), result.covariance(x)):
         np.testing.assert_allclose(found, np.diag([0, 1, 0]), atol=1e-9)
+
+
+@pytest.mark.parametrize("term", [lambda x: cp.maximum(x, 0), lambda x: cp.norm(x[:2]) + abs(cp.diff(x))[1]])
+def test_the_slope_by_a_weight_of_zero_is_that_of_the_kink(term):
+    x, weight, y = cp.Symbol("x", 3), cp.Parameter("weight", value=0.0), np.array([3.0, 4.0, -2.0])
+    penalty = cp.Sum(term(x))
+    solver = cp.Problem(cp.least_squares(x - y) + weight * penalty).compile(method="interior-point")
+    expected = -cp.evaluate(penalty.grad(x), {x: y})
+    assert_allclose(solver.solve().sensitivity(x, weight), expected, atol=1e-6)
+    assert_allclose(solver.solve_batch(params={weight: [0, 0.1]}).sensitivity(x, weight)[0], expected, atol=1e-6)

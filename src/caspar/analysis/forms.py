@@ -23,6 +23,7 @@ from caspar.execution.inputs import Inputs
 from caspar.execution.progress import OUTCOME, Reason
 from caspar.model.constraints import Formulation
 from caspar.model.epigraph import Epigraph
+from caspar.model.expr import Expr, replace as substituted
 from caspar.model.kinks import listed
 from caspar.model.proximal import refuse_proximal
 from caspar.model.symbols import Named
@@ -62,7 +63,7 @@ def row_count(problem: Formulation, parameters: Mapping[Named, Any]) -> int:
 
 
 class Written:
-    tested = None
+    tested, rows = None, ()
 
     def __init__(self, info: SolverInfo) -> None:
         self.problem = info.problem
@@ -87,7 +88,13 @@ class WithSlacks:
     @cached_property
     def epigraph(self) -> Epigraph:
         """Equal to the one that made `problem`, but with a symbol of its own."""
-        return Epigraph(self.original)
+        return Epigraph(self.original, but_unweighted=True)
+
+    @cached_property
+    def rows(self) -> tuple[Expr, ...]:
+        """Those of `problem`, with the right slopes by weights that are zero."""
+        own = self.epigraph.problem
+        return tuple(substituted(own.rows, {own.variables[-1]: self.problem.variables[-1]}))
 
     @cached_property
     def tested(self) -> Tested | None:

@@ -104,7 +104,7 @@ def answer(info: SolverInfo, question: Question, solution: Inputs, strict: bool,
 
 
 def _run(info: SolverInfo, form: Form, question: Question, solution: Inputs) -> Rows:
-    programs, key = info.derivatives, (form.problem, question._replace(slacks=form.tested))
+    programs, key = info.derivatives, (form.problem, question._replace(slacks=form.tested, rows=form.rows))
     program = programs[key] = programs.pop(key, None) or Program(info, *key)
     for stale in [key for key in list(programs) if isinstance(key, tuple)][:-KEPT]:
         programs.pop(stale, None)

@@ -56,9 +56,12 @@ class Epigraph:
 
     Its last symbol is `unknowns`, whose entries have the `values`. Of the first `heights`, which are the cones' t, the
     first `len(widths)` have a v of so many entries, and their rows ‖v‖²/t <= t are the last of all.
+
+    Under a weight of zero nothing holds a slack down to its kink, so the slope by that weight is wrong. With
+    `but_unweighted` such a product is as written: the values are the same, and the sparsity is worse.
     """
 
-    def __init__(self, original: Formulation, rewrite: bool = True) -> None:
+    def __init__(self, original: Formulation, rewrite: bool = True, but_unweighted: bool = False) -> None:
         self.original = self.problem = original
         self.unknowns: Symbol | None = None
         self.values: Expr | None = None
@@ -76,7 +79,7 @@ class Epigraph:
         self._in_cost = self._search.terms_of_first_root()
         self.unknowns = self._allocate({place: self._slacks_of(*place) for place in self._search.terms})
         self._rows, self._cone_rows, self._norms = list[Expr](), list[Expr](), set[Expr]()
-        objective, *gaps = self._search.rewritten(self._substitute)
+        objective, *gaps = self._search.rewritten(self._substitute, but_unweighted)
         smooth = {c: Constraint(gap <= 0) for c, gap in zip(inequalities, gaps) if gap is not c.gap}
         added = [Constraint(row) for row in (*self._rows, *self._cone_rows)]
         self.outer = {c for c in smooth.values() if self._norms and not self._norms.isdisjoint(parts_of([c.gap]))}

@@ -12,7 +12,7 @@ from caspar.model.expr import PICKING, Constant, Expr, Formula, apply, parts_of
 from caspar.model.norms import square_of_norm
 from caspar.model.reductions import as_greatest
 from caspar.model.signs import NOT_NEGATIVE, POSITIVE, SignAnalysis, Signs, direction
-from caspar.model.symbols import Parameter
+from caspar.model.symbols import Parameter, named
 
 #: An expression, and whether the whole that it is in rises (1) or falls (-1) with it. With 0 it is left as it is.
 Place = tuple[Expr, int]
@@ -116,8 +116,11 @@ class Monotone:
         """1 if e has kinks, and no other signs than these for any values of the parameters. Otherwise 0."""
         return int(self.has_kinks(e) and self.signs[e] <= signs and e not in self.signs.guessed)
 
-    def rewritten(self, substitute: Callable[[Place, list[Expr]], Expr]) -> list[Expr]:
-        """The roots, with each term replaced. `substitute` is given the rewritten form of the places under it."""
+    def rewritten(self, substitute: Callable[[Place, list[Expr]], Expr], but_unweighted: bool = False) -> list[Expr]:
+        """The roots, with each term replaced. `substitute` is given the rewritten form of the places under it.
+
+        With `but_unweighted`, a product stays as written wherever a weight with parameters is zero.
+        """
         new: dict[Place, Expr] = {}
         for place in self._order:
             e, under = place[0], self._under[place]
@@ -128,6 +131,9 @@ class Monotone:
                 new[place] = args[0]
             elif any(a is not b for a, b in zip(args, e.args)):
                 new[place] = Formula(e.op, self._checked(e, args), e.attr, e.axes)
+                for weight in e.args if but_unweighted and (e.op, e.attr) == ("apply", "mul") else ():
+                    if weight not in self._moving and named([weight]):
+                        new[place] = apply("select", weight == 0, e, new[place])
             else:
                 new[place] = e
         return [new[root, 1] for root in self._roots]

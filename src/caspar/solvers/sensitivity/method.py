@@ -47,11 +47,13 @@ class Sensitivity(Method):
         return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
-        outputs, parameters, mode, slacks = self._question
+        outputs, parameters, mode, slacks, given_rows = self._question
         model = Model(self._functions, self.problem.constraints, setup, progress)
         self.point, self._model = model.point, model
         kkt = self._kkt = Conditions(model, not all(c.equality for c in self.problem.constraints))
-        moved = self._moved = Moved(self.problem, model.point, outputs, parameters, tangents=mode != "pullback")
+        moved = self._moved = Moved(
+            given_rows or self.problem.rows, model.point, outputs, parameters, mode != "pullback"
+        )
         self._weights = Source(moved.rows.size)
         self._loaders = {self._weights: kkt.weight, moved.pressed: kkt.pressed.__getitem__}
         sizes = [moved.outputs.size, total(by.step.size for by in moved.by_parameters)]

@@ -12,7 +12,6 @@ from caspar.compiler.bounds import Piece
 from caspar.compiler.codegen.point import Point
 from caspar.model.axis import Axis
 from caspar.model.calculus import symbol_on_manifold, tangent_of
-from caspar.model.constraints import Formulation
 from caspar.model.expr import Array, Expr, apply, replace
 from caspar.model.reductions import segment_sum
 from caspar.model.shaping import concatenate, spread
@@ -31,7 +30,7 @@ class Moved:
     """`rows` is the objective and then the gaps. With `tangents`, an output on a manifold is its step."""
 
     def __init__(
-        self, problem: Formulation, point: Point, outputs: Sequence[Expr], parameters: Sequence[Named], tangents: bool
+        self, rows: Sequence[Expr], point: Point, outputs: Sequence[Expr], parameters: Sequence[Named], tangents: bool
     ) -> None:
         model, step = point.model, Offset("step", (Axis(point.columns),))
         self._pressed = Array("pressed", (Axis(2 * point.columns),))
@@ -51,7 +50,7 @@ class Moved:
             symbol = symbol_on_manifold(e) if tangents else None
             return tangent_of(e, steps[symbol]) if symbol is not None and symbol in steps else replace([e], moved)[0]
 
-        self.rows = model.stage(replace(problem.rows, moved))
+        self.rows = model.stage(replace(rows, moved))
         self.outputs = model.stage([output(e) for e in outputs])
 
     def _carried(self, x: Symbol, start: int, pieces: Sequence[Piece]) -> Expr:

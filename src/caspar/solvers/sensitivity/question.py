@@ -22,3 +22,5 @@ class Question(NamedTuple):
     #: "jacobian" and "curvature" are not of a solution but of the model at a point: see `Partials`.
     mode: str
     slacks: Tested | None = None
+    #: The problem's rows in the form to differentiate by the parameters, if that is another.
+    rows: tuple[Expr, ...] = ()
