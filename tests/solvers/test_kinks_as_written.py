@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from nests import Nest
 from numpy.testing import assert_allclose
-from scipy.optimize import linprog, minimize
+from scipy.optimize import NonlinearConstraint, linprog, minimize
 
 import caspar as cp
+import caspar.scipy
 
 RNG = np.random.default_rng(0)
 A, Y = RNG.normal(size=(300, 4)), RNG.standard_t(3, 300)
@@ -165,3 +166,52 @@ def test_an_infeasible_problem_names_the_users_constraints():
     x = cp.Symbol("x", 3)
     result = cp.Problem(cp.Sum(abs(x)), [abs(x - 5).max() <= 1, cp.Sum(abs(x)) <= 2]).solve()
     assert result.status == "infeasible" and "slack" not in result.message and "abs(x)" in result.message
+
+
+def test_a_battery_schedule_starts_from_any_earlier_one():
+    """In watts and joules. A weight of zero leaves slacks loose, and an empty battery leaves rows of mere rounding."""
+    hours = np.arange(720)
+    price = 1e-4 * (1.5 + np.sin(hours / 3.8))
+    load = 1e6 * (0.5 + np.sin(hours / 3.8 + 1)) + np.random.default_rng(0).normal(0, 1e4, 720)
+    power, energy = cp.Symbol("power", 720, lower=-5e5, upper=5e5), cp.Symbol("energy", 721, lower=0, upper=7.2e9)
+    weights, grid = cp.Parameter("weights", 2), load + power
+    bill = cp.Sum(cp.maximum(price * grid, price / 2 * grid)) + weights[0] * grid.max() + weights[1] * abs(power).sum()
+    solver = cp.Problem(bill, [energy[1:] == energy[:-1] + 3600 * power, energy[0] == 3.6e9]).compile()
+    tariffs = [{weights: value} for value in ([0.015, 0], [0, 1e-5], [1, 1])]
+    cold = [solver.solve(params=tariff) for tariff in tariffs]
+    for earlier in cold[:2]:
+        for tariff, expected in zip(tariffs, cold):
+            for start in ({"warm_start": earlier}, {"x0": earlier.x}):
+                result = solver.solve(params=tariff, max_iter=60, **start)
+                assert result.success and result.cost == pytest.approx(expected.cost, rel=1e-7)
+
+
+def test_the_slack_of_an_idle_limit_is_no_plateau():
+    first = [500, 2000, -10, -60, 25000]
+    x = cp.Symbol("x", value=np.linspace(first, [0, 0, 0, 0, 23000], 51))
+    thrust = cp.Symbol("thrust", value=np.tile([0, 3e5], (50, 1)))
+
+    def rocket(x, u):
+        drag = 1e-4 * x[2:4] * abs(x[2:4])
+        return [x[2], x[3], u[0] / x[4] - drag[0], u[1] / x[4] - 9.81 - drag[1], -cp.sqrt(u @ u + 1) / 3000]
+
+    fuel = cp.norm(thrust, axis=1).sum() * 0.8 / 3000
+    cost = fuel + 1e-4 * abs(cp.diff(thrust, axis=0)).sum() + 1e-3 * abs(thrust[:, 0]).max()
+    motion = cp.FiniteDifference(rocket, x, thrust, 0.8, scheme="euler")
+    limits = [x[0] == first, x[-1, :4] == 0, cp.norm(thrust, axis=1) <= 6e5, abs(x[:-1, 0]) <= x[:-1, 1] + 1]
+    result = cp.Problem(cost, [motion, *limits]).solve()
+    assert result.success and result.cost == pytest.approx(3457.288474, rel=1e-6)
+
+
+def test_scipy_takes_a_lower_limit_of_zero_on_a_norm():
+    within = NonlinearConstraint(lambda x: np.abs(x).sum(), 0, 2)
+    result = caspar.scipy.minimize(lambda x: np.sum((x - [3, 0.1, -2]) ** 2), np.ones(3), constraints=within)
+    assert result.success
+    assert_allclose(result.x, [1.5, 0, -0.5], atol=1e-6)
+    assert_allclose(result.multipliers, [0, 3], atol=1e-6)
+
+
+@pytest.mark.parametrize("order", [1, np.inf])
+def test_an_order_in_the_place_of_the_axis_names_the_remedy(order):
+    with pytest.raises(cp.ModelError, match=rf"numpy.linalg.norm\(e, {order}\)"):
+        cp.norm(cp.Symbol("x", 3), order)

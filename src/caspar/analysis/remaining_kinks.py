@@ -28,7 +28,8 @@ class Setting(Enum):
     WEIGHTED = "has weights of both signs. Write the rows with positive weights as a term of their own"
     CAPPED = "is under a function that levels off. Remove the cap, or smooth the kink"
     OTHER = (
-        "is under a function that is not monotone. Rewrite that, smooth the kink, or solve for each side with bounds"
+        "is under a function that is not monotone, or is so only for a sign that its argument's form does not show. "
+        "Rewrite that, smooth the kink, or solve for each side with bounds"
     )
 
 

@@ -148,6 +148,11 @@ def softmax(e: Any, axis: AxisLike = None) -> Expr:
 def norm(e: Any, axis: AxisLike = None, *, keepdims: bool = False) -> Expr:
     """The Euclidean norm of all entries, or along some axes. Its derivative at zero is zero."""
     e = asexpr(e)
+    if isinstance(axis, int | float) and axis >= max(e.ndim, 1):
+        raise ModelError(
+            f"axis={axis} does not suit an expression with {e.ndim} axes. `norm` is Euclidean, and its second argument "
+            f"is an axis: for another norm, write numpy.linalg.norm(e, {axis})"
+        )
     return spelled(apply("root", Sum(e**2, axis, keepdims=keepdims)), "norm", e, axis=axis, keepdims=keepdims)
 
 

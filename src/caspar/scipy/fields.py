@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import product
 from operator import eq, ge, le
 from typing import Any
 
@@ -130,8 +131,12 @@ class Fields:
         SLSQP splits a constraint that has both kinds of rows, and puts its inequalities last.
         """
         mixed_last = sorted(self._rows, key=lambda c: eq in c.conditions)
-        order = [(c, eq) for c in self._rows] + [(c, relation) for c in mixed_last for relation in (ge, le)]
-        found = [(1 if r is le else -1) * self._multiplier(c, r) for c, r in order if r in c.conditions]
+        found = [-self._multiplier(c, eq) for c in self._rows if eq in c.conditions]
+        for c, relation in product(mixed_last, (ge, le)):
+            own = np.zeros(c.value.size)  # a limit that always holds has no condition
+            if relation in c.conditions:
+                own[c.conditions[relation][1]] = (1 if relation is le else -1) * self._multiplier(c, relation)
+            found.append(own[c.inequalities[relation]])
         return np.concatenate([[], *found])
 
     def _multiplier(self, c: ConstraintRows, relation: Any) -> np.ndarray:

@@ -14,6 +14,7 @@ from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError, is_ours
 from caspar.model.complex import pairs
 from caspar.model.expr import Expr, real_array
+from caspar.model.monotone import Monotone
 from caspar.model.symbols import Symbol
 
 
@@ -50,7 +51,12 @@ class ConstraintRows:
         #: By its relation, each condition with the entries that it is for.
         self.conditions: dict[Any, tuple[Expr, np.ndarray]] = {}
         equal = self.lower == self.upper
-        for relation, limit, used in ((eq, self.lower, equal), (ge, self.lower, ~equal), (le, self.upper, ~equal)):
+        # As a row, the 0 of 0 ≤ ‖x‖ ≤ b would keep slacks from standing for the kink.
+        implied = (self.lower <= 0) & bool(Monotone([x]).rises_in_size(self.value))
+        #: The entries that SLSQP has an inequality for, by its relation.
+        self.inequalities = {ge: ~equal & np.isfinite(self.lower), le: ~equal & np.isfinite(self.upper)}
+        sides = (eq, self.lower, equal), (ge, self.lower, ~equal & ~implied), (le, self.upper, ~equal)
+        for relation, limit, used in sides:
             if (used := used & np.isfinite(limit)).any():
                 self.conditions[relation] = relation(self.value if used.all() else self.value[used], limit[used]), used
 

@@ -40,7 +40,7 @@ class InteriorPointLoop:
         self.start, self.barrier = Start(self.newton, self.scaling), BarrierUpdate(self.newton)
         self.line, self.slacks = LineSearch(self.newton), Slacks(epigraph, self.residuals)
         self.restoration, self.convergence = Restoration(self.line), KKTConvergence(self.line)
-        self.saddle, self.plateau = NegativeCurvature(self.newton), PlateauSearch(self.newton)
+        self.saddle, self.plateau = NegativeCurvature(self.newton), PlateauSearch(self.newton, self.slacks.memory.size)
         self.ray, self.farkas = RecessionDirection(self.newton), Farkas(self.newton)
         #: Whether the next iteration starts afresh; and whether its step is Mehrotra's start.
         self._restarting, self._recentring = Var(BOOL), Var(BOOL)
@@ -226,6 +226,8 @@ class InteriorPointLoop:
         rejected = ~self.line.accepted | self.convergence.is_stalled()
         failed = (rejected & (it.restoring | feasible)) | restoration.is_stuck() | self._violation_is_flat()
         jammed = self.start.is_warm() & (self.line.longest < select(mode.eq(Mode.HOT), HOT_STEP, WARM_STEP))
+        with when(jammed & (it.alpha * self.newton.length > LARGE)):  # along what the last cost left level
+            self.start.go_back()
         slow = (jammed | restoration.is_slow()) & (mode < Mode.CAUTIOUS)
         self._restarting.set(slow | (failed & (mode < select(it.quadratic, Mode.CAUTIOUS, Mode.RESCALED))))
         mode.set(mode + self._restarting)

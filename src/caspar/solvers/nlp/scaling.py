@@ -32,6 +32,8 @@ TRAVEL, COST_DRIFT, ROW_DRIFT = 100.0, 1e4, 1e6
 FARTHEST = 1e50
 #: A distance below this is a mere first guess, such as a cone's height.
 NO_DISTANCE = 1e-50
+#: A gap below this share of the sizes around it is what a solve leaves.
+NOISE = 1e-11
 
 
 def _spread(factor: Node) -> Node:
@@ -164,12 +166,17 @@ class Scaling:
         the rows or by Newton's step, and how much room the inequalities leave. In between, the user's units decide;
         but a quadratic programme takes the most, as its method recovers sooner from a start that is too far out."""
         it, model, unit, factor = self.it, self.model, self.it.unit, Var()
-        violation, newton, room, size, own = (_Mean(shared=True) for _ in range(5))
+        violation, newton, room, size, own, extent = (_Mean(shared=True) for _ in range(6))
+        with lanes(model.n) as j, when(it.free(j)):
+            extent.add(it.w[j] / unit[j])
+        # An earlier solution is a hair off its active limits, on either side. That is neither distance nor room.
+        hair = select(it.quadratic, NOISE * extent.mean(0.0), 0.0)
         with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
             w, curvature = it.w[j], Local(F64)
             with model.hessian_rows.entries(j, model.hessian) as (k, entry):
                 curvature.set(curvature + select(it.free(k), abs(entry) * unit[k], 0.0))
-            gaps = (select(s.exists & (s.distance(w) > NO_DISTANCE), s.distance(w), inf) for s in it.sides(j))
+            least = maximum(hair * unit[j], NO_DISTANCE)
+            gaps = (select(s.exists & (s.distance(w) > least), s.distance(w), inf) for s in it.sides(j))
             newton.add(self._gradient[j] / curvature)
             room.add(minimum(*gaps) / unit[j], logarithm=True)
             size.add(w / unit[j], abs(w) > NO_DISTANCE, logarithm=True)
@@ -179,7 +186,8 @@ class Scaling:
             with model.jacobian_rows.entries(i, model.jacobian) as (k, derivative):
                 terms.set(terms + abs(derivative * it.w[k]))
                 row_norm.set(row_norm + select(it.free(k), abs(derivative), 0.0))
-            with when((abs(gap) > maximum(1e-11 * terms, NO_DISTANCE)) & (row_norm > 0) & ~it.cones.is_curved(i)):
+            least = maximum(maximum(NOISE * terms, hair * unit[j]), NO_DISTANCE)
+            with when((abs(gap) > least) & (row_norm > 0) & ~it.cones.is_curved(i)):
                 holds = it.free(j) & (gap < 0)
                 violation.add(gap / unit[j], ~holds)
                 room.add(gap / unit[j], holds, logarithm=True)

@@ -77,8 +77,9 @@ class PlateauSearch:
     """Where the cost has saturated in an unknown, as exp(-x) does, derivatives cannot tell a minimum. So the cost
     itself is evaluated at points on the way back to the start; and, as they cannot for x³ either, further on."""
 
-    def __init__(self, newton: NewtonStep) -> None:
+    def __init__(self, newton: NewtonStep, slacks: Node) -> None:
         self.newton, self.residuals, self.it, self.model = newton, newton.residuals, newton.it, newton.model
+        self._slacks = slacks
         #: To be set: the length of the step before the last one.
         self.earlier_length = Var()
         #: Whether the trial point is lower, and as feasible.
@@ -96,7 +97,7 @@ class PlateauSearch:
         self._start.assign(Vector(self.model.n, self.it.x0.__getitem__))
 
     def _diverges(self, j: Node) -> Node:
-        """Unless an equation has taken it there."""
+        """Unless an equation has taken it there, or it is a kink's slack that the cost does not read."""
         it, model, residuals = self.it, self.model, self.residuals
         distance, gradient, first = abs(it.w[j] - self._start[j]), abs(residuals.gradient[j]), abs(self._start[j])
         held = residuals.terms[j] - gradient + it.z_lower[j] + it.z_upper[j]
@@ -105,10 +106,12 @@ class PlateauSearch:
         change = (residuals.terms[j] + residuals.diagonal[j] * distance) * distance
         flat = change <= FLAT * residuals.termination.scale()
         runs = (gradient > 0) & (slope > maximum(0.1 * gradient, residuals.diagonal[j] * distance / FAR))
-        tied = Local(BOOL, False)
-        with model.jacobian_columns.entries(j, model.jacobian) as (i, _), when(i < model.constraints):
-            tied.set(tied | ~it.free(model.n + i))
-        return far & flat & ~tied & (runs | self._has_faded(j))
+        tied, counts = Local(BOOL, False), Local(BOOL, (j < it.cones.column) | (j >= it.cones.column + self._slacks))
+        with model.jacobian_columns.entries(j, model.jacobian) as (i, _):
+            counts.set(counts | i.eq(model.m))
+            with when(i < model.constraints):
+                tied.set(tied | ~it.free(model.n + i))
+        return far & flat & ~tied & counts & (runs | self._has_faded(j))
 
     def _has_faded(self, j: Node) -> Node:
         return self._response(j) < FADED * self._first_response[j]
