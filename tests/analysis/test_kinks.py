@@ -224,3 +224,12 @@ def test_the_slope_by_a_weight_of_zero_is_that_of_the_kink(term):
     expected = -cp.evaluate(penalty.grad(x), {x: y})
     assert_allclose(solver.solve().sensitivity(x, weight), expected, atol=1e-6)
     assert_allclose(solver.solve_batch(params={weight: [0, 0.1]}).sensitivity(x, weight)[0], expected, atol=1e-6)
+
+
+def test_the_slope_by_the_weight_of_a_norm_holds_below_the_tolerance():
+    w, weight = cp.Symbol("w", (2, 2)), cp.Parameter("weight", 2)
+    cost = cp.least_squares(w - [[3, 4], [-2, 1]]) + cp.Sum(weight * cp.norm(w, axis=1))
+    solver = cp.Problem(cost).compile(method="interior-point", target="numpy")
+    for tiny in (1e-7, 1e-9, 1e-12):
+        slopes = solver.solve(params={weight: [tiny, 1]}).sensitivity(w, weight)
+        np.testing.assert_allclose(slopes[0, :, 0], [-0.6, -0.8], rtol=1e-5)

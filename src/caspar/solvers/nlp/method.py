@@ -100,4 +100,4 @@ class InteriorPoint(Method):
         self.loop.slacks.remember()
         reason = known.termination.progress.reason
         with when(reason.eq(Reason.STATIONARY) | reason.eq(Reason.ROUNDING)):
-            self.loop.slacks.set_exact_zeros()
+            self.loop.slacks.polish()

@@ -5,14 +5,28 @@ from __future__ import annotations
 import numpy as np
 
 from caspar.execution.steps import Put
-from caspar.ir.program.language import Buffer, Procedure, Var, break_if, clear, lanes, loop, parallel, when
-from caspar.ir.scalar.node import F64, INT, Node, maximum, minimum, select
+from caspar.ir.program.language import (
+    Buffer,
+    Local,
+    Procedure,
+    Var,
+    break_if,
+    clear,
+    lanes,
+    loop,
+    parallel,
+    serial,
+    when,
+)
+from caspar.ir.scalar.node import F64, INT, Node, maximum, minimum, select, sqrt
 from caspar.ir.stages import runtime_size
 from caspar.model.epigraph import Epigraph
 from caspar.solvers.nlp.residuals import Residuals
 
 #: A slack counts as zero below a share of its multiplier, both scaled. If that does harm, the next share is tried.
 FIRST_SHARE, NEXT_SHARE, LAST_SHARE = 1.0, 1e-3, 1e-7
+#: In units, a norm this large is off its apex.
+OFF_APEX = 1e-3
 
 
 class Slacks:
@@ -23,7 +37,8 @@ class Slacks:
         #: Set by `measure`: the cost and the largest violation as written.
         self.cost, self.violation = Var(), Var()
         self._rows = None if epigraph.unknowns is None else self.model.point.model.stage(epigraph.original.rows)
-        self.measure, self.set_exact_zeros = Procedure(self._measure), Procedure(self._set_exact_zeros)
+        #: After a success, `polish` takes out what the barrier has left.
+        self.measure, self.polish = Procedure(self._measure), Procedure(self._polish)
 
     def load(self, warm: Var) -> None:
         """Cold, each has the value of its kink, and a cone's is just off the apex. Warm, they are where they were."""
@@ -52,8 +67,21 @@ class Slacks:
     def _violation(self, i: Node, values: Buffer) -> Node:
         return select(self.model.inequality[i] > 0, values[1 + i], abs(values[1 + i]))
 
+    def _polish(self) -> None:
+        """A weight below the tolerance leaves t far above ‖v‖, and the slope by that weight is taken along v/t."""
+        it, cones = self.it, self.it.cones
+        if len(self.epigraph.widths):
+            with parallel(cones.count, cones.size) as i:
+                t, square, scaled = cones.column + i, Local(F64), Local(F64)
+                with serial(cones.first[i], cones.first[i + 1]) as j:
+                    square.set(square + it.w[j] ** 2)
+                    scaled.set(maximum(scaled, abs(it.w[j]) / it.unit[j]))
+                with when((self.residuals.gradient[t] > 0) & (scaled > OFF_APEX)):
+                    self.model.point.segments[0].x[t] = sqrt(square)
+        self._set_exact_zeros()
+
     def _set_exact_zeros(self) -> None:
-        """After a success: what a norm holds at zero becomes exactly zero, if the answer stays within its tolerance."""
+        """What a norm holds at zero becomes exactly zero, if the answer stays within its tolerance."""
         it, point, termination = self.it, self.model.point, self.residuals.termination
         plain = point.segments[0]
         known = [zeros for zeros in self.epigraph.zeros if zeros.symbol in plain.offsets]
