@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import special
 
 import caspar as cp
 
@@ -24,6 +25,12 @@ SMOOTH = {
     "two abs": (lambda w: abs(w[0]) * abs(-2 * w[0]), 4 * FIRST),
     "abs of a square": (lambda w: abs(cp.cos(w[0]) - 1), FIRST),
     "both hinges": (lambda w: cp.Sum(cp.maximum(w, 0) ** 2 + cp.minimum(w, 0) ** 2), 2 * EYE),
+    "range": (lambda w: (w[:2].max() - w[:2].min()) ** 2, 2 * np.outer([1, -1, 0], [1, -1, 0])),
+    "both ends": (lambda w: w[:2].max() + w[:2].min() - w[0] - w[1], 0 * EYE),
+    "odd": (lambda w: cp.Sum(cp.sign(w) * cp.tanh(abs(w)) * (1 + w) - w), 2 * EYE),
+    "beside a jump": (lambda w: cp.sign(w[0]) ** 2 * (1 + w[1] + w[1] ** 2), 0 * EYE),
+    "i0e": (lambda w: cp.Sum(special.i0e(w) * cp.exp(abs(w))), EYE / 2),
+    "i1e": (lambda w: cp.Sum(special.i1e(w) * cp.exp(abs(w)) - w / 2), 0 * EYE),
     "softplus": (lambda w: cp.Sum(cp.maximum(0, w) + cp.log1p(cp.exp(-abs(w))) - w / 2), EYE / 4),
 }
 
@@ -72,3 +79,8 @@ def test_the_interior_point_starts_a_stable_softplus_at_zero():
     result = cp.Problem(cost).solve({w: np.zeros(3)}, method="interior-point")
     assert result.success
     assert_allclose(features.T @ (1 / (1 + np.exp(-features @ result[w])) - labels), 0, atol=1e-5)
+
+
+def test_entropy_on_both_sides_of_zero():
+    x = cp.Symbol("x", value=[-1, 0, 0.5])
+    assert_allclose(cp.evaluate(special.entr(x)), special.entr(x.value))

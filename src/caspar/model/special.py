@@ -33,5 +33,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "wofz": wofz,
     "dawsn": dawsn,
     "log_expit": lambda x: spelled(-apply("logaddexp", 0, -x), "log_expit", x),
-    "entr": lambda x: -apply("xlogy", x, x),
+    "entr": lambda x: spelled(apply("select", x < 0, -math.inf, -apply("xlogy", x, x)), "entr", x),
 }
