@@ -317,3 +317,57 @@ def test_an_array_of_floats_names_its_remedy():
     with pytest.raises(cp.ModelError, match="dtype=object"):
         least_squares(equations, [2, 2], args=[float])
     assert np.allclose(least_squares(equations, [2, 2], args=[object]).x, [1, 3])
+
+
+@pytest.mark.parametrize("part", [lambda y: y, lambda y: y[:9]])
+@pytest.mark.parametrize("factor", [1, 1 + 1j])
+def test_an_update_too_small_to_see_is_not_lost(part, factor):
+    def add(total, term):
+        total += term
+
+    def lost(x, a, b, c):
+        add(part(total := factor * a * np.exp(-b * x) / np.exp(-b * x).max()), c)
+        return total.real
+
+    x, y = sample()
+    with pytest.raises(cp.ModelError, match="in place"):
+        curve_fit(lost, x, 1e9 * y, [1e9, 1, 0])
+    with pytest.raises(cp.ModelError, match="in place"):
+        cp.scipy.minimize(lambda p: np.sum((lost(x, *p) - 1e9 * y) ** 2), [1e9, 1, 0])
+
+
+def test_updates_of_sums_and_of_data_are_not_lost():
+    def summed(x, a, c):
+        total = other = np.exp(a * np.outer(x, np.linspace(0, 1, 300))).sum(1)
+        other += c
+        return np.log(total)
+
+    def filled(x, a, c):
+        total = other = x.copy()
+        other += c * x**2
+        return a * total
+
+    x, y = sample()
+    with pytest.raises(cp.ModelError, match="in place"):
+        curve_fit(summed, x, y, [0.1, 1e-12])
+    with pytest.raises(cp.CasparError, match="cannot store"):
+        curve_fit(filled, x, y, [1, 1e-12])
+
+
+def test_updates_under_one_name_are_followed():
+    def model(x, a, b, c):
+        total = a * np.exp(-b * x)
+        mean = total.mean()
+        total -= mean
+        total += c
+        return total
+
+    x, y = sample()
+    expected = optimize.curve_fit(model, x, y)[0] * [1e9, 1, 1e9]
+    assert np.allclose(curve_fit(model, x, 1e9 * y, [1e9, 1, 0])[0], expected, rtol=1e-4)
+
+
+def test_poly1d_names_polyval():
+    for coefficients in (cp.Symbol("p", 3), tuple(cp.Symbol("p", 3))):
+        with pytest.raises(cp.CasparError, match="write polyval"):
+            np.poly1d(coefficients)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -16,6 +17,7 @@ from caspar.model import labels
 from caspar.model.axis import Axis, broadcast, shape_of
 from caspar.model.inspection import note
 from caspar.model.places import Place, here
+from caspar.model.updates import in_place
 
 MAX_DEPTH = 1_000_000
 CONDITIONS = frozenset(["lt", "le", "eq", "and", "or", "not"])
@@ -233,6 +235,9 @@ class Expr:
     def __rpow__(self, other: Any) -> Expr:
         return apply("pow", other, self)
 
+    __iadd__, __isub__, __imul__ = map(in_place, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ipow__ = map(in_place, (operator.truediv, operator.pow))
+
     def __matmul__(self, other: Any) -> Expr:
         return products.matmul(self, other)
 
@@ -286,6 +291,7 @@ class Expr:
         return booleans.logical("not", self)
 
     def __bool__(self) -> NoReturn:
+        from_numpy.refuse_poly1d()
         raise SymbolicValueError(
             "A symbolic condition is neither true nor false yet. Use caspar.where(c, a, b) for `if`, caspar.maximum "
             "and caspar.minimum for max() and min(), & | ~ for `and`, `or` and `not`, and (a <= x) & (x <= b) for "

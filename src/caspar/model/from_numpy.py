@@ -80,6 +80,7 @@ def _is_idle(option: str, value: Any) -> bool:
 def unsupported(name: str) -> SymbolicValueError:
     from caspar.model.alternatives import nearest_way
 
+    refuse_poly1d()
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("caspar."):
         frame = frame.f_back
@@ -91,6 +92,17 @@ def unsupported(name: str) -> SymbolicValueError:
         "Caspar's functions (caspar.where, caspar.Sum, caspar.vmap, ...), give its C source to caspar.CustomKernel, "
         "or apply it to the numbers from caspar.evaluate(e, values)"
     )
+
+
+def refuse_poly1d() -> None:
+    """Its constructor looks for leading zeros."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("caspar.", "numpy.")):
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), np.poly1d):
+            raise SymbolicValueError(
+                "numpy.poly1d needs numbers as coefficients. For poly1d(p)(x), write polyval(p, x)"
+            )
+        frame = frame.f_back
 
 
 def library_call(frame: FrameType | None) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from caspar.errors import ModelError
 from caspar.model.complex import pairs
 from caspar.model.constraints import Formulation
 from caspar.model.duplicates import EqualConstants
-from caspar.model.expr import Constant, Expr, replace, walk
+from caspar.model.expr import Constant, Expr, parts_of, replace, walk
 from caspar.model.key import ModelKey
 from caspar.model.symbols import Named, Parameter, Symbol
 from caspar.scipy.tape import Tape, Taped, Unknowns, replay
@@ -73,7 +73,11 @@ def _taped(function: Callable[[Any], Any], n: int, rows: int | None) -> Call | N
     def formula() -> Formula:
         x, own = Symbol("x", n), Parameter("numbers", len(numbers))
         columns = [Parameter(f"data {k}", (None,)) for k in range(len(arrays))]
-        written = replay(steps, x, own, columns)[value.step]
+        values = replay(steps, x, own, columns)
+        written = values[value.step]
+        updated = {values[k] for k in tape.updates if isinstance(values[k], Expr)}
+        if not updated <= parts_of([pairs.packed(written)]):  # another name for the array may have missed it
+            raise ModelError("An update in place does not reach the function's result")
         return Formula(pairs.packed(written), _parts(written), x, own, columns)
 
     return Call((n, value.step, steps), formula, numbers, arrays, count, True)

@@ -30,10 +30,12 @@ class Tape:
     Of the arguments, k is a step, (k,) is an array, None is the next of the numbers, and text is an exponent.
     """
 
-    __slots__ = ("_index", "arrays", "numbers", "steps")
+    __slots__ = ("_index", "arrays", "numbers", "steps", "updates")
 
     def __init__(self, count: int) -> None:
         self.steps: list[Any] = [None] * count
+        #: The steps that changed an array in place.
+        self.updates: list[int] = []
         self.numbers: list[float] = []
         #: They are copied as they are met, since the function may go on to change them.
         self.arrays: list[bytes] = []
@@ -132,6 +134,7 @@ def _in_place(op: Any) -> Callable[..., Taped]:
         if not a.shape:
             return result
         a.step = result.step
+        a.tape.updates.append(a.step)
         return a
 
     return update
@@ -175,6 +178,9 @@ class Taped:
             raise NotElementwise
         if options and (len(options) > 1 or options.get("out", [None])[0] is not operands[0]):  # all but `a += e`
             raise NotElementwise
+        if options:
+            self.tape.updates.append((result := self.tape.record(ufunc, *operands)).step)
+            return result
         if len(operands) > 1:
             return self.tape.record(ufunc, *operands)
         (steps := self.tape.steps).append((ufunc, self.step))

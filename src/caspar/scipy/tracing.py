@@ -13,9 +13,10 @@ from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError, is_ours
 from caspar.model.complex import pairs
-from caspar.model.expr import Expr, real_array
+from caspar.model.expr import Expr, parts_of, place_of, real_array, replace
 from caspar.model.monotone import Monotone
 from caspar.model.symbols import Symbol
+from caspar.model.updates import Update, recorded
 
 
 def limits(bounds: Any, n: int) -> tuple[Any, Any]:
@@ -72,12 +73,16 @@ def traced(function: Callable[[Any], Any], x: Symbol, unit: float | None = 1) ->
     for as_objects in (False, True):
         argument = np.fromiter((x[k] for k in range(x.size)), object) if as_objects else x
         try:
-            e = pairs.asexpr(function(argument))
-            return e if unit is None else _checked(e, function, x, unit)
+            with recorded() as updates:
+                e = pairs.asexpr(function(argument))
+            rivals = _rivals(pairs.packed(e), updates, x) if updates else []
+            return e if unit is None and not rivals else _checked(e, function, x, unit or 0, rivals)
         except Exception as error:  # whatever the user's code raises
             failures.append(error)
     frames = [(frame, line) for frame, line in traceback.walk_tb(failures[0].__traceback__) if not is_ours(frame)]
     place = (frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
+    if not place and isinstance(failures[0], ModelError):
+        place = failures[0].file, failures[0].line
     function(np.array(x.value))  # an error that has nothing to do with tracing is the user's own
     cause = str(getattr(failures[0], "message", failures[0]))
     if cause.startswith("setting an array element"):  # NumPy's words
@@ -85,16 +90,61 @@ def traced(function: Callable[[Any], Any], x: Symbol, unit: float | None = 1) ->
     raise ModelError(f"The function cannot be traced. {cause}", place) from failures[0]
 
 
-def _checked(e: Expr, function: Callable[[Any], Any], x: Symbol, unit: float) -> Expr:
+def _rivals(e: Expr, updates: list[Update], x: Symbol) -> list[tuple[Expr, Expr]]:
+    """For updates of arrays that e also reads as they were: the new array, and e with a tenth of that change."""
+    parts, suspects = parts_of([e]), {}
+    alike: dict[tuple[int, ...], list[Expr]] = {}  # `spelled` makes copies
+    for part in parts - {twin for update in updates for twin in _halves(update.twin) if twin.args}:
+        alike.setdefault(_identity(part), []).append(part)
+    for update in updates:
+        read = []
+        for array, twin in zip(_halves(update.old), _halves(update.twin)):
+            while array.op in ("view", "reshape"):
+                array = array.args[0]
+            read += alike.get(_identity(array), [])
+            if array.op == "reduce" and twin not in parts:  # a sum or a logarithm of a sum reads its terms instead
+                terms = array.args[0]
+                read += parts & {terms, *terms.args[: terms.attr == "exp"]}
+        if read := [part for part in read if part.op != "number" and not part.boolean]:
+            shown = getattr(update.new, "shown", update.new)
+            suspects[place_of(shown), parts.isdisjoint(_halves(update.twin))] = shown, read, update  # a loop's last
+    return [
+        (shown, replace([e], {part: part + abs(update.new - update.old).max() / 10 for part in read})[0])
+        for shown, read, update in suspects.values()
+        if x in parts_of(_halves(update.new))
+    ]
+
+
+def _halves(z: Any) -> tuple[Expr, ...]:
+    return (z.re, z.im) if isinstance(z, pairs.Complex) else (z,)
+
+
+def _identity(e: Expr) -> tuple[int, ...]:
+    return tuple(map(id, (e.attr, *e.args) if e.args else (e,)))
+
+
+def _checked(e: Expr, function: Callable[[Any], Any], x: Symbol, unit: float, rivals: list[tuple[Expr, Expr]]) -> Expr:
+    """An update in place may have been lost, unless the check can tell the formula from its rival."""
     low, high = (
         default if end is None else value_of(end, {}) for end, default in ((x.lower, -np.inf), (x.upper, np.inf))
     )
     point = probe(x.value, low, high)
-    if not agrees(lambda: pairs.unpacked(e, value_of(pairs.packed(e), {x: point})), function, point, unit):
+
+    def fits(formula: Expr) -> bool:
+        return agrees(lambda: pairs.unpacked(e, value_of(formula, {x: point})), function, point, unit)
+
+    if not fits(pairs.packed(e)):
         raise ModelError(
             "Its formula gives other values than it does. It must depend on its arguments alone, and must not change "
             "in place an array that has another name too, as one passed to a helper has"
         )
+    for new, rival in rivals:
+        if fits(rival):
+            raise ModelError(
+                "It changes in place an array that is read under another name too, as one passed to a helper is. "
+                "Write `y = y + b` for `y += b`, and return the new array",
+                place_of(new),
+            )
     return e
 
 

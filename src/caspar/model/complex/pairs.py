@@ -21,6 +21,7 @@ SHOWN_DEPTH = 64
 _AS_EXPR = """shape ndim size dtype T reshape transpose ravel flatten sum mean prod cumsum max min dot __len__
     __setitem__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
     __rtruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__ __rpow__ __matmul__ __rmatmul__ __neg__ __pos__
+    __iadd__ __isub__ __imul__ __itruediv__ __ipow__
     __bool__ __float__ __int__ __contains__ __array_priority__ __pandas_priority__ __array_ufunc__ __array_function__"""
 
 
