@@ -90,10 +90,53 @@ def test_a_bare_sum_of_squares_is_chi_squared():
         result = solved(cost)
         assert np.isclose(result.summary(absolute_sigma=True)["b"].error, 0.3 / np.sqrt(25 * T.var()))
         assert f"variance, {result[r] @ result[r] / 23:.4g}," in str(result.summary())
-    assert "weights count as known" in str(solved(cp.least_squares(r, loss=cp.Cauchy(1))).summary())
+
+
+def test_weights_show_their_half_or_are_asked_about():
+    a, b, s = cp.Symbol("a"), cp.Symbol("b"), 0.1 * T
+    r, inverse = a + b * T - Y, np.diag(s**-2)
+    expected = np.sqrt(np.polyfit(T, Y, 1, w=1 / s, cov="unscaled")[1].diagonal())[::-1]
+    halves = 0.5 * cp.Sum(r**2 / s**2), cp.Sum(r**2 / s**2 / 2 + np.log(s)), 0.5 * r @ inverse @ r
+    for cost in (cp.least_squares(r / s), cp.least_squares(r / s, cp.Huber(99)), cp.Sum((r / s) ** 2), *halves):
+        assert np.allclose(solved(cost).summary(a, b, absolute_sigma=True).errors, expected)
+    for cost, errordef in ((cp.Sum(r**2 / s**2), 1), (cp.Sum(r**2 / (2 * s**2)), 0.5), (r @ inverse @ r, 1)):
+        result = solved(cost)
+        with pytest.raises(cp.ModelError, match="errordef=1 for χ²"):
+            result.summary(absolute_sigma=True)
+        assert np.allclose(result.summary(a, b, errordef=errordef).errors, expected)
+
+
+@pytest.mark.parametrize("loss", [cp.Huber(0.5), cp.Cauchy(1), cp.Tukey(3)])
+def test_intervals_under_a_loss_cover(loss):
+    """400 lines with outliers in one problem, and as many means with no loss."""
+    rng, t = np.random.default_rng(0), np.linspace(-1, 1, 60)
+    noise = rng.normal(size=(400, 60)) * np.where(rng.random((400, 60)) < 0.1, 10, 1)
+    a, b, c = (cp.Symbol(name, (400, 1)) for name in "abc")
+    robust = cp.least_squares((a + b * t - noise).ravel(), loss)
+    result = solved(robust + cp.least_squares(c - rng.normal(size=(400, 60))))
+    for absolute in (False, True):
+        summary = result.summary(b, c, absolute_sigma=absolute)
+        assert 0.92 < np.mean(summary.intervals[:400].prod(axis=1) < 0) < 0.98
+        assert np.allclose(summary.errors[400:], 60**-0.5, rtol=0.02)
+
+
+def test_a_loss_has_hubers_errors(target):
+    rng, t, p = np.random.default_rng(0), np.linspace(0, 1, 500), cp.Symbol("p", 2)
+    r = p[0] + p[1] * t - rng.standard_t(3, 500)
+    result = cp.Problem(cp.least_squares(r, cp.Huber(1))).solve(target=target)
+    inside, pull = abs(result[r]) < 1, result[r].clip(-1, 1)
+    k = 1 + 2 / 500 * inside.var() / inside.mean() ** 2
+    error = k * np.sqrt(pull @ pull / 498 / (500 * t.var())) / inside.mean()
+    assert result.summary().errors[1] == pytest.approx(error, rel=0.03)
 
 
 def test_a_complex_quantity_has_a_row_for_each_part():
     a, b = cp.Symbol("a"), cp.Symbol("b")
     summary = solved(cp.least_squares(a + b * T - Y)).summary(z=a + 1j * b)
     assert summary.names == ["z.real", "z.imag"] and np.allclose(summary.errors, [LINE.intercept_stderr, LINE.stderr])
+
+
+def test_a_loss_too_narrow_for_errors_says_so():
+    a, b = cp.Symbol("a"), cp.Symbol("b")
+    summary = solved(cp.least_squares(a + b * T - Y, cp.Huber(1e-3))).summary()
+    assert np.isnan(summary.errors).all() and "Raise the scale" in str(summary)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -140,15 +141,25 @@ class QuadraticModel:
             )
         return self._propagated(jacobian).reshape(shape * 2)[()]
 
+    def sandwich(self, jacobian: Any, outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
+        """With H⁻¹ B H⁻¹ for (JᵀJ)⁻¹, where H = Jᵀ·outer·J and B = Jᵀ·inner·J."""
+        size, root, model = jacobian.shape[0], self._root, copy(self)
+        model._root, model._inverse = sparse.diags_array(np.sqrt(outer)) @ root, None
+        jacobian = sparse.hstack([jacobian, sparse.csr_array((size, self.local.n - jacobian.shape[1]))], "csr")
+        jacobian, matrix = jacobian[:, self.free], np.zeros((size, size))
+        for start in range(0, size if len(self.free) else 0, COLUMNS_AT_ONCE):
+            part = slice(start, start + COLUMNS_AT_ONCE)
+            pulls = inner[:, None] * (root @ model._solve(jacobian[part].T.toarray()))
+            matrix[:, part] = jacobian @ model._solve((pulls.T @ root).T)
+        return _symmetric(matrix)
+
     def _propagated(self, jacobian: Any) -> np.ndarray:
         size = jacobian.shape[0]
         jacobian, matrix = jacobian[:, self.free], np.zeros((size, size))
         for start in range(0, size if len(self.free) else 0, COLUMNS_AT_ONCE):
             part = slice(start, start + COLUMNS_AT_ONCE)
             matrix[:, part] = jacobian @ self._solve(jacobian[part].T.toarray())
-        matrix = (matrix + matrix.T) / 2
-        np.fill_diagonal(matrix, matrix.diagonal().clip(0))  # what constraints hold can be below zero by rounding
-        return matrix
+        return _symmetric(matrix)
 
     def _solve(self, right: np.ndarray) -> np.ndarray:
         """By the normal equations where they prove accurate, as they are much cheaper."""
@@ -278,6 +289,12 @@ class QuadraticModel:
             f"{free}Remove any free gauge with fixed=... or a prior, and drop unknowns that "
             "nothing observes"
         )
+
+
+def _symmetric(matrix: np.ndarray) -> np.ndarray:
+    matrix = (matrix + matrix.T) / 2
+    np.fill_diagonal(matrix, matrix.diagonal().clip(0))  # what constraints hold can be below zero by rounding
+    return matrix
 
 
 def _passed_on(scale: np.ndarray, rows: Any) -> np.ndarray:

@@ -26,7 +26,7 @@ from caspar.model.steps import columns_of, moved_by
 from caspar.model.symbols import Parameter
 from caspar.solvers.build import Recipe, build
 from caspar.solvers.info import SolverInfo
-from caspar.solvers.sensitivity.partials import Partials
+from caspar.solvers.sensitivity.partials import OF_LOSSES, Partials
 from caspar.solvers.sensitivity.question import Question
 
 Values = Mapping[Any, Any]
@@ -99,6 +99,8 @@ class Linearised:
         self.problem, self.columns, self.n = model.problem, model.columns, model.n
         #: r and J, once `curvature` has found the cost to be ½‖r‖².
         self.residuals: tuple[np.ndarray, Any] | None = None
+        #: With them, if some are under a loss: see `sandwich.row_factors`.
+        self.losses: np.ndarray | None = None
 
     def fixed(self) -> np.ndarray:
         """The entries that cannot move: by `fixed`, or as their bounds meet, which is what x[0] == 1 becomes."""
@@ -142,6 +144,7 @@ class Linearised:
         if "second" in parts:
             return None, _chain_rule(parts, "second")
         self.residuals = parts["values"], _chain_rule(parts)
+        self.losses = np.array([parts[name] for name in OF_LOSSES]) if OF_LOSSES[0] in parts else None
         return self.residuals[1], None
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

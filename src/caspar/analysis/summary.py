@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg, sparse, special
 
+from caspar.analysis.chi_squared import Squares
 from caspar.analysis.covariance import Covariance, LocalCovariance
 from caspar.analysis.gauge import free_directions
 from caspar.analysis.linearised import Linearised
+from caspar.analysis.sandwich import row_factors
 from caspar.analysis.tables import markdown
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError, unknown_name
 from caspar.model.calculus import symbol_on_manifold
-from caspar.model.constraints import is_squares
-from caspar.model.expr import Expr, walk
+from caspar.model.expr import Expr
 from caspar.model.steps import name_of
 
 #: A summary has at most so many rows. Of more unknowns than that, it takes the first few of each symbol.
@@ -134,21 +135,28 @@ class Gauged(Linearised):
 
 
 def summarise(
-    local: Linearised, source: Covariance, asked: Sequence[tuple[str, Expr]], level: float, absolute: bool
+    local: Linearised,
+    source: Covariance,
+    asked: Sequence[tuple[str, Expr]],
+    level: float,
+    absolute: bool,
+    errordef: float | None,
 ) -> Summary:
     if not 0 < level < 1:
         raise ModelError(f"`level` must be between 0 and 1, such as 0.95; got {level!r}")
+    if errordef is not None and not 0 < errordef < math.inf:
+        raise ModelError(f"`errordef` must be positive: 1 for χ², or 0.5 for a log-likelihood; got {errordef!r}")
     notes: list[str] = []
     names, values, columns, slopes = _asked(local, asked) if asked else _unknowns(local, notes)
     try:
         covariance, model, undetermined = _covariance(local, source, slopes, notes)
-        noise, free = _noise(model, absolute), np.isin(np.arange(local.n), model.free)
+        covariance, noise = _scaled(covariance, model, slopes, local.problem, absolute, errordef)
+        free = np.isin(np.arange(local.n), model.free)
+    except _Ambiguous as question:
+        raise ModelError(question.message) from None
     except ModelError as refusal:
         covariance, undetermined = np.full((len(names),) * 2, np.nan), np.zeros(len(names), bool)
         noise, free = Noise(1.0, math.inf, f"{refusal.message}."), np.ones(local.n, bool)
-    if any(e.attr == "robust" for e in walk([local.problem.objective]) if e.op == "apply"):
-        notes.append("The loss's weights count as known, so errors are too small if it lowers those of many rows.")
-    covariance[covariance != 0] *= noise.variance
     covariance[undetermined] = covariance[:, undetermined] = np.nan
     covariance[undetermined, undetermined] = np.inf
     errors, tail = np.sqrt(covariance.diagonal()), (1 + level) / 2
@@ -241,22 +249,48 @@ def _covariance(local: Linearised, source: Covariance, slopes: Any, notes: list[
     return covariance.of(slopes), covariance.models[0], moved.any(axis=1)
 
 
-def _noise(model: Any, absolute: bool) -> Noise:
-    if (residuals := model.local.residuals) is None or model.local.problem.sign < 0:
-        return Noise(
-            1.0, math.inf, "Errors are from the inverse Hessian of the cost, taken for a negative log-likelihood."
+class _Ambiguous(ModelError):
+    pass
+
+
+def _errordef(squares: Squares) -> float:
+    if squares.errordef is None:
+        raise _Ambiguous(
+            "The cost's weights do not show whether it is χ², as Sum(r**2 / s**2) is, or χ²/2, as Sum(r**2 / (2 * "
+            "s**2)) is. Pass errordef=1 for χ², or errordef=0.5 for χ²/2, or write it as least_squares(r / s)"
         )
-    values, jacobian = residuals
-    # The cost is half the squares of `values`. So in a bare sum of squares, they are √2 times what the user wrote.
-    factor = 2.0 if is_squares(model.local.problem.objective) else 1.0
-    if absolute:
-        reading = "χ²" if factor == 2 else "χ²/2, as least_squares(r) is"
-        return Noise(factor, math.inf, f"Errors take each residual's variance to be 1, and the cost for {reading}.")
-    count = int(np.sum((values != 0) | (np.diff(jacobian.indptr) > 0)))  # a row of no weight is no observation
-    if (freedom := count - model.freedom) <= 0:
-        return Noise(math.inf, 0, "No residual is spare to estimate the noise. If it is 1, pass absolute_sigma=True.")
-    variance = float(values @ values) / freedom
-    note = (
-        f"Errors are scaled by the residuals' variance, {variance / factor:.4g}, with {freedom:,} degrees of freedom."
-    )
-    return Noise(variance, freedom, f"{note} If residuals are divided by their noise, pass absolute_sigma=True.")
+    return squares.errordef
+
+
+def _known(errordef: float) -> Noise:
+    reading = {1: "χ²", 0.5: "a negative log-likelihood, such as χ²/2"}.get(errordef, f"χ² times {errordef:g}")
+    return Noise(2.0 * errordef, math.inf, f"Errors take the noise as known, and the cost for {reading}.")
+
+
+def _scaled(
+    covariance: np.ndarray, model: Any, slopes: Any, problem: Any, absolute: bool, errordef: float | None
+) -> tuple[np.ndarray, Noise]:
+    """From the inverse of the cost's curvature."""
+    squares, losses, residuals = Squares(problem), model.local.losses, model.local.residuals
+    if problem.sign < 0 or residuals is None:
+        noise = _known(errordef or (_errordef(squares) if problem.sign > 0 and squares.is_quadratic_form else 0.5))
+        return covariance * noise.variance, noise
+    values, jacobian = residuals  # the cost is half their squares
+    used = (values != 0) | (np.diff(jacobian.indptr) > 0)  # a row of no weight is no observation, but an outlier is
+    used |= losses is not None and losses[0] == 0
+    if absolute or errordef:
+        noise = _known(errordef or _errordef(squares))
+    elif (freedom := int(used.sum()) - model.freedom) <= 0:
+        note = "No residual is spare to estimate the noise. If it is 1, pass absolute_sigma=True."
+        return np.where(covariance != 0, np.copysign(np.inf, covariance), 0), Noise(math.inf, 0, note)
+    else:
+        variance = float(values @ values) / freedom
+        size = f"variance, {variance / 2 / (squares.errordef or 1):.4g}" if losses is None else "spread"
+        note = f"Errors are scaled by the residuals' {size}, with {freedom:,} degrees of freedom."
+        noise = Noise(variance, freedom, f"{note} If residuals are divided by their noise, pass absolute_sigma=True.")
+    if losses is None or not losses[2, used].any():
+        return covariance * noise.variance, noise
+    known = noise.variance if noise.freedom == math.inf else None
+    outer, inner = row_factors(values, losses, used, model.freedom, known)
+    note = f"{noise.note} They allow for the loss by Huber's sandwich estimate."
+    return model.sandwich(slopes, outer, inner), Noise(float(np.mean((inner / outer**2)[used])), noise.freedom, note)

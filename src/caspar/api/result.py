@@ -147,11 +147,19 @@ class Result(Step):
         return self._exported(self._covariance.of(self._varied(symbol, "covariance"))[0])
 
     @naming_shortages
-    def summary(self, *quantities: Any, level: float = 0.95, absolute_sigma: bool = False, **named: Any) -> Summary:
+    def summary(
+        self,
+        *quantities: Any,
+        level: float = 0.95,
+        absolute_sigma: bool = False,
+        errordef: float | None = None,
+        **named: Any,
+    ) -> Summary:
         """A table of the unknowns, or of the symbols and expressions given, with standard errors and intervals.
 
         For least squares the noise is estimated from the residuals, unless `absolute_sigma` says that it is 1.
-        Any other cost is taken for a negative log-likelihood. A keyword names its quantity's rows.
+        Any other cost is taken for a negative log-likelihood. `errordef` says instead how much the cost rises at one
+        standard error: 1 for χ², and 0.5 for a negative log-likelihood. A keyword names its quantity's rows.
         """
         from caspar.analysis.summary import summarise
 
@@ -161,7 +169,7 @@ class Result(Step):
             if isinstance(e, pairs.Complex):
                 parts = {f"{name or e}.real": e.real, f"{name or e}.imag": e.imag}
             asked += [(label, self._varied(part, "summary")) for label, part in parts.items()]
-        summary = summarise(self._linearised(), self._covariance, asked, level, absolute_sigma)
+        summary = summarise(self._linearised(), self._covariance, asked, level, absolute_sigma, errordef)
         if failure := self._failure():
             summary.notes.insert(0, note := f"{failure}, so these errors are not those of a solution")
             warn(note)

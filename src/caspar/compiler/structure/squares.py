@@ -57,6 +57,8 @@ class LeastSquares:
         self.model, self.variables, self.unknown, self._mover = model, model.variables, model.unknown, model.mover
         self._pieces: dict[tuple[Loop, ...], list[tuple[Node, Weighted]]] = {}
         self._constants: list[Rule] = []
+        #: For a residual under a loss: s, ρ(s), and its own part of s.
+        self.losses: dict[Node, tuple[Node, Node, Node]] = {}
         self._add((), objective, ONE)
         #: Those of the terms that stand for constraints.
         self.penalties = penalties
@@ -128,6 +130,8 @@ class LeastSquares:
         slope = make("freeze", derive.partials([rho], [s])[0].get(s, ZERO))
         squares = [(x, factor) for x, factor in _summands(s, ONE, moves) if moves(x)]
         parts = [self._residuals(x, weight * factor * slope, moves) for x, factor in squares]
+        for (x, factor), part in zip(squares, parts):
+            self.losses |= {w * r: (s, rho, factor * x) for r, w in part or []}
         return None if None in parts else [pair for part in parts for pair in part or []]
 
     def _root(self, x: Node, moves: Callable[[Node], bool]) -> Node | None:

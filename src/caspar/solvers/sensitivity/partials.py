@@ -20,8 +20,9 @@ from caspar.compiler.structure.squares import LeastSquares, NotLeastSquares
 from caspar.execution.data import Data
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
+from caspar.ir.scalar import derive
 from caspar.ir.scalar.integers import flatten
-from caspar.ir.scalar.node import ONE, Node, Type, building, const
+from caspar.ir.scalar.node import ONE, ZERO, Node, Type, building, const, select
 from caspar.ir.stages import Loop, Rule, Source, Stage, finish, row_count, stages
 from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
@@ -30,6 +31,8 @@ from caspar.model.steps import columns_of, moved_by
 from caspar.model.symbols import Offset
 from caspar.solvers.common.method import Method
 from caspar.solvers.sensitivity.question import Question
+
+OF_LOSSES = ("loss_weights", "loss_bends", "loss_kinds")
 
 
 class Partials(Method):
@@ -46,6 +49,7 @@ class Partials(Method):
         self.problem, self.model, columns = problem, LoweredProblem(problem), columns_of(problem.variables)
         step = Offset("step", (Axis(sum(own.size for own in columns.values())),))
         self._derivatives, self._moved = Derivatives(self.model.step(step), step.size), moved_by(step, columns)
+        self._losses: dict[str, Stage] = {}
         if question.mode == "jacobian":
             target = self.model.stage(replace(question.outputs, self._moved))
             parts = self._parts(target, "first") | {"values": target}
@@ -54,15 +58,17 @@ class Partials(Method):
         else:
             rows, weights = self.model.stage(replace(problem.rows, self._moved)), question.parameters[0]
             parts = self._parts(self._derivatives.vjp(rows, self.model.lowering.source(weights).read), "second")
+        parts |= self._losses
         self._stages = dict(zip(parts, finish(list(parts.values()))))
 
     def _residuals(self) -> Stage | None:
         (objective,) = replace([self.problem.objective], self._moved)
         try:
-            terms = LeastSquares(self.model, self.model.scalar(objective)).terms
+            squares = LeastSquares(self.model, self.model.scalar(objective))
         except NotLeastSquares:
             return None
-        return _listed((term.loops, term.residuals) for term in terms) if terms else None
+        self._losses = _losses(squares) if squares.losses else {}
+        return _listed((term.loops, term.residuals) for term in squares.terms) if squares.terms else None
 
     def _parts(self, target: Stage, name: str) -> dict[str, Stage]:
         derivatives = self._derivatives
@@ -87,6 +93,22 @@ class Partials(Method):
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self.memory = dict(zip(self._stages, Stages(setup).run(list(self._stages.values()), {})))
+
+
+def _losses(squares: LeastSquares) -> dict[str, Stage]:
+    """For each residual r: ρ', the slope of ρ'·r by r, and a number for its loss."""
+    kinds: dict[Node, int] = {}
+
+    def facts(residual: Node) -> tuple[Node, Node, Node]:
+        if residual not in squares.losses:
+            return ONE, ONE, ZERO
+        s, rho, share = squares.losses[residual]
+        first = derive.partials([rho], [s])[0].get(s, ZERO) * ONE
+        second = derive.partials([first], [s])[0].get(s, ZERO)
+        return first, first + select(share > 0, 2 * second * share, 0.0), ONE * kinds.setdefault(rho, len(kinds) + 1)
+
+    rows = [(term.loops, [facts(r) for r in term.residuals]) for term in squares.terms]
+    return {name: _listed((loops, [x[k] for x in own]) for loops, own in rows) for k, name in enumerate(OF_LOSSES)}
 
 
 def _listed(groups: Iterable[tuple[tuple[Loop, ...], Sequence[Node]]]) -> Stage:
