@@ -219,3 +219,11 @@ def test_compiled_derivatives_are_those_of_the_interpreter():
     problem = cp.Problem(cp.least_squares(moved - 1, loss=cp.Huber(1)) + cp.least_squares(x.cumsum() * x.mean()))
     compiled, interpreted = (problem.solve(target=target, method="lbfgs", max_iter=0) for target in ("cpu", "numpy"))
     assert all(close(compiled.covariance(e), interpreted.covariance(e)) for e in (pose, x))
+
+
+def test_a_gauge_of_many_rows_that_only_a_constraint_fixes():
+    t, p = np.linspace(0, 1, 50), cp.Symbol("p", 3)
+    design, basis = np.c_[t**0, t, t**0], np.array([[1.0, 1], [1, 0], [0, 1]])
+    result = cp.Problem(cp.least_squares(design @ p - np.cos(t)), [p[0] == p[1] + p[2]]).solve(target="numpy")
+    reduced = design @ basis
+    np.testing.assert_allclose(result.covariance(p), basis @ np.linalg.inv(reduced.T @ reduced) @ basis.T, rtol=1e-9)

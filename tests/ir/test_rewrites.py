@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.ir.scalar import integers, rules, walk
+from caspar.ir.scalar import integers, rules, special, walk
 from caspar.ir.scalar.like_terms import collect, share_divisors
 from caspar.ir.scalar.node import INTEGER_RULES, OPS, RULES, const, leaf, make
 
@@ -48,6 +48,7 @@ def small_trees():
     forms += [(op, X) for op in ("neg", "abs", "exp")] + [("square", (op, X)) for op in ("sin", "cos")]
     forms += [("add", X, 1.0), ("add", 0.1, X), ("sub", 1.0, X), ("mul", 3.0, X), ("add", ("exp", X), 2.0)]
     forms += [(op, ("abs", X), Y) for op in ("mul", "div")] + [("square", ("cos", Y))]
+    yield "log", ("ndtr", X)
     conditions = [True, False, ("lt", X, Y), ("not", ("lt", X, Y)), ("le", X, 0.0)]
     yield from itertools.product(["neg", "square", "sqrt", "log", "log1p"], forms)
     yield from itertools.product(["add", "sub", "mul", "div", "pow", "maximum", "minimum"], forms, forms)
@@ -68,7 +69,7 @@ def watched(rule, key, fired):
 
 def test_every_rule_fires_and_keeps_values(monkeypatch):
     fired, every = set(), {(op, k) for op, found in RULES.items() for k in range(len(found))}
-    assert rules.subtract in RULES["sub"]
+    assert rules.subtract in RULES["sub"] and special.log_of_ndtr in RULES["log"]
     for op, found in list(RULES.items()):
         monkeypatch.setitem(RULES, op, [watched(rule, (op, k), fired) for k, rule in enumerate(found)])
     for tree in small_trees():

@@ -213,4 +213,6 @@ def _compressed(root: Any) -> Any:
     if n > DENSE or m <= 4 * n:
         return root
     rows, columns = equilibrate(root)
-    return sparse.csr_array(triangle(root[np.argsort(rows)], np.diag(columns)) / columns)
+    # Where only constraints fix a gauge, the last rows are rounding error, which equilibration would magnify.
+    rank = n - len(null_space(root, np.zeros(n, int))[0])
+    return sparse.csr_array(triangle(root[np.argsort(rows)], np.diag(columns))[:rank] / columns)
