@@ -39,7 +39,8 @@ class InteriorPoint(Method):
             self.fallbacks = {Reason.NOT_FINITE: {"keep_kinks": True}}
 
     def prefers_gpu(self) -> bool:
-        return sum(symbol.size for symbol in self.problem.variables) >= GPU_UNKNOWNS
+        """Slacks do not count: many of them on few unknowns make long columns, and a GPU gives a column one thread."""
+        return sum(symbol.size for symbol in self.epigraph.original.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         model = Model(self.functions, self.problem.constraints, setup, progress)
