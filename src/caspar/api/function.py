@@ -17,7 +17,6 @@ from caspar.compiler.lower.values import unpack
 from caspar.errors import ModelError, naming_shortages
 from caspar.execution.data import Data
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Program
 from caspar.ir.scalar.node import building
 from caspar.ir.stages import finish, stages
 from caspar.model.complex import pairs
@@ -57,7 +56,7 @@ class Function:
             rows = (math.prod(x.index.value or 1 for x in rule.loops) for s in stages([stage]) for rule in s.rules)
             self._backend = backend_for(target, device, {}, sum(rows) >= GPU_ROWS)
             self._setup = Setup(lowering.equal_sizes)
-            with Program(self._backend.lanes) as self._program:
+            with self._backend.program() as self._program:
                 (self._out,) = Stages(self._setup, real).run([stage], {})
             self._module = self._backend.load(self._backend.compile(self._program))
         self.target, self._lock = self._backend.name, threading.Lock()

@@ -64,8 +64,6 @@ def refuse_unused(options: Mapping[str, Any], algorithm: Algorithm, on_gpu: bool
         raise ModelError(
             f'factorize_on="cpu" is for the sparse "ldlt", and this solver uses "{algorithm.linear_solver}"'
         )
-    if on_gpu and options.get("use_tensor_cores"):
-        raise ModelError("No method uses tensor cores. Leave use_tensor_cores out, or set it to False")
 
 
 def whole_number(value: Any, name: str, least: float, most: float = math.inf) -> int:

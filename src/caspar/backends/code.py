@@ -17,12 +17,13 @@ class Code:
     """What the host must know of a program, with none of its statements. Each back end adds what it launches."""
 
     def __init__(self, program: Program) -> None:
-        from caspar.ir.program.launches import kernels_of  # which loading has no need of
+        from caspar.ir.program.launches import kernels_of, routines_of  # which loading has no need of
 
         kernels = kernels_of(program)
         self.lanes, self.teams = program.lanes, program.teams
         self.buffers, self.state, self.timings = program.buffers, program.state, program.timings
-        self.kernel_count, self.written = len(kernels), {buffer for kernel in kernels for buffer in kernel.written}
+        self.kernel_count, self.routines = len(kernels), routines_of(program)
+        self.written = {x for kernel in kernels for x in kernel.written} | {x for r in self.routines for x in r.written}
 
 
 class StagedCode(Code):

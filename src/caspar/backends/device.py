@@ -9,10 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caspar.backends.memory import Memory
+from caspar.ir.program.language import Program
 
 if TYPE_CHECKING:
     from caspar.backends.code import Code, Module
-    from caspar.ir.program.language import Program
 
 
 class Device(ABC):
@@ -27,6 +27,8 @@ class Device(ABC):
     stepwise = False
     #: Whether a call to a procedure costs next to nothing.
     cheap_calls = False
+    #: Whether it has a library for large matrices. A program within one kernel cannot call that.
+    blas = False
     #: The number of the GPU, if it is one.
     gpu: int | None = None
     #: The unit in which it hands out memory, in bytes.
@@ -64,6 +66,12 @@ class Device(ABC):
     def memory(self) -> Memory:
         """A new pool, for one workspace."""
         return Memory(self.memory_limit)
+
+    def program(self) -> Program:
+        """An empty one, with this device's capabilities."""
+        program = Program(self.lanes, self.teams)
+        program.cheap_calls, program.blas = self.cheap_calls, self.blas and not self.teams
+        return program
 
     @abstractmethod
     def source(self, program: Program) -> str:

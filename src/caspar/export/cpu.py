@@ -8,6 +8,7 @@ from caspar.export.image import Image, Unbuilt
 from caspar.export.tables import TEMPLATES, Files, Header
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.launches import Unit
+from caspar.ir.scalar.node import Node
 
 
 def device() -> Unbuilt:
@@ -28,6 +29,7 @@ def sources(tables: Header, image: Image, name: str) -> Files:
             if isinstance(x, Unit):
                 words.append(("CALLEE", starts[x]))
             else:
+                assert isinstance(x, Buffer | Node), "an export calls no library"
                 words.append(("ADDRESS", image.starts[x]) if isinstance(x, Buffer) else ("NUMBER", image.space.size(x)))
     tables.rows("Word", "words", words)
     functions = ", ".join(f"{name}_unit{k}" for k in range(len(starts)))

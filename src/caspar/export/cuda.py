@@ -10,7 +10,7 @@ import numpy as np
 from caspar.backends.batch import Arena, Ports
 from caspar.backends.cuda import Cuda
 from caspar.backends.cuda.batch import registers_for, source_for, threads_for
-from caspar.backends.cuda.launch_tree import BLOCK, WARP, ConditionalNode, KernelNode
+from caspar.backends.cuda.launch_tree import BLOCK, WARP, ConditionalNode, GraphNode, KernelNode
 from caspar.backends.cuda.source import launch_tree, source_of
 from caspar.execution.progress import Role
 from caspar.execution.unknowns import InRecords
@@ -33,7 +33,7 @@ def _kernels(tables: Header, image: Image) -> str:
     tree, size = launch_tree(image.units), image.space.size
     steps, words = list[list[Any]](), list[tuple[Any, ...]]()
 
-    def add(nodes: Sequence[KernelNode | ConditionalNode]) -> None:
+    def add(nodes: Sequence[GraphNode]) -> None:
         for node in nodes:
             if isinstance(node, ConditionalNode):
                 at = len(steps)
@@ -41,6 +41,7 @@ def _kernels(tables: Header, image: Image) -> str:
                 add(node.body)
                 steps[at].append(len(steps) - at - 1)
                 continue
+            assert isinstance(node, KernelNode), "an export calls no library"
             kernel, first = tree.kernels[node.kernel], len(words)
             words.extend(("ADDRESS", image.starts[buffer]) for buffer in kernel.buffers)
             words.extend(("NUMBER", number) for number in kernel.numbers(size))

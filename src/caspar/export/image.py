@@ -24,7 +24,7 @@ ALIGNMENT = 256
 class Unbuilt(Interpreter):
     """Stages a program as some target would, and sets it up on the host. Nothing is compiled."""
 
-    name = "export"
+    name, blas = "export", False
 
     def __init__(self, lanes: int, teams: int | None, trips: tuple[int, int]) -> None:
         super().__init__()

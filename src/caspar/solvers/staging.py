@@ -12,7 +12,7 @@ from caspar.execution.outcome import Algorithm
 from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Setup
 from caspar.execution.unknowns import EndToEnd, Placements
-from caspar.ir.program.language import Buffer, Program, Var, when
+from caspar.ir.program.language import Buffer, Var, when
 from caspar.ir.scalar.node import F64, Type, building
 from caspar.solvers.choose import method_for
 from caspar.solvers.common.method import Method
@@ -26,10 +26,9 @@ def stage(recipe: Recipe, place: Place) -> Executable:
     """Choose the method and then the back end, stage the solve, and build its code."""
     method = method_for(recipe.problem, recipe.method, recipe.options)
     backend = place(method.prefers_gpu()) if callable(place) else place
-    setup, program = Setup(method.model.lowering.equal_sizes), Program(backend.lanes, backend.teams)
+    setup, program = Setup(method.model.lowering.equal_sizes), backend.program()
     with program, backend.compiling(program) as compiled:
         progress = Progress(recipe.role)
-        program.cheap_calls = backend.cheap_calls
         program.host = backend.host if recipe.role is Role.ATTENDED else None
         program.timings = Buffer("timings", F64) if recipe.timed else None
         _stage_solve(method, progress, setup, backend, recipe.real)

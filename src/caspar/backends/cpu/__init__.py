@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Cpu(Device):
-    name, cheap_calls = "cpu", True
+    name, cheap_calls, blas = "cpu", True, True
 
     def __init__(self, threads: int | None = None, memory_limit: int | None = None) -> None:
         super().__init__(memory_limit)
@@ -59,7 +59,8 @@ class Cpu(Device):
     def compiling(self, program: Program) -> Iterator[Callable[[], CpuCode]]:
         """The compiler starts on a procedure as soon as it is staged, and runs while Python goes on with the rest."""
         from caspar.backends.cpu.source import CSource
-        from caspar.ir.program.launches import unit_of, units_of
+        from caspar.backends.writer import header
+        from caspar.ir.program.launches import routines_of, unit_of, units_of
 
         @cache
         def written(unit: Unit) -> CSource:
@@ -68,7 +69,8 @@ class Cpu(Device):
 
         def compiled() -> CpuCode:
             sources = {unit: written(unit) for unit in units_of(program)}
-            binaries = build_all(ahead.build, [source.text for source in sources.values()])
+            drivers = [header("cpu", "prelude.h") + header("cpu", "blas.h")] if routines_of(program) else []
+            binaries = build_all(ahead.build, [*drivers, *(source.text for source in sources.values())])
             return CpuCode(program, binaries, {unit: source.frame for unit, source in sources.items()})
 
         # Timing changes the kernels once all are known.

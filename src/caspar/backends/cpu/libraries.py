@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from caspar.backends.code import Code, Module
-from caspar.backends.cpu import toolchain
+from caspar.backends.cpu import blas, toolchain
 from caspar.backends.memory import address
 from caspar.ir.program.language import Buffer
 
@@ -25,10 +25,14 @@ if TYPE_CHECKING:
 
 
 class CpuCode(Code):
-    """All frames form one table of words, in which each follows the address of its unit's function."""
+    """All frames form one table of words, in which each follows the address of its function.
 
-    def __init__(self, program: Program, binaries: Sequence[CachedBinary], frames: dict[Unit, list[Any]]) -> None:
+    The routines' frames come first, and so does the one binary that they share.
+    """
+
+    def __init__(self, program: Program, binaries: Sequence[CachedBinary], units: dict[Unit, list[Any]]) -> None:
         super().__init__(program)
+        frames: dict[Any, list[Any]] = {routine: blas.frame(routine) for routine in self.routines} | units
         self.binaries = binaries
         self.arguments = [x for x in dict.fromkeys(chain(*frames.values())) if x not in frames]
         #: Where each unit starts in the table; and what each word is, among the units and then the arguments.
@@ -45,7 +49,9 @@ class Libraries(Module):
         super().__init__(code, device)
         self._libraries = [toolchain.load(binary) for binary in code.binaries]
         self._libraries[-1].run.argtypes = [ctypes.c_void_p, ctypes.c_int]
-        self._functions = [ctypes.cast(library.unit, ctypes.c_void_p).value or 0 for library in self._libraries]
+        functions = [blas.function(self._libraries[0], routine) for routine in code.routines]
+        functions += [library.unit for library in self._libraries[bool(code.routines) :]]
+        self._functions = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
     def frame(self, space: Workspace, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
         """The last unit's frame, as a view of the table that holds those of its callees."""

@@ -24,8 +24,8 @@ SIMPLE = "add sub mul div reciprocal neg square abs maximum minimum select lt le
 class CSource:
     def __init__(self, unit: Unit, lanes: int) -> None:
         self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
-        #: What it takes from outside: the addresses of buffers and of other units, and sizes.
-        self.frame: list[Buffer | Node | Unit] = []
+        #: What it takes from outside: the addresses of buffers, of other units and of routines; and sizes.
+        self.frame: list[Buffer | Node | Unit | st.Routine] = []
         parts = [f"#define LANES {lanes}", header("cpu", "prelude.h"), header("scalar.h"), header("cpu", "simd.h")]
         if isinstance(unit.owner, Program):
             parts.append(header("cpu", "threads.h"))
@@ -43,7 +43,7 @@ class CSource:
             self._sequence(out, unit.launches)
         self.text = "\n".join([*parts, *out.lines, "void unit(Run *run, const i64 *frame) { sequence(run, frame); }\n"])
 
-    def _take(self, thing: Buffer | Node | Unit) -> str:
+    def _take(self, thing: Buffer | Node | Unit | st.Routine) -> str:
         self.frame.append(thing)
         return f"frame[{len(self.frame) - 1}]"
 
@@ -101,7 +101,7 @@ class CSource:
             if isinstance(launch, Repeat):
                 with out.braces(f"{'if' if launch.once else 'while'} (signal)"):
                     self._sequence(out, launch.body)
-            elif isinstance(launch, Unit):
+            elif isinstance(launch, Unit | st.Routine):
                 out.line(f"call(run, (const i64 *){self._take(launch)});")
             else:
                 out.line(f"signal = kernel{self._numbers[launch]}(run, frame);")

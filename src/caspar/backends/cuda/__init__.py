@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Cuda(Device):
-    name, lanes, trips, grain = "cuda", WARP, (2, 16), GRAIN
+    name, lanes, trips, grain, blas = "cuda", WARP, (2, 16), GRAIN, True
 
     def __init__(
         self,
@@ -32,8 +32,11 @@ class Cuda(Device):
         block_size: int | None = None,
         max_registers: int | None = None,
         memory_limit: int | None = None,
+        tensor_cores: bool | None = None,
     ) -> None:
         super().__init__(memory_limit)
+        #: Whether products in float32 may round their factors to TF32.
+        self.tensor_cores = tensor_cores is None or bool(tensor_cores)
         self.cu, self.index = driver.start(), driver.find_device(device)
         driver.check_card(self.index)
         import cupy
@@ -49,7 +52,8 @@ class Cuda(Device):
 
     @classmethod
     def from_options(cls, card: int | str, options: Mapping[str, Any]) -> Cuda:
-        return cls(card, *map(options.get, ("stream", "block_size", "max_registers", "memory_limit")))
+        names = "stream", "block_size", "max_registers", "memory_limit", "use_tensor_cores"
+        return cls(card, *map(options.get, names))
 
     @classmethod
     def available(cls, card: int | str = 0) -> bool:

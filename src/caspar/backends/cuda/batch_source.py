@@ -52,7 +52,7 @@ class BatchSource:
         self, units: Sequence[Unit], arena: Arena, size: Callable[[Node], int], threads: int, block: int
     ) -> None:
         self._arena, self._size, self._threads, self.block = arena, size, threads, block
-        self._names: dict[Kernel | Unit, str] = {}
+        self._names: dict[Launch, str] = {}
         #: Each of these has two numbers in the frame: its address, and the bytes from one member's row to the next.
         self.frame: list[Buffer] = []
         functions = []

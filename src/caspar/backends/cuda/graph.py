@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from caspar.backends.code import Code, Module
+from caspar.backends.cuda.blas import Captures
 from caspar.backends.cuda.driver import ok, release_with
-from caspar.backends.cuda.launch_tree import ConditionalNode, KernelNode, LaunchTree
+from caspar.backends.cuda.launch_tree import ConditionalNode, GraphNode, KernelNode, LaunchTree
 from caspar.backends.exchange import address_of
+from caspar.ir.program.statements import Routine
 
 if TYPE_CHECKING:
     from caspar.backends.cache import CachedBinary
@@ -61,17 +63,19 @@ class _Graph:
         cu, context = self.device.cu, self.device.context
         ok(cu.cuCtxSetCurrent(context))
         self.scratch = space.memory.zeros(self.tree.scratch_length(space.size, self.device.block), np.float64)
-        graph = ok(cu.cuGraphCreate(0))
+        graph, captures = ok(cu.cuGraphCreate(0)), Captures(self.device.index, space, self.device.tensor_cores)
         try:
             handles = [ok(cu.cuGraphConditionalHandleCreate(graph, context, 0, 0)) for _ in range(self.tree.handles)]
-            self._add(graph, self.tree.nodes, handles, space)
+            self._add(graph, self.tree.nodes, handles, space, captures)
             self.graph = ok(cu.cuGraphInstantiate(graph, 0))
         finally:
             cu.cuGraphDestroy(graph)
+            captures.close()
+        self.work = captures.scratch
         release_with(self, cu.cuGraphExecDestroy, self.graph)
 
     def _add(
-        self, graph: Any, launches: Sequence[KernelNode | ConditionalNode], handles: Sequence[Any], space: Workspace
+        self, graph: Any, launches: Sequence[GraphNode], handles: Sequence[Any], space: Workspace, captures: Captures
     ) -> None:
         cu, last = self.device.cu, list[Any]()
         for launch in launches:
@@ -83,7 +87,11 @@ class _Graph:
                 node.conditional.ctx = self.device.context
                 add_node = getattr(cu, "cuGraphAddNode_v2", cu.cuGraphAddNode)  # CUDA 13 dropped the suffix
                 last = [ok(add_node(graph, last, None, len(last), node))]
-                self._add(node.conditional.phGraph_out[0], launch.body, handles, space)
+                self._add(node.conditional.phGraph_out[0], launch.body, handles, space, captures)
+            elif isinstance(launch, Routine):
+                self.device.finish()  # set-up may still be filling the arrays
+                with self._turn():
+                    last = [ok(cu.cuGraphAddChildGraphNode(graph, last, len(last), captures.graph(launch)))]
             else:
                 arguments = np.array(self._arguments(launch, handles, space), np.int64)
                 pointers = arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
@@ -102,9 +110,12 @@ class _Graph:
             *(ctypes.c_int64(int(handles[number])).value for number in launch.handles),
         ]
 
+    def _turn(self) -> threading.Lock:
+        return _turns.setdefault(self.device.index, threading.Lock())
+
     def run(self) -> None:
         cu, stream = self.device.cu, self.device.stream
         ok(cu.cuCtxSetCurrent(self.device.context))
-        with _turns.setdefault(self.device.index, threading.Lock()):
+        with self._turn():
             ok(cu.cuGraphLaunch(self.graph, stream.ptr))
             ok(cu.cuStreamSynchronize(stream.ptr))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from caspar.ir.program.statements import Routine
+
 if TYPE_CHECKING:
     from caspar.ir.program.language import Buffer
     from caspar.ir.scalar.node import Node
@@ -51,14 +53,17 @@ class ConditionalNode(NamedTuple):
 
     handle: int
     once: bool
-    body: list[KernelNode | ConditionalNode]
+    body: list[GraphNode]
+
+
+GraphNode = KernelNode | ConditionalNode | Routine
 
 
 class LaunchTree(NamedTuple):
     """Calls are expanded, so a kernel may have many nodes. Kernels and handles go by their numbers."""
 
     kernels: list[KernelSignature]
-    nodes: list[KernelNode | ConditionalNode]
+    nodes: list[GraphNode]
     handles: int
 
     def scratch_length(self, size: Callable[[Node], int], block: int) -> int:

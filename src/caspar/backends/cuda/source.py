@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from caspar.backends.cuda.launch_tree import WARP, ConditionalNode, KernelNode, KernelSignature, LaunchTree
+from caspar.backends.cuda.launch_tree import WARP, ConditionalNode, GraphNode, KernelNode, KernelSignature, LaunchTree
 from caspar.backends.writer import IDENTITY, TYPES, Writer, definitions, header
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Program
@@ -47,20 +47,22 @@ def launch_tree(units: Sequence[Unit]) -> LaunchTree:
     signatures = {x: _signature(x, u, k) for u, unit in enumerate(units) for k, x in enumerate(unit.kernels)}
     numbers, repeats = {kernel: k for k, kernel in enumerate(signatures)}, list[Repeat]()
 
-    def call(unit: Unit) -> list[KernelNode | ConditionalNode]:
+    def call(unit: Unit) -> list[GraphNode]:
         """Each call has handles of its own."""
         own = [part for part in unit.parts if isinstance(part, Repeat)]
         handles = {repeat.number: k for k, repeat in enumerate(own, len(repeats))}
         repeats.extend(own)
         return nodes_of(unit.launches, handles)
 
-    def nodes_of(launches: Sequence[Launch], handles: dict[int, int]) -> list[KernelNode | ConditionalNode]:
-        nodes: list[KernelNode | ConditionalNode] = []
+    def nodes_of(launches: Sequence[Launch], handles: dict[int, int]) -> list[GraphNode]:
+        nodes: list[GraphNode] = []
         for launch in launches:
             if isinstance(launch, Unit):
                 nodes += call(launch)
             elif isinstance(launch, Repeat):
                 nodes.append(ConditionalNode(handles[launch.number], launch.once, nodes_of(launch.body, handles)))
+            elif isinstance(launch, st.Routine):
+                nodes.append(launch)
             else:
                 nodes.append(KernelNode(numbers[launch], [handles[number] for number in launch.signals]))
         return nodes

@@ -12,6 +12,7 @@ import numpy as np
 from caspar.backends.batch import Arena, Batch, Ports
 from caspar.backends.code import Module, StagedCode
 from caspar.backends.device import Device
+from caspar.backends.numpy import blas
 from caspar.backends.workspace import Workspace
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Program
@@ -21,7 +22,7 @@ from caspar.ir.scalar.walk import compute
 
 
 class Interpreter(Device):
-    name, lanes, trips = "numpy", 64, (1, 1)
+    name, lanes, trips, blas = "numpy", 64, (1, 1), True
 
     @classmethod
     def describe(cls) -> dict[str, str]:
@@ -97,7 +98,7 @@ class _Machine:
     """Values have the shape (items, lanes), or broadcast to it. `active` masks the lanes that a branch has left out."""
 
     def __init__(self, space: Workspace, kernels: list[Kernel]) -> None:
-        self.arrays, self.lanes = space.arrays, space.code.lanes
+        self.arrays, self.lanes, self.size = space.arrays, space.code.lanes, space.size
         self.sizes = {size: np.int64(space.size(size)) for kernel in kernels for size in kernel.sizes}
         self.counts = {kernel: space.size(kernel.loop.count) for kernel in kernels if kernel.loop}
         self.signal = False  # each is used by the very next launch
@@ -111,6 +112,8 @@ class _Machine:
                     self.signal &= not launch.once
             elif isinstance(launch, Unit):
                 self.launch(launch.launches)
+            elif isinstance(launch, st.Routine):
+                blas.run(launch, self.arrays, self.size)
             else:
                 self.kernel(launch)
 

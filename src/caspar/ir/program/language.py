@@ -57,6 +57,8 @@ class Program:
         self.host: Any = None
         #: Whether a call costs next to nothing. Where it costs a launch, `Apart` leaves its code in place.
         self.cheap_calls = False
+        #: Whether it may hand large matrices to a library.
+        self.blas = False
         #: If it is set, the program times its own kernels: see `timing`.
         self.timings: Buffer | None = None
         #: What `launches` has made of it; and a call for each procedure that is complete, while staging goes on.
@@ -252,6 +254,10 @@ class Local(Arithmetic):
         _emit(st.Assign(self, cast(value, self.type)))
 
 
+def call(routine: st.Routine) -> None:
+    _emit(routine)
+
+
 def clock() -> Node:
     """Seconds since some fixed moment."""
     return _pinned("clock", (), F64)
@@ -281,7 +287,7 @@ def otherwise() -> Iterator[None]:
     branch = body.pop()
     assert isinstance(branch, st.When), "`otherwise` must follow a `when`"
     condition: Arithmetic = branch.condition
-    if any(isinstance(s, st.Parallel | st.While | st.Call | st.Break) for s in st.nested(branch.body)):
+    if any(isinstance(s, st.Parallel | st.While | st.Call | st.Routine | st.Break) for s in st.nested(branch.body)):
         condition = Var(BOOL)  # a node does not outlive its kernel
         condition.set(branch.condition)
     body.append(branch)
@@ -392,9 +398,9 @@ def team_count(items: Scalar) -> Node:
 
 
 @contextmanager
-def lanes(count: Scalar) -> Iterator[Node]:
+def lanes(count: Scalar, rows: Scalar | None = None) -> Iterator[Node]:
     """One lane for each item: `parallel`, with SIMD on a CPU."""
-    with teams(team_count(count), count) as (team, lane):
+    with teams(team_count(count), count if rows is None else rows) as (team, lane):
         index = team * current().lanes + lane
         with when(index < count):
             yield index

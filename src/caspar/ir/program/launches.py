@@ -20,6 +20,7 @@ from caspar.ir.program.statements import (
     Parallel,
     Reduce,
     Reduction,
+    Routine,
     Signal,
     Statement,
     Store,
@@ -111,7 +112,7 @@ class Unit:
         return kernels
 
 
-Launch = Kernel | Repeat | Unit
+Launch = Kernel | Repeat | Unit | Routine
 
 
 def unit_of(owner: Procedure | Program) -> Unit:
@@ -130,6 +131,10 @@ def units_of(program: Program) -> list[Unit]:
 
 def kernels_of(program: Program) -> list[Kernel]:
     return [kernel for unit in units_of(program) for kernel in unit.kernels]
+
+
+def routines_of(program: Program) -> list[Routine]:
+    return [part for unit in units_of(program) for part in unit.parts if isinstance(part, Routine)]
 
 
 def _load(buffer: Buffer, index: Node) -> Node:
@@ -164,7 +169,7 @@ class _Splitter:
     def split(self, body: Sequence[Statement], out: list[Launch], guards: tuple[Var, ...]) -> list[Launch]:
         code: list[Statement] = []
         for s in body:
-            if not _holds(s, Parallel, While, Call):
+            if not _holds(s, Parallel, While, Call, Routine):
                 code.append(s)
                 continue
             if isinstance(s, When):
@@ -179,6 +184,8 @@ class _Splitter:
                 _uniform(out, [x for into, total in totals.items() for x in _arrival(into, total)], guards)
             elif isinstance(s, Call):
                 out.append(unit_of(s.procedure))
+            elif isinstance(s, Routine):
+                out.append(s)
             else:
                 assert isinstance(s, While), "only `loop` and `when` may hold parallel loops"
                 repeat, flag = Repeat(next(self.numbers), [], once=False), (s.flag.state, const(s.flag.slot))
@@ -190,7 +197,7 @@ class _Splitter:
         return out
 
     def branch(self, s: When, before: list[Statement], out: list[Launch], guards: tuple[Var, ...]) -> None:
-        if _holds(s, While, Call):
+        if _holds(s, While, Call, Routine):
             repeat = Repeat(next(self.numbers), [], once=True)
             _uniform(out, [*before, Signal(repeat.number, s.condition)], ())
             self.split(s.body, repeat.body, ())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from caspar.ir.scalar.node import Node
 
@@ -106,6 +106,25 @@ class Pause(Statement):
 @dataclass(eq=False)
 class Call(Statement):
     procedure: Procedure
+
+
+@dataclass(eq=False)
+class Routine(Statement):
+    """A call of a library, from uniform code: see `matrices`. It writes its first few fields."""
+
+    outputs: ClassVar[int] = 1
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def arguments(self) -> list[Any]:
+        return list(vars(self).values())
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [getattr(x, "buffer", x) for x in self.arguments[: self.outputs]]
 
 
 @dataclass(eq=False, kw_only=True)

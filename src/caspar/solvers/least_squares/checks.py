@@ -24,7 +24,6 @@ from caspar.ir.program.language import (
     Apart,
     Buffer,
     Local,
-    Program,
     Var,
     break_if,
     clear,
@@ -37,7 +36,7 @@ from caspar.ir.program.language import (
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, building, cast, make, maximum, minimum, select, sqrt
 from caspar.ir.stages import Stage, rewrite
-from caspar.linalg.dense import solve_by_qr
+from caspar.linalg.dense.elimination import solve_by_qr
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 from caspar.solvers.common.objective import Objective
@@ -208,7 +207,7 @@ class SeparateCheck:
     @building()
     def _build(self, backend: Device) -> None:
         self._backend, self._setup = backend, Setup(self._model.lowering.equal_sizes)
-        with Program(backend.lanes) as self._program:
+        with backend.program() as self._program:
             self._progress, self._point = Progress(), Point(self._model, self._setup)
             self._check = self._kind(self._squares, self._point, self._progress)
             self._progress.resume()

@@ -9,7 +9,7 @@ from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, parallel, size_apart, teams, when
 from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, const, finite, make, maximum, select, sqrt
 from caspar.ir.stages import Loop, Rule, Source, Stage
-from caspar.linalg.dense import invert_definite, solve_by_cholesky, solve_by_qr
+from caspar.linalg.dense.elimination import invert_definite, solve_by_cholesky, solve_by_qr
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
 from caspar.solvers.least_squares.systems.system import Column
 
