@@ -9,6 +9,10 @@ import numpy as np
 
 from caspar.errors import ModelError, NotReal
 
+#: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
+MARGIN = 128
+#: A copy of so many numbers gets those margins, so that programs need no copy of their own.
+LARGE = 1 << 14
 #: DLPack's numbers for memory that a GPU owns, and for managed memory.
 _ON_GPU = (2, 13)
 _NUMBERS = frozenset([float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_])
@@ -70,7 +74,7 @@ def as_floats(x: Any, what: str) -> np.ndarray:
     if plain and min(x) > -(2**53) and max(x) < 2**53:
         return array.astype(float)
     array = as_numpy(array if plain else x, what)
-    floats = array.astype(float, "C")
+    floats = array.astype(float, "C") if array.size < LARGE else _with_margins(array)
     if array.dtype.kind in "iu" and np.vdot(floats, floats) >= 2.0**106:
         large = array[abs(floats) >= 2.0**53].tolist()
         if rounded := next((n for n in large if float(n) != n), None):
@@ -79,6 +83,21 @@ def as_floats(x: Any, what: str) -> np.ndarray:
                 "Subtract an offset first, or round on purpose with astype(float)"
             )
     return floats
+
+
+def _with_margins(array: np.ndarray) -> np.ndarray:
+    room = np.empty(array.size + 3 * MARGIN // 8)
+    start = (MARGIN + -room.ctypes.data % MARGIN) // 8
+    copy = room[start : start + array.size].reshape(array.shape)
+    room[:start], copy[...], room[start + array.size :] = 0, array, 0
+    return copy
+
+
+def has_margins(array: np.ndarray) -> bool:
+    """Whether it is all of a large copy that `as_floats` has made."""
+    room = array.base
+    whole = isinstance(room, np.ndarray) and room.nbytes == array.nbytes + 3 * MARGIN and array.flags.c_contiguous
+    return whole and array.ctypes.data == room.ctypes.data + MARGIN + -room.ctypes.data % MARGIN  # type: ignore[union-attr]
 
 
 def unwrapped(x: Any, what: str) -> np.ndarray:

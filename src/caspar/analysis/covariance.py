@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -11,10 +12,11 @@ import numpy as np
 from scipy import sparse
 
 from caspar.analysis.active_set import is_stiff
+from caspar.analysis.dense_inverse import DenseCholesky
 from caspar.analysis.forms import Form, WithSlacks, Written, forms, row_count
 from caspar.analysis.gauge import null_directions
 from caspar.analysis.linearised import Linearisation, Linearised
-from caspar.analysis.rank import determined
+from caspar.analysis.rank import determined, stacked
 from caspar.analysis.sparse_inverse import Augmented, Inverse, NotDefinite, SparseCholesky, deviations
 from caspar.arrays import on_host
 from caspar.errors import ModelError
@@ -144,6 +146,8 @@ class QuadraticModel:
     def sandwich(self, jacobian: Any, outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
         """With H⁻¹ B H⁻¹ for (JᵀJ)⁻¹, where H = Jᵀ·outer·J and B = Jᵀ·inner·J."""
         size, root, model = jacobian.shape[0], self._root, copy(self)
+        if not np.ptp(outer) and not np.ptp(inner):
+            return inner[0] / outer[0] ** 2 * self.covariance(jacobian)
         model._root, model._inverse = sparse.diags_array(np.sqrt(outer)) @ root, None
         jacobian = sparse.hstack([jacobian, sparse.csr_array((size, self.local.n - jacobian.shape[1]))], "csr")
         jacobian, matrix = jacobian[:, self.free], np.zeros((size, size))
@@ -165,19 +169,32 @@ class QuadraticModel:
         """By the normal equations where they prove accurate, as they are much cheaper."""
         if not self._normals.shape[0] and not isinstance(self._inverse, Augmented):
             try:
-                self._inverse = self._inverse or SparseCholesky(self._root, self._hessian, self._scale)
+                self._inverse = self._inverse or self._cholesky()
                 return self._inverse.solve(right)
             except NotDefinite as error:
                 if self._root is None:
-                    self._refuse_freedom()
+                    self._refuse_freedom(self._hessian)
                     raise self._refusal(self.free[error.column]) from None
         try:
             if not isinstance(self._inverse, Augmented):
-                self._refuse_freedom()
-                self._inverse = Augmented(self._root, self._hessian, self._normals)
+                root, hessian = self._sparse_curvature()
+                self._refuse_freedom(hessian if root is None else root)
+                self._inverse = Augmented(root, hessian, self._normals)
             return self._inverse.solve(right)
         except NotDefinite as error:
             raise self._refusal(self.free[error.column]) from None
+
+    def _cholesky(self) -> Inverse:
+        is_sparse = sparse.issparse(self._hessian if self._root is None else self._root)
+        return (SparseCholesky if is_sparse else DenseCholesky)(self._root, self._hessian, self._scale)
+
+    def _sparse_curvature(self) -> list[Any]:
+        """The root and the Hessian. A dense root's triangle stands for it, unless that is as good as singular."""
+        root = self._root
+        if isinstance(root, np.ndarray) and self._normals.shape[0]:
+            with suppress(NotDefinite):
+                root = DenseCholesky(root, None, self._scale).triangle
+        return [None if x is None else sparse.csr_array(x) for x in (root, self._hessian)]
 
     def newton_step(self, gradient: np.ndarray) -> np.ndarray:
         step, free = np.zeros(self.local.n), self.free
@@ -187,14 +204,13 @@ class QuadraticModel:
             step[free] = -gradient[free] * self._scale**2
         return step
 
-    def _refuse_freedom(self) -> None:
-        rows = sparse.vstack([self._hessian if self._root is None else self._root, self._normals], "csr")
-        if free := null_directions(self.local, rows, self.free):
+    def _refuse_freedom(self, curvature: Any) -> None:
+        if free := null_directions(self.local, stacked(curvature, self._normals), self.free):
             raise self._refusal(free.column(), f"{free}. ") from None
 
     def _linearise(self, multipliers: np.ndarray) -> None:
-        root, hessian = map(_finite, self.local.curvature(multipliers))
-        curvature = abs(hessian.diagonal()) if hessian is not None else (root * root).sum(axis=0)
+        root, hessian = self.local.curvature(multipliers)
+        curvature = abs(_finite(hessian).diagonal()) if root is None else _squared_columns(root)
         for x, columns in self._columns.items():
             if x.manifold:
                 curvature[columns] *= curvature[columns] > NOISE * curvature[columns].max(axis=-1, keepdims=True)
@@ -214,7 +230,7 @@ class QuadraticModel:
         free = np.flatnonzero(~(at_bound | self.local.fixed()))
         free = self.free = free[~determined(active[:, free], self.local.points()[free] == 0)]
         active = active[np.flatnonzero(np.diff(active[:, free].indptr))]
-        self._root = None if root is None else root[:, free]
+        self._root = root if root is None or len(free) == self.local.n else root[:, free]
         self._hessian = None if hessian is None else hessian[free][:, free]
         self._normals, self._scale = active[:, free], deviations(curvature, active[:0])[free]
 
@@ -230,7 +246,7 @@ class QuadraticModel:
 
         def matrix() -> Any:
             rows, curvature = sparse.diags_array(1 / lengths) @ normals, hessian if root is None else root.T @ root
-            return sparse.block_array([[columns @ curvature @ columns, rows.T], [rows, None]])
+            return sparse.block_array([[columns @ sparse.csr_array(curvature) @ columns, rows.T], [rows, None]])
 
         held = self.local.fixed() | (x <= lower) | (x >= upper)
         gap = np.where(held, 0, np.where(slope >= 0, x - lower, upper - x))
@@ -269,7 +285,7 @@ class QuadraticModel:
             held |= following
             active &= pattern @ following.astype(int) == 0
         root, hessian = local.curvature()
-        is_linear = root is None and not hessian.count_nonzero() and not (curved & ~held)[own].any()
+        is_linear = root is None and not abs(hessian).sum() and not (curved & ~held)[own].any()
         if is_linear and (active[first:].sum() > (~held[own]).sum() or not curved.any()):
             raise form.refusal(
                 "covariance",
@@ -309,7 +325,15 @@ def _passed_on(scale: np.ndarray, rows: Any) -> np.ndarray:
     return np.where(scale > 0, scale, 1)
 
 
+def _squared_columns(root: Any) -> np.ndarray:
+    """Their norms. If those are finite, so is the root."""
+    squares = (root * root).sum(axis=0) if sparse.issparse(root) else np.einsum("ij,ij->j", root, root)
+    if not np.isfinite(squares).all():
+        _finite(root)
+    return squares
+
+
 def _finite(jacobian: Any) -> Any:
-    if jacobian is not None and not np.isfinite(jacobian.data).all():
+    if not np.isfinite(jacobian.data if sparse.issparse(jacobian) else jacobian).all():
         raise ModelError("There is no covariance at this point: a derivative there is not finite")
     return jacobian

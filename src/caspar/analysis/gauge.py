@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 
 from caspar.analysis.linearised import Linearised
-from caspar.analysis.rank import FLAT, null_space
+from caspar.analysis.rank import FLAT, null_space, stacked
 from caspar.model.steps import Columns, name_of
 from caspar.model.symbols import Symbol
 
@@ -56,7 +56,7 @@ def free_directions(local: Linearised, skipped: Any = False) -> FreeDirections:
     """Those that leave as they are the residuals, or the cost and its gradient; and the constraints."""
     jacobian, (residuals, hessian) = local.rows[1], local.curvature()
     own = [jacobian[:1], hessian] if residuals is None else [residuals]
-    rows, free = sparse.vstack([*own, jacobian[1:]], "csr"), np.flatnonzero(~(local.fixed() | skipped))
+    rows, free = stacked(*own, jacobian[1:]), np.flatnonzero(~(local.fixed() | skipped))
     return null_directions(local, rows[:, free], free, FLAT_HESSIAN if residuals is None else FLAT)
 
 

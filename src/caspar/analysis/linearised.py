@@ -1,4 +1,4 @@
-"""A problem's sparse derivatives at a point, as arrays of SciPy."""
+"""A problem's derivatives at a point, as sparse arrays of SciPy."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
+from caspar.analysis.chain_rule import chain_rule
 from caspar.backends.choose import device_type
 from caspar.backends.device import Device
 from caspar.compiler.bounds import Bounds
@@ -76,7 +75,7 @@ class Linearisation:
     def of_expression(self, e: Expr) -> Evaluator:
         """Its entries, and their Jacobian."""
         partials = self._partials(Question((e,), (), "jacobian"))
-        return lambda values: ((parts := partials(values))["values"], _chain_rule(parts))
+        return lambda values: ((parts := partials(values))["values"], chain_rule(parts).sparse())
 
     def _partials(self, question: Question) -> Evaluator:
         if self._device is None:
@@ -88,7 +87,9 @@ class Linearisation:
                 space = executable.bind(values).space
                 executable.setup.binding = None  # the workspace is as large as the Jacobian
             space.run()
-            return {name: space.get(x)[: space.size(x.size)] for name, x in executable.memory.items()}
+            parts = {name: space.arrays[x] for name, x in executable.memory.items()}
+            sizes = parts.pop("sizes")
+            return {name: part[: int(size)] for (name, part), size in zip(parts.items(), sizes)}
 
         return run
 
@@ -131,19 +132,25 @@ class Linearised:
     def rows(self) -> tuple[np.ndarray, Any]:
         """The objective and then the constraints' gaps, and their Jacobian."""
         parts = self.model.rows(self.values)
-        return parts["values"], _chain_rule(parts)
+        return parts["values"], chain_rule(parts).sparse()
 
     def jacobian(self, expressions: Sequence[Expr]) -> Any:
         """Of expressions that are asked about once, and so are not compiled."""
-        return _chain_rule(Partials(self.problem, Question(tuple(expressions), (), "jacobian")).on_host(self.values))
+        partials = Partials(self.problem, Question(tuple(expressions), (), "jacobian"))
+        return chain_rule(partials.on_host(self.values)).sparse()
 
     def curvature(self, multipliers: np.ndarray | None = None) -> tuple[Any, Any]:
-        """J and None, if the cost is ½‖r‖². Else None and the Hessian of the Lagrangian, or of the cost alone."""
-        weights = np.r_[1.0, np.zeros(len(self.rows[0]) - 1) if multipliers is None else multipliers]
+        """J and None, if the cost is ½‖r‖². Else None and the Hessian of the Lagrangian, or of the cost alone.
+
+        A matrix that is large and full is NumPy's.
+        """
+        if multipliers is None:
+            multipliers = np.zeros(sum(self.data.size(c.rows) for c in self.problem.constraints))
+        weights = np.r_[1.0, multipliers]
         parts = self.model.curvature({**self.values, self.model.weights: weights})
         if "second" in parts:
-            return None, _chain_rule(parts, "second")
-        self.residuals = parts["values"], _chain_rule(parts)
+            return None, chain_rule(parts, "second").array_if_full()
+        self.residuals = parts["values"], chain_rule(parts).array_if_full()
         self.losses = np.array([parts[name] for name in OF_LOSSES]) if OF_LOSSES[0] in parts else None
         return self.residuals[1], None
 
@@ -164,20 +171,3 @@ class Linearised:
     def crossings(self, *steps: np.ndarray) -> np.ndarray:
         """For each group, how many kinks lie between the ends of two steps."""
         return np.array(self.model.crossings({**self.values, **dict(zip(self.model.ends, steps))}))
-
-
-def _chain_rule(parts: Mapping[str, np.ndarray], name: str = "first") -> Any:
-    """The Jacobian of the last stage. No zero is stored, so a branch that is not taken passes on no NaN."""
-    starts, stored = parts["starts"].astype(int), parts[name] != 0
-    places = tuple(parts[axis][stored].astype(int) for axis in ("rows", "columns"))
-    partials = sparse.csr_array((parts[name][stored], places), shape=(starts[-1], starts[-1]))
-    spans, jacobians = [slice(*ends) for ends in pairwise(starts)], [sparse.eye_array(starts[1], format="csr")]
-    for span in spans[1:]:
-        own, jacobian = partials[span], sparse.csr_array((span.stop - span.start, starts[1]))
-        read = np.flatnonzero(np.bincount(starts.searchsorted(own.indices, "right") - 1))
-        jacobian = sum((own[:, spans[k]] @ jacobians[k] for k in read if k < len(jacobians)), jacobian)
-        loop = own[:, span]
-        while loop.nnz:  # a recurrence: 1 + L + L² + ... = (1 + L)(1 + L²)(1 + L⁴)...
-            jacobian, loop = jacobian + loop @ jacobian, loop @ loop
-        jacobians.append(jacobian)
-    return jacobians[-1]

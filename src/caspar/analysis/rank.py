@@ -50,6 +50,11 @@ def null_space(a: Any, groups: np.ndarray, flat: float = FLAT) -> tuple[np.ndarr
     return basis, scale
 
 
+def stacked(*parts: Any) -> Any:
+    """Matrices, which may be dense, one below another."""
+    return sparse.vstack([sparse.csr_array(part) for part in parts], "csr")
+
+
 def scaled(a: Any, rows: Any, columns: Any) -> Any:
     a = sparse.csr_array(a, copy=True)
     a.data *= np.broadcast_to(columns, a.shape[1])[a.indices]

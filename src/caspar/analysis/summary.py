@@ -276,7 +276,8 @@ def _scaled(
         noise = _known(errordef or (_errordef(squares) if problem.sign > 0 and squares.is_quadratic_form else 0.5))
         return covariance * noise.variance, noise
     values, jacobian = residuals  # the cost is half their squares
-    used = (values != 0) | (np.diff(jacobian.indptr) > 0)  # a row of no weight is no observation, but an outlier is
+    used = values != 0  # a row of no weight is no observation, but an outlier is
+    used[~used] = abs(jacobian[np.flatnonzero(~used)]).sum(axis=1) > 0
     used |= losses is not None and losses[0] == 0
     if absolute or errordef:
         noise = _known(errordef or _errordef(squares))

@@ -12,10 +12,9 @@ from weakref import WeakSet
 
 import numpy as np
 
+from caspar.arrays import MARGIN, has_margins
 from caspar.errors import OutOfMemory
 
-#: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
-MARGIN = 128
 #: Small host arrays are cut from slabs of this many bytes, since a program has hundreds of them.
 SLAB = 1 << 15
 #: The machine is asked for its free memory only before so many bytes, as asking takes longer than a small solve.
@@ -115,6 +114,13 @@ class Memory:
         self.write(array, values)
         return array
 
+    def share(self, values: np.ndarray, dtype: Any) -> Any:
+        """As `adopt`, for values that nobody will change. They count, but stay where they lie if they can."""
+        if self.xp is not np or values.dtype != dtype or not has_margins(values):
+            return self.adopt(values, dtype)
+        self._count(self.peak + values.nbytes)
+        return values
+
     def write(self, array: Any, values: Any) -> None:
         array[...] = values
 
@@ -149,6 +155,9 @@ class Tally(Memory):
     def zeros(self, count: int, dtype: Any) -> Any:
         self.peak += -(-count * np.dtype(dtype).itemsize // self._grain) * self._grain
         return np.broadcast_to(np.zeros((), dtype), count)
+
+    def share(self, values: np.ndarray, dtype: Any) -> Any:
+        return self.adopt(values, dtype)
 
     def foresee_gaps(self, size: int) -> None:
         self.peak += size if self._grain > 1 else 0

@@ -15,7 +15,7 @@ from caspar.backends.workspace import Workspace
 from caspar.errors import OutOfMemory
 from caspar.execution.binding import Binding
 from caspar.execution.data import Data
-from caspar.execution.steps import CheckIndex, Compute
+from caspar.execution.steps import CheckIndex, Compute, Share
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, INT, Node, Type, cast, leaf, select
@@ -85,7 +85,7 @@ class Setup:
         if key not in self._buffers:
             buffer = self._buffers[key] = Buffer("data", key[1], source.size, given=True)
             if not named_in([read]):
-                self.step(Compute(buffer, source))
+                self.step((Share if isinstance(source, Input) else Compute)(buffer, source))
             elif isinstance(source, Precomputed):
                 self.derived[buffer] = source
             else:

@@ -45,6 +45,17 @@ class Compute(NamedTuple):
         bound.space.put(self.buffer, Data(bound.data.values).flat(self.source))
 
 
+class Share(NamedTuple):
+    """Give a buffer one of the model's constant arrays."""
+
+    buffer: Buffer
+    source: Source
+
+    def __call__(self, bound: Binding) -> None:
+        values = Data(bound.data.values).flat(self.source)
+        bound.space.arrays[self.buffer] = bound.space.memory.share(values, self.buffer.dtype)
+
+
 class LoadOrigins(NamedTuple):
     """Fill a buffer with the number that each block of a family had before any renumbering."""
 

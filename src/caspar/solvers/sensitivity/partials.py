@@ -2,13 +2,16 @@
 
 The step and the stages that it moves are numbered end to end, from their "starts". The derivative of each entry by each
 one that it reads is listed, with its place in "rows" and "columns". The last stage is the target.
+
+The derivatives of a product with a large matrix are not listed. They are "matrix k", which lies in its array as
+"matrix k layout" says, and stands wherever "matrix k rows" and "matrix k columns" place it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +23,10 @@ from caspar.compiler.structure.squares import LeastSquares, NotLeastSquares
 from caspar.execution.data import Data
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
-from caspar.ir.scalar import derive
-from caspar.ir.scalar.integers import flatten
-from caspar.ir.scalar.node import ONE, ZERO, Node, Type, building, const, select
-from caspar.ir.stages import Loop, Rule, Source, Stage, finish, row_count, stages
+from caspar.ir.scalar import derive, walk
+from caspar.ir.scalar.integers import flatten, linear
+from caspar.ir.scalar.node import F64, ONE, ZERO, Node, Type, building, const, select
+from caspar.ir.stages import Input, Loop, Rule, Source, Stage, finish, row_count, stages
 from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
 from caspar.model.expr import replace
@@ -33,6 +36,38 @@ from caspar.solvers.common.method import Method
 from caspar.solvers.sensitivity.question import Question
 
 OF_LOSSES = ("loss_weights", "loss_bends", "loss_kinds")
+#: The fewest entries of a matrix that is kept whole. A number of rows that is not known counts as the second.
+LARGE, UNKNOWN_ROWS = 4096, 1000
+
+
+class Dense(NamedTuple):
+    """Partial derivatives that form a matrix. Its row is the entry written, and its column the entry read."""
+
+    partial: Node
+    row: Loop
+    column: Loop
+
+    @staticmethod
+    def of(rule: Rule, index: Node, read: Node, partial: Node) -> Dense | None:
+        """The rule's other loops only repeat the matrix, as the columns of W do in X @ W."""
+        written, taken, varying = (set(walk.nodes([x])) for x in (index, read, partial))
+        loops = [loop for loop in rule.loops if loop.index in varying]
+        rows = [loop for loop in loops if loop.index in written and loop.index not in taken]
+        columns = [loop for loop in loops if loop.index in taken and loop.index not in written]
+        if rule.direction or (len(loops), len(rows), len(columns)) != (2, 1, 1):
+            return None
+        m, n = (loop.index.value or UNKNOWN_ROWS for loop in loops)
+        return Dense(partial, *rows, *columns) if m * n >= LARGE else None
+
+    def stored(self) -> tuple[Source, list[Node]]:
+        """Where it lies, which is in the model's own array if it can be; and its start, shape and strides there."""
+        partial, loops = self.partial, (self.row, self.column)
+        counts = [loop.count for loop in loops]
+        if partial.op == "read" and isinstance(partial.value, Input) and partial.type == F64:
+            strides, start = linear(partial.args[0])
+            if strides.keys() == {loop.index for loop in loops} and min(strides.values()) > 0:
+                return partial.value, [const(start), *counts, *(const(strides[loop.index]) for loop in loops)]
+        return _listed([(loops, [partial])]), [const(0), *counts, self.column.count, const(1)]
 
 
 class Partials(Method):
@@ -59,7 +94,9 @@ class Partials(Method):
             rows, weights = self.model.stage(replace(problem.rows, self._moved)), question.parameters[0]
             parts = self._parts(self._derivatives.vjp(rows, self.model.lowering.source(weights).read), "second")
         parts |= self._losses
-        self._stages = dict(zip(parts, finish(list(parts.values()))))
+        self._inputs = {name: x for name, x in parts.items() if not isinstance(x, Stage)}
+        staged = {name: x for name, x in parts.items() if isinstance(x, Stage)}
+        self._stages = dict(zip(staged, finish(list(staged.values()))))
 
     def _residuals(self) -> Stage | None:
         (objective,) = replace([self.problem.objective], self._moved)
@@ -70,29 +107,46 @@ class Partials(Method):
         self._losses = _losses(squares) if squares.losses else {}
         return _listed((term.loops, term.residuals) for term in squares.terms) if squares.terms else None
 
-    def _parts(self, target: Stage, name: str) -> dict[str, Stage]:
+    def _parts(self, target: Stage, name: str) -> dict[str, Source]:
         derivatives = self._derivatives
         active = [stage for stage in stages([target]) if derivatives.is_active(stage) or stage is target]
         order: list[Source] = [derivatives.step, *active]
         starts = list(accumulate((source.size for source in order), initial=const(0)))
         start = dict(zip(order, starts))
-        rules = [(x, rule.loops, list(derivatives.entries(rule))) for x in active for rule in x.rules]
-        return {
-            "starts": _listed([((), starts)]),
-            "rows": _listed((loops, [start[x] + i for i, _, _ in own]) for x, loops, own in rules),
-            "columns": _listed((loops, [start[x.value] + x.args[0] for _, x, _ in own]) for _, loops, own in rules),
-            name: _listed((loops, [partial for _, _, partial in own]) for _, loops, own in rules),
-        }
+        listed: list[tuple[tuple[Loop, ...], list[tuple[Node, Node, Node]]]] = []
+        matrices: dict[Dense, list[tuple[list[Loop], Node, Node]]] = {}
+        for stage, rule in ((x, own) for x in active for own in x.rules):
+            listed.append((rule.loops, []))
+            for index, read, partial in derivatives.entries(rule):
+                row, column = start[stage] + index, start[read.value] + read.args[0]
+                if len(rule.loops) > 1 and (dense := Dense.of(rule, index, read, partial)):
+                    others = [loop for loop in rule.loops if loop not in (dense.row, dense.column)]
+                    matrices.setdefault(dense, []).append((others, row, column))
+                else:
+                    listed[-1][1].append((row, column, partial))
+        parts: dict[str, Source] = {"starts": _listed([((), starts)])}
+        for k, part in enumerate(("rows", "columns", name)):
+            parts[part] = _listed((loops, [entry[k] for entry in own]) for loops, own in listed)
+        for k, (dense, places) in enumerate(matrices.items()):
+            parts[f"matrix {k}"], layout = dense.stored()
+            parts[f"matrix {k} layout"] = _listed([((), layout)])
+            parts[f"matrix {k} rows"] = _listed(((*others, dense.row), [row]) for others, row, _ in places)
+            parts[f"matrix {k} columns"] = _listed(((*others, dense.column), [j]) for others, _, j in places)
+        return parts
 
     def on_host(self, values: Mapping[Any, Any]) -> dict[str, np.ndarray]:
         data = Data(values)
-        return {name: data.flat(stage) for name, stage in self._stages.items()}
+        return {name: data.flat(stage) for name, stage in (self._stages | self._inputs).items()}
 
     def prefers_gpu(self) -> bool:
         return False
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
-        self.memory = dict(zip(self._stages, Stages(setup).run(list(self._stages.values()), {})))
+        """A buffer may be longer than what it holds, so the last one has the "sizes" of the others."""
+        sizes = _listed([((), [x.size for x in (self._stages | self._inputs).values()])])
+        *buffers, last = Stages(setup).run([*self._stages.values(), *finish([sizes])], {})
+        self.memory = dict(zip(self._stages, buffers))
+        self.memory |= {name: setup.load(x.read(0)).value for name, x in self._inputs.items()} | {"sizes": last}
 
 
 def _losses(squares: LeastSquares) -> dict[str, Stage]:
