@@ -21,6 +21,8 @@ class Device(ABC):
     #: The lanes of a team; and how many teams a program has, if not all of the device's.
     lanes: int
     teams: int | None = None
+    #: The threads that share a program's work on a CPU. An export cannot know, and plans for so many.
+    threads = 16
     #: The least and the most trips that a team should make over one piece of a long sum.
     trips: tuple[int, int] = (64, 64)
     #: Whether the members of a batch should pause after each step, so that those in lockstep can be replaced.

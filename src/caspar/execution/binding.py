@@ -14,6 +14,8 @@ from caspar.ir.scalar.node import Node
 class Binding:
     data: Data
     space: Workspace
+    #: How many threads a CPU will run the program on.
+    threads: int
     #: The parts of buffers that hold each parameter as it is given.
     views: dict[Any, list[Any]] = field(default_factory=dict)
     #: The new number of each block, for the families that were renumbered. A family is known by its count.

@@ -140,7 +140,7 @@ class Setup:
         if backend.memory_limit is not None:
             backend.memory().expect(self.rehearse(code, backend, values).space.memory.peak)
         try:
-            bound = self._begin(code, backend.memory(), values)
+            bound = self._begin(code, backend, backend.memory(), values)
             with bound.space.memory.active():
                 bound.space.link(module)
             return bound
@@ -151,14 +151,14 @@ class Setup:
 
     def rehearse(self, code: Code, backend: Device, values: Mapping[Any, Any]) -> Binding:
         """Set-up on the host, into a memory that only counts."""
-        bound = self._begin(code, Tally(backend.grain), values)
+        bound = self._begin(code, backend, Tally(backend.grain), values)
         bound.space.allocate()
         return bound
 
-    def _begin(self, code: Code, memory: Memory, values: Mapping[Any, Any]) -> Binding:
+    def _begin(self, code: Code, backend: Device, memory: Memory, values: Mapping[Any, Any]) -> Binding:
         data = Data(dict(values))
         data.check_sizes(self._equal_sizes)
-        bound = Binding(data, Workspace(code, memory, data.size))
+        bound = Binding(data, Workspace(code, memory, data.size), backend.threads)
         with memory.active():
             for buffer, members in self.inputs.items():
                 for x, view in zip(members, bound.space.fill(buffer, [data.stored(x) for x in members])):

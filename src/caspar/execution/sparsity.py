@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -27,17 +28,25 @@ class EntryGroup(NamedTuple):
     mirrored: np.ndarray
 
 
-def coordinates(groups: Sequence[EntryGroup], data: Data) -> np.ndarray:
-    """Three rows: each entry's row, its column, and the place of its value."""
-    parts = []
-    for group in groups:
-        numbers = data.indices(group.indices, group.loops).astype(np.int32)  # as programs store them
-        trips = np.arange(numbers.shape[1], dtype=np.int32)
-        entries = np.empty((3, len(group.slots), len(trips)), np.int32)
-        numbers.take(np.array([group.rows, group.columns]), 0, entries[:2], "clip")  # that mode needs no copy
-        np.add((data.size(group.start) + len(trips) * group.slots).astype(np.int32)[:, None], trips, entries[2])
-        parts.append(entries.reshape(3, -1))
+def coordinates(groups: Sequence[EntryGroup], data: Data, by_trips: bool = False) -> np.ndarray:
+    """Three rows: each entry's row, its column, and the place of its value. They come slot by slot, or `by_trips`."""
+    counts = [len(group.slots) * data.rows(group.loops) for group in groups]
+    table, repeated = np.empty((3, sum(counts)), np.int32), []  # as programs store them
+    for group, stop, count in zip(groups, accumulate(counts), counts):
+        numbers = data.indices(group.indices, group.loops).astype(np.int32)
+        trips, own = np.arange(numbers.shape[1], dtype=np.int32), table[:, stop - count : stop]
+        starts, mirrored = (data.size(group.start) + len(trips) * group.slots).astype(np.int32), group.mirrored
+        if by_trips:
+            numbers, trips = np.ascontiguousarray(numbers.T), trips[:, None]
+        else:
+            starts, mirrored = starts[:, None], mirrored[:, None]
+        rows, columns, places = own.reshape(3, *np.broadcast_shapes(starts.shape, trips.shape))
+        numbers.take(group.rows, int(by_trips), rows, "clip")  # that mode needs no copy
+        numbers.take(group.columns, int(by_trips), columns, "clip")
+        np.add(starts, trips, places)
         # Where two inputs are one unknown, an entry and its mirror both lie on the diagonal.
-        if group.mirrored.any() and (twice := (entries[0] == entries[1]) & group.mirrored[:, None]).any():
-            parts.append(entries[:, twice])
-    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros((3, 0), np.int32), *parts], axis=1)
+        if mirrored.any() and (twice := (rows == columns) & mirrored).any():
+            repeated.append((stop, own[:, twice.ravel()]))
+    for stop, entries in reversed(repeated):
+        table = np.concatenate([table[:, :stop], entries, table[:, stop:]], axis=1)
+    return table

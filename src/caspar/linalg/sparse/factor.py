@@ -5,13 +5,15 @@ Only the lower triangle of a front means anything. What lands above the diagonal
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 
-from caspar.ir.program.language import Local, barrier, serial, when
+from caspar.ir.program.language import Local, barrier, current, otherwise, serial, when
 from caspar.ir.scalar.node import F64, Node, maximum, minimum, select
 from caspar.linalg.sparse.fronts import PANEL
-from caspar.linalg.sparse.tables import Jobs, Tables, band_offset, row_offset
-from caspar.linalg.sparse.team import each_job, in_registers, rows_of, scattered
+from caspar.linalg.sparse.tables import Jobs, Row, Tables, band_offset, row_offset
+from caspar.linalg.sparse.team import each_job, in_registers, is_simd, rows_of, scattered
 
 #: A pivot is raised to GROWTH · c², where c is its column's largest entry, taken between MIN_COLUMN and 1. That bounds
 #: the update c² / pivot whatever the row's scale, and disturbs a small row less than a fixed floor, which refinement
@@ -29,9 +31,7 @@ def factorise(tables: Tables, jobs: Jobs, entry: Entry, shift: Callable[[Node], 
             panel.assemble(entry, shift)
         panel.update(maximum(since, 0), minimum(minimum(until, panel.left), panel.front.pivots))
         with when((panel.left <= until) & (panel.left < panel.front.pivots)):
-            with serial(panel.left, panel.last_pivot) as k:
-                panel.eliminate(k)
-            panel.keep()
+            panel.eliminate()
 
 
 class _Panel:
@@ -58,15 +58,24 @@ class _Panel:
                 values[front.column(k) + tables.positions.at(e)] += entry(row, e)
         barrier()
         with serial(*tables.update_spans.span(self.number)) as update:
-            self._extend_add(*tables.updates[update])
+            (self._add_runs if is_simd() else self._add_entries)(*tables.updates[update])
             barrier()
 
-    def _extend_add(self, source: Node, width: Node, first: Node, last: Node) -> None:
+    def _add_runs(self, source: Node, width: Node, column: Node, first: Node, last: Node) -> None:
+        """Extend-add by whole registers. The lanes outside a run load what happens to lie beside it, and add zero."""
+        tables, values, lane = self.tables, self.values, self.lane
+        with serial(first, last) as run:
+            there, here, start, stop = tables.moves[run]
+            with serial(0, width) as j:
+                to = self.front.column(tables.in_parent.at(column + j)) + here + lane
+                values[to] += select((start <= lane) & (lane < stop), values[source + PANEL * j + there + lane], 0.0)
+
+    def _add_entries(self, source: Node, width: Node, column: Node, first: Node, last: Node) -> None:
         # Several columns are loaded before any is stored, so that their latencies overlap. The last may be repeated.
         tables, values, group = self.tables, self.values, 4 if in_registers() else PANEL
         with serial(0, (width + group - 1) // group) as turn:
             chosen = [minimum(turn * group + j, width - 1) for j in range(group)]
-            targets = [self.front.column(tables.in_parent.at(first + j)) for j in chosen]
+            targets = [self.front.column(tables.in_parent.at(column + j)) for j in chosen]
             with scattered(self.lane, first + turn * group, last) as row:
                 there, here = tables.moves[row]
                 sums = [values[to + here] + values[source + PANEL * j + there] for j, to in zip(chosen, targets)]
@@ -74,39 +83,90 @@ class _Panel:
                     values[to + here] = value
 
     def update(self, start: Node, stop: Node) -> None:
-        """Subtract the outer products of some earlier columns. Each lane keeps a row of the panel in registers."""
-        values, front = self.values, self.front
+        """Subtract the outer products of some earlier columns, from `start`, which is the first of a panel."""
+        front, band = self.front, self.band
         with when(start < stop):
-            with rows_of(front, self.lane, self.band) as i:
-                row = [Local(F64, values[column + i.offset]) for column in self.columns]
-                with serial(start, stop) as k:
-                    multiplier = values[front.column(k) + i.offset] * self.tables.inverses[front.slot + k]
-                    for j, entry in zip(self.rows, row):
-                        entry.set(entry - multiplier * values[front.column(k) + j])
-                for column, entry in zip(self.columns, row):
-                    values[column + i.offset] = entry
+            if is_simd():
+                height, width = 3, current().lanes
+                tiles = (front.bands - band) // height
+                with serial(0, tiles) as turn, serial(0, PANEL // current().lanes) as part:
+                    rows = [Row(band + turn * height + b, part * current().lanes + self.lane) for b in range(height)]
+                    with serial(0, PANEL // width) as group:
+                        self._update_tile(rows, [group * width + j for j in range(width)], start, stop)
+                band += tiles * height
+            with rows_of(front, self.lane, band) as i:
+                self._update_tile([i], range(PANEL), start, stop)
             barrier()
 
-    def eliminate(self, k: Node) -> None:
+    def _update_tile(self, rows: list[Row], columns: Sequence[Node | int], start: Node, stop: Node) -> None:
+        values, front = self.values, self.front
+        places = [[front.column(self.left + j) + i.offset for j in columns] for i in rows]
+        sums = [[Local(F64, values[at]) for at in row] for row in places]
+        with serial(start // PANEL, (stop + PANEL - 1) // PANEL) as panel:
+            kept = front.kept_columns(panel)[0] + PANEL * PANEL * self.band
+            with serial(0, minimum(stop - PANEL * panel, PANEL)) as k:
+                left = [values[front.column(PANEL * panel + k) + i.offset] for i in rows]
+                for j, column in zip(columns, zip(*sums)):
+                    multiplier = self.tables.factors[kept + PANEL * k + j]
+                    for entry, x in zip(column, left):
+                        entry.set(entry - x * multiplier)
+        for row, entries in zip(places, sums):
+            for at, entry in zip(row, entries):
+                values[at] = entry
+
+    def eliminate(self) -> None:
+        """A CPU factorises the diagonal block, and passes once over the rows below; unless a pivot is too small."""
+        if not is_simd():
+            return self._eliminate_one_by_one()
+        block = [[self.values[column + row] for column in self.columns[: i + 1]] for i, row in enumerate(self.rows)]
+        inverses, small, multipliers = [], [], {}
+        for k in range(PANEL):
+            is_pivot = self.left + k < self.front.pivots
+            small.append(is_pivot & (abs(block[k][k]) < GROWTH))
+            inverses.append(select(is_pivot, 1 / block[k][k], 0.0))
+            for j in range(k + 1, PANEL):
+                multipliers[j, k] = block[j][k] * inverses[k]
+                for i in range(j, PANEL):
+                    block[i][j] -= block[i][k] * multipliers[j, k]
+        with when(reduce(or_, small)):
+            self._eliminate_one_by_one()
+        with otherwise():
+            for k, inverse in enumerate(inverses):
+                self.tables.inverses[self.front.slot + self.left + k] = inverse
+            with rows_of(self.front, self.lane, self.band) as i:
+                row = [self.values[column + i.offset] for column in self.columns]
+                for (j, k), multiplier in multipliers.items():
+                    row[j] -= row[k] * multiplier
+                for column, entry in zip(self.columns[1:], row[1:]):
+                    self.values[column + i.offset] = entry
+                self._keep(i, row, inverses)
+
+    def _eliminate_one_by_one(self) -> None:
+        with serial(self.left, self.last_pivot) as k:
+            self._eliminate_pivot(k)
+        inverses = [self.tables.inverses[self.front.slot + self.left + k] for k in range(PANEL)]
+        with rows_of(self.front, self.lane, self.band) as i:
+            self._keep(i, [self.values[column + i.offset] for column in self.columns], inverses)
+        barrier()
+
+    def _eliminate_pivot(self, k: Node) -> None:
         values, front, own = self.values, self.front, self.front.column(k)
         pivot = own + self.rows[0] + k - self.left
         with when(abs(values[pivot]) < GROWTH):
             self._replace_pivot(k, pivot)
         inverse = 1 / values[pivot]
         self.tables.inverses[front.slot + k] = inverse
-        pivot_row = [select(self.left + j > k, values[own + self.rows[j]], 0.0) for j in range(1, PANEL)]
+        multipliers = [select(self.left + j > k, values[own + self.rows[j]] * inverse, 0.0) for j in range(1, PANEL)]
         with rows_of(front, self.lane, self.band) as i:
-            multiplier = select(i.number > k, values[own + i.offset] * inverse, 0.0)
-            row = [values[column + i.offset] - multiplier * entry for column, entry in zip(self.columns[1:], pivot_row)]
+            below = select(i.number > k, values[own + i.offset], 0.0)
+            row = [values[column + i.offset] - below * x for column, x in zip(self.columns[1:], multipliers)]
             for column, entry in zip(self.columns[1:], row):
                 values[column + i.offset] = entry
         barrier()
 
-    def keep(self) -> None:
-        with rows_of(self.front, self.lane, self.band) as i:
-            row = [self.values[column + i.offset] for column in self.columns]
-            for column, entry in zip(self.front.kept_columns(self.band), row):
-                self.tables.factors[column + i.kept] = entry
+    def _keep(self, i: Row, row: list[Node], inverses: list[Node]) -> None:
+        for column, entry, inverse in zip(self.front.kept_columns(self.band), row, inverses):
+            self.tables.factors[column + i.kept] = entry * inverse
 
     def _replace_pivot(self, k: Node, at: Node) -> None:
         pivot, sign, largest = self.values[at], self.tables.signs.at(self.front.start + k), Local(F64)

@@ -60,6 +60,11 @@ class Fronts:
         return (self.pivots + self.border + PANEL - 1) // PANEL
 
     @cached_property
+    def entries(self) -> Indices:
+        """Of the factor."""
+        return self.pivots * (self.pivots + 1) // 2 + self.pivots * self.border
+
+    @cached_property
     def costs(self) -> np.ndarray:
         return cost(self.pivots, self.border).astype(float)
 

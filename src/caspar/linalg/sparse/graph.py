@@ -21,9 +21,10 @@ class Graph(NamedTuple):
     def of(a: Indices, b: Indices, vertex: Indices) -> Graph:
         """From entries (a, b), and each row's vertex."""
         weights = np.bincount(vertex)
-        starts, (unsorted, neighbours) = np.zeros(len(weights) + 1, np.int64), np.empty((2, 2 * len(a)), np.int32)
-        a, b, vertex = (np.ascontiguousarray(x, np.int64) for x in (a, b, vertex))
-        _adjacency(a, b, vertex, starts, unsorted, neighbours)
+        pairs = np.empty(2 * len(a), np.int32)
+        pairs = pairs[: _edges(*(np.ascontiguousarray(x, np.int32) for x in (a, b, vertex)), pairs)]
+        starts, (unsorted, neighbours) = np.zeros(len(weights) + 1, np.int64), np.empty((2, len(pairs)), np.int32)
+        _adjacency(pairs, starts, unsorted, neighbours)
         return Graph(starts, neighbours[: starts[-1]], weights)
 
     @property
@@ -66,26 +67,31 @@ def classes(sums: Indices) -> Indices:
 
 
 @native
-def _adjacency(
-    a: Indices, b: Indices, vertex: Indices, starts: Indices, unsorted: Indices32, neighbours: Indices32
-) -> None:
+def _edges(a: Indices32, b: Indices32, vertex: Indices32, pairs: Indices32) -> int:
+    """List the two ends of each edge, but not again for the next entries of the same block. Returns the length."""
+    count, last_i, last_j = 0, 0, 0
+    for e in range(len(a)):
+        i, j = vertex[a[e]], vertex[b[e]]
+        if i != j and (i != last_i or j != last_j):
+            pairs[count], pairs[count + 1], count, last_i, last_j = i, j, count + 2, i, j
+    return count
+
+
+@native
+def _adjacency(pairs: Indices32, starts: Indices, unsorted: Indices32, neighbours: Indices32) -> None:
     """Two counting sorts, with the duplicates dropped between them."""
     n = len(starts) - 1
     ends = filled(n + 1, 0)
     seen = filled(n, -1)
-    for e in range(len(a)):
-        i, j = vertex[a[e]], vertex[b[e]]
-        if i != j:
-            ends[i + 1] += 1
-            ends[j + 1] += 1
+    for i in pairs[0 : len(pairs)]:
+        ends[i + 1] += 1
     for i in range(n):
         ends[i + 1] += ends[i]
-    for e in range(len(a)):
-        i, j = vertex[a[e]], vertex[b[e]]
-        if i != j:
-            unsorted[ends[i]], unsorted[ends[j]] = j, i
-            ends[i] += 1
-            ends[j] += 1
+    for e in range(len(pairs) // 2):
+        i, j = pairs[2 * e], pairs[2 * e + 1]
+        unsorted[ends[i]], unsorted[ends[j]] = j, i
+        ends[i] += 1
+        ends[j] += 1
     start, kept = 0, 0
     for i in range(n):
         for j in unsorted[start : ends[i]]:

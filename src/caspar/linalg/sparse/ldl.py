@@ -32,7 +32,7 @@ from caspar.linalg.sparse.factor import factorise
 from caspar.linalg.sparse.setup import LdlSetup, Pattern
 from caspar.linalg.sparse.substitute import substitute
 from caspar.linalg.sparse.tables import Jobs, Tables
-from caspar.linalg.sparse.team import in_registers
+from caspar.linalg.sparse.team import in_registers, is_simd
 
 #: Refinement takes so many rounds at most, keeps so many directions, and goes down to this relative residual.
 REFINEMENTS, DIRECTIONS, ACCURACY = 12, 5, 1e-12
@@ -69,7 +69,8 @@ class SparseLdl:
         self.regularisation = Var(F64, self._state)
         self.factor = Procedure(self._factor_definite if definite else self._factor)
         self.solve = Procedure(self._solve_definite if definite else self._solve)
-        self._tables, self._factor_jobs, self._solve_jobs = Tables(mirrored=not definite), Jobs(), Jobs()
+        strip = current().lanes if is_simd() else 1
+        self._tables, self._factor_jobs, self._solve_jobs = Tables(not definite, strip), Jobs(), Jobs()
         self._size = self._tables.size
         self._scale = Buffer("scale", F64, self._size)
         self._matrix = Buffer("matrix", F64, 0 if definite else self._tables.entries)

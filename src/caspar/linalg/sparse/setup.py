@@ -36,11 +36,10 @@ class LdlSetup:
 
     def __call__(self, bound: Binding) -> None:
         pattern = self.pattern(bound)
-        rows, columns = (np.ascontiguousarray(x, np.int64) for x in (pattern.rows, pattern.columns))
+        rows, columns = (np.ascontiguousarray(x, np.int32) for x in (pattern.rows, pattern.columns))
         fronts = analyse(pattern.size, rows, columns, pattern.blocks, self.machine)
-        filled = fronts.pivots * (fronts.pivots + 1) // 2 + fronts.pivots * fronts.border
-        bound.factorised = {"rows": pattern.size, "entries": len(rows), "factor_entries": int(filled.sum())}
-        factor, solve, forest = plans(fronts, self.machine)
+        bound.factorised = {"rows": pattern.size, "entries": len(rows), "factor_entries": int(fronts.entries.sum())}
+        factor, solve, forest = plans(fronts, self.machine.with_threads(bound.threads))
         self.factor_jobs.load(bound, factor)
         self.solve_jobs.load(bound, solve)
         self.tables.load_fronts(bound, fronts, forest)

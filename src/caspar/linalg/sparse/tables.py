@@ -20,7 +20,7 @@ from caspar.execution.setup import found_size
 from caspar.ir.program.language import Buffer, serial
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.linalg.sparse.fronts import PANEL, Fronts
-from caspar.linalg.sparse.indices import changes, grouped, inverse, offsets, ranges
+from caspar.linalg.sparse.indices import grouped, inverse, offsets, ranges
 from caspar.linalg.sparse.plan import Plan
 
 Index = TypeVar("Index", Node, Indices, int)
@@ -117,11 +117,12 @@ class Front(NamedTuple):
 
 
 class Tables:
-    def __init__(self, mirrored: bool) -> None:
-        self._mirrored = mirrored
+    def __init__(self, mirrored: bool, strip: int) -> None:
+        """Schur complements are moved in runs of rows, each within one `strip` of so many rows of the parent."""
+        self._mirrored, self._strip = mirrored, strip
         self.size, self.slots, self._values, self._factors, self.entries = (found_size() for _ in range(5))
         self.values = Buffer("fronts", F64, self._values)
-        #: The columns of L·D; and 1/D, with zeros in the slots of borders.
+        #: The columns of L; and 1/D, with zeros in the slots of borders.
         self.factors, self.inverses = Buffer("factors", F64, self._factors), Buffer("inverses", F64, self.slots)
         #: The ordered matrix by rows. Each has two spans: left of the diagonal, if `mirrored`, and then the rest.
         self.spans = Table("spans")
@@ -130,15 +131,15 @@ class Tables:
         #: For each of its rows: the caller's row, and the sign of the pivot.
         self.order, self.signs = Table("order"), Table("signs")
         self._fronts, self.in_parent = Table("front", len(Front._fields)), Table("in_parent")
-        #: For each row of a border, its offset in its own front and in the parent.
-        self.moves = Table("moves", 2)
+        #: For each run, the offset of its strip in its own front and in the parent; and which rows of that it has.
+        self.moves = Table("moves", 2 if strip == 1 else 4)
         #: For each slot, the slots of children's borders that stand for the same row.
         self.contributions, self.contribution_spans = Table("contributions"), Table("contribution_spans")
         #: For each panel, its front and its place in that.
         self.panels = Table("panels", 2)
         #: Some columns of a child's Schur complement that go into one panel: where the first starts, their number,
-        #: and the range of their rows in `in_parent` and `moves`.
-        self.updates, self.update_spans = Table("updates", 4), Table("update_spans")
+        #: where `in_parent` has the first, and the range of their rows' `moves`.
+        self.updates, self.update_spans = Table("updates", 5), Table("update_spans")
 
     def front(self, i: Node) -> Front:
         return Front(*self._fronts[i])
@@ -173,21 +174,48 @@ class Tables:
         self._fronts.load(bound, *(field[:count] for field in fields))
         self.panels.load(bound, np.arange(count).repeat(bands), ranges(0 * bands, bands))
 
-        child, in_parent = np.arange(count).repeat(fronts.border), fronts.in_parent
-        self.in_parent.load(bound, in_parent)
-        own = ranges(pivots, fronts.border)
-        self.moves.load(bound, row_offset(own), row_offset(in_parent))
-        fed = slots[fronts.parent[child]] + in_parent
+        self.in_parent.load(bound, fronts.in_parent)
+        self._load_moves(bound, fronts, bases, slots)
+
+    def _load_moves(self, bound: Binding, fronts: Fronts, bases: Indices, slots: Indices) -> None:
+        rows, counts = len(fronts.in_parent), np.zeros(2, np.int64)
+        (fed, feeding, panels), moves, updates = np.empty((3, rows), np.int64), *(
+            np.empty((rows, width), np.int32) for width in (4, 5)
+        )
+        tree = fronts.parent, fronts.pivots, fronts.border_starts, fronts.in_parent
+        _find_moves(*tree, bases, slots, self._strip, fed, feeding, panels, moves.ravel(), updates.ravel(), counts)
+        bound.space.put(self.moves.buffer, moves[: counts[0], : self.moves.width])
         order, spans = grouped(fed, slots[-1])
-        self.contributions.load(bound, (slots[child] + own)[order])
+        self.contributions.load(bound, feeding.take(order))
         self.contribution_spans.load(bound, spans)
-        panel = fed // PANEL
-        (ends,) = np.append(changes(child * slots[-1] + panel), True).nonzero()
-        first, widths = ends[:-1], ends[1:] - ends[:-1]
-        order, spans = grouped(panel[first], slots[-1] // PANEL)
-        first, child = first[order], child[first[order]]
-        self.updates.load(bound, bases[child] + PANEL * own[first], widths[order], first, borders[child + 1])
+        order, spans = grouped(panels[: counts[1]], slots[-1] // PANEL)
+        bound.space.put(self.updates.buffer, updates.take(order, axis=0))
         self.update_spans.load(bound, spans)
+
+
+@native
+def _find_moves(
+    parent: Indices, pivots: Indices, border_starts: Indices, in_parent: Indices, bases: Indices, slots: Indices,
+    strip: int, fed: Indices, feeding: Indices, panels: Indices, moves: Indices32, updates: Indices32, counts: Indices,
+) -> None:  # fmt: skip
+    """For each row of a border, the slot that it feeds and its own. Then the moves, and the updates with their panels."""
+    m, u = 0, 0
+    for f in range(len(parent)):
+        earlier, last, within = u, -PANEL - 1, 0
+        for k in range(border_starts[f], border_starts[f + 1]):
+            own, there = pivots[f] + k - border_starts[f], in_parent[k]
+            fed[k], feeding[k], within = slots[parent[f]] + there, slots[f] + own, within + 1
+            if last < 0 or there // PANEL != last // PANEL:
+                updates[5 * u], updates[5 * u + 1], updates[5 * u + 2] = bases[f] + PANEL * own, 0, k
+                updates[5 * u + 3], panels[u], u = m, fed[k] // PANEL, u + 1
+            if there != last + 1 or own % PANEL == 0 or within == strip:
+                within = there % strip
+                moves[4 * m], moves[4 * m + 1] = row_offset(own) - within, row_offset(there) - within
+                moves[4 * m + 2], m = within, m + 1
+            moves[4 * m - 1], updates[5 * u - 4], last = within + 1, updates[5 * u - 4] + 1, there
+        for k in range(earlier, u):
+            updates[5 * k + 4] = m
+    counts[0], counts[1] = m, u
 
 
 @native
@@ -221,8 +249,8 @@ def _stack_fronts(parent: Indices, sizes: Indices, bases: Indices) -> int:
 
 @native
 def _sort_entries(
-    rows: Indices,
-    columns: Indices,
+    rows: Indices32,
+    columns: Indices32,
     place: Indices,
     mirrored: int,
     spans: Indices,

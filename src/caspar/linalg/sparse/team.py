@@ -16,6 +16,11 @@ def in_registers() -> bool:
     return current().lanes <= PANEL
 
 
+def is_simd() -> bool:
+    """Whether that register has several lanes. A GPU's thread that works alone has one, and few registers to spare."""
+    return 1 < current().lanes <= PANEL
+
+
 @contextmanager
 def rows_of(front: Front, lane: Node, band: Scalar = 0, backward: bool = False) -> Iterator[Row]:
     """`across` a front's rows from some band on, for which a register needs no mask.

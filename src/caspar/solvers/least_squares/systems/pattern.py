@@ -26,12 +26,12 @@ class NormalPattern:
         self.products = Columns("products", INT, self.count, 3, given=True)
 
     def load(self, bound: Binding) -> Pattern:
-        parts, products = coordinates(self._gradient, bound.data), coordinates(self._products, bound.data)
+        parts, products = coordinates(self._gradient, bound.data), coordinates(self._products, bound.data, by_trips=True)
         self.parts.load(bound, self._size, *parts)
         bound.space.put(self.products.buffer, products)
         bound.set_size(self.count, products.shape[1])
         # Unknowns that are in the same rows end with equal sums of hashes.
-        diagonal, sums = np.arange(self._size), np.zeros(self._size, np.int64)
+        diagonal, sums = np.arange(self._size, dtype=np.int32), np.zeros(self._size, np.int64)
         np.add.at(sums, parts[0], hashes(0, int(parts[1].max(initial=0)) + 1).take(parts[1]))
         rows, columns = (np.concatenate([x, diagonal]) for x in products[:2])
         return Pattern(self._size, rows, columns, np.ones(self._size), classes(np.where(sums == 0, diagonal, sums)))
