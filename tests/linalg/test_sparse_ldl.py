@@ -10,7 +10,7 @@ from caspar.backends.numpy import Interpreter
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Program, Var
 from caspar.ir.stages import runtime_size
-from caspar.linalg.sparse import analysis, fronts, ordering, plan, pre_elimination
+from caspar.linalg.sparse import analysis, fronts, ordering, plan, pre_elimination, tables
 from caspar.linalg.sparse.graph import Graph
 from caspar.linalg.sparse.ldl import SparseLdl
 from caspar.linalg.sparse.minimum_degree import minimum_degree
@@ -20,12 +20,16 @@ from caspar.linalg.sparse.setup import Pattern
 class Factorisation:
     """A program that factorises one pattern, and solves with it."""
 
-    def __init__(self, backend, pattern):
+    def __init__(self, backend, pattern, looks=None):
         setup = Setup([])
         with Program(backend.lanes) as program:
             sizes = runtime_size(pattern.size), runtime_size(len(pattern.rows))
             ldl = self.ldl = SparseLdl(*sizes, setup, lambda bound: pattern, [])
             self.results = [Var(), Var(), Var()]
+            if looks:
+                left = Var()
+                left.set(looks)
+                ldl.interrupted = lambda: left.set(left - 1) or left <= 0
             ldl.factor()
             ldl.solve()
             for result, value in zip(self.results, (ldl.positive, ldl.negative, ldl.residual)):
@@ -153,14 +157,26 @@ def test_the_bits_do_not_depend_on_how_the_work_is_shared(monkeypatch):
     pattern, entries = split(matrix, signs)
     alone = Factorisation(Cpu(1), pattern).solve(entries, signs)
     monkeypatch.setattr(plan, "THREADS", plan.THREADS._replace(grain=1.0, large=1.0))
+    monkeypatch.setattr(plan, "BLOCK", (2, 2))
     factor, _, _ = plan.plans(analysis.analyse(*pattern[:3], None, plan.THREADS), plan.THREADS)
     assert factor.teams > 1 and (factor.jobs[:, 2] >= 0).any()
     assert np.array_equal(Factorisation(Cpu(3), pattern).solve(entries, signs), alone)
 
 
-def test_four_lanes(monkeypatch):
+def test_one_thread_can_be_interrupted_in_the_middle_of_a_front(monkeypatch):
+    monkeypatch.setattr(plan, "LONG", 1e5)
+    monkeypatch.setattr(tables, "BRIEF", 1e5)
+    matrix, signs = kkt(250, 50, 1.0)
+    pattern, entries = split(matrix, signs)
+    ldl = Factorisation(Cpu(1), pattern, looks=4)
+    assert not ldl.solve(entries, signs).any() and (ldl.positive, ldl.negative, ldl.residual) == (0, 0, np.inf)
+    np.testing.assert_allclose(matrix @ Factorisation(Cpu(1), pattern, looks=999).solve(entries, signs), signs)
+
+
+@pytest.mark.parametrize("name", ["sparse", "grid", "zero pivots"])
+def test_four_lanes(monkeypatch, name):
     monkeypatch.setattr(toolchain, "simd_lanes", lambda: 4)
-    matrix, signs = MATRICES["sparse"]()
+    matrix, signs = MATRICES[name]()
     pattern, entries = split(matrix, signs)
     np.testing.assert_allclose(matrix @ Factorisation(Cpu(), pattern).solve(entries, signs), signs)
 
@@ -192,18 +208,18 @@ def test_minimum_degree_fills_about_as_little_as_superlu(matrix):
 
 @pytest.mark.parametrize("compiler", [None, ["false"]])
 def test_the_analysis_is_the_same_with_no_compiler_that_works(compiler, monkeypatch):
-    def tables(name):
+    def tables_of(name):
         factorisation = Factorisation(Interpreter(), split(*MATRICES[name]())[0])
         return [array.tolist() for buffer, array in factorisation.space.arrays.items() if buffer.given]
 
     names = "sparse", "grid", "trajectory", "arrow"
     monkeypatch.setattr(native, "FEW", 0)
     monkeypatch.setattr(pre_elimination, "LARGE", 0)
-    in_c = [tables(name) for name in names]
+    in_c = [tables_of(name) for name in names]
     assert native._libraries["caspar.linalg.sparse"]
     monkeypatch.setattr(native, "_libraries", {})
     monkeypatch.setattr(toolchain, "find_compiler", lambda: compiler)
-    assert [tables(name) for name in names] == in_c
+    assert [tables_of(name) for name in names] == in_c
     assert native._libraries == {"caspar.linalg.sparse": None}
 
 

@@ -16,8 +16,8 @@ from caspar.linalg.sparse.pre_elimination import pre_eliminated
 
 #: A chain's order will do if it costs no more than this, and this for each entry of the matrix.
 CHAIN_COST, CHAIN_COST_PER_ENTRY = 2e5, 250
-#: Nested dissection takes about as long as a few factorisations that cost this much for each edge and vertex.
-DISSECTION_COST = 20_000
+#: Nested dissection takes about as long as a factorisation that costs this much for each edge and vertex.
+DISSECTION_COST = 35_000
 
 
 def analyse(size: int, rows: Indices, columns: Indices, blocks: Indices | None, machine: Machine) -> Fronts:

@@ -23,9 +23,11 @@ ZERO, REPLACEMENT, GROWTH, MIN_COLUMN = 1e-14, 1e-8, 1e-9, 1e-3
 Entry = Callable[[Node, Node], Node]
 
 
-def factorise(tables: Tables, jobs: Jobs, entry: Entry, shift: Callable[[Node], Node]) -> None:
+def factorise(
+    tables: Tables, jobs: Jobs, entry: Entry, shift: Callable[[Node], Node], stop_if: Callable[[], Node]
+) -> None:
     """`shift` is added to the diagonal of a row."""
-    with each_job(jobs) as ((first, last, since, until), lane), serial(first, last) as number:
+    with each_job(jobs, stop_if=stop_if) as ((first, last, since, until), lane), serial(first, last) as number:
         panel = _Panel(tables, number, lane)
         with when(since < 0):
             panel.assemble(entry, shift)
@@ -126,8 +128,8 @@ class _Panel:
             inverses.append(select(is_pivot, 1 / block[k][k], 0.0))
             for j in range(k + 1, PANEL):
                 multipliers[j, k] = block[j][k] * inverses[k]
-                for i in range(j, PANEL):
-                    block[i][j] -= block[i][k] * multipliers[j, k]
+                for row in block[j:]:
+                    row[j] -= row[k] * multipliers[j, k]
         with when(reduce(or_, small)):
             self._eliminate_one_by_one()
         with otherwise():

@@ -22,7 +22,8 @@ class Graph(NamedTuple):
         """From entries (a, b), and each row's vertex."""
         weights = np.bincount(vertex)
         pairs = np.empty(2 * len(a), np.int32)
-        pairs = pairs[: _edges(*(np.ascontiguousarray(x, np.int32) for x in (a, b, vertex)), pairs)]
+        a, b, vertex = (np.ascontiguousarray(x, np.int32) for x in (a, b, vertex))
+        pairs = pairs[: _edges(a, b, vertex, pairs)]
         starts, (unsorted, neighbours) = np.zeros(len(weights) + 1, np.int64), np.empty((2, len(pairs)), np.int32)
         _adjacency(pairs, starts, unsorted, neighbours)
         return Graph(starts, neighbours[: starts[-1]], weights)

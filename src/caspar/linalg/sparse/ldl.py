@@ -25,10 +25,10 @@ from caspar.ir.program.language import (
     when,
 )
 from caspar.ir.program.vectors import Vector
-from caspar.ir.scalar.node import F64, INT, ZERO, Node, const, finite, maximum, minimum, select, sqrt
+from caspar.ir.scalar.node import BOOL, F64, FALSE, INT, ZERO, Node, const, finite, maximum, minimum, select, sqrt
 from caspar.ir.stages import Stored
 from caspar.linalg.sparse import plan
-from caspar.linalg.sparse.factor import factorise
+from caspar.linalg.sparse.factor import Entry, factorise
 from caspar.linalg.sparse.setup import LdlSetup, Pattern
 from caspar.linalg.sparse.substitute import substitute
 from caspar.linalg.sparse.tables import Jobs, Tables
@@ -67,6 +67,10 @@ class SparseLdl:
         self.tolerance = Var(F64, self._state)
         #: Added to the equilibrated diagonal of the positive rows. It is in the factors alone: refinement undoes it.
         self.regularisation = Var(F64, self._state)
+        #: A long factorisation is `cut_short` once this holds, if it is set before `factor` is staged. It then has no
+        #: pivots, and each solution is zero, with an infinite residual.
+        self.interrupted: Callable[[], Node] = lambda: FALSE
+        self.cut_short = Var(BOOL, self._state)
         self.factor = Procedure(self._factor_definite if definite else self._factor)
         self.solve = Procedure(self._solve_definite if definite else self._solve)
         strip = current().lanes if is_simd() else 1
@@ -78,16 +82,22 @@ class SparseLdl:
         step = LdlSetup(pattern, machine, self._tables, self._factor_jobs, self._solve_jobs)
         setup.step(step, needs, structural=True)
 
+    def _factorise(self, entry: Entry, shift: Callable[[Node], Node]) -> None:
+        def stop_if() -> Node:
+            self.cut_short.set(self.interrupted())
+            return self.cut_short.node()
+
+        self.cut_short.set(False)
+        factorise(self._tables, self._factor_jobs, entry, shift, stop_if)
+
     def _factor_definite(self) -> None:
-        factorise(
-            self._tables, self._factor_jobs, lambda _, e: self.entries[self._tables.sources.at(e)], lambda _: ZERO
-        )
+        self._factorise(lambda _, e: self.entries[self._tables.sources.at(e)], lambda _: ZERO)
 
     def _solve_definite(self) -> None:
         order = self._tables.order
 
         def store(i: Node, x: Node) -> None:
-            self.solution[order.at(i)] = x
+            self.solution[order.at(i)] = select(self.cut_short, 0.0, x)
 
         substitute(self._tables, self._solve_jobs, lambda i: self.rhs[order.at(i)], store)
 
@@ -120,16 +130,14 @@ class SparseLdl:
             scale[i] = 1 / sqrt(select(total > 0, total, 1.0))
 
         self._row_sums(copy, equilibrate)
-        factorise(
-            tables,
-            self._factor_jobs,
+        self._factorise(
             lambda i, e: self._matrix[e] * scale[i] * scale[tables.columns.at(e)],
             lambda i: select(tables.signs.at(i) > 0, self.regularisation, 0.0),
         )
         self.positive.set(0)
         self.negative.set(0)
         with lanes(tables.slots) as i:
-            inverse = tables.inverses[i]
+            inverse = select(self.cut_short, 0.0, tables.inverses[i])
             self.positive.add(select(inverse > 0, 1.0, 0.0))
             self.negative.add(select(inverse < 0, 1.0, 0.0))
 
@@ -167,7 +175,7 @@ class SparseLdl:
         before.set(math.inf)
         with loop():
             substitute(tables, self._solve_jobs, r.__getitem__, lambda i, entry: step.__setitem__(i, scale[i] * entry))
-            break_if(self.tolerance.eq(math.inf))
+            break_if(self.tolerance.eq(math.inf) | self.cut_short)
             self._row_sums(
                 lambda e: self._matrix[e] * step[tables.columns.at(e)],
                 lambda i, product: image.__setitem__(i, scale[i] * product),
@@ -190,6 +198,6 @@ class SparseLdl:
         with when(rounds > 2):  # the recurrence for r does not see its own rounding
             left.set(0)
             self._row_sums(lambda e: self._matrix[e] * x[tables.columns.at(e)], measure)
-        self.residual.set(select(left.eq(0), 0.0, sqrt(left / first)))
+        self.residual.set(select(self.cut_short, math.inf, select(left.eq(0), 0.0, sqrt(left / first))))
         with parallel(size) as i:
-            self.solution[tables.order.at(i)] = select(rounds > 0, x[i], step[i])
+            self.solution[tables.order.at(i)] = select((rounds > 0) | self.cut_short, x[i], step[i])

@@ -13,7 +13,7 @@ from typing import Any
 from caspar.execution.binding import Binding
 from caspar.execution.setup import Setup, found_size
 from caspar.ir.program.language import Buffer, Procedure, Program, Var, current, loop, parallel, when
-from caspar.ir.scalar.node import F64, INT, Node
+from caspar.ir.scalar.node import F64, FALSE, INT, Node
 from caspar.ir.stages import Stored
 from caspar.linalg.sparse.ldl import SparseLdl
 from caspar.linalg.sparse.setup import Pattern
@@ -33,7 +33,10 @@ def sparse_ldl(
 
 
 class HostLdl:
-    """As `SparseLdl`. The mailbox holds the request, its setting, `positive`, `negative` and `residual`."""
+    """As `SparseLdl`. The mailbox holds the request, its setting, `positive`, `negative` and `residual`.
+
+    The host finishes each factorisation that it begins.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,8 @@ class HostLdl:
     ) -> None:
         self.entries, self.rhs, self.solution = (Buffer("host", F64, n) for n in (count, size, size))
         self.tolerance, self.positive, self.negative, self.residual = Var(), Var(INT), Var(INT), Var()
-        self.regularisation = Var()
+        self.regularisation, self.cut_short = Var(), FALSE
+        self.interrupted: Callable[[], Node] = lambda: FALSE
         self._mailbox, self._matrix, self._vector = (Buffer("mail", F64, n, mapped=True) for n in (5, count, size))
         self.factor, self.solve = (Procedure(partial(self._ask, request)) for request in (FACTOR, SOLVE))
         self._backend, self._setup, self._sizes = current().host, Setup(()), (found_size(), found_size())

@@ -20,6 +20,8 @@ ALL = 2**30
 JOBS, BLOCK = 4, (4, 16)
 #: A team is not given more than about this cost in one step, since only between steps can it be interrupted.
 LONG = 1e9
+#: A look for an interruption, which crosses the bus on a GPU, is made about once for this cost.
+BRIEF = 1e8
 
 
 class Machine(NamedTuple):
@@ -91,16 +93,15 @@ def _by_panels(fronts: Fronts, machine: Machine, grain: float) -> Plan:
 
     large = last[~whole]
     stage, front = ranges(0 * large, stages[large]), np.repeat(large, stages[large])
-    start = stage * block[front]
-    # The first job of a stage has all the panels of its block that hold pivots, and any other has one panel.
-    leading = np.clip(-(-fronts.pivots[front] // PANEL) - start, 1, block[front])
-    counts = fronts.panels[front] - start - leading + 1
-    steps = ranges(step[~whole], stages[large]).repeat(counts)
-    number, front, start, leading = ranges(0 * counts, counts), *(x.repeat(counts) for x in (front, start, leading))
-    stop = start + leading + number
-    begin, since = np.where(number > 0, stop - 1, start), PANEL * (start - block[front])
-    pieces = np.stack([panels[front] + begin, panels[front] + stop, since, np.where(number > 0, PANEL * start, ALL)], 1)
-    costs = (stop - begin) * (fronts.panels[front] - begin) * block[front] * PANEL**3
+    rest = fronts.panels[front] - stage * block[front]
+    counts = np.maximum(rest - block[front], 0) + 1  # the first job of a stage has its block, and any other a panel
+    steps, number = ranges(step[~whole], stages[large]).repeat(counts), ranges(0 * counts, counts)
+    stage, front = stage.repeat(counts), front.repeat(counts)
+    width, count = block[front], fronts.panels[front]
+    stop, until = np.minimum((stage + 1) * width + number, count), PANEL * stage * width
+    start = np.where(number > 0, stop - 1, stage * width)
+    ends = panels[front] + start, panels[front] + stop, until - PANEL * width, np.where(number > 0, until, ALL)
+    pieces, costs = np.stack(ends, axis=1), (stop - start) * (count - start) * width * PANEL**3
     costs = np.concatenate([_between(fronts.costs, first, last)[whole], costs])
     return _plan(np.concatenate([step[whole], steps]), np.concatenate([jobs, pieces]), costs, machine)
 

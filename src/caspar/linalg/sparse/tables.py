@@ -7,6 +7,7 @@ one after another, so a substitution reads straight through too.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -21,7 +22,7 @@ from caspar.ir.program.language import Buffer, serial
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.linalg.sparse.fronts import PANEL, Fronts
 from caspar.linalg.sparse.indices import grouped, inverse, offsets, ranges
-from caspar.linalg.sparse.plan import Plan
+from caspar.linalg.sparse.plan import ALL, BRIEF, Plan
 
 Index = TypeVar("Index", Node, Indices, int)
 
@@ -179,8 +180,9 @@ class Tables:
 
     def _load_moves(self, bound: Binding, fronts: Fronts, bases: Indices, slots: Indices) -> None:
         rows, counts = len(fronts.in_parent), np.zeros(2, np.int64)
-        (fed, feeding, panels), moves, updates = np.empty((3, rows), np.int64), *(
-            np.empty((rows, width), np.int32) for width in (4, 5)
+        (fed, feeding, panels), moves, updates = (
+            np.empty((3, rows), np.int64),
+            *(np.empty((rows, width), np.int32) for width in (4, 5)),
         )
         tree = fronts.parent, fronts.pivots, fronts.border_starts, fronts.in_parent
         _find_moves(*tree, bases, slots, self._strip, fed, feeding, panels, moves.ravel(), updates.ravel(), counts)
@@ -198,7 +200,7 @@ def _find_moves(
     parent: Indices, pivots: Indices, border_starts: Indices, in_parent: Indices, bases: Indices, slots: Indices,
     strip: int, fed: Indices, feeding: Indices, panels: Indices, moves: Indices32, updates: Indices32, counts: Indices,
 ) -> None:  # fmt: skip
-    """For each row of a border, the slot that it feeds and its own. Then the moves, and the updates with their panels."""
+    """For each row of a border, the slot that it feeds and its own; the moves; and the updates, with their panels."""
     m, u = 0, 0
     for f in range(len(parent)):
         earlier, last, within = u, -PANEL - 1, 0
@@ -301,10 +303,13 @@ class Jobs:
     def __init__(self) -> None:
         self.steps, self.table = Table("steps", 1), Table("jobs", 4)
         self.count, self.teams, self.work = found_size(), found_size(), found_size()
+        #: The steps between two looks for an interruption.
+        self.stride = found_size()
 
     def load(self, bound: Binding, plan: Plan) -> None:
         self.steps.load(bound, plan.steps)
         self.table.load(bound, *plan.jobs.T)
         bound.set_size(self.count, len(plan.steps) - 1)
+        bound.set_size(self.stride, min(math.ceil((len(plan.steps) - 1) * BRIEF / max(plan.cost, 1)), ALL))
         bound.set_size(self.teams, plan.teams)
         bound.set_size(self.work, plan.teams << 20)  # the plan has judged that each team is worth a thread

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from caspar.ir.program.language import Var, across, current, loop, serial, team_count, teams, when
-from caspar.ir.scalar.node import INT, Node, Scalar
+from caspar.ir.scalar.node import INT, Node, Scalar, select
 from caspar.linalg.sparse.fronts import PANEL
 from caspar.linalg.sparse.tables import Front, Jobs, Row
 
@@ -45,13 +45,22 @@ def scattered(lane: Node, start: Scalar, stop: Scalar) -> Iterator[Node]:
 
 
 @contextmanager
-def each_job(jobs: Jobs, backward: bool = False) -> Iterator[tuple[list[Node], Node]]:
-    """Yields a job and the lane."""
+def each_job(
+    jobs: Jobs, backward: bool = False, stop_if: Callable[[], Node] | None = None
+) -> Iterator[tuple[list[Node], Node]]:
+    """Yields a job and the lane. A long plan asks `stop_if` before its first step, and then every so often."""
     done = Var(INT)
-    done.set(0)
+
+    def go_to(step: Scalar) -> None:
+        done.set(step)
+        if stop_if:
+            with when((jobs.stride <= jobs.count) & (done < jobs.count) & (done % jobs.stride).eq(0)):
+                done.set(select(stop_if(), jobs.count, done))
+
+    go_to(0)
     with loop(lambda: done < jobs.count):
         with teams(jobs.teams, jobs.work) as (team, lane):
             start, stop = jobs.steps.span(jobs.count - 1 - done if backward else done.node())
             with serial(0, (stop - start - team + jobs.teams - 1) // jobs.teams) as turn:
                 yield jobs.table[start + team + turn * jobs.teams], lane
-        done.set(done + 1)
+        go_to(done + 1)

@@ -61,6 +61,7 @@ class InteriorPointLoop:
             self.measure()
             progress.checkpoint()
             self.compute_step()
+            break_if(~progress.running())
             self.check_termination()
             break_if(~progress.running())
             with when(~self._restarting):

@@ -66,6 +66,7 @@ class NewtonStep:
         with loop():
             self._set_diagonal()
             kkt.factorise(tolerance)
+            break_if(~self.model.progress.running())
             # A convex problem has the right inertia, whatever rounding did to the pivots.
             with when(kkt.has_inertia | self.any_inertia | (it.convex & self.final & delta.eq(0) & (tolerance > 0))):
                 set_target()

@@ -97,6 +97,7 @@ class Ldlt(Direct):
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
         ldl, count, units = self.ldl, self._pattern.count, Buffer("units", F64, self.n)
+        ldl.interrupted = interrupted
         with when(~self.closing_in | self.tight | self._afresh):  # or else the last factor will do, in its own units
             with lanes(count) as e:
                 a, b, place = self._pattern.products[e]

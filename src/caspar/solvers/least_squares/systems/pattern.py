@@ -26,7 +26,10 @@ class NormalPattern:
         self.products = Columns("products", INT, self.count, 3, given=True)
 
     def load(self, bound: Binding) -> Pattern:
-        parts, products = coordinates(self._gradient, bound.data), coordinates(self._products, bound.data, by_trips=True)
+        parts, products = (
+            coordinates(self._gradient, bound.data),
+            coordinates(self._products, bound.data, by_trips=True),
+        )
         self.parts.load(bound, self._size, *parts)
         bound.space.put(self.products.buffer, products)
         bound.set_size(self.count, products.shape[1])

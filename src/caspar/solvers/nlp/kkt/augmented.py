@@ -34,6 +34,7 @@ class AugmentedSystem(KKTSystem):
         self.size = self.n + model.m
         count = self.size + model.hessian_count + model.jacobian_count
         self._ldl = sparse_ldl(self.size, count, model.setup, load or model.structure.load, model.needs)
+        self._ldl.interrupted = model.progress.interrupted
         self._scale, self._diagonal, self._rhs = (Vector.new(name, self.size) for name in ("scale", "diagonal", "rhs"))
         self._kept = Vector.new("kept", self.size)
         self._wanted, self._needed, self._with_hessian, self._with_jacobian, self._failures = (Var() for _ in range(5))
@@ -77,6 +78,8 @@ class AugmentedSystem(KKTSystem):
             scale = self._scale[j]
             ldl.entries[j] = select(j < self.n, 1.0, -1.0) * select(scale > 0, self._diagonal[j] * scale * scale, 1.0)
         ldl.factor()
+        with when(ldl.cut_short):  # the first reason stands, so nothing can be concluded after this
+            model.progress.stop_if_interrupted()
         self.has_inertia.set(ldl.positive.eq(self.n) & ldl.negative.eq(model.m))
 
     def set_rhs(self, j: Node, value: Node) -> None:
@@ -101,7 +104,7 @@ class AugmentedSystem(KKTSystem):
             ldl.solve()
             self.residual.set(ldl.residual)
             accurate = ~(ldl.residual > maximum(self._needed, self._wanted)) & (self.has_inertia | rounds.eq(0))
-            break_if(accurate | (rounds > ESCALATIONS) | (self._failures >= FAILURES))
+            break_if(accurate | ldl.cut_short | (rounds > ESCALATIONS) | (self._failures >= FAILURES))
             with when(rounds.eq(0)):
                 self._kept.assign(scale)
             with when(rounds < ESCALATIONS):

@@ -26,7 +26,7 @@ class Model:
     def __init__(
         self, functions: Functions, constraints: Sequence[Constraint], setup: Setup, progress: Progress
     ) -> None:
-        self._progress = progress
+        self.progress = progress
         self.functions, self.setup, self.point = functions, setup, Point(functions.model, setup)
         self._rows = Rows(functions, self.point)
         #: Columns: those before `plain` are plain unknowns, and those from `steps` to `n` are lifted. Rows: those from
@@ -82,14 +82,14 @@ class Model:
             segment.retract()
         self.gaps, *lifted = self._run([self._rows.values, *self._rows.lifted])
         self.cost.set(self.gaps[self.m])
-        self._progress.count(self._progress.nfev)
+        self.progress.count(self.progress.nfev)
         for stage, buffer, start in zip(self._rows.lifted, lifted, self._rows.starts):
             with parallel(stage.size) as i:
                 self.trial[self.steps + start + i] = buffer[i]
 
     def _first(self) -> None:
         (self.jacobian,) = self._run([self._jacobian.stage])
-        self._progress.count(self._progress.njev)
+        self.progress.count(self.progress.njev)
         for segment in self.point.segments:
             if segment.family.manifold:
                 scales = segment.scales()
@@ -99,4 +99,4 @@ class Model:
 
     def _second(self) -> None:
         (self.hessian,) = self._run([self._hessian.stage])
-        self._progress.count(self._progress.nhev)
+        self.progress.count(self.progress.nhev)
