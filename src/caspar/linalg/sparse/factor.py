@@ -6,11 +6,11 @@ Only the lower triangle of a front means anything. What lands above the diagonal
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import or_
+from itertools import chain
 
 from caspar.ir.program.language import Local, barrier, current, otherwise, serial, when
-from caspar.ir.scalar.node import F64, Node, maximum, minimum, select
+from caspar.ir.scalar.node import F64, FALSE, Node, maximum, minimum, select
+from caspar.linalg.dense.tiles import accumulate
 from caspar.linalg.sparse.fronts import PANEL
 from caspar.linalg.sparse.tables import Jobs, Row, Tables, band_offset, row_offset
 from caspar.linalg.sparse.team import each_job, in_registers, is_simd, rows_of, scattered
@@ -19,6 +19,8 @@ from caspar.linalg.sparse.team import each_job, in_registers, is_simd, rows_of, 
 #: the update c² / pivot whatever the row's scale, and disturbs a small row less than a fixed floor, which refinement
 #: then fails to undo. A pivot whose whole column is below ZERO belongs to a redundant row, and becomes REPLACEMENT.
 ZERO, REPLACEMENT, GROWTH, MIN_COLUMN = 1e-14, 1e-8, 1e-9, 1e-3
+#: A tile has a register from each of so many bands, in as many columns as a register has lanes: 12 or 24 sums.
+TILE_BANDS = 3
 #: Loads the matrix, given a row and one of its entries.
 Entry = Callable[[Node, Node], Node]
 
@@ -34,6 +36,15 @@ def factorise(
         panel.update(maximum(since, 0), minimum(minimum(until, panel.left), panel.front.pivots))
         with when((panel.left <= until) & (panel.left < panel.front.pivots)):
             panel.eliminate()
+
+
+def _reduced(row: list[Node], block: list[list[Node]], inverses: list[Node]) -> list[Node]:
+    """A panel's row of L·D, given the rows of the diagonal block above it. The next of those is its own last one."""
+    for k, inverse in enumerate(inverses):
+        multiplier = row[k] * inverse
+        for j in range(k + 1, len(row)):
+            row[j] -= multiplier * (block[j] if j < len(block) else row)[k]
+    return row
 
 
 class _Panel:
@@ -89,7 +100,7 @@ class _Panel:
         front, band = self.front, self.band
         with when(start < stop):
             if is_simd():
-                height, width = 3, current().lanes
+                height, width = TILE_BANDS, current().lanes
                 tiles = (front.bands - band) // height
                 with serial(0, tiles) as turn, serial(0, PANEL // current().lanes) as part:
                     rows = [Row(band + turn * height + b, part * current().lanes + self.lane) for b in range(height)]
@@ -102,54 +113,44 @@ class _Panel:
 
     def _update_tile(self, rows: list[Row], columns: Sequence[Node | int], start: Node, stop: Node) -> None:
         values, front = self.values, self.front
-        places = [[front.column(self.left + j) + i.offset for j in columns] for i in rows]
-        sums = [[Local(F64, values[at]) for at in row] for row in places]
+        places = [[front.column(self.left + j) + i.offset for i in rows] for j in columns]
+        sums = [[Local(F64, values[at]) for at in column] for column in places]
         with serial(start // PANEL, (stop + PANEL - 1) // PANEL) as panel:
             kept = front.kept_columns(panel)[0] + PANEL * PANEL * self.band
-            with serial(0, minimum(stop - PANEL * panel, PANEL)) as k:
-                left = [values[front.column(PANEL * panel + k) + i.offset] for i in rows]
-                for j, column in zip(columns, zip(*sums)):
-                    multiplier = self.tables.factors[kept + PANEL * k + j]
-                    for entry, x in zip(column, left):
-                        entry.set(entry - x * multiplier)
-        for row, entries in zip(places, sums):
-            for at, entry in zip(row, entries):
-                values[at] = entry
+            accumulate(
+                sums,
+                0,
+                minimum(stop - PANEL * panel, PANEL),
+                lambda k: [-self.tables.factors[kept + PANEL * k + j] for j in columns],
+                lambda k: [values[front.column(PANEL * panel + k) + i.offset] for i in rows],
+            )
+        for at, entry in zip(chain(*places), chain(*sums)):
+            values[at] = entry
 
     def eliminate(self) -> None:
         """A CPU factorises the diagonal block, and passes once over the rows below; unless a pivot is too small."""
         if not is_simd():
             return self._eliminate_one_by_one()
-        block = [[self.values[column + row] for column in self.columns[: i + 1]] for i, row in enumerate(self.rows)]
-        inverses, small, multipliers = [], [], {}
-        for k in range(PANEL):
-            is_pivot = self.left + k < self.front.pivots
-            small.append(is_pivot & (abs(block[k][k]) < GROWTH))
-            inverses.append(select(is_pivot, 1 / block[k][k], 0.0))
-            for j in range(k + 1, PANEL):
-                multipliers[j, k] = block[j][k] * inverses[k]
-                for row in block[j:]:
-                    row[j] -= row[k] * multipliers[j, k]
-        with when(reduce(or_, small)):
+        block, inverses, small = list[list[Node]](), list[Node](), FALSE
+        for k, offset in enumerate(self.rows):
+            row = _reduced([self.values[column + offset] for column in self.columns[: k + 1]], block, inverses)
+            block.append(row)
+            inverses.append(select(self._is_pivot(k), 1 / row[k], 0.0))
+            small |= self._is_pivot(k) & (abs(row[k]) < GROWTH)
+        with when(small):
             self._eliminate_one_by_one()
         with otherwise():
             for k, inverse in enumerate(inverses):
                 self.tables.inverses[self.front.slot + self.left + k] = inverse
-            with rows_of(self.front, self.lane, self.band) as i:
-                row = [self.values[column + i.offset] for column in self.columns]
-                for (j, k), multiplier in multipliers.items():
-                    row[j] -= row[k] * multiplier
-                for column, entry in zip(self.columns[1:], row[1:]):
-                    self.values[column + i.offset] = entry
-                self._keep(i, row, inverses)
+            self._keep(inverses, lambda row: _reduced(row, block, inverses))
+
+    def _is_pivot(self, k: int) -> Node:
+        return self.left + k < self.front.pivots
 
     def _eliminate_one_by_one(self) -> None:
         with serial(self.left, self.last_pivot) as k:
             self._eliminate_pivot(k)
-        inverses = [self.tables.inverses[self.front.slot + self.left + k] for k in range(PANEL)]
-        with rows_of(self.front, self.lane, self.band) as i:
-            self._keep(i, [self.values[column + i.offset] for column in self.columns], inverses)
-        barrier()
+        self._keep([self.tables.inverses[self.front.slot + self.left + k] for k in range(PANEL)], list)
 
     def _eliminate_pivot(self, k: Node) -> None:
         values, front, own = self.values, self.front, self.front.column(k)
@@ -158,17 +159,22 @@ class _Panel:
             self._replace_pivot(k, pivot)
         inverse = 1 / values[pivot]
         self.tables.inverses[front.slot + k] = inverse
-        multipliers = [select(self.left + j > k, values[own + self.rows[j]] * inverse, 0.0) for j in range(1, PANEL)]
+        pivot_row = [select(self.left + j > k, values[own + self.rows[j]], 0.0) for j in range(1, PANEL)]
         with rows_of(front, self.lane, self.band) as i:
-            below = select(i.number > k, values[own + i.offset], 0.0)
-            row = [values[column + i.offset] - below * x for column, x in zip(self.columns[1:], multipliers)]
+            multiplier = select(i.number > k, values[own + i.offset] * inverse, 0.0)
+            row = [values[column + i.offset] - multiplier * entry for column, entry in zip(self.columns[1:], pivot_row)]
             for column, entry in zip(self.columns[1:], row):
                 values[column + i.offset] = entry
         barrier()
 
-    def _keep(self, i: Row, row: list[Node], inverses: list[Node]) -> None:
-        for column, entry, inverse in zip(self.front.kept_columns(self.band), row, inverses):
-            self.tables.factors[column + i.kept] = entry * inverse
+    def _keep(self, inverses: list[Node], finished: Callable[[list[Node]], list[Node]]) -> None:
+        """Copy out L·D, and leave L in its place."""
+        scales = [select(self._is_pivot(k), inverse, 1.0) for k, inverse in enumerate(inverses)]
+        with rows_of(self.front, self.lane, self.band) as i:
+            row = finished([self.values[column + i.offset] for column in self.columns])
+            for column, kept, entry, scale in zip(self.columns, self.front.kept_columns(self.band), row, scales):
+                self.tables.factors[kept + i.kept], self.values[column + i.offset] = entry, entry * scale
+        barrier()
 
     def _replace_pivot(self, k: Node, at: Node) -> None:
         pivot, sign, largest = self.values[at], self.tables.signs.at(self.front.start + k), Local(F64)

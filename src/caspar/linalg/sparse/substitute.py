@@ -1,7 +1,7 @@
 """Solving with the factors: up the tree of fronts with L, then down it with D Lᵀ.
 
 Each front has its own piece of a work vector. Every lane solves a panel's small triangle for itself, and the lanes
-share the rows below it. A column that is no pivot is zero in L, so it changes nothing.
+share the rows below it. A column that is no pivot has 1/D = 0, so it changes nothing.
 """
 
 from __future__ import annotations
@@ -62,13 +62,14 @@ def _store(work: Buffer, start: Node, entries: list[Node]) -> None:
 
 def _forward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node) -> None:
     factors, columns, start = tables.factors, front.kept_columns(panel), front.slot + PANEL * panel
-    entries = [work[start + j] for j in range(PANEL)]
+    entries, divided = [work[start + j] for j in range(PANEL)], []
     for k, column in enumerate(columns):
+        divided.append(entries[k] * tables.inverses[start + k])
         for j in range(k + 1, PANEL):
-            entries[j] -= factors[column + PANEL * PANEL * panel + j] * entries[k]
+            entries[j] -= factors[column + PANEL * PANEL * panel + j] * divided[k]
     _store(work, start, entries)
     with rows_of(front, lane, panel + 1) as i:
-        work[front.slot + i.number] -= dot([factors[column + i.kept] for column in columns], entries)
+        work[front.slot + i.number] -= dot([factors[column + i.kept] for column in columns], divided)
     barrier()
 
 
@@ -81,9 +82,9 @@ def _backward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Nod
             part.set(part + factors[column + i.kept] * x)
     entries = [work[start + j] for j in range(PANEL)]
     for k in reversed(range(PANEL)):
-        rest = entries[k] * tables.inverses[start + k] - lane_sum(known[k])
+        rest = entries[k] - lane_sum(known[k])
         for j in range(PANEL - 1, k, -1):
             rest -= factors[columns[k] + PANEL * PANEL * panel + j] * entries[j]
-        entries[k] = select(PANEL * panel + k < front.pivots, rest, entries[k])
+        entries[k] = select(PANEL * panel + k < front.pivots, rest * tables.inverses[start + k], entries[k])
     _store(work, start, entries)
     barrier()

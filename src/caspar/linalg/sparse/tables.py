@@ -123,7 +123,7 @@ class Tables:
         self._mirrored, self._strip = mirrored, strip
         self.size, self.slots, self._values, self._factors, self.entries = (found_size() for _ in range(5))
         self.values = Buffer("fronts", F64, self._values)
-        #: The columns of L; and 1/D, with zeros in the slots of borders.
+        #: The columns of L·D, whose place in the fronts L takes; and 1/D, with zeros in the slots of borders.
         self.factors, self.inverses = Buffer("factors", F64, self._factors), Buffer("inverses", F64, self.slots)
         #: The ordered matrix by rows. Each has two spans: left of the diagonal, if `mirrored`, and then the rest.
         self.spans = Table("spans")
