@@ -62,7 +62,8 @@ def landmarks(n, odometry=True):
 @pytest.mark.parametrize(
     "cost, expected",
     [
-        (lambda: chain(50), "qr"),
+        (lambda: chain(20), "qr"),
+        (lambda: chain(50), "ldlt"),
         (lambda: chain(456), "ldlt"),
         (lambda: chain(2000), "ldlt"),
         (lambda: random_graph(4000), "pcg"),

@@ -215,7 +215,7 @@ static void getrf(Run *run, Matrix a, int *pivots) {
 
 // Tall-skinny QR (Demmel and others, 2012): slices of rows become triangles, which merge in pairs `alpha` slices apart.
 static void qr_slice(const Loop *p, i64 k) {
-  const i64 m = p->out.rows, n = p->out.columns, apart = p->alpha, own = apart ? 2 * apart * k : k, width = least(PANEL, n);
+  const i64 m = p->out.rows, n = p->out.columns, apart = p->alpha, own = apart ? 2 * apart * k : k, width = least(PANEL, least(m, n));
   const Matrix a = block(p->out, m * own / p->rows, m * (own + 1) / p->rows, 0, n);
   double *t = malloc(2 * width * n * sizeof *t), *work = t + width * n;
   int info, stride = leading(p->out);

@@ -15,8 +15,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from caspar.compiler.codegen.kernels import one_to_one
 from caspar.compiler.codegen.point import Point
+from caspar.compiler.codegen.rows import one_to_one
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.degree import degree
 from caspar.ir.scalar import derive, walk

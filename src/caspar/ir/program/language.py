@@ -110,6 +110,14 @@ def at_start() -> Iterator[None]:
     blocks[-1][:0] = first
 
 
+@contextmanager
+def tentatively() -> Iterator[None]:
+    """Code that is staged only to be looked at, and never runs."""
+    current()._open.append([])
+    yield
+    current()._open.pop()
+
+
 class Procedure:
     """Uniform code and parallel loops that are staged at their first call, and compiled apart from their callers.
 

@@ -5,8 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, loop, parallel, serial, teams, when
-from caspar.ir.scalar.node import F64, INT, Node, Scalar, finite, maximum, minimum, select
+from caspar.ir.program.language import (
+    Buffer,
+    Local,
+    Var,
+    across,
+    call,
+    lane_sum,
+    lanes,
+    loop,
+    otherwise,
+    parallel,
+    serial,
+    teams,
+    when,
+)
+from caspar.ir.program.matrices import Geqrf, Matrix
+from caspar.ir.scalar.node import F64, INT, Node, Scalar, maximum, minimum, select
+from caspar.linalg.dense import estimate, suits_library
+from caspar.linalg.dense.cholesky import potrf, potri
+from caspar.linalg.dense.products import each_entry
+from caspar.linalg.dense.triangular import trsm
+
+#: From so many columns on, blocks pay.
+BLOCKED = 32
 
 
 def _inverse(pivot: Node, negligible: Scalar = 0.0) -> Node:
@@ -16,18 +38,39 @@ def _inverse(pivot: Node, negligible: Scalar = 0.0) -> Node:
 def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, dependent: Var) -> Var:
     """Minimise ‖A x - b‖, where b is column n of `a`, which is destroyed.
 
-    Modified Gram-Schmidt on [A b] is backward stable for least squares, as Householder's method is. A column is left
-    out, and counted, if those before it leave a `negligible` squared norm of it. Returns one over the least
-    that they leave of any other.
+    A column is left out, and counted, if those before it leave a `negligible` squared norm of it. Returns one over the
+    least that they leave of any other.
     """
-    upper, k = Buffer("upper", F64, n * (n + 1)), Var(INT)
     inverse_pivot = Var()
-    k.set(0)
     inverse_pivot.set(0)
+    if estimate(n) < BLOCKED or not suits_library(rows, n, n):
+        _gram_schmidt(a, rows, rows, n, x, negligible, dependent, inverse_pivot)
+        return inverse_pivot
+    call(Geqrf(whole := Matrix.by_columns(a, rows, n + 1)))
+    r = whole.block(0, 0, n, n)
+    with lanes(n) as j:
+        inverse_pivot.raise_to(1 / r[j, j] ** 2)
+        x[j] = whole[j, n]
+    with when(inverse_pivot * negligible < 1):
+        trsm(r, Matrix.by_columns(x, n, 1), lower=False)
+    with otherwise():
+        inverse_pivot.set(0)
+        with each_entry(r) as (i, j), when(i > j):
+            r[i, j] = 0.0
+        _gram_schmidt(a, rows, n, n, x, negligible, dependent, inverse_pivot)
+    return inverse_pivot
+
+
+def _gram_schmidt(
+    a: Buffer, rows: Node, used: Node, n: Node, x: Buffer, negligible: float, dependent: Var, inverse_pivot: Var
+) -> None:
+    """Modified Gram-Schmidt on [A b] is backward stable for least squares, as Householder's method is."""
+    upper, k = Buffer("upper", F64, n * (n + 1)), Var(INT)
+    k.set(0)
     with loop(lambda: k < n):
-        with teams(n + 1, rows * n) as (j, lane), when(j > k):
+        with teams(n + 1, used * n) as (j, lane), when(j > k):
             pivot, square, product = k * rows, Local(F64), Local(F64)
-            with across(lane, 0, rows) as i:
+            with across(lane, 0, used) as i:
                 q = a[pivot + i]
                 square.set(square + q * q)
                 product.set(product + q * a[j * rows + i])
@@ -36,11 +79,10 @@ def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, de
             dependent.add(j.eq(n) & lane.eq(0) & (norm2 <= negligible))
             inverse_pivot.raise_to(_inverse(norm2, negligible))
             upper[j * n + k] = multiplier
-            with across(lane, 0, rows) as i:
+            with across(lane, 0, used) as i:
                 a[j * rows + i] -= multiplier * a[pivot + i]
         k.set(k + 1)
     _substitute(upper, n, x)
-    return inverse_pivot
 
 
 def solve_by_cholesky(a: Buffer, n: Node, x: Buffer, floor: Scalar = 0.0) -> None:
@@ -62,28 +104,19 @@ def solve_by_cholesky(a: Buffer, n: Node, x: Buffer, floor: Scalar = 0.0) -> Non
 
 
 def invert_definite(lower: Callable[[Node, Node], Node], n: Node, scales: Buffer, most: float, out: Buffer) -> None:
-    """S A⁻¹ S for a diagonal S, by Goodnight's sweeps. `lower(i, j)` loads A's entry for i ≥ j.
+    """S A⁻¹ S for a diagonal S. `lower(i, j)` loads A's entry for i ≥ j.
 
     It is NaN unless A is positive definite, and no product of like diagonal entries of A and A⁻¹ is past `most`.
     """
-    a, k, inflation = Buffer("swept", F64, n * n), Var(INT), Var()
+    factor, inverse = Matrix.by_columns(Buffer("factor", F64, n * n), n, n), Matrix.by_rows(out, n, n)
     with parallel(n * n) as e:
-        a[e] = lower(maximum(e // n, e % n), minimum(e // n, e % n))
-    k.set(0)
-    inflation.set(0)
-    with loop(lambda: k < n):
-        with parallel(n * n) as e:
-            i, j, pivot = maximum(e // n, e % n), minimum(e // n, e % n), a[k * (n + 1)]
-            row, column, inverse = a[k * n + j], a[i * n + k], select(pivot > 0, 1 / pivot, math.nan)
-            swept = select(i.eq(k) & j.eq(k), -inverse, a[e] * inverse)
-            out[e] = select(i.eq(k) | j.eq(k), swept, a[e] - row * column * inverse)
-        with parallel(n * n) as e:
-            a[e] = out[e]
-        k.set(k + 1)
+        factor.buffer[e] = lower(maximum(e // n, e % n), minimum(e // n, e % n))
+    failed = potrf(factor)
+    potri(factor, inverse)
     with parallel(n) as j:
-        inflation.raise_to(select(finite(product := -a[j * (n + 1)] * lower(j, j)), product, math.inf))
+        failed.raise_to(~(inverse[j, j] * lower(j, j) < most))
     with parallel(n * n) as e:
-        out[e] = select(inflation < most, -a[e] * scales[e // n] * scales[e % n], math.nan)
+        out[e] = select(failed, math.nan, out[e] * scales[e // n] * scales[e % n])
 
 
 def _substitute(upper: Buffer, n: Node, x: Buffer) -> None:

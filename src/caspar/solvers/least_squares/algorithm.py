@@ -50,7 +50,7 @@ class Damping:
 
     def shrink(self, gain_ratio: Node) -> None:
         surplus = 2 * gain_ratio - 1
-        shrunk = self.value * maximum(1 / 3, 1 - surplus * surplus**2)
+        shrunk = self.value * maximum(self.system.shrinking, 1 - surplus * surplus**2)
         self.set(select(shrunk < self.system.least_damping, minimum(self.value, self.system.least_damping), shrunk))
 
     def grow(self, factor: Scalar) -> None:
@@ -110,10 +110,11 @@ class Iteration:
 
     def _begin(self) -> None:
         self.damping.set(self.system.first_damping)
-        self.system.caution.set(self._saturates and self.system.dense)
+        self.system.caution.set(self._saturates * self.system.first_caution)
         clear(self.system.tight, self.system.undo, self._retreats, self._idle)
         for flag in (self._moving, self._counted, self._gained, self.system.effort):
             flag.set(1)
+        self.system.gain_error.set(math.inf)
         self.system.at_start.set(~self.progress.started)
 
     def _retreat_from_plateau(self) -> None:
@@ -126,6 +127,7 @@ class Iteration:
                     variable.set(before)
                 self.damping.reject()
                 self._gained.set(1)
+                system.gain_error.set(math.inf)
                 self._retreats.set(self._retreats + 1)
         self._moving.set(system.undo)
         self._measured.set(~system.undo & ~system.rescaled)
@@ -184,6 +186,7 @@ class Iteration:
             gain, unresolved = tests.gain(), tests.is_unresolved()
             self._moving.set((gain > 0) | unresolved)
             self._gained.set(select(self._moving, gain / tests.cost, 1.0))
+            system.gain_error.set(select(self._moving, abs(gain / system.predicted - 1), math.inf))
             for variable, before in self._saved.items():
                 before.set(variable)
             with when(self._moving):
@@ -201,6 +204,7 @@ class Iteration:
         """Accept the trial point, whatever it costs."""
         self._moving.set(True)
         self._retreats.set(RETREATS)
+        self.system.gain_error.set(math.inf)
         for cost in (self.tests.cost, self.tests.initial_cost):
             cost.set(self.system.trial_cost)
         self.tests.last_gradient.set(math.inf)

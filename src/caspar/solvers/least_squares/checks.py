@@ -41,7 +41,7 @@ from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 from caspar.solvers.common.objective import Objective
 from caspar.solvers.common.second_order import SecondOrderTest
-from caspar.solvers.least_squares.systems.choose import SMALL_JACOBIAN
+from caspar.solvers.least_squares.systems.costs import SMALL_JACOBIAN
 
 #: The second-order check may take so many Hessian products, and two more for each iteration of the solve.
 PRODUCTS = 20

@@ -54,8 +54,7 @@ class LevenbergMarquardt(Method):
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self._setup = setup
-        member = progress.role is Role.MEMBER
-        self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup, member)
+        self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup, progress.role)
         self.point = point = self.system.point
         self._mixed = self.system.real != F64
         self.dtype, self.fallbacks = "float32" if self._mixed else "float64", {}

@@ -8,7 +8,7 @@ from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, parallel, size_apart, teams, when
 from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, const, finite, make, maximum, select, sqrt
-from caspar.ir.stages import Loop, Rule, Source, Stage
+from caspar.ir.stages import Rule, Source, Stage
 from caspar.linalg.dense.elimination import invert_definite, solve_by_cholesky, solve_by_qr
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
 from caspar.solvers.least_squares.systems.system import Column
@@ -83,7 +83,7 @@ class Direct(NormalEquations):
 class Qr(Direct):
     """Never squares the condition number, and stores the whole Jacobian."""
 
-    name, least_damping, dense = "qr", 1e-22, True
+    name, least_damping, dense, first_caution = "qr", 1e-22, True, 1.0
     undamped = 1e-34
 
     def linearize(self) -> None:
@@ -120,9 +120,9 @@ def _are_like_sums(a: Rule, b: Rule) -> bool:
 
 
 class Cholesky(Direct):
-    """Adds up JᵀJ and Jᵀr in one pass over the rows, and stores nothing for a row that is narrow."""
+    """Adds up JᵀJ and Jᵀr in one pass over the rows, and stores nothing for a row."""
 
-    name, least_damping, dense = "cholesky", 1e-14, True
+    name, least_damping, dense, first_caution = "cholesky", 1e-14, True, 1.0
 
     def linearize(self) -> None:
         n = size_apart(const(self.columns))
@@ -146,31 +146,17 @@ class Cholesky(Direct):
 
     def _normal_equations(self) -> Stage:
         """Column j holds that of JᵀJ from the diagonal down, and then entry j of Jᵀr."""
-        rules = self._from_rows() if self.problem.width <= WIDEST else self._from_jacobian()
+        rules = [self._from_row(rule) for rule in self.residuals.rules]
         return Stage(self.n * (self.columns + 1), [rule for rule in rules if rule.values])
 
-    def _from_jacobian(self) -> list[Rule]:
-        """For rows that depend on many unknowns, J is stored after all."""
-        n, jacobian = self.columns, self.derivatives.jacobian(self.residuals)
-        a, b, i = Loop.over(n), Loop.over(n), Loop.over(self.m)
-        partial, other = (self._in_range(k.index, jacobian.read(i.index * n + k.index)) for k in (a, b))
-        column = a.index * (n + 1)
-        return [
-            Rule.of((a, b, i), [(column + b.index, partial * other)]),
-            Rule.of((a, i), [(column + n, partial * self.residuals.read(i.index))]),
-        ]
-
-    def _from_rows(self) -> list[Rule]:
-        n, rules = self.columns, []
-        for rule in self.residuals.rules:
-            entries = []
-            for r, row in zip(rule.values, self.derivatives.partials(rule.values)):
-                partials = [(read.args[0], self._in_range(read.args[0], partial)) for read, partial in row.items()]
-                for a, x in partials:
-                    entries.append((a * (n + 1) + n, x * r))
-                    entries += [(a * (n + 1) + b, x * y) for b, y in partials if (b < a) is not TRUE]
-            rules.append(Rule.of(rule.loops, entries))
-        return rules
+    def _from_row(self, rule: Rule, gradient: bool = True) -> Rule:
+        n, entries = self.columns, []
+        for r, row in zip(rule.values, self.derivatives.partials(rule.values)):
+            partials = [(read.args[0], self._in_range(read.args[0], partial)) for read, partial in row.items()]
+            for a, x in partials:
+                entries += [(a * (n + 1) + n, x * r)] * gradient
+                entries += [(a * (n + 1) + b, x * y) for b, y in partials if (b < a) is not TRUE]
+        return Rule.of(rule.loops, entries)
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
         n, a = self.n, Buffer("damped", F64, self.n * (self.n + 1))

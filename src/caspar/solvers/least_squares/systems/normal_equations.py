@@ -45,13 +45,15 @@ class NormalEquations(System):
         self.problem, self.point = problem, Point(problem.model, setup)
         super().__init__(Nonlinearity.of(problem), self.point.n)
         self.n, self.columns, self.derivatives = self.point.n, self.point.columns, self.point.derivatives
-        (self.residuals,) = self.point.perturbed([problem.residual_stage()])
+        sums = [Rule.of(term.loops, [(const(0), term.cost), (const(1), term.magnitude)]) for term in problem.terms]
+        self.totals = Stage(runtime_size(2), sums)
+        if problem.staged and not any(x.manifold for x in problem.variables):  # the two then share their stages
+            self.residuals, self.totals = self.point.perturbed([problem.residual_stage(), self.totals])
+        else:
+            (self.residuals,) = self.point.perturbed([problem.residual_stage()])
         # After an edit to the model, the first two are compiled side by side.
         self._of_model, self._of_rows, self._of_unknowns = Apart(), Apart(), Apart()
-        self.m, terms = self.residuals.size, problem.terms
-        self.totals = Stage(
-            runtime_size(2), [Rule.of(t.loops, [(const(0), t.cost), (const(1), t.magnitude)]) for t in terms]
-        )
+        self.m = self.residuals.size
 
     def evaluate(self, targets: Sequence[Stage], others: Mapping[Source, Loader] | None = None) -> list[Buffer]:
         with self._of_model():

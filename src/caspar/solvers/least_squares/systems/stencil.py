@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from caspar.compiler.codegen.kernels import one_to_one
+from caspar.compiler.codegen.rows import one_to_one
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.ir.program.language import Buffer, Local, Var, parallel, when
 from caspar.ir.scalar import walk

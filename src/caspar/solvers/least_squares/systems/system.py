@@ -58,6 +58,8 @@ class System(ABC):
     #: Below this, rounding decides the step.
     least_damping: float
     first_damping = 1e-4
+    #: The least factor on the damping after a step; and the first `caution`.
+    shrinking, first_caution = 1 / 3, 0.0
     #: Whether there are few unknowns, and the damping may change after `linearize`.
     dense = False
     #: The precision of the curvature; and, if that is float32, whether it lacks the digits for some block.
@@ -83,6 +85,8 @@ class System(ABC):
         self.negligible = Var()
         #: Whether steps are small, good and shrinking fast: the curvature is then much as it was.
         self.closing_in = Var(BOOL)
+        #: By what part the last step's gain missed the prediction; or ∞, if no step has led to this point.
+        self.gain_error = Var()
         #: Whether the point is the start; and whether `move` is to undo the last move.
         self.at_start, self.undo = Var(BOOL), Var(BOOL)
         #: A move by an unknown's own size counts in D for at least this part of the residuals' squared norm.

@@ -1,0 +1,87 @@
+"""About how long an iteration would take with each linear solver, in nanoseconds on one core."""
+
+from __future__ import annotations
+
+from caspar.compiler.structure.blocks import Structure
+from caspar.compiler.structure.squares import LeastSquares, rows_of
+from caspar.ir.stages import Stage, reads, sources, stages
+from caspar.linalg.dense import estimate
+from caspar.linalg.dense.elimination import BLOCKED
+from caspar.solvers.least_squares.systems.direct import WIDEST
+
+#: A multiplication in a matrix product, and in a pass along vectors; an entry from memory; and one through a table.
+PRODUCT, VECTOR, STREAMED, SCATTERED = 0.035, 0.2, 0.5, 1.5
+#: A kernel's start, or a column's share of a front.
+STEP = 40
+#: QR keeps twice the digits, which is worth this factor in time. With few unknowns and entries, it is worth any.
+DIGITS, FEW, SMALL_JACOBIAN = 2, 20, 100_000
+#: Conjugate gradients may take so many products. Up to DENSE unknowns, exact steps are worth more than they could save.
+PRODUCTS, DENSE = 200, 500
+#: A retraction of stages is run once for each column of a stored Jacobian, so fewer are factorised.
+DENSE_STAGED = 100
+#: A Jacobian may have so many entries, or else about as many as the model reads; and so many columns.
+LARGE_JACOBIAN, MOST_COLUMNS = 20_000_000, 10_000
+#: Up to so many unknowns, no fill can make the sparse factorisation slow.
+ANY_FILL = 1500
+#: That takes the products of two entries of J one by one: at most so many in the code, and so many over all rows.
+PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
+
+
+def iteration_times(problem: LeastSquares, n: int, structure: Structure | None, attended: bool) -> dict[str, float]:
+    """For those that are within reach. Unless the solve is `attended`, no host can turn to QR when digits run out."""
+    m, times = problem.residual_count, dict[str, float]()
+    if n <= FEW and m * n <= SMALL_JACOBIAN:
+        return {"qr": 0}
+    in_code, in_all = _products(problem)
+    factorising = PRODUCT * n**3 / 6
+    if not problem.staged and n > FEW and in_code <= PRODUCTS_IN_CODE and in_all <= PRODUCTS_IN_ALL:
+        from caspar.solvers.least_squares.systems.fill import affordable
+
+        if n > ANY_FILL and structure is not None and affordable(*structure):
+            return {"ldlt": 0}
+        if n <= ANY_FILL:
+            times["ldlt"] = 3 * SCATTERED * in_all + STEP * n + factorising
+    if problem.width <= WIDEST and n <= DENSE:
+        times["cholesky"] = (PRODUCT if n <= WIDEST else 4 * SCATTERED) * in_all + STEP * n + VECTOR * n**3 / 6
+    if can_store_jacobian(problem, n):
+        stored = STREAMED * 4 * m * n
+        rate = 3 * PRODUCT if n >= BLOCKED and attended else VECTOR
+        times["qr"] = (3 * stored + 2 * STEP * n + rate * (m + n) * n**2) / DIGITS
+        if problem.width > WIDEST and (attended or n > DENSE):
+            times["cholesky"] = stored + 10 * STEP * n + PRODUCT * m * n**2 / 2 + factorising
+    if n > DENSE or not times:
+        times["pcg"] = PRODUCTS * (2 * STREAMED * (_operations(problem) + 5 * m + 5 * n) + 10 * STEP)
+    if "ldlt" in times:  # sparse rows are seldom well conditioned
+        times.pop("pcg", None)
+    return times
+
+
+def can_store_jacobian(problem: LeastSquares, n: int) -> bool:
+    """Each stage between the unknowns and the residuals may have one too."""
+    if n > (DENSE_STAGED if problem.moves_by_stages else MOST_COLUMNS):
+        return False
+    rows = problem.residual_count
+    if n > DENSE:
+        rows = max(rows, n, *(estimate(stage.size) for stage in _stages(problem)))
+    return rows * n <= max(LARGE_JACOBIAN, 2 * _operations(problem))
+
+
+def _stages(problem: LeastSquares) -> list[Stage]:
+    return stages(sources(r for term in problem.terms for r in term.residuals))
+
+
+def _operations(problem: LeastSquares) -> int:
+    """The reads of the unknowns and of what follows from them, in one evaluation of the residuals."""
+    templates = [(term.loops, term.residuals) for term in problem.terms]
+    templates += [(rule.loops, rule.values) for stage in _stages(problem) for rule in stage.rules]
+    moving = (sum(x.value in problem.unknown or isinstance(x.value, Stage) for x in reads(own)) for _, own in templates)
+    return sum(rows_of(loops) * count for (loops, _), count in zip(templates, moving))
+
+
+def _products(problem: LeastSquares) -> tuple[int, int]:
+    """Of two entries in a row of J: how many the code would have, and how many all rows."""
+    in_code = in_all = 0
+    for term in () if problem.staged else problem.terms:
+        products = sum(sum(x.value in problem.unknown for x in reads([r])) ** 2 for r in term.residuals) // 2
+        in_code, in_all = in_code + products, in_all + products * rows_of(term.loops)
+    return in_code, in_all

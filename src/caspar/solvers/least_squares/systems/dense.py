@@ -1,0 +1,157 @@
+"""The normal equations of rows that each depend on many unknowns, by matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from caspar.compiler.codegen.rows import fixed_count, position
+from caspar.compiler.structure.squares import LeastSquares
+from caspar.execution.setup import Setup
+from caspar.ir.program.language import Buffer, Var, clear, current, lanes, otherwise, when
+from caspar.ir.program.matrices import Matrix
+from caspar.ir.scalar.node import BOOL, F32, F64, Node, Type, const, select
+from caspar.ir.stages import Loop, Rule, Stage, reads, runtime_size
+from caspar.linalg.dense.cholesky import potrf
+from caspar.linalg.dense.products import each_entry
+from caspar.linalg.dense.triangular import trsm
+from caspar.model.axis import as_size
+from caspar.solvers.least_squares.systems.direct import WIDEST, Cholesky
+from caspar.solvers.least_squares.systems.normal_equations import StepEntry
+
+#: JᵀJ in float32, let alone TF32, lacks digits once a pivot is below the one, or a diagonal entry past the other.
+COARSE_PIVOT, COARSE_RANGE = 1e-3, 1e25
+MANY = 50
+#: A step with a new JᵀJ may leave this of the gradient. For each so many columns, it takes one more step's time.
+NEW_STEP, STEP_COLUMNS, GPU_STEP_COLUMNS = 0.03, 50, 1000
+#: A factor serves for any lower damping, if its own is below this part of its least pivot.
+SLIGHT = 0.02
+
+
+class DenseCholesky(Cholesky):
+    """The gradient takes one pass over the data, and JᵀJ the work of many. So JᵀJ and its factor are kept for
+    as long as they predict the cost, and may be of low precision. Success rests on a new one, in float64."""
+
+    def __init__(self, problem: LeastSquares, setup: Setup, real: Type) -> None:
+        super().__init__(problem, setup)
+        self.real, self.coarse = real, Var(BOOL)
+        self.normal = Buffer("normal", F64, self.n * (self.n + 1))
+        #: Whether the gradient is that of the current point; and whether JᵀJ is, is in float64, and has a factor.
+        self._measured, self._current, self._exact, self._factored = (Var(BOOL) for _ in range(4))
+        self._lacks_digits = Var(BOOL)
+        if self.columns > MANY:  # they share the misfit, and an iteration is too dear to spend on easing the damping
+            self.first_caution, self.shrinking = 1 / self.columns, 0.03
+        if not self.nonlinearity.any:
+            self.first_damping = 1e-10
+
+    def forget(self) -> None:
+        super().forget()
+        clear(self._lacks_digits)
+
+    def move(self, stepped: Callable[[], Node]) -> None:
+        super().move(stepped)
+        self._measured.set(False)
+        self._current.set(self._current & stepped() & (not self.nonlinearity.any))
+
+    def linearize(self) -> None:
+        r, diagonal = self.residuals, self._matrix(self.normal)
+        with when(~self._measured):
+            totals, gradient = self.evaluate([self.totals, self.derivatives.vjp(r, r.read)])
+        self._measured.set(True)
+        exact = Var(BOOL)
+        exact.set(self.tight | self._lacks_digits | (self.real == F64))
+        # A kept JᵀJ leaves about `gain_error` of the gradient, in a step that takes a part of a new one's time.
+        steps = 1 + self.columns / (STEP_COLUMNS if current().cheap_calls else GPU_STEP_COLUMNS)
+        predicts = self.gain_error < min(round(NEW_STEP ** (1 / steps), 1), 0.5)
+        will_do = (self._current & (self._exact | ~exact)) | (predicts & ~self.tight & self._factored)
+        with when(~will_do | self._afresh):
+            if self.real == F32:
+                with when(~exact):
+                    self._multiply(F32)
+                    with lanes(self.n) as j:
+                        d = diagonal[j, j]
+                        self._lacks_digits.raise_to(~((d < COARSE_RANGE) & (d * COARSE_RANGE > 1)))
+                    exact.set(self._lacks_digits)
+            with when(exact):
+                self._multiply(F64)
+            self._current.set(True)
+            self._exact.set(exact)
+            self._factored.set(False)
+        self.measure(totals, lambda j: (gradient[j] * self._scales[j], diagonal[j, j]), self._keep)
+
+    def _matrix(self, buffer: Buffer) -> Matrix:
+        return Matrix.by_columns(buffer, self.n + 1, self.n).block(0, 0, self.n, self.n)
+
+    def _multiply(self, type: Type) -> None:
+        def evaluate(scaled: bool) -> None:
+            self.point.stages.products = type
+            (normal,) = self.evaluate([self._products(scaled)])
+            self.point.stages.products = F64
+            with lanes(self.normal.size) as e:
+                self.normal[e] = normal[e]
+
+        if self.nonlinearity.any or type == F32:
+            return evaluate(scaled=True)
+        scaled = Var(BOOL)  # unless it is, J may be the model's own data, and need no copy
+        scaled.set(False)
+        with lanes(self.n) as j:
+            scaled.raise_to(~self._scales[j].eq(1))
+        with when(scaled):
+            evaluate(scaled=True)
+        with otherwise():
+            evaluate(scaled=False)
+        return None
+
+    def _products(self, scaled: bool) -> Stage:
+        """JᵀJ, term by term, so that a narrow one such as a ridge adds no rows to J."""
+        n, stage = self.columns, Stage(self.normal.size)
+        for rule in self.residuals.rules:
+            moving = [x.value for x in reads(rule.values) if self.derivatives.is_active(x.value)]
+            if len(moving) <= WIDEST and not any(isinstance(x, Stage) for x in moving):
+                stage.add(self._from_row(rule, gradient=False))
+                continue
+            m, width = fixed_count(rule.loops) * len(rule.values), len(rule.values)
+            places = tuple(position(rule.loops) * width + k for k in range(width))
+            jacobian = self.derivatives.jacobian(
+                Stage(runtime_size(as_size(m)), [Rule(rule.loops, places, rule.values, rule.loops)], tiled=True)
+            )
+            a, b, i = Loop.over(n), Loop.over(n), Loop.over(as_size(m))
+            if scaled:
+                at = i.index * n + a.index
+                value = jacobian.read(at) * self._scale_source.read(a.index)
+                jacobian = Stage(jacobian.size, [Rule.of((i, a), [(at, value)])])
+            product = jacobian.read(i.index * n + a.index) * jacobian.read(i.index * n + b.index)
+            stage.add(Rule.of((a, b, i), [(a.index * (n + 1) + b.index, product)]))
+        return stage
+
+    def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        n, normal, kept = self.n, self._matrix(self.normal), Var(BOOL)
+        factor, units = Matrix.by_columns(Buffer("factor", F64, n * n), n, n), Buffer("units", F64, n)
+        changed = Var(BOOL)
+        changed.set(False)
+        with lanes(n) as j:
+            changed.raise_to(~self.unit[j].eq(0).eq(units[j].eq(0)))
+        damping, weakest = Var(), Var()  # the factor's, and one over its least pivot
+        suits = self.damping.eq(damping) | ((self.damping < damping) & (damping * weakest < SLIGHT))
+        kept.set(self._factored & ~changed & suits & (self.damping.eq(damping) | ~self.tight))
+        with when(~kept):
+            with each_entry(factor) as (i, j), when(i >= j):
+                shift = select(self.unit[j].eq(0), 1.0, self.damping)
+                factor[i, j] = self._scaled(i, self._scaled(j, normal[i, j])) + select(i.eq(j), shift, 0.0)
+            failed = potrf(factor)
+            weakest.set(0)
+            with lanes(n) as j:
+                units[j] = self.unit[j]
+                weakest.raise_to(select(self.unit[j].eq(0), 0.0, 1 / factor[j, j] ** 2))
+            self._lacks_digits.set(self._lacks_digits | ~(COARSE_PIVOT * weakest < 1))
+            self._factored.set(~failed & (self.damping * weakest < 2))
+            damping.set(self.damping)
+        with when(self._factored):
+            step = Matrix.by_columns(self.step, n, const(1))
+            with lanes(n) as j:
+                self.unit[j] = units[j]
+                self.step[j] = -self.g[j] * units[j]
+            trsm(factor, step)
+            trsm(factor.T, step, lower=False)
+        with otherwise():  # rounding has swamped the damping, and elimination can raise each pivot
+            super().solve(interrupted)
+        return self._entry
