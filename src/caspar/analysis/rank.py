@@ -21,6 +21,8 @@ WIDEST, MOST_FILL = 500, 5e7
 FULL_COLUMNS = 10
 #: Columns of like units are scaled within this factor of each other, so that one of mere rounding error stays small.
 ALIKE = 1e3
+#: Of a matrix with MANY entries and rows to spare, TALL rows for each column are looked at first.
+MANY, TALL = 500_000, 3
 #: Entries below this may have lost digits to underflow.
 UNDERFLOWED = 1e-250
 #: For `splu`, on a matrix that needs no pivoting. The pivots then have the signs of its eigenvalues.
@@ -33,6 +35,8 @@ def null_space(a: Any, groups: np.ndarray, flat: float = FLAT) -> tuple[np.ndarr
 
     Columns with the same positive number in `groups` have like units.
     """
+    if a.shape[0] > 2 * TALL * a.shape[1] and a.nnz > MANY and (found := _of_some_rows(a, groups, flat)):
+        return found
     a, scale = _significant(a), np.ones(a.shape[1])
     rest = np.flatnonzero(~determined(a, groups == 0))
     if not len(rest):
@@ -48,6 +52,14 @@ def null_space(a: Any, groups: np.ndarray, flat: float = FLAT) -> tuple[np.ndarr
     basis = np.zeros((len(vectors), len(scale)))
     basis[:, rest], scale[rest] = vectors, columns
     return basis, scale
+
+
+def _of_some_rows(a: Any, groups: np.ndarray, flat: float) -> tuple[np.ndarray, np.ndarray] | None:
+    """The null space of a sample of the rows holds that of all. So it is the answer, if the other rows agree."""
+    a, (m, n) = sparse.csr_array(a), a.shape
+    basis, scale = null_space(a[np.random.default_rng(0).choice(m, TALL * n, replace=False)], groups, flat)
+    vectors = (basis * scale).T
+    return (basis, scale) if (abs(a @ vectors) <= flat * (abs(a) @ scale)[:, None] / n).all() else None
 
 
 def stacked(*parts: Any) -> Any:

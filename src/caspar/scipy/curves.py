@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.optimize import OptimizeWarning
 
+from caspar.analysis.dense_inverse import DenseCholesky
+from caspar.analysis.sparse_inverse import NotDefinite
 from caspar.errors import FitError, ModelError, warn
 from caspar.scipy.calls import Call
-from caspar.scipy.fits import DataSet, Fit, Solution, fit_for
+from caspar.scipy.fits import FEW_UNKNOWNS, DataSet, Fit, Solution, fit_for
 from caspar.scipy.observations import (
     NoRows,
     Observations,
@@ -160,7 +163,10 @@ def _covariance(
     jacobian = curvature(fit, solution.x, data, call, settings)[1]
     if not all_finite(jacobian := jacobian.toarray() if sparse.issparse(jacobian) else jacobian):
         return None
-    units = abs(jacobian).max(0)  # so that the rank does not depend on them
+    units = np.maximum(jacobian.max(0), -jacobian.min(0))  # so that the rank does not depend on them
+    if fit.n > FEW_UNKNOWNS and units.all():
+        with suppress(NotDefinite), np.errstate(all="ignore"):
+            return variance * DenseCholesky(jacobian, None, 1 / units).solve(np.eye(fit.n))
     _, values, vectors = np.linalg.svd(jacobian / np.where(units > 0, units, 1), full_matrices=False)
     if (rank := np.sum(values > _EPS * max(jacobian.shape) * values[0])) == fit.n:
         root = vectors / values[:, None] / units
