@@ -4,11 +4,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from scipy import linalg, special
+from scipy import linalg, optimize, sparse, special
 
 import caspar as cp
 from caspar.analysis.linearised import Linearisation, Linearised
+from caspar.analysis.rank import null_space
 from caspar.model.expr import asexpr
+from caspar.scipy import curve_fit
 
 RNG = np.random.default_rng(0)
 X, W = RNG.normal(size=(600, 40)), RNG.normal(size=40) / 6
@@ -93,6 +95,26 @@ def test_dependent_columns_are_named():
     with pytest.raises(cp.ModelError, match=r"One direction is free: w\[3\] by .0.333, w\[39\] by .1 together"):
         result.covariance(w)
     assert np.flatnonzero(np.isinf(result.summary().errors)).tolist() == [3, 39]
+
+
+@pytest.mark.parametrize("broken", [0, 1])
+def test_one_row_of_a_tall_matrix_can_give_it_full_rank(broken):
+    a = RNG.normal(size=(15_000, 40))
+    a[broken:, 7] = 1e6 * a[broken:, 8]
+    assert len(null_space(sparse.csr_array(a), np.zeros(40, int))[0]) == 1 - broken
+
+
+@pytest.mark.parametrize("product", [lambda x, p: -x @ p, lambda x, p: np.dot(x[:, ::-1], np.array(p))])
+def test_curve_fit_takes_a_matrix_of_predictors_whole(product):
+    sizes = []
+
+    def f(x, *p):
+        z = product(x, p)
+        sizes.append(z.size if isinstance(z, np.ndarray) and z.dtype == object else 0)
+        return np.tanh(z)
+
+    found, expected = (fit(f, X, np.tanh(Y), np.zeros(40)) for fit in (curve_fit, optimize.curve_fit))
+    assert close(found[0], expected[0], 1e-5) and close(found[1], expected[1], 1e-4) and not any(sizes)
 
 
 def test_a_constraint():

@@ -16,6 +16,7 @@ from caspar.analysis.dense_inverse import DenseCholesky
 from caspar.analysis.sparse_inverse import NotDefinite
 from caspar.errors import FitError, ModelError, warn
 from caspar.scipy.calls import Call
+from caspar.scipy.design import as_design
 from caspar.scipy.fits import FEW_UNKNOWNS, DataSet, Fit, Solution, fit_for
 from caspar.scipy.observations import (
     NoRows,
@@ -137,6 +138,7 @@ def _settings(method: str | None, bounds: Any, jac: Any, options: dict[str, Any]
 
 def _data_set(f: Callable[..., Any], observations: Observations, start: np.ndarray) -> DataSet:
     x, y, sigma = observations
+    x = as_design(x)
     if sigma is not None and sigma.ndim == 2:
         matrix = whitening(sigma)
         return DataSet(lambda p: matrix @ (f(x, *p) - y), start)
