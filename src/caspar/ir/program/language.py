@@ -264,6 +264,8 @@ class Local(Arithmetic):
 
 def call(routine: st.Routine) -> None:
     _emit(routine)
+    if current().timings:  # an empty loop, to be charged with its time
+        _emit(st.Parallel(counter(), const(0), None, const(0), routine.name))
 
 
 def clock() -> Node:
