@@ -181,7 +181,7 @@ def test_quadratic_programmes_are_told_from_the_rest(name):
     cost, row = (QUADRATIC | NOT_QUADRATIC)[name](x, cp.Parameter("p", 50))
     problem = Formulation(cost, [x], [Constraint(row <= 1)], [])
     functions = Functions(LoweredProblem(problem), cost, [c.gap for c in problem.constraints])
-    assert functions.is_quadratic() == (name in QUADRATIC)
+    assert functions.is_quadratic == (name in QUADRATIC)
 
 
 @pytest.mark.parametrize("tie", [lambda x: [], lambda x: [x[1] >= 0.1 * x[2]], lambda x: [x[2] == x[0] / 3]])

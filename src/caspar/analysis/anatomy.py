@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from caspar.compiler.structure.condensing import Condensed
 from caspar.execution.binding import Binding
+from caspar.ir.private import Private, roots_with_private
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, building
-from caspar.ir.stages import Loop, Source, members_of, reads, stages
+from caspar.ir.stages import Loop, Source, members_of, reads, sources, stages
 from caspar.model.constraints import Formulation
 from caspar.solvers.common.method import Method
 from caspar.solvers.least_squares.method import LevenbergMarquardt
 from caspar.solvers.least_squares.systems.choose import unknown_count
+from caspar.solvers.nlp.method import InteriorPoint
 
 
 class Anatomy(NamedTuple):
@@ -29,11 +32,14 @@ def anatomy(method: Method, problem: Formulation, bound: Binding) -> list[Anatom
     unknown: dict[Source, Any] = method.model.unknown
 
     def describe(kind: str, loops: Sequence[Loop], values: Sequence[Node]) -> Anatomy:
+        count, results = len(values), [x for x in sources(values) if isinstance(x, Condensed)]
+        values = [*values, *(x for stage in results for x in roots_with_private(stage))]
         touched = [[x.value for x in reads([value]) if x.value in unknown] for value in values]
+        slopes = count * results[0].inputs if results else sum(map(len, touched))
         names = list(dict.fromkeys(x.name for own in touched for source in own for x in members_of(unknown[source])))
         operations = sum(bool(x.args) and x.op != "read" for x in walk.nodes(walk.expand(values)))
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
-        return Anatomy(kind, bound.data.rows(loops), len(values), operations, sum(map(len, touched)), listed)
+        return Anatomy(kind, bound.data.rows(loops), count, operations, slopes, listed)
 
     return [describe(*term) for term in _terms(method, problem)]
 
@@ -44,8 +50,11 @@ def _terms(method: Method, problem: Formulation) -> Iterator[tuple[str, Sequence
     with building():
         parts = {"cost": [problem.objective], "constraints": [c.gap for c in problem.constraints]}
         lowered = {kind: method.model.stage(own) for kind, own in parts.items() if own and not squares}
+    if isinstance(method, InteriorPoint) and method.functions.condensed:
+        lowered = {"cost": method.functions.objective, "constraints": method.functions.gaps}
     for kind, target in lowered.items():
-        yield from ((kind, rule.loops, rule.values) for stage in stages([target]) for rule in stage.rules)
+        shown = [stage for stage in stages([target]) if not isinstance(stage, Private | Condensed)]
+        yield from ((kind, rule.loops, rule.values) for stage in shown for rule in stage.rules)
 
 
 def sparsity_of(method: Method, problem: Formulation, bound: Binding) -> dict[str, Any]:

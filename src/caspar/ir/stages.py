@@ -141,6 +141,10 @@ class Stage(Source):
     #: Whether the entries are choices, such as an order of rows, which have no derivative.
     discrete: bool = False
 
+    @property
+    def roots(self) -> list[Node]:
+        return [x for rule in self.rules for x in rule.roots]
+
     def add(self, *rules: Rule) -> None:
         """Those that add anything."""
         self.rules += [rule for rule in rules if rule.values]

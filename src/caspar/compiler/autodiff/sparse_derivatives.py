@@ -8,6 +8,7 @@ from operator import or_
 
 import numpy as np
 
+from caspar.compiler.autodiff.condensed_rows import Block
 from caspar.execution.setup import named_in
 from caspar.execution.sparsity import EntryGroup
 from caspar.ir.scalar import derive, walk
@@ -77,6 +78,20 @@ class Entries:
             self.groups.append(
                 EntryGroup(loops, where, own, len(rows) + other, places, start, triangle & (own != other))
             )
+
+    def add_block(self, block: Block) -> None:
+        """That of a condensed row."""
+        if not block.nonzeros:
+            return
+        (row, direction), entry = block.tangent.outer, Loop.over(len(block.rows))
+        start, loops, directions = self.stage.size, (row, direction, entry), len(block.columns)
+        index = start + row.count * (entry.index * directions + direction.index) + row.index
+        self.stage.rules.append(Rule(loops, (index,), (block.tangent.read(entry.index),), loops))
+        self.stage.size += row.count * (len(block.rows) * directions)
+        where = walk.expand(reread([*block.rows, *block.columns], at_zero))
+        own, other, mirrored = np.array(block.nonzeros).T
+        places = own * directions + other
+        self.groups.append(EntryGroup((row,), where, own, len(block.rows) + other, places, start, mirrored > 0))
 
     @property
     def needs(self) -> set[Stored]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from caspar.compiler.codegen.column_sums import column_sums, sums_columns
 from caspar.compiler.codegen.contractions import Multiplier, contractions
 from caspar.compiler.codegen.fusion import LARGE, fused
+from caspar.compiler.codegen.row_kernel import RowKernel
 from caspar.compiler.codegen.rows import (
     FEW,
     Rows,
@@ -24,6 +25,7 @@ from caspar.compiler.codegen.rows import (
 )
 from caspar.execution.setup import Setup, named_in, unchecked
 from caspar.execution.steps import InvertScatter
+from caspar.ir.private import Private, private_sources, roots_with_private
 from caspar.ir.program import language
 from caspar.ir.program.language import (
     Buffer,
@@ -60,8 +62,8 @@ class Stages:
     def run(self, targets: Sequence[Stage], loaders: Mapping[Source, Loader]) -> list[Buffer]:
         """The buffers that hold the targets. `loaders` says how to load the sources that are not the model's data."""
         targets = fused(targets)
-        order, self._loaders = stages(targets), dict(loaders)
-        roots = {stage: [x for rule in stage.rules for x in rule.roots] for stage in order}
+        order, self._loaders = [x for x in stages(targets) if not isinstance(x, Private)], dict(loaders)
+        roots = {stage: roots_with_private(stage) for stage in order}
         self._exact = named_in(x for stage in order for x in walk.nodes(roots[stage]) if x.op == "checked")
         last_use = {source: stage for stage in order for source in sources(roots[stage])}
         buffers: dict[Source, Buffer] = {}
@@ -86,6 +88,9 @@ class Stages:
 
         for whole in stage.rules:
             self.setup.check_indices(whole.roots, whole.loops)
+            if private_sources(whole.values):
+                RowKernel(whole, self._at, self._loaders, self.setup).run(out)
+                continue
             found, rule = contractions(whole) if stage.combine == "add" else ([], whole)
             for product in found:
                 first = is_first(product.indices, product.placing)

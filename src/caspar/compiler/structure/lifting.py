@@ -1,6 +1,7 @@
 """An objective and constraints as rows that each depend on few unknowns, whatever stages the model has.
 
-A stage that is only added into a row (a long sum, a balance of flows) sends its rules there directly. Any other is
+A stage that is only added into a row (a long sum, a balance of flows) sends its rules there directly. Those that stay
+within a row are condensed: see `condensing`. Any other is
 *lifted*: its entries become further unknowns, with rows `Σ rules - entry = 0`. So a long sum inside a nonlinear
 function has a sparse Hessian, where eliminating the sum would give a dense one. A quadratic form x·(P x) is not lifted
 either: its Hessian is P, which shows whether it is convex.
@@ -15,10 +16,13 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from caspar.compiler.autodiff.condensed_rows import CondensedRow
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.rows import one_to_one
 from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.condensing import Condensed, condense, copied_by
 from caspar.compiler.structure.degree import degree
+from caspar.ir.private import Private
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.node import ZERO, Node, const, is_number, select, total
 from caspar.ir.stages import Loop, Rule, Source, Stage, at_zero, reads, reread, rewrite, runtime_size, sources, stages
@@ -36,17 +40,28 @@ class Functions:
         self.objective = Stage(runtime_size(1), [Rule.of((), [(const(0), model.scalar(objective))])])
         while any(self._absorb(target) for target in (self.objective, self.gaps)):
             pass
-        below = [stage for stage in stages([self.objective, self.gaps]) if stage not in (self.objective, self.gaps)]
-        self.lifted = [stage for stage in below if stage.smooth]
+        #: Whether this is a quadratic programme: linear rows and a cost of degree two at most, on flat space.
+        self.is_quadratic, self.has_kinks = self._is_quadratic(), self._has_kinks()
+        if not self.is_quadratic:
+            self.objective, self.gaps = rewrite([self.objective, self.gaps], lambda read: read)  # others share stages
+            condense([self.objective, self.gaps], model.unknown)
 
-    def is_quadratic(self) -> bool:
-        """Whether this is a quadratic programme: linear rows and a cost of degree two at most, on flat space."""
+    @property
+    def lifted(self) -> list[Stage]:
+        below = [stage for stage in stages([self.objective, self.gaps]) if stage not in (self.objective, self.gaps)]
+        return [stage for stage in below if stage.smooth and not isinstance(stage, Private | Condensed)]
+
+    @property
+    def condensed(self) -> list[Condensed]:
+        return [stage for stage in stages([self.objective, self.gaps]) if isinstance(stage, Condensed)]
+
+    def _is_quadratic(self) -> bool:
         rows = [x for stage in (self.gaps, *self.lifted) for rule in stage.rules for x in rule.values]
         cost = [x for rule in self.objective.rules for x in rule.values]
         flat = all(symbol.manifold is None for symbol in self.model.variables)
         return flat and degree(cost, self.model.unknown) <= 2 and degree(rows, self.model.unknown) <= 1
 
-    def has_kinks(self) -> bool:
+    def _has_kinks(self) -> bool:
         values = [x for stage in (self.objective, self.gaps, *self.lifted) for rule in stage.rules for x in rule.values]
         moves = self.model.mover(values)
         return any(x.op in ("abs", "root", "hypot", "maximum", "minimum") and moves(x) for x in walk.nodes(values))
@@ -144,6 +159,7 @@ def _fused(rules: Sequence[Rule]) -> list[Rule]:
     def is_sum(rule: Rule) -> bool:
         return {loop.index for loop in rule.loops}.isdisjoint(walk.nodes(rule.indices))
 
+    copies, rules = [rule for rule in rules if copied_by(rule)], [rule for rule in rules if not copied_by(rule)]
     fused = [rule for rule in rules if not is_sum(rule)]
     for rule in filter(is_sum, rules):
         hosts = (k for k, host in enumerate(fused) if len(host.apart) == len(host.loops) or is_sum(host))
@@ -154,7 +170,7 @@ def _fused(rules: Sequence[Rule]) -> list[Rule]:
             host = fused[k]
             values = walk.substitute(rule.values, {a.index: b.index for a, b in zip(rule.loops, host.loops)})
             fused[k] = Rule.of(host.loops, zip((*host.indices, *rule.indices), (*host.values, *values)), host.apart)
-    return fused
+    return fused + copies
 
 
 class Rows:
@@ -184,10 +200,14 @@ class Rows:
         for stage in stages([values, *lifted]):
             stage.rules = [rule.with_roots(reread(rule.roots, lift)) for rule in stage.rules]
         first_rows = {values: const(0)} | {stage: gaps.size + start for stage, start in start_of.items()}
-        self.rules = [
-            replace(rule, indices=tuple(first + index for index in rule.indices))
-            for stage, first in first_rows.items()
-            for rule in stage.rules
+        by_results: dict[Condensed | None, list[Rule]] = {None: []}
+        for stage, first in first_rows.items():
+            for rule in stage.rules:
+                placed = replace(rule, indices=tuple(first + index for index in rule.indices))
+                by_results.setdefault(copied_by(rule), []).append(placed)
+        self.rules = by_results[None]
+        self.condensed = [
+            CondensedRow(results, rules, point.offset) for results, rules in by_results.items() if results
         ]
         if not is_number(self.lifted_count, 0):
             loop = Loop.over(self.lifted_count)

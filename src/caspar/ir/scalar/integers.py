@@ -44,22 +44,28 @@ def _sum(op: str, a: Node, b: Node, atoms: dict[Node, int], constant: int) -> No
     return node
 
 
-def bounds(x: Node) -> tuple[float, float]:
-    """The least and the greatest value that x can take."""
+def bounds(x: Node, depth: int = 2) -> tuple[float, float]:
+    """The least and the greatest value that x can take. It looks into so many nested quotients and clamps."""
     atoms, constant = linear(x)
     low: float = constant
     high: float = constant
     for atom, coefficient in atoms.items():
-        ends = [coefficient * end for end in _atom_bounds(atom)]
+        ends = [coefficient * end for end in _atom_bounds(atom, depth)]
         low, high = low + min(ends), high + max(ends)
     return low, high
 
 
-def _atom_bounds(atom: Node) -> tuple[float, float]:
+def _atom_bounds(atom: Node, depth: int) -> tuple[float, float]:
     if atom.op == "counter":
         return 0, math.inf if atom.value is None else max(atom.value - 1, 0)
     if atom.op == "mod" and atom.args[1].op == "const" and atom.args[1].value > 0:
         return 0, atom.args[1].value - 1
+    if depth and atom.op == "floordiv" and atom.args[1].op == "const" and atom.args[1].value > 0:
+        low, high = (x // atom.args[1].value if math.isfinite(x) else x for x in bounds(atom.args[0], depth - 1))
+        return low, high
+    if depth and atom.op in ("minimum", "maximum"):
+        low, high = map(min if atom.op == "minimum" else max, *(bounds(arg, depth - 1) for arg in atom.args))
+        return low, high
     return (0 if atom.op == "size" else -math.inf), math.inf
 
 

@@ -41,6 +41,9 @@ class Model:
         }
         self._jacobian = Entries.of_jacobian(self._rows.rules, self.point.offset)
         self._hessian = Entries.of_hessian(self._rows.rules, self.point.offset, weights.read)
+        for row in self._rows.condensed:
+            self._jacobian.add_block(row.jacobian())
+            self._hessian.add_block(row.hessian(weights.read))
         self.needs = self._jacobian.needs | self._hessian.needs
         #: A KKT system has set-up load it, when it asks for the pattern.
         tables = self.structure = KKTStructure(self.n, self.m, self._jacobian.groups, self._hessian.groups)
