@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from caspar.api.settings import check_setting, checked_options, refuse_unused
+from caspar.api.settings import FLAGS, check_setting, checked_options, refuse_unused
 from caspar.api.solver import Solver
 from caspar.backends.choose import BACK_ENDS, device_type
 from caspar.compiler.bounds import formulate
@@ -47,7 +47,7 @@ def load(
             missing = saved["target"] in BACK_ENDS and not device_type(saved["target"]).available()
             target = "auto" if missing else saved["target"]
         place = target, saved["device"] if device is None else device
-        own = {name: bool(x) if name == "use_tensor_cores" else x for name, x in saved["options"].items()}
+        own = {name: bool(x) if name in FLAGS else x for name, x in saved["options"].items()}
         solver = Solver(problem, *place, saved["dtype"], saved["method"], own | given, dict(saved["defaults"]))
     except Exception as error:  # a table that is malformed can fail anywhere
         raise_if_shortage(error)

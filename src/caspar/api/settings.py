@@ -26,7 +26,8 @@ COUNTS = {
     "memory_limit": (1, math.inf),
     "history": (1, 1000),
 }
-OPTIONS = (*COUNTS, "stream", "linear_solver", "factorize_on", "use_tensor_cores")
+FLAGS = ("use_tensor_cores", "explicit_schur")
+OPTIONS = (*COUNTS, *FLAGS, "stream", "linear_solver", "factorize_on")
 #: What an argument of `compile` is if nothing sets it.
 BUILT_IN = {"target": "auto", "device": 0, "dtype": "float64", "method": "auto"}
 FILE, SECTIONS, MOST_BYTES = "caspar.yaml", ("compiler", "runtime"), 1 << 20
@@ -47,8 +48,9 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise unknown_name("linear_solver", given["linear_solver"], LINEAR_SOLVERS)
     if given.get("factorize_on", "cpu") not in ("cpu", "target"):
         raise unknown_name("factorize_on", given["factorize_on"], ("cpu", "target"))
-    if not isinstance(given.get("use_tensor_cores", False), bool | np.bool_):
-        raise ModelError(f"use_tensor_cores must be True or False; got {given['use_tensor_cores']!r}")
+    for name in FLAGS:
+        if not isinstance(given.get(name, False), bool | np.bool_):
+            raise ModelError(f"{name} must be True or False; got {given[name]!r}")
     return given
 
 
@@ -60,6 +62,8 @@ def refuse_unused(options: Mapping[str, Any], algorithm: Algorithm, on_gpu: bool
                 f'{name}={options[name]!r} is an option of method="{owner}", and this is "{algorithm.method}". '
                 "Name that method, or leave the option out"
             )
+    if options.get("explicit_schur") and algorithm.linear_solver != "schur":
+        raise ModelError(f'explicit_schur is for linear_solver="schur", and this is "{algorithm.linear_solver}"')
     if on_gpu and options.get("factorize_on") == "cpu" and algorithm.linear_solver != "ldlt":
         raise ModelError(
             f'factorize_on="cpu" is for the sparse "ldlt", and this solver uses "{algorithm.linear_solver}"'
@@ -115,7 +119,8 @@ _COMPILE: dict[str, Callable[[str], Any]] = {
 }
 _OPTIONS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("threads", "block_size", "max_registers", "history"), _number),
-    **{"linear_solver": str.lower, "factorize_on": str.lower, "use_tensor_cores": _flag, "memory_limit": _bytes},
+    **dict.fromkeys(FLAGS, _flag),
+    **{"linear_solver": str.lower, "factorize_on": str.lower, "memory_limit": _bytes},
 }
 _SOLVE: dict[str, Callable[[str], Any]] = dict.fromkeys(("max_iter", "tol", "tol_grad", "time_limit"), _number)
 _READERS = _COMPILE | _OPTIONS | _SOLVE | {"debug": _flag}

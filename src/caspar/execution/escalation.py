@@ -1,4 +1,5 @@
-"""A solve that goes on from where it stalls: in float64 after mixed precision, and by QR after the normal equations."""
+"""A solve that goes on from where it stalls: in float64 after mixed precision, by QR after the normal equations, and
+with a factorisation after conjugate gradients."""
 
 from __future__ import annotations
 
@@ -28,7 +29,7 @@ class EscalatingRunner(Runner):
         """`in_float64` compiles the same method with some other options."""
         super().__init__(executable, interrupt)
         self._in_float64 = in_float64
-        self._sturdier: Runner | None = None
+        self._sturdier: dict[float, Runner] = {}
 
     def finish(
         self, bound: Binding, inputs: Inputs, observer: Observer | None, verbose: bool, traces: list[np.ndarray]
@@ -38,11 +39,12 @@ class EscalatingRunner(Runner):
         reason, nit, _, initial_cost, *_ = first.outcome
         if reason not in executable.fallbacks:
             return first
-        if self._sturdier is None:
+        if reason not in self._sturdier:
             compiled = self._in_float64(executable.fallbacks[Reason(int(reason))])
-            self._sturdier = EscalatingRunner(compiled, self.interrupt, self._in_float64)
+            self._sturdier[reason] = EscalatingRunner(compiled, self.interrupt, self._in_float64)
         limits = Limits._make(bound.space[getattr(executable.progress, name)] for name in Limits._fields)
-        inputs, sturdier = replace(inputs, start={x: first.point[x] for x in inputs.start}), self._sturdier.executable
+        inputs = replace(inputs, start={x: first.point[x] for x in inputs.start})
+        sturdier = self._sturdier[reason].executable
         bound.quick = False
         if not executable.code.timings:  # a profile has yet to read them
             executable.setup.binding = None
@@ -54,7 +56,7 @@ class EscalatingRunner(Runner):
             return first
         sturdier.setup.binding, spent, width = None, perf_counter() - began, len(TRACED)
         again.space[sturdier.progress.nit], again.space[sturdier.progress.time_limit] = nit, limits.time_limit - spent
-        raw = self._sturdier.finish(again, inputs, observer, verbose, [first.trace[:-width]])
+        raw = self._sturdier[reason].finish(again, inputs, observer, verbose, [first.trace[:-width]])
         raw.outcome[OUTCOME.index("initial_cost")] = initial_cost
         raw.trace[: len(first.trace)] = first.trace
         raw.trace[len(first.trace) + TRACED.index("seconds") :: width] += spent

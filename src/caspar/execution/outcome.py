@@ -41,6 +41,7 @@ STATUS: dict[float, Status] = {
     Reason.ILL_CONDITIONED: Status.stalled,
     Reason.NEGATIVE_WEIGHT: Status.stalled,
     Reason.WRONG_PROX: Status.stalled,
+    Reason.CRAWLING: Status.stalled,
 }
 
 

@@ -29,6 +29,7 @@ class Reason(IntEnum):
     ILL_CONDITIONED = auto()
     NEGATIVE_WEIGHT = auto()
     WRONG_PROX = auto()
+    CRAWLING = auto()
 
 
 class Role(Enum):

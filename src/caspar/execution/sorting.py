@@ -34,6 +34,8 @@ class Gather:
     family: Node
     #: The term's other gathers, each with a buffer for its blocks in this one's order.
     others: dict[Gather, Buffer] = field(default_factory=dict)
+    #: Whether a later step needs the order of its rows.
+    kept: bool = False
 
 
 #: An array for each gather.
@@ -140,7 +142,8 @@ class CopyColumns(NamedTuple):
 
     def __call__(self, bound: Binding) -> None:
         bound.space.memory.trim()
-        rows = bound.row_orders[self.gather] if self.kept else bound.row_orders.pop(self.gather)
+        orders = bound.row_orders
+        rows = orders[self.gather] if self.kept or self.gather.kept else orders.pop(self.gather)
         for buffer, column in zip(self.buffers, _at_rows(bound, self.columns, self.gather.loops, rows, np.float64)):
             bound.space.put(buffer, column)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from caspar.ir.scalar.node import Node, dot, make, select, total
+from caspar.ir.scalar.node import Node, dot, make, select, sqrt, total
 
 Vector = Sequence[Node]
 
@@ -63,10 +63,18 @@ class Ldl:
     def active(self) -> list[Node]:
         return [self._at(k, k).eq(0) for k in range(self.n)]
 
-    def solve(self, b: Vector) -> list[Node]:
+    def _forward(self, b: Vector) -> list[Node]:
         x: list[Node] = []
         for i in range(self.n):
             x.append(b[i] - total(self._at(i, j) * x[j] for j in range(i)))
+        return x
+
+    def whiten(self, b: Vector) -> list[Node]:
+        """D^-½ L⁻¹ b."""
+        return [x * sqrt(self._at(i, i)) for i, x in enumerate(self._forward(b))]
+
+    def solve(self, b: Vector) -> list[Node]:
+        x = self._forward(b)
         for i in reversed(range(self.n)):
             x[i] = x[i] * self._at(i, i) - total(self._at(j, i) * x[j] for j in range(i + 1, self.n))
         return x

@@ -58,7 +58,7 @@ class Slot:
 
 class BlockTerm:
     def __init__(self, term: Term, families: Mapping[object, Blocks]) -> None:
-        self.loops, self.original = term.loops, term.roots
+        self.loops, self.original, self.residual_count = term.loops, term.roots, len(term.roots) - 2
         slots: dict[tuple[Blocks, Node], Slot] = {}
         entries: dict[Slot, list[Node]] = {}
         leaves: dict[Node, Node] = {}

@@ -44,6 +44,7 @@ class LevenbergMarquardt(Method):
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.model, self.problem = LoweredProblem(problem), problem
         self._linear_solver = options.get("linear_solver", "auto")
+        self._explicit = options.get("explicit_schur")
         self._inverts = options.get("inverse")
         self._cost = self.model.scalar(problem.objective)
         self._penalty = Penalty(self.model, problem) if problem.constraints else None
@@ -54,7 +55,9 @@ class LevenbergMarquardt(Method):
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self._setup = setup
-        self.system = system_for(self.squares, self._linear_solver, real, backend.trips, setup, progress.role)
+        self.system = system_for(
+            self.squares, self._linear_solver, real, backend.trips, setup, progress.role, self._explicit
+        )
         self.point = point = self.system.point
         self._mixed = self.system.real != F64
         self.dtype, self.fallbacks = "float32" if self._mixed else "float64", {}
@@ -62,6 +65,10 @@ class LevenbergMarquardt(Method):
             self.fallbacks[Reason.ILL_CONDITIONED] = {"linear_solver": "qr"}
         if self._mixed:
             self.fallbacks = {Reason.STALLED: {}, Reason.ILL_CONDITIONED: {}}
+        if progress.role is Role.ATTENDED and not self._penalty:
+            self.system.watch_for_crawl(progress)
+        if self.system.crawl:
+            self.fallbacks[Reason.CRAWLING] = {"explicit_schur": True}
         self._outer = OuterLoop(progress)
         if point and self._penalty:
             self._outer = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
@@ -114,7 +121,7 @@ class LevenbergMarquardt(Method):
         if left or not self.point:
             model = self.problem, self.model.bounds, progress, self.placements, not self.point
             evidence = left, self._enough, tests.dependent, regular
-            self.review = Review(*model, *evidence, iteration.aside, outer.changed, descended)
+            self.review = Review(*model, *evidence, iteration.aside, outer.changed, descended, system.crawl)
 
     def _doubts(self, tests: Convergence) -> dict[str, Callable[[], Node]]:
         """The checks that this model can need, and when. Most solves need neither."""

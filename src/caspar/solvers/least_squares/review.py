@@ -19,6 +19,7 @@ from caspar.model.constraints import Formulation
 
 if TYPE_CHECKING:
     from caspar.solvers.least_squares.checks import SeparateCheck
+    from caspar.solvers.least_squares.systems.explicit_choice import Crawl
 
 #: Descent from beside a minimum has so many iterations to return to it.
 RETURN = 50
@@ -43,6 +44,7 @@ class Review:
     aside: Var
     changed: Var
     descended: Buffer
+    crawl: Crawl | None
     _checks: dict[str, SeparateCheck] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,14 +57,16 @@ class Review:
 
     def in_doubt(self, space: Workspace) -> bool:
         """Whether `reconsider` has anything to look at."""
-        for due in self.due.values():  # noqa: SIM110  (it runs after every solve, and a loop is quicker)
+        for due in self.due.values():  # it runs after every solve, and a loop is quicker than `any`
             if space.slots[due.slot]:
                 return True
-        return False
+        return bool(self.crawl and space[self.crawl.due])
 
     def reconsider(self, bound: Binding, start: Mapping[Any, Any], backend: Device) -> None:
         """After each run of the program: take back a stop that is no minimum, and have it run on if it can."""
         space, progress, values = bound.space, self.progress, bound.data.values
+        if self.crawl and space[self.crawl.due]:
+            self.crawl.reconsider(bound)
         if not (doubts := [doubt for doubt, due in self.due.items() if space[due]]):
             return
         deadline = perf_counter() + space[progress.time_limit] - space[progress.reached]

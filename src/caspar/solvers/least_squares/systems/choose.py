@@ -36,7 +36,13 @@ REASONS = {
 
 
 def system_for(
-    problem: LeastSquares, name: str, real: Type, trips: tuple[int, int], setup: Setup, role: Role
+    problem: LeastSquares,
+    name: str,
+    real: Type,
+    trips: tuple[int, int],
+    setup: Setup,
+    role: Role,
+    explicit: bool | None,
 ) -> System:
     """A member of a batch has data of its own, so set-up cannot sort its rows into blocks."""
     n, automatic, constrained = unknown_count(problem.variables), name == "auto", bool(problem.penalties)
@@ -80,7 +86,7 @@ def system_for(
         return MatrixFree(problem, setup)
     from caspar.solvers.least_squares.systems.schur import Schur
 
-    return Schur(problem, structure, eliminated, F64 if constrained else real, trips, setup)
+    return Schur(problem, structure, eliminated, F64 if constrained else real, trips, setup, explicit)
 
 
 def affords_qr(problem: LeastSquares) -> bool:

@@ -69,10 +69,18 @@ class Part:
         return dot(x, plus(self.b[i], [d * v for d, v in zip(self.shift[i], x)]))
 
 
+#: Solves for `r` of all parts, and hands on each block of the solution.
+Preconditioner = Callable[[Callable[[Part, Node, Vector], None]], None]
+
+
 class ConjugateGradients:
-    def __init__(self, parts: Sequence[Part], system: System) -> None:
-        self.parts, self.system = parts, system
-        self.rz, self.zaz, self.limit = system.measurement(), Var(), Var()
+    """The diagonal blocks precondition it, unless a `preconditioner` is given. They measure the residual either way."""
+
+    def __init__(self, parts: Sequence[Part], system: System, preconditioner: Preconditioner | None = None) -> None:
+        self.parts, self.system, self._preconditioner = parts, system, preconditioner
+        #: The residual's squared norm, in the inverse of the diagonal blocks; and in that of the preconditioner.
+        self.residual = system.measurement()
+        self.rz, self.zaz, self.limit = Var() if preconditioner else self.residual, Var(), Var()
 
     def begin(self, part: Part, i: Node, factor: Ldl, shift: Vector, b: Vector) -> None:
         """From inside a parallel loop: give block i its preconditioner, damping and right-hand side."""
@@ -81,10 +89,16 @@ class ConjugateGradients:
         self._precondition(part, i, factor, b)
 
     def _precondition(self, part: Part, i: Node, factor: Ldl, r: Vector) -> None:
-        z = factor.solve(r)
-        part.r[i], part.z[i] = r, z
+        part.r[i], z = r, factor.solve(r)
+        self.residual.add(dot(r, z))
+        if not self._preconditioner:
+            part.z[i] = z
+            part.publish(i, z)
+
+    def _preconditioned(self, part: Part, i: Node, z: Vector) -> None:
+        part.z[i] = z = [select(active, 0.0, x) for active, x in zip(Ldl(part.factor[i], part.dof).active(), z)]
         part.publish(i, z)
-        self.rz.add(dot(r, z))
+        self.rz.add(dot(part.r[i], z))
 
     def receive(self, part: Part, i: Node, product: Vector) -> None:
         """From inside a parallel loop: block i of A times the published vector."""
@@ -95,8 +109,8 @@ class ConjugateGradients:
 
     def solve(
         self, multiply: Callable[[], None], interrupted: Callable[[], Node], damping: Scalar, least: Scalar = 0.0
-    ) -> None:
-        """`multiply` stages the product with A, and hands each block of it to `receive`.
+    ) -> Node:
+        """`multiply` stages the product with A, and hands each block of it to `receive`. Returns how often it ran.
 
         A residual r hides a decrease of at most rᵀD⁻¹r / λ, where λ is the least curvature relative to D. That of A
         is known to be `least` or more. The damping counts too, unless the step is to stand for an undamped one.
@@ -105,22 +119,26 @@ class ConjugateGradients:
         self.limit.set(maximum(self.limit, FIRST_LIMIT))
         system, enough = self.system, Var()
         damped = system.damping > system.undamped
-        accurate = maximum(minimum(select(damped, LOOSE, TIGHT) ** 2 * self.rz, system.accuracy**2), system.rounding**2)
+        shrunk = select(damped, LOOSE, TIGHT) ** 2 * self.residual
+        accurate = maximum(minimum(shrunk, system.accuracy**2), system.rounding**2)
         bounded = system.negligible * (least + select(damped, damping, 0.0))
-        enough.set(select(system.tight, maximum(accurate, bounded), LOOSE**2 * self.rz))
+        enough.set(select(system.tight, maximum(accurate, bounded), LOOSE**2 * self.residual))
         # A direction of very little curvature shows only in the last digits. A model that recedes always has some.
         goal.set(select(system.tight & ~system.recedes, maximum(system.rounding**2, bounded), enough))
         steps.set(0)
         self.zaz.set(0)
-        going.set(self.rz > 0)
+        going.set(self.residual > 0)
         with loop(lambda: going):
+            if self._preconditioner:
+                self.rz.set(0)
+                self._preconditioner(self._preconditioned)
             multiply()
             first, rz = steps.eq(0), self.rz.node()
             beta.set(select(first, 0.0, rz / last_rz))
             curvature = self.zaz - select(first, 0.0, beta * rz / alpha)
             alpha.set(select(curvature > 0, rz / curvature, 0.0))
             last_rz.set(rz)
-            self.rz.set(0)
+            self.residual.set(0)
             self.zaz.set(0)
             for part in self.parts:
                 with parallel(part.count) as i:
@@ -132,9 +150,10 @@ class ConjugateGradients:
                     self._precondition(part, i, factor, r)
             steps.set(steps + 1)
             limit = self.limit * select(system.tight, TIGHT_LIMIT * system.effort, 1)
-            going.set((self.rz > goal) & (alpha > 0) & (steps + 1 <= limit))
+            going.set((self.residual > goal) & (abs(alpha) > 0) & (steps + 1 <= limit))
             with when((steps % STEPS_BETWEEN_POLLS).eq(0)):
                 going.set(going & ~interrupted())
-        system.unfinished.set(~(self.rz <= enough))
+        system.unfinished.set(~(self.residual <= enough))
         with when(steps + 1 > self.limit):
             self.limit.set(minimum(self.limit * minimum(1 + self.limit / DOUBLING_LIMIT, 2), LAST_LIMIT))
+        return steps.node()

@@ -6,7 +6,8 @@ With the eliminated blocks p and the kept blocks c, the damped normal equations 
     [Wᵀ V] [δp] = - [gp]        where V is block diagonal,
 
 so (U - W V⁻¹ Wᵀ) δc = -(gc + W y) with y = -V⁻¹ gp, and then δp = y - V⁻¹ Wᵀ δc. Neither J nor any of U and W is
-stored: each product goes over the rows again, which costs less than loading them would.
+stored: each product goes over the rows again, which costs less than loading them would. Where conjugate
+gradients would crawl, `reduced_matrix` preconditions them.
 
 In mixed precision, values and gradients are float64, so every verdict is too; only curvature is float32.
 
@@ -19,14 +20,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from caspar.compiler.codegen.layout import Chunked, Finish, Sliced, Visit, VisitedRow, lay_out
+from caspar.compiler.codegen.layout import WIDE, Chunked, Finish, Sliced, Visit, VisitedRow, lay_out
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.structure.blocks import Blocks, BlockTerm, LinearisedRow, Slot, Structure
 from caspar.compiler.structure.nonlinearity import Nonlinearity
 from caspar.compiler.structure.squares import LeastSquares, rows_of
+from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
 from caspar.execution.steps import LoadOrigins
-from caspar.ir.program.language import Buffer, Var, clear, lanes, parallel
+from caspar.ir.program.language import Buffer, Var, clear, current, lanes, parallel
 from caspar.ir.program.records import Columns, records
 from caspar.ir.program.vectors import irregular
 from caspar.ir.scalar.node import (
@@ -40,28 +42,32 @@ from caspar.ir.scalar.node import (
     Type,
     cast,
     dot,
-    finite,
     maximum,
-    minimum,
     select,
-    sqrt,
     total,
 )
-from caspar.linalg.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled, times, transposed
+from caspar.linalg.small_matrices import Ldl, Vector, lower_pairs, minus, plus, times, transposed
 from caspar.solvers.least_squares.systems.block_store import BlockStore, StoredRow
+from caspar.solvers.least_squares.systems.explicit_choice import Crawl, pays_beforehand
+from caspar.solvers.least_squares.systems.inner_step import best_step, descent, normal_equations, squared_length
 from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, damped, diagonal_of, is_singular, unit_of
+from caspar.solvers.least_squares.systems.reduced_cost import Kind, Rows, Shape
 from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
 
 #: Float32 rounds the reduced matrix by about this much of its diagonal, so less damping could leave it indefinite.
 FLOAT32_DAMPING = 1e-6
 #: Where elimination leaves less than this of a diagonal entry, that damping holds the block still.
 CANCELLED = 1e-5
+#: A chain bends so easily that the damping must get this low, and by as little as this part for each good step.
+EXPLICIT_DAMPING, EXPLICIT_SHRINKING = 1e-14, 0.1
 RowSum = Callable[[StoredRow], Sequence[Node]]
 Visits = Sequence[Visit] | None
 
 
 class Schur(System):
     direct, least_damping = False, 1e-12
+    #: The rows, if the run may yet show that the reduced matrix should be explicit.
+    _undecided: Shape | None = None
 
     def __init__(
         self,
@@ -71,15 +77,24 @@ class Schur(System):
         real: Type,
         trips: tuple[int, int],
         setup: Setup,
+        explicit: bool | None,
     ) -> None:
+        """Whether the reduced matrix is `explicit` is by default left to a cost model."""
         families, terms = structure
         super().__init__(Nonlinearity.of(problem), total([family.count * family.dof for family in families]))
+        if eliminated and len(families) > 1 and explicit is None:
+            shape = _shape_of(structure, eliminated)
+            explicit = pays_beforehand(shape, on_gpu=current().lanes >= WIDE)
+            self._undecided = None if explicit else shape
+        explicit = bool(explicit and eliminated and len(families) > 1)
+        if explicit:
+            real, self.least_damping, self.shrinking = F64, EXPLICIT_DAMPING, EXPLICIT_SHRINKING
         self.name, self.real, self.setup = "schur" if eliminated else "pcg", real, setup
         self.coarse = self.measurement(BOOL)
 
         def has_many_rows(family: Blocks) -> bool:
             rows = sum(rows_of(term.loops) for term in terms for slot in term.slots if slot.family is family)
-            return rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
+            return explicit or rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
 
         for term in terms:
             term.linearize(eliminated)
@@ -95,11 +110,21 @@ class Schur(System):
             self.records = [store.placement for store in self.stores.values()]
         self.p = self.stores[eliminated] if eliminated else None
         self.kept = {s: Part(s.family.count, s.family.dof, s.publish) for s in self.stores.values() if s is not self.p}
-        self.cg = ConjugateGradients(list(self.kept.values()), self)
+        self.reduced = None
         if self.p:
             dof, count = self.p.family.dof, self.p.layout.capacity
             (self.v_factor,) = records("v_factor", real, count, len(lower_pairs(dof)))
             self.y = Columns("y", real, count, dof)
+        if eliminated and explicit:
+            from caspar.solvers.least_squares.systems.reduced_matrix import ReducedMatrix
+
+            self.reduced = ReducedMatrix(self.stores, eliminated, self.v_factor, self.kept, setup)
+        preconditioner = self.reduced.precondition if self.reduced else None
+        self.cg = ConjugateGradients(list(self.kept.values()), self, preconditioner)
+
+    def watch_for_crawl(self, progress: Progress) -> None:
+        if self._undecided:
+            self.crawl = Crawl(self._undecided, progress, on_gpu=current().lanes >= WIDE)
 
     # Rows
 
@@ -151,15 +176,15 @@ class Schur(System):
 
         def add(row: StoredRow) -> Sequence[Node]:
             self._count(exact := row.at("exact"))
-            return _normal_equations(exact, row.slot)
+            return normal_equations(exact, row.slot)
 
         def finish(i: Node, sums: list[Node]) -> None:
             gradient, gram, diagonal = sums[:dof], sums[dof:], diagonal_of(sums[dof:], dof)
             active = self._measure(store, i, gradient, diagonal)
             factor, _ = damped(gram, diagonal, active, self.damping.node())
-            y = factor.solve(_descent(gradient, active))
+            y = factor.solve(descent(gradient, active))
             self.v_factor[i], self.y[i], store.direction[i] = factor.packed, y, y
-            self.predicted.add(0.5 * dot(_descent(gradient, active), y))
+            self.predicted.add(0.5 * dot(descent(gradient, active), y))
 
         self._gather(store, [F64] * (dof + len(lower_pairs(dof))), add, finish)
 
@@ -199,7 +224,7 @@ class Schur(System):
                 for k in range(dof):
                     self.coarse.raise_to(~active[k] & (own[k] < CANCELLED * diagonal[k]))
             factor, shift = damped(gram, store.family.metric(diagonal), active, self._kept_damping())
-            self.cg.begin(part, i, factor, shift, _descent(plus(gradient, wy), active))
+            self.cg.begin(part, i, factor, shift, descent(plus(gradient, wy), active))
 
         self._gather(store, [F64] * width + [self.real] * (len(pairs) + (2 * dof if self.p else 0)), add, finish)
 
@@ -224,7 +249,7 @@ class Schur(System):
 
         def solve(i: Node, sums: list[Node]) -> None:
             factor = Ldl(self.v_factor[i], store.family.dof)
-            finish(i, factor, factor.solve(_descent(sums, factor.active())))
+            finish(i, factor, factor.solve(descent(sums, factor.active())))
 
         joined = [visit for visit in store.layout.visits if visit.others]
         self._gather(store, [self.real] * store.family.dof, partial(self._product, own=False), solve, joined)
@@ -244,8 +269,12 @@ class Schur(System):
             self._gather(store, [self.real] * len(store.family.directions), self._product, partial(receive, store))
 
     def try_step(self, interrupted: Callable[[], Node]) -> None:
+        if self.reduced:
+            self.reduced.factorise(self.damping, interrupted)
         if self.kept:
-            self.cg.solve(self._multiply, interrupted, self._kept_damping())
+            steps = self.cg.solve(self._multiply, interrupted, self._kept_damping())
+            if self.crawl:
+                self.crawl.count(steps)
         for store, part in self.kept.items():
             with parallel(store.family.count) as i:
                 step, shift, damping = part.x[i], part.shift[i], self._kept_damping()
@@ -262,49 +291,18 @@ class Schur(System):
         return [cast(self.perturbed(i * len(step) + k, x, units[k]), x.type) for k, x in enumerate(step)]
 
     def _try_eliminated(self, i: Node, factor: Ldl, correction: list[Node]) -> None:
-        """With the kept blocks at their step's end, each of these is a small problem of its own. It takes its step,
-        half of that, or a second Gauss-Newton step too, whichever costs least.
-
-        Among a million blocks some always overshoot, and would otherwise raise the damping for all.
-        """
         store = self.p
-        assert store is not None and isinstance(store.layout, Sliced)
-        step, damping, x, layout = plus(self.y[i], correction), self.damping.node(), store.x[i], store.layout
-
-        def length2(v: Vector) -> Node:
-            return dot(factor.diagonal(), [entry * entry for entry in v])
-
-        def end(v: Vector) -> Vector:
-            return store.limits.move(i, x, [cast(entry, F64) for entry in v])
-
-        self.predicted.add(0.5 * damping / (1 + damping) * length2(step))
+        assert store is not None
+        step, damping = plus(self.y[i], correction), self.damping.node()
+        self.predicted.add(0.5 * damping / (1 + damping) * squared_length(factor, step))
         shift = [damping / (1 + damping) * d for d in factor.diagonal()]
         # A block on its way to infinity is always held back by the damping, and has nothing left to gain.
         singular = is_singular(factor, shift)
-        square = select(singular & self.nonlinearity.recedes, 0.0, length2(step) / (1 + damping))
+        square = select(singular & self.nonlinearity.recedes, 0.0, squared_length(factor, step) / (1 + damping))
         self.measure_step(step, square, damping, singular)
         step = self._perturbed(i, step, [unit_of(d, damping) for d in shift])
-        active, dof, first_end = factor.active(), factor.n, end(step)
-
-        def add(place: VisitedRow) -> Sequence[Node]:
-            row = StoredRow(place, {}, self.stores).at("trial", own=first_end)
-            return [row.cost, *_normal_equations(row, place.visit.slot)]
-
-        def costs_at_ends(place: VisitedRow) -> Sequence[Node]:
-            row = StoredRow(place, {}, self.stores)
-            return [row.at("trial", own=x).cost for x in ends]
-
-        least, *sums = layout.over_rows(i, [F64] * (1 + dof + len(factor.packed)), add, layout.visits)
-        gradient, gram = sums[:dof], sums[dof:]
-        second = damped(gram, diagonal_of(gram, dof), active, damping)[0].solve(_descent(gradient, active))
-        second = scaled(minimum(sqrt(length2(step) / length2(second)), 1.0), second)  # it is trusted no further
-        others = [[cast(v, self.real) for v in plus(step, second)], [0.5 * v for v in step]]
-        ends = [*map(end, others)]
-        for other, cost in zip(others, layout.over_rows(i, [F64, F64], costs_at_ends, layout.visits)):
-            better = (cost < least) | ~finite(least)
-            step, least = [select(better, b, a) for a, b in zip(step, other)], select(better, cost, least)
-        store.direction[i] = step
-        self.trial_cost.add(least)
+        store.direction[i], cost = best_step(self.stores, store, i, step, factor, damping)
+        self.trial_cost.add(cost)
 
     def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
         sums = [Var() for _ in parts(RowSample(ZERO, ZERO, ZERO), levels)]
@@ -352,15 +350,11 @@ class Schur(System):
         return agreed
 
 
-def _normal_equations(row: LinearisedRow, slot: Slot) -> list[Node]:
-    """A row's part of one block's gradient, and then of the lower triangle of its JᵀJ."""
-    columns = transposed(row.jacobian(slot))
-    gradient = [dot(column, row.residuals) for column in columns]
-    return [*gradient, *(dot(columns[a], columns[b]) for a, b in lower_pairs(len(columns)))]
-
-
-def _descent(gradient: Vector, active: Vector) -> list[Node]:
-    return [select(a, 0.0, -g) for a, g in zip(active, gradient)]
+def _shape_of(structure: Structure, eliminated: Blocks) -> Shape:
+    families = sorted(structure.families, key=lambda family: family is eliminated)
+    slots = ([(families.index(slot.family), slot.index) for slot in term.slots] for term in structure.terms)
+    terms = [Rows(term.loops, term.residual_count, own) for term, own in zip(structure.terms, slots)]
+    return Shape([Kind(family.blocks, family.dof) for family in families], terms)
 
 
 def _projected(jc: Sequence[Vector], jp: Sequence[Vector], factor: Ldl) -> Sequence[Vector]:

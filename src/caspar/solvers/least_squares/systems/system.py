@@ -6,14 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.structure.nonlinearity import Nonlinearity
+from caspar.execution.progress import Progress
 from caspar.execution.unknowns import InRecords
 from caspar.ir.program.language import Var, clear, size_apart
 from caspar.ir.program.records import Columns
 from caspar.ir.scalar.node import BOOL, F64, ONE, Node, Type, cast, const, finite, make, maximum, select, sqrt, total
+
+if TYPE_CHECKING:
+    from caspar.solvers.least_squares.systems.explicit_choice import Crawl
 
 #: A column of J has collapsed if one step leaves less than this of its norm.
 COLLAPSED = 0.3
@@ -68,6 +72,8 @@ class System(ABC):
     #: Where the host and an outer loop find the unknowns: in one vector, or else in records.
     point: Point | None = None
     records: Sequence[InRecords] = ()
+    #: What tells the host that another program would be quicker.
+    crawl: Crawl | None = None
 
     def __init__(self, nonlinearity: Nonlinearity, unknowns: Node) -> None:
         self.nonlinearity, self.unknowns = nonlinearity, cast(unknowns, F64)
@@ -133,6 +139,9 @@ class System(ABC):
 
     def reset(self) -> None:
         clear(*self._measurements)
+
+    def watch_for_crawl(self, progress: Progress) -> None:  # noqa: B027
+        """Set `crawl`, if there is a factorisation to change over to."""
 
     def forget(self) -> None:  # noqa: B027
         """Drop what an earlier solve has left."""

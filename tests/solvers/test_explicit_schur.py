@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
+
+import caspar as cp
+from caspar.solvers.least_squares.systems import explicit_choice
+from caspar.solvers.least_squares.systems.reduced_cost import spectral_gap
+
+EXPLICIT = {"linear_solver": "schur", "explicit_schur": True}
+
+
+def is_explicit(solver):
+    return solver._staged.method.system.reduced is not None
+
+
+def test_the_first_step_is_exact(target):
+    """Conjugate gradients stop at a tenth of the residual, so only the right factor gives all digits. Rows read two
+    kept blocks or one twice, a block that all share, and no eliminated one; and some entries are fixed or unread."""
+    rng, rows, dof = np.random.default_rng(0), 700, 9 if target == "cpu" else 3  # more than a register's lanes
+    kept = 7 * dof + 2
+    poses = cp.Symbol("poses", value=np.zeros((7, dof)), fixed=np.arange(7 * dof).reshape(7, dof) % 10 == 0)
+    shared, points = cp.Symbol("shared", value=np.zeros(2)), cp.Symbol("points", value=np.zeros((40, 2)))
+    (i, j), k = rng.integers(6, size=(2, rows)), rng.integers(39, size=rows)
+    a, b, y = rng.normal(size=(rows, dof)), rng.normal(size=(rows, 2)), rng.normal(size=(rows, 2))
+
+    def errors(poses, shared, points, dot=cp.Sum):
+        seen = dot(poses[i] * a, axis=1)[:, None] * b + 1e3 * points[k] * b[:, ::-1] + shared * a[:, :2] - y
+        return seen, poses[i[:30], 0] - 2 * poses[j[:30], 1] - 1, dot(points[k[:50]], axis=1) + poses[j[:50], 2]
+
+    def flat(x):
+        return np.concatenate(
+            [
+                r.ravel()
+                for r in errors(x[: kept - 2].reshape(7, dof), x[kept - 2 : kept], x[kept:].reshape(40, 2), np.sum)
+            ]
+        )
+
+    problem = cp.Problem(sum(map(cp.least_squares, errors(poses, shared, points))))
+    result = problem.solve(target=target, options=EXPLICIT, max_iter=1)
+    jacobian = np.array([flat(e) - flat(0 * e) for e in np.eye(kept + 80)]).T
+    free = jacobian.any(axis=0) & np.r_[~poses.fixed.ravel(), np.ones(82, bool)]
+    gram, step = jacobian[:, free].T @ jacobian[:, free], np.zeros(kept + 80)
+    step[free] = np.linalg.solve(gram + 1e-4 * np.diag(np.diag(gram)), -jacobian[:, free].T @ flat(step))
+    np.testing.assert_allclose(np.r_[result[poses].ravel(), result[shared]], step[:kept], atol=1e-11)
+
+
+def beam(count, mesh=False, index=np.asarray):
+    """Each frame has an offset and a slope, and each mark is measured from four frames in a row. Nothing is fixed."""
+    rng, mark = np.random.default_rng(0), np.arange(3 * (count - 3)).repeat(4)
+    frame = rng.integers(count, size=len(mark)) if mesh else mark // 3 + np.arange(len(mark)) % 4
+    lever, y = rng.uniform(-1, 5, mark[-1] + 1)[mark] + mark // 3 - frame, rng.normal(size=len(mark))
+    frames, marks = cp.Symbol("frames", value=np.zeros((count, 2))), cp.Symbol("marks", value=np.zeros(mark[-1] + 1))
+    errors = cp.vmap(lambda f, m, x, y: f[0] + f[1] * x - m - y)(frames[index(frame)], marks[mark], lever, y)
+    columns, values = np.r_[2 * frame, 2 * frame + 1, 2 * count + mark], np.r_[0 * y + 1, lever, 0 * y - 1]
+    jacobian = sparse.csc_array((values, (np.tile(np.arange(len(y)), 3), columns)))[:, 2 - mesh :]
+    least = 0.5 * np.sum((jacobian @ spsolve(jacobian.T @ jacobian, jacobian.T @ y) - y) ** 2)
+    return cp.Problem(cp.least_squares(errors)), least
+
+
+def test_a_chain_is_factorised_and_other_indices_of_its_shape_are_not():
+    (chain, least), (mesh, _) = beam(1000), beam(1000, mesh=True)
+    result = chain.solve(target="cpu", options={"linear_solver": "schur"})
+    assert result.success and result.nit < 15 and result.cost == pytest.approx(least, rel=1e-7)
+    assert mesh.solve(target="cpu", options={"linear_solver": "schur"}).memory_bytes < result.memory_bytes / 2
+
+
+def test_a_chain_whose_indices_are_parameters_changes_over_while_it_is_solved():
+    problem, least = beam(1000, index=lambda frame: cp.Parameter("frame", value=frame))
+    solver = problem.compile("cpu", options={"linear_solver": "schur"})
+    result = solver.solve(max_iter=30)
+    assert not is_explicit(solver) and result.success and result.cost == pytest.approx(least, rel=1e-7)
+    assert len(result.history.cost) == result.nit + 1 and (np.diff(result.history.cost) <= 0).all()
+
+
+def test_a_crawl_goes_on_as_it_was_if_the_factor_does_not_fit(patch_compiler):
+    patch_compiler(explicit_choice, "COMPILING", 0)
+    problem, _ = beam(1000, index=lambda frame: cp.Parameter("frame", value=frame))
+    plain = problem.solve(target="cpu", max_iter=30, options={"linear_solver": "schur", "explicit_schur": False})
+    limited = {"linear_solver": "schur", "memory_limit": 2 * plain.memory_bytes}
+    np.testing.assert_array_equal(problem.solve(target="cpu", max_iter=30, options=limited).x, plain.x)
+
+
+def test_the_spectral_gap_of_a_ring():
+    joints, order = np.arange(60).repeat(2), np.random.default_rng(0).permutation(60)
+    blocks = order[(joints + np.arange(120) % 2) % 60]
+    assert spectral_gap(joints, blocks, 60) == pytest.approx(np.sin(np.pi / 60) ** 2)
+
+
+def test_the_option_is_refused_where_it_would_not_act():
+    with pytest.raises(cp.ModelError, match="explicit_schur is for"):
+        cp.Problem(cp.least_squares(cp.Symbol("x", 3) - 1)).compile("numpy", options={"explicit_schur": True})
