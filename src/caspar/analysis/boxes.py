@@ -33,7 +33,7 @@ class IntervalFunction:
     def __init__(self, e: Expr, arrays: list[Named]) -> None:
         *starts, n = accumulate((x.size for x in arrays), initial=0)
         self._spans = {x: slice(start, start + x.size) for x, start in zip(arrays, starts)}
-        self._lowering, self._data, step = Lowering(), Data({}), Offset("step", (Axis(n),))
+        self._lowering, self._data, step = Lowering(entrywise=True), Data({}), Offset("step", (Axis(n),))
         moved = replace([e], {x: x + step[span].reshape(x.shape) for x, span in self._spans.items()})
         (self._values,), self._jacobian = finish([self._lowering.stage([e])]), None
         every = stages([self._values])

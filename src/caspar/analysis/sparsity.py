@@ -45,7 +45,7 @@ def pattern_of(
 def _pattern(moved: Sequence[Expr], step: Offset, data: Data, order: int) -> Any:
     from caspar.compiler.autodiff.patterns import Patterns  # SciPy is slow to import
 
-    lowering = Lowering()
+    lowering = Lowering(entrywise=True)
     target = lowering.stage(moved)
     data.check_sizes(lowering.equal_sizes)
     patterns = Patterns(target, Derivatives(lowering.source(step), step.size), data)

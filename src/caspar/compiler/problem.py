@@ -20,8 +20,8 @@ from caspar.model.symbols import Symbol
 class LoweredProblem:
     """Stages that no unknown affects are left to set-up: every `Stage` that is still read does move."""
 
-    def __init__(self, problem: Formulation) -> None:
-        self.lowering, self.bounds = Lowering(problem.variables), Bounds(problem)
+    def __init__(self, problem: Formulation, entrywise: bool = False) -> None:
+        self.lowering, self.bounds = Lowering(problem.variables, entrywise), Bounds(problem)
         arrays = dict.fromkeys(self.lowering.homes.get(x, (x,))[0] for x in problem.variables)
         #: The symbol, or the bundle of symbols, that each source of unknowns holds.
         self.unknown: dict[Source, Any] = {self.lowering.source(array): array for array in arrays}
@@ -45,7 +45,7 @@ class LoweredProblem:
         """All entries of the expressions, one after another."""
         stage = self.lowering.stage(expressions)
         self._separate(stages([stage])[:-1])
-        stage.rules = [rule.with_roots(self._with_data(rule.roots)) for rule in stage.rules]
+        stage.transform(self._with_data)
         return stage
 
     def mover(self, roots: Iterable[Node]) -> Callable[[Node], bool]:
@@ -56,11 +56,11 @@ class LoweredProblem:
         for stage in order:
             if stage in self._moving or stage in self._precomputed:
                 continue
-            if self._moving.isdisjoint(sources(x for rule in stage.rules for x in rule.roots)):
+            if self._moving.isdisjoint(sources(stage.roots)):
                 self._precomputed[stage] = Precomputed(stage.size, *finish([stage]))
             else:
                 self._moving.add(stage)
-                stage.rules = [rule.with_roots(self._with_data(rule.roots)) for rule in stage.rules]
+                stage.transform(self._with_data)
 
     def _with_data(self, roots: Sequence[Node]) -> list[Node]:
         for symbol in named_in(x for x in walk.nodes(roots) if x.op == "checked").intersection(self.variables):

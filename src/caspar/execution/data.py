@@ -170,6 +170,11 @@ class Data:
                     else:
                         with np.errstate(all="ignore"):
                             combine(out, index.ravel(), value.ravel())
+        if stage.operation and stage.operand is not None:
+            from caspar.execution import factorisations  # SciPy is slow to import
+
+            with np.errstate(all="ignore"):
+                factorisations.run(stage.operation, self.flat(stage.operand.value), out)
 
     def _recur(self, stage: Stage, rule: Rule, counters: Mapping[Node, Any], shape: tuple[int, ...]) -> None:
         """Steps along the first axis. What does not depend on the stage itself is evaluated for all steps at once."""

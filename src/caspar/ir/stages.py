@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 from caspar.errors import ModelError
+from caspar.ir.factorisations import Job, MatrixOperation
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import counter, product
 from caspar.ir.scalar.like_terms import collect
@@ -132,7 +133,11 @@ class Rule:
 
 @dataclass(eq=False)
 class Stage(Source):
-    """A buffer that starts at zero and receives its rules in order. With `maximum` it starts at -∞."""
+    """A buffer that starts at zero and receives its rules in order. With `maximum` it starts at -∞.
+
+    A stage with an `operation` is implicit: its entries are those at which its rules add up to zero. The rules that
+    read it have a `direction`. `finish` leaves the other terms, and the operation finds the entries from them.
+    """
 
     rules: list[Rule] = field(default_factory=list)
     combine: str = "add"
@@ -140,10 +145,25 @@ class Stage(Source):
     tiled: bool = False
     #: Whether the entries are choices, such as an order of rows, which have no derivative.
     discrete: bool = False
+    operation: MatrixOperation | None = None
+    #: A read of the source that the operation works with: the matrices to factorise, or their factors.
+    operand: Node | None = None
 
     @property
     def roots(self) -> list[Node]:
-        return [x for rule in self.rules for x in rule.roots]
+        """All that the entries depend on."""
+        return [x for rule in self.rules for x in rule.roots] + ([] if self.operand is None else [self.operand])
+
+    def derivative(self, size: Node | None = None, adjoint: bool = False) -> Stage:
+        """A stage with no rules yet, for the tangent or the adjoint. A Jacobian has a `size` of its own."""
+        operation = self.operation and self.operation.derivative(adjoint)
+        return Stage(self.size if size is None else size, operation=operation, operand=self.operand)
+
+    def transform(self, change: Callable[[Sequence[Node]], Sequence[Node]]) -> None:
+        """Pass the roots of each rule through `change`, and the operand too."""
+        self.rules = [rule.with_roots(change(rule.roots)) for rule in self.rules]
+        if self.operand is not None:
+            (self.operand,) = change([self.operand])
 
     def add(self, *rules: Rule) -> None:
         """Those that add anything."""
@@ -174,13 +194,19 @@ def upstream(targets: Iterable[Source]) -> list[Source]:
     """The targets and all that they read, each after what it reads."""
 
     def read_by(source: Source) -> list[Source]:
-        return sources(root for rule in source.rules for root in rule.roots) if isinstance(source, Stage) else []
+        return sources(source.roots) if isinstance(source, Stage) else []
 
     return walk.postorder(targets, read_by)
 
 
 def stages(targets: Iterable[Source]) -> list[Stage]:
     return [source for source in upstream(targets) if isinstance(source, Stage)]
+
+
+def factorising(targets: Iterable[Source]) -> int:
+    """Σ n³ over the matrices that are factorised by blocks on the way to the targets."""
+    operations = [x.operation for x in stages(targets) if x.operation and x.operation.job is Job.FACTORISE]
+    return sum(of.count * of.n**3 for of in {operation.of for operation in operations})
 
 
 def reread(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
@@ -194,13 +220,13 @@ def rewrite(
     then: Callable[[Sequence[Node]], Sequence[Node]] = lambda roots: roots,
 ) -> list[Stage]:
     """Copies of the stages, in which `change` has replaced the reads of anything but a stage."""
-    copies = {stage: replace(stage, rules=[]) for stage in stages(targets)}
+    copies = {stage: replace(stage) for stage in stages(targets)}
 
     def redirect(read: Node) -> Node:
         return copies[read.value].read(read.args[0]) if read.value in copies else change(read)
 
-    for stage, copy in copies.items():
-        copy.rules = [rule.with_roots(then(reread(rule.roots, redirect))) for rule in stage.rules]
+    for copy in copies.values():
+        copy.transform(lambda roots: then(reread(roots, redirect)))
     return [copies[target] for target in targets]
 
 
@@ -226,11 +252,23 @@ def without_zeros(targets: Sequence[Stage]) -> list[Stage]:
             ]
         if stage.combine == "add" and not stage.tiled:
             stage.rules = [rule for rule in stage.rules if not all(is_number(x, 0) for x in rule.values)]
-        if stage.combine == "add" and all(is_number(x, 0) for rule in stage.rules for x in rule.values):
+        sums = stage.combine == "add" and (not stage.operation or stage.operation.gated)
+        if sums and all(is_number(x, 0) for rule in stage.rules for x in rule.values):
             zeros.add(stage)
     return list(targets)
 
 
 def finish(targets: Sequence[Stage]) -> list[Stage]:
     """The stages as they are run: no more derivatives can be taken."""
-    return rewrite(targets, at_zero, spelled_out)
+    finished = rewrite(targets, at_zero, spelled_out)
+    for stage in stages(finished):
+        if stage.operation:
+            stage.rules = _right_hand_side(stage) if stage.operation.is_linear else []
+    return finished
+
+
+def _right_hand_side(stage: Stage) -> list[Rule]:
+    """The rules of an implicit stage, without the terms that read it."""
+    rules = [rule.with_roots(reread(rule.roots, lambda x: ZERO if x.value is stage else x)) for rule in stage.rules]
+    rules = [Rule.of(rule.loops, zip(rule.indices, rule.values), rule.apart) for rule in rules]
+    return [rule for rule in rules if rule.values]

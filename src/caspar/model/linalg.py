@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.model import elimination, reductions, shaping, unrolled_elimination
+from caspar.model import elimination, factorisations, reductions, shaping, unrolled_elimination
 from caspar.model.complex import pairs, products as complex_forms
 from caspar.model.complex.lifting import or_complex
 from caspar.model.expr import Expr, apply, asexpr, spelled
 
 #: The most rows for which elimination is written out, and for which `det` is a polynomial.
 UNROLLED, POLYNOMIAL = 6, 4
+#: From so many rows on, a matrix is factorised by blocks, and differentiated as a whole.
+BLOCKED = 17
 
 
 @or_complex(complex_forms.det)
@@ -32,6 +34,12 @@ def det(matrix: Any) -> Expr:
 
 def log_of_det(a: Expr) -> Expr:
     """log(det(a)) for any matrix, even where the determinant itself would underflow or overflow."""
+    return factorisations.logdet(a, definite=False) if _is_large(a) else _log_of_pivots(a, definite=False)
+
+
+def _log_of_pivots(a: Expr, definite: bool) -> Expr:
+    if definite:
+        return reductions.Sum(apply("log", _method(a).pivots(a)), -1)
     pivots, sign = _method(a).signed_pivots(a)
     negative = (reductions.Sum(pivots < 0, -1) + (sign < 0)) % 2
     value = reductions.Sum(apply("log", abs(pivots)), -1)
@@ -41,7 +49,7 @@ def log_of_det(a: Expr) -> Expr:
 def logdet(matrix: Any) -> Expr:
     """The logarithm of the determinant of a positive definite matrix, without overflow. NaN if a pivot is negative."""
     a = _square(matrix, "logdet")
-    return spelled(reductions.Sum(apply("log", pivots(a)), -1), "logdet", a)
+    return spelled((factorisations.logdet if _is_large(a) else _log_of_pivots)(a, definite=True), "logdet", a)
 
 
 def pivots(a: Expr) -> Expr:
@@ -61,7 +69,7 @@ def linsolve(matrix: Any, b: Any) -> Expr:
             f"linsolve with a matrix of shape {a.shape} needs b of shape ({n},) or (..., {n}, k); got {b.shape}. "
             "For one vector to each matrix, pass b[..., None]"
         )
-    return spelled(_method(a).solve(a, b), "linsolve", a, b)
+    return spelled((factorisations if _is_large(a) else _method(a)).solve(a, b), "linsolve", a, b)
 
 
 def _complex_inverse(real: Callable[[Expr], Expr], matrix: Any) -> Any:
@@ -73,6 +81,8 @@ def _complex_inverse(real: Callable[[Expr], Expr], matrix: Any) -> Any:
 def inv(matrix: Any) -> Expr:
     """The inverse, not finite if the matrix is singular. To apply it to a few vectors, `linsolve` is cheaper."""
     a = _square(matrix, "inv")
+    if _is_large(a):
+        return spelled(factorisations.inverse(a), "inv", a)
     identity = np.eye(a.shape[-1])  # stacked, its columns unroll and its zeros fold
     return spelled(linsolve(a, shaping.stack(identity, -1) if len(identity) <= UNROLLED else identity), "inv", a)
 
@@ -80,7 +90,21 @@ def inv(matrix: Any) -> Expr:
 def cholesky(matrix: Any) -> Expr:
     """The lower triangular L with L @ L.T = matrix, from its lower triangle. NaN if it is not positive definite."""
     a = _square(matrix, "cholesky")
-    return spelled(_method(a).cholesky(a), "cholesky", a)
+    return spelled((factorisations if _is_large(a) else _method(a)).cholesky(a), "cholesky", a)
+
+
+def by_elimination(e: Expr) -> Expr:
+    """One of the operations of `factorisations`, entry by entry."""
+    a = e.args[0]
+    if e.op == "logdet":
+        return _log_of_pivots(a, bool(e.attr))
+    if e.op == "cholesky":
+        return elimination.cholesky(a)
+    return elimination.solve(a, e.args[1] if e.op == "solve" else asexpr(np.eye(a.shape[-1])))
+
+
+def _is_large(a: Expr) -> bool:
+    return a.shape[-1] >= BLOCKED
 
 
 def _method(a: Expr) -> ModuleType:

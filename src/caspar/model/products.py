@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.model import booleans, reductions, shaping
+from caspar.model import booleans, factorisations, reductions, shaping
 from caspar.model.axis import SHORT, Axis
 from caspar.model.complex.lifting import bilinear, linear
 from caspar.model.expr import Array, Expr, Formula, asexpr, parts_of, spelled
@@ -26,6 +26,8 @@ def matmul(a: Any, b: Any) -> Expr:
     a, b = asexpr(a), asexpr(b)
     if not a.ndim or not b.ndim or len({a.shape[-1], b.shape[-min(b.ndim, 2)]} - {None}) > 1:
         raise ModelError(f"Shapes {a.shape} and {b.shape} do not fit a matrix product")
+    if (solved := factorisations.product_by_solving(a, b)) is not None:
+        return spelled(solved, "matmul", a, b)
     if {a.ndim, b.ndim} == {1, 2}:
         matrix, vector = (a, b) if a.ndim == 2 else (b, a)
         if (factors := _factors(matrix))[0] is not matrix:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from caspar.compiler.autodiff.inverses import through_inverse
 from caspar.ir.scalar import derive
 from caspar.ir.scalar.like_terms import collect
 from caspar.ir.scalar.node import ONE, REAL, ZERO, Node, const, make, select, total
@@ -83,7 +84,7 @@ class Derivatives:
         for stage in [] if target in jacobians else stages([target]):
             if stage in jacobians or not (self.is_active(stage) or stage is target):
                 continue
-            jacobian = jacobians[stage] = Stage(stage.size * n)
+            jacobian = jacobians[stage] = stage.derivative(stage.size * n)
             for rule in stage.rules:
                 column, direct, chained = Loop.over(n), [], []
                 for index, read, partial in self.entries(rule):
@@ -98,7 +99,7 @@ class Derivatives:
 
     def jvp(self, target: Stage, direction: Callable[[Node], Node]) -> Stage:
         """J·v, where v[i] = direction(i)."""
-        tangents = {stage: Stage(stage.size) for stage in stages([target]) if self.is_active(stage) or stage is target}
+        tangents = {x: x.derivative() for x in stages([target]) if self.is_active(x) or x is target}
         for stage, tangent in tangents.items():
             for rule in stage.rules:
                 active = [read for read in reads(rule.values) if self.is_active(read.value)]
@@ -110,14 +111,20 @@ class Derivatives:
     def vjp(self, target: Stage, weight: Callable[[Node], Node], squared: bool = False) -> Stage:
         """Jᵀ·u, where u[i] = weight(i). `squared` squares every partial, which estimates the diagonal of JᵀJ."""
         active = [stage for stage in stages([target]) if self.is_active(stage)]
-        adjoints: dict[Source, Stage] = {source: Stage(source.size) for source in (self.step, *active)}
+        adjoints: dict[Source, Stage] = {self.step: Stage(self.step.size)}
+        adjoints |= {x: Stage(x.size) if squared else x.derivative(adjoint=True) for x in active}
         for stage in reversed(active):
+            if stage is not target and not adjoints[stage].rules:
+                continue
             weight_of = weight if stage is target else adjoints[stage].read
+            if estimated := squared and stage.operation:
+                weight_of = through_inverse(stage, adjoints[stage], adjoint=True).read
             for rule in reversed(stage.rules):
                 sent: dict[Source, list[tuple[Node, Node]]] = {}
                 for index, read, partial in self.entries(rule):
                     value = _gate(partial * partial if squared else partial, weight_of(index))
                     sent.setdefault(read.value, []).append((read.args[0], value))
                 for source, entries in sent.items():
-                    adjoints[source].add(transposed(rule, entries, recurs=source is stage))
+                    if not (estimated and source is stage):
+                        adjoints[source].add(transposed(rule, entries, recurs=source is stage))
         return adjoints[self.step]

@@ -37,7 +37,7 @@ def fused(targets: Sequence[Stage]) -> list[Stage]:
         return list(targets)
     targets = rewrite(targets, lambda read: read)
     for stage in stages(targets):
-        if _is_plain(stage) and estimate(stage.size) >= LARGE and stage not in targets:
+        if _is_plain(stage) and not stage.operation and estimate(stage.size) >= LARGE and stage not in targets:
             readers = [x for x in stages(targets) if any(stage in sources(rule.roots) for rule in x.rules)]
             if not _inline(stage, readers) and len(readers) == 1 and _is_plain(readers[0]):
                 _push(stage, readers[0])
@@ -74,6 +74,7 @@ def _original(target: Stage) -> Stage:
         rule
         and rule.values[0].op == "read"
         and isinstance(source := rule.values[0].value, Stage)
+        and not (target.operation or source.operation)
         and rule.values[0].args[0] is rule.indices[0]
     ):
         return source

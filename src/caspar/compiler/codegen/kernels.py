@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from caspar.compiler.codegen.column_sums import column_sums, sums_columns
 from caspar.compiler.codegen.contractions import Multiplier, contractions
+from caspar.compiler.codegen.factorisations import MatrixOperations
 from caspar.compiler.codegen.fusion import LARGE, fused
 from caspar.compiler.codegen.row_kernel import RowKernel
 from caspar.compiler.codegen.rows import (
@@ -55,6 +56,7 @@ class Stages:
         #: The precision of matrix products.
         self.products = F64
         self._spare: list[Buffer] = []
+        self._operations = MatrixOperations(setup)
         self._loaders: dict[Source, Loader] = {}
         self._exact: set[Stored] = set()
         self._tables: dict[Hashable, tuple[Buffer, Buffer]] = {}
@@ -67,12 +69,16 @@ class Stages:
         self._exact = named_in(x for stage in order for x in walk.nodes(roots[stage]) if x.op == "checked")
         last_use = {source: stage for stage in order for source in sources(roots[stage])}
         buffers: dict[Source, Buffer] = {}
+        kept = self._operations.begin()
         for stage in order:
-            buffer = buffers[stage] = self._borrow(stage.size, self.real if stage.tiled else F64)
-            self._loaders[stage] = buffer.__getitem__
-            self._stage(stage, buffer)
+            if stage.operation and not stage.operation.is_linear:
+                self._loaders[stage] = self._operations.result(stage, buffers).__getitem__
+            else:
+                buffer = buffers[stage] = self._borrow(stage.size, self.real if stage.tiled else F64)
+                self._loaders[stage] = buffer.__getitem__
+                self._stage(stage, buffer)
             self._spare += [buffers.pop(x) for x in list(buffers) if last_use.get(x) is stage and x not in targets]
-        return [buffers[target] for target in targets]
+        return [(buffers | kept)[target] for target in targets]
 
     def _stage(self, stage: Stage, out: Buffer) -> None:
         """Nothing is cleared if the first to write a large stage covers it."""
@@ -103,6 +109,8 @@ class Stages:
                     replace(stage, tiled=True) if is_first(rule.indices, rule.loops, plain) else stage, rule, out
                 )
         is_first((), ())
+        if stage.operation:
+            self._operations.apply(stage, out)
 
     def _borrow(self, size: Node, type: Type) -> Buffer:
         buffer = next((spare for spare in self._spare if spare.type == type), None)

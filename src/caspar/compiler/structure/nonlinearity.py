@@ -7,7 +7,7 @@ from typing import NamedTuple
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import OPS, Node
-from caspar.ir.stages import sources, stages
+from caspar.ir.stages import factorising, sources, stages
 
 LINEAR = {"read", "add", "sub", "neg", "opaque"}
 #: Operations whose slopes die out exponentially.
@@ -39,6 +39,7 @@ class Nonlinearity(NamedTuple):
 
         applied = [x for x in walk.nodes(roots) if moves(x) and not is_linear(x)]
         ops = {"exp" if x.op == "pow" and moves(x.args[1]) else x.op for x in applied}
+        ops |= {"div"} if factorising(sources(residuals)) else set()
         plain = sum(x.size for x in problem.variables if not x.manifold)
         entries = [OPS[op] for op in ops if op in OPS]
         rational = not ops.isdisjoint(RATIONAL) or any(op.recedes for op in entries)

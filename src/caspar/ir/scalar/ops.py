@@ -151,6 +151,8 @@ OPS.update(
     # The value without the derivative, and the derivative without the value.
     freeze=Op(expand=lambda x: x),
     drift=Op(tangent=lambda y, x, dx: dx, expand=lambda x: ZERO),
+    # integral(slope, x, curvature): ∫ slope dx from the present x, so zero. `curvature` estimates |d slope / dx|.
+    integral=Op(tangent=lambda y, slope, x, curvature, dslope, dx, dcurvature: slope * dx, expand=lambda *args: ZERO),
     # A value that rewrites do not look into.
     opaque=Op(tangent=lambda y, x, dx: dx, expand=lambda x: x),
     # robust(s, ρ(s)): a loss, with the squared norm that it is a function of.

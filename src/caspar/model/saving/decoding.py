@@ -164,6 +164,11 @@ def _shape(e: Expr) -> tuple[Any, ...]:
         case "eliminate" | "substitute" | "pivot_rows" | "pivot_columns":
             require(e.args[-1].shape[-2:] == (first[-2],) * 2, "an elimination")
             return first[:-1] if e.op.startswith("pivot") else first
+        case "solve" | "inverse" | "cholesky" | "logdet":
+            n, last = first[-1], e.args[-1].shape
+            require(len(e.args) == 1 + (e.op == "solve") and n > 1 and first[-2] == last[-2] == n, "a factorisation")
+            leading = shape_of(broadcast(*(arg.axes[:-2] for arg in e.args)))
+            return leading if e.op == "logdet" else leading + last[-2:]
     require(e.op == "buffer", "an operation")
     return first
 

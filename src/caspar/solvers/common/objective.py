@@ -47,6 +47,9 @@ class Objective:
     D is only estimated, so nothing may be concluded from it before `calibrate`.
     """
 
+    #: D is calibrated, and a ray is tried, after so many steps and each time that their number has doubled.
+    first_review = 8
+
     def __init__(self, point: Point, cost: Stage, progress: Progress) -> None:
         self.point, self.n, self._progress = point, point.n, progress
         self.gradient, self.trial_gradient, self.step = map(self.vector, ("gradient", "trial_gradient", "step"))
@@ -97,6 +100,13 @@ class Objective:
         """Evaluate at length · step, projected on the bounds."""
         self.length.set(length)
         self._attempt()
+
+    def begin(self) -> None:
+        """At the first point."""
+        self.calibrate()
+
+    def learn(self) -> None:
+        """After the trial of a step, whether or not it is accepted."""
 
     def clipped(self, j: Node, step: Node) -> Node:
         return minimum(maximum(step, self.below[j]), self.above[j]) if self.bounded else step

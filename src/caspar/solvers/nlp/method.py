@@ -33,7 +33,7 @@ class InteriorPoint(Method):
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.epigraph = Epigraph(problem, rewrite=not options.get("keep_kinks"))
-        self.problem, self.model = self.epigraph.problem, LoweredProblem(self.epigraph.problem)
+        self.problem, self.model = self.epigraph.problem, LoweredProblem(self.epigraph.problem, entrywise=True)
         self.functions = Functions(self.model, self.problem.objective, [c.gap for c in self.problem.constraints])
         if self.epigraph.has_guesses:
             self.fallbacks = {Reason.NOT_FINITE: {"keep_kinks": True}}

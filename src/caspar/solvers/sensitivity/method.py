@@ -39,7 +39,7 @@ class Sensitivity(Method):
     name, linear_solver, defaults = "sensitivity", "ldlt", (1, 0.0)
 
     def __init__(self, problem: Formulation, question: Question) -> None:
-        self.problem, self.model, self._question = problem, LoweredProblem(problem), question
+        self.problem, self.model, self._question = problem, LoweredProblem(problem, entrywise=True), question
         self._functions = Functions(self.model, problem.objective, [c.gap for c in problem.constraints])
         self._kinks = Kinks(problem)
 

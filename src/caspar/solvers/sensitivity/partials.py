@@ -5,6 +5,7 @@ one that it reads is listed, with its place in "rows" and "columns". The last st
 
 The derivatives of a product with a large matrix are not listed. They are "matrix k", which lies in its array as
 "matrix k layout" says, and stands wherever "matrix k rows" and "matrix k columns" place it.
+Where matrices are factorised by blocks, the target is replaced by its dense Jacobian times the step.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ from caspar.execution.setup import Setup
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import flatten, linear
 from caspar.ir.scalar.node import F64, ONE, ZERO, Node, Type, building, const, select
-from caspar.ir.stages import Input, Loop, Rule, Source, Stage, finish, row_count, stages
+from caspar.ir.stages import Input, Loop, Rule, Source, Stage, factorising, finish, row_count, stages
+from caspar.linalg.dense import estimate
 from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
 from caspar.model.expr import replace
@@ -38,6 +40,8 @@ from caspar.solvers.sensitivity.question import Question
 OF_LOSSES = ("loss_weights", "loss_bends", "loss_kinds")
 #: The fewest entries of a matrix that is kept whole. A number of rows that is not known counts as the second.
 LARGE, UNKNOWN_ROWS = 4096, 1000
+#: Dense Jacobians may always have so many entries.
+AFFORDABLE = 20_000_000
 
 
 class Dense(NamedTuple):
@@ -81,7 +85,14 @@ class Partials(Method):
 
     @building()
     def __init__(self, problem: Formulation, question: Question) -> None:
-        self.problem, self.model, columns = problem, LoweredProblem(problem), columns_of(problem.variables)
+        self.problem = problem
+        if not self._lower(question, entrywise=False):
+            self._lower(question, entrywise=True)
+
+    def _lower(self, question: Question, entrywise: bool) -> bool:
+        """Returns False if elimination, entry by entry, would take less memory."""
+        problem = self.problem
+        self.model, columns = LoweredProblem(problem, entrywise), columns_of(problem.variables)
         step = Offset("step", (Axis(sum(own.size for own in columns.values())),))
         self._derivatives, self._moved = Derivatives(self.model.step(step), step.size), moved_by(step, columns)
         self._losses: dict[str, Stage] = {}
@@ -97,6 +108,8 @@ class Partials(Method):
         self._inputs = {name: x for name, x in parts.items() if not isinstance(x, Stage)}
         staged = {name: x for name, x in parts.items() if isinstance(x, Stage)}
         self._stages = dict(zip(staged, finish(list(staged.values()))))
+        work = factorising(self._stages.values())
+        return not work or max(estimate(x.size) for x in stages(self._stages.values())) <= max(AFFORDABLE, work)
 
     def _residuals(self) -> Stage | None:
         (objective,) = replace([self.problem.objective], self._moved)
@@ -109,6 +122,8 @@ class Partials(Method):
 
     def _parts(self, target: Stage, name: str) -> dict[str, Source]:
         derivatives = self._derivatives
+        if any(stage.operation and derivatives.is_active(stage) for stage in stages([target])):
+            target, derivatives = self._linearised(target), Derivatives(derivatives.step, derivatives.columns)
         active = [stage for stage in stages([target]) if derivatives.is_active(stage) or stage is target]
         order: list[Source] = [derivatives.step, *active]
         starts = list(accumulate((source.size for source in order), initial=const(0)))
@@ -133,6 +148,14 @@ class Partials(Method):
             parts[f"matrix {k} rows"] = _listed(((*others, dense.row), [row]) for others, row, _ in places)
             parts[f"matrix {k} columns"] = _listed(((*others, dense.column), [j]) for others, _, j in places)
         return parts
+
+    def _linearised(self, target: Stage) -> Stage:
+        """J·step, where J is the target's Jacobian as data."""
+        step, n = self._derivatives.step, self._derivatives.columns
+        (jacobian,) = finish([self._derivatives.jacobian(target)])
+        loops = row, column = Loop.over(target.size), Loop.over(n)
+        term = jacobian.read(row.index * n + column.index) * step.read(column.index)
+        return Stage(target.size, [Rule.of(loops, [(row.index, term)])])
 
     def on_host(self, values: Mapping[Any, Any]) -> dict[str, np.ndarray]:
         data = Data(values)

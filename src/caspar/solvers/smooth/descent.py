@@ -26,8 +26,6 @@ PATIENCE = 8
 RECHECK = 1e-4
 #: At a singular minimum at the origin, the cost counts as rounding error once it has shrunk by this factor.
 VANISHED_COST = 1e-27
-#: D is calibrated, and a ray is tried, after so many steps and each time that their number has doubled.
-FIRST_REVIEW = 8
 #: No success if the cost fell by this many times its initial rounding error, yet rounding now blurs that decrease.
 OUT_OF_RANGE = 1e8
 
@@ -131,7 +129,7 @@ class Descent(ABC):
 
     def _begin(self) -> None:
         f = self.f
-        f.calibrate()
+        f.begin()
         self.termination.begin(f.cost)
         self.initial_gradient.set(f.scaled_gradient())
         for least in (self._least_cost, self._check_below):
@@ -139,7 +137,7 @@ class Descent(ABC):
         clear(self._steps)
         self._ray.begin(f.cost)
         self._first_noise.set(f.noise())
-        self._review_at.set(FIRST_REVIEW)
+        self._review_at.set(f.first_review)
         with lanes(f.n) as j:
             self._peak[j] = f.size[j]
         self.outer.begun()
@@ -148,7 +146,7 @@ class Descent(ABC):
         """Each unknown's move counts against the greatest size that it has had, so that none hides another."""
         f, termination, length = self.f, self.termination, Var()
         length.set(1)
-        young = (self._steps < FIRST_REVIEW) | (self._steps >= self._review_at)
+        young = (self._steps < f.first_review) | (self._steps >= self._review_at)
         with when(young | (f.decrement <= VANISHED * termination.change())):  # only then can it matter
             length.set(0)
             with lanes(f.n) as j:

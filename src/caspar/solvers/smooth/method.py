@@ -13,7 +13,7 @@ from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Type
-from caspar.ir.stages import Stage, stages
+from caspar.ir.stages import Stage, factorising, stages
 from caspar.model.constraints import Formulation
 from caspar.solvers.common.lagrangian import AugmentedLagrangian
 from caspar.solvers.common.method import Method
@@ -29,7 +29,8 @@ GPU_OPERATIONS = 2_000_000
 
 def operations(targets: list[Stage]) -> int:
     """Roughly how many operations it takes to evaluate some stages."""
-    return sum(rows_of(rule.loops) * len(walk.nodes(rule.values)) for stage in stages(targets) for rule in stage.rules)
+    rules = [rule for stage in stages(targets) for rule in stage.rules if not (stage.operation and rule.direction)]
+    return sum(rows_of(rule.loops) * len(walk.nodes(rule.values)) for rule in rules) + factorising(targets)
 
 
 class SmoothMethod(Method):
@@ -43,6 +44,9 @@ class SmoothMethod(Method):
     def operations(self) -> int:
         return operations([as_stage(self._cost), *([self._penalty.gaps] if self._penalty else [])])
 
+    def _objective(self, unknowns: int) -> type[Objective]:
+        return Objective
+
     def prefers_gpu(self) -> bool:
         return self.operations() >= GPU_OPERATIONS
 
@@ -54,7 +58,8 @@ class SmoothMethod(Method):
             check = lagrangian.second_order
         else:
             self._outer = OuterLoop(progress)
-            check = SecondOrderTest(Objective(point, as_stage(self._cost), progress), progress)
+            objective = self._objective(point.columns)(point, as_stage(self._cost), progress)
+            check = SecondOrderTest(objective, progress)
         self.memory = self._outer.memory
         self._outer.run(self.descent(check, self._outer, self._options).minimise)
 

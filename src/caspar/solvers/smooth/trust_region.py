@@ -7,13 +7,18 @@ from typing import Any
 
 from caspar.ir.program.language import Var, break_if, loop
 from caspar.ir.scalar.node import INT, maximum, minimum, select, sqrt
+from caspar.ir.stages import factorising
 from caspar.solvers.common.newton import FEW, TIGHT
+from caspar.solvers.common.objective import Objective, as_stage
 from caspar.solvers.common.outer_loop import OuterLoop
+from caspar.solvers.common.secant import SecantObjective
 from caspar.solvers.common.second_order import SecondOrderTest
 from caspar.solvers.smooth.descent import Descent
 from caspar.solvers.smooth.method import SmoothMethod
 
 LOOSE, MOST_REJECTIONS = 0.1, 40
+#: From so many operations in factorisations on, few unknowns take their steps by BFGS.
+COSTLY = 100_000
 
 
 class _NewtonSteps(Descent):
@@ -33,6 +38,7 @@ class _NewtonSteps(Descent):
             forcing = select(f.n <= FEW, TIGHT, minimum(sqrt(f.scaled_gradient() / self.initial_gradient), LOOSE))
             newton.solve(radius, forcing, 2 * f.n + 20)
             f.attempt(1)
+            f.learn()
             gain_ratio = select(newton.predicted_decrease() > 0, f.gain() / newton.predicted_decrease(), 0.0)
             length = minimum(sqrt(newton.squared_length), radius)
             found.set(gain_ratio > 1e-4)
@@ -44,3 +50,6 @@ class _NewtonSteps(Descent):
 
 class TrustRegion(SmoothMethod):
     name, descent, linear_solver, defaults = "trust-region", _NewtonSteps, "cg", (10_000, 1e-8)
+
+    def _objective(self, unknowns: int) -> type[Objective]:
+        return SecantObjective if unknowns <= FEW and factorising([as_stage(self._cost)]) >= COSTLY else Objective

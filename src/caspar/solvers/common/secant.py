@@ -1,0 +1,144 @@
+"""An objective of few unknowns whose Hessian products each cost several gradients, as when it factorises a matrix."""
+
+from __future__ import annotations
+
+from caspar.compiler.codegen.point import Point
+from caspar.execution.progress import Progress
+from caspar.ir.program.language import Buffer, Local, Procedure, Var, clear, lanes, loop, otherwise, serial, when
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, finite, minimum, select
+from caspar.ir.stages import Stage
+from caspar.solvers.common.objective import Objective
+
+#: BFGS is applied to so many of the latest steps.
+HISTORY = 40
+#: The cost's rounding error is estimated afresh once a step gains less than so many times the last estimate.
+NEAR_NOISE = 1e7
+
+
+class SecantObjective(Objective):
+    """`multiply` is by a dense matrix B. After `calibrate` that is the Hessian, so no verdict rests on anything else.
+
+    At other points, B is γ·D₀ after BFGS updates. D₀ is the last D that the sweep or `calibrate` gave, which has the
+    right units, and γ fits the latest step. B's diagonal then serves as D.
+    """
+
+    first_review = 64
+
+    def __init__(self, point: Point, cost: Stage, progress: Progress) -> None:
+        super().__init__(point, cost, progress)
+        self._matrix, self._base = Buffer("hessian", F64, self.n * self.n), self.vector("base")
+        self._s, self._y = (Buffer(name, F64, HISTORY * self.n) for name in "sy")
+        self._pairs, self._exact, self._swept_at = Var(INT), Var(BOOL), Var()
+        self._exact_product, self._plain_advance, self._plain_calibrate = self.multiply, self.advance, self.calibrate
+        self.multiply, self.advance = Procedure(self._multiply_by_matrix), Procedure(self._move)
+        self.calibrate, self._rebuild = Procedure(self._form_hessian), Procedure(self._apply_updates)
+
+    def begin(self) -> None:
+        """The first steps need no true curvature."""
+
+    def learn(self) -> None:
+        clear(sy := Var())
+        with lanes(self.n) as j:
+            s, y = self._last_pair(j)
+            sy.add(s * y)
+        with when((sy > 0) & finite(sy) & finite(self.trial_cost)):
+            with lanes(self.n) as j:
+                at = self._pairs % HISTORY * self.n + j
+                self._s[at], self._y[at] = self._last_pair(j)
+            self._pairs.set(self._pairs + 1)
+            with when(~self._exact):
+                self._rebuild()
+
+    def _last_pair(self, j: Node) -> tuple[Node, Node]:
+        """An unknown that did not move may have any slope, and tells nothing of the others' curvature."""
+        s = self.clipped(j, self.length * self.step[j])
+        return s, select(s.eq(0) & ~self.is_free(j), 0.0, self.trial_gradient[j] - self.gradient[j])
+
+    def _move(self) -> None:
+        fresh, near = Var(BOOL), NEAR_NOISE * self.noise()
+        fresh.set(self.length.eq(0))
+        self.keeps_curvature.set(~fresh & ((abs(self.slope) > near) | (self._swept_at - self.trial_cost <= near)))
+        with when(fresh):
+            clear(self._pairs)
+            with lanes(self.n) as j:
+                self._measured[j] = 0.0
+        self._advance_and_note()
+        with when(fresh):
+            self._take_base()
+        with when(fresh | self._exact):
+            self._rebuild()
+        self._exact.set(False)
+        with lanes(self.n) as j:
+            self._measured[j] = self._matrix[j * (self.n + 1)]
+        self._remeasure()
+
+    def _advance_and_note(self) -> None:
+        self._plain_advance()
+        self._swept_at.set(select(self.keeps_curvature, self._swept_at, self.cost))
+
+    def _take_base(self) -> None:
+        with lanes(self.n) as j:
+            self._base[j] = self.metric[j]
+
+    def _apply_updates(self) -> None:
+        n, b, s, y, bs = self.n, self._matrix, self._s, self._y, self.vector("secant")
+        pair, sy, sbs = Var(INT), Var(), Var()
+        clear(sy, sbs)
+        with lanes(n) as j:
+            at = (self._pairs + HISTORY - 1) % HISTORY * n + j
+            sy.add(s[at] * y[at])
+            sbs.add(self._base[j] * s[at] ** 2)
+        with lanes(n * n) as k:
+            b[k] = select((k % (n + 1)).eq(0), select(self._pairs > 0, sy / sbs, 1.0) * self._base[k // n], 0.0)
+        pair.set(self._pairs - minimum(self._pairs, HISTORY))
+        with loop(lambda: pair < self._pairs):
+            clear(sy, sbs)
+            with lanes(n, n * n) as j:
+                first = pair % HISTORY * n
+                bs[j] = product = self._row_times(j, s, first)
+                sy.add(s[first + j] * y[first + j])
+                sbs.add(s[first + j] * product)
+            with lanes(n * n) as k:
+                i, j, first = k // n, k % n, pair % HISTORY * n
+                change = y[first + i] / sy * y[first + j] - bs[i] / sbs * bs[j]
+                b[k] += select((sbs > 0) & finite(change), change, 0.0)
+            pair.set(pair + 1)
+
+    def _row_times(self, j: Node, vectors: Buffer, first: Node | int = 0) -> Node:
+        total = Local(F64)
+        with serial(0, self.n) as k:
+            total.set(total + self._matrix[k * self.n + j] * vectors[first + k])
+        return total.node()
+
+    def _multiply_by_matrix(self) -> None:
+        with lanes(self.n, self.n * self.n) as j:
+            self.product[j] = self._row_times(j, self.direction)
+
+    def _form_hessian(self) -> None:
+        with when(~self._exact):
+            self._sweep_here()
+            clear(column := Var(INT))
+            with loop(lambda: (column < self.n) & ~self._progress.interrupted()):
+                with lanes(self.n) as j:
+                    self.direction[j] = select(j.eq(column), 1.0, 0.0)
+                self._exact_product()
+                with lanes(self.n) as j:
+                    self._matrix[column * self.n + j] = self.product[j]
+                column.set(column + 1)
+            with when(column.eq(self.n)):
+                self._exact.set(True)
+                self._plain_calibrate()
+                self._take_base()
+            with otherwise():
+                self._rebuild()
+
+    def _sweep_here(self) -> None:
+        """Advance to where it is, with a sweep."""
+        for segment in self.point.segments:
+            with lanes(segment.family.count * segment.family.size) as i:
+                segment.trial[i] = segment.x[i]
+        with lanes(self.n) as j:
+            self.trial_gradient[j] = self.gradient[j]
+        self.trial_cost.set(self.cost)
+        self.keeps_curvature.set(False)
+        self._advance_and_note()
