@@ -77,3 +77,29 @@ def test_values_and_two_derivatives(uses, shape, where, monkeypatch):
     assert_allclose(found[1], slopes, rtol=1e-6)
     assert_allclose(found[2], slopes.sum(0), rtol=1e-6)
     assert_allclose(found[3], curvature, rtol=1e-5)
+
+
+def gaussian_process(points, form):
+    rng, theta = np.random.default_rng(0), cp.Symbol("theta", value=[0.0, 0.0, -1.0])
+    x = rng.uniform(-2, 2, points)
+    y, squares = np.sin(2 * x) + 0.2 * rng.normal(size=points), (x[:, None] - x) ** 2
+
+    def cost(xp, theta):
+        k = np.exp(theta[1] - squares * np.exp(-2 * theta[0]) / 2) + np.exp(theta[2]) * np.eye(points)
+        if form == "cholesky":
+            factor = xp.cholesky(k)
+            return np.log(np.diag(factor)).sum() + (xp.linsolve(factor, y) ** 2).sum() / 2
+        return (xp.logdet(k) + y @ xp.inv(k) @ y) / 2
+
+    return theta, cost(cp, theta), lambda theta: cost(Numpy, theta)
+
+
+@pytest.mark.parametrize("form", ["inv", "cholesky"])
+def test_a_gaussian_process_and_its_covariance(form):
+    theta, cost, oracle = gaussian_process(120, form)
+    result = cp.Problem(cost).solve(target="cpu")
+    assert result.success and result._raw.evaluations[2] == 3  # one Hessian, for the verdict
+    assert_allclose(result.cost, oracle(result.x), rtol=1e-10)
+    assert_allclose(differences(oracle, result.x), 0, atol=1e-5)
+    hessian = differences(lambda t: differences(oracle, t, 1e-3), result.x, 1e-3)
+    assert_allclose(result.covariance(theta), np.linalg.inv(hessian), rtol=1e-3, atol=1e-6)
