@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from caspar.compiler.codegen.column_sums import column_sums, sums_columns
-from caspar.compiler.codegen.contractions import Multiplier, contractions
+from caspar.compiler.codegen.contractions import Multiplier, by_placing, contractions
 from caspar.compiler.codegen.factorisations import MatrixOperations
 from caspar.compiler.codegen.fusion import LARGE, fused
 from caspar.compiler.codegen.row_kernel import RowKernel
@@ -92,7 +92,7 @@ class Stages:
             blank = False
             return first
 
-        for whole in stage.rules:
+        for whole in (part for rule in stage.rules for part in by_placing(rule)):
             self.setup.check_indices(whole.roots, whole.loops)
             if private_sources(whole.values):
                 RowKernel(whole, self._at, self._loaders, self.setup).run(out)
