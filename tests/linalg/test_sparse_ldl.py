@@ -8,9 +8,11 @@ from scipy.sparse.linalg import splu
 from caspar.backends.cpu import Cpu, native, toolchain
 from caspar.backends.numpy import Interpreter
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Program, Var
+from caspar.ir.program.language import Buffer, Program, Var
+from caspar.ir.scalar.node import F64
 from caspar.ir.stages import runtime_size
 from caspar.linalg.sparse import analysis, fronts, ordering, plan, pre_elimination, tables
+from caspar.linalg.sparse.block import Block
 from caspar.linalg.sparse.graph import Graph
 from caspar.linalg.sparse.ldl import SparseLdl
 from caspar.linalg.sparse.minimum_degree import minimum_degree
@@ -20,17 +22,24 @@ from caspar.linalg.sparse.setup import Pattern
 class Factorisation:
     """A program that factorises one pattern, and solves with it."""
 
-    def __init__(self, backend, pattern, looks=None):
+    def __init__(self, backend, pattern, looks=None, block=None):
         setup = Setup([])
         with Program(backend.lanes) as program:
             sizes = runtime_size(pattern.size), runtime_size(len(pattern.rows))
-            ldl = self.ldl = SparseLdl(*sizes, setup, lambda bound: pattern, [])
+            dense = None
+            if block is not None:
+                stored, size = Buffer("block", F64, given=True), runtime_size(len(block))
+                setup.step(lambda bound: bound.space.put(stored, block))
+                dense = Block(runtime_size(pattern.dense.start), size, lambda i, k: stored[i * size + k])
+            ldl = self.ldl = SparseLdl(*sizes, setup, lambda bound: pattern, [], dense=dense)
             self.results = [Var(), Var(), Var()]
             if looks:
                 left = Var()
                 left.set(looks)
                 ldl.interrupted = lambda: left.set(left - 1) or left <= 0
             ldl.factor()
+            self.tolerance = Var()
+            ldl.tolerance.set(self.tolerance)
             ldl.solve()
             for result, value in zip(self.results, (ldl.positive, ldl.negative, ldl.residual)):
                 result.set(value)
@@ -116,6 +125,16 @@ def test_solves_and_counts_the_inertia(backend, name):
     np.testing.assert_allclose(ldl.solve(entries, rhs), np.linalg.solve(matrix.toarray(), rhs), rtol=1e-8, atol=1e-9)
     assert (ldl.positive, ldl.negative) == ((signs > 0).sum(), (signs < 0).sum())
     assert ldl.residual < 1e-11
+
+
+def test_a_dense_block_is_added_to_the_entries(backend):
+    (matrix, signs), root = kkt(120, 70, 0.02), np.random.default_rng(0).normal(size=(45, 45))
+    pattern, entries = split(matrix, signs)
+    ldl, whole = Factorisation(backend, pattern._replace(dense=range(13, 58)), block=root @ root.T), matrix.toarray()
+    whole[13:58, 13:58] += root @ root.T
+    ldl.space[ldl.tolerance] = np.inf  # so that refinement mends nothing
+    np.testing.assert_allclose(ldl.solve(entries, signs), np.linalg.solve(whole, signs), rtol=1e-8)
+    assert (ldl.positive, ldl.negative) == (120, 70)
 
 
 def test_the_inertia_is_that_of_the_matrix_and_not_of_the_signs(backend):

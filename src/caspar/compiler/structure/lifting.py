@@ -4,7 +4,7 @@ A stage that is only added into a row (a long sum, a balance of flows) sends its
 within a row are condensed: see `condensing`. Any other is
 *lifted*: its entries become further unknowns, with rows `Σ rules - entry = 0`. So a long sum inside a nonlinear
 function has a sparse Hessian, where eliminating the sum would give a dense one. A quadratic form x·(P x) is not lifted
-either: its Hessian is P, which shows whether it is convex.
+either: its Hessian is P, which shows whether it is convex. One that is large and dense is left to `dense_quadratic`.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from caspar.compiler.codegen.rows import one_to_one
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.condensing import Condensed, condense, copied_by
 from caspar.compiler.structure.degree import degree
+from caspar.compiler.structure.dense_quadratic import DenseQuadratic
 from caspar.ir.private import Private
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.node import ZERO, Node, const, is_number, select, total
@@ -35,11 +36,16 @@ MOST_FACTORS = 32
 class Functions:
     """The stages of the constraints and of the objective, and those under them that are `lifted`."""
 
-    def __init__(self, model: LoweredProblem, objective: Expr, gaps: Sequence[Expr]) -> None:
+    def __init__(
+        self, model: LoweredProblem, objective: Expr, gaps: Sequence[Expr], dense: DenseQuadratic | None = None
+    ) -> None:
+        """The rules that `dense` takes are in none of these stages."""
+        self.dense = dense
         self.model, self.gaps = model, model.stage(gaps)
         self.objective = Stage(runtime_size(1), [Rule.of((), [(const(0), model.scalar(objective))])])
         while any(self._absorb(target) for target in (self.objective, self.gaps)):
             pass
+        self.dense = dense if dense and dense.value.rules else None
         #: Whether this is a quadratic programme: linear rows and a cost of degree two at most, on flat space.
         self.is_quadratic, self.has_kinks = self._is_quadratic(), self._has_kinks()
         if not self.is_quadratic:
@@ -59,6 +65,7 @@ class Functions:
         rows = [x for stage in (self.gaps, *self.lifted) for rule in stage.rules for x in rule.values]
         cost = [x for rule in self.objective.rules for x in rule.values]
         flat = all(symbol.manifold is None for symbol in self.model.variables)
+        flat &= not self.dense or self.dense.is_cost
         return flat and degree(cost, self.model.unknown) <= 2 and degree(rows, self.model.unknown) <= 1
 
     def _has_kinks(self) -> bool:
@@ -78,6 +85,9 @@ class Functions:
         readers = Counter(source for stage in order for rule in stage.rules for source in sources(rule.roots))
         rules, before = [], len(target.rules)
         for rule in target.rules:
+            if self.dense and self.dense.take(rule, target is self.objective):
+                before, target.tiled = before - 1, False
+                continue
             summed = [x for x in reads(rule.values) if isinstance(x.value, Stage) and readers[x.value] == 1]
             uses: dict[Stage, list[tuple[Node, Node, Node]]] = {}
             for index, row in zip(rule.indices, derive.partials(rule.values, summed) if summed else []):

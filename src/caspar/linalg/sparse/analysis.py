@@ -10,7 +10,7 @@ from caspar.backends.cpu.native import Indices
 from caspar.linalg.sparse.fronts import Fronts, find_fronts
 from caspar.linalg.sparse.graph import Graph
 from caspar.linalg.sparse.minimum_degree import minimum_degree
-from caspar.linalg.sparse.ordering import by_bisection, levels, nested_dissection, ordered
+from caspar.linalg.sparse.ordering import by_bisection, is_dense, levels, nested_dissection, ordered
 from caspar.linalg.sparse.plan import Machine, depth
 from caspar.linalg.sparse.pre_elimination import pre_eliminated
 
@@ -20,8 +20,17 @@ CHAIN_COST, CHAIN_COST_PER_ENTRY = 2e5, 250
 DISSECTION_COST = 35_000
 
 
-def analyse(size: int, rows: Indices, columns: Indices, blocks: Indices | None, machine: Machine) -> Fronts:
+def analyse(
+    size: int, rows: Indices, columns: Indices, blocks: Indices | None, machine: Machine, dense: range = range(0)
+) -> Fronts:
     core = graph = Graph.of(rows, columns, np.arange(size) if blocks is None else blocks)
+    last = None
+    if dense:
+        # The block goes with the dense rows. Edges from the first of them all to the others fill in one front.
+        blocks, last = np.arange(size), is_dense(graph)
+        last[dense.start : dense.stop] = True
+        star = np.flatnonzero(last)
+        core = graph = Graph.of(np.append(rows, star), np.append(columns, np.full_like(star, star[0])), blocks)
     if blocks is None:
         if fronts := _as_chain(graph, rows, columns, machine):
             return fronts
@@ -33,7 +42,7 @@ def analyse(size: int, rows: Indices, columns: Indices, blocks: Indices | None, 
 
     def by(method: Callable[[Graph], Indices]) -> Fronts:
         early = graph.size - core.size
-        return find_fronts(graph, blocks, np.append(np.arange(early), early + ordered(core, method)))
+        return find_fronts(graph, blocks, np.append(np.arange(early), early + ordered(core, method, last)))
 
     fronts = by(minimum_degree)
     deep = len(fronts.parent) > machine.deep and depth(fronts, machine) > machine.deep

@@ -11,6 +11,7 @@ from itertools import chain
 from caspar.ir.program.language import Local, barrier, current, otherwise, serial, when
 from caspar.ir.scalar.node import F64, FALSE, Node, maximum, minimum, select
 from caspar.linalg.dense.tiles import accumulate
+from caspar.linalg.sparse.block import Block
 from caspar.linalg.sparse.fronts import PANEL
 from caspar.linalg.sparse.tables import Jobs, Row, Tables, band_offset, row_offset
 from caspar.linalg.sparse.team import each_job, in_registers, is_simd, rows_of, scattered
@@ -26,13 +27,18 @@ Entry = Callable[[Node, Node], Node]
 
 
 def factorise(
-    tables: Tables, jobs: Jobs, entry: Entry, shift: Callable[[Node], Node], stop_if: Callable[[], Node]
+    tables: Tables,
+    jobs: Jobs,
+    entry: Entry,
+    shift: Callable[[Node], Node],
+    dense: Block | None,
+    stop_if: Callable[[], Node],
 ) -> None:
     """`shift` is added to the diagonal of a row."""
     with each_job(jobs, stop_if=stop_if) as ((first, last, since, until), lane), serial(first, last) as number:
         panel = _Panel(tables, number, lane)
         with when(since < 0):
-            panel.assemble(entry, shift)
+            panel.assemble(entry, shift, dense)
         panel.update(maximum(since, 0), minimum(minimum(until, panel.left), panel.front.pivots))
         with when((panel.left <= until) & (panel.left < panel.front.pivots)):
             panel.eliminate()
@@ -57,16 +63,21 @@ class _Panel:
         #: The offsets of the rows that match those columns.
         self.rows = [band_offset(self.band) + j for j in range(PANEL)]
 
-    def assemble(self, entry: Entry, shift: Callable[[Node], Node]) -> None:
+    def assemble(self, entry: Entry, shift: Callable[[Node], Node], dense: Block | None) -> None:
         """The matrix's own entries, plus the Schur complements of the children."""
         tables, values, front = self.tables, self.values, self.front
         with rows_of(front, self.lane, self.band) as i:
             for column in self.columns:
                 values[column + i.offset] = 0.0
+        if dense:
+            first = dense.start - front.start
+            columns = serial(maximum(self.left, first), minimum(self.last_pivot, first + dense.size))
+            with columns as k, rows_of(front, self.lane, self.band) as i, when(dense.has(front.start + i.number)):
+                values[front.column(k) + i.offset] = dense.entry(k - first, i.number - first)
         barrier()
         with scattered(self.lane, self.left, self.last_pivot) as k:  # a column has one lane, as entries may repeat
-            row = front.start + k
-            values[front.column(k) + self.rows[0] + k - self.left] = shift(row)
+            row, diagonal = front.start + k, front.column(k) + self.rows[0] + k - self.left
+            values[diagonal] = (values[diagonal] if dense else 0) + shift(row)
             with serial(*tables.spans.span(2 * row + 1)) as e:
                 values[front.column(k) + tables.positions.at(e)] += entry(row, e)
         barrier()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 
 from caspar.execution.binding import Binding
 from caspar.execution.setup import Setup
@@ -28,6 +29,7 @@ from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, FALSE, INT, ZERO, Node, const, finite, maximum, minimum, select, sqrt
 from caspar.ir.stages import Stored
 from caspar.linalg.sparse import plan
+from caspar.linalg.sparse.block import Block
 from caspar.linalg.sparse.factor import Entry, factorise
 from caspar.linalg.sparse.setup import LdlSetup, Pattern
 from caspar.linalg.sparse.substitute import substitute
@@ -47,6 +49,7 @@ class SparseLdl:
     the right-hand side.
 
     A `definite` matrix, with a diagonal near 1, is neither equilibrated nor refined against, and sets none of those.
+    Any other may have a `dense` block, which the pattern places. That must stay as it is from `factor` to `solve`.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class SparseLdl:
         pattern: Callable[[Binding], Pattern],
         needs: Iterable[Stored],
         definite: bool = False,
+        dense: Block | None = None,
     ) -> None:
         self.entries = Buffer("entries", F64, count)
         self.rhs, self.solution = Buffer("rhs", F64, size), Buffer("solution", F64, size)
@@ -75,20 +79,20 @@ class SparseLdl:
         self.solve = Procedure(self._solve_definite if definite else self._solve)
         strip = current().lanes if is_simd() else 1
         self._tables, self._factor_jobs, self._solve_jobs = Tables(not definite, strip), Jobs(), Jobs()
-        self._size = self._tables.size
+        self._size, self._dense = self._tables.size, dense and dense._replace(start=self._tables.dense_start)
         self._scale = Buffer("scale", F64, self._size)
         self._matrix = Buffer("matrix", F64, 0 if definite else self._tables.entries)
         machine = plan.machine_for(current().teams, in_registers())
         step = LdlSetup(pattern, machine, self._tables, self._factor_jobs, self._solve_jobs)
         setup.step(step, needs, structural=True)
 
-    def _factorise(self, entry: Entry, shift: Callable[[Node], Node]) -> None:
+    def _factorise(self, entry: Entry, shift: Callable[[Node], Node], dense: Block | None = None) -> None:
         def stop_if() -> Node:
             self.cut_short.set(self.interrupted())
             return self.cut_short.node()
 
         self.cut_short.set(False)
-        factorise(self._tables, self._factor_jobs, entry, shift, stop_if)
+        factorise(self._tables, self._factor_jobs, entry, shift, dense, stop_if)
 
     def _factor_definite(self) -> None:
         self._factorise(lambda _, e: self.entries[self._tables.sources.at(e)], lambda _: ZERO)
@@ -101,38 +105,49 @@ class SparseLdl:
 
         substitute(self._tables, self._solve_jobs, lambda i: self.rhs[order.at(i)], store)
 
-    def _row_sums(self, term: Callable[[Node], Node], then: Callable[[Node, Node], None]) -> None:
-        """Add up a term over the entries of each row of the ordered matrix, and pass on the row and the sum."""
-        spans = self._tables.spans
+    def _row_sums(
+        self, entry: Callable[[Node], Node], term: Callable[[Node, Node], Node], then: Callable[[Node, Node], None]
+    ) -> None:
+        """Add up a term of each entry and its column, over each row of the ordered matrix. Pass on the row and sum."""
+        spans, columns, dense = self._tables.spans, self._tables.columns, self._dense
+        add_dense = dense.row_sums(1, lambda _, k, x: [term(x, k)]) if dense else lambda i, totals: None
         if in_registers():
             with parallel(self._size, self._tables.entries) as i:
                 total = Local(F64)
                 with serial(spans.at(2 * i), spans.at(2 * i + 2)) as e:
-                    total.set(total + term(e))
+                    total.set(total + term(entry(e), columns.at(e)))
+                add_dense(i, [total])
                 then(i, total.node())
         else:
             with teams(self._size, self._tables.entries) as (i, lane):
                 total = Local(F64)
                 with across(lane, spans.at(2 * i), spans.at(2 * i + 2)) as e:
-                    total.set(total + term(e))
+                    total.set(total + term(entry(e), columns.at(e)))
+                with when(lane.eq(0)) if dense else nullcontext():
+                    add_dense(i, [total])
                 whole = lane_sum(total)
                 with when(lane.eq(0)):
                     then(i, whole)
 
+    def _multiply(self, x: Vector, then: Callable[[Node, Node], None]) -> None:
+        self._row_sums(self._matrix.__getitem__, lambda entry, k: entry * x[k], then)
+
     def _factor(self) -> None:
-        tables, scale = self._tables, self._scale
+        tables, scale, dense = self._tables, self._scale, self._dense
 
         def copy(e: Node) -> Node:
             self._matrix[e] = entry = self.entries[tables.sources.at(e)]
-            return abs(entry)
+            return entry
 
         def equilibrate(i: Node, total: Node) -> None:
             scale[i] = 1 / sqrt(select(total > 0, total, 1.0))
 
-        self._row_sums(copy, equilibrate)
+        self._row_sums(copy, lambda entry, _: abs(entry), equilibrate)
         self._factorise(
             lambda i, e: self._matrix[e] * scale[i] * scale[tables.columns.at(e)],
             lambda i: select(tables.signs.at(i) > 0, self.regularisation, 0.0),
+            dense
+            and dense._replace(entry=lambda i, k: dense.entry(i, k) * scale[dense.start + i] * scale[dense.start + k]),
         )
         self.positive.set(0)
         self.negative.set(0)
@@ -176,8 +191,8 @@ class SparseLdl:
         with loop():
             substitute(tables, self._solve_jobs, r.__getitem__, lambda i, entry: step.__setitem__(i, scale[i] * entry))
             break_if(self.tolerance.eq(math.inf) | self.cut_short)
-            self._row_sums(
-                lambda e: self._matrix[e] * step[tables.columns.at(e)],
+            self._multiply(
+                step,
                 lambda i, product: image.__setitem__(i, scale[i] * product),
             )
             orthogonalise()
@@ -197,7 +212,7 @@ class SparseLdl:
             break_if(~going | (rounds >= REFINEMENTS))
         with when(rounds > 2):  # the recurrence for r does not see its own rounding
             left.set(0)
-            self._row_sums(lambda e: self._matrix[e] * x[tables.columns.at(e)], measure)
+            self._multiply(x, measure)
         self.residual.set(select(self.cut_short, math.inf, select(left.eq(0), 0.0, sqrt(left / first))))
         with parallel(size) as i:
             self.solution[tables.order.at(i)] = select((rounds > 0) | self.cut_short, x[i], step[i])

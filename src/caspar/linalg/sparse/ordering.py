@@ -24,9 +24,14 @@ def nested_dissection(graph: Graph) -> Indices:
     return np.asarray(pymetis.nested_dissection(adjacency)[1], np.int64)
 
 
-def ordered(graph: Graph, method: Callable[[Graph], Indices]) -> Indices:
-    """Dense rows, which would take either method quadratic time, go last."""
-    sparse = graph.degrees() <= 10 * graph.size**0.5
+def is_dense(graph: Graph) -> np.ndarray:
+    """The rows that would take either method quadratic time."""
+    return graph.degrees() > 10 * graph.size**0.5
+
+
+def ordered(graph: Graph, method: Callable[[Graph], Indices], last: np.ndarray | None = None) -> Indices:
+    """The dense rows go `last`, unless others are named."""
+    sparse = ~(is_dense(graph) if last is None else last)
     rest = graph if sparse.all() else graph.within(sparse)
     place = np.empty(graph.size, np.int64)
     place[sparse] = method(rest) if rest.edges > 1 else np.arange(rest.size)

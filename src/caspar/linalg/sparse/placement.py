@@ -15,6 +15,7 @@ from caspar.execution.setup import Setup, found_size
 from caspar.ir.program.language import Buffer, Procedure, Program, Var, current, loop, parallel, when
 from caspar.ir.scalar.node import F64, FALSE, INT, Node
 from caspar.ir.stages import Stored
+from caspar.linalg.sparse.block import Block
 from caspar.linalg.sparse.ldl import SparseLdl
 from caspar.linalg.sparse.setup import Pattern
 
@@ -28,8 +29,12 @@ def sparse_ldl(
     pattern: Callable[[Binding], Pattern],
     needs: Iterable[Stored],
     definite: bool = False,
+    dense: Block | None = None,
 ) -> SparseLdl | HostLdl:
-    return (HostLdl if current().host else SparseLdl)(size, count, setup, pattern, needs, definite)
+    if not current().host:
+        return SparseLdl(size, count, setup, pattern, needs, definite, dense)
+    assert not dense, "the host is sent only the entries that are listed"
+    return HostLdl(size, count, setup, pattern, needs, definite)
 
 
 class HostLdl:

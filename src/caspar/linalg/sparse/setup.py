@@ -24,6 +24,8 @@ class Pattern(NamedTuple):
     signs: np.ndarray
     #: Perhaps a number for each row, the same for rows that have the same pattern. It saves searching for those.
     blocks: np.ndarray | None = None
+    #: The rows of the dense block, if the matrix has one. Its entries are not listed.
+    dense: range = range(0)
 
 
 @dataclass
@@ -37,8 +39,10 @@ class LdlSetup:
     def __call__(self, bound: Binding) -> None:
         pattern = self.pattern(bound)
         rows, columns = (np.ascontiguousarray(x, np.int32) for x in (pattern.rows, pattern.columns))
-        fronts = analyse(pattern.size, rows, columns, pattern.blocks, self.machine)
-        bound.factorised = {"rows": pattern.size, "entries": len(rows), "factor_entries": int(fronts.entries.sum())}
+        fronts = analyse(pattern.size, rows, columns, pattern.blocks, self.machine, pattern.dense)
+        entries = len(rows) + len(pattern.dense) * (len(pattern.dense) + 1) // 2
+        bound.set_size(self.tables.dense_start, np.argmax(fronts.order == pattern.dense.start) if pattern.dense else 0)
+        bound.factorised = {"rows": pattern.size, "entries": entries, "factor_entries": int(fronts.entries.sum())}
         factor, solve, forest = plans(fronts, self.machine.with_threads(bound.threads))
         self.factor_jobs.load(bound, factor)
         self.solve_jobs.load(bound, solve)

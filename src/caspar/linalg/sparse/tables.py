@@ -122,6 +122,8 @@ class Tables:
         """Schur complements are moved in runs of rows, each within one `strip` of so many rows of the parent."""
         self._mirrored, self._strip = mirrored, strip
         self.size, self.slots, self._values, self._factors, self.entries = (found_size() for _ in range(5))
+        #: Where the ordered matrix has the dense block, whose rows keep their order.
+        self.dense_start = found_size()
         self.values = Buffer("fronts", F64, self._values)
         #: The columns of L·D, whose place in the fronts L takes; and 1/D, with zeros in the slots of borders.
         self.factors, self.inverses = Buffer("factors", F64, self._factors), Buffer("inverses", F64, self.slots)

@@ -56,8 +56,10 @@ class RecessionDirection:
             change, self._terms[i] = _product(model.jacobian_rows, i, model.jacobian, d)
             change = select(it.free(model.n + i), maximum(change, 0), abs(change))
             blocked.raise_to(select(it.is_dropped(i), 0.0, ratio(change, self._terms[i])))
+        add_product = model.hessian_sums(2, lambda _, k, x: [term := select(d[k].eq(0), 0.0, x * d[k]), abs(term)])
         with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
-            change, terms = _product(model.hessian_rows, j, model.hessian, d)
+            change, terms = Local(F64), Local(F64)
+            add_product(j, [change, terms])
             curvature.add(d[j] * change)
             curvature_terms.add(abs(d[j]) * terms)
             bent.raise_to(ratio(abs(change), terms))

@@ -8,10 +8,11 @@ from typing import Any
 
 from caspar.backends.device import Device
 from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.dense_quadratic import DenseQuadratic
 from caspar.compiler.structure.lifting import Functions
-from caspar.execution.progress import Progress, Reason
+from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, Var, parallel, when
+from caspar.ir.program.language import Buffer, Procedure, Var, current, parallel, when
 from caspar.ir.scalar.node import BOOL, F64, Type, finite, maximum, select
 from caspar.model.constraints import Formulation
 from caspar.model.epigraph import Epigraph
@@ -34,16 +35,32 @@ class InteriorPoint(Method):
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.epigraph = Epigraph(problem, rewrite=not options.get("keep_kinks"))
         self.problem, self.model = self.epigraph.problem, LoweredProblem(self.epigraph.problem, entrywise=True)
-        self.functions = Functions(self.model, self.problem.objective, [c.gap for c in self.problem.constraints])
-        if self.epigraph.has_guesses:
-            self.fallbacks = {Reason.NOT_FINITE: {"keep_kinks": True}}
+        self._kept = {name: True for name in ("keep_kinks", "keep_lifted") if options.get(name)}
+        self.fallbacks = {Reason.NOT_FINITE: self._kept | {"keep_kinks": True}} if self.epigraph.has_guesses else {}
+
+    def _functions(self, role: Role) -> Functions:
+        """AᵀA is formed only for a quadratic programme, and with a host that can fall back on the lifted form."""
+        model, rows = self.model, (self.problem.objective, [c.gap for c in self.problem.constraints])
+        if current().host:
+            return Functions(model, *rows)
+        dense = DenseQuadratic(model, squares=role is Role.ATTENDED and "keep_lifted" not in self._kept)
+        functions = Functions(model, *rows, dense)
+        if dense.has_squares and not functions.is_quadratic:
+            return Functions(model, *rows, DenseQuadratic(model, squares=False))
+        if dense.has_squares:
+            self.fallbacks = {**self.fallbacks, Reason.ILL_CONDITIONED: self._kept | {"keep_lifted": True}}
+        return functions
 
     def prefers_gpu(self) -> bool:
         """Slacks do not count: many of them on few unknowns make long columns, and a GPU gives a column one thread."""
         return sum(symbol.size for symbol in self.epigraph.original.variables) >= GPU_UNKNOWNS
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
+        self.functions = self._functions(progress.role)
         model = Model(self.functions, self.problem.constraints, setup, progress)
+        if model.dense:
+            with when(~progress.started):
+                Procedure(model.eval_dense_hessian)()
         it = self.iterate = Iterate(model, ConePath(self.epigraph, model))
         first = 0 if self.epigraph.unknowns is None else model.point.segments[0].offsets[self.epigraph.unknowns]
         bounded = [range(first + own.start, first + own.stop) for own in self.epigraph.bounded]

@@ -12,6 +12,7 @@ from math import inf
 from caspar.ir.program.language import Local, Procedure, Var, clear, lanes, parallel
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import F64, Node, Scalar, finite, maximum, minimum, select, sqrt
+from caspar.linalg.sparse.block import RowSums
 from caspar.solvers.common.termination import EPS, ROUNDING, Termination, ratio
 from caspar.solvers.nlp.iterate import Iterate, distance_downhill
 
@@ -71,8 +72,9 @@ class Residuals:
         self._minus_least_product.set(-inf)
         with lanes(model.n) as j:
             self._sizes[j] = abs(it.w[j]) + model.manifold_sizes[j]
+        curvatures = model.hessian_sums(2, lambda j, k, x: [abs(x) * self._sizes[k], select(k.eq(j), x, 0.0)])
         with parallel(model.n, model.jacobian_count + model.hessian_count) as j:
-            self._add_up_column(j)
+            self._add_up_column(j, curvatures)
         with parallel(model.m, model.jacobian_count) as i:
             total = Local(F64)
             with model.jacobian_rows.entries(i, model.jacobian) as (k, derivative):
@@ -99,7 +101,7 @@ class Residuals:
             self.gradient[j] = 0.0
             self._measure_stationarity(j, select(it.free(j), -y, 0.0), abs(y), 0.0, inf, 0.0)
 
-    def _add_up_column(self, j: Node) -> None:
+    def _add_up_column(self, j: Node, add_curvatures: RowSums) -> None:
         model, free = self.model, self.it.free(j)
         gradient, total, terms, curved, diagonal = (Local(F64) for _ in range(5))
         with model.jacobian_columns.entries(j, model.jacobian) as (i, derivative):
@@ -107,9 +109,7 @@ class Residuals:
             total.set(total + term)
             terms.set(terms + abs(term))
             gradient.set(gradient + select(i.eq(model.m), term, 0.0))
-        with model.hessian_rows.entries(j, model.hessian) as (k, entry):
-            curved.set(curved + abs(entry) * self._sizes[k])
-            diagonal.set(diagonal + select(k.eq(j), entry, 0.0))
+        add_curvatures(j, [curved, diagonal])
         for vector, value in ((self.gradient, gradient), (self.lagrangian, total), (self.terms, terms)):
             vector[j] = select(free, value, 0.0)
         self._hessian_terms[j], self.diagonal[j] = _or_zero(curved), abs(_or_zero(diagonal))

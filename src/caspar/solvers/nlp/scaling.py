@@ -11,6 +11,7 @@ follows any change of the user's units. Unlike one of geometric means, it is not
 from __future__ import annotations
 
 from math import inf
+from typing import Any
 
 from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, parallel, when
 from caspar.ir.program.vectors import Vector
@@ -44,15 +45,19 @@ class _Mean:
     """Of the sizes of the entries that are neither zero nor infinite: in one thread, or over a parallel loop."""
 
     def __init__(self, shared: bool = False) -> None:
-        self.total, self.count = (Var() if shared else Local(F64) for _ in range(2))
+        self.sums: list[Any] = [Var() if shared else Local(F64) for _ in range(2)]
+        self.total, self.count = self.sums
         if shared:
             self.total.set(0)
             self.count.set(0)
 
-    def add(self, entry: Node, counts: Scalar = True, logarithm: bool = False) -> None:
+    @staticmethod
+    def terms(entry: Node, counts: Scalar = True, logarithm: bool = False) -> list[Node]:
         used = (abs(entry) > 0) & finite(entry) & counts
-        for total, term in ((self.total, make("log", abs(entry)) if logarithm else abs(entry)), (self.count, 1.0)):
-            term = select(used, term, 0.0)
+        return [select(used, x, 0.0) for x in (make("log", abs(entry)) if logarithm else abs(entry), 1.0)]
+
+    def add(self, entry: Node, counts: Scalar = True, logarithm: bool = False) -> None:
+        for total, term in zip(self.sums, self.terms(entry, counts, logarithm)):
             total.add(term) if isinstance(total, Var) else total.set(total + term)
 
     def mean(self, default: Scalar, logarithm: bool = False) -> Node:
@@ -134,11 +139,11 @@ class Scaling:
             unit[j] = select(size > 0, size, select(may_vary, unit[j], 1.0))  # a constant has only the user's unit
         total, count = Var(), Var()
         clear(total, count)
+        add_row = model.hessian_sums(2, lambda j, k, x: _Mean.terms(x * unit[j] * unit[k], it.free(k)))
         with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
             row = _Mean()
             row.add(self._gradient[j] * unit[j])
-            with model.hessian_rows.entries(j, model.hessian) as (k, entry):
-                row.add(entry * unit[j] * unit[k], it.free(k))
+            add_row(j, row.sums)
             total.add(row.total)
             count.add(row.count)
         # A cost that reads few unknowns is shared among the barriers of all.
@@ -147,13 +152,13 @@ class Scaling:
     def _sweep_columns(self) -> None:
         it, model, unit, factors = self.it, self.model, self.it.unit, Vector.new("factors", self.model.n)
         self._change.set(1)
+        add_row = model.hessian_sums(2, lambda _, k, x: _Mean.terms(x * unit[k], it.free(k)))
         with parallel(model.n, model.jacobian_count + model.hessian_count) as j:
             linear, square = _Mean(), _Mean()
             linear.add(self._gradient[j] / it.cost_unit)
             with model.jacobian_columns.entries(j, model.jacobian) as (i, derivative), when(i < model.m):
                 linear.add(derivative / unit[model.n + i])
-            with model.hessian_rows.entries(j, model.hessian) as (k, entry):
-                square.add(entry * unit[k], it.free(k))
+            add_row(j, square.sums)
             a, b, entries = linear.total * unit[j], square.total * unit[j] / it.cost_unit, linear.count + square.count
             factor = 2 * entries / (a + sqrt(a * a + 4 * b * entries))  # the root of a·t + b·t² = entries
             factors[j] = factor = select(it.free(j) & (factor > 0) & finite(factor), factor, 1.0)
@@ -171,10 +176,10 @@ class Scaling:
             extent.add(it.w[j] / unit[j])
         # An earlier solution is a hair off its active limits, on either side. That is neither distance nor room.
         hair = select(it.quadratic, NOISE * extent.mean(0.0), 0.0)
+        add_row = model.hessian_sums(1, lambda _, k, x: [select(it.free(k), abs(x) * unit[k], 0.0)])
         with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
             w, curvature = it.w[j], Local(F64)
-            with model.hessian_rows.entries(j, model.hessian) as (k, entry):
-                curvature.set(curvature + select(it.free(k), abs(entry) * unit[k], 0.0))
+            add_row(j, [curvature])
             least = maximum(hair * unit[j], NO_DISTANCE)
             gaps = (select(s.exists & (s.distance(w) > least), s.distance(w), inf) for s in it.sides(j))
             newton.add(self._gradient[j] / curvature)

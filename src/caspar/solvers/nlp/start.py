@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
 from math import inf
 
+from caspar.execution.progress import Reason
 from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
 from caspar.ir.program.vectors import Vector
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, finite, make, maximum, minimum, select
+from caspar.ir.scalar.node import BOOL, F64, INT, ONE, Node, Scalar, finite, make, maximum, minimum, select
 from caspar.solvers.nlp.iterate import PointValues
 from caspar.solvers.nlp.scaling import NO_DISTANCE, WIDE, Scaling
 from caspar.solvers.nlp.step import NewtonStep
@@ -36,6 +38,8 @@ HAIR, OFFSET, OFFSETS = 1e-7, 0.01, 2
 LARGE_MULTIPLIER, RESCALED_MULTIPLIER = 1e3, 10.0
 #: The units are too large if one of the first EARLY steps needs a δw above EXCESSIVE.
 EARLY, EXCESSIVE = 6, 1e6
+#: As shares of a row of the Hessian: the negative curvature that counts as none, and the least that AᵀA must have.
+CONVEXITY, MARGIN = 1e-7, 1e-8
 
 
 class Start:
@@ -70,7 +74,11 @@ class Start:
         self._drop_what_is_unused()
         self._find_units()
         with when(it.quadratic & (self.mode < Mode.CAUTIOUS)):
-            self._test_convexity()
+            (
+                self._test_conditioning
+                if model.functions.dense and model.functions.dense.has_squares
+                else self._test_convexity
+            )()
         mu, distance = (
             select(self.is_warm(), select(self.mode.eq(Mode.HOT), hot, warm), select(it.convex, convex, cold))
             for hot, warm, cold, convex in zip(HOT, WARM, COLD, CONVEX)
@@ -96,23 +104,29 @@ class Start:
     def _drop_what_is_unused(self) -> None:
         """A row with an infinite limit loses its bound. An unknown that nothing reads is frozen, or the barrier would
         drive it away from its own."""
-        it, model = self.it, self.model
+        it, model, dependence = self.it, self.model, self._dependence()
         with parallel(it.size, model.jacobian_count) as j:
             with when(j < model.n):
-                is_read, responds = self._dependence(j)
+                is_read, responds = dependence(j)
                 with when(~select(it.quadratic, responds, is_read)):
                     it.lower[j] = it.upper[j] = it.w[j]
             with otherwise(), when(it.free(j) & model.gaps[j - model.n].eq(-inf)):
                 it.upper[j] = inf
 
-    def _dependence(self, j: Node) -> tuple[Node, Node]:
-        """Whether an unknown has entries in the Jacobian or the Hessian, and whether one is not zero."""
-        model, is_read, responds = self.model, Local(BOOL, False), Local(BOOL, False)
-        for matrix, values in ((model.jacobian_columns, model.jacobian), (model.hessian_rows, model.hessian)):
-            with matrix.entries(j, values) as (_, entry):
-                is_read.set(True)
-                responds.set(responds | ~entry.eq(0))
-        return is_read.node(), responds.node()
+    def _dependence(self) -> Callable[[Node], tuple[Node, Node]]:
+        """For a loop: whether an unknown has entries in the Jacobian or the Hessian, and whether one is not zero."""
+        model = self.model
+        add_row = model.hessian_sums(2, lambda _, k, x: [ONE, select(x.eq(0), 0.0, 1.0)])
+
+        def of_column(j: Node) -> tuple[Node, Node]:
+            entries, nonzero = Local(F64), Local(F64)
+            with model.jacobian_columns.entries(j, model.jacobian) as (_, entry):
+                entries.set(1)
+                nonzero.set(select(entry.eq(0), nonzero, 1.0))
+            add_row(j, [entries, nonzero])
+            return entries > 0, nonzero > 0
+
+        return of_column
 
     def _find_units(self) -> None:
         """The distances at a later point say little, so the first units are kept until all else has failed."""
@@ -134,18 +148,35 @@ class Start:
         """A Hessian that is diagonally dominant needs no factorisation to tell."""
         it, model, kkt, deficit = self.it, self.model, self.newton.kkt, Var()
         deficit.set(0)
+        add_row = model.hessian_sums(1, lambda j, k, x: [select(k.eq(j), x, select(it.free(k), -abs(x), 0.0))])
         with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
             excess = Local(F64)
-            with model.hessian_rows.entries(j, model.hessian) as (k, entry):
-                excess.set(excess + select(k.eq(j), entry, select(it.free(k), -abs(entry), 0.0)))
+            add_row(j, [excess])
             deficit.raise_to(-excess)
         it.convex.set(deficit <= 0)
         with when(~it.convex):
             kkt.assemble(jacobian=False)
             with lanes(it.size) as j:
                 kkt.set_diagonal(j, select(j < model.n, 0.0, it.unit[j] ** 2 / it.cost_unit))
-            kkt.factorise(1e-7)
+            kkt.factorise(CONVEXITY)
             it.convex.set(kkt.has_inertia)
+
+    def _test_conditioning(self) -> None:
+        """A Hessian AᵀA has lost the digits of A's small singular values, and with them what a verdict rests on. So its
+        block must be positive definite with a margin, or else the solve is left to the lifted form."""
+        it, model, kkt = self.it, self.model, self.newton.kkt
+        assert model.dense
+        kkt.assemble(jacobian=False)
+        add_row = model.hessian_sums(1, lambda _, k, x: [select(it.free(k), abs(x) * it.unit[k], 0.0)])
+        with parallel(it.size, model.hessian_count) as j:
+            size = Local(F64)
+            with when(model.dense.has(j)):
+                add_row(j, [size])
+            lowered = -(CONVEXITY + MARGIN) * size / it.unit[j]
+            kkt.set_diagonal(j, select(j < model.n, lowered, it.unit[j] ** 2 / it.cost_unit))
+        kkt.factorise(CONVEXITY)
+        it.convex.set(kkt.has_inertia)
+        model.progress.stop(~it.convex, Reason.ILL_CONDITIONED)
 
     def _inside(self, j: Node, w: Node, distance: Scalar, share: Scalar) -> Node:
         """So far from each bound, but by no more than a share of the range between the two."""
@@ -163,9 +194,11 @@ class Start:
         """Derivatives may be finite and still hide the way down: on a kink, as for cos‖x‖ at zero, or where the first
         two vanish, as for x·y·z."""
         it, model, tries, total = self.it, self.model, Var(), Var()
-        with when(~it.quadratic & ~self.is_warm()), parallel(model.plain, model.jacobian_count) as j:
-            is_read, responds = self._dependence(j)
-            it.w[j] += select(is_read & (self.has_kinks | ~responds), HAIR * it.unit[j] * make("sin", 1.0 + j), 0.0)
+        with when(~it.quadratic & ~self.is_warm()):
+            dependence = self._dependence()
+            with parallel(model.plain, model.jacobian_count) as j:
+                is_read, responds = dependence(j)
+                it.w[j] += select(is_read & (self.has_kinks | ~responds), HAIR * it.unit[j] * make("sin", 1.0 + j), 0.0)
         tries.set(0)
         with loop():
             self._push()

@@ -26,6 +26,10 @@ PROBES, ESCALATIONS = 2, 6
 FAILURES = 2
 
 
+def _scaled(value: Node, factor: Node) -> Node:
+    return select(factor.eq(0), 0.0, value * factor)  # what is left out may have infinite slopes
+
+
 class AugmentedSystem(KKTSystem):
     def __init__(self, model: Model, n: Node | None = None, load: Callable[[Binding], Pattern] | None = None) -> None:
         """It may take only `n` of the columns. Then `load` fills the model's tables of entries with those."""
@@ -33,7 +37,8 @@ class AugmentedSystem(KKTSystem):
         self.model, self.n = model, model.n if n is None else n
         self.size = self.n + model.m
         count = self.size + model.hessian_count + model.jacobian_count
-        self._ldl = sparse_ldl(self.size, count, model.setup, load or model.structure.load, model.needs)
+        dense = model.dense and model.dense._replace(entry=self._dense_entry)
+        self._ldl = sparse_ldl(self.size, count, model.setup, load or model.structure.load, model.needs, dense=dense)
         self._ldl.interrupted = model.progress.interrupted
         self._scale, self._diagonal, self._rhs = (Vector.new(name, self.size) for name in ("scale", "diagonal", "rhs"))
         self._kept = Vector.new("kept", self.size)
@@ -54,16 +59,19 @@ class AugmentedSystem(KKTSystem):
     def _scale_entries(self) -> None:
         model, entries, scale = self.model, self._ldl.entries, self._scale
 
-        def scaled(value: Node, factor: Node) -> Node:
-            return select(factor.eq(0), 0.0, value * factor)  # what is left out may have infinite slopes
-
         with parallel(model.hessian_count) as k:
             i, j, place = model.hessian_entries[k]
-            entries[self.size + k] = scaled(model.hessian[place], self._with_hessian * scale[i] * scale[j])
+            entries[self.size + k] = _scaled(model.hessian[place], self._with_hessian * scale[i] * scale[j])
         with parallel(model.jacobian_count) as k:
             i, j, place = model.jacobian_entries[k]
             factor = self._with_jacobian * scale[self.n + i] * scale[j]
-            entries[self.size + model.hessian_count + k] = scaled(model.jacobian[place], factor)
+            entries[self.size + model.hessian_count + k] = _scaled(model.jacobian[place], factor)
+
+    def _dense_entry(self, i: Node, k: Node) -> Node:
+        """These are not copied. The scale and the Hessian's weights do not change before the next `assemble`."""
+        assert self.model.dense
+        start, scale = self.model.structure.dense_start, self._scale
+        return _scaled(self.model.dense.entry(i, k), self._with_hessian * scale[start + i] * scale[start + k])
 
     def set_diagonal(self, j: Node, value: Node) -> None:
         self._diagonal[j] = value

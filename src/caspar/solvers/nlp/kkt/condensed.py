@@ -38,14 +38,15 @@ class Condensation:
         for columns in self._bounded:
             goes[columns.start : columns.stop] = True
         goes &= np.bincount(jacobian[1], minlength=n) == 1
-        goes[hessian[:2]] = False
+        dense = self._structure.dense
+        goes[hessian[:2]] = goes[dense.start : dense.stop] = False
         number, gone = np.cumsum(~goes, dtype=np.int32) - 1, goes[jacobian[1]]
         self.gone.load(bound, m, *jacobian.compress(gone, axis=1))
         self.kept.load(bound, kept := np.flatnonzero(~goes))
         bound.set_size(self.n, len(kept))
         jacobian = jacobian.compress(~gone, axis=1)
         hessian[:2], jacobian[1] = number[hessian[:2]], number[jacobian[1]]
-        return self._structure.load_matrix(bound, len(kept), m, hessian, jacobian)
+        return self._structure.load_matrix(bound, len(kept), m, hessian, jacobian, int(goes[: dense.start].sum()))
 
 
 class CondensedSystem(KKTSystem):

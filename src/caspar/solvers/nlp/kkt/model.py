@@ -15,9 +15,10 @@ from caspar.compiler.structure.lifting import Functions, Rows
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup, found_size
 from caspar.execution.steps import Put, SetSizes
-from caspar.ir.program.language import Buffer, Procedure, Var, parallel
+from caspar.ir.program.language import Buffer, Local, Procedure, Var, parallel
 from caspar.ir.scalar.node import F64, INT, TRUE, Node
-from caspar.ir.stages import Source, Stage, finish
+from caspar.ir.stages import Source, Stage, finish, runtime_size
+from caspar.linalg.sparse.block import Block, RowSums, Terms
 from caspar.model.constraints import Constraint
 from caspar.solvers.nlp.kkt.structure import KKTStructure
 
@@ -39,14 +40,26 @@ class Model:
             weights: self.weights.__getitem__,
             self._rows.entries: lambda i: self.trial[self.steps + i],
         }
-        self._jacobian = Entries.of_jacobian(self._rows.rules, self.point.offset)
+        #: The part of the Hessian that is kept as one matrix, times the weight that it was last given.
+        self.dense: Block | None = None
+        self._values_stage, tangents, dense_columns = self._rows.values, [], range(0)
+        if quadratic := functions.dense:
+            start, self._dense_row, self._values_stage, tangent = quadratic.placed(self.point, self._rows.values)
+            tangents, dense_columns = [tangent], range(start, start + quadratic.span.count)
+            self._dense_weight, self.dense = (
+                Var(),
+                Block(runtime_size(start), runtime_size(len(dense_columns)), self._dense_entry),
+            )
+        self._jacobian = Entries.of_jacobian([*self._rows.rules, *tangents], self.point.offset)
         self._hessian = Entries.of_hessian(self._rows.rules, self.point.offset, weights.read)
         for row in self._rows.condensed:
             self._jacobian.add_block(row.jacobian())
             self._hessian.add_block(row.hessian(weights.read))
         self.needs = self._jacobian.needs | self._hessian.needs
         #: A KKT system has set-up load it, when it asks for the pattern.
-        tables = self.structure = KKTStructure(self.n, self.m, self._jacobian.groups, self._hessian.groups)
+        tables = self.structure = KKTStructure(
+            self.n, self.m, self._jacobian.groups, self._hessian.groups, dense_columns
+        )
         self.jacobian_count, self.jacobian_entries = tables.jacobian_count, tables.jacobian_entries
         self.jacobian_columns, self.jacobian_rows = tables.jacobian_columns, tables.jacobian_rows
         self.hessian_count, self.hessian_entries = tables.hessian_count, tables.hessian_entries
@@ -72,6 +85,28 @@ class Model:
         """Whether a column is a step on a manifold."""
         return (j >= self.plain) & (j < self.steps)
 
+    def hessian_sums(self, count: int, terms: Terms) -> RowSums:
+        """For `count` sums along each row of the Hessian. To be called before the loop over the rows that adds them."""
+        add_dense = self.dense.row_sums(count, terms) if self.dense else None
+
+        def add_to(j: Node, totals: Sequence[Local]) -> None:
+            with self.hessian_rows.entries(j, self.hessian) as (k, entry):
+                for total, term in zip(totals, terms(j, k, entry), strict=True):
+                    total.set(total + term)
+            if add_dense:
+                add_dense(j, totals)
+
+        return add_to
+
+    def eval_dense_hessian(self) -> None:
+        """Once for each solve."""
+        assert self.functions.dense
+        (self._dense_hessian,) = self._run([self.functions.dense.hessian])
+
+    def _dense_entry(self, i: Node, k: Node) -> Node:
+        assert self.dense
+        return self._dense_weight * self._dense_hessian[i * self.dense.size + k]
+
     def _run(self, targets: list[Stage]) -> list[Buffer]:
         return Stages(self.setup).run(finish(targets), self._loaders)
 
@@ -83,7 +118,7 @@ class Model:
                     i, [self.trial[j] for j in segment.columns(i)]
                 )
             segment.retract()
-        self.gaps, *lifted = self._run([self._rows.values, *self._rows.lifted])
+        self.gaps, *lifted = self._run([self._values_stage, *self._rows.lifted])
         self.cost.set(self.gaps[self.m])
         self.progress.count(self.progress.nfev)
         for stage, buffer, start in zip(self._rows.lifted, lifted, self._rows.starts):
@@ -102,4 +137,6 @@ class Model:
 
     def _second(self) -> None:
         (self.hessian,) = self._run([self._hessian.stage])
+        if self.dense:
+            self._dense_weight.set(self.weights[self._dense_row])
         self.progress.count(self.progress.nhev)

@@ -18,7 +18,11 @@ from caspar.linalg.sparse.tables import Compressed, Table
 class KKTStructure:
     """For `n` columns and `m` rows. The objective is row m of the Jacobian."""
 
-    def __init__(self, n: Node, m: Node, jacobian: Sequence[EntryGroup], hessian: Sequence[EntryGroup]) -> None:
+    def __init__(
+        self, n: Node, m: Node, jacobian: Sequence[EntryGroup], hessian: Sequence[EntryGroup], dense: range
+    ) -> None:
+        #: The columns of the Hessian's dense block, which has no entries here; and where the KKT matrix has the first.
+        self.dense, self.dense_start = dense, found_size()
         self._n, self._m, self._jacobian, self._hessian = n, m, jacobian, hessian
         #: The numbers of entries; and one if the objective depends on no unknown, else zero.
         self.hessian_count, self.jacobian_count, self.constant_cost = found_size(), found_size(), found_size()
@@ -44,7 +48,12 @@ class KKTStructure:
         self.hessian_rows.load(bound, n, *np.concatenate([hessian, mirrored], axis=1))
         return n, m, hessian, jacobian
 
-    def load_matrix(self, bound: Binding, n: int, m: int, hessian: np.ndarray, jacobian: np.ndarray) -> Pattern:
+    def load_matrix(
+        self, bound: Binding, n: int, m: int, hessian: np.ndarray, jacobian: np.ndarray, gone: int = 0
+    ) -> Pattern:
+        """So many columns before the dense block may have `gone`."""
+        dense = range(self.dense.start - gone, self.dense.stop - gone)
+        bound.set_size(self.dense_start, dense.start)
         self.jacobian_entries.load(bound, *jacobian)
         self.hessian_entries.load(bound, *hessian)
         bound.set_size(self.hessian_count, hessian.shape[1])
@@ -52,4 +61,4 @@ class KKTStructure:
         diagonal = np.arange(n + m)
         rows = np.concatenate([diagonal, hessian[0], n + jacobian[0]])
         columns = np.concatenate([diagonal, hessian[1], jacobian[1]])
-        return Pattern(n + m, rows, columns, np.where(diagonal < n, 1, -1))
+        return Pattern(n + m, rows, columns, np.where(diagonal < n, 1, -1), dense=dense)
