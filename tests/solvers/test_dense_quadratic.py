@@ -7,7 +7,7 @@ from scipy.optimize import nnls
 import caspar as cp
 from caspar.compiler.structure import dense_quadratic
 
-N = 19
+N = 35
 RNG = np.random.default_rng(0)
 A, B, MU = RNG.normal(size=(60, N)), RNG.normal(size=60), RNG.normal(size=N)
 S = A.T @ A / 60
@@ -84,7 +84,7 @@ def test_ill_conditioned_squares_are_lifted_after_all(blocks):
     assert blocks == [True]
 
 
-def test_an_indefinite_form_is_unbounded():
-    x = cp.Symbol("x", N, value=MU)
-    solver = cp.Problem(x @ (S - np.eye(N)) @ x, [x.sum() == 1]).compile("numpy", method="interior-point")
-    assert solver.solve().status == "unbounded"
+def test_a_slope_along_which_the_form_is_level_is_unbounded(blocks):
+    x, singular = cp.Symbol("x", N), S * np.outer(*[np.arange(N) > 0] * 2)
+    solver = cp.Problem(x @ singular @ x - MU @ x, [x[1] == 1]).compile("numpy", method="interior-point")
+    assert solver.solve().status == "unbounded" and blocks == [False]

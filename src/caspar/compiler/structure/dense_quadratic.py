@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
     source: Source
     first: int
-    count: int
+    length: int
 
 
 class _Product(NamedTuple):
@@ -47,7 +47,7 @@ class DenseQuadratic:
 
     def __init__(self, model: LoweredProblem, squares: bool) -> None:
         self._model, self._squares, self.value = model, squares, Stage(runtime_size(1))
-        self.is_cost = True
+        self.is_cost, self.row, self.span = True, const(0), Span(Source(const(0)), 0, 0)
         #: Whether the Hessian is some AᵀA, and so has the square of A's condition number.
         self.has_squares = False
 
@@ -67,23 +67,25 @@ class DenseQuadratic:
         if not (product := self._product(y.value, loop)):
             return False
         span = product.span
-        if any(_span_of(x, loop) != span for x in others) or (self.value.rules and (is_cost, row, span) != self._home):
+        if any(_span_of(x, loop) != span for x in others) or (
+            self.value.rules and (is_cost, row, span) != (self.is_cost, self.row, self.span)
+        ):
             return False
         (slopes,) = derive.partials(rule.values, moving)
         by_y, *by_x = derive.partials([slopes.get(x, ZERO) for x in (y, *others)], moving)
         square = by_y.get(y, ZERO)
-        if not is_number(square, 0) and not (self._squares and loop.index.value >= span.count):
+        if not is_number(square, 0) and not (self._squares and loop.index.value >= span.length):
             return False
         if not self.value.rules:
-            self.is_cost, self.row, self.span = self._home = is_cost, row, span
-            self.hessian = Stage(runtime_size(span.count**2))
+            self.is_cost, self.row, self.span = is_cost, row, span
+            self.hessian = Stage(runtime_size(span.length**2))
         self.value.add(Rule(rule.loops, (const(0),), rule.values))
         self.has_squares |= not is_number(square, 0)
 
         def at(curvature: Node, i: Loop) -> Node:
             return walk.substitute([curvature], {loop.index: i.index})[0]
 
-        i, j, k, n = Loop.over(loop.index.value), Loop.over(span.count), Loop.over(span.count), span.count
+        i, j, k, n = Loop.over(loop.index.value), Loop.over(span.length), Loop.over(span.length), span.length
         entry, gram = j.index * n + k.index, product.at(i.index, j.index) * product.at(i.index, k.index)
         self.hessian.add(Rule.of((j, k, i), [(entry, at(square, i) * gram)]))
         for x, own in zip(others, by_x):
@@ -95,10 +97,10 @@ class DenseQuadratic:
     def placed(self, point: Point, values: Stage) -> tuple[int, Node, Stage, Rule]:
         """Its first column; its row of `values`, whose last is the cost; those with it added; and its tangent."""
         symbol = members_of(self._model.unknown[self.span.source])[0]
-        start, j = point.segments[0].offsets[symbol] + self.span.first, Loop.over(self.span.count)
+        start, j = point.segments[0].offsets[symbol] + self.span.first, Loop.over(self.span.length)
         row = values.size - 1 if self.is_cost else self.row
         added = Stage(values.size, [*values.rules, *(replace(rule, indices=(row,)) for rule in self.value.rules)])
-        gradient = point.derivatives.vjp(*point.perturbed([self.value]), lambda _: ONE)
+        gradient = point.derivatives.vjp(point.perturbed([self.value])[0], lambda _: ONE)
         return (
             start,
             row,
@@ -122,7 +124,7 @@ class DenseQuadratic:
             return None
         if (
             not span
-            or span.count < FEWEST
+            or span.length < FEWEST
             or members_of(unknown[span.source])[0].manifold
             or degree(rule.values, unknown) != 1
         ):

@@ -39,8 +39,8 @@ class Block(NamedTuple):
                 add(trip * current().lanes + lane)
             with across(lane, whole * current().lanes, self.size) as k:
                 add(k)
-            for k, total in enumerate(totals):
-                sums[count * i + k] = lane_sum(total)
+            for which, total in enumerate(totals):
+                sums[count * i + which] = lane_sum(total)
 
         def add_to(i: Node, totals: Sequence[Local]) -> None:
             with when(self.has(i)):

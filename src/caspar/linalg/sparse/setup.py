@@ -41,7 +41,9 @@ class LdlSetup:
         rows, columns = (np.ascontiguousarray(x, np.int32) for x in (pattern.rows, pattern.columns))
         fronts = analyse(pattern.size, rows, columns, pattern.blocks, self.machine, pattern.dense)
         entries = len(rows) + len(pattern.dense) * (len(pattern.dense) + 1) // 2
-        bound.set_size(self.tables.dense_start, np.argmax(fronts.order == pattern.dense.start) if pattern.dense else 0)
+        bound.set_size(
+            self.tables.dense_start, int(np.argmax(fronts.order == pattern.dense.start)) if pattern.dense else 0
+        )
         bound.factorised = {"rows": pattern.size, "entries": entries, "factor_entries": int(fronts.entries.sum())}
         factor, solve, forest = plans(fronts, self.machine.with_threads(bound.threads))
         self.factor_jobs.load(bound, factor)

@@ -58,11 +58,11 @@ class RecessionDirection:
             blocked.raise_to(select(it.is_dropped(i), 0.0, ratio(change, self._terms[i])))
         add_product = model.hessian_sums(2, lambda _, k, x: [term := select(d[k].eq(0), 0.0, x * d[k]), abs(term)])
         with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
-            change, terms = Local(F64), Local(F64)
-            add_product(j, [change, terms])
-            curvature.add(d[j] * change)
-            curvature_terms.add(abs(d[j]) * terms)
-            bent.raise_to(ratio(abs(change), terms))
+            product, size = Local(F64), Local(F64)
+            add_product(j, [product, size])
+            curvature.add(d[j] * product)
+            curvature_terms.add(abs(d[j]) * size)
+            bent.raise_to(ratio(abs(product), size))
         descends = slope < -NEGLIGIBLE * slope_terms
         falls = (descends & (bent <= PARALLEL)) | (curvature < -NEGLIGIBLE * curvature_terms)
         self.holds.set((blocked <= PARALLEL) & select(it.quadratic, falls, descends))

@@ -45,7 +45,7 @@ class Model:
         self._values_stage, tangents, dense_columns = self._rows.values, [], range(0)
         if quadratic := functions.dense:
             start, self._dense_row, self._values_stage, tangent = quadratic.placed(self.point, self._rows.values)
-            tangents, dense_columns = [tangent], range(start, start + quadratic.span.count)
+            tangents, dense_columns = [tangent], range(start, start + quadratic.span.length)
             self._dense_weight, self.dense = (
                 Var(),
                 Block(runtime_size(start), runtime_size(len(dense_columns)), self._dense_entry),
