@@ -34,7 +34,7 @@ from caspar.ir.stages import Loop, Rule, row_count
 from caspar.linalg.dense.products import gemm, gemm_batch
 
 #: A product needs so many rows, columns and terms in a sum, and so many multiplications in all.
-LEAST_ROWS, LEAST_COLUMNS, LEAST_TERMS, LEAST_WORK = 4, 4, 8, 100_000
+LEAST_ROWS, LEAST_COLUMNS, LEAST_TERMS, LEAST_WORK = 4, 4, 4, 100_000
 Loops = tuple[Loop, ...]
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from caspar.compiler.codegen.inner_sums import with_inner_sums
 from caspar.compiler.codegen.rows import (
     Rows,
     are_equal,
@@ -41,8 +42,11 @@ def fused(targets: Sequence[Stage]) -> list[Stage]:
             readers = [x for x in stages(targets) if any(stage in sources(rule.roots) for rule in x.rules)]
             if not _inline(stage, readers) and len(readers) == 1 and _is_plain(readers[0]):
                 _push(stage, readers[0])
+    sums: dict[Node, Node] = {}
     for stage in filter(_is_plain, stages(targets)):
-        stage.rules = [_hoisted(rule) if _is_large(rule) else rule for rule in stage.rules]
+        rules, stage.rules = stage.rules, []
+        for rule in rules:
+            stage.rules += _split(_hoisted(with_inner_sums(rule, sums))) if _is_large(rule) else [rule]
     return [_original(target) for target in targets]
 
 
@@ -161,6 +165,16 @@ def _row_that_reads(read: Node, loops: Sequence[Loop], place: Node, writers: Seq
         else:
             sure &= low >= 0 and high < end
     return {} if bounds(rest)[0] > 0 else row if sure and is_number(rest, 0) else None
+
+
+def _split(rule: Rule) -> list[Rule]:
+    """Entries that are summed over different loops, as the gradients of a matrix's rows and of its columns are."""
+    loops_of, groups = dependence(rule.indices, rule.loops), dict[frozenset[Loop], list[tuple[Node, Node]]]()
+    for index, value in zip(rule.indices, rule.values):
+        groups.setdefault(loops_of[index], []).append((index, value))
+    parts = [Rule.of(rule.loops, entries) for entries in groups.values()]
+    plain = all(one_to_one(part.indices, placing_loops(part)) for part in parts)
+    return parts if len(parts) > 1 and plain and not rule.apart else [rule]
 
 
 def _hoisted(rule: Rule) -> Rule:

@@ -114,7 +114,7 @@ class Iteration:
         clear(self.system.tight, self.system.undo, self._retreats, self._idle)
         for flag in (self._moving, self._counted, self._gained, self.system.effort):
             flag.set(1)
-        self.system.gain_error.set(math.inf)
+        self.system.gain_ratio.set(0)
         self.system.at_start.set(~self.progress.started)
 
     def _retreat_from_plateau(self) -> None:
@@ -127,7 +127,7 @@ class Iteration:
                     variable.set(before)
                 self.damping.reject()
                 self._gained.set(1)
-                system.gain_error.set(math.inf)
+                system.gain_ratio.set(0)
                 self._retreats.set(self._retreats + 1)
         self._moving.set(system.undo)
         self._measured.set(~system.undo & ~system.rescaled)
@@ -186,7 +186,7 @@ class Iteration:
             gain, unresolved = tests.gain(), tests.is_unresolved()
             self._moving.set((gain > 0) | unresolved)
             self._gained.set(select(self._moving, gain / tests.cost, 1.0))
-            system.gain_error.set(select(self._moving, abs(gain / system.predicted - 1), math.inf))
+            system.gain_ratio.set(select(self._moving, gain / system.predicted, 0.0))
             for variable, before in self._saved.items():
                 before.set(variable)
             with when(self._moving):
@@ -204,7 +204,7 @@ class Iteration:
         """Accept the trial point, whatever it costs."""
         self._moving.set(True)
         self._retreats.set(RETREATS)
-        self.system.gain_error.set(math.inf)
+        self.system.gain_ratio.set(0)
         for cost in (self.tests.cost, self.tests.initial_cost):
             cost.set(self.system.trial_cost)
         self.tests.last_gradient.set(math.inf)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 from caspar.compiler.codegen.rows import fixed_count, position
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, Var, clear, current, lanes, otherwise, when
+from caspar.ir.program.language import Buffer, Procedure, Var, clear, current, lanes, otherwise, when
 from caspar.ir.program.matrices import Matrix
+from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F32, F64, Node, Type, const, select
 from caspar.ir.stages import Loop, Rule, Stage, reads, runtime_size
 from caspar.linalg.dense.cholesky import potrf
@@ -24,7 +26,7 @@ MANY = 50
 #: A step with a new JᵀJ may leave this of the gradient. For each so many columns, it takes one more step's time.
 NEW_STEP, STEP_COLUMNS, GPU_STEP_COLUMNS = 0.03, 50, 1000
 #: A factor serves for any lower damping, if its own is below this part of its least pivot.
-SLIGHT = 0.02
+SLIGHT = 0.05
 
 
 class DenseCholesky(Cholesky):
@@ -35,9 +37,12 @@ class DenseCholesky(Cholesky):
         super().__init__(problem, setup)
         self.real, self.coarse = real, Var(BOOL)
         self.normal = Buffer("normal", F64, self.n * (self.n + 1))
-        #: Whether the gradient is that of the current point; and whether JᵀJ is, is in float64, and has a factor.
-        self._measured, self._current, self._exact, self._factored = (Var(BOOL) for _ in range(4))
-        self._lacks_digits = Var(BOOL)
+        #: The gradient, and then the two `totals`: at the current point, and at the trial point.
+        self._first_order = [Buffer(name, F64, self.n + 2) for name in ("gradient", "trial_gradient")]
+        #: Whether JᵀJ is that of the current point, is in float64, and has a factor.
+        self._current, self._exact, self._factored, self._lacks_digits = (Var(BOOL) for _ in range(4))
+        #: How much less curvature the steps have met than a kept JᵀJ has (Oren and Luenberger's scaling).
+        self._stretch = Var()
         if self.columns > MANY:  # they share the misfit, and an iteration is too dear to spend on easing the damping
             self.first_caution, self.shrinking = 1 / self.columns, 0.03
         if not self.nonlinearity.any:
@@ -47,21 +52,44 @@ class DenseCholesky(Cholesky):
         super().forget()
         clear(self._lacks_digits)
 
+    def measure_trial(self) -> None:
+        """With its gradient, which shares a pass over the data with the cost."""
+        self._measure_trial()
+        self.trial_cost.set(self._first_order[1][self.n])
+
+    @cached_property
+    def _measure_trial(self) -> Procedure:
+        def stage() -> None:
+            r, out = self.residuals, self._first_order[1]
+            totals, gradient = self.point.evaluate([self.totals, self.derivatives.vjp(r, r.read)], trial=True)
+            with lanes(self.n) as j:
+                out[j] = gradient[j]
+            out[self.n], out[self.n + 1] = totals[0], totals[1]
+
+        return Procedure(stage)
+
     def move(self, stepped: Callable[[], Node]) -> None:
+        with when(~stepped()):
+            for segment in self.point.segments:
+                with lanes(segment.x.size) as i:
+                    segment.trial[i] = segment.x[i]
+            self._current.set(False)
+        with when(~stepped() | self.undo):
+            self._measure_trial()
         super().move(stepped)
-        self._measured.set(False)
-        self._current.set(self._current & stepped() & (not self.nonlinearity.any))
+        with lanes(self.n + 2) as j:
+            self._first_order[0][j] = self._first_order[1][j]
+        # From where JᵀJ was taken, a step shows how it changes on the way, and not how it fits at the end.
+        self._stretch.set(select(self._current, 1.0, self._stretch / (2 - self.gain_ratio)))
+        self._current.set(self._current & (not self.nonlinearity.any))
 
     def linearize(self) -> None:
-        r, diagonal = self.residuals, self._matrix(self.normal)
-        with when(~self._measured):
-            totals, gradient = self.evaluate([self.totals, self.derivatives.vjp(r, r.read)])
-        self._measured.set(True)
+        gradient, diagonal = self._first_order[0], self._matrix(self.normal)
         exact = Var(BOOL)
         exact.set(self.tight | self._lacks_digits | (self.real == F64))
-        # A kept JᵀJ leaves about `gain_error` of the gradient, in a step that takes a part of a new one's time.
+        # A kept JᵀJ leaves about |gain ratio - 1| of the gradient, in a step that takes a part of a new one's time.
         steps = 1 + self.columns / (STEP_COLUMNS if current().cheap_calls else GPU_STEP_COLUMNS)
-        predicts = self.gain_error < min(round(NEW_STEP ** (1 / steps), 1), 0.5)
+        predicts = abs(self.gain_ratio - 1) < min(round(NEW_STEP ** (1 / steps), 1), 0.5)
         will_do = (self._current & (self._exact | ~exact)) | (predicts & ~self.tight & self._factored)
         with when(~will_do | self._afresh):
             if self.real == F32:
@@ -76,7 +104,8 @@ class DenseCholesky(Cholesky):
             self._current.set(True)
             self._exact.set(exact)
             self._factored.set(False)
-        self.measure(totals, lambda j: (gradient[j] * self._scales[j], diagonal[j, j]), self._keep)
+        self._stretch.set(select(self._current, 1.0, self._stretch))
+        self.measure(Vector(2, lambda k: gradient[self.n + k]), lambda j: (gradient[j] * self._scales[j], diagonal[j, j]), self._keep)
 
     def _matrix(self, buffer: Buffer) -> Matrix:
         return Matrix.by_columns(buffer, self.n + 1, self.n).block(0, 0, self.n, self.n)
@@ -149,7 +178,7 @@ class DenseCholesky(Cholesky):
             step = Matrix.by_columns(self.step, n, const(1))
             with lanes(n) as j:
                 self.unit[j] = units[j]
-                self.step[j] = -self.g[j] * units[j]
+                self.step[j] = -self.g[j] * units[j] * self._stretch
             trsm(factor, step)
             trsm(factor.T, step, lower=False)
         with otherwise():  # rounding has swamped the damping, and elimination can raise each pivot

@@ -12,7 +12,7 @@ from caspar.compiler.structure.nonlinearity import Nonlinearity
 from caspar.compiler.structure.squares import LeastSquares, data_size
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Apart, Buffer, parallel, size_apart
-from caspar.ir.program.vectors import irregular
+from caspar.ir.program.vectors import Vector, irregular
 from caspar.ir.scalar.node import F64, ONE, ZERO, Node, const, minimum, select, total
 from caspar.ir.stages import Rule, Source, Stage, runtime_size
 from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
@@ -59,10 +59,10 @@ class NormalEquations(System):
         with self._of_model():
             return self.point.evaluate(targets, others)
 
-    def measure(self, totals: Buffer, column: ColumnLoader, then: ColumnUse) -> None:
+    def measure(self, totals: Buffer | Vector, column: ColumnLoader, then: ColumnUse) -> None:
         """`column(j)` loads the gradient's entry and D's; `then` is given j, those two, and whether j is active."""
-        self.cost.set(totals[0])
-        self.magnitude.set(totals[1])
+        self.cost.set(totals[const(0)])
+        self.magnitude.set(totals[const(1)])
         with self._of_unknowns():
             self._measure_columns(column, then)
 
@@ -108,6 +108,9 @@ class NormalEquations(System):
                     square = total(select(unit.eq(0), 0.0, (x / unit) ** 2) for x, unit in zip(step, units))
                     self.measure_step(step, square, self.damping.node(), singular[0])
                 segment.retract()
+        self.measure_trial()
+
+    def measure_trial(self) -> None:
         with self._of_model():
             self.trial_cost.set(self.point.evaluate([self.problem.cost_stage()], trial=True)[0][0])
 

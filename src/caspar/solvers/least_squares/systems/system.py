@@ -91,8 +91,8 @@ class System(ABC):
         self.negligible = Var()
         #: Whether steps are small, good and shrinking fast: the curvature is then much as it was.
         self.closing_in = Var(BOOL)
-        #: By what part the last step's gain missed the prediction; or ∞, if no step has led to this point.
-        self.gain_error = Var()
+        #: The last step's gain over its prediction; or 0, if no step has led to this point.
+        self.gain_ratio = Var()
         #: Whether the point is the start; and whether `move` is to undo the last move.
         self.at_start, self.undo = Var(BOOL), Var(BOOL)
         #: A move by an unknown's own size counts in D for at least this part of the residuals' squared norm.
