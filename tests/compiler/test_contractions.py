@@ -19,6 +19,7 @@ PRODUCTS = {
     "batched": lambda s, t, **_: s @ t,
     "many loops": lambda s, t, **_: np.einsum("bik,ckj->bicj", s, t) + np.einsum("bik,bkj->ij", s, t)[:, None],
     "scaled": lambda a, b, u, **_: (-2 * u[:, :, None] * a[:, None, :] * b.T).sum(-1),
+    "short sums": lambda tall, few, **_: np.sin(tall[:, :10] @ few.T - tall) * (tall[:, 3:9] @ few[:, :6].T > 0),
     "columns": lambda tall, **_: np.exp(tall[:, 0]) @ tall + (tall**2).sum(0),
 }
 
@@ -48,6 +49,14 @@ def test_derivatives_of_a_network(target):
     pull = np.cos(hidden @ w2)
     np.testing.assert_allclose(found[0], x.T @ (pull @ w2.T * (1 - hidden**2)), atol=1e-10)
     np.testing.assert_allclose(found[1], hidden.T @ pull, atol=1e-10)
+
+
+def test_a_hessian_product_of_a_factorisation(target):
+    m, (u, v, du, dv) = rng.normal(size=(150, 150)), rng.normal(size=(4, 150, 6))
+    a, b = cp.Symbol("a", value=u), cp.Symbol("b", value=v)
+    cost = 0.5 * cp.Sum((a @ b.T - m) ** 2)
+    found = cp.function([], (cp.Sum(cost.grad(a) * du) + cp.Sum(cost.grad(b) * dv)).grad(a), target=target)()
+    np.testing.assert_allclose(found, (du @ v.T + u @ dv.T) @ v + (u @ v.T - m) @ dv, atol=1e-9)
 
 
 def test_rows_that_are_masked_out_may_hold_anything(target):

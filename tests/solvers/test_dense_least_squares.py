@@ -60,3 +60,12 @@ def test_a_batch(target):
     solver = solver.compile(target=target, options={"linear_solver": "cholesky"})
     batch = solver.solve_batch(params={y: Y[:600].reshape(2, 300)})
     np.testing.assert_allclose(batch.x, np.linalg.lstsq(X[:300, :40], Y[:600].reshape(2, 300).T)[0].T, atol=1e-8)
+
+
+def test_a_matrix_of_low_rank(target):
+    data = X[:70, :5] @ X[70:120, :5].T + 0.1 * X[200:270, :50]
+    u, v = cp.Symbol("u", value=X[300:370, :5]), cp.Symbol("v", value=X[400:405, :50])
+    result = cp.Problem(cp.Sum((u @ v - data) ** 2) + 2 * (cp.Sum(u**2) + cp.Sum(v**2))).compile(target=target).solve()
+    left, sigma, right = np.linalg.svd(data)  # the ridge takes 2 off each singular value
+    assert result.success and result.linear_solver == "pcg"
+    np.testing.assert_allclose(result[u] @ result[v], left[:, :5] * (sigma[:5] - 2) @ right[:5], atol=1e-3)

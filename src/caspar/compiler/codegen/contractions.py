@@ -23,7 +23,7 @@ from caspar.compiler.codegen.rows import (
     position,
     rows_at,
 )
-from caspar.compiler.codegen.terms import Product, products
+from caspar.compiler.codegen.terms import Product, distributed, products
 from caspar.ir.private import private_sources
 from caspar.ir.program.language import Buffer, Local, serial, tentatively, when
 from caspar.ir.program.matrices import Matrix
@@ -35,7 +35,7 @@ from caspar.linalg.dense.products import gemm, gemm_batch
 
 #: A product needs so many rows, columns and terms in a sum, and so many multiplications in all.
 LEAST_ROWS, LEAST_COLUMNS, LEAST_TERMS, LEAST_WORK = 4, 4, 4, 100_000
-Loops = tuple[Loop, ...]
+Loops, Terms = tuple[Loop, ...], list[tuple[Node, Product]]
 
 
 @dataclass
@@ -105,19 +105,26 @@ def contractions(rule: Rule) -> tuple[list[Contraction], Rule]:
         or count(rule.loops) * len(rule.values) < LEAST_WORK
     ):
         return [], rule
-    groups, rest = dict[tuple[object, ...], Contraction](), list[tuple[Node, Node]]()
-    for index, value in zip(rule.indices, rule.values):
-        for term in products(value):
-            if not (one := _contraction(index, term, rule.loops, placing, summed)):
-                rest.append((index, term.value))
-                continue
-            key: tuple[object, ...] = (one.batch, one.rows, one.columns, one.left)
-            while key in groups and (one.columns or index in groups[key].indices):
-                key += (None,)
-            groups.setdefault(key, replace(one, entries=[])).entries += one.entries
-    found = [group for group in groups.values() if group.is_worthwhile()]
-    rest += [(x.index, x.term.value) for group in groups.values() if not group.is_worthwhile() for x in group.entries]
-    return found, Rule.of(rule.loops, rest, rule.apart) if found else rule
+    terms = [(index, term) for index, value in zip(rule.indices, rule.values) for term in products(value)]
+    found, terms = _grouped(terms, rule.loops, placing, summed)
+    more, others = _grouped([(i, x) for i, term in terms for x in distributed(term)], rule.loops, placing, summed)
+    rest = [(index, term.value) for index, term in (others if more else terms)]
+    return found + more, Rule.of(rule.loops, rest, rule.apart) if found or more else rule
+
+
+def _grouped(terms: Terms, loops: Loops, placing: frozenset[Loop], summed: Loops) -> tuple[list[Contraction], Terms]:
+    """Entries that share a left factor are the columns of one product. Returns the terms that are left over too."""
+    groups, rest = dict[tuple[object, ...], Contraction](), Terms()
+    for index, term in terms:
+        if not (one := _contraction(index, term, loops, placing, summed)):
+            rest.append((index, term))
+            continue
+        key: tuple[object, ...] = (one.batch, one.rows, one.columns, one.left)
+        while key in groups and (one.columns or index in groups[key].indices):
+            key += (None,)
+        groups.setdefault(key, replace(one, entries=[])).entries += one.entries
+    rest += [(x.index, x.term) for group in groups.values() if not group.is_worthwhile() for x in group.entries]
+    return [group for group in groups.values() if group.is_worthwhile()], rest
 
 
 def _contraction(

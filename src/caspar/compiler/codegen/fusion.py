@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from caspar.compiler.codegen.inner_sums import with_inner_sums
@@ -37,17 +37,20 @@ def fused(targets: Sequence[Stage]) -> list[Stage]:
     if not any(_is_large(rule) for stage in stages(targets) for rule in stage.rules):
         return list(targets)
     targets = rewrite(targets, lambda read: read)
+    sums: dict[Node, Node] = {}
+    _change(targets, lambda rule: [with_inner_sums(rule, sums)])
     for stage in stages(targets):
-        if _is_plain(stage) and not stage.operation and estimate(stage.size) >= LARGE and stage not in targets:
+        if _is_plain(stage) and estimate(stage.size) >= LARGE and stage not in targets:
             readers = [x for x in stages(targets) if any(stage in sources(rule.roots) for rule in x.rules)]
             if not _inline(stage, readers) and len(readers) == 1 and _is_plain(readers[0]):
                 _push(stage, readers[0])
-    sums: dict[Node, Node] = {}
-    for stage in filter(_is_plain, stages(targets)):
-        rules, stage.rules = stage.rules, []
-        for rule in rules:
-            stage.rules += _split(_hoisted(with_inner_sums(rule, sums))) if _is_large(rule) else [rule]
+    _change(targets, lambda rule: [_hoisted(_summed_once(part)) for part in _split(rule)])
     return [_original(target) for target in targets]
+
+
+def _change(targets: Sequence[Stage], change: Callable[[Rule], list[Rule]]) -> None:
+    for stage in filter(_is_plain, stages(targets)):
+        stage.rules = [new for rule in stage.rules for new in (change(rule) if _is_large(rule) else [rule])]
 
 
 def _is_large(rule: Rule) -> bool:
@@ -175,6 +178,23 @@ def _split(rule: Rule) -> list[Rule]:
     parts = [Rule.of(rule.loops, entries) for entries in groups.values()]
     plain = all(one_to_one(part.indices, placing_loops(part)) for part in parts)
     return parts if len(parts) > 1 and plain and not rule.apart else [rule]
+
+
+def _summed_once(rule: Rule) -> Rule:
+    """With a stage of their own for sums that are the same in many places."""
+    nodes, placing = set(walk.nodes(rule.values)), placing_loops(rule)
+    used = {loop for loop in rule.loops if loop.index in nodes}
+    if (
+        len(placing) == len(rule.loops)
+        or count(set(placing) - used) < REPEATED
+        or not one_to_one(rule.indices, placing)
+    ):
+        return rule
+    kept = tuple(loop for loop in placing if loop in used)
+    places = tuple(position(kept) * len(rule.values) + k for k in range(len(rule.values)))
+    inner = Rule(tuple(loop for loop in rule.loops if loop in kept or loop not in placing), places, rule.values, kept)
+    sums = Stage(row_count(kept) * len(places), [inner])
+    return Rule(tuple(placing), rule.indices, tuple(map(sums.read, places)), tuple(placing))
 
 
 def _hoisted(rule: Rule) -> Rule:

@@ -19,32 +19,31 @@ LONG = 33
 
 def with_inner_sums(rule: Rule, known: dict[Node, Node]) -> Rule:
     """`known` has the sums that other rules have been given, and gets this one's."""
-    *first, last = rule.loops
-    if min(count(first), count([last])) < LONG:
+    if len(rule.loops) < 2 or min(count(rule.loops[:-1]), count(rule.loops[-1:])) < LONG:
         return rule
-    loops_of, new = dependence(rule.values, rule.loops), dict[Node, Node]()
+    *first, last = rule.loops
+    loops_of, found = dependence(rule.values, rule.loops), dict[Node, list[Node]]()
 
     def separates(term: Product) -> bool:
-        uses = dependence(term.factors, rule.loops)
+        uses = dependence([term.value, *term.factors], rule.loops)
         apart = all(last not in uses[x] or len(uses[x]) == 1 for x in term.factors)
-        return apart and not term.guarded and len(frozenset().union(*map(uses.get, term.factors))) == len(rule.loops)  # type: ignore[arg-type]
+        return apart and not term.guarded and len(uses[term.value]) == len(rule.loops)
 
     def below(x: Node) -> list[Node]:
-        if len(loops_of.get(x, rule.loops)) < len(rule.loops) or x.type < REAL:
+        if len(loops_of.get(x, rule.loops)) < len(rule.loops) or x.op == "read":
             return []
-        if x.op not in ("add", "sub"):
+        terms = products(x) if x.op in ("add", "sub") and x.type >= REAL else []
+        if len(own := [term for term in terms if separates(term)]) < LEAST_TERMS:
             return list(x.args)
-        terms = products(x)
-        own = [term for term in terms if separates(term)]
-        rest = [term.value for term in terms if not separates(term)]
-        if len(own) >= LEAST_TERMS:
-            if (whole := total(term.value for term in own)) not in known:
-                known[whole] = _as_product(own, tuple(first), last)
-            new[x] = total([known[whole], *rest])
-            return []
-        return list(x.args) if x in rest else rest
+        if (whole := total(term.value for term in own)) not in known:
+            known[whole] = _as_product(own, tuple(first), last)
+        found[x] = [known[whole], *(term.value for term in terms if not separates(term))]
+        return found[x][1:]
 
-    walk.postorder(rule.values, below)
+    new: dict[Node, Node] = {}
+    for x in walk.postorder(rule.values, below):
+        if x in found:
+            new[x] = total(walk.substitute(found[x], new))
     return replace(rule, values=tuple(walk.substitute(rule.values, new))) if new else rule
 
 
@@ -62,6 +61,5 @@ def _as_product(terms: list[Product], first: tuple[Loop, ...], last: Loop) -> No
         factors = Stage(length * len(terms), [Rule(loops, places, tuple(values), loops)])
         sides.append(factors.read(row * len(terms) + k.index))
     loops = (*first, last)
-    return Stage(row_count(loops), [Rule((*loops, k), (position(loops),), (sides[0] * sides[1],), loops)]).read(
-        position(loops)
-    )
+    rule = Rule((*loops, k), (position(loops),), (sides[0] * sides[1],), loops)
+    return Stage(row_count(loops), [rule]).read(position(loops))

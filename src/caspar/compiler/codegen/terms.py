@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import ONE, Node, is_number, select
 
 #: Shared parts could make the sum exponentially long.
@@ -30,6 +31,14 @@ def products(value: Node) -> list[Product]:
         else:
             found.append(_factored(sign * x))
     return found + [_factored(sign * x) for x, sign in pending]
+
+
+def distributed(term: Product) -> list[Product]:
+    """Multiplied out, if one factor is a sum of products, as the product rule leaves it."""
+    sums = [x for x in term.factors if x.op in ("add", "sub") and all(len(y.factors) > 1 for y in products(x))]
+    if len(sums) != 1 or sums[0] in walk.nodes(x for x in term.factors if x is not sums[0]):
+        return [term]
+    return [_factored(walk.substitute([term.value], {sums[0]: part.value})[0]) for part in products(sums[0])]
 
 
 def _factored(value: Node) -> Product:

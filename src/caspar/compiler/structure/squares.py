@@ -83,7 +83,7 @@ class LeastSquares:
     def residual_stage(self) -> Stage:
         start, rules = const(0), []
         for term in self.terms:
-            row = flatten([loop.index for loop in term.loops], [loop.count for loop in term.loops])
+            row = flatten([loop.index for loop in term.loops], [loop.index.value or loop.count for loop in term.loops])
             indices = tuple(start + row * len(term.residuals) + k for k in range(len(term.residuals)))
             rules.append(Rule(term.loops, indices, term.residuals, term.loops))
             start += row_count(term.loops) * len(term.residuals)

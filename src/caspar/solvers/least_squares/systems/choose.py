@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from caspar.compiler.codegen.inner_sums import with_inner_sums
+from caspar.compiler.codegen.rows import dependence
 from caspar.compiler.structure.blocks import Blocks, Structure, eliminable, find_blocks
 from caspar.compiler.structure.squares import LeastSquares, rows_of
 from caspar.errors import ModelError
 from caspar.execution.progress import Role
 from caspar.execution.setup import Setup
 from caspar.ir.scalar.node import F64, Type
+from caspar.ir.stages import Rule, reads
 from caspar.model.symbols import Symbol
 from caspar.solvers.least_squares.systems.costs import ANY_FILL, can_store_jacobian, iteration_times
 from caspar.solvers.least_squares.systems.direct import WIDEST, Cholesky, Qr
@@ -51,6 +54,10 @@ def system_for(
         from caspar.solvers.least_squares.systems.stencil import Stencil
 
         return Stencil(problem, setup)
+    if name in ("auto", "pcg") and not constrained and _is_product(problem):
+        from caspar.solvers.least_squares.systems.low_rank import LowRank
+
+        return LowRank(problem, setup)
     # Penalties make the matrix ill-conditioned, which a factorisation bears better than conjugate gradients do.
     large = n > (ANY_FILL if constrained else TINY)
     structure = find_blocks(problem) if not member and name not in DIRECT and (large or not automatic) else None
@@ -105,6 +112,17 @@ def _is_grid(problem: LeastSquares, least: int) -> bool:
     from caspar.solvers.least_squares.systems.stencil import is_stencil
 
     return is_stencil(problem)
+
+
+def _is_product(problem: LeastSquares) -> bool:
+    """Whether most residuals are the entries of a product of two matrices of unknowns."""
+    term = max(problem.terms, key=lambda term: rows_of(term.loops), default=None)
+    if problem.staged or not term or len(term.loops) != 2 or any(x.manifold for x in problem.variables):
+        return False
+    rule = Rule(term.loops, (), term.residuals)
+    loops_of = dependence(term.residuals, term.loops)
+    sides = {loops_of[x] for x in reads(term.residuals) if x.value in problem.unknown}
+    return sides == {frozenset([loop]) for loop in term.loops} and with_inner_sums(rule, {}) is not rule
 
 
 def _chained(problem: LeastSquares, structure: Structure, eliminated: Blocks) -> bool:

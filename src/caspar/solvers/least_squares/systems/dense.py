@@ -105,7 +105,11 @@ class DenseCholesky(Cholesky):
             self._exact.set(exact)
             self._factored.set(False)
         self._stretch.set(select(self._current, 1.0, self._stretch))
-        self.measure(Vector(2, lambda k: gradient[self.n + k]), lambda j: (gradient[j] * self._scales[j], diagonal[j, j]), self._keep)
+        self.measure(
+            Vector(2, lambda k: gradient[self.n + k]),
+            lambda j: (gradient[j] * self._scales[j], diagonal[j, j]),
+            self._keep,
+        )
 
     def _matrix(self, buffer: Buffer) -> Matrix:
         return Matrix.by_columns(buffer, self.n + 1, self.n).block(0, 0, self.n, self.n)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
+from caspar.compiler.codegen.kernels import Loader
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import parallel
+from caspar.ir.program.language import Buffer, parallel
 from caspar.ir.program.records import Columns
-from caspar.ir.scalar.node import ONE, ZERO, Node
+from caspar.ir.scalar.node import F64, FALSE, ONE, ZERO, Node, select
 from caspar.ir.stages import Source, runtime_size
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
-from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, damped, unit_of
+from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, damped, diagonal_of, unit_of
 
 
 class MatrixFree(NormalEquations):
@@ -43,12 +45,28 @@ class MatrixFree(NormalEquations):
 
         self.measure(totals, lambda j: (gradient[j], diagonal[j]), begin)
 
+    def measure_blocks(self, totals: Buffer, gradient: Loader, gram: Callable[[Node], list[Node]]) -> None:
+        """`gram(i)` loads the lower triangle of JᵀJ's block i. It also begins the conjugate gradients."""
+        part, width = self.part, self.part.dof
+        free, diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
+        with parallel(part.count) as i:
+            for k, d in enumerate(diagonal_of(gram(i), width)):
+                free[i * width + k], diagonal[i * width + k] = gradient(i * width + k), d
+
+        def keep(j: Node, g: Node, d: Node, active: Node) -> None:
+            free[j], diagonal[j] = g, select(active, 0.0, d)
+
+        self.measure(totals, lambda j: (free[j], diagonal[j]), keep)
+        with parallel(part.count) as i:
+            g, d = ([buffer[i * width + k] for k in range(width)] for buffer in (free, diagonal))
+            self.cg.begin(part, i, *damped(gram(i), d, [FALSE] * width, self.damping.node()), [-x for x in g])
+
     def _multiply(self) -> None:
-        v = Source(self.n)
+        v, part = Source(self.n), self.part
         jv = self.derivatives.jvp(self.residuals, v.read)
-        (product,) = self.evaluate([self.derivatives.vjp(self.residuals, jv.read)], {v: self.part.z.buffer.__getitem__})
-        with parallel(self.n) as j:
-            self.cg.receive(self.part, j, [product[j]])
+        (product,) = self.evaluate([self.derivatives.vjp(self.residuals, jv.read)], {v: partial(self._at, part.z)})
+        with parallel(part.count) as i:
+            self.cg.receive(part, i, [product[i * part.dof + k] for k in range(part.dof)])
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
         def entry(j: Node) -> StepEntry:

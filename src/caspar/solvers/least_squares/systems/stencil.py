@@ -15,11 +15,10 @@ from caspar.compiler.structure.squares import LeastSquares
 from caspar.ir.program.language import Buffer, Local, Var, parallel, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten, linear
-from caspar.ir.scalar.node import F64, FALSE, ZERO, Node, select, total
+from caspar.ir.scalar.node import F64, ZERO, Node, select, total
 from caspar.ir.stages import Loop, Rule, Stage, reads, runtime_size
 from caspar.linalg.small_matrices import lower_pairs
 from caspar.solvers.least_squares.systems.matrix_free import MatrixFree
-from caspar.solvers.least_squares.systems.pcg import damped
 
 #: The most unknowns in a block, and the most reads of unknowns in all terms.
 LARGEST_BLOCK, MOST_READS = 6, 200
@@ -83,22 +82,15 @@ class Stencil(MatrixFree):
     def linearize(self) -> None:
         part, width, pairs = self.part, self.part.dof, lower_pairs(self.part.dof)
         totals, r, self._jacobian = self.point.evaluate([self.totals, self.residuals, self._stored])
-        gradient, diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
+        gradient = Buffer("gradient", F64, self.n)
         with parallel(part.count, 8 * self.n) as i:
             sums = [Local(F64) for _ in range(width + len(pairs))]
             for place, _, local in self._rows_of(i):
                 _accumulate(sums, [*(x * r[place] for x in local), *(local[a] * local[b] for a, b in pairs)])
             part.factor[i] = sums[width:]
             for k in range(width):
-                gradient[i * width + k], diagonal[i * width + k] = sums[k], sums[width + pairs.index((k, k))]
-
-        def keep(j: Node, g: Node, d: Node, active: Node) -> None:
-            gradient[j], diagonal[j] = g, select(active, 0.0, d)
-
-        self.measure(totals, lambda j: (gradient[j], diagonal[j]), keep)
-        with parallel(part.count) as i:
-            g, d = ([buffer[i * width + k] for k in range(width)] for buffer in (gradient, diagonal))
-            self.cg.begin(part, i, *damped(part.factor[i], d, [FALSE] * width, self.damping.node()), [-x for x in g])
+                gradient[i * width + k] = sums[k]
+        self.measure_blocks(totals, gradient.__getitem__, part.factor.__getitem__)
 
     def _multiply(self) -> None:
         with parallel(self.part.count, 8 * self.n) as i:
