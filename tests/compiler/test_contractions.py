@@ -29,6 +29,7 @@ def test_values(name, target):
     symbols = {name: cp.Symbol(name, value=value) for name, value in VALUES.items()}
     f = cp.function([], PRODUCTS[name](**symbols), target=target)
     np.testing.assert_allclose(f(), PRODUCTS[name](**VALUES), atol=1e-10)
+    np.testing.assert_allclose(cp.evaluate(PRODUCTS[name](**symbols)), PRODUCTS[name](**VALUES), atol=1e-10)
     assert name == "columns" or any(x.name == "packed" for x in f._program.buffers) or f._module.code.routines
 
 
@@ -37,6 +38,11 @@ def test_large_products_go_to_the_library_with_no_copies():
     f, values = cp.function([a, b], a @ b, target="cpu"), rng.normal(size=(2, 300, 300))
     for rows in (0, 1, 300):
         np.testing.assert_allclose(f(values[0, :rows], values[1, :, :200]), values[0, :rows] @ values[1, :, :200])
+    values[0] += 1
+    np.testing.assert_allclose(f(values[0], values[1, :, :200]), values[0] @ values[1, :, :200])
+    np.testing.assert_allclose(
+        cp.evaluate(a @ b, {a: values[0], b: values[1, :, :200]}), f(values[0], values[1, :, :200])
+    )
     assert [x.name for x in f._module.code.routines] == ["gemm"] and f._module.code.kernel_count == 0
 
 

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from caspar.api.arguments import Reader
 from caspar.api.settings import precision
 from caspar.backends.choose import backend_for
@@ -61,13 +63,20 @@ class Function:
             self._module = self._backend.load(self._backend.compile(self._program))
         self.target, self._lock = self._backend.name, threading.Lock()
 
+    def _value(self, reader: Reader, x: Named, value: Any) -> Any:
+        """An array that only goes into a buffer needs no copy on the way. A new view of it is always loaded."""
+        plain = type(value) is np.ndarray and value.dtype == np.float64 and value.ndim > 0 and x.fits(value.shape)
+        if plain and x not in self._setup.host_needs and not getattr(x, "manifold", None):
+            return value.view()
+        return reader.value(x, value)
+
     @naming_shortages
     def __call__(self, *args: Any, **by_name: Any) -> Any:
         if len(args) > len(self.inputs):
             raise ModelError(f"The function takes {len(self.inputs)} inputs, and was given {len(args)}")
         self._backend.check()
         reader, given = Reader(self._backend.gpu, batch=False), keyed(by_name, self.inputs[len(args) :], "the call")
-        data = Data({x: reader.value(x, value) for x, value in [*zip(self.inputs, args), *given]})
+        data = Data({x: self._value(reader, x, value) for x, value in [*zip(self.inputs, args), *given]})
         with self._lock:
             self._backend.await_caller()
             values = {x: data.stored(x) for x in self._arrays}

@@ -157,6 +157,8 @@ class Data:
         out = self._flat[stage] = self.xp.full(self.size(stage.size), 0.0 if adding else -np.inf)
         combine = (np.add if adding else np.maximum).at
         for rule in stage.rules:
+            if adding and self._multiplied(rule, out):
+                continue
             for counters in self.grids(rule):
                 shape = np.broadcast_shapes(*(np.shape(x) for x in counters.values()))
                 if rule.direction:
@@ -175,6 +177,21 @@ class Data:
 
             with np.errstate(all="ignore"):
                 factorisations.run(stage.operation, self.flat(stage.operand.value), out)
+
+    def _multiplied(self, rule: Rule, out: Any) -> bool:
+        """If the rule is a large matrix product, add it by NumPy's."""
+        counts, counters = [self.size(loop.count) for loop in rule.loops], [loop.index for loop in rule.loops]
+        if rule.direction or len(rule.values) != 1 or rule.values[0].op != "mul" or math.prod(counts) < BATCH:
+            return False
+        roots = [*rule.values[0].args, *rule.indices]
+        axes = [[k for k, x in enumerate(counters) if x in used] for used in (set(walk.nodes([x])) for x in roots)]
+        if len(counts) in map(len, axes) or len({*axes[0], *axes[1]}) < len(counts):
+            return False
+        found = self.evaluate(roots, dict(zip(counters, np.ix_(*map(np.arange, counts)))))
+        a, b, index = (np.reshape(x, [counts[k] for k in own]) for x, own in zip(found, axes))
+        with np.errstate(all="ignore"):
+            np.add.at(out, index.ravel(), np.einsum(a, axes[0], b, axes[1], axes[2], optimize=True).ravel())
+        return True
 
     def _recur(self, stage: Stage, rule: Rule, counters: Mapping[Node, Any], shape: tuple[int, ...]) -> None:
         """Steps along the first axis. What does not depend on the stage itself is evaluated for all steps at once."""

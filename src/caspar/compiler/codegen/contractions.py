@@ -35,7 +35,8 @@ from caspar.linalg.dense.products import gemm, gemm_batch
 
 #: A product needs so many rows, columns and terms in a sum, and so many multiplications in all.
 LEAST_ROWS, LEAST_COLUMNS, LEAST_TERMS, LEAST_WORK = 4, 4, 4, 100_000
-Loops, Terms = tuple[Loop, ...], list[tuple[Node, Product]]
+Loops = tuple[Loop, ...]
+Terms = list[tuple[Node, Product]]
 
 
 @dataclass

@@ -50,8 +50,8 @@ class MatrixFree(NormalEquations):
         part, width = self.part, self.part.dof
         free, diagonal = Buffer("gradient", F64, self.n), Buffer("diagonal", F64, self.n)
         with parallel(part.count) as i:
-            for k, d in enumerate(diagonal_of(gram(i), width)):
-                free[i * width + k], diagonal[i * width + k] = gradient(i * width + k), d
+            for k, square in enumerate(diagonal_of(gram(i), width)):
+                free[i * width + k], diagonal[i * width + k] = gradient(i * width + k), square
 
         def keep(j: Node, g: Node, d: Node, active: Node) -> None:
             free[j], diagonal[j] = g, select(active, 0.0, d)
