@@ -82,3 +82,50 @@ def test_a_jacobian_stores_none_of_its_links(target, hidden=40):
     inner = np.hstack([(x[:, :, None] * (w2 * (1 - h**2))[:, None]).reshape(100, -1), h, np.ones((100, 1))])
     np.testing.assert_allclose(f(), np.cos(h @ w2 + p.value[-1])[:, None] * inner, atol=1e-10)
     assert f._setup.binding.space.memory.peak < 4 * inner.nbytes
+
+
+def random_step(rng, shape, unknown):
+    """Another matrix from one of this shape. `unknown` gives a new matrix of unknowns."""
+    (m, n), width = shape, rng.choice([5, 33, 36])
+    right, left, mask = rng.normal(size=(n, width)) / 5, rng.normal(size=(width, m)) / 5, rng.random(shape) < 0.7
+    steps = [
+        lambda x: x @ right,
+        lambda x: left @ x,
+        lambda x: x @ unknown(n, width),
+        lambda x: unknown(width, m) @ x / 3,
+        lambda x: x.T @ np.cos(x) / 9,
+        lambda x: x @ x.T / 9,
+        lambda x: x.T,
+        lambda x: x[::-1, 1:],
+        lambda x: x[1:] - x[:-1],
+        lambda x: x.reshape(n, m),
+        lambda x: np.tanh(x + unknown(1, n)) * np.exp(unknown(m, 1)),
+        lambda x: np.where(mask, x, 0) - x.mean(0),
+        lambda x: np.concatenate([x, 2 * x[:3]]),
+        lambda x: x[rng.permutation(m)],
+        lambda x: x * x.sum(1)[:, None] / 9,
+    ]
+    return steps[rng.integers(len(steps))]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_against_the_plain_rules(seed, patch_compiler):
+    for name in ("fusion.LARGE", "kernels.LARGE", "contractions.LEAST_WORK"):
+        patch_compiler(f"caspar.compiler.codegen.{name}", 100)
+    rng = np.random.default_rng(seed)
+    p = cp.Symbol("p", value=rng.normal(size=1400) / 4)
+
+    def unknown(m, n):
+        return (
+            p[(start := rng.integers(max(1400 - m * n, 1))) : start + m * n].reshape(m, n)
+            if m * n < 1400
+            else 0 * p[0] + np.eye(m, n)
+        )
+
+    x = unknown(34, 35)
+    for _ in range(4):
+        x = random_step(rng, x.shape, unknown)(x)
+    gradient = cp.Sum(np.sin(x)).grad(p)
+    outputs = [x, gradient, (gradient @ rng.normal(size=1400)).grad(p)]
+    for found, e in zip(cp.function([], outputs, target="numpy")(), outputs):
+        np.testing.assert_allclose(found, expected := cp.evaluate(e), atol=1e-11 * abs(expected).max())
