@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import optimize, sparse
 
 import caspar as cp
+from caspar.backends.cpu import Cpu
 from caspar.backends.numpy import Interpreter
 from caspar.compiler.lower.values import evaluator
 from caspar.compiler.problem import LoweredProblem
@@ -39,6 +40,10 @@ def definite(z):
     return 8 * np.eye(7) + np.cos((FIRST[:7] @ z)[:, None] - FIRST[:7] @ z)
 
 
+def solved(z):
+    return cp.linsolve(matrix(z), np.exp(FIRST[:7] @ z))
+
+
 def rows(f):
     return lambda x: (0 * x[0, 0], cp.vmap(f)(x))
 
@@ -67,11 +72,11 @@ CONDENSED = {
     "twice": rows(lambda z: shallow(z + cp.concatenate([shallow(z), z[:1]])) - z[:2] ** 3),
     "a branch that is NaN": rows(lambda z: cp.Sum(cp.where(z[0] * DATA[0] ** 2 > 0, cp.sqrt(z[0]) * DATA[1], 1)) ** 2),
     "slope of a network": lambda x: (0 * x[0, 0], cp.Sum(cp.vmap(shallow)(x) ** 2).grad(x) ** 2),
-    "solve": rows(lambda z: cp.linsolve(matrix(z), np.exp(FIRST[:7] @ z))),
+    "solve": rows(solved),
     "transposed solve": rows(lambda z: cp.linsolve(matrix(z).T, cp.linsolve(matrix(z), FIRST[:7] * z)) ** 2),
     "solve with a fixed matrix": rows(lambda z: cp.linsolve(MIXING, np.exp(FIRST[:7] @ z)) ** 2),
     "inverse": rows(lambda z: cp.inv(matrix(z))[1] ** 2),
-    "determinant": rows(lambda z: cp.det(matrix(z))),
+    "determinant": rows(lambda z: np.log(cp.det(matrix(z) * np.sign(np.linalg.det(MIXING))))),
     "Cholesky": rows(lambda z: cp.cholesky(definite(z))[-1] * cp.logdet(definite(z))),
     "on arrays": lambda x: (0 * x[0, 0], np.tanh(np.tanh(x @ FIRST.T) @ SECOND.T) @ LAST.T),
     "by columns": lambda x: (0 * x[0, 0], LAST @ np.tanh(SECOND @ np.tanh(FIRST @ x.T))),
@@ -83,17 +88,24 @@ CONDENSED = {
 }
 #: These lift so many entries.
 PARTLY = {"around a long sum": (around_a_long_sum, 13), "neighbours": (neighbours, 12)}
+PARTLY["a solve that is shared"] = (lambda x: (0 * x[0, 0], np.diff(cp.vmap(solved)(x), axis=0)[:, 0] ** 2), 900)
+#: The interpreter would take seconds for the first. For the second, each direction has a team of its own.
+COMPILED, AS_ON_A_GPU = ("determinant", "Cholesky"), ("ReLU", "transposed solve", "inverse", "on arrays", "twice")
 
 
 class Derivatives:
     """Those that the interior point gets, with whatever is lifted eliminated."""
 
-    def __init__(self, x, cost, gaps):
-        problem, self._backend = Formulation(cost, [x], [Constraint(gaps <= 0)], []), Interpreter()
-        functions = Functions(LoweredProblem(problem), cost, [gaps])
+    def __init__(self, x, cost, gaps, name):
+        problem, self._backend = (
+            Formulation(cost, [x], [Constraint(gaps <= 0)], []),
+            (Cpu if name in COMPILED else Interpreter)(),
+        )
+        functions = Functions(LoweredProblem(problem, entrywise=True), cost, [gaps])
         self._x, self._weights = x, cp.Parameter("weights", value=np.zeros(1000))
         self._setup, source = Setup([]), functions.model.lowering.source
         with self._backend.program() as program:
+            program.teams = None if name in AS_ON_A_GPU else 1
             model = self._model = Model(functions, problem.constraints, self._setup, Progress(Role.ATTENDED))
             with parallel(x.size) as j:
                 model.trial[j] = self._setup.load(source(x).read(j))
@@ -134,7 +146,7 @@ def test_derivatives_of_condensed_rows(name):
     x, (model, most) = cp.Symbol("x", value=rng.normal(size=(6, 3))), PARTLY.get(name) or (CONDENSED[name], 0)
     cost, gaps = model(x)
     weights, (u, v) = rng.normal(size=gaps.size + 1), rng.normal(size=(2, x.size))
-    values, jacobian, hessian, lifted = Derivatives(x, cost, gaps).reduced(weights)
+    values, jacobian, hessian, lifted = Derivatives(x, cost, gaps, name).reduced(weights)
     evaluate, h = evaluator([gaps, cost]), 2e-5
 
     def f(step):
@@ -145,3 +157,37 @@ def test_derivatives_of_condensed_rows(name):
     curvature = weights @ (f(u + v) - f(u - v) - f(v - u) + f(-u - v)) / (4 * h * h)
     assert u @ hessian @ v == pytest.approx(curvature, rel=1e-4, abs=1e-4)
     assert lifted <= most
+
+
+def arm(n, steps, goal):
+    """A mass matrix in each step, and a small network for the torques."""
+    q, u = cp.Symbol("q", (steps + 1, n)), cp.Symbol("u", (steps, 3))
+
+    def rate(q, u, solve=cp.linsolve):
+        return solve(n * np.eye(n) + np.cos(q[:, None] - q), SECOND[:n] @ np.tanh(FIRST @ u))
+
+    def cost(u):
+        q = np.zeros(n)
+        for torques in u.reshape(-1, 3):
+            q = q + rate(q, torques, np.linalg.solve)
+        return u @ u / 100 + np.sum((q - goal.value) ** 2)
+
+    rows = [q[0] == 0, q[1:] == q[:-1] + cp.vmap(rate)(q[:-1], u)]
+    return cp.Problem(cp.Sum(u**2) / 100 + cp.Sum((q[-1] - goal) ** 2), rows), u, cost
+
+
+def test_an_arm_adds_no_unknowns(target):
+    problem, u, cost = arm(7, 3, cp.Parameter("goal", value=np.linspace(0, 0.1, 7)))
+    solver = problem.compile(target=target)
+    assert f"matrix of {4 * 7 + u.size + 3 * 7} rows" in solver.explain()
+    if target != "numpy":  # the interpreter only has to build it
+        result, best = solver.solve(), optimize.minimize(cost, np.zeros(u.size), tol=1e-9)
+        assert result.success and result.cost == pytest.approx(best.fun, rel=1e-7)
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_batches_and_sensitivities(target):
+    problem, u, _ = arm(7, 3, goal := cp.Parameter("goal", value=np.linspace(0, 0.1, 7)))
+    solver, step, h = problem.compile(target=target), MIXING[0], 1e-4
+    ends = solver.solve_batch(params={goal: [goal.value + h * step, goal.value - h * step]}, tol=1e-11)[u]
+    np.testing.assert_allclose(solver.solve().sensitivity(u, goal) @ step, np.subtract(*ends) / (2 * h), atol=1e-5)

@@ -15,6 +15,13 @@ from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Loop, Size, Source
 
 
+class CountThreads(NamedTuple):
+    size: Node
+
+    def __call__(self, bound: Binding) -> None:
+        bound.set_size(self.size, bound.threads)
+
+
 class SetSizes(NamedTuple):
     sizes: Mapping[Node, Size]
 

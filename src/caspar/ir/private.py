@@ -18,9 +18,15 @@ class Private(Stage):
 
     Its rules may use those loops' indices. Their own loops have fixed counts, and run one after another in one lane.
     Any other stage reads it only in rules that begin with the outer loops, and gets the copy of the same trip.
+    Where a lane takes its row's directions in turn, a `tiled` stage keeps the entries that it does not write again.
     """
 
     outer: tuple[Loop, ...] = ()
+
+    def linearised(self, *directions: Loop, adjoint: bool = False) -> Private:
+        """A stage with no rules yet, for the tangent or the adjoint."""
+        operation = self.operation and self.operation.derivative(adjoint)
+        return Private(self.size, operation=operation, operand=self.operand, outer=(*self.outer, *directions))
 
 
 def private_sources(roots: Iterable[Node]) -> list[Private]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from caspar.model.axis import Axis, AxisKind, broadcast
@@ -47,9 +49,10 @@ def _transposed(a: Expr) -> Expr:
     return a.transpose([*range(a.ndim - 2), -1, -2])
 
 
-def solve(a: Expr, b: Expr) -> Expr:
-    order = _pivot_rows(a)
-    return solve_in_order(_permuted(a, order), _permuted(b, order))
+def solver(a: Expr) -> Callable[[Expr], Expr]:
+    """From b to the x with a @ x = b."""
+    factors = _factors(_permuted(a, order := _pivot_rows(a)))
+    return lambda b: _solved(factors, diagonal(factors), _permuted(b, order))
 
 
 def solve_in_order(a: Expr, b: Expr) -> Expr:

@@ -69,7 +69,7 @@ def linsolve(matrix: Any, b: Any) -> Expr:
             f"linsolve with a matrix of shape {a.shape} needs b of shape ({n},) or (..., {n}, k); got {b.shape}. "
             "For one vector to each matrix, pass b[..., None]"
         )
-    return spelled((factorisations if _is_large(a) else _method(a)).solve(a, b), "linsolve", a, b)
+    return spelled((factorisations if n > UNROLLED else unrolled_elimination).solve(a, b), "linsolve", a, b)
 
 
 def _complex_inverse(real: Callable[[Expr], Expr], matrix: Any) -> Any:
@@ -93,14 +93,14 @@ def cholesky(matrix: Any) -> Expr:
     return spelled((factorisations if _is_large(a) else _method(a)).cholesky(a), "cholesky", a)
 
 
-def by_elimination(e: Expr) -> Expr:
-    """One of the operations of `factorisations`, entry by entry."""
+def by_elimination(e: Expr, solvers: dict[Expr, Callable[[Expr], Expr]]) -> Expr:
+    """One of the operations of `factorisations`, entry by entry. Those with the same `solvers` share their factors."""
     a = e.args[0]
     if e.op == "logdet":
         return _log_of_pivots(a, bool(e.attr))
     if e.op == "cholesky":
         return elimination.cholesky(a)
-    return elimination.solve(a, e.args[1] if e.op == "solve" else asexpr(np.eye(a.shape[-1])))
+    return solvers.setdefault(a, elimination.solver(a))(e.args[1] if e.op == "solve" else asexpr(np.eye(a.shape[-1])))
 
 
 def _is_large(a: Expr) -> bool:

@@ -1,12 +1,15 @@
 """The dense blocks of the Jacobian and of the Hessian that belong to a condensed row.
 
-The row's inputs are the entries of the step that its private stages read. Forward mode gives one column of a block for
-each trip of a loop over directions: of the results for the Jacobian, and of their weighted gradient for the Hessian.
+The row's inputs are the entries of the step that its private stages read. Each trip of a loop over them gives a column
+of both blocks by forward mode: the tangent of the results, and that of their weighted gradient.
+
+The second is linear in the tangent R of each stage's adjoint. Passing R back through the stage's rules adds Tᵀ·R to the
+column, where T is the stage's Jacobian. For a layer of a network, that product is cheaper than the layer is.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -14,57 +17,75 @@ from typing import NamedTuple
 
 from caspar.ir.private import Private, each_trip, loops_in, private_sources, private_stages, trips
 from caspar.ir.scalar import derive, walk
-from caspar.ir.scalar.integers import bounds, flatten
+from caspar.ir.scalar.integers import bounds, counter, flatten
 from caspar.ir.scalar.like_terms import collect
 from caspar.ir.scalar.node import INT, ONE, OPS, REAL, ZERO, Node, cast, const, leaf, select
 from caspar.ir.stages import Loop, Precomputed, Rule, Source, Stage, Zeros, reads, reread, sources
 
 #: A reverse sweep through a longer template stores its results, so that it is written out once for all their stages.
 SHORT_TEMPLATE = 50
+#: A term of Tᵀ·R costs as much as so many of a layer's, as T is not in the first cache. So many sums run at once.
+PRODUCT_COST, GROUP = 2.5, 3
 
 
 class Block(NamedTuple):
-    """`tangent` holds one column for each direction. Its entries belong to `rows`, and the directions to `columns`."""
+    """Its entry (i, j) in trip k of `loop` is at (i · columns + j) · trips + k, from `start` on in `values`."""
 
-    tangent: Private
+    loop: Loop
     rows: Sequence[Node]
     columns: Sequence[Node]
-    #: The entries and directions at which it can be nonzero; and whether each stands for its mirror image too.
+    #: The entries that can be nonzero; and whether each stands for its mirror image too.
     nonzeros: list[tuple[int, int, bool]]
+    values: Source
+    start: Node
 
 
 class CondensedRow:
-    """`copies` are the rules that add the entries of a `Condensed` stage to rows."""
+    """`stage` computes the `values` of the `jacobian`, and of one triangle of the `hessian` Σ weight(row) · ∇² row.
 
-    def __init__(self, condensed: Stage, copies: Sequence[Rule], step: Source) -> None:
+    `copies` are the rules that add the entries of a `Condensed` stage to rows. Only if the directions are taken
+    `in_turn` may one use the tangents of those before it.
+    """
+
+    def __init__(
+        self, condensed: Stage, copies: Sequence[Rule], step: Source, weight: Callable[[Node], Node], in_turn: bool
+    ) -> None:
         (self._results,) = private_sources(condensed.roots)
-        (self.row,), self._copies = self._results.outer, copies
-        #: The row to which each result is added, and the column of each input.
-        self.rows: list[Node] = [const(0)] * self._results.size.value
-        for rule in copies:
+        (self.row,), self._copies, self._inputs = self._results.outer, copies, Zeros(const(0))
+        rows, columns = self._rows(), self._number_inputs(step)
+        m, p, count = len(rows), len(columns), self.row.count
+        self._direction, adjoints = Loop.over(p), self._adjoints(weight)
+        gradient = adjoints.pop(self._inputs)
+        first = [(k, a, False) for k, mask in enumerate(self._reach(self._results)) for a in range(p) if mask >> a & 1]
+        reach = self._reach(gradient)
+        second = [(a, b, a != b) for b in range(p) for a in range(b + 1) if reach[a] >> b & reach[b] >> a & 1]
+        self.values = Source(count * ((m + p) * p))
+        self.jacobian = Block(self.row, rows, columns, first, self.values, const(0))
+        self.hessian = Block(self.row, columns, columns, second, self.values, count * (m * p))
+
+        ends = {adjoint: x for x, adjoint in adjoints.items() if in_turn and self._is_dear(x)}
+        tangents = self._tangents([self._results, gradient], ends)
+        tangents[gradient].size += GROUP
+        for adjoint, stage in ends.items():
+            if adjoint in tangents and stage in tangents:
+                tangents[gradient].add(self._product(tangents[stage], tangents[adjoint]))
+        outer, entry = (self.row, self._direction), Loop.over(m + p)
+        column = Private(const(m + p), tiled=True, outer=outer)
+        for start, size, stage in ((0, m, self._results), (m, p, gradient)):
+            loop = Loop.over(size)
+            column.add(Rule((loop,), (start + loop.index,), (tangents[stage].read(loop.index),)))
+        index, loops = count * (entry.index * p + self._direction.index) + self.row.index, (*outer, entry)
+        rule = Rule(loops, (index,), (column.read(entry.index),), loops)
+        self.stage = Stage(self.values.size, [rule] * bool(p), tiled=True)
+
+    def _rows(self) -> list[Node]:
+        """The row to which each result is added."""
+        rows = [const(0)] * self._results.size.value
+        for rule in self._copies:
             for trip in each_trip([*rule.indices, *self._slots(rule)], rule.loops[1:]):
                 for index, slot in zip(trip, trip[len(rule.indices) :]):
-                    self.rows[slot.value] = index
-        self._inputs = Zeros(const(0))
-        self.columns = self._number_inputs(step)
-
-    def jacobian(self) -> Block:
-        reach, count = self._reach(self._results), len(self.columns)
-        entries = [(k, a, False) for k, mask in enumerate(reach) for a in range(count) if mask >> a & 1]
-        return Block(self._tangent(self._results, range(count)), self.rows, self.columns, entries)
-
-    def hessian(self, weight: Callable[[Node], Node]) -> Block:
-        """One triangle of Σ weight(row) · ∇² row. An entry needs a direction for only one of its two inputs."""
-        gradient = self._gradient(weight)
-        reach = self._reach(gradient)
-        pairs = [(a, b) for a, mask in enumerate(reach) for b in range(a + 1) if mask >> b & reach[b] >> a & 1]
-        chosen = {a for a, b in pairs if a == b}
-        for a, b in pairs:
-            chosen |= {b} if chosen.isdisjoint((a, b)) else set()
-        direction = {a: d for d, a in enumerate(sorted(chosen))}
-        entries = [(a, direction[b], a != b) if b in chosen else (b, direction[a], True) for a, b in pairs]
-        columns = [self.columns[a] for a in direction]
-        return Block(self._tangent(gradient, list(direction)), self.columns, columns, entries)
+                    rows[slot.value] = index
+        return rows
 
     def _slots(self, copy: Rule) -> list[Node]:
         return walk.substitute([read.args[0] for read in copy.values], {self.row.index: const(0)})
@@ -86,21 +107,22 @@ class CondensedRow:
         self._inputs.size = const(len(numbers))
         return list(numbers)
 
-    def _active(self, target: Private) -> list[Private]:
-        """The stages that depend on the inputs, and the target."""
+    def _active(self, *targets: Private) -> list[Private]:
+        """The stages that depend on the inputs, and the targets."""
         active: dict[Source, None] = {self._inputs: None}
-        for stage in private_stages([target]):
-            if stage is target or (stage.smooth and not active.keys().isdisjoint(sources(stage.roots))):
+        for stage in private_stages(targets):
+            if stage in targets or (stage.smooth and not active.keys().isdisjoint(sources(stage.roots))):
                 active[stage] = None
         return [stage for stage in active if isinstance(stage, Private)]
 
-    def _tangent(self, target: Private, inputs: Sequence[int]) -> Private:
-        direction = Loop.over(len(inputs))
-        moved = _looked_up(inputs, [direction])
-        tangents = {x: Private(x.size, tiled=x.tiled, outer=(self.row, direction)) for x in self._active(target)}
-        seeds: dict[Source, Callable[[Node], Node]] = {x: tangent.read for x, tangent in tangents.items()}
-        seeds[self._inputs] = lambda a: select(a.eq(moved), 1.0, 0.0)
-        for stage, tangent in tangents.items():
+    def _tangents(self, targets: Sequence[Private], ends: Container[Source]) -> dict[Source, Private]:
+        """Of the targets, and of the stages under them unless those are zero. The tangents of `ends` go no further."""
+        direction, tangents = self._direction, dict[Source, Private]()
+        seeds: dict[Source, Callable[[Node], Node]] = {self._inputs: lambda a: select(a.eq(direction.index), 1.0, 0.0)}
+        for stage in self._active(*targets):
+            tangent = stage.linearised(direction)
+            tangent.tiled = stage.tiled
+            seeds |= {} if stage in ends else {stage: tangent.read}
             for rule in stage.rules:
                 values = collect(rule.values)
                 given = {x: seeds[x.value](x.args[0]) for x in reads(values) if x.value in seeds}
@@ -109,11 +131,36 @@ class CondensedRow:
                     tangent.add(replace(rule, values=tuple(slopes)))
                 else:
                     tangent.add(Rule.of(rule.loops, zip(rule.indices, slopes), rule.apart, rule.direction))
-        return tangents[target]
+            if stage in targets or any(x is not ZERO for rule in tangent.rules for x in rule.values):
+                tangents[stage] = tangent
+            else:
+                seeds.pop(stage, None)
+        return tangents
 
-    def _gradient(self, weight: Callable[[Node], Node]) -> Private:
+    def _is_dear(self, stage: Source) -> bool:
+        """Whether a sweep through its rules costs more than a product with half of its Jacobian."""
+        assert isinstance(stage, Private)
+        if any(rule.direction for rule in stage.rules):
+            return False
+        work = sum(trips(rule.loops) * len(rule.values) * _most_reads(rule) for rule in stage.rules if rule.loops)
+        return work > PRODUCT_COST * stage.size.value * self._inputs.size.value / 2
+
+    def _product(self, tangent: Private, weights: Private) -> Rule:
+        """The weights times the tangent in each direction so far."""
+        direction, width = self._direction.index, tangent.size.value
+        groups, k = -(-self._inputs.size.value // GROUP), Loop.over(width)
+        kept = Private(const(groups * GROUP * width), tiled=True, outer=tangent.outer)
+        kept.add(Rule((k,), (direction * width + k.index,), (tangent.read(k.index),)))
+        group = Loop(counter(groups), direction // GROUP + 1)
+        earlier = [group.index * GROUP + a for a in range(GROUP)]
+        return Rule(
+            (group, k), tuple(earlier), tuple(kept.read(a * width + k.index) * weights.read(k.index) for a in earlier)
+        )
+
+    def _adjoints(self, weight: Callable[[Node], Node]) -> dict[Source, Private]:
         active, outer = self._active(self._results), (self.row,)
-        adjoints: dict[Source, Private] = {x: Private(x.size, outer=outer) for x in (self._inputs, *active)}
+        adjoints: dict[Source, Private] = {x: x.linearised(adjoint=True) for x in active}
+        adjoints[self._inputs] = Private(self._inputs.size, outer=outer)
         for rule in self._copies:
             adjoints[self._results].add(Rule.of(rule.loops[1:], zip(self._slots(rule), map(weight, rule.indices))))
         for stage in reversed(active):
@@ -123,16 +170,16 @@ class CondensedRow:
                 linear = derive.Linear(derive.forward(values, seeds), list(seeds.values()))
                 pulled = linear.transpose([adjoints[stage].read(index) for index in rule.indices])
                 receivers = dict.fromkeys(x.value for x in seeds)
-                if len(receivers) > 1 and not rule.direction and len(walk.nodes(pulled)) > SHORT_TEMPLATE:
-                    pulled = pulled if len(rule.loops) > 1 else _stored(pulled, rule.loops, outer)
+                if len(receivers) > 1 and not rule.loops and len(walk.nodes(pulled)) > SHORT_TEMPLATE:
+                    pulled = _stored(pulled, outer)
                 for source in receivers:
                     sent = [(x.args[0], value) for x, value in zip(seeds, pulled) if x.value is source]
                     adjoints[source].add(Rule.of(rule.loops, sent, rule.apart, -rule.direction * (source is stage)))
-        return adjoints[self._inputs]
+        return adjoints
 
     def _reach(self, target: Private) -> list[int]:
         """The inputs on which each entry may depend, as bits. An index in a loop stands for all of its range."""
-        reach: dict[Source, list[int]] = {self._inputs: [1 << a for a in range(len(self.columns))]}
+        reach: dict[Source, list[int]] = {self._inputs: [1 << a for a in range(self._inputs.size.value)]}
         for stage in self._active(target):
             own = reach[stage] = [0] * stage.size.value
             for rule in stage.rules:
@@ -146,7 +193,14 @@ class CondensedRow:
                     own[_span(index)] = [mask | masks.get(value, 0) for mask in own[_span(index)]]
                 if rule.direction:
                     own[:] = [reduce(or_, own)] * len(own)
+            if stage.operation:
+                own[:] = [reduce(or_, own)] * len(own)
         return reach[target]
+
+
+def _most_reads(rule: Rule) -> int:
+    """Of private stages, by one value."""
+    return sum(isinstance(x.value, Private) for x in reads(rule.values[:1]))
 
 
 def _span(index: Node) -> slice:
@@ -165,9 +219,8 @@ def _looked_up(numbers: Sequence[int], loops: Sequence[Loop]) -> Node:
     return cast(Precomputed(size, Stage(size, [rule], tiled=True)).read(trip), INT)
 
 
-def _stored(values: Sequence[Node], loops: tuple[Loop, ...], outer: tuple[Loop, ...]) -> list[Node]:
+def _stored(values: Sequence[Node], outer: tuple[Loop, ...]) -> list[Node]:
     """Reads of a new stage that holds the values."""
-    trip = flatten([loop.index for loop in loops], [loop.index.value for loop in loops])
-    indices = tuple(trip + k * trips(loops) for k in range(len(values)))
-    stage = Private(const(len(values) * trips(loops)), [Rule(loops, indices, tuple(values))], tiled=True, outer=outer)
+    indices = tuple(map(const, range(len(values))))
+    stage = Private(const(len(values)), [Rule((), indices, tuple(values))], tiled=True, outer=outer)
     return [ZERO if value is ZERO else stage.read(index) for value, index in zip(values, indices)]

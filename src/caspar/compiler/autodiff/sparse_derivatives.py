@@ -83,15 +83,14 @@ class Entries:
         """That of a condensed row."""
         if not block.nonzeros:
             return
-        (row, direction), entry = block.tangent.outer, Loop.over(len(block.rows))
-        start, loops, directions = self.stage.size, (row, direction, entry), len(block.columns)
-        index = start + row.count * (entry.index * directions + direction.index) + row.index
-        self.stage.rules.append(Rule(loops, (index,), (block.tangent.read(entry.index),), loops))
-        self.stage.size += row.count * (len(block.rows) * directions)
+        start, width = self.stage.size, len(block.columns)
+        loop = Loop.over(block.loop.count * (len(block.rows) * width))
+        self.stage.add(Rule((loop,), (start + loop.index,), (block.values.read(block.start + loop.index),), (loop,)))
+        self.stage.size += loop.count
         where = walk.expand(reread([*block.rows, *block.columns], at_zero))
         own, other, mirrored = np.array(block.nonzeros).T
-        places = own * directions + other
-        self.groups.append(EntryGroup((row,), where, own, len(block.rows) + other, places, start, mirrored > 0))
+        places = own * width + other
+        self.groups.append(EntryGroup((block.loop,), where, own, len(block.rows) + other, places, start, mirrored > 0))
 
     @property
     def needs(self) -> set[Stored]:

@@ -213,6 +213,8 @@ def _hoisted(rule: Rule) -> Rule:
             groups.setdefault(loops_of[x], []).append(x)
     new: dict[Node, Node] = {}
     for used, values in groups.items():
+        if len(walk.nodes(values)) * 2 < sum(len(walk.nodes([x])) for x in values):
+            continue  # they have much in common, which each stage would compute again
         loops = tuple(loop for loop in rule.loops if loop in used)
         row = position(loops)
         for x in values:

@@ -7,7 +7,8 @@ equations of X's tangent and adjoint, which the same factors solve.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from caspar.compiler.lower.indices import Index, IndexLowering, Rows, Step, as_real, count_of, sizes_of
@@ -17,7 +18,7 @@ from caspar.ir.scalar.node import ONE, Node, const, make, select
 from caspar.ir.stages import Loop, Rule, Stage, runtime_size
 from caspar.model import elimination, linalg
 from caspar.model.axis import Axis
-from caspar.model.expr import Expr
+from caspar.model.expr import Expr, parts_of
 from caspar.model.factorisations import untransposed
 
 #: With up to so many right-hand sides, A·X reads A's formula. Its derivatives then need no array as large as A.
@@ -40,22 +41,38 @@ class FactorLowering(IndexLowering):
 
     def __init__(self, unknowns: Sequence[Any], entrywise: bool) -> None:
         super().__init__(unknowns)
-        self._entrywise = entrywise
+        self._entrywise, self._in_rows = entrywise, False
+        self._solvers: dict[Expr, Callable[[Expr], Expr]] = {}
         self._stages: dict[Expr, Stage] = {}
         self._eliminations: dict[Expr, Expr] = {}
         self._looped: dict[Expr, Expr] = {}
         self._matrices: dict[tuple[Expr, bool], _Matrices] = {}
         self._whole: dict[tuple[Expr, Job], Stage] = {}
 
+    @contextmanager
+    def solving_in_rows(self) -> Iterator[None]:
+        """Meanwhile a solve with a matrix of unknowns in each of several rows is implicit, however it would be else."""
+        self._in_rows = True
+        yield
+        self._in_rows = False
+        if self._matrices:  # nothing that is lowered later may read those
+            for known in (self._entries, self._stages, self._matrices):
+                known.clear()
+
     def _is_blocked(self, e: Expr) -> bool:
         """Blocked factorisations take one matrix after another, and elimination takes all side by side."""
         a = e.args[0]
         counts: list[Any] = [axis.length for axis in _outer(a)]
-        return not self._entrywise and None not in counts and 0 < math.prod(counts) <= a.shape[-1]
+        blocked = not self._entrywise and a.shape[-1] >= linalg.BLOCKED
+        return blocked and None not in counts and 0 < math.prod(counts) <= a.shape[-1]
+
+    def _is_in_rows(self, a: Expr) -> bool:
+        counts = [axis.length or 0 for axis in _outer(a)]
+        return self._in_rows and math.prod(counts) > 1 and not self._unknowns.isdisjoint(parts_of([a]))
 
     def _eliminated(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         if e not in self._eliminations:
-            self._eliminations[e] = linalg.by_elimination(e)
+            self._eliminations[e] = linalg.by_elimination(e, self._solvers)
         return (yield self._eliminations[e], index, rows)
 
     def _cholesky(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
@@ -91,7 +108,7 @@ class FactorLowering(IndexLowering):
 
     def _solve(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         """The stage has a matrix X for each matrix A. Leading axes that A lacks are further columns of X."""
-        if not self._is_blocked(e):
+        if not (blocked := self._is_blocked(e)) and not self._is_in_rows(e.args[0]):
             return (yield from self._eliminated(e, index, rows))
         (a, transposed), b = untransposed(e.args[0]), e.args[1]
         axes, free, lead = [*_outer(e), *e.axes[-2:]], len(e.free), e.ndim - a.ndim
@@ -103,7 +120,7 @@ class FactorLowering(IndexLowering):
             return flatten([full[k] for k in order], [axes[k].size for k in order])
 
         if e not in self._stages:
-            triangular = a.op == "cholesky"
+            triangular = blocked and a.op == "cholesky"
             matrices = yield from self._factorised(a.args[0] if triangular else a, lower=triangular)
             stage, inner = matrices.stage(count_of(axes), Job.SOLVE, transposed), Loop.over(matrices.of.n)
             loops, full = _loops(axes)
@@ -111,7 +128,7 @@ class FactorLowering(IndexLowering):
             right = yield self._with_loops(b), self._broadcast(b, e.axes, own), own_rows
             outer = [*(own_rows[row] for row in a.free), *self._broadcast(a, (*e.axes[:-2], *a.axes[-2:]), own)[:-2]]
             pair = (inner.index, own[-2]) if transposed else (own[-2], inner.index)
-            if triangular or math.prod(axes[k].length or math.inf for k in columns) <= NARROW:
+            if triangular or (blocked and math.prod(axes[k].length or math.inf for k in columns) <= NARROW):
                 entry = yield from self._entry(a, outer, *pair)
             else:
                 entry = matrices.entries.read(flatten([*outer, *pair], sizes_of([*_outer(a), *a.axes[-2:]])))

@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from caspar.compiler.structure.hoisting import hoist
+from caspar.ir.factorisations import Job
 from caspar.ir.private import Private, each_trip, loops_in, trips
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import bounds, flatten, linear, unflatten
@@ -102,6 +103,7 @@ class _Group:
         """That of the dense blocks; or infinity if it is more than the Jacobian of the lifted rows would have."""
         row, inputs, lifted = self._row(), set[tuple[Source, Node]](), 0
         smooth = {rule for stage in self.strides if stage.smooth for rule in stage.rules}
+        lifted += sum(self.strides[x] * x.operation.of.n for x in self.strides if x.operation)  # as elimination
         for rule in [rule for rule in self.loops if rule in smooth] + [use.rule for use in self.readers]:
             values = rule.values if rule in smooth else _split(rule.values, self.strides)[0]
             moving = [x for x in reads(values) if x.value in unknown or (isinstance(x.value, Stage) and x.value.smooth)]
@@ -150,6 +152,11 @@ class _Group:
             return self._at(row, rule, reread(roots, redirect))
 
         for stage, copy in private.items():
+            if stage.operand is not None:  # if that is not local, then it is still there for `Functions` to find
+                copy.operation, copy.operand = (
+                    stage.operation,
+                    private.get(source := stage.operand.value, source).read(0),
+                )
             for rule in stage.rules:
                 roots = localised(rule, [*(entry(stage, rule, index) for index in rule.indices), *rule.values])
                 apart = tuple(loop for loop in rule.apart if loop not in self.loops[rule])
@@ -189,9 +196,13 @@ class _Search:
         self._uses: dict[Source, list[_Use]] = {}
         self._loops: dict[Rule, Loops] = {}
         self._strides: dict[Stage, int] = {}
+        #: The stages that have each one as their operand, and the number of rows of each local stage.
+        self._operations, self._row_counts = dict[Source, list[Stage]](), dict[Stage, Any]()
         for stage in reversed(order):
             if stage not in targets and not isinstance(stage, Private):
                 self._try(stage)
+            if stage.operand is not None:
+                self._operations.setdefault(stage.operand.value, []).append(stage)
             for rule in stage.rules:
                 may_read = stage.smooth and not rule.direction and not isinstance(stage, Private)
                 if stage not in self._strides and may_read and len(rule.loops) >= part.stop:
@@ -201,7 +212,14 @@ class _Search:
                         self._uses.setdefault(source, []).append(_Use(stage, rule))
 
     def _try(self, stage: Stage) -> None:
-        uses = self._uses.get(stage, [])
+        uses, operations = self._uses.setdefault(stage, []), self._operations.get(stage, [])
+        if any(x not in self._strides for x in operations):
+            return
+        if stage.operation and stage.operation.job is Job.FACTORISE:
+            counts = {self._row_counts[x] for x in operations}
+            if len(counts) == 1 and not stage.operation.of.count % (count := counts.pop()):
+                self._strides[stage], self._row_counts[stage] = stage.size.value // count, count
+            return
         if not uses or any(use.rule not in self._loops for use in uses) or any(map(copied_by, stage.rules)):
             return
         rule, rows = uses[0].rule, self._loops[uses[0].rule]
@@ -209,9 +227,12 @@ class _Search:
         if not all(self._reads_own_row(stage, use.rule, _counts(rows), stride) for use in uses):
             return
         found = {rule: _writing_loops(stage, rule, rows, stride) for rule in stage.rules}
-        if all(found.values()):
+        count = math.prod(_counts(rows))
+        if (stage.operation or operations) and not (isinstance(count, int) and stage.size.value == count * stride):
+            return
+        if all(found.values()) and all(self._row_counts[x] == count for x in operations):
             self._loops |= found
-            self._strides[stage] = stride
+            self._strides[stage], self._row_counts[stage] = stride, count
 
     def _reads_own_row(self, stage: Stage, rule: Rule, counts: list[int | Node], stride: int) -> bool:
         rows, everything = self._loops[rule], reads(rule.roots)
@@ -225,6 +246,7 @@ class _Search:
         def neighbours(stage: Stage) -> list[Stage]:
             rules = [*stage.rules, *(use.rule for use in self._uses[stage])]
             near = [*(use.stage for use in self._uses[stage]), *sources(x for rule in rules for x in rule.roots)]
+            near += [*sources(stage.roots), *self._operations.get(stage, [])]
             return [x for x in near if isinstance(x, Stage) and x in self._strides]
 
         left = dict(self._strides)
@@ -250,11 +272,12 @@ def _writing_loops(stage: Stage, rule: Rule, like: Loops, stride: int) -> Loops:
     if len(rows) < len(like) or not _has_fixed_body(rule, rows):
         return ()
     places = [*rule.indices, *(x.args[0] for x in reads(rule.roots) if x.value is stage)]
-    if rule.direction:  # rows that are apart keep to themselves, even with an index that pivoting has chosen
+    recurs = rule.direction and not stage.operation
+    if recurs:  # rows that are apart keep to themselves, even with an index that pivoting has chosen
         leads = not isinstance(stage.size.value, int) or stage.size.value == trips(rows) * stride
         places = list(rule.indices) if leads else places
     keeps = all(_entry(stage, index, rows, stride) is not None for index in places)
-    return rows if keeps and (not rule.direction or set(rows) <= set(rule.apart)) else ()
+    return rows if keeps and (not recurs or set(rows) <= set(rule.apart)) else ()
 
 
 def _split(values: Sequence[Node], local: Container[Source]) -> tuple[list[Node], list[Node]]:

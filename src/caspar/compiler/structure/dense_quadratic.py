@@ -51,6 +51,9 @@ class DenseQuadratic:
         #: Whether the Hessian is some AᵀA, and so has the square of A's condition number.
         self.has_squares = False
 
+    def afresh(self) -> DenseQuadratic:
+        return DenseQuadratic(self._model, self._squares)
+
     def take(self, rule: Rule, is_cost: bool) -> bool:
         """A rule Σᵢ q(y[i], x[i]), where y is a dense product with x. Only with `squares` may q be curved in y."""
         if (

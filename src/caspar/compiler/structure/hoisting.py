@@ -20,6 +20,8 @@ from caspar.ir.stages import Loop, Rule
 CHEAP, DEAR = ("add", "sub", "neg", "mul", "square", "select", "opaque", "cast"), 10
 #: A hoisted value may take so many entries in each row.
 MOST_ENTRIES = 4096
+#: A sum of so many terms under a dear operation is a layer of its own, so that no derivative has to repeat it.
+LAYER = 8
 
 
 def hoist(targets: Sequence[Private], differentiable: bool) -> None:
@@ -68,7 +70,7 @@ class _Hoisting:
         everything, of_row = (1 << len(loops)) - 1, 1 << len(loops)
         uses = {loop.index: 1 << k for k, loop in enumerate([*loops, row])}
         uses |= {loop.index: everything for loop in rule.loops if loop not in loops}
-        cost: dict[Node, int] = {}
+        cost, terms, layers = dict[Node, int](), dict[Node, int](), set[Node]()
         for node in walk.nodes(rule.values):
             uses[node] = reduce(or_, (uses[arg] for arg in node.args), uses.get(node, 0))
             own = 0 if not node.args or node.type < REAL else 1 if node.op in CHEAP else DEAR
@@ -78,12 +80,15 @@ class _Hoisting:
             elif node.op == "read":
                 own = DEAR if uses[node] & of_row else 0
             cost[node] = min(own + sum(cost[arg] for arg in node.args), DEAR)
+            terms[node] = sum(terms[arg] for arg in node.args) if node.op in ("add", "sub") else 1
+            if own == DEAR and self._differentiable and rule.loops and not rule.direction:
+                layers.update(arg for arg in node.args if terms[arg] >= LAYER)
 
         def used(node: Node) -> tuple[Loop, ...]:
             return tuple(loop for k, loop in enumerate(loops) if uses[node] >> k & 1)
 
         def is_worth_it(node: Node) -> bool:
-            invariant = uses[node] & everything != everything and node.type >= REAL
+            invariant = (uses[node] & everything != everything or node in layers) and node.type >= REAL
             return (
                 invariant and cost[node] >= self._least_cost and trips(set(used(node)) & {*rule.loops}) <= MOST_ENTRIES
             )

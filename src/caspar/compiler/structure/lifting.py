@@ -16,7 +16,6 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from caspar.compiler.autodiff.condensed_rows import CondensedRow
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.rows import one_to_one
 from caspar.compiler.problem import LoweredProblem
@@ -40,8 +39,14 @@ class Functions:
         self, model: LoweredProblem, objective: Expr, gaps: Sequence[Expr], dense: DenseQuadratic | None = None
     ) -> None:
         """The rules that `dense` takes are in none of these stages."""
-        self.dense = dense
-        self.model, self.gaps = model, model.stage(gaps)
+        self.model = model
+        with model.lowering.solving_in_rows():
+            self._lower(objective, gaps, dense)
+        if any(stage.operation and not isinstance(stage, Private) for stage in stages([self.objective, self.gaps])):
+            self._lower(objective, gaps, dense and dense.afresh())  # what is lifted needs a formula for each entry
+
+    def _lower(self, objective: Expr, gaps: Sequence[Expr], dense: DenseQuadratic | None) -> None:
+        model, self.dense, self.gaps = self.model, dense, self.model.stage(gaps)
         self.objective = Stage(runtime_size(1), [Rule.of((), [(const(0), model.scalar(objective))])])
         while any(self._absorb(target) for target in (self.objective, self.gaps)):
             pass
@@ -216,9 +221,8 @@ class Rows:
                 placed = replace(rule, indices=tuple(first + index for index in rule.indices))
                 by_results.setdefault(copied_by(rule), []).append(placed)
         self.rules = by_results[None]
-        self.condensed = [
-            CondensedRow(results, rules, point.offset) for results, rules in by_results.items() if results
-        ]
+        #: The rules that copy from each condensed stage are kept apart.
+        self.condensed = {results: rules for results, rules in by_results.items() if results}
         if not is_number(self.lifted_count, 0):
             loop = Loop.over(self.lifted_count)
             self.rules.append(Rule((loop,), (gaps.size + loop.index,), (-entry(loop.index),)))

@@ -122,7 +122,7 @@ class InteriorPointLoop:
         residuals.set_weights()
         self.model.eval_jacobian()
         with when(~self._assembled):
-            self.model.eval_hessian()
+            self.model.eval_hessian(after_jacobian=True)
         self.convergence.observe()
         residuals.cost_scale.set(select(it.restoring, self.restoration.cost(), residuals.termination.scale()))
         residuals.measure()

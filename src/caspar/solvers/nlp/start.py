@@ -70,7 +70,7 @@ class Start:
         with when(~self.is_warm() | it.quadratic):
             newton.residuals.set_weights()
             model.eval_jacobian()
-            model.eval_hessian()
+            model.eval_hessian(after_jacobian=True)
         self._drop_what_is_unused()
         self._find_units()
         with when(it.quadratic & (self.mode < Mode.CAUTIOUS)):

@@ -1,4 +1,4 @@
-"""All that a KKT system knows of the model: three procedures, and tables of where their entries belong.
+"""All that a KKT system knows of the model: a few procedures, and tables of where their entries belong.
 
 A method works on w = (step, lifted entries, slacks). The plain unknowns' part of w holds their values; a manifold's
 part is a step from the current point. The procedures work at the trial point.
@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from caspar.compiler.autodiff.condensed_rows import CondensedRow
 from caspar.compiler.autodiff.sparse_derivatives import Entries
 from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.codegen.point import Point
+from caspar.compiler.codegen.row_kernel import takes_directions_in_turn
 from caspar.compiler.structure.lifting import Functions, Rows
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup, found_size
@@ -52,9 +54,13 @@ class Model:
             )
         self._jacobian = Entries.of_jacobian([*self._rows.rules, *tangents], self.point.offset)
         self._hessian = Entries.of_hessian(self._rows.rules, self.point.offset, weights.read)
-        for row in self._rows.condensed:
-            self._jacobian.add_block(row.jacobian())
-            self._hessian.add_block(row.hessian(weights.read))
+        self._condensed = [
+            CondensedRow(results, copies, self.point.offset, weights.read, takes_directions_in_turn())
+            for results, copies in self._rows.condensed.items()
+        ]
+        for row in self._condensed:
+            self._jacobian.add_block(row.jacobian)
+            self._hessian.add_block(row.hessian)
         self.needs = self._jacobian.needs | self._hessian.needs
         #: A KKT system has set-up load it, when it asks for the pattern.
         tables = self.structure = KKTStructure(
@@ -73,9 +79,20 @@ class Model:
         setup.step(SetSizes({self.constraints: gaps, self.m: gaps + lifted}))
         self._counts = [*(c.rows for c in constraints), lifted]
         self.mark_rows(self.inequality, [not c.equality for c in constraints])
-        self.eval_values, self.eval_jacobian = Procedure(self._values), Procedure(self._first)
-        self.eval_hessian = Procedure(self._second)
+        self.eval_values, self._eval_blocks = Procedure(self._values), Procedure(self._blocks)
+        self._eval_jacobian, self._eval_hessian = Procedure(self._first), Procedure(self._second)
         self.accept = Procedure(lambda: self.point.accept(lambda: TRUE))
+
+    def eval_jacobian(self) -> None:
+        if self._condensed:
+            self._eval_blocks()
+        self._eval_jacobian()
+
+    def eval_hessian(self, after_jacobian: bool = False) -> None:
+        """Condensed rows get theirs with their Jacobian, if that was evaluated last, at the same point and weights."""
+        if self._condensed and not after_jacobian:
+            self._eval_blocks()
+        self._eval_hessian()
 
     def mark_rows(self, buffer: Buffer, flags: Sequence[bool]) -> None:
         """Have set-up give each row the flag of its constraint. Lifted rows have none."""
@@ -124,6 +141,10 @@ class Model:
         for stage, buffer, start in zip(self._rows.lifted, lifted, self._rows.starts):
             with parallel(stage.size) as i:
                 self.trial[self.steps + start + i] = buffer[i]
+
+    def _blocks(self) -> None:
+        buffers = self._run([row.stage for row in self._condensed])
+        self._loaders |= {row.values: buffer.__getitem__ for row, buffer in zip(self._condensed, buffers)}
 
     def _first(self) -> None:
         (self.jacobian,) = self._run([self._jacobian.stage])
