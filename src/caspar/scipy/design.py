@@ -30,7 +30,7 @@ class Design(np.ndarray):
             return function(*map(_operand, operands), **options)
         return super().__array_function__(function, (np.ndarray,), operands, options)
 
-    def dot(self, other: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def dot(self, other: Any, *rest: Any) -> Any:
         return np.dot(self, other, *rest)
 
 

@@ -28,7 +28,8 @@ METHODS = {
 #: An option for our own use: `lm` with "cholesky" is to leave (JᵀJ)⁻¹ in its memory.
 INVERSE = "inverse"
 LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
-#: With so many unknowns, and so many operations for each, Hessian products cost more than they save.
+#: With so many unknowns, and so many operations for each, Hessian products cost more than they save. So do they
+#: wherever each is a pass over a large matrix.
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
 #: The interior point costs as much as an iteration of `admm` for each so many unknowns, within these limits.
 UNKNOWNS_PER_ITERATION, PATIENCE = 3, (200, 2000)
@@ -38,7 +39,7 @@ REASONS = {
     "interior-point": "there are constraints besides bounds, or kinks that it rewrites exactly",
     "trust-region": "the cost is no sum of squares on flat space, and Hessian products are affordable",
     "admm": "the only kinks are norms of the unknowns' own entries, or a term is Proximal",
-    "lbfgs": "the cost is no sum of squares, and its many unknowns are densely coupled",
+    "lbfgs": "the cost is no sum of squares, and its unknowns are many and densely coupled, or multiply a large matrix",
 }
 
 
@@ -88,4 +89,5 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
             return make("lm")
     newton = make("trust-region")
     n = sum(math.prod(axis.length or 0 for axis in x.tangent_axes) for x in problem.variables)
-    return make("lbfgs") if n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n else newton
+    dense = n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n
+    return make("lbfgs") if dense or newton.is_regression() else newton

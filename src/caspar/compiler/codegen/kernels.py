@@ -11,6 +11,8 @@ from caspar.compiler.codegen.column_sums import column_sums, sums_columns
 from caspar.compiler.codegen.contractions import Multiplier, by_placing, contractions
 from caspar.compiler.codegen.factorisations import MatrixOperations
 from caspar.compiler.codegen.fusion import LARGE, fused
+from caspar.compiler.codegen.pass_kernel import PassKernel
+from caspar.compiler.codegen.passes import Pass, in_passes
 from caspar.compiler.codegen.row_kernel import RowKernel
 from caspar.compiler.codegen.rows import (
     FEW,
@@ -64,6 +66,7 @@ class Stages:
     def run(self, targets: Sequence[Stage], loaders: Mapping[Source, Loader]) -> list[Buffer]:
         """The buffers that hold the targets. `loaders` says how to load the sources that are not the model's data."""
         targets = fused(targets)
+        targets = in_passes(targets) if language.current().cheap_calls and self.real == F64 else targets
         order, self._loaders = [x for x in stages(targets) if not isinstance(x, Private)], dict(loaders)
         roots = {stage: roots_with_private(stage) for stage in order}
         self._exact = named_in(x for stage in order for x in walk.nodes(roots[stage]) if x.op == "checked")
@@ -82,6 +85,10 @@ class Stages:
 
     def _stage(self, stage: Stage, out: Buffer) -> None:
         """Nothing is cleared if the first to write a large stage covers it."""
+        if isinstance(stage, Pass):
+            for whole in stage.rules:
+                self.setup.check_indices(whole.roots, whole.loops)
+            return PassKernel(stage, out, self._at).run()
         blank = not stage.tiled
 
         def is_first(indices: Sequence[Node], loops: Sequence[Loop], may_be: bool = True) -> bool:

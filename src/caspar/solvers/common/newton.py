@@ -110,7 +110,7 @@ class Newton:
     def _conjugate_gradients(self) -> None:
         """Go on from the step so far, whose residual is g + H s, over the unknowns that are not active."""
         f, r, free = self.f, self._residual, self._free
-        rz, last_rz, goal, alpha, steps, gain = (Var() for _ in range(6))
+        rz, last_ry, goal, alpha, steps, gain = (Var() for _ in range(6))
         php, pp, sp, ss = products = Var(), Var(), Var(), Var()
         clear(rz, steps, gain)
         with lanes(f.n) as j:
@@ -120,6 +120,12 @@ class Newton:
             gain.add(-0.5 * f.step[j] * (f.gradient[j] + r[j]))
         goal.set(minimum(rz * self._forcing**2, self._tolerance))
         self.decrement.set(select(rz <= self._tolerance, gain, math.inf))
+        # A preconditioner gives the directions. Residuals and lengths are measured by D all the same.
+        better, ry = f.preconditioner, f.preconditioner.rz if f.preconditioner else rz
+        if better:
+            better.apply(r.__getitem__, free)
+            with lanes(f.n) as j:
+                f.direction[j] = -better.z[j]
         with loop(lambda: (rz > goal) & (steps < self._limit)):
             f.multiply()
             clear(*products)
@@ -128,17 +134,19 @@ class Newton:
                 for product, term in zip(products, (p * f.product[j], d * p * p, d * s * p, d * s * s)):
                     product.add(term)
             to_boundary = sqrt((sp / pp) ** 2 + maximum(self._radius**2 - ss, 0.0) / pp) - sp / pp
-            self.on_boundary.set(~(php > 0) | (rz / php >= to_boundary))
-            alpha.set(select(pp > 0, select(self.on_boundary, to_boundary, rz / php), 0.0))
-            last_rz.set(rz)
+            self.on_boundary.set(~(php > 0) | (ry / php >= to_boundary))
+            alpha.set(select(pp > 0, select(self.on_boundary, to_boundary, ry / php), 0.0))
+            last_ry.set(ry)
             rz.set(0)
             with lanes(f.n) as j:
                 residual = r[j] + alpha * f.product[j]
                 f.step[j], r[j] = f.step[j] + alpha * f.direction[j], residual
                 rz.add(free[j] * residual * residual)
+            if better:
+                better.apply(r.__getitem__, free)
             with lanes(f.n) as j:
-                f.direction[j] = rz / last_rz * f.direction[j] - free[j] * r[j]
+                f.direction[j] = ry / last_ry * f.direction[j] - (better.z[j] if better else free[j] * r[j])
             steps.set(steps + 1)
-            gain.set(gain + 0.5 * alpha * last_rz)
+            gain.set(gain + 0.5 * alpha * last_ry)
             self.decrement.set(select(~self.on_boundary & (rz <= self._tolerance), gain, self.decrement))
             break_if(self.on_boundary | self._progress.interrupted())

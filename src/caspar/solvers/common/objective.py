@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 from caspar.compiler.autodiff.scales import curvature_and_magnitude
 from caspar.compiler.codegen.point import Point
@@ -26,6 +27,9 @@ from caspar.ir.scalar.node import (
 )
 from caspar.ir.stages import Rule, Source, Stage, runtime_size
 from caspar.solvers.common.termination import ROUNDING
+
+if TYPE_CHECKING:
+    from caspar.solvers.common.preconditioner import Preconditioner
 
 #: The least metric whose inverse is safely finite.
 TINY = 1e-300
@@ -52,6 +56,8 @@ class Objective:
 
     def __init__(self, point: Point, cost: Stage, progress: Progress) -> None:
         self.point, self.n, self._progress = point, point.n, progress
+        #: What takes the place of 1/D in finding steps, if anything does.
+        self.preconditioner: Preconditioner | None = None
         self.gradient, self.trial_gradient, self.step = map(self.vector, ("gradient", "trial_gradient", "step"))
         self.bounded = any(segment.limits.lower or segment.limits.fixed for segment in point.segments)
         #: D; and 1/D, or zero for a binding unknown.
@@ -70,7 +76,7 @@ class Objective:
         self.work = Var()
         #: While it is set, `advance` saves the sweep for D, and keeps the last.
         self.keeps_curvature = Var(BOOL)
-        self._inverse_share, self._calibrated = Var(), Var(BOOL)
+        self._inverse_share, self._swept_magnitude, self._calibrated = Var(), Var(), Var(BOOL)
         # The projected gradient's largest entry; and the greatest and the sum of the g²/D, cut short at the bounds.
         self.gradient_norm, self.decrement, self.decrements = Var(), Var(), Var()
         # For the trial step s: g·s at both ends, the same over the unknowns that met no bound, and s over `step`.
@@ -114,6 +120,10 @@ class Objective:
     def is_free(self, j: Node) -> Node:
         return self.free[j] > 0 if self.bounded else TRUE
 
+    def is_above_tangent(self) -> Node:
+        """Whether the cost is proved to lie nowhere below its tangent plane here."""
+        return FALSE
+
     def noise(self) -> Node:
         """How far rounding can move the cost."""
         return ROUNDING * (self.magnitude + ROUNDING * self.extent)
@@ -149,14 +159,24 @@ class Objective:
             self.free_slope.add(select(inside, before, 0.0))
             self.free_trial_slope.add(select(inside, after, 0.0))
 
+    def _stay(self) -> None:
+        """Make the current point the trial point, so that `advance` measures it again."""
+        for segment in self.point.segments:
+            with lanes(segment.family.count * segment.family.size) as i:
+                segment.trial[i] = segment.x[i]
+        with lanes(self.n) as j:
+            self.trial_gradient[j] = self.gradient[j]
+        self.trial_cost.set(self.cost)
+
     def _advance(self) -> None:
         for segment in self.point.segments:
             with lanes(segment.family.count * segment.family.size) as i:
                 segment.x[i] = segment.trial[i]
         with when(~self.keeps_curvature):
             diagonal, magnitude = self.point.evaluate(curvature_and_magnitude(self.point.derivatives, self.moved))
+            self._swept_magnitude.set(select(finite(magnitude[0]), magnitude[0], 0.0))
         self.cost.set(self.trial_cost)
-        self.magnitude.set(select(finite(magnitude[0]), maximum(magnitude[0], abs(self.cost)), abs(self.cost)))
+        self.magnitude.set(maximum(self._swept_magnitude, abs(self.cost)))
         self._inverse_share.set(select(self.magnitude > TINY, 1 / (SHARE * self.magnitude), 0.0))
         self._calibrated.set(False)
         clear(self.extent, self.gradient_norm, self.decrement, self.decrements)
@@ -166,7 +186,7 @@ class Objective:
                 columns = segment.columns(i)
                 curvatures = segment.family.denoised([diagonal[j] for j in columns], greatest(i))
                 for j, d, size, (below, above) in zip(columns, curvatures, scales(i), segment.step_bounds(i)):
-                    d = select(finite(d), d, 0.0)
+                    d = select(self.keeps_curvature, self._estimate[j], select(finite(d), d, 0.0))
                     self._estimate[j], self.size[j] = d, size
                     if self.bounded:
                         self.below[j], self.above[j] = below, above

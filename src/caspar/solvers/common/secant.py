@@ -134,11 +134,6 @@ class SecantObjective(Objective):
 
     def _sweep_here(self) -> None:
         """Advance to where it is, with a sweep."""
-        for segment in self.point.segments:
-            with lanes(segment.family.count * segment.family.size) as i:
-                segment.trial[i] = segment.x[i]
-        with lanes(self.n) as j:
-            self.trial_gradient[j] = self.gradient[j]
-        self.trial_cost.set(self.cost)
+        self._stay()
         self.keeps_curvature.set(False)
         self._advance_and_note()

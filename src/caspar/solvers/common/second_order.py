@@ -8,7 +8,7 @@ from collections.abc import Callable
 from caspar.execution.progress import Progress
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, when
 from caspar.ir.program.vectors import irregular
-from caspar.ir.scalar.node import BOOL, INT, Scalar, finite, maximum, minimum, select, sqrt
+from caspar.ir.scalar.node import BOOL, INT, Node, Scalar, finite, maximum, minimum, select, sqrt
 from caspar.solvers.common.newton import FEW, TIGHT, Newton
 from caspar.solvers.common.objective import TINY, Objective
 from caspar.solvers.common.termination import ROUNDING
@@ -40,7 +40,7 @@ class SecondOrderTest:
     """
 
     def __init__(self, objective: Objective, progress: Progress, confirm: Callable[[], Scalar] | None = None) -> None:
-        self._confirm, self._off_kink = confirm, Var(BOOL)
+        self._confirm, self._off_kink, self._needs_noise = confirm, Var(BOOL), Var(BOOL)
         self.f, self.newton, self._progress = objective, Newton(objective, progress), progress
         self.found, self._least_gain, self._products = Var(BOOL), Var(), Var()
         #: If nothing was found: Newton's decrement, which is infinite unless the equations were solved and the check
@@ -51,8 +51,12 @@ class SecondOrderTest:
         self._slope, self._curvature, self._length, self._least_trials = Var(), Var(), Var(), Var(INT)
         self._check, self._backtrack = Procedure(self._all_directions), Procedure(self._trials)
 
-    def __call__(self, least_gain: Scalar, products: Scalar = math.inf) -> None:
-        """A decrease counts if it exceeds `least_gain` and rounding. No search takes more than so many `products`."""
+    def __call__(self, least_gain: Scalar, products: Scalar = math.inf, needs_noise: Scalar = True) -> None:
+        """A decrease counts if it exceeds `least_gain` and rounding. No search takes more than so many `products`.
+
+        Unless it `needs_noise` to be measured, a bound on that may do.
+        """
+        self._needs_noise.set(needs_noise)
         self._products.set(products)
         self._least_gain.set(least_gain)
         self._check()
@@ -61,23 +65,25 @@ class SecondOrderTest:
         self.f.calibrate()
         self.found.set(False)
         self.decrement.set(math.inf)
+        convex = Var(BOOL)  # then no kink and no saddle leads down
+        convex.set(self.f.is_above_tangent())
         self._off_kink.set(True)
-        self._leave_kink()
+        self._leave_kink(convex & ~self._needs_noise)
         self._off_kink.set(False)
         with when(~self.found):
             self._newton_step()
-        with when(~self.found & ~self._progress.interrupted()):
+        with when(~self.found & ~convex & ~self._progress.interrupted()):
             self._leave_saddle()
         self.decrement.set(select(self._progress.interrupted(), math.inf, self.decrement))
 
-    def _leave_kink(self) -> None:
+    def _leave_kink(self, skipped: Node) -> None:
         """On a kink, the derivatives are those of one side or of neither. So look at the gradient just beside the
         point, and move the unknowns along which it still descends. The trapezoid rule's error there is rounding."""
         f, side, rise, seen, slope = self.f, Var(), Var(), Var(), Var()
         self.noise.set(f.noise())
         rise.set(maximum(4 * maximum(self._least_gain, self.noise), TINY**0.5))
-        seen.set(0)
-        side.set(1)
+        seen.set(select(skipped, math.inf, 0.0))
+        side.set(select(skipped, -3.0, 1.0))
         with loop(lambda: ~self.found & (side >= -1)):
             with lanes(f.n) as j:
                 f.step[j] = side * irregular(j) * sqrt(rise / f.metric[j])

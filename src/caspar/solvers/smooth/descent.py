@@ -60,6 +60,9 @@ class Descent(ABC):
                     self._conclude()
                 progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
                 with when(~found & progress.running()):
+                    if f.preconditioner:
+                        with when(f.preconditioner.review()):
+                            self.reset()
                     self.step()
                     self._stalled.set(select(found, self._stalled, PATIENCE))
             with when(progress.running()):
@@ -89,7 +92,9 @@ class Descent(ABC):
             vanished.set(select((self._stalled >= PATIENCE) & (abs(f.cost) <= vanished), vanished, 0.0))
             negligible = Var()
             negligible.set(select(f.decrement <= self._negligible(), self._negligible(), vanished))
-            check(maximum(termination.tol * termination.scale(), negligible))
+            least_gain = maximum(termination.tol * termination.scale(), negligible)
+            clear_of_noise = termination.is_stationary() & (f.noise() <= least_gain) & ~self._out_of_range(f.noise())
+            check(least_gain, needs_noise=~clear_of_noise)
             self.found.set(check.found)
             with when(self.found):
                 self.reset()
@@ -98,11 +103,14 @@ class Descent(ABC):
                 termination.noise.set(maximum(check.noise, vanished))
                 progress.stop(self._plateau(maximum(termination.allowance(), negligible)), Reason.PLATEAU)
                 at_floor = (0.5 * f.decrement <= termination.noise) | termination.vanished(f.decrement)
-                change = termination.change()
-                out_of_range = (change > OUT_OF_RANGE * self._first_noise) & (OUT_OF_RANGE**0.5 * check.noise > change)
-                termination.conclude(check.decrement, finite(check.decrement) & ~out_of_range, at_floor)
+                exact = finite(check.decrement) & ~self._out_of_range(check.noise)
+                termination.conclude(check.decrement, exact, at_floor)
                 progress.stop(self._stalled >= PATIENCE, Reason.STALLED)
                 self._check_below.set(RECHECK * f.decrement)
+
+    def _out_of_range(self, noise: Node | Var) -> Node:
+        change = self.termination.change()
+        return (change > OUT_OF_RANGE * self._first_noise) & (OUT_OF_RANGE**0.5 * noise > change)
 
     def _check_iterate(self) -> None:
         f, progress, outer, termination = self.f, self.progress, self.outer, self.termination

@@ -14,11 +14,13 @@ from caspar.solvers.common.second_order import SecondOrderTest
 from caspar.solvers.smooth.descent import Descent
 from caspar.solvers.smooth.method import SmoothMethod
 
+Entries = Callable[[Node], Node]
 HISTORY = 10
 #: c₁ and c₂ of the Wolfe conditions (Nocedal and Wright, section 3.1).
 ARMIJO, CURVATURE = 1e-4, 0.9
 MOST_TRIALS, LONGEST = 40, 1e6
 #: The initial matrix is the textbook's γ·I, unless the Hessian's diagonal D spreads wider than this. Then it is γ·D⁻¹.
+#: A preconditioner takes the place of both.
 BADLY_SCALED = 1e3
 
 
@@ -56,9 +58,9 @@ class _QuasiNewtonSteps(Descent):
     def _slot(self, age: Scalar) -> Node:
         return (self._newest - age + self._history) % self._history
 
-    def _initial_matrix(self) -> Callable[[Node], Node]:
-        """The diagonal that the recursion starts from, scaled to fit the newest pair; D⁻¹ if there is none to fit."""
-        f, gamma, plain = self.f, Var(), Var(BOOL)
+    def _initial_matrix(self) -> Callable[[Entries], Entries]:
+        """The product with the matrix that the recursion starts from, scaled to fit the newest pair."""
+        f, gamma, plain, better = self.f, Var(), Var(BOOL), self.f.preconditioner
         sy, yy, weighted_yy, greatest, inverse_least = measurements = [Var() for _ in range(5)]
         clear(*measurements)
         with lanes(f.n) as j:
@@ -70,12 +72,22 @@ class _QuasiNewtonSteps(Descent):
             weighted_yy.add(f.free[j] * y * y)
             greatest.raise_to(select(free, f.metric[j], 0.0))
             inverse_least.raise_to(f.free[j])
-        even = greatest * inverse_least <= BADLY_SCALED
+        if better:
+            better.apply(lambda j: self._y[self._newest * f.n + j], f.free)
+            weighted_yy = better.rz
+        even = (greatest * inverse_least <= BADLY_SCALED) & (~better.ready if better else True)
         fit = sy / select(even, yy, weighted_yy)
         fits = (self._count > 0) & (fit > 0) & finite(fit)
         gamma.set(select(fits, fit, 1.0))
         plain.set(fits & even)
-        return lambda j: gamma * select(plain, 1.0, f.free[j])
+
+        def times(q: Entries) -> Entries:
+            if not better:
+                return lambda j: gamma * select(plain, 1.0, f.free[j]) * q(j)
+            better.apply(q, f.free)
+            return lambda j: gamma * select(plain, q(j), better.z[j])
+
+        return times
 
     def _direction(self) -> None:
         """The two loops. Each pass over q also takes the product that the next one needs."""
@@ -98,10 +110,11 @@ class _QuasiNewtonSteps(Descent):
             weight.set(inverse * product)
             rho[age], alpha[age] = inverse, weight
             age.set(age + 1)
+        middle = initial_matrix(lambda j: q[j] - weight * y[then + j])
         product.set(0)
         with lanes(f.n) as j:
             free = f.is_free(j)
-            entry = select(free, initial_matrix(j) * (q[j] - weight * y[then + j]), 0.0)
+            entry = select(free, middle(j), 0.0)
             q[j] = select(free, entry, f.bound_step[j])
             product.add(y[then + j] * entry)
         with loop(lambda: age > 0):

@@ -20,6 +20,7 @@ from caspar.solvers.common.method import Method
 from caspar.solvers.common.objective import Objective, as_stage
 from caspar.solvers.common.outer_loop import OuterLoop
 from caspar.solvers.common.penalty import Penalty
+from caspar.solvers.common.regression import RegressionObjective, is_regression
 from caspar.solvers.common.second_order import SecondOrderTest
 from caspar.solvers.smooth.descent import Descent
 
@@ -45,7 +46,10 @@ class SmoothMethod(Method):
         return operations([as_stage(self._cost), *([self._penalty.gaps] if self._penalty else [])])
 
     def _objective(self, unknowns: int) -> type[Objective]:
-        return Objective
+        return RegressionObjective if self.is_regression() else Objective
+
+    def is_regression(self) -> bool:
+        return is_regression(as_stage(self._cost)) and not any(x.manifold for x in self.problem.variables)
 
     def prefers_gpu(self) -> bool:
         return self.operations() >= GPU_OPERATIONS

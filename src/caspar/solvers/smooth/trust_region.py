@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from caspar.ir.program.language import Var, break_if, loop
+from caspar.ir.program.language import Var, break_if, lanes, loop
 from caspar.ir.scalar.node import INT, maximum, minimum, select, sqrt
 from caspar.ir.stages import factorising
 from caspar.solvers.common.newton import FEW, TIGHT
@@ -29,13 +29,30 @@ class _NewtonSteps(Descent):
     def reset(self) -> None:
         self._radius.set(0)
 
+    def _first_length(self) -> Var:
+        """sᵀDs for the step s that the diagonal gives, or the preconditioner."""
+        f, squared = self.f, Var()
+        if not f.preconditioner:
+            return f.decrements
+        f.preconditioner.apply(f.gradient.__getitem__, f.free)
+        squared.set(0)
+        with lanes(f.n) as j:
+            squared.add(f.metric[j] * f.preconditioner.z[j] ** 2)
+        squared.set(maximum(squared, f.decrements))
+        return squared
+
     def step(self) -> None:
         f, newton, radius, found, trials = self.f, self.check.newton, self._radius, self.found, Var(INT)
-        radius.set(select(radius > 0, radius, sqrt(f.decrements)))
+        first = sqrt(self._first_length())
+        radius.set(select(radius > 0, radius, first))
         trials.set(0)
         with loop(lambda: trials < MOST_REJECTIONS):
             # Solving more exactly as the gradient shrinks makes convergence superlinear.
-            forcing = select(f.n <= FEW, TIGHT, minimum(sqrt(f.scaled_gradient() / self.initial_gradient), LOOSE))
+            forcing = select(
+                (f.n <= FEW) & (not f.preconditioner),
+                TIGHT,
+                minimum(sqrt(f.scaled_gradient() / self.initial_gradient), LOOSE),
+            )
             newton.solve(radius, forcing, 2 * f.n + 20)
             f.attempt(1)
             f.learn()
@@ -52,4 +69,8 @@ class TrustRegion(SmoothMethod):
     name, descent, linear_solver, defaults = "trust-region", _NewtonSteps, "cg", (10_000, 1e-8)
 
     def _objective(self, unknowns: int) -> type[Objective]:
-        return SecantObjective if unknowns <= FEW and factorising([as_stage(self._cost)]) >= COSTLY else Objective
+        return (
+            SecantObjective
+            if unknowns <= FEW and factorising([as_stage(self._cost)]) >= COSTLY
+            else super()._objective(unknowns)
+        )
