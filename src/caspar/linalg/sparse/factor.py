@@ -20,8 +20,8 @@ from caspar.linalg.sparse.team import each_job, in_registers, is_simd, rows_of, 
 #: the update c² / pivot whatever the row's scale, and disturbs a small row less than a fixed floor, which refinement
 #: then fails to undo. A pivot whose whole column is below ZERO belongs to a redundant row, and becomes REPLACEMENT.
 ZERO, REPLACEMENT, GROWTH, MIN_COLUMN = 1e-14, 1e-8, 1e-9, 1e-3
-#: A tile has a register from each of so many bands, in as many columns as a register has lanes: 12 or 24 sums.
-TILE_BANDS = 3
+#: A register tile spans so many bands; and by a register's lanes so many columns, for 24 sums in 32 or 12 in 16.
+TILE_BANDS, TILE_COLUMNS = 3, {8: 8, 4: 2}
 #: Loads the matrix, given a row and one of its entries.
 Entry = Callable[[Node, Node], Node]
 
@@ -108,15 +108,14 @@ class _Panel:
 
     def update(self, start: Node, stop: Node) -> None:
         """Subtract the outer products of some earlier columns, from `start`, which is the first of a panel."""
-        front, band = self.front, self.band
+        front, band, lanes = self.front, self.band, current().lanes
         with when(start < stop):
             if is_simd():
-                height, width = TILE_BANDS, current().lanes
-                tiles = (front.bands - band) // height
-                with serial(0, tiles) as turn, serial(0, PANEL // current().lanes) as part:
-                    rows = [Row(band + turn * height + b, part * current().lanes + self.lane) for b in range(height)]
-                    with serial(0, PANEL // width) as group:
-                        self._update_tile(rows, [group * width + j for j in range(width)], start, stop)
+                height, width = TILE_BANDS, TILE_COLUMNS[lanes]
+                tiles, parts = (front.bands - band) // height, range(0, PANEL, lanes)
+                with serial(0, tiles) as turn, serial(0, PANEL // width) as group:
+                    rows = [Row(band + turn * height + b, part + self.lane) for b in range(height) for part in parts]
+                    self._update_tile(rows, [group * width + j for j in range(width)], start, stop)
                 band += tiles * height
             with rows_of(front, self.lane, band) as i:
                 self._update_tile([i], range(PANEL), start, stop)

@@ -17,7 +17,7 @@ from caspar.linalg.sparse.indices import changes, grouped, offsets, ranges
 #: The end of a job's pivots, if it takes them all.
 ALL = 2**30
 #: A thread gets about so many subtrees. It eliminates between so many panels of a large front at a time.
-JOBS, BLOCK = 4, (4, 16)
+JOBS, BLOCK = 4, (4, 32)
 #: A team is not given more than about this cost in one step, since only between steps can it be interrupted.
 LONG = 1e9
 #: A look for an interruption, which crosses the bus on a GPU, is made about once for this cost.
