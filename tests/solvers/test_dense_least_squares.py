@@ -69,3 +69,16 @@ def test_a_matrix_of_low_rank(target):
     left, sigma, right = np.linalg.svd(data)  # the ridge takes 2 off each singular value
     assert result.success and result.linear_solver == "pcg"
     np.testing.assert_allclose(result[u] @ result[v], left[:, :5] * (sigma[:5] - 2) @ right[:5], atol=1e-3)
+
+
+def test_conjugate_gradients_give_way_where_they_are_slow(patch_compiler):
+    patch_compiler("caspar.solvers.least_squares.systems.costs.QUICK", 0)
+    x, kernel = cp.Symbol("x", 600), np.exp(-(np.linspace(-2, 2, 41) ** 2))
+    ridge, blurred = cp.Parameter("ridge"), np.convolve(Y[:600], kernel, "valid")
+    cost = cp.least_squares(np.convolve(x, kernel, "valid") - blurred) + cp.least_squares(ridge * x)
+    solver = cp.Problem(cost).compile(target="cpu")
+    matrix = np.array([np.convolve(column, kernel, "valid") for column in np.eye(600)]).T
+    for weight, expected in ((10.0, "pcg"), (1e-3, "cholesky")):
+        result = solver.solve(params={ridge: weight})
+        least = np.linalg.lstsq(np.r_[matrix, weight * np.eye(600)], np.r_[blurred, np.zeros(600)])[1][0] / 2
+        assert result.success and result.linear_solver == expected and result.cost == pytest.approx(least, rel=1e-5)

@@ -147,6 +147,8 @@ class Iteration:
         unreliable = ~finite(system.scaled_gradient) | (self._idle > PATIENCE)
         progress.stop(unreliable, Reason.STALLED if self._inner else Reason.ILL_CONDITIONED)
         progress.stop(system.damping > MOST_DAMPING, Reason.STALLED)
+        if system.budget is not None:
+            progress.stop((system.budget < 0) & (progress.nit < progress.max_iter), Reason.CRAWLING)
         if self._coarse is not None:
             progress.stop(self._coarse & (self._gained < CRAWLING) & (progress.nit < progress.max_iter), Reason.STALLED)
         system.at_start.set(False)

@@ -67,7 +67,7 @@ class LevenbergMarquardt(Method):
             self.fallbacks = {Reason.STALLED: {}, Reason.ILL_CONDITIONED: {}}
         if progress.role is Role.ATTENDED and not self._penalty:
             self.system.watch_for_crawl(progress)
-        if self.system.crawl:
+        if self.system.crawl or self.system.budget is not None:
             self.fallbacks[Reason.CRAWLING] = {"explicit_schur": True}
         self._outer = OuterLoop(progress)
         if point and self._penalty:

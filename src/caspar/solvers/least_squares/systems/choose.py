@@ -15,7 +15,13 @@ from caspar.execution.setup import Setup
 from caspar.ir.scalar.node import F64, Type
 from caspar.ir.stages import Rule, reads
 from caspar.model.symbols import Symbol
-from caspar.solvers.least_squares.systems.costs import ANY_FILL, can_store_jacobian, iteration_times
+from caspar.solvers.least_squares.systems.costs import (
+    ANY_FILL,
+    QR_COLUMNS,
+    can_store_jacobian,
+    iteration_times,
+    most_products,
+)
 from caspar.solvers.least_squares.systems.direct import WIDEST, Cholesky, Qr
 from caspar.solvers.least_squares.systems.system import System
 
@@ -47,7 +53,10 @@ def system_for(
     role: Role,
     explicit: bool | None,
 ) -> System:
-    """A member of a batch has data of its own, so set-up cannot sort its rows into blocks."""
+    """A member of a batch has data of its own, so set-up cannot sort its rows into blocks.
+
+    `explicit` asks for a factorisation where there is the choice, as conjugate gradients have proved slow.
+    """
     n, automatic, constrained = unknown_count(problem.variables), name == "auto", bool(problem.penalties)
     member = role is Role.MEMBER
     if name in ("auto", "pcg") and _is_grid(problem, GRID if automatic else 0):
@@ -67,16 +76,11 @@ def system_for(
             'linear_solver="schur" needs an array of unknowns of which each residual reads one row at most'
             + ", and each constraint too" * constrained
         )
-    if automatic:
-        times = iteration_times(problem, n, structure, role is Role.ATTENDED)
-        if (
-            structure
-            and eliminated
-            and not ("ldlt" in times and n > SPARSE and _chained(problem, structure, eliminated))
-        ):
-            name = "schur"
-        else:
-            name = "ldlt" if eliminated else min(times, key=times.__getitem__)
+    times = iteration_times(problem, n, structure, role is Role.ATTENDED) if automatic else {}
+    if automatic and structure and eliminated:
+        name = "ldlt" if "ldlt" in times and n > SPARSE and _chained(problem, structure, eliminated) else "schur"
+    elif automatic:
+        name = min(times, key=lambda name: (bool(explicit) and name == "pcg", times[name]))
     if name == "ldlt":
         from caspar.solvers.least_squares.systems.ldlt import Ldlt
 
@@ -90,7 +94,8 @@ def system_for(
     if structure is None:
         from caspar.solvers.least_squares.systems.matrix_free import MatrixFree
 
-        return MatrixFree(problem, setup)
+        may_change = automatic and role is Role.ATTENDED and not constrained
+        return MatrixFree(problem, setup, most_products(times) if may_change else 0)
     from caspar.solvers.least_squares.systems.schur import Schur
 
     return Schur(problem, structure, eliminated, F64 if constrained else real, trips, setup, explicit)
@@ -98,7 +103,7 @@ def system_for(
 
 def affords_qr(problem: LeastSquares) -> bool:
     """Whether QR is within reach as a last resort."""
-    return can_store_jacobian(problem, unknown_count(problem.variables))
+    return (n := unknown_count(problem.variables)) <= QR_COLUMNS and can_store_jacobian(problem, n)
 
 
 def unknown_count(variables: Iterable[Symbol]) -> int:

@@ -15,12 +15,15 @@ PRODUCT, VECTOR, STREAMED, SCATTERED = 0.035, 0.2, 0.5, 1.5
 STEP = 40
 #: QR keeps twice the digits, which is worth this factor in time. With few unknowns and entries, it is worth any.
 DIGITS, FEW, SMALL_JACOBIAN = 2, 20, 100_000
-#: Conjugate gradients may take so many products. Up to DENSE unknowns, exact steps are worth more than they could save.
-PRODUCTS, DENSE = 200, 500
+#: Conjugate gradients take about so many products for a step, if all goes well. Up to DENSE unknowns, or a QUICK
+#: factorisation, exact steps are worth more than they could save.
+PRODUCTS, DENSE, QUICK = 50, 500, 5e7
+#: They are given up once they have taken as long as so many factorisations.
+PATIENCE = 5
 #: A retraction of stages is run once for each column of a stored Jacobian, so fewer are factorised.
 DENSE_STAGED = 100
-#: A Jacobian may have so many entries, or else about as many as the model reads; and so many columns.
-LARGE_JACOBIAN, MOST_COLUMNS = 20_000_000, 10_000
+#: A Jacobian may have so many entries, or about as many as the model reads; and so many columns, in all and for QR.
+LARGE_JACOBIAN, MOST_COLUMNS, QR_COLUMNS = 20_000_000, 10_000, 2000
 #: Up to so many unknowns, no fill can make the sparse factorisation slow.
 ANY_FILL = 1500
 #: That takes the products of two entries of J one by one: at most so many in the code, and so many over all rows.
@@ -46,14 +49,20 @@ def iteration_times(problem: LeastSquares, n: int, structure: Structure | None, 
     if can_store_jacobian(problem, n):
         stored = STREAMED * 4 * m * n
         rate = 3 * PRODUCT if n >= BLOCKED and attended else VECTOR
-        times["qr"] = (3 * stored + 2 * STEP * n + rate * (m + n) * n**2) / DIGITS
+        if n <= QR_COLUMNS:
+            times["qr"] = (3 * stored + 2 * STEP * n + rate * (m + n) * n**2) / DIGITS
         if problem.width > WIDEST and (attended or n > DENSE):
             times["cholesky"] = stored + 10 * STEP * n + PRODUCT * m * n**2 / 2 + factorising
-    if n > DENSE or not times:
-        times["pcg"] = PRODUCTS * (2 * STREAMED * (_operations(problem) + 5 * m + 5 * n) + 10 * STEP)
-    if "ldlt" in times:  # sparse rows are seldom well conditioned
-        times.pop("pcg", None)
+    if not times or (n > DENSE and "ldlt" not in times and min(times.values()) > QUICK):
+        products = PRODUCTS if attended and not problem.penalties else max(n, PRODUCTS)
+        times["pcg"] = products * (2 * STREAMED * (_operations(problem) + 5 * m + 5 * n) + 10 * STEP)
     return times
+
+
+def most_products(times: dict[str, float]) -> int:
+    """After so many, conjugate gradients should give way to a factorisation. It is 0 if none is within reach."""
+    direct = [time for name, time in times.items() if name != "pcg"]
+    return round(PATIENCE * PRODUCTS * min(direct, default=0) / times["pcg"])
 
 
 def can_store_jacobian(problem: LeastSquares, n: int) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from caspar.compiler.codegen.kernels import Loader
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, parallel
+from caspar.ir.program.language import Buffer, Var, parallel
 from caspar.ir.program.records import Columns
 from caspar.ir.scalar.node import F64, FALSE, ONE, ZERO, Node, select
 from caspar.ir.stages import Source, runtime_size
@@ -19,11 +19,17 @@ from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, d
 class MatrixFree(NormalEquations):
     name, direct, least_damping = "pcg", False, 1e-12
 
-    def __init__(self, problem: LeastSquares, setup: Setup) -> None:
+    def __init__(self, problem: LeastSquares, setup: Setup, most_products: int = 0) -> None:
         super().__init__(problem, setup)
+        self._most_products = most_products
+        self.budget = Var() if most_products else None
         width = self._find_blocks()
         self.part = Part(runtime_size(self.columns // width), width)
         self.cg = ConjugateGradients([self.part], self)
+
+    def forget(self) -> None:
+        if self.budget is not None:
+            self.budget.set(runtime_size(self._most_products))
 
     def _find_blocks(self) -> int:
         """Returns how many neighbouring unknowns share a block of the preconditioner."""
@@ -74,5 +80,7 @@ class MatrixFree(NormalEquations):
             singular = self.part.is_singular(j // self.part.dof)
             return StepEntry(x, unit_of(shift, self.damping.node()), x * (b + shift * x), singular)
 
-        self.cg.solve(self._multiply, interrupted, self.damping.node(), self._least_curvature())
+        products = self.cg.solve(self._multiply, interrupted, self.damping.node(), self._least_curvature())
+        if self.budget is not None:
+            self.budget.set(self.budget - products)
         return entry

@@ -74,6 +74,8 @@ class System(ABC):
     records: Sequence[InRecords] = ()
     #: What tells the host that another program would be quicker.
     crawl: Crawl | None = None
+    #: How many more products conjugate gradients may take, before a factorisation would have been quicker.
+    budget: Var | None = None
 
     def __init__(self, nonlinearity: Nonlinearity, unknowns: Node) -> None:
         self.nonlinearity, self.unknowns = nonlinearity, cast(unknowns, F64)
