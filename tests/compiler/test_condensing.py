@@ -88,7 +88,7 @@ CONDENSED = {
 }
 #: These lift so many entries.
 PARTLY = {"around a long sum": (around_a_long_sum, 13), "neighbours": (neighbours, 12)}
-PARTLY["a solve that is shared"] = (lambda x: (0 * x[0, 0], np.diff(cp.vmap(solved)(x), axis=0)[:, 0] ** 2), 900)
+PARTLY["a solve that is shared"] = (lambda x: (0 * x[0, 0], np.diff(cp.vmap(solved)(x), axis=0)[:, 0] ** 2), 42)
 #: The interpreter would take seconds for the first. For the second, each direction has a team of its own.
 COMPILED, AS_ON_A_GPU = ("determinant", "Cholesky"), ("ReLU", "transposed solve", "inverse", "on arrays", "twice")
 

@@ -137,6 +137,9 @@ class FactorLowering(IndexLowering):
                 Rule.of(loops, [(place(full), as_real(right))], loops),
                 Rule.of((*loops, inner), [(place(full), -product)], direction=1),
             )
+            if not blocked:  # if other rows read the solution, this copy is all that has to be lifted
+                copy = Rule(loops, (place(full),), (stage.read(place(full)),), loops)
+                stage = Stage(stage.size, [copy], tiled=True)
             self._stages[e] = stage
         return self._stages[e].read(place([*(rows[row] for row in e.free), *index]))
 
