@@ -96,7 +96,7 @@ def gaussian_process(points, form):
 
 @pytest.mark.parametrize("form", ["inv", "cholesky"])
 def test_a_gaussian_process_and_its_covariance(form):
-    theta, cost, oracle = gaussian_process(120, form)
+    theta, cost, oracle = gaussian_process(150, form)  # large enough for stages to be fused
     result = cp.Problem(cost).solve(target="cpu")
     assert result.success and result._raw.evaluations[2] == 3  # one Hessian, for the verdict
     assert_allclose(result.cost, oracle(result.x), rtol=1e-10)

@@ -34,6 +34,8 @@ class Factorisation:
     count: int
     #: Whether only the lower triangle is read, and its Cholesky factor is wanted, with zeros above it, or else NaN.
     lower: bool
+    #: If not, the matrices are many and small, and each is left to the row that it belongs to.
+    blocked: bool = True
     #: Whether `Note.INDEFINITE` is wanted of a matrix that is not symmetric, which costs a second factorisation.
     checks_pivots: bool = False
 

@@ -264,7 +264,21 @@ def finish(targets: Sequence[Stage]) -> list[Stage]:
     for stage in stages(finished):
         if stage.operation:
             stage.rules = _right_hand_side(stage) if stage.operation.is_linear else []
+    factorised = [x.operation for x in stages(finished) if x.operation and x.operation.job is Job.FACTORISE]
+    if len(set(factorised)) < len(factorised):
+        _merge_copies(finished)
     return finished
+
+
+def _merge_copies(targets: Sequence[Stage]) -> None:
+    """Have all read the first of any equal stages, as a model is equal to its copy that has taken a step of zero."""
+    first: dict[Any, Stage] = {}
+    originals: dict[Source, Stage] = {}
+    for stage in stages(targets):
+        stage.transform(lambda roots: reread(roots, lambda x: originals.get(x.value, x.value).read(x.args[0])))
+        rules = tuple((rule.loops, rule.indices, rule.values, rule.direction) for rule in stage.rules)
+        key = type(stage), stage.size, rules, stage.combine, stage.operation, stage.operand
+        originals[stage] = first.setdefault(key, stage)
 
 
 def _right_hand_side(stage: Stage) -> list[Rule]:

@@ -2,8 +2,58 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
 from caspar.model.axis import Axis, AxisKind, broadcast
-from caspar.model.expr import Expr, Formula
+from caspar.model.expr import Expr, Formula, parts_of
+
+OPERATIONS = ("solve", "inverse", "cholesky", "logdet")
+#: From so many rows on, a matrix is factorised by blocks, and differentiated as a whole.
+BLOCKED = 17
+#: A dense Hessian may have so many entries for each step of elimination that it saves.
+HESSIAN_PER_STEP = 30
+#: The matrices' Jacobians may have so many entries, or so many columns.
+MOST_ENTRIES, FEW_COLUMNS = 50_000_000, 32
+
+
+class Factorised(NamedTuple):
+    """Of the matrices in the operations that the unknowns move: the most rows, and all of their entries."""
+
+    rows: int
+    entries: int
+    #: How many unknowns those operations read.
+    unknowns: int
+
+    @staticmethod
+    def of(roots: Iterable[Expr], variables: Sequence[Expr]) -> Factorised:
+        found = [e for e in parts_of(roots) if e.op in OPERATIONS and is_blocked(e.args[0])]
+        read = {e: parts_of([e]).intersection(variables) for e in found}
+        matrices = {e.args[0] for e in found if read[e]}
+        entries = sum(_count(a) * a.shape[-1] ** 2 for a in matrices)
+        unknowns = sum(x.size for x in set[Expr]().union(*read.values()))
+        return Factorised(max((a.shape[-1] for a in matrices), default=0), entries, unknowns)
+
+    @property
+    def has_dense_derivatives(self) -> bool:
+        """Whether those by the unknowns are within reach, and cheaper than the sparse ones of elimination."""
+        fits = self.unknowns <= FEW_COLUMNS or self.unknowns * self.entries <= MOST_ENTRIES
+        return fits and self.unknowns**2 <= HESSIAN_PER_STEP * self.rows**3
+
+
+def is_blocked(a: Expr) -> bool:
+    """Blocked factorisations take one matrix after another, and elimination takes all side by side."""
+    return a.shape[-1] >= BLOCKED and 0 < _count(a) <= a.shape[-1]
+
+
+def outer_axes(a: Expr) -> list[Axis]:
+    """Those along which there is one matrix after another."""
+    return [*(row.attr for row in a.free), *a.axes[:-2]]
+
+
+def _count(a: Expr) -> Any:
+    return math.prod(math.inf if axis.length is None else axis.length for axis in outer_axes(a))
 
 
 def solve(a: Expr, b: Expr) -> Expr:

@@ -16,8 +16,6 @@ from caspar.model.expr import Expr, apply, asexpr, spelled
 
 #: The most rows for which elimination is written out, and for which `det` is a polynomial.
 UNROLLED, POLYNOMIAL = 6, 4
-#: From so many rows on, a matrix is factorised by blocks, and differentiated as a whole.
-BLOCKED = 17
 
 
 @or_complex(complex_forms.det)
@@ -104,7 +102,7 @@ def by_elimination(e: Expr, solvers: dict[Expr, Callable[[Expr], Expr]]) -> Expr
 
 
 def _is_large(a: Expr) -> bool:
-    return a.shape[-1] >= BLOCKED
+    return a.shape[-1] >= factorisations.BLOCKED
 
 
 def _method(a: Expr) -> ModuleType:

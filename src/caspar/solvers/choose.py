@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from caspar.errors import unknown_name
 from caspar.model.constraints import Formulation
+from caspar.model.factorisations import Factorised
 from caspar.model.proximal import proximal_terms, refuse_proximal
 from caspar.solvers.sensitivity.question import Question
 
@@ -33,6 +34,8 @@ LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000
 #: The interior point costs as much as an iteration of `admm` for each so many unknowns, within these limits.
 UNKNOWNS_PER_ITERATION, PATIENCE = 3, (200, 2000)
+#: From so many rows on, a matrix whose elimination it would have to lift rules out the interior point.
+TOO_LARGE_TO_LIFT = 40
 #: Why `method_for` takes each.
 REASONS = {
     "lm": "the cost is a sum of squares, and there are no constraints but bounds",
@@ -53,9 +56,14 @@ def patience(problem: Formulation, asked: str, chosen: str) -> int:
 
     `admm` takes most lassos in half the time or less, but a nearly singular one in thirty times as long.
     """
-    if (asked, chosen) != ("auto", "admm") or proximal_terms(problem.formulas):
+    if (asked, chosen) != ("auto", "admm") or proximal_terms(problem.formulas) or _is_too_large_to_lift(problem):
         return 0
     return min(max(sum(x.size for x in problem.variables) // UNKNOWNS_PER_ITERATION, PATIENCE[0]), PATIENCE[1])
+
+
+def _is_too_large_to_lift(problem: Formulation) -> bool:
+    factorised = Factorised.of(problem.rows, problem.variables)
+    return factorised.rows >= TOO_LARGE_TO_LIFT and not factorised.has_dense_derivatives
 
 
 def method_for(problem: Formulation, name: str | Question, options: Mapping[str, Any]) -> Method:
@@ -72,8 +80,10 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
         if name not in ("auto", "admm"):
             refuse_proximal(given, f'needs method="admm". "{name}" cannot use its `prox`')
         return make("admm")
-    if name != "auto" or problem.constraints:
-        return make("interior-point" if name == "auto" else name)
+    if name != "auto":
+        return make(name)
+    if problem.constraints and not _is_too_large_to_lift(problem):
+        return make("interior-point")
     from caspar.compiler.lower.retractions import any_staged
     from caspar.compiler.structure.squares import NotLeastSquares
     from caspar.model.epigraph import Epigraph
@@ -82,9 +92,10 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
         from caspar.solvers.admm.splitting import nonsmooth_terms
 
         separable = len(epigraph.zeros) == len(epigraph.kinks) == len(nonsmooth_terms(problem).terms)
-        return make("admm" if separable else "interior-point")
+        admits_admm = not problem.constraints and (separable or _is_too_large_to_lift(problem))
+        return make("admm" if admits_admm else "interior-point")
     # Gauss-Newton misses a manifold's own curvature, and its conjugate gradients would be no cheaper than Newton's.
-    if not any_staged(problem.variables):
+    if not problem.constraints and not any_staged(problem.variables):
         with suppress(NotLeastSquares):
             return make("lm")
     newton = make("trust-region")

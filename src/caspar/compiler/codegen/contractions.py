@@ -24,7 +24,6 @@ from caspar.compiler.codegen.rows import (
     rows_at,
 )
 from caspar.compiler.codegen.terms import Product, distributed, products
-from caspar.ir.private import private_sources
 from caspar.ir.program.language import Buffer, Local, serial, tentatively, when
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.scalar import walk
@@ -82,17 +81,6 @@ class Contraction:
         factors = self.entries[0].term.factors
         swapped = self.mirrored(factors) if len(self.entries) == 1 else None
         return swapped is not None and sorted(x.serial for x in swapped) == sorted(x.serial for x in factors)
-
-
-def by_placing(rule: Rule) -> list[Rule]:
-    """A large rule as one for each set of loops that places its entries. The adjoint of B·Bᵀ has two."""
-    if rule.direction or len(rule.loops) < 3 or count(rule.loops) < LEAST_WORK or private_sources(rule.values):
-        return [rule]
-    loops_of, groups = dependence(rule.indices, rule.loops), dict[frozenset[Loop], list[tuple[Node, Node]]]()
-    for index, value in zip(rule.indices, rule.values):
-        groups.setdefault(loops_of[index], []).append((index, value))
-    parts = [Rule.of(rule.loops, entries) for entries in groups.values()]
-    return parts if len(parts) > 1 and any(contractions(part)[0] for part in parts) else [rule]
 
 
 def contractions(rule: Rule) -> tuple[list[Contraction], Rule]:

@@ -155,12 +155,18 @@ class Factors:
         n, roots = self._of.n, Buffer("roots", F64, self._of.n)
         asymmetric, indefinite, needs_lu, logarithm, flips = Var(), Var(BOOL), Var(), Var(), Var()
         clear(asymmetric, logarithm, flips)
+
+        def symmetric_part(i: Node, j: Node) -> Node:
+            below, above = self._entry(i, j), self._entry(j, i)
+            asymmetric.raise_to(~(abs(below - above) <= ASYMMETRY * roots[i] * roots[j]))
+            return below / 2 + above / 2
+
         with lanes(n) as i:
             roots[i] = sqrt(abs(self._entry(i, i)))
-        with each_entry(factors) as (i, j), when(j <= i):
-            below, above = self._entry(i, j), self._entry(j, i)
-            factors[i, j] = below / 2 + above / 2
-            asymmetric.raise_to(~(abs(below - above) <= ASYMMETRY * roots[i] * roots[j]))
+        with lanes(n) as i:  # one column tells most matrices that are not symmetric
+            symmetric_part(i, const(0))
+        with when(asymmetric.eq(0) | self._of.checks_pivots), each_entry(factors) as (i, j), when(j <= i):
+            factors[i, j] = symmetric_part(i, j)
         indefinite.set(True)
         with when(asymmetric.eq(0) | self._of.checks_pivots):
             indefinite.set(potrf(factors))

@@ -14,11 +14,13 @@ from caspar.compiler.codegen.rows import (
     count,
     covers,
     dependence,
+    fixed_count,
     one_to_one,
     placing_loops,
     position,
 )
 from caspar.compiler.codegen.terms import products
+from caspar.ir.private import private_sources
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import bounds, combine, linear
 from caspar.ir.scalar.node import ONE, REAL, Node, is_number
@@ -40,7 +42,7 @@ def fused(targets: Sequence[Stage]) -> list[Stage]:
     sums: dict[Node, Node] = {}
     _change(targets, lambda rule: [with_inner_sums(rule, sums)])
     for stage in stages(targets):
-        if _is_plain(stage) and estimate(stage.size) >= LARGE and stage not in targets:
+        if _is_sum(stage) and estimate(stage.size) >= LARGE and stage not in targets:
             readers = [x for x in stages(targets) if any(stage in sources(rule.roots) for rule in x.rules)]
             if not _inline(stage, readers) and len(readers) == 1 and _is_plain(readers[0]):
                 _push(stage, readers[0])
@@ -61,6 +63,11 @@ def _is_plain(stage: Stage) -> bool:
     return type(stage) is Stage and stage.smooth and not any(rule.direction for rule in stage.rules)
 
 
+def _is_sum(stage: Stage) -> bool:
+    """Whether the rules give the entries. Those of a matrix operation give only its right-hand side."""
+    return _is_plain(stage) and not stage.operation
+
+
 def _copied(stage: Stage) -> Rule | None:
     """The stage's one rule, if that only moves entries, and perhaps multiplies them by a number."""
     if len(stage.rules) != 1 or len((rule := stage.rules[0]).values) != 1 or len(terms := products(rule.values[0])) > 1:
@@ -76,12 +83,12 @@ def _copied(stage: Stage) -> Rule | None:
 
 
 def _original(target: Stage) -> Stage:
-    rule = _copied(target) if _is_plain(target) and estimate(target.size) >= LARGE else None
+    rule = _copied(target) if _is_sum(target) and estimate(target.size) >= LARGE else None
     if (
         rule
         and rule.values[0].op == "read"
         and isinstance(source := rule.values[0].value, Stage)
-        and not (target.operation or source.operation)
+        and not source.operation
         and rule.values[0].args[0] is rule.indices[0]
     ):
         return source
@@ -198,7 +205,9 @@ def _summed_once(rule: Rule) -> Rule:
 
 
 def _hoisted(rule: Rule) -> Rule:
-    """With a stage of its own for each costly value that some of the loops do not change."""
+    """With the costly values that some of the loops do not change in stages, one for each set of loops."""
+    if private_sources(rule.values):
+        return rule
     loops_of, costs = dependence(rule.values, rule.loops), dict[Node, int]()
     for x in walk.nodes(rule.values):
         own = 0 if x.type < REAL or not x.args or x.op == "read" else 1 if x.op in CHEAP else COSTLY
@@ -209,15 +218,15 @@ def _hoisted(rule: Rule) -> Rule:
 
     groups: dict[frozenset[Loop], list[Node]] = {}
     for x in walk.frontier(rule.values, repeats):
-        if costs[x] >= COSTLY and loops_of[x]:
+        if costs[x] >= COSTLY:
             groups.setdefault(loops_of[x], []).append(x)
     new: dict[Node, Node] = {}
     for used, values in groups.items():
         if len(walk.nodes(values)) * 2 < sum(len(walk.nodes([x])) for x in values):
             continue  # they have much in common, which each stage would compute again
         loops = tuple(loop for loop in rule.loops if loop in used)
-        row = position(loops)
-        for x in values:
-            inner = Rule(loops, (row,), (x,), loops)
-            new[x] = Stage(row_count(loops), [_hoisted(inner) if _is_large(inner) else inner], tiled=True).read(row)
+        places = tuple(fixed_count(loops) * k + position(loops) for k in range(len(values)))
+        inner = Rule(loops, places, tuple(values), loops)
+        stage = Stage(row_count(loops) * len(values), [_hoisted(inner) if _is_large(inner) else inner], tiled=True)
+        new |= zip(values, map(stage.read, places))
     return replace(rule, values=tuple(walk.substitute(rule.values, new))) if new else rule

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from caspar.compiler.codegen.column_sums import column_sums, sums_columns
-from caspar.compiler.codegen.contractions import Multiplier, by_placing, contractions
+from caspar.compiler.codegen.contractions import Multiplier, contractions
 from caspar.compiler.codegen.factorisations import MatrixOperations
 from caspar.compiler.codegen.fusion import LARGE, fused
 from caspar.compiler.codegen.pass_kernel import PassKernel
@@ -44,6 +44,7 @@ from caspar.ir.program.language import (
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, INT, REAL, Node, Type, cast, const, make, maximum
 from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, row_count, sources, stages, upstream
+from caspar.linalg.dense import estimate
 
 Loader = Callable[[Node], Node]
 #: A stencil of up to this many entries is added up in one pass for each, with no table.
@@ -53,12 +54,13 @@ STENCIL = 4
 class Stages:
     """Stages the evaluation of finished stages. Intermediate results share buffers wherever their lives allow."""
 
-    def __init__(self, setup: Setup, real: Type = F64) -> None:
+    def __init__(self, setup: Setup, real: Type = F64, operations: MatrixOperations | None = None) -> None:
         self.setup, self.real = setup, real
         #: The precision of matrix products.
         self.products = F64
         self._spare: list[Buffer] = []
-        self._operations = MatrixOperations(setup)
+        #: It keeps factorisations, which others may share.
+        self.operations = operations or MatrixOperations(setup)
         self._loaders: dict[Source, Loader] = {}
         self._exact: set[Stored] = set()
         self._tables: dict[Hashable, tuple[Buffer, Buffer]] = {}
@@ -72,10 +74,10 @@ class Stages:
         self._exact = named_in(x for stage in order for x in walk.nodes(roots[stage]) if x.op == "checked")
         last_use = {source: stage for stage in order for source in sources(roots[stage])}
         buffers: dict[Source, Buffer] = {}
-        kept = self._operations.begin()
+        kept = self.operations.begin()
         for stage in order:
             if stage.operation and not stage.operation.is_linear:
-                self._loaders[stage] = self._operations.result(stage, buffers).__getitem__
+                self._loaders[stage] = self.operations.result(stage, buffers).__getitem__
             else:
                 buffer = buffers[stage] = self._borrow(stage.size, self.real if stage.tiled else F64)
                 self._loaders[stage] = buffer.__getitem__
@@ -99,7 +101,7 @@ class Stages:
             blank = False
             return first
 
-        for whole in (part for rule in stage.rules for part in by_placing(rule)):
+        for whole in stage.rules:
             self.setup.check_indices(whole.roots, whole.loops)
             if private_sources(whole.values):
                 RowKernel(whole, self._at, self._loaders, self.setup).run(out)
@@ -117,10 +119,12 @@ class Stages:
                 )
         is_first((), ())
         if stage.operation:
-            self._operations.apply(stage, out)
+            self.operations.apply(stage, out)
 
     def _borrow(self, size: Node, type: Type) -> Buffer:
-        buffer = next((spare for spare in self._spare if spare.type == type), None)
+        """A small result would keep a large buffer from its like, or two small buffers might each grow large."""
+        large = estimate(size) >= LARGE
+        buffer = next((x for x in self._spare if x.type == type and (estimate(x.size) >= LARGE) == large), None)
         if buffer is None:
             return Buffer("stage", type, size)
         self._spare.remove(buffer)

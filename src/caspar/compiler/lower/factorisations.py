@@ -19,9 +19,10 @@ from caspar.ir.stages import Loop, Rule, Stage, runtime_size
 from caspar.model import elimination, linalg
 from caspar.model.axis import Axis
 from caspar.model.expr import Expr, parts_of
-from caspar.model.factorisations import untransposed
+from caspar.model.factorisations import is_blocked, outer_axes, untransposed
 
-#: With up to so many right-hand sides, A·X reads A's formula. Its derivatives then need no array as large as A.
+#: With up to so many right-hand sides, A·X reads A's formula, so that no Jacobian of A is stored. But where A's inverse
+#: is taken too, all read A's stage, so that one pass takes all of their adjoints through that formula.
 NARROW = 4
 
 
@@ -31,6 +32,8 @@ class _Matrices(NamedTuple):
     entries: Stage
     factors: Stage
     of: Factorisation
+    #: The solves that read the formula, each with the rule that would read the stage instead.
+    narrow: list[tuple[Stage, Rule]]
 
     def stage(self, size: Node, job: Job, transposed: bool = False) -> Stage:
         return Stage(size, operation=MatrixOperation(job, self.of, transposed), operand=self.factors.read(0))
@@ -56,18 +59,14 @@ class FactorLowering(IndexLowering):
         yield
         self._in_rows = False
         if self._matrices:  # nothing that is lowered later may read those
-            for known in (self._entries, self._stages, self._matrices):
+            for known in (self._entries, self._stages, self._matrices, self._whole):
                 known.clear()
 
-    def _is_blocked(self, e: Expr) -> bool:
-        """Blocked factorisations take one matrix after another, and elimination takes all side by side."""
-        a = e.args[0]
-        counts: list[Any] = [axis.length for axis in _outer(a)]
-        blocked = not self._entrywise and a.shape[-1] >= linalg.BLOCKED
-        return blocked and None not in counts and 0 < math.prod(counts) <= a.shape[-1]
+    def _is_blocked(self, a: Expr) -> bool:
+        return not self._entrywise and is_blocked(a)
 
     def _is_in_rows(self, a: Expr) -> bool:
-        counts = [axis.length or 0 for axis in _outer(a)]
+        counts = [axis.length or 0 for axis in outer_axes(a)]
         return self._in_rows and math.prod(counts) > 1 and not self._unknowns.isdisjoint(parts_of([a]))
 
     def _eliminated(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
@@ -76,42 +75,42 @@ class FactorLowering(IndexLowering):
         return (yield self._eliminations[e], index, rows)
 
     def _cholesky(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        if not self._is_blocked(e):
+        if not self._is_blocked(e.args[0]):
             return (yield from self._eliminated(e, index, rows))
         (a,) = e.args
         return (yield from self._factor_of(a)).read(_place(a, index, rows))
 
     def _inverse(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        if not self._is_blocked(e):
+        if not self._is_blocked(e.args[0]):
             return (yield from self._eliminated(e, index, rows))
         a, transposed = untransposed(e.args[0])
         return (yield from self._inverse_of(a)).read(_place(a, index if transposed else _swapped(index), rows))
 
     def _logdet(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
-        if not self._is_blocked(e):
+        if not self._is_blocked(e.args[0]):
             return (yield from self._eliminated(e, index, rows))
         a, _ = untransposed(e.args[0])
         if e not in self._stages:
-            (_, factors, of), inverse = (yield from self._factorised(a)), (yield from self._inverse_of(a))
+            (entries, factors, of, _), inverse = (yield from self._factorised(a)), (yield from self._inverse_of(a))
             of.checks_pivots |= bool(e.attr)
-            loops, (*outer, i, j) = _loops([*_outer(a), *a.axes[-2:]])
-            matrix, n = flatten(outer, sizes_of(_outer(a))), of.n
+            loops, (*outer, i, j) = _loops([*outer_axes(a), *a.axes[-2:]])
+            matrix, n = flatten(outer, sizes_of(outer_axes(a))), of.n
             notes = {note: factors.read(of.notes(matrix) + int(note)) for note in Note}
             undefined = (notes[Note.INDEFINITE if e.attr else Note.NEGATIVE] > 0) & (notes[Note.LOGARITHM] > -math.inf)
             value = select(undefined, math.nan, notes[Note.LOGARITHM])
             slope, left, right = (inverse.read((matrix * n + p) * n + q) for p, q in ((i, j), (i, i), (j, j)))
             curvature = slope**2 + notes[Note.CHOLESKY] * left * right
-            change = make("integral", slope, (yield from self._entry(a, outer, i, j)), curvature)
+            change = make("integral", slope, entries.read((matrix * n + i) * n + j), curvature)
             rules = [Rule.of(loops[:-2], [(matrix, value)], loops[:-2]), Rule.of(loops, [(matrix, change)])]
-            self._stages[e] = Stage(count_of(_outer(a)), rules)
-        return self._stages[e].read(flatten([*(rows[row] for row in a.free), *index], sizes_of(_outer(a))))
+            self._stages[e] = Stage(count_of(outer_axes(a)), rules)
+        return self._stages[e].read(flatten([*(rows[row] for row in a.free), *index], sizes_of(outer_axes(a))))
 
     def _solve(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         """The stage has a matrix X for each matrix A. Leading axes that A lacks are further columns of X."""
-        if not (blocked := self._is_blocked(e)) and not self._is_in_rows(e.args[0]):
+        if not (blocked := self._is_blocked(e.args[0])) and not self._is_in_rows(e.args[0]):
             return (yield from self._eliminated(e, index, rows))
         (a, transposed), b = untransposed(e.args[0]), e.args[1]
-        axes, free, lead = [*_outer(e), *e.axes[-2:]], len(e.free), e.ndim - a.ndim
+        axes, free, lead = [*outer_axes(e), *e.axes[-2:]], len(e.free), e.ndim - a.ndim
         shared = [*map(e.free.index, a.free), *(free + lead + k for k, size in enumerate(a.shape[:-2]) if size != 1)]
         columns = [k for k in range(len(axes)) if k not in (*shared, len(axes) - 2)]
         order = [*shared, len(axes) - 2, *columns]
@@ -128,15 +127,15 @@ class FactorLowering(IndexLowering):
             right = yield self._with_loops(b), self._broadcast(b, e.axes, own), own_rows
             outer = [*(own_rows[row] for row in a.free), *self._broadcast(a, (*e.axes[:-2], *a.axes[-2:]), own)[:-2]]
             pair = (inner.index, own[-2]) if transposed else (own[-2], inner.index)
-            if triangular or (blocked and math.prod(axes[k].length or math.inf for k in columns) <= NARROW):
-                entry = yield from self._entry(a, outer, *pair)
-            else:
-                entry = matrices.entries.read(flatten([*outer, *pair], sizes_of([*_outer(a), *a.axes[-2:]])))
-            product = entry * stage.read(place([*full[:-2], inner.index, full[-1]]))
-            stage.add(
-                Rule.of(loops, [(place(full), as_real(right))], loops),
-                Rule.of((*loops, inner), [(place(full), -product)], direction=1),
-            )
+            entries = [matrices.entries.read(flatten([*outer, *pair], sizes_of([*outer_axes(a), *a.axes[-2:]])))]
+            narrow = blocked and math.prod(axes[k].length or math.inf for k in columns) <= NARROW
+            if triangular or (narrow and (a, Job.INVERT) not in self._whole):
+                entries.insert(0, (yield from self._entry(a, outer, *pair)))
+            solution = stage.read(place([*full[:-2], inner.index, full[-1]]))
+            product, *stored = (Rule.of((*loops, inner), [(place(full), -x * solution)], direction=1) for x in entries)
+            stage.add(Rule.of(loops, [(place(full), as_real(right))], loops), product)
+            if stored and product.values and not triangular:
+                matrices.narrow.append((stage, stored[0]))
             if not blocked:  # if other rows read the solution, this copy is all that has to be lifted
                 copy = Rule(loops, (place(full),), (stage.read(place(full)),), loops)
                 stage = Stage(stage.size, [copy], tiled=True)
@@ -151,15 +150,16 @@ class FactorLowering(IndexLowering):
 
     def _factorised(self, a: Expr, lower: bool = False) -> Step[_Matrices]:
         if (a, lower) not in self._matrices:
-            axes = [*_outer(a), *a.axes[-2:]]
+            axes = [*outer_axes(a), *a.axes[-2:]]
             loops, full = _loops(axes)
             value = yield from self._entry(a, full[:-2], *full[-2:])
             rule = Rule(loops, (flatten(full, sizes_of(axes)),), (value,), loops)
             entries = Stage(count_of(axes), [rule], tiled=True)
-            of = Factorisation(a.shape[-1], math.prod(axis.length or 0 for axis in axes[:-2]), lower)
+            count, blocked = math.prod(axis.length or 0 for axis in axes[:-2]), self._is_blocked(a)
+            of = Factorisation(a.shape[-1], count, lower, blocked)
             operation = MatrixOperation(Job.FACTORISE, of)
             factors = Stage(runtime_size(of.size), discrete=True, operation=operation, operand=entries.read(0))
-            self._matrices[a, lower] = _Matrices(entries, factors, of)
+            self._matrices[a, lower] = _Matrices(entries, factors, of, [])
         return self._matrices[a, lower]
 
     def _factor_of(self, a: Expr) -> Step[Stage]:
@@ -179,6 +179,8 @@ class FactorLowering(IndexLowering):
         if (a, Job.INVERT) not in self._whole:
             matrices = yield from self._factorised(a)
             stage = self._whole[a, Job.INVERT] = matrices.stage(matrices.entries.size, Job.INVERT)
+            for solve, product in matrices.narrow:
+                solve.rules[-1] = product
             loops, at, (i, j, k) = _product_loops(matrices.of)
             stage.add(
                 Rule.of(loops[:-2], [(at(i, i), ONE)]),
@@ -187,13 +189,8 @@ class FactorLowering(IndexLowering):
         return self._whole[a, Job.INVERT]
 
 
-def _outer(a: Expr) -> list[Axis]:
-    """The axes along which there is one matrix after another."""
-    return [*(row.attr for row in a.free), *a.axes[:-2]]
-
-
 def _place(a: Expr, index: Index, rows: Rows) -> Node:
-    return flatten([*(rows[row] for row in a.free), *index], sizes_of([*_outer(a), *a.axes[-2:]]))
+    return flatten([*(rows[row] for row in a.free), *index], sizes_of([*outer_axes(a), *a.axes[-2:]]))
 
 
 def _swapped(index: Index) -> Index:

@@ -4,7 +4,8 @@ A stage that is only added into a row (a long sum, a balance of flows) sends its
 within a row are condensed: see `condensing`. Any other is
 *lifted*: its entries become further unknowns, with rows `Σ rules - entry = 0`. So a long sum inside a nonlinear
 function has a sparse Hessian, where eliminating the sum would give a dense one. A quadratic form x·(P x) is not lifted
-either: its Hessian is P, which shows whether it is convex. One that is large and dense is left to `dense_quadratic`.
+either: its Hessian is P, which shows whether it is convex. One that is large and dense is left to `dense_quadratic`,
+and terms that factorise a large matrix to `factorised_terms`.
 """
 
 from __future__ import annotations
@@ -22,14 +23,21 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.condensing import Condensed, condense, copied_by
 from caspar.compiler.structure.degree import degree
 from caspar.compiler.structure.dense_quadratic import DenseQuadratic
+from caspar.compiler.structure.factorised_terms import FactorisedTerms, take_factorised
 from caspar.ir.private import Private
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.node import ZERO, Node, const, is_number, select, total
 from caspar.ir.stages import Loop, Rule, Source, Stage, at_zero, reads, reread, rewrite, runtime_size, sources, stages
+from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
+from caspar.model.factorisations import Factorised
 
 #: An unrolled quadratic form may have so many terms, as each entry of the product then chooses among them.
 MOST_FACTORS = 32
+
+
+def lowered_for_lifting(problem: Formulation) -> LoweredProblem:
+    return LoweredProblem(problem, entrywise=not Factorised.of(problem.rows, problem.variables).has_dense_derivatives)
 
 
 class Functions:
@@ -38,7 +46,7 @@ class Functions:
     def __init__(
         self, model: LoweredProblem, objective: Expr, gaps: Sequence[Expr], dense: DenseQuadratic | None = None
     ) -> None:
-        """The rules that `dense` takes are in none of these stages."""
+        """The rules that `dense` takes are in none of these stages, and nor are the `factorised` ones."""
         self.model = model
         with model.lowering.solving_in_rows():
             self._lower(objective, gaps, dense)
@@ -48,6 +56,7 @@ class Functions:
     def _lower(self, objective: Expr, gaps: Sequence[Expr], dense: DenseQuadratic | None) -> None:
         model, self.dense, self.gaps = self.model, dense, self.model.stage(gaps)
         self.objective = Stage(runtime_size(1), [Rule.of((), [(const(0), model.scalar(objective))])])
+        self._factorised = take_factorised(self.gaps), take_factorised(self.objective)
         while any(self._absorb(target) for target in (self.objective, self.gaps)):
             pass
         self.dense = dense if dense and dense.value.rules else None
@@ -70,13 +79,17 @@ class Functions:
         rows = [x for stage in (self.gaps, *self.lifted) for rule in stage.rules for x in rule.values]
         cost = [x for rule in self.objective.rules for x in rule.values]
         flat = all(symbol.manifold is None for symbol in self.model.variables)
-        flat &= not self.dense or self.dense.is_cost
+        flat &= (not self.dense or self.dense.is_cost) and not any(self._factorised)
         return flat and degree(cost, self.model.unknown) <= 2 and degree(rows, self.model.unknown) <= 1
 
     def _has_kinks(self) -> bool:
         values = [x for stage in (self.objective, self.gaps, *self.lifted) for rule in stage.rules for x in rule.values]
         moves = self.model.mover(values)
         return any(x.op in ("abs", "root", "hypot", "maximum", "minimum") and moves(x) for x in walk.nodes(values))
+
+    def factorised(self, cost_row: Node) -> list[Rule]:
+        gaps, costs = self._factorised
+        return [*gaps, *(replace(rule, indices=(cost_row,)) for rule in costs)]
 
     def values(self, empty: Node) -> Stage:
         """A row for each constraint, some empty ones, and the objective."""
@@ -204,6 +217,9 @@ class Rows:
         self.values = functions.values(self.lifted_count)
         values, *lifted = [*point.perturbed([self.values, *functions.lifted], nudged), *retracting]
         gaps = functions.gaps
+        factorised = functions.factorised(gaps.size + self.lifted_count)
+        self.factorised = FactorisedTerms(factorised, point) if factorised else None
+        self.values.add(*factorised)
         self.entries, start_of = Source(self.lifted_count), dict(zip(lifted, self.starts))
 
         def entry(position: Node) -> Node:

@@ -43,7 +43,7 @@ MOST_EXCUSED = 1e-7
 def with_own_stages(point: Point, setup: Setup) -> Point:
     """The same unknowns for a second user: a method may be keeping results in the buffers of the first."""
     twin = copy.copy(point)
-    twin.stages = Stages(setup)
+    twin.stages = Stages(setup, operations=point.stages.operations)
     return twin
 
 

@@ -53,6 +53,8 @@ class Objective:
 
     #: D is calibrated, and a ray is tried, after so many steps and each time that their number has doubled.
     first_review = 8
+    #: Whether each evaluation is worth saving; and if so, whether the cost is known to have no kinks.
+    costly = smooth = False
 
     def __init__(self, point: Point, cost: Stage, progress: Progress) -> None:
         self.point, self.n, self._progress = point, point.n, progress

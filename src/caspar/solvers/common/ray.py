@@ -39,6 +39,11 @@ class Ray:
             mark.set(cost)
         self._mark()
 
+    def pass_by(self, cost: Scalar) -> None:
+        """Go on from here, without trying a ray."""
+        self._cost.set(cost)
+        self._mark()
+
     def is_due(self, cost: Node | Var) -> Node:
         return self._first_cost - cost > RUNAWAY * (self._first_cost - self._last_cost)
 

@@ -22,10 +22,11 @@ class SecantObjective(Objective):
     right units, and γ fits the latest step. B's diagonal then serves as D.
     """
 
-    first_review = 64
+    first_review, costly = 64, True
 
-    def __init__(self, point: Point, cost: Stage, progress: Progress) -> None:
+    def __init__(self, point: Point, cost: Stage, progress: Progress, smooth: bool) -> None:
         super().__init__(point, cost, progress)
+        self.smooth = smooth
         self._matrix, self._base = Buffer("hessian", F64, self.n * self.n), self.vector("base")
         self._s, self._y = (Buffer(name, F64, HISTORY * self.n) for name in "sy")
         self._pairs, self._exact, self._swept_at = Var(INT), Var(BOOL), Var()

@@ -68,7 +68,7 @@ class SecondOrderTest:
         convex = Var(BOOL)  # then no kink and no saddle leads down
         convex.set(self.f.is_above_tangent())
         self._off_kink.set(True)
-        self._leave_kink(convex & ~self._needs_noise)
+        self._leave_kink((convex | self.f.smooth) & ~self._needs_noise)
         self._off_kink.set(False)
         with when(~self.found):
             self._newton_step()

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from caspar.backends.device import Device
-from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.dense_quadratic import DenseQuadratic
-from caspar.compiler.structure.lifting import Functions
+from caspar.compiler.structure.lifting import Functions, lowered_for_lifting
 from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Procedure, Var, current, parallel, when
@@ -34,7 +33,7 @@ class InteriorPoint(Method):
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.epigraph = Epigraph(problem, rewrite=not options.get("keep_kinks"))
-        self.problem, self.model = self.epigraph.problem, LoweredProblem(self.epigraph.problem, entrywise=True)
+        self.problem, self.model = self.epigraph.problem, lowered_for_lifting(self.epigraph.problem)
         self._kept = {name: True for name in ("keep_kinks", "keep_lifted") if options.get(name)}
         self.fallbacks = {Reason.NOT_FINITE: self._kept | {"keep_kinks": True}} if self.epigraph.has_guesses else {}
 

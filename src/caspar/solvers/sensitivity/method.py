@@ -13,8 +13,7 @@ from itertools import accumulate
 
 from caspar.backends.device import Device
 from caspar.compiler.codegen.kernels import Loader
-from caspar.compiler.problem import LoweredProblem
-from caspar.compiler.structure.lifting import Functions
+from caspar.compiler.structure.lifting import Functions, lowered_for_lifting
 from caspar.execution.progress import Progress, Reason
 from caspar.execution.setup import Setup, found_size
 from caspar.execution.steps import SetSizes
@@ -39,7 +38,7 @@ class Sensitivity(Method):
     name, linear_solver, defaults = "sensitivity", "ldlt", (1, 0.0)
 
     def __init__(self, problem: Formulation, question: Question) -> None:
-        self.problem, self.model, self._question = problem, LoweredProblem(problem, entrywise=True), question
+        self.problem, self.model, self._question = problem, lowered_for_lifting(problem), question
         self._functions = Functions(self.model, problem.objective, [c.gap for c in problem.constraints])
         self._kinks = Kinks(problem)
 

@@ -130,6 +130,9 @@ class Descent(ABC):
         self._least_cost.set(select(lower, f.cost, self._least_cost))
         outer.record(cost=f.cost, optimality=termination.stationarity)
         progress.stop(~finite(f.cost) | ~finite(f.gradient_norm), Reason.NOT_FINITE)
+        if f.costly:  # any first decrease would count as running away
+            with when(self._steps.eq(1)):
+                self._ray.pass_by(f.cost)
         with when((self._steps >= self._review_at) | self._ray.is_due(f.cost)):
             progress.stop(self._ray.falls(f.cost), Reason.UNBOUNDED)
         self._review_at.set(select(self._steps >= self._review_at, 2 * self._steps, self._review_at))

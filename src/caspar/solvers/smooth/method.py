@@ -45,8 +45,9 @@ class SmoothMethod(Method):
     def operations(self) -> int:
         return operations([as_stage(self._cost), *([self._penalty.gaps] if self._penalty else [])])
 
-    def _objective(self, unknowns: int) -> type[Objective]:
-        return RegressionObjective if self.is_regression() else Objective
+    def _objective(self, point: Point, progress: Progress) -> Objective:
+        kind = RegressionObjective if self.is_regression() else Objective
+        return kind(point, as_stage(self._cost), progress)
 
     def is_regression(self) -> bool:
         return is_regression(as_stage(self._cost)) and not any(x.manifold for x in self.problem.variables)
@@ -62,8 +63,7 @@ class SmoothMethod(Method):
             check = lagrangian.second_order
         else:
             self._outer = OuterLoop(progress)
-            objective = self._objective(point.columns)(point, as_stage(self._cost), progress)
-            check = SecondOrderTest(objective, progress)
+            check = SecondOrderTest(self._objective(point, progress), progress)
         self.memory = self._outer.memory
         self._outer.run(self.descent(check, self._outer, self._options).minimise)
 

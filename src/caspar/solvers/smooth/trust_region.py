@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from caspar.compiler.codegen.point import Point
+from caspar.execution.progress import Progress
 from caspar.ir.program.language import Var, break_if, lanes, loop
 from caspar.ir.scalar.node import INT, maximum, minimum, select, sqrt
 from caspar.ir.stages import factorising
+from caspar.model.expr import parts_of
+from caspar.model.kinks import Kinks
 from caspar.solvers.common.newton import FEW, TIGHT
 from caspar.solvers.common.objective import Objective, as_stage
 from caspar.solvers.common.outer_loop import OuterLoop
@@ -68,9 +72,8 @@ class _NewtonSteps(Descent):
 class TrustRegion(SmoothMethod):
     name, descent, linear_solver, defaults = "trust-region", _NewtonSteps, "cg", (10_000, 1e-8)
 
-    def _objective(self, unknowns: int) -> type[Objective]:
-        return (
-            SecantObjective
-            if unknowns <= FEW and factorising([as_stage(self._cost)]) >= COSTLY
-            else super()._objective(unknowns)
-        )
+    def _objective(self, point: Point, progress: Progress) -> Objective:
+        if point.columns > FEW or factorising([cost := as_stage(self._cost)]) < COSTLY:
+            return super()._objective(point, progress)
+        opaque = any(hasattr(e.attr, "kernel") for e in parts_of(self.problem.rows))  # a user's C may have kinks
+        return SecantObjective(point, cost, progress, smooth=not opaque and not Kinks(self.problem).groups)

@@ -13,6 +13,7 @@ from caspar.compiler.autodiff.sparse_derivatives import Entries
 from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.row_kernel import takes_directions_in_turn
+from caspar.compiler.structure.factorised_terms import unless_weighted
 from caspar.compiler.structure.lifting import Functions, Rows
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup, found_size
@@ -52,8 +53,12 @@ class Model:
                 Var(),
                 Block(runtime_size(start), runtime_size(len(dense_columns)), self._dense_entry),
             )
+        curved = list(self._rows.rules)
+        if factorised := self._rows.factorised:
+            tangents += factorised.linear()
+            curved.append(factorised.quadratic(weights.read))
         self._jacobian = Entries.of_jacobian([*self._rows.rules, *tangents], self.point.offset)
-        self._hessian = Entries.of_hessian(self._rows.rules, self.point.offset, weights.read)
+        self._hessian = Entries.of_hessian(curved, self.point.offset, unless_weighted(weights.read))
         self._condensed = [
             CondensedRow(results, copies, self.point.offset, weights.read, takes_directions_in_turn())
             for results, copies in self._rows.condensed.items()
@@ -125,7 +130,7 @@ class Model:
         return self._dense_weight * self._dense_hessian[i * self.dense.size + k]
 
     def _run(self, targets: list[Stage]) -> list[Buffer]:
-        return Stages(self.setup).run(finish(targets), self._loaders)
+        return Stages(self.setup, operations=self.point.stages.operations).run(finish(targets), self._loaders)
 
     def _values(self) -> None:
         """The cost and the gaps. Lifted entries are set to what their stages give, so their rows always hold."""
