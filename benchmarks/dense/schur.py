@@ -1,9 +1,17 @@
-"""Least squares with an array to eliminate: long chains of cameras, few kept unknowns, and low-rank fits."""
+"""Long chains of cameras, and few cameras, with and without the explicit Schur complement, beside Ceres.
+
+Times include set-up, and are to within ACCURACY of the cost at which Ceres's exact solver ends.
+"""
+
+import os
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from benchmarks.peers import bal_data
+from benchmarks.bundle_adjustment import model, read
+from benchmarks.peers import bal_data, ceres_bal
+
+ACCURACY, TIME_LIMIT, REPEATS = 1e-5, 10, 3
 
 
 def drive(count, points_each=40, track=6, seed=0):
@@ -27,3 +35,38 @@ def drive(count, points_each=40, track=6, seed=0):
     drift = np.cumsum(rng.normal(0, 0.01, (count, 3)), axis=0)  # as odometry leaves it
     start = cameras(turns * Rotation.from_rotvec(rng.normal(0, 0.002, (count, 3))), centres + drift)
     return bal_data().Bal(start, rng.normal(points + drift[middle], 0.05), camera_index, point_index, pixels)
+
+
+def reached(seconds, costs, goal):
+    return next((1e3 * float(t) for t, cost in zip(seconds, costs) if cost <= goal), np.inf)
+
+
+def run_caspar(bal, target, goal, explicit):
+    """A new solver each time, so that every run pays for set-up. The quickest, and the first compile."""
+    runs, problem = [], model(bal)[0]
+    while len(runs) < REPEATS and sum(r.history.seconds[-1] for _, r in runs) < TIME_LIMIT / 2:
+        r = problem.compile(target=target, options={"explicit_schur": explicit}).solve(time_limit=TIME_LIMIT)
+        runs.append((reached(r.seconds.setup + r.history.seconds, r.history.cost, goal), r))
+    return *min(runs, key=lambda run: run[0]), runs[0][1].seconds.compile
+
+
+def beside_ceres(target):
+    problems = {f"A drive of {count:,} frames": drive(count) for count in (30, 300, 3000)}
+    for name, bal in (problems | {name: read(name) for name in ("Trafalgar-21", "Ladybug-49")}).items():
+        solvers = ceres_bal.SOLVERS if len(bal.cameras) < 100 else ["SPARSE_SCHUR"]
+        runs = [run for _ in range(REPEATS) for run in ceres_bal.run(bal, os.cpu_count(), solvers=solvers)]
+        goal = (1 + ACCURACY) * min(run["trace"][-1][1] for run in runs)
+        theirs = min(reached(*zip(*run["trace"]), goal) for run in runs)
+        (ours, result, compiling), *forced = (run_caspar(bal, target, goal, x) for x in (None, True, False))
+        yield {
+            "Problem": name,
+            "Observations": len(bal.pixels),
+            "Caspar, ms": ours,
+            "Of that set-up": 1e3 * result.seconds.setup,
+            "With / without the factor": tuple(run[0] for run in forced),
+            "MB with / without": tuple(run[1].memory_bytes / 1e6 for run in forced),
+            "Ceres, ms": theirs,
+            "Ratio": theirs / ours,
+            "Compile, s": compiling,
+            "Status": str(result.status),
+        }

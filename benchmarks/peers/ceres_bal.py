@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +39,14 @@ def as_text(bal: Any) -> str:
     return text.getvalue()
 
 
-def run(bal: Any, threads: int, iterations: int = 50) -> list[dict[str, Any]]:
-    """Solve with each Schur solver, on one thread and on `threads`.
+def run(bal: Any, threads: int, iterations: int = 50, solvers: Sequence[str] = SOLVERS) -> list[dict[str, Any]]:
+    """Solve with each of some Schur solvers, on one thread and on `threads`.
 
     A setting's `trace` holds (seconds, cost) after each accepted step; the seconds include Ceres's preprocessing.
     """
     binary, problem = build(), as_text(bal)
     results = []
-    for solver in SOLVERS:
+    for solver in solvers:
         for count in sorted({1, threads}):
             command = [str(binary), solver, str(count), str(iterations)]
             output = subprocess.run(command, input=problem, stdout=subprocess.PIPE, text=True, check=True).stdout
