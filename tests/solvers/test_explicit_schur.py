@@ -90,3 +90,27 @@ def test_the_spectral_gap_of_a_ring():
 def test_the_option_is_refused_where_it_would_not_act():
     with pytest.raises(cp.ModelError, match="explicit_schur is for"):
         cp.Problem(cp.least_squares(cp.Symbol("x", 3) - 1)).compile("numpy", options={"explicit_schur": True})
+
+
+def test_a_long_chain_with_odometry_and_wide_rows_is_eliminated():
+    """Velocities meet no point, so some of the products are empty."""
+    rng, point = np.random.default_rng(0), np.arange(6000).repeat(4)
+    frame, a, y = point // 100 + np.arange(24_000) % 4, rng.normal(size=(24_000, 14)), rng.normal(size=24_000)
+    poses, speeds, points = cp.Symbol("poses", (63, 12)), cp.Symbol("speeds", 62), cp.Symbol("points", (6000, 2))
+    seen = cp.Sum(poses[frame] * a[:, :12], axis=1) + cp.Sum(points[point] * a[:, 12:], axis=1) - y
+    cost = sum(map(cp.least_squares, (seen, 1e3 * (poses[1:, 0] - poses[:-1, 0] - speeds), speeds - 1)))
+    result = cp.Problem(cost + cp.least_squares(points)).solve(target="numpy", max_iter=1)
+    assert result.linear_solver == "schur" and result.cost < result.history.cost[0]
+    np.testing.assert_allclose(np.diff(result[poses][:, 0]), result[speeds], atol=1e-3)
+
+
+def test_a_product_under_a_light_ridge_converges():
+    """Undamped steps trade the factors' scales to and fro, as JᵀJ has half the curvature there."""
+    rng = np.random.default_rng(0)
+    m = np.outer(rng.normal(size=60), rng.normal(size=40)) + 0.01 * rng.normal(size=(60, 40))
+    u, v = cp.Symbol("u", value=rng.normal(size=60)), cp.Symbol("v", value=rng.normal(size=40))
+    i, j = np.indices(m.shape).reshape(2, -1)
+    cost = cp.least_squares(u[i] * v[j] - m[i, j]) + 1e-3 * (cp.least_squares(u) + cp.least_squares(v))
+    result, top = cp.Problem(cost).solve(target="numpy"), np.linalg.norm(m, 2)
+    assert result.success and result.linear_solver == "schur"
+    assert result.cost == pytest.approx(0.5 * (np.sum(m**2) - (top - 1e-3) ** 2), rel=1e-6)

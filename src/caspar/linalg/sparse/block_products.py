@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caspar.backends.cpu.native import Indices, Indices32, filled, native
+from caspar.errors import ModelError
 from caspar.execution.binding import Binding
 from caspar.execution.setup import found_size
 from caspar.ir.program.language import Buffer, Local, current, parallel, serial, teams, when
@@ -54,6 +55,8 @@ class BlockProducts:
         inner, height, width = (int(x.max(initial=-1)) + 1 for x in (np.append(a.row, b.row), a.column, b.column))
         (by_column, a_starts), (by_row, b_starts) = grouped(a.column, height), grouped(b.row, inner)
         most = int(np.diff(b_starts)[a.row].sum())  # what is never written takes no memory
+        if 3 * most >= 2**31 * (2 if lower else 1):
+            raise ModelError(f"A product of block-sparse matrices has about {most:,} pairs of blocks, too many to list")
         pairs, (spans, rows, columns) = np.empty(3 * most, np.int32), np.empty((3, most + 1), np.int32)
         left = a_starts, a.row[by_column], a.start[by_column], a.height[by_column]
         right = b_starts, b.column[by_row], b.start[by_row]

@@ -82,6 +82,8 @@ class Iteration:
         #: The host sets this to test a solution: the first step then only moves aside, for descent to return or leave.
         self.aside = Var(BOOL)
         self._may_step_aside = system.nonlinearity.any and not inner
+        #: The curvature that J has missed along the last undamped step to overshoot; and whether it is the damping now.
+        self._missed, self._correcting = Var(), Var(BOOL)
         #: What a step changes, and the values that it had before.
         self._saved = {x: Var() for x in (self.tests.cost, self.damping.value, self.damping.growth)}
 
@@ -111,7 +113,7 @@ class Iteration:
     def _begin(self) -> None:
         self.damping.set(self.system.first_damping)
         self.system.caution.set(self._saturates * self.system.first_caution)
-        clear(self.system.tight, self.system.undo, self._retreats, self._idle)
+        clear(self.system.tight, self.system.undo, self._retreats, self._idle, self._missed, self._correcting)
         for flag in (self._moving, self._counted, self._gained, self.system.effort):
             flag.set(1)
         self.system.gain_ratio.set(0)
@@ -165,7 +167,8 @@ class Iteration:
     def _judge_step(self) -> None:
         system, tests = self.system, self.tests
         self._counted.set(False)
-        with when(~tests.is_near() | tests.is_worthwhile() | self.aside):
+        with when(~tests.is_near() | tests.is_worthwhile() | self.aside | self._correcting):
+            self._correcting.set(False)
             overdamped = self.damping.is_least() & tests.is_damped_out()
             self._idle.set(select(overdamped, self._idle + 1, select(tests.is_worthwhile(), 0.0, self._idle)))
             system.tight.set(False)
@@ -222,9 +225,19 @@ class Iteration:
         with when(progress.running() & undamped & tests.needs_refinement()):
             self._idle.set(self._idle + select(tests.refined(), 0, 1))
             system.effort.set(system.effort * select(system.unfinished, 2, 1))
-            self._take_step()
-            self.damping.set(system.undamped)
+            self._refine()
         with otherwise():  # the linear model promises what the cost does not give: backtrack
             tests.judge_backtracking(self._saturates)
             with when(progress.running()):
                 self.damping.grow(BACKTRACKING)
+
+    def _refine(self) -> None:
+        """Take the undamped step. Where it overshoots, more of its kind would swing to and fro, as between the factors
+        of a product under a ridge. So the next is damped by the curvature that was missed."""
+        system, tests = self.system, self.tests
+        if not system.direct:  # a factorisation has so little damping that its steps are exact long before
+            with when(system.predicted > tests.resolution()):
+                self._missed.set(select(tests.gain() < system.predicted / 2, tests.missed_curvature(), 0.0))
+        self._take_step()
+        self._correcting.set(finite(self._missed) & (self._missed > system.undamped))
+        self.damping.set(select(self._correcting, self._missed, system.undamped))

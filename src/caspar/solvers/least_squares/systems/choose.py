@@ -78,7 +78,12 @@ def system_for(
         )
     times = iteration_times(problem, n, structure, role is Role.ATTENDED) if automatic else {}
     if automatic and structure and eliminated:
-        name = "ldlt" if "ldlt" in times and n > SPARSE and _chained(problem, structure, eliminated) else "schur"
+        chained = n > SPARSE and _chained(problem, structure, eliminated)
+        if chained and explicit is None and not constrained:
+            from caspar.solvers.least_squares.systems.explicit_choice import beats_ldlt
+
+            explicit = beats_ldlt(structure, eliminated) or None
+        name = "ldlt" if chained and "ldlt" in times and not explicit else "schur"
     elif automatic:
         name = min(times, key=lambda name: (bool(explicit) and name == "pcg", times[name]))
     if name == "ldlt":

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from caspar.errors import ModelError, OutOfMemory
 from caspar.execution.binding import Binding
@@ -18,7 +19,10 @@ from caspar.execution.setup import named_in
 from caspar.ir.program.language import Var, when
 from caspar.ir.scalar.node import BOOL, F64, Node, cast, maximum, select, total
 from caspar.ir.stages import row_count
-from caspar.solvers.least_squares.systems.reduced_cost import ReducedCost, Shape
+from caspar.solvers.least_squares.systems.reduced_cost import Kind, ReducedCost, Rows, Shape
+
+if TYPE_CHECKING:
+    from caspar.compiler.structure.blocks import Blocks, Structure
 
 #: Changing over is worth so many products, and for compiling, as many more as go over so many rows.
 PATIENCE, COMPILING = 1500, 1e8
@@ -26,14 +30,28 @@ PATIENCE, COMPILING = 1500, 1e8
 FIRST_LOOK = 200
 #: Beside the host's set-up, a GPU is this much quicker at products; but none takes it less than one of so many rows.
 GPU_SPEED, GPU_ROWS = 10, 100_000
-#: The blocks of J and Z are addressed by 32 bits.
-MOST_BYTES = 2**34
+#: The blocks of J and Z, and their pairs, are addressed by 32 bits.
+MOST_BYTES = 2**33
+
+
+def shape_of(structure: Structure, eliminated: Blocks) -> Shape:
+    families = sorted(structure.families, key=lambda family: family is eliminated)
+    slots = ([(families.index(slot.family), slot.index) for slot in term.slots] for term in structure.terms)
+    terms = [Rows(term.loops, term.residual_count, own) for term, own in zip(structure.terms, slots)]
+    return Shape([Kind(family.blocks, family.dof) for family in families], terms)
 
 
 def pays_beforehand(shape: Shape, on_gpu: bool) -> bool:
     """Reading the indices makes them guards of the executable."""
     with suppress(ModelError):  # set-up will report an index that is out of range
         return _is_constant(shape) and ReducedCost(shape, Data({})).pays(on_gpu)
+    return False
+
+
+def beats_ldlt(structure: Structure, eliminated: Blocks) -> bool:
+    """For a chain, which must be factorised one way or the other."""
+    with suppress(ModelError):
+        return _is_constant(shape := shape_of(structure, eliminated)) and ReducedCost(shape, Data({})).beats_ldlt()
     return False
 
 

@@ -22,6 +22,8 @@ from caspar.linalg.sparse.graph import Graph, hashes
 
 #: In multiplications: what a product costs for each entry of J, and what a pair of blocks costs beside its own.
 ENTRY_COST, PAIR_COST = 8, 40
+#: The same for a product of two entries in `ldlt`. With fewer of those, it is quick enough, and quicker to compile.
+SCALAR_COST, MANY_PRODUCTS = 200, 2_000_000
 #: Storing J and measuring the residual take so many products.
 OVERHEAD = 3
 #: A step takes this many products over √λ, as measured on bundle adjustments.
@@ -77,6 +79,13 @@ class ReducedCost:
             and self._takes_more(margin * self.products)
             and self.bytes <= 2 * BYTES_ON_TRUST
         )
+
+    def beats_ldlt(self) -> bool:
+        """That stores and sorts the product of every two entries in a row of J, but may eliminate in a better order."""
+        widths = (sum(self.shape.kinds[k].dof for k, _ in term.slots) for term in self.shape.terms)
+        count = sum(self.data.rows(x.loops) * x.residuals * width**2 // 2 for x, width in zip(self.shape.terms, widths))
+        worthwhile = count >= MANY_PRODUCTS and self._stored_bytes <= BYTES_ON_TRUST
+        return worthwhile and self.is_within(SCALAR_COST * count / self.product / MARGIN)
 
     def is_within(self, products: float) -> bool:
         return self._assembly <= products and self.products <= products

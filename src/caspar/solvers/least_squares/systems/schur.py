@@ -48,10 +48,10 @@ from caspar.ir.scalar.node import (
 )
 from caspar.linalg.small_matrices import Ldl, Vector, lower_pairs, minus, plus, times, transposed
 from caspar.solvers.least_squares.systems.block_store import BlockStore, StoredRow
-from caspar.solvers.least_squares.systems.explicit_choice import Crawl, pays_beforehand
+from caspar.solvers.least_squares.systems.explicit_choice import Crawl, pays_beforehand, shape_of
 from caspar.solvers.least_squares.systems.inner_step import best_step, descent, normal_equations, squared_length
 from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, damped, diagonal_of, is_singular, unit_of
-from caspar.solvers.least_squares.systems.reduced_cost import Kind, Rows, Shape
+from caspar.solvers.least_squares.systems.reduced_cost import Shape
 from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
 
 #: Float32 rounds the reduced matrix by about this much of its diagonal, so less damping could leave it indefinite.
@@ -83,7 +83,7 @@ class Schur(System):
         families, terms = structure
         super().__init__(Nonlinearity.of(problem), total([family.count * family.dof for family in families]))
         if eliminated and len(families) > 1 and explicit is None:
-            shape = _shape_of(structure, eliminated)
+            shape = shape_of(structure, eliminated)
             explicit = pays_beforehand(shape, on_gpu=current().lanes >= WIDE)
             self._undecided = None if explicit else shape
         explicit = bool(explicit and eliminated and len(families) > 1)
@@ -348,13 +348,6 @@ class Schur(System):
         for k, value in enumerate(agreed):
             segment.x[start + k] = value
         return agreed
-
-
-def _shape_of(structure: Structure, eliminated: Blocks) -> Shape:
-    families = sorted(structure.families, key=lambda family: family is eliminated)
-    slots = ([(families.index(slot.family), slot.index) for slot in term.slots] for term in structure.terms)
-    terms = [Rows(term.loops, term.residual_count, own) for term, own in zip(structure.terms, slots)]
-    return Shape([Kind(family.blocks, family.dof) for family in families], terms)
 
 
 def _projected(jc: Sequence[Vector], jp: Sequence[Vector], factor: Ldl) -> Sequence[Vector]:
