@@ -12,9 +12,15 @@ from caspar.execution.data import Data
 from caspar.ir.scalar.node import building
 from caspar.model.axis import Axis
 from caspar.model.calculus import perturbed
-from caspar.model.expr import Expr, asexpr, replace
+from caspar.model.elimination import numbers
+from caspar.model.expr import Expr, apply, asexpr, replace
+from caspar.model.reductions import Sum
+from caspar.model.shaping import spread
 from caspar.model.steps import columns_of, moved_by
-from caspar.model.symbols import Offset, Symbol
+from caspar.model.symbols import Offset, Parameter, Symbol
+
+#: Up to so many rows, a matrix's elimination is followed entry by entry, which takes n³ memory.
+FOLLOWED = 32
 
 
 @building()
@@ -42,10 +48,26 @@ def pattern_of(
     return _pattern(replace(expressions, moved_by(step, columns)), step, Data(values), order)
 
 
+class _Coupling(Lowering):
+    """A function of a large matrix is replaced by one in which each entry depends on all of the matrix."""
+
+    def _by_entries(self, e: Expr) -> Expr:
+        a, anything = e.args[0], Parameter("anything", ())
+        if a.shape[-1] <= FOLLOWED:
+            return super()._by_entries(e)
+        k = numbers(a.shape[-1])
+        is_read = k <= k[:, None] if e.op == "cholesky" else True
+        whole = apply("exp", anything * Sum(apply("select", is_read, a, 0), (-2, -1)) + anything)
+        if e.op == "logdet":
+            return whole
+        columns = Sum(e.args[1], -2, keepdims=True) + anything if e.op == "solve" else 1
+        return spread(apply("select", is_read, whole[..., None, None] * columns, 0), e.axes)
+
+
 def _pattern(moved: Sequence[Expr], step: Offset, data: Data, order: int) -> Any:
     from caspar.compiler.autodiff.patterns import Patterns  # SciPy is slow to import
 
-    lowering = Lowering(entrywise=True)
+    lowering = _Coupling(entrywise=True)
     target = lowering.stage(moved)
     data.check_sizes(lowering.equal_sizes)
     patterns = Patterns(target, Derivatives(lowering.source(step), step.size), data)

@@ -69,9 +69,12 @@ class FactorLowering(IndexLowering):
         counts = [axis.length or 0 for axis in outer_axes(a)]
         return self._in_rows and math.prod(counts) > 1 and not self._unknowns.isdisjoint(parts_of([a]))
 
+    def _by_entries(self, e: Expr) -> Expr:
+        return linalg.by_elimination(e, self._solvers)
+
     def _eliminated(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         if e not in self._eliminations:
-            self._eliminations[e] = linalg.by_elimination(e, self._solvers)
+            self._eliminations[e] = self._by_entries(e)
         return (yield self._eliminations[e], index, rows)
 
     def _cholesky(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
