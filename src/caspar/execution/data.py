@@ -14,6 +14,7 @@ from caspar.backends.exchange import placed_on
 from caspar.errors import ModelError, ModelIndexError
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import INT, Node
+from caspar.ir.scalar.terms import products
 from caspar.ir.stages import MAX_ROWS, Input, Loop, Precomputed, Rule, Source, Stage, Stored, reads, stages
 
 #: Rows evaluated at a time, which bounds the size of temporaries.
@@ -179,18 +180,26 @@ class Data:
                 factorisations.run(stage.operation, self.flat(stage.operand.value), out)
 
     def _multiplied(self, rule: Rule, out: Any) -> bool:
-        """If the rule is a large matrix product, add it by NumPy's."""
+        """If the rule is a sum of large matrix products, add it by NumPy's."""
         counts, counters = [self.size(loop.count) for loop in rule.loops], [loop.index for loop in rule.loops]
-        if rule.direction or len(rule.values) != 1 or rule.values[0].op != "mul" or math.prod(counts) < BATCH:
+        if rule.direction or math.prod(counts) < BATCH:
             return False
-        roots = [*rule.values[0].args, *rule.indices]
-        axes = [[k for k, x in enumerate(counters) if x in used] for used in (set(walk.nodes([x])) for x in roots)]
-        if len(counts) in map(len, axes) or len({*axes[0], *axes[1]}) < len(counts):
-            return False
-        found = self.evaluate(roots, dict(zip(counters, np.ix_(*map(np.arange, counts)))))
-        a, b, index = (np.reshape(x, [counts[k] for k in own]) for x, own in zip(found, axes))
+        sums = []
+        for index, term in ((i, term) for i, value in zip(rule.indices, rule.values) for term in products(value)):
+            roots = [*term.factors, index]
+            axes = [[k for k, x in enumerate(counters) if x in used] for used in (set(walk.nodes([x])) for x in roots)]
+            if len(counts) in map(len, axes) or len({k for own in axes[:-1] for k in own}) < len(counts):
+                return False
+            found = self.evaluate(roots, dict(zip(counters, np.ix_(*map(np.arange, counts)))))
+            *factors, places = (np.reshape(x, [counts[k] for k in own]) for x, own in zip(found, axes))
+            operands = [x for factor, own in zip(factors, axes) for x in (np.asarray(factor, float), own)]
+            with np.errstate(all="ignore"):
+                sums.append((places, term.sign * np.einsum(*operands, axes[-1], optimize=True)))
+            if term.guarded and not np.isfinite(sums[-1][1]).all():
+                return False
         with np.errstate(all="ignore"):
-            np.add.at(out, index.ravel(), np.einsum(a, axes[0], b, axes[1], axes[2], optimize=True).ravel())
+            for places, values in sums:
+                np.add.at(out, places.ravel(), values.ravel())
         return True
 
     def _recur(self, stage: Stage, rule: Rule, counters: Mapping[Node, Any], shape: tuple[int, ...]) -> None:

@@ -28,6 +28,11 @@ def matmul(a: Any, b: Any) -> Expr:
         raise ModelError(f"Shapes {a.shape} and {b.shape} do not fit a matrix product")
     if (solved := factorisations.product_by_solving(a, b)) is not None:
         return spelled(solved, "matmul", a, b)
+    if a.ndim == b.ndim == 2 and not (a.boolean or b.boolean) and (a.shape[1] or 0) > SHORT and b.shape[0]:
+        if (scales := _diagonal_of(b)) is not None:
+            return spelled(a * scales, "matmul", a, b)
+        if (scales := _diagonal_of(a)) is not None:
+            return spelled(scales[:, None] * b, "matmul", a, b)
     if {a.ndim, b.ndim} == {1, 2}:
         matrix, vector = (a, b) if a.ndim == 2 else (b, a)
         if (factors := _factors(matrix))[0] is not matrix:
@@ -36,6 +41,10 @@ def matmul(a: Any, b: Any) -> Expr:
             return spelled(vector, "matmul", a, b)
     terms = a * b if b.ndim == 1 else a[..., None] * (b[..., None, :, :] if a.ndim > 1 else b)
     return spelled(booleans.like(reductions.Sum(terms, -min(b.ndim, 2)), a, b), "matmul", a, b)
+
+
+def _diagonal_of(matrix: Expr) -> Expr | None:
+    return matrix.spelling[1][0] if matrix.spelling and matrix.spelling[0] == "diag" else None
 
 
 class _Sparse(Array):

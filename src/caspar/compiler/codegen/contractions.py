@@ -23,12 +23,12 @@ from caspar.compiler.codegen.rows import (
     position,
     rows_at,
 )
-from caspar.compiler.codegen.terms import Product, distributed, products
 from caspar.ir.program.language import Buffer, Local, serial, tentatively, when
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import linear
 from caspar.ir.scalar.node import F64, ONE, Node, Type, const, finite, maximum, minimum, total
+from caspar.ir.scalar.terms import Product, distributed, products
 from caspar.ir.stages import Loop, Rule, row_count
 from caspar.linalg.dense.products import gemm, gemm_batch
 

@@ -19,11 +19,11 @@ from caspar.compiler.codegen.rows import (
     placing_loops,
     position,
 )
-from caspar.compiler.codegen.terms import products
 from caspar.ir.private import private_sources
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import bounds, combine, linear
 from caspar.ir.scalar.node import ONE, REAL, Node, is_number
+from caspar.ir.scalar.terms import products
 from caspar.ir.stages import Loop, Rule, Stage, reads, rewrite, row_count, sources, stages
 from caspar.linalg.dense import estimate
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from caspar.compiler.codegen.contractions import LEAST_TERMS
 from caspar.compiler.codegen.rows import count, dependence, position
-from caspar.compiler.codegen.terms import Product, products
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import ONE, REAL, Node, total
+from caspar.ir.scalar.terms import Product, products
 from caspar.ir.stages import Loop, Rule, Stage, row_count
 
 #: Each side has at least so many rows.

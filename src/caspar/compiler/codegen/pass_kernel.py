@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from caspar.compiler.codegen.passes import Member, Pass, slices
 from caspar.compiler.codegen.rows import Rows, dependence
-from caspar.compiler.codegen.terms import products
 from caspar.ir.program.language import Buffer, Local, across, current, lane_sum, serial, teams, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, ONE, REAL, Node, Scalar, finite, minimum, total
+from caspar.ir.scalar.terms import products
 from caspar.ir.stages import Loop, Rule
 from caspar.linalg.dense import estimate
 

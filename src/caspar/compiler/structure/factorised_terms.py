@@ -12,8 +12,8 @@ from dataclasses import replace
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.rows import fixed_count, placing_loops, position
-from caspar.compiler.codegen.terms import products
 from caspar.ir.scalar.node import ONE, Node, const
+from caspar.ir.scalar.terms import products
 from caspar.ir.stages import Loop, Rule, Source, Stage, Zeros, finish, members_of, rewrite, sources, stages, upstream
 
 #: The row of a rule whose weights are inside it already.
