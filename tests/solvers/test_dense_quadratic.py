@@ -16,10 +16,12 @@ S = A.T @ A / 60
 @pytest.fixture(autouse=True)
 def blocks(monkeypatch):
     """Whether each dense Hessian that was staged has squares."""
-    found, placed = [], dense_quadratic.DenseQuadratic.placed
+    found, tangent = [], dense_quadratic.DenseQuadratic.tangent
     monkeypatch.setattr(dense_quadratic, "FEWEST", N)
     monkeypatch.setattr(
-        dense_quadratic.DenseQuadratic, "placed", lambda own, *args: found.append(own.has_squares) or placed(own, *args)
+        dense_quadratic.DenseQuadratic,
+        "tangent",
+        lambda own, *args: found.append(own.has_squares) or tangent(own, *args),
     )
     return found
 
@@ -73,6 +75,14 @@ def test_squares_with_a_kink_and_bounds(blocks):
 def test_a_limit_on_the_risk(blocks):
     x, best = cp.Symbol("x", N), np.linalg.solve(S, MU)
     np.testing.assert_allclose(solve(-MU @ x, [x @ S @ x <= 1]).x, best / np.sqrt(MU @ best), atol=1e-6)
+    assert blocks == [False]
+
+
+def test_the_best_sharpe_ratio(blocks):
+    best = 1 + 0.1 * MU
+    x = cp.Symbol("x", N, value=np.ones(N))
+    result = solve(-(S @ best) @ x / cp.sqrt(x @ S @ x), [x.sum() == best.sum()])
+    np.testing.assert_allclose(result.x, best, atol=1e-6)
     assert blocks == [False]
 
 

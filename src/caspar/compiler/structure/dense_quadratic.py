@@ -1,4 +1,4 @@
-"""A quadratic with a dense Hessian, such as x·(S x) or ‖A x - b‖², in the cost or in one constraint.
+"""A quadratic with a dense Hessian, such as x·(S x) or ‖A x - b‖², in the cost, a constraint or a lifted sum.
 
 As sparse rows it would need several numbers in tables for each entry of the matrix. And with A x lifted, each
 factorisation would form AᵀA anew. Here its value and gradient are left to the model's own stages, and its Hessian is
@@ -7,7 +7,7 @@ one matrix, which is found once.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from caspar.compiler.codegen.point import Point
@@ -30,6 +30,12 @@ class Span(NamedTuple):
     length: int
 
 
+class Home(NamedTuple):
+    stage: Stage
+    entry: Node
+    span: Span
+
+
 class _Product(NamedTuple):
     """Entry i of a stage is a constant plus Σⱼ coefficient(i, j) · x[j]."""
 
@@ -43,72 +49,78 @@ class _Product(NamedTuple):
 
 
 class DenseQuadratic:
-    """It takes over the rules that it can, which must all add to the cost or to one `row`, and read one `span`."""
+    """It takes over the rules that it can. All must add to one entry of one stage, and read one span of unknowns.
+
+    Their sum is `value`. In their place the stage reads that from `total`, through which no derivative passes.
+    """
 
     def __init__(self, model: LoweredProblem, squares: bool) -> None:
-        self._model, self._squares, self.value = model, squares, Stage(runtime_size(1))
-        self.is_cost, self.row, self.span = True, const(0), Span(Source(const(0)), 0, 0)
+        self._model, self._squares = model, squares
+        self.value, self.total = Stage(runtime_size(1)), Source(runtime_size(1))
+        self.home: Home | None = None
         #: Whether the Hessian is some AᵀA, and so has the square of A's condition number.
         self.has_squares = False
 
     def afresh(self) -> DenseQuadratic:
         return DenseQuadratic(self._model, self._squares)
 
-    def take(self, rule: Rule, is_cost: bool) -> bool:
+    def take_from(self, stage: Stage) -> None:
+        is_first, rules = self.home is None, [rule for rule in stage.rules if not self._take(stage, rule)]
+        if is_first and self.home:
+            rules.append(Rule((), (self.home.entry,), (self.total.read(0),)))
+        stage.rules, stage.tiled = rules, stage.tiled and rules == stage.rules
+
+    def _take(self, stage: Stage, rule: Rule) -> bool:
         """A rule Σᵢ q(y[i], x[i]), where y is a dense product with x. Only with `squares` may q be curved in y."""
-        if (
-            len(rule.loops) != 1
-            or [x.op for x in rule.indices] != ["const"]
-            or degree(rule.values, self._model.unknown) != 2
-        ):
+        is_sum = len(rule.loops) == 1 and [x.op for x in rule.indices] == ["const"]
+        if not is_sum or degree(rule.values, self._model.unknown) != 2:
             return False
-        (loop,), (row,), moving = rule.loops, rule.indices, self._moving(rule)
+        (loop,), moving = rule.loops, self._moving(rule)
         products = [x for x in moving if isinstance(x.value, Stage)]
         if len(products) != 1 or products[0].args[0] is not loop.index:
             return False
         (y,), others = products, [x for x in moving if x not in products]
         if not (product := self._product(y.value, loop)):
             return False
-        span = product.span
-        if any(_span_of(x, loop) != span for x in others) or (
-            self.value.rules and (is_cost, row, span) != (self.is_cost, self.row, self.span)
-        ):
+        home, n = Home(stage, rule.indices[0], product.span), product.span.length
+        if any(_span_of(x, loop) != product.span for x in others) or self.home not in (None, home):
             return False
         (slopes,) = derive.partials(rule.values, moving)
         by_y, *by_x = derive.partials([slopes.get(x, ZERO) for x in (y, *others)], moving)
-        square = by_y.get(y, ZERO)
-        if not is_number(square, 0) and not (self._squares and loop.index.value >= span.length):
+        has_squares = not is_number(square := by_y.get(y, ZERO), 0)
+        if has_squares and not (self._squares and loop.index.value >= n):
             return False
-        if not self.value.rules:
-            self.is_cost, self.row, self.span = is_cost, row, span
-            self.hessian = Stage(runtime_size(span.length**2))
+        if not self.home:
+            self.home, self.hessian = home, Stage(runtime_size(n * n))
         self.value.add(Rule(rule.loops, (const(0),), rule.values))
-        self.has_squares |= not is_number(square, 0)
+        self.has_squares |= has_squares
 
         def at(curvature: Node, i: Loop) -> Node:
             return walk.substitute([curvature], {loop.index: i.index})[0]
 
-        i, j, k, n = Loop.over(loop.index.value), Loop.over(span.length), Loop.over(span.length), span.length
+        i, j, k = Loop.over(loop.index.value), Loop.over(n), Loop.over(n)
         entry, gram = j.index * n + k.index, product.at(i.index, j.index) * product.at(i.index, k.index)
-        self.hessian.add(Rule.of((j, k, i), [(entry, at(square, i) * gram)]))
+        if has_squares:
+            self.hessian.add(Rule.of((j, k, i), [(entry, at(square, i) * gram)]))
         for x, own in zip(others, by_x):
             halves = (at(own.get(y, ZERO), a) * product.at(a.index, b.index) for a, b in ((j, k), (k, j)))
             self.hessian.add(Rule.of((j, k), [(entry, half) for half in halves]))
             self.hessian.add(Rule.of((j,), [(j.index * (n + 1), at(own.get(x, ZERO), j))]))
         return True
 
-    def placed(self, point: Point, values: Stage) -> tuple[int, Node, Stage, Rule]:
-        """Its first column; its row of `values`, whose last is the cost; those with it added; and its tangent."""
-        symbol = members_of(self._model.unknown[self.span.source])[0]
-        start, j = point.segments[0].offsets[symbol] + self.span.first, Loop.over(self.span.length)
-        row = values.size - 1 if self.is_cost else self.row
-        added = Stage(values.size, [*values.rules, *(replace(rule, indices=(row,)) for rule in self.value.rules)])
+    def columns(self, point: Point) -> range:
+        assert self.home
+        source, first, length = self.home.span
+        start = point.segments[0].offsets[members_of(self._model.unknown[source])[0]] + first
+        return range(start, start + length)
+
+    def tangent(self, point: Point, rows: Sequence[Rule]) -> Rule:
+        """A rule with its first derivatives and no others, for that one of the rows which has its value."""
+        (row,) = (i for rule in rows for i, x in zip(rule.indices, rule.values) if self.total in sources([x]))
         gradient = point.derivatives.vjp(point.perturbed([self.value])[0], lambda _: ONE)
-        return (
-            start,
-            row,
-            added,
-            Rule((j,), (row,), (gradient.read(start + j.index) * point.offset.read(start + j.index),)),
+        j = Loop.over(len(columns := self.columns(point)))
+        return Rule(
+            (j,), (row,), (gradient.read(columns.start + j.index) * point.offset.read(columns.start + j.index),)
         )
 
     def _moving(self, rule: Rule) -> list[Node]:

@@ -27,7 +27,20 @@ from caspar.compiler.structure.factorised_terms import FactorisedTerms, take_fac
 from caspar.ir.private import Private
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.node import ZERO, Node, const, is_number, select, total
-from caspar.ir.stages import Loop, Rule, Source, Stage, at_zero, reads, reread, rewrite, runtime_size, sources, stages
+from caspar.ir.stages import (
+    Loop,
+    Rule,
+    Source,
+    Stage,
+    at_zero,
+    is_single,
+    reads,
+    reread,
+    rewrite,
+    runtime_size,
+    sources,
+    stages,
+)
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
 from caspar.model.factorisations import Factorised
@@ -59,12 +72,15 @@ class Functions:
         self._factorised = take_factorised(self.gaps), take_factorised(self.objective)
         while any(self._absorb(target) for target in (self.objective, self.gaps)):
             pass
-        self.dense = dense if dense and dense.value.rules else None
         #: Whether this is a quadratic programme: linear rows and a cost of degree two at most, on flat space.
         self.is_quadratic, self.has_kinks = self._is_quadratic(), self._has_kinks()
         if not self.is_quadratic:
             self.objective, self.gaps = rewrite([self.objective, self.gaps], lambda read: read)  # others share stages
             condense([self.objective, self.gaps], model.unknown)
+            for stage in self.lifted:
+                if dense and is_single(stage.size):  # as under the root of a volatility
+                    dense.take_from(stage)
+        self.dense = dense if dense and dense.home else None
 
     @property
     def lifted(self) -> list[Stage]:
@@ -79,7 +95,8 @@ class Functions:
         rows = [x for stage in (self.gaps, *self.lifted) for rule in stage.rules for x in rule.values]
         cost = [x for rule in self.objective.rules for x in rule.values]
         flat = all(symbol.manifold is None for symbol in self.model.variables)
-        flat &= (not self.dense or self.dense.is_cost) and not any(self._factorised)
+        flat &= not (self.dense and self.dense.home) or self.dense.home.stage is self.objective
+        flat &= not any(self._factorised)
         return flat and degree(cost, self.model.unknown) <= 2 and degree(rows, self.model.unknown) <= 1
 
     def _has_kinks(self) -> bool:
@@ -99,13 +116,12 @@ class Functions:
 
     def _absorb(self, target: Stage) -> bool:
         """Move in the rules of the stages that one rule alone reads, entry for entry and times a constant."""
+        if self.dense:
+            self.dense.take_from(target)
         order = stages([self.objective, self.gaps])
         readers = Counter(source for stage in order for rule in stage.rules for source in sources(rule.roots))
         rules, before = [], len(target.rules)
         for rule in target.rules:
-            if self.dense and self.dense.take(rule, target is self.objective):
-                before, target.tiled = before - 1, False
-                continue
             summed = [x for x in reads(rule.values) if isinstance(x.value, Stage) and readers[x.value] == 1]
             uses: dict[Stage, list[tuple[Node, Node, Node]]] = {}
             for index, row in zip(rule.indices, derive.partials(rule.values, summed) if summed else []):

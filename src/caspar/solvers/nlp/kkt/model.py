@@ -45,14 +45,11 @@ class Model:
         }
         #: The part of the Hessian that is kept as one matrix, times the weight that it was last given.
         self.dense: Block | None = None
-        self._values_stage, tangents, dense_columns = self._rows.values, [], range(0)
+        tangents, dense_columns = [], range(0)
         if quadratic := functions.dense:
-            start, self._dense_row, self._values_stage, tangent = quadratic.placed(self.point, self._rows.values)
-            tangents, dense_columns = [tangent], range(start, start + quadratic.span.length)
-            self._dense_weight, self.dense = (
-                Var(),
-                Block(runtime_size(start), runtime_size(len(dense_columns)), self._dense_entry),
-            )
+            tangents, dense_columns = [quadratic.tangent(self.point, self._rows.rules)], quadratic.columns(self.point)
+            self._dense_row, self._dense_weight = tangents[0].indices[0], Var()
+            self.dense = Block(runtime_size(dense_columns.start), runtime_size(len(dense_columns)), self._dense_entry)
         curved = list(self._rows.rules)
         if factorised := self._rows.factorised:
             tangents += factorised.linear()
@@ -140,7 +137,9 @@ class Model:
                     i, [self.trial[j] for j in segment.columns(i)]
                 )
             segment.retract()
-        self.gaps, *lifted = self._run([self._values_stage, *self._rows.lifted])
+        if quadratic := self.functions.dense:
+            self._loaders[quadratic.total] = self._run([quadratic.value])[0].__getitem__
+        self.gaps, *lifted = self._run([self._rows.values, *self._rows.lifted])
         self.cost.set(self.gaps[self.m])
         self.progress.count(self.progress.nfev)
         for stage, buffer, start in zip(self._rows.lifted, lifted, self._rows.starts):
