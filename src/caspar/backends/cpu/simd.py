@@ -28,8 +28,9 @@ VECTOR_FORMS = {
     "minimum": "select_{t}(CONVERT(({0} <= {1}) | ({0} != {0}), vi64), {0}, {1})",
 }
 #: Those that `vector_math.h` has, in float64.
-ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "logistic")
+ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "logistic", "logaddexp")
 VECTOR_FORMS |= {name: f"CONVERT({name}_lanes(CONVERT({{0}}, vf64)), v{{t}})" for name in ELEMENTARY}
+VECTOR_FORMS["logaddexp"] = "CONVERT(logaddexp_lanes(CONVERT({0}, vf64), CONVERT({1}, vf64)), v{t})"
 #: A whole store is quicker than a masked one, but a branch for each of hundreds takes seconds to compile.
 BRANCHED_STORES = 4
 #: What each lane holds. A condition is an integer.

@@ -51,6 +51,12 @@ static vf64 log_lanes(vf64 x) {
   return y;
 }
 
+// max + log(1 + t). What rounding takes from 1 + t is put back to first order.
+static vf64 logaddexp_lanes(vf64 a, vf64 b) {
+  const vf64 t = exp_lanes(select_f64((vi64)(a == b), splat_f64(0), -abs_f64(a - b))), u = 1 + t;
+  return select_f64((vi64)(a > b), a, b) + (log_lanes(u) + (t - (u - 1)) / u);
+}
+
 // x = n π/2 + r with |r| <= π/4. The last two bits of n exchange and negate the sine and cosine of r.
 static void sincos_lanes(vf64 x, vf64 *sine, vf64 *cosine) {
   const vf64 size = abs_f64(x), shifted = size * M_2_PI + ROUNDER, n = shifted - ROUNDER;
