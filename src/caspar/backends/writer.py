@@ -192,6 +192,9 @@ class Writer:
         with self.braces(f"while ({self.names[s.going]})"):
             self.block(s.body)
 
+    def prefetch(self, s: st.Prefetch) -> None:
+        self.line(f"__builtin_prefetch({self.names[s.buffer]} + {self.value(s.index)}, 0, 2);")
+
     def barrier(self, s: st.Barrier) -> None:
         """The lanes of a register are never apart."""
 

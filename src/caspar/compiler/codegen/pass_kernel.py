@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from caspar.compiler.codegen.passes import Member, Pass, slices
+from caspar.compiler.codegen.passes import Member, Pass, large_matrix, slices
 from caspar.compiler.codegen.rows import Rows, dependence
-from caspar.ir.program.language import Buffer, Local, across, current, lane_sum, serial, teams, when
+from caspar.ir.program.language import Buffer, Local, across, current, lane_sum, serial, teams, tentatively, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, ONE, REAL, Node, Scalar, finite, minimum, total
 from caspar.ir.scalar.terms import products
@@ -15,7 +15,7 @@ from caspar.ir.stages import Loop, Rule
 from caspar.linalg.dense import estimate
 
 #: A block of rows has about so many entries; and one loop over the columns takes so many rows together.
-BLOCK, TOGETHER = 8192, 4
+BLOCK, TOGETHER = 4096, 4
 At = Callable[[Sequence[Node], Rows], list[Node]]
 
 
@@ -24,11 +24,12 @@ class PassKernel:
 
     def __init__(self, stage: Pass, out: Buffer, at: At) -> None:
         self._out, self._at, self._rules = out, at, list(zip(stage.rules, stage.members))
+        self._matrices = {rule: matrix[0] for rule in stage.rules if (matrix := large_matrix(rule))}
         self._columns = [x.column for x in stage.members if x.column]
 
     def run(self) -> None:
         m, lanes, out = self._rules[0][1].row.count, current().lanes, self._out
-        block = lanes * max(BLOCK // (lanes * max(estimate(x.count) for x in self._columns)), 1)
+        self._block = block = lanes * max(BLOCK // (lanes * max(estimate(x.count) for x in self._columns)), 1)
         with teams(slices(m), m * total(x.count for x in self._columns) // (2 * TOGETHER)) as (part, lane):
             self._part, self._lane = part, lane
             first, last = m * part // slices(m), m * (part + 1) // slices(m)
@@ -92,13 +93,26 @@ class PassKernel:
     def _at_rows(
         self, values: Sequence[Node], rule: Rule, member: Member, rows: list[Node]
     ) -> Callable[[Node], list[Node]]:
-        """The values of each row at a column. What depends on the row alone is loaded here, once."""
+        """The values of each row at a column. What depends on the row alone is loaded here, once.
+
+        The products take turns to prefetch the rows of the next block, so that memory is never idle.
+        """
         assert member.column
         loops_of, i, j = dependence(values, rule.loops), member.row.index, member.column.index
         fixed = walk.frontier(values, lambda x: x.type >= REAL and member.column not in loops_of[x])
         known = [dict(zip(fixed, self._at(fixed, {i: row}))) | {i: row} for row in rows]
         flat = [x for own in known for x in walk.substitute(values, own)]
-        return lambda column: self._at(flat, {j: column})
+        matrix = self._matrices[rule]
+        ahead = rows[list(self._matrices).index(rule) :: len(self._matrices)]
+
+        def at_column(column: Node) -> list[Node]:
+            for row in ahead:
+                with tentatively():
+                    (load,) = self._at([matrix], {i: row + self._block, j: column - self._lane})
+                load.value.prefetch(load.args[0])
+            return self._at(flat, {j: column})
+
+        return at_column
 
     def _row_sums(self, rule: Rule, member: Member, top: Node, bottom: Node) -> None:
         assert member.column

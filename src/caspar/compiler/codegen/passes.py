@@ -43,22 +43,22 @@ class Pass(Stage):
     members: list[Member] = field(default_factory=list)
 
 
-def large_matrix(rule: Rule) -> tuple[Source, Loop, Loop] | None:
-    """One that the rule reads by rows, with the loops over its rows and its columns."""
+def large_matrix(rule: Rule) -> tuple[Node, Loop, Loop] | None:
+    """The read of one by rows, with the loops over its rows and its columns."""
     for read in reads(rule.values) if len(rule.loops) == 2 and not rule.direction else ():
         strides = linear(read.args[0])[0]
         for row, column in (rule.loops, rule.loops[::-1]):
             m, n = estimate(row.count), column.index.value or 0
             large = m >= LEAST_ROWS and n >= LEAST_COLUMNS and m * n >= LEAST_ENTRIES
             if large and strides.get(column.index) == 1 and row.index in walk.nodes(read.args):
-                return read.value, row, column
+                return read, row, column
     return None
 
 
 def large_matrices(targets: Sequence[Stage]) -> list[tuple[Source, Loop, Loop]]:
     """Each time that one is read. There are none among factorisations, or the private stages of rows."""
     order = stages(targets)
-    found = [matrix for stage in order for rule in stage.rules if (matrix := large_matrix(rule))]
+    found = [(x[0].value, *x[1:]) for stage in order for rule in stage.rules if (x := large_matrix(rule))]
     return [] if any(stage.operation or type(stage) is not Stage for stage in order) else found
 
 

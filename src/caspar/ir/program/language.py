@@ -198,6 +198,9 @@ class Buffer:
     def __setitem__(self, index: Scalar, value: Scalar) -> None:
         _emit(st.Store(self, node_of(index), (cast(value, self.type),)))
 
+    def prefetch(self, index: Node) -> None:
+        _emit(st.Prefetch(self, index))
+
     def quad(self, index: Node) -> list[Node]:
         """Entries 4·index to 4·index + 3, in one wide load."""
         loaded = _pinned("quad", (index,), self.type, self)

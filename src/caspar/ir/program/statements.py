@@ -92,6 +92,14 @@ class Barrier(Statement):
 
 
 @dataclass(eq=False)
+class Prefetch(Statement):
+    """On a CPU: bring an entry towards the cache. The kernel loads from this buffer anyway; the index may be any."""
+
+    buffer: Buffer
+    index: Node
+
+
+@dataclass(eq=False)
 class Break(Statement):
     """Leave the innermost `While`. Like `Pause`, it is lowered to flags as soon as that loop has been staged."""
 
