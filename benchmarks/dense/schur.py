@@ -51,10 +51,10 @@ def run_caspar(bal, target, goal, explicit):
 
 
 def beside_ceres(target):
-    problems = {f"A drive of {count:,} frames": drive(count) for count in (30, 300, 3000)}
+    problems = {f"A drive of {count:,} frames": drive(count) for count in (30, 300, 1000)}
     for name, bal in (problems | {name: read(name) for name in ("Trafalgar-21", "Ladybug-49")}).items():
-        solvers = ceres_bal.SOLVERS if len(bal.cameras) < 100 else ["SPARSE_SCHUR"]
-        runs = [run for _ in range(REPEATS) for run in ceres_bal.run(bal, os.cpu_count(), solvers=solvers)]
+        solvers, repeats = (ceres_bal.SOLVERS, REPEATS) if len(bal.cameras) < 100 else (["SPARSE_SCHUR"], 1)
+        runs = [run for _ in range(repeats) for run in ceres_bal.run(bal, os.cpu_count(), solvers=solvers)]
         goal = (1 + ACCURACY) * min(run["trace"][-1][1] for run in runs)
         theirs = min(reached(*zip(*run["trace"]), goal) for run in runs)
         (ours, result, compiling), *forced = (run_caspar(bal, target, goal, x) for x in (None, True, False))

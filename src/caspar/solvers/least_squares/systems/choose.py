@@ -76,15 +76,17 @@ def system_for(
             'linear_solver="schur" needs an array of unknowns of which each residual reads one row at most'
             + ", and each constraint too" * constrained
         )
-    times = iteration_times(problem, n, structure, role is Role.ATTENDED) if automatic else {}
-    if automatic and structure and eliminated:
-        chained = n > SPARSE and _chained(problem, structure, eliminated)
-        if chained and explicit is None and not constrained:
-            from caspar.solvers.least_squares.systems.explicit_choice import beats_ldlt
+    chained = automatic and structure and eliminated and n > SPARSE and _chained(problem, structure, eliminated)
+    if chained and structure and eliminated and explicit is None and not constrained:
+        from caspar.solvers.least_squares.systems.explicit_choice import beats_ldlt
 
-            explicit = beats_ldlt(structure, eliminated) or None
-        name = "ldlt" if chained and "ldlt" in times and not explicit else "schur"
-    elif automatic:
+        explicit = beats_ldlt(structure, eliminated) or None
+    if automatic and eliminated and (explicit or not chained):
+        name = "schur"
+    times = iteration_times(problem, n, structure, role is Role.ATTENDED) if name == "auto" else {}
+    if name == "auto" and eliminated:
+        name = "ldlt" if "ldlt" in times else "schur"
+    elif name == "auto":
         name = min(times, key=lambda name: (bool(explicit) and name == "pcg", times[name]))
     if name == "ldlt":
         from caspar.solvers.least_squares.systems.ldlt import Ldlt

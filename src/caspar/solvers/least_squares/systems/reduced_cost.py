@@ -19,6 +19,7 @@ from caspar.execution.data import Data
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Loop
 from caspar.linalg.sparse.graph import Graph, hashes
+from caspar.linalg.sparse.indices import changes
 
 #: In multiplications: what a product costs for each entry of J, and what a pair of blocks costs beside its own.
 ENTRY_COST, PAIR_COST = 8, 40
@@ -35,7 +36,7 @@ FEW_BLOCKS = 16
 #: Before conjugate gradients have proved slow, the reduced matrix may take so many bytes.
 BYTES_ON_TRUST = 2**31
 #: The gap is estimated from about so many rows for each block, in at most so many steps.
-SAMPLED_ROWS, LANCZOS_STEPS = 200, 200
+SAMPLED_ROWS, LANCZOS_STEPS = 100, 200
 
 
 class Kind(NamedTuple):
@@ -147,23 +148,23 @@ class ReducedCost:
         return [(np.concatenate([x for x, _ in own]), np.concatenate([x for _, x in own])) for own in links]
 
     @cached_property
-    def _incidence(self) -> tuple[Any, np.ndarray]:
-        """Which joint meets which kept block; and the directions of each block."""
-        from scipy.sparse import csr_array  # slow to import
+    def _dofs(self) -> np.ndarray:
+        """Of the kept blocks, kind after kind."""
+        return np.repeat([kind.dof for kind in self._kept], [kind.blocks for kind in self._kept])
 
-        counts, dofs = zip(*self._kept)
-        joints = np.concatenate([joint for joint, _ in self._links])
-        blocks = np.concatenate([start + x for start, (_, x) in zip(np.cumsum([0, *counts]), self._links)])
-        shape = joints.max(initial=0) + 1, sum(counts)
-        return csr_array((np.ones(len(joints), bool), (joints, blocks)), shape), np.repeat(dofs, counts)
+    @cached_property
+    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each joint with each of those blocks that it meets, once."""
+        count, starts = len(self._dofs), np.cumsum([0, *(kind.blocks for kind in self._kept)])
+        keys = np.sort(np.concatenate([joint * count + start + x for start, (joint, x) in zip(starts, self._links)]))
+        return np.divmod(keys[changes(keys)], count)
 
     @cached_property
     def _pairs(self) -> tuple[float, float]:
         """How many pairs of blocks ZᵀZ has, and its multiplications."""
-        incidence, dofs = self._incidence
-        blocks, width = np.diff(incidence.indptr).astype(float), incidence @ dofs.astype(float)
-        squares = incidence @ dofs.astype(float) ** 2
-        return blocks @ (blocks + 1) / 2, self._eliminated.dof * (width @ width + squares.sum()) / 2
+        joints, dofs = self._edges[0], self._dofs[self._edges[1]]
+        blocks, width = np.bincount(joints).astype(float), np.bincount(joints, dofs)
+        return (blocks * (blocks + 1)).sum() / 2, self._eliminated.dof * ((width**2).sum() + dofs @ dofs) / 2
 
     @property
     def _assembly(self) -> float:
@@ -172,13 +173,16 @@ class ReducedCost:
 
     @cached_property
     def _fronts(self) -> Any:
-        from caspar.linalg.sparse.fronts import find_fronts  # most problems never come this far
+        from scipy.sparse import csr_array  # most problems never come this far
+
+        from caspar.linalg.sparse.fronts import find_fronts
         from caspar.linalg.sparse.minimum_degree import minimum_degree
         from caspar.linalg.sparse.ordering import ordered
 
-        incidence, dofs = self._incidence
-        blocks, (a, b) = np.arange(len(dofs)), (incidence.T @ incidence).nonzero()
-        graph = Graph.of(a, b, blocks)._replace(weights=dofs)
+        (joints, ends), blocks = self._edges, np.arange(len(self._dofs))
+        incidence = csr_array((np.ones(len(ends), bool), (joints, ends)), (joints.max(initial=0) + 1, len(blocks)))
+        a, b = (incidence.T @ incidence).nonzero()
+        graph = Graph.of(a, b, blocks)._replace(weights=self._dofs)
         return find_fronts(graph, blocks, ordered(graph, minimum_degree))
 
     def _takes_more(self, products: float) -> bool:
