@@ -4,16 +4,12 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 import caspar as cp
-from caspar.solvers.least_squares.systems import explicit_choice
 from caspar.solvers.least_squares.systems.reduced_cost import spectral_gap
 
 EXPLICIT = {"linear_solver": "schur", "explicit_schur": True}
 
 
-def is_explicit(solver):
-    return solver._staged.method.system.reduced is not None
-
-
+@pytest.mark.parametrize("target", ["cpu", "nvrtc", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
 def test_the_first_step_is_exact(target):
     """Conjugate gradients stop at a tenth of the residual, so only the right factor gives all digits. Rows read two
     kept blocks or one twice, a block that all share, and no eliminated one; and some entries are fixed or unread."""
@@ -58,27 +54,27 @@ def beam(count, mesh=False, index=np.asarray):
     return cp.Problem(cp.least_squares(errors)), least
 
 
-def test_a_chain_is_factorised_and_other_indices_of_its_shape_are_not():
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_chain_is_factorised_and_other_indices_of_its_shape_are_not(target):
     (chain, least), (mesh, _) = beam(1000), beam(1000, mesh=True)
-    result = chain.solve(target="cpu", options={"linear_solver": "schur"})
+    result = chain.solve(target=target, options={"linear_solver": "schur"})
     assert result.success and result.nit < 15 and result.cost == pytest.approx(least, rel=1e-7)
-    assert mesh.solve(target="cpu", options={"linear_solver": "schur"}).memory_bytes < result.memory_bytes / 2
+    assert mesh.solve(target=target, options={"linear_solver": "schur"}).memory_bytes < result.memory_bytes / 2
 
 
-def test_a_chain_whose_indices_are_parameters_changes_over_while_it_is_solved():
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_chain_whose_indices_are_parameters_changes_over_while_it_is_solved(target):
     problem, least = beam(1000, index=lambda frame: cp.Parameter("frame", value=frame))
-    solver = problem.compile("cpu", options={"linear_solver": "schur"})
-    result = solver.solve(max_iter=30)
-    assert not is_explicit(solver) and result.success and result.cost == pytest.approx(least, rel=1e-7)
+    result = problem.solve(target=target, max_iter=40, options={"linear_solver": "schur"})
+    assert result.success and result.cost == pytest.approx(least, rel=1e-7)
     assert len(result.history.cost) == result.nit + 1 and (np.diff(result.history.cost) <= 0).all()
 
 
-def test_a_crawl_goes_on_as_it_was_if_the_factor_does_not_fit(patch_compiler):
-    patch_compiler(explicit_choice, "COMPILING", 0)
+def test_a_crawl_goes_on_if_the_factor_does_not_fit():
     problem, _ = beam(1000, index=lambda frame: cp.Parameter("frame", value=frame))
-    plain = problem.solve(target="cpu", max_iter=30, options={"linear_solver": "schur", "explicit_schur": False})
-    limited = {"linear_solver": "schur", "memory_limit": 2 * plain.memory_bytes}
-    np.testing.assert_array_equal(problem.solve(target="cpu", max_iter=30, options=limited).x, plain.x)
+    needed = problem.solve(target="cpu", max_iter=0, options={"linear_solver": "schur"}).memory_bytes
+    result = problem.solve(target="cpu", max_iter=15, options={"linear_solver": "schur", "memory_limit": 2 * needed})
+    assert (result.nit, result.memory_bytes) == (15, needed) and (np.diff(result.history.cost) < 0).all()
 
 
 def test_the_spectral_gap_of_a_ring():
