@@ -11,6 +11,10 @@ from caspar.solvers.common.objective import Objective
 
 #: BFGS is applied to so many of the latest steps.
 HISTORY = 40
+#: A trial tells nothing of the curvature here if the cost rose by so many times the fall that its slope promised.
+OVERSHOOT, DAMPING = 4.0, 0.1
+#: After so many steps, and so many for each unknown, BFGS has had its chance, and each step is Newton's.
+PATIENCE, PATIENCE_PER_UNKNOWN = 25, 4
 #: The cost's rounding error is estimated afresh once a step gains less than so many times the last estimate.
 NEAR_NOISE = 1e7
 
@@ -29,7 +33,7 @@ class SecantObjective(Objective):
         self.smooth = smooth
         self._matrix, self._base = Buffer("hessian", F64, self.n * self.n), self.vector("base")
         self._s, self._y = (Buffer(name, F64, HISTORY * self.n) for name in "sy")
-        self._pairs, self._exact, self._swept_at = Var(INT), Var(BOOL), Var()
+        self._pairs, self._steps, self._exact, self._swept_at = Var(INT), Var(INT), Var(BOOL), Var()
         self._exact_product, self._plain_advance, self._plain_calibrate = self.multiply, self.advance, self.calibrate
         self.multiply, self.advance = Procedure(self._multiply_by_matrix), Procedure(self._move)
         self.calibrate, self._rebuild = Procedure(self._form_hessian), Procedure(self._apply_updates)
@@ -38,17 +42,25 @@ class SecantObjective(Objective):
         """The first steps need no true curvature."""
 
     def learn(self) -> None:
+        """Where the step shows no positive curvature, B's is lowered along it, as in Powell's damping."""
         clear(sy := Var())
         with lanes(self.n) as j:
             s, y = self._last_pair(j)
+            self.direction[j] = s
             sy.add(s * y)
-        with when((sy > 0) & finite(sy) & finite(self.trial_cost)):
+        with when(finite(sy) & (self.slope < 0) & (self.trial_cost - self.cost <= -OVERSHOOT * self.slope)):
+            self.multiply()
+            with lanes(self.n) as j:
+                at, (s, y) = self._pairs % HISTORY * self.n + j, self._last_pair(j)
+                self._s[at], self._y[at] = s, select(sy > 0, y, DAMPING * self.product[j])
+            clear(sy)
             with lanes(self.n) as j:
                 at = self._pairs % HISTORY * self.n + j
-                self._s[at], self._y[at] = self._last_pair(j)
-            self._pairs.set(self._pairs + 1)
-            with when(~self._exact):
-                self._rebuild()
+                sy.add(self._s[at] * self._y[at])
+            with when(sy > 0):
+                self._pairs.set(self._pairs + 1)
+                with when(~self._exact):
+                    self._rebuild()
 
     def _last_pair(self, j: Node) -> tuple[Node, Node]:
         """An unknown that did not move may have any slope, and tells nothing of the others' curvature."""
@@ -60,7 +72,7 @@ class SecantObjective(Objective):
         fresh.set(self.length.eq(0))
         self.keeps_curvature.set(~fresh & ((abs(self.slope) > near) | (self._swept_at - self.trial_cost <= near)))
         with when(fresh):
-            clear(self._pairs)
+            clear(self._pairs, self._steps)
             with lanes(self.n) as j:
                 self._measured[j] = 0.0
         self._advance_and_note()
@@ -72,6 +84,9 @@ class SecantObjective(Objective):
         with lanes(self.n) as j:
             self._measured[j] = self._matrix[j * (self.n + 1)]
         self._remeasure()
+        self._steps.set(self._steps + 1)
+        with when(self._steps > PATIENCE + PATIENCE_PER_UNKNOWN * self.n):
+            self.calibrate()
 
     def _advance_and_note(self) -> None:
         self._plain_advance()
@@ -91,7 +106,7 @@ class SecantObjective(Objective):
             sbs.add(self._base[j] * s[at] ** 2)
         with lanes(n * n) as k:
             b[k] = select((k % (n + 1)).eq(0), select(self._pairs > 0, sy / sbs, 1.0) * self._base[k // n], 0.0)
-        pair.set(self._pairs - minimum(self._pairs, HISTORY))
+        pair.set(self._pairs - minimum(self._pairs, HISTORY - 1))  # `learn` writes in the last place
         with loop(lambda: pair < self._pairs):
             clear(sy, sbs)
             with lanes(n, n * n) as j:
