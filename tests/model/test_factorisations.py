@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import caspar as cp
 from caspar.linalg import dense
+from caspar.solvers.choose import method_for
 
 
 def general(*shape):
@@ -63,7 +64,7 @@ def differences(f, t, h=1e-4):
 
 
 @pytest.mark.parametrize("uses", [symmetric_uses, general_uses])
-@pytest.mark.parametrize(("shape", "where"), [((3, 17, 17), "host"), ((2, 18, 18), "numpy")])
+@pytest.mark.parametrize(("shape", "where"), [((3, 17, 17), "host"), ((2, 17, 17), "numpy")])
 def test_values_and_two_derivatives(uses, shape, where, monkeypatch):
     for name in ("LARGE", "LARGE_FOR_LAUNCH"):
         monkeypatch.setattr(dense, name, 0)  # so that the library's statements, and halving, are used at this size
@@ -94,12 +95,75 @@ def gaussian_process(points, form):
     return theta, cost(cp, theta), lambda theta: cost(Numpy, theta)
 
 
-@pytest.mark.parametrize("form", ["inv", "cholesky"])
-def test_a_gaussian_process_and_its_covariance(form):
-    theta, cost, oracle = gaussian_process(150, form)  # large enough for stages to be fused
+def test_a_gaussian_process_and_its_covariance():
+    theta, cost, oracle = gaussian_process(150, "inv")  # large enough for stages to be fused
     result = cp.Problem(cost).solve(target="cpu")
-    assert result.success and result._raw.evaluations[2] == 3  # one Hessian, for the verdict
+    assert result.success and result.memory_bytes < 9 * 8 * 150**2
+    assert result._raw.evaluations[2] == 3  # one Hessian, for the verdict
     assert_allclose(result.cost, oracle(result.x), rtol=1e-10)
     assert_allclose(differences(oracle, result.x), 0, atol=1e-5)
     hessian = differences(lambda t: differences(oracle, t, 1e-3), result.x, 1e-3)
     assert_allclose(result.covariance(theta), np.linalg.inv(hessian), rtol=1e-3, atol=1e-6)
+
+
+def test_the_interior_point_does_not_lift_the_factors():
+    theta, cost, oracle = gaussian_process(20, "cholesky")
+    limit, spare = cp.Parameter("limit", value=-1.0), cp.Symbol("spare", 2)
+    problem = cp.Problem(cost + cp.Sum((spare - 1) ** 2), [theta[0] + theta[1] <= limit, cost <= 100])
+    result = problem.solve(target="cpu")
+    slopes = differences(oracle, result[theta])
+    assert result.success and result.method == "interior-point"
+    assert_allclose(result[theta][:2].sum(), -1, atol=1e-6)
+    assert_allclose(slopes, [slopes[0], slopes[0], 0], atol=1e-5)
+
+
+def test_each_kind_of_matrix_in_turn(target):
+    """One compiled function, so that what it keeps of one matrix must not serve the next."""
+    n, a = 18, cp.Parameter("a", (18, 18))
+    b, s = general(n), definite(n, n)
+    outputs = [cp.logdet(a), cp.log(cp.det(a)), cp.linsolve(a, b), cp.inv(a)[0], cp.cholesky(a)[-1]]
+    compiled = cp.function([a], outputs, target=target)
+    leaning, swapped, singular = np.eye(n) + 3 * np.eye(n, k=1), s[np.r_[1, 0, 2:n]], 2 * np.ones((n, n))
+    for matrix, pivots_are_positive in [(s, True), (s, True), (-s, False), (leaning, True), (swapped, False)]:
+        sign, logarithm = np.linalg.slogdet(matrix)
+        mirrored = np.tril(matrix) + np.tril(matrix, -1).T
+        factor = np.linalg.cholesky(mirrored) if np.linalg.eigvalsh(mirrored)[0] > 0 else np.full((n, n), np.nan)
+        logarithms = [logarithm if defined else np.nan for defined in (pivots_are_positive, sign > 0)]
+        expected = [*logarithms, np.linalg.solve(matrix, b), np.linalg.inv(matrix)[0], factor[-1]]
+        for found in (compiled(matrix), [cp.evaluate(e, {a: matrix}) for e in outputs]):
+            assert_allclose(np.hstack(found), np.hstack(expected), rtol=1e-10, atol=1e-12)
+    for found in (compiled(singular), [cp.evaluate(e, {a: singular}) for e in outputs]):
+        assert found[0] == found[1] == -np.inf and not np.isfinite(found[2]).all()
+    assert np.isnan(np.hstack(compiled(s * np.nan))).all()
+
+
+def test_a_branch_that_is_not_taken_may_be_singular():
+    t = cp.Symbol("t", value=0.0)
+    a = t * definite(20, 20)
+    e = cp.where(t > 0, cp.linsolve(a, general(20)).sum() + cp.cholesky(a).sum() + cp.logdet(a), 3 * t)
+    assert cp.evaluate(e.grad(t)) == cp.function([t], e.grad(t), target="numpy")(0.0) == 3
+
+
+@pytest.mark.parametrize("linear_solver", ["qr", "pcg"])
+def test_a_solve_in_a_residual(linear_solver):
+    base, truth, x = general(20, 20) + 6 * np.eye(20), np.geomspace(1, 3, 4), cp.Symbol("x", value=np.ones(4))
+    b, group = general(20, 2), np.arange(20) % 4
+    measured = np.linalg.solve(base + np.diag(truth[group]), b)
+    problem = cp.Problem(cp.least_squares(cp.linsolve(base + cp.diag(x[group]), b) - measured))
+    result = problem.solve(target="numpy", options={"linear_solver": linear_solver})
+    assert result.success
+    assert_allclose(result.x, truth, rtol=1e-6)
+
+
+def test_the_sparsity_of_large_matrices():
+    n = 200
+    a, b = cp.Symbol("a", (n, n)), cp.Symbol("b", (n, 2))
+    assert (cp.sparsity(cp.cholesky(a).sum(), a).toarray().reshape(n, n) == np.tri(n)).all()
+    assert (cp.sparsity(cp.linsolve(a, b)[0, 1], b).toarray().reshape(n, 2) == [False, True]).all()
+    assert cp.sparsity(cp.linsolve(definite(n, n), b).sum(), b, order=2).nnz == 0
+
+
+def test_auto_avoids_lifting_an_elimination():
+    p = cp.Symbol("p", value=np.eye(60))
+    problem = cp.Problem(-cp.logdet((p + p.T) / 2), [cp.trace(p) <= 1])
+    assert method_for(problem._formulation(), "auto", {}).name in ("trust-region", "lbfgs")

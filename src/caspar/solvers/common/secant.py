@@ -5,12 +5,14 @@ from __future__ import annotations
 from caspar.compiler.codegen.point import Point
 from caspar.execution.progress import Progress
 from caspar.ir.program.language import Buffer, Local, Procedure, Var, clear, lanes, loop, otherwise, serial, when
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, finite, minimum, select
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, finite, minimum, select, sqrt
 from caspar.ir.stages import Stage
 from caspar.solvers.common.objective import Objective
 
 #: BFGS is applied to so many of the latest steps.
 HISTORY = 40
+#: For the diagonal that it starts from, each step counts so much less than the next.
+MEMORY = 0.7
 #: A trial tells nothing of the curvature here if the cost rose by so many times the fall that its slope promised.
 OVERSHOOT, DAMPING = 4.0, 0.1
 #: After so many steps, and so many for each unknown, BFGS has had its chance, and each step is Newton's.
@@ -22,8 +24,8 @@ NEAR_NOISE = 1e7
 class SecantObjective(Objective):
     """`multiply` is by a dense matrix B. After `calibrate` that is the Hessian, so no verdict rests on anything else.
 
-    At other points, B is γ·D₀ after BFGS updates. D₀ is the last D that the sweep or `calibrate` gave, which has the
-    right units, and γ fits the latest step. B's diagonal then serves as D.
+    At other points, B is a diagonal matrix after BFGS updates, and B's diagonal serves as D. The sweep's D is too high
+    by a different factor for each unknown, so it serves only until an unknown has moved.
     """
 
     first_review, costly = 64, True
@@ -33,6 +35,7 @@ class SecantObjective(Objective):
         self.smooth = smooth
         self._matrix, self._base = Buffer("hessian", F64, self.n * self.n), self.vector("base")
         self._s, self._y = (Buffer(name, F64, HISTORY * self.n) for name in "sy")
+        self._direct, self._inverse = self.vector("direct"), self.vector("inverse")
         self._pairs, self._steps, self._exact, self._swept_at = Var(INT), Var(INT), Var(BOOL), Var()
         self._exact_product, self._plain_advance, self._plain_calibrate = self.multiply, self.advance, self.calibrate
         self.multiply, self.advance = Procedure(self._multiply_by_matrix), Procedure(self._move)
@@ -58,6 +61,10 @@ class SecantObjective(Objective):
                 at = self._pairs % HISTORY * self.n + j
                 sy.add(self._s[at] * self._y[at])
             with when(sy > 0):
+                with lanes(self.n) as j:
+                    at = self._pairs % HISTORY * self.n + j
+                    for sums, x in ((self._direct, self._y[at]), (self._inverse, self._s[at])):
+                        sums[j] = select(self._pairs > 0, MEMORY * sums[j], 0.0) + x / sy * x
                 self._pairs.set(self._pairs + 1)
                 with when(~self._exact):
                     self._rebuild()
@@ -99,13 +106,9 @@ class SecantObjective(Objective):
     def _apply_updates(self) -> None:
         n, b, s, y, bs = self.n, self._matrix, self._s, self._y, self.vector("secant")
         pair, sy, sbs = Var(INT), Var(), Var()
-        clear(sy, sbs)
-        with lanes(n) as j:
-            at = (self._pairs + HISTORY - 1) % HISTORY * n + j
-            sy.add(s[at] * y[at])
-            sbs.add(self._base[j] * s[at] ** 2)
+        diagonal = self._first_diagonal()
         with lanes(n * n) as k:
-            b[k] = select((k % (n + 1)).eq(0), select(self._pairs > 0, sy / sbs, 1.0) * self._base[k // n], 0.0)
+            b[k] = select((k % (n + 1)).eq(0), diagonal[k // n], 0.0)
         pair.set(self._pairs - minimum(self._pairs, HISTORY - 1))  # `learn` writes in the last place
         with loop(lambda: pair < self._pairs):
             clear(sy, sbs)
@@ -119,6 +122,25 @@ class SecantObjective(Objective):
                 change = y[first + i] / sy * y[first + j] - bs[i] / sbs * bs[j]
                 b[k] += select((sbs > 0) & finite(change), change, 0.0)
             pair.set(pair + 1)
+
+    def _first_diagonal(self) -> Buffer:
+        """For a step s that changes the gradient by y: yⱼ²/sᵀy ≤ Hⱼⱼ, and sⱼ²/sᵀy ≤ (H⁻¹)ⱼⱼ. So a geometric mean of
+        the first and the second's inverse has the units of Hⱼⱼ, and about its size. It is scaled to fit the last step.
+        """
+        diagonal, sy, sds, sbs = self.vector("diagonal"), Var(), Var(), Var()
+        clear(sy, sds, sbs)
+        with lanes(self.n) as j:
+            last = (self._pairs + HISTORY - 1) % HISTORY * self.n + j
+            s, direct = self._s[last], self._direct[j]
+            mean = sqrt(direct) * sqrt(sqrt(direct) / sqrt(self._inverse[j]))
+            diagonal[j] = d = select((mean > 0) & finite(mean), mean, 0.0)
+            sy.add(s * self._y[last])
+            sds.add(d * s * s)
+            sbs.add(self._base[j] * s * s)
+        with lanes(self.n) as j:
+            fitted = select(diagonal[j] > 0, sy / sds * diagonal[j], sy / sbs * self._base[j])
+            diagonal[j] = select((self._pairs > 0) & (fitted > 0) & finite(fitted), fitted, self._base[j])
+        return diagonal
 
     def _row_times(self, j: Node, vectors: Buffer, first: Node | int = 0) -> Node:
         total = Local(F64)
