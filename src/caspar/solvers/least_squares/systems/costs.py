@@ -24,6 +24,8 @@ PATIENCE = 5
 DENSE_STAGED = 100
 #: A Jacobian may have so many entries, or about as many as the model reads; and so many columns, in all and for QR.
 LARGE_JACOBIAN, MOST_COLUMNS, QR_COLUMNS = 20_000_000, 10_000, 2000
+#: With more entries than this, one that is far larger than the data is stored only once conjugate gradients prove slow.
+BULKY_JACOBIAN = 4_000_000
 #: Up to so many unknowns, no fill can make the sparse factorisation slow.
 ANY_FILL = 1500
 #: That takes the products of two entries of J one by one: at most so many in the code, and so many over all rows.
@@ -53,9 +55,13 @@ def iteration_times(problem: LeastSquares, n: int, structure: Structure | None, 
             times["qr"] = (3 * stored + 2 * STEP * n + rate * (m + n) * n**2) / DIGITS
         if problem.width > WIDEST and (attended or n > DENSE):
             times["cholesky"] = stored + 10 * STEP * n + PRODUCT * m * n**2 / 2 + factorising
-    if not times or (n > DENSE and "ldlt" not in times and min(times.values()) > QUICK):
-        products = PRODUCTS if attended and not problem.penalties else max(n, PRODUCTS)
-        times["pcg"] = products * (2 * STREAMED * (_operations(problem) + 5 * m + 5 * n) + 10 * STEP)
+    may_change, operations = attended and not problem.penalties, _operations(problem)
+    bulky = may_change and m * n > max(BULKY_JACOBIAN, 2 * operations)
+    if not times or (n > DENSE and "ldlt" not in times and (bulky or min(times.values()) > QUICK)):
+        product = 2 * STREAMED * (operations + 5 * m + 5 * n) + 10 * STEP
+        times = {"pcg": product * (PRODUCTS if may_change else max(n, PRODUCTS))} | times
+        if bulky:  # they go first, whatever they may cost
+            times["pcg"] = min(times.values())
     return times
 
 
