@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from caspar.compiler.structure.condensing import Condensed
+from caspar.compiler.structure.condensing import Condensed, inputs_of
 from caspar.execution.binding import Binding
 from caspar.ir.private import Private, roots_with_private
 from caspar.ir.scalar import walk
@@ -35,7 +35,7 @@ def anatomy(method: Method, problem: Formulation, bound: Binding) -> list[Anatom
         count, results = len(values), [x for x in sources(values) if isinstance(x, Condensed)]
         values = [*values, *(x for stage in results for x in roots_with_private(stage))]
         touched = [[x.value for x in reads([value]) if x.value in unknown] for value in values]
-        slopes = count * results[0].inputs if results else sum(map(len, touched))
+        slopes = count * len(inputs_of(results[0], unknown)) if results else sum(map(len, touched))
         names = list(dict.fromkeys(x.name for own in touched for source in own for x in members_of(unknown[source])))
         operations = sum(bool(x.args) and x.op != "read" for x in walk.nodes(walk.expand(values)))
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)

@@ -19,7 +19,7 @@ from caspar.ir.private import Private, each_trip, loops_in, private_sources, pri
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import bounds, counter, flatten
 from caspar.ir.scalar.like_terms import collect
-from caspar.ir.scalar.node import INT, ONE, OPS, REAL, ZERO, Node, cast, const, leaf, select
+from caspar.ir.scalar.node import INT, ONE, OPS, REAL, ZERO, Node, Scalar, cast, const, leaf, select
 from caspar.ir.stages import Loop, Precomputed, Rule, Source, Stage, Zeros, reads, reread, sources
 
 #: A reverse sweep through a longer template stores its results, so that it is written out once for all their stages.
@@ -29,63 +29,80 @@ PRODUCT_COST, GROUP = 2.5, 3
 
 
 class Block(NamedTuple):
-    """Its entry (i, j) in trip k of `loop` is at (i · columns + j) · trips + k, from `start` on in `values`."""
+    """A matrix for each trip of a loop. Its entries lie one after another in `values`, each for all trips."""
 
     loop: Loop
-    rows: Sequence[Node]
     columns: Sequence[Node]
     #: The entries that can be nonzero; and whether each stands for its mirror image too.
     nonzeros: list[tuple[int, int, bool]]
-    values: Source
-    start: Node
+    values: Stage
+    #: Which of the rows in `values` it has.
+    rows: range
+
+    def entry(self, i: Scalar, j: Scalar, trip: Scalar) -> Node:
+        return self.values.read(self.place(i, j) + trip)
+
+    def place(self, i: Scalar, j: Scalar) -> Node:
+        return self.loop.count * ((const(self.rows.start) + i) * len(self.columns) + j)
 
 
 class CondensedRow:
-    """`stage` computes the `values` of the `jacobian`, and of one triangle of the `hessian` Σ weight(row) · ∇² row.
+    """The private stages under `condensed` are changed, so that they no longer read the `step`."""
 
-    `copies` are the rules that add the entries of a `Condensed` stage to rows. Only if the directions are taken
-    `in_turn` may one use the tangents of those before it.
-    """
-
-    def __init__(
-        self, condensed: Stage, copies: Sequence[Rule], step: Source, weight: Callable[[Node], Node], in_turn: bool
-    ) -> None:
+    def __init__(self, condensed: Stage, step: Source) -> None:
         (self._results,) = private_sources(condensed.roots)
-        (self.row,), self._copies, self._inputs = self._results.outer, copies, Zeros(const(0))
-        rows, columns = self._rows(), self._number_inputs(step)
-        m, p, count = len(rows), len(columns), self.row.count
-        self._direction, adjoints = Loop.over(p), self._adjoints(weight)
-        gradient = adjoints.pop(self._inputs)
-        first = [(k, a, False) for k, mask in enumerate(self._reach(self._results)) for a in range(p) if mask >> a & 1]
-        reach = self._reach(gradient)
-        second = [(a, b, a != b) for b in range(p) for a in range(b + 1) if reach[a] >> b & reach[b] >> a & 1]
-        self.values = Source(count * ((m + p) * p))
-        self.jacobian = Block(self.row, rows, columns, first, self.values, const(0))
-        self.hessian = Block(self.row, columns, columns, second, self.values, count * (m * p))
+        (self.row,), self._inputs = self._results.outer, Zeros(const(0))
+        self._columns = self._number_inputs(step)
+        self._direction = Loop.over(len(self._columns))
 
+    def jacobian(self) -> Block:
+        return self._jacobian_in(self._stacked([self._tangents([self._results], ())[self._results]]))
+
+    def jacobian_and_hessian(
+        self, copies: Sequence[Rule], weight: Callable[[Node], Node], in_turn: bool
+    ) -> tuple[Block, Block]:
+        """With one triangle of Σ weight(row) · ∇² row, where `copies` are the rules that add the results to rows.
+
+        Only if the directions are taken `in_turn` may one use the tangents of those before it.
+        """
+        adjoints, m, p = self._adjoints(copies, weight), self._results.size.value, len(self._columns)
+        gradient = adjoints.pop(self._inputs)
         ends = {adjoint: x for x, adjoint in adjoints.items() if in_turn and self._is_dear(x)}
         tangents = self._tangents([self._results, gradient], ends)
-        tangents[gradient].size += GROUP
+        tangents[gradient].size += -p % GROUP
         for adjoint, stage in ends.items():
             if adjoint in tangents and stage in tangents:
                 tangents[gradient].add(self._product(tangents[stage], tangents[adjoint]))
-        outer, entry = (self.row, self._direction), Loop.over(m + p)
-        column = Private(const(m + p), tiled=True, outer=outer)
-        for start, size, stage in ((0, m, self._results), (m, p, gradient)):
-            loop = Loop.over(size)
-            column.add(Rule((loop,), (start + loop.index,), (tangents[stage].read(loop.index),)))
-        index, loops = count * (entry.index * p + self._direction.index) + self.row.index, (*outer, entry)
-        rule = Rule(loops, (index,), (column.read(entry.index),), loops)
-        self.stage = Stage(self.values.size, [rule] * bool(p), tiled=True)
+        values, reach = self._stacked([tangents[self._results], tangents[gradient]]), self._reach(gradient)
+        nonzeros = [(a, b, a != b) for b in range(p) for a in range(b + 1) if reach[a] >> b & reach[b] >> a & 1]
+        return self._jacobian_in(values), Block(self.row, self._columns, nonzeros, values, range(m, m + p))
 
-    def _rows(self) -> list[Node]:
+    def rows(self, copies: Sequence[Rule]) -> list[Node]:
         """The row to which each result is added."""
         rows = [const(0)] * self._results.size.value
-        for rule in self._copies:
+        for rule in copies:
             for trip in each_trip([*rule.indices, *self._slots(rule)], rule.loops[1:]):
                 for index, slot in zip(trip, trip[len(rule.indices) :]):
                     rows[slot.value] = index
         return rows
+
+    def _jacobian_in(self, values: Stage) -> Block:
+        reach, inputs = self._reach(self._results), range(len(self._columns))
+        nonzeros = [(k, a, False) for k, mask in enumerate(reach) for a in inputs if mask >> a & 1]
+        return Block(self.row, self._columns, nonzeros, values, range(len(reach)))
+
+    def _stacked(self, tangents: Sequence[Private]) -> Stage:
+        """The tangents in all directions, as the rows of a `Block`."""
+        outer, count, p = (self.row, self._direction), self.row.count, len(self._columns)
+        column = Private(const(0), tiled=True, outer=outer)
+        for tangent in tangents:
+            loop = Loop.over(tangent.size.value)
+            column.add(Rule((loop,), (column.size + loop.index,), (tangent.read(loop.index),)))
+            column.size += tangent.size
+        loops = (*outer, entry := Loop.over(column.size.value))
+        index = count * (entry.index * p + self._direction.index) + self.row.index
+        rule = Rule(loops, (index,), (column.read(entry.index),), loops)
+        return Stage(count * (column.size * p), [rule] * bool(p), tiled=True)
 
     def _slots(self, copy: Rule) -> list[Node]:
         return walk.substitute([read.args[0] for read in copy.values], {self.row.index: const(0)})
@@ -157,11 +174,11 @@ class CondensedRow:
             (group, k), tuple(earlier), tuple(kept.read(a * width + k.index) * weights.read(k.index) for a in earlier)
         )
 
-    def _adjoints(self, weight: Callable[[Node], Node]) -> dict[Source, Private]:
+    def _adjoints(self, copies: Sequence[Rule], weight: Callable[[Node], Node]) -> dict[Source, Private]:
         active, outer = self._active(self._results), (self.row,)
         adjoints: dict[Source, Private] = {x: x.linearised(adjoint=True) for x in active}
         adjoints[self._inputs] = Private(self._inputs.size, outer=outer)
-        for rule in self._copies:
+        for rule in copies:
             adjoints[self._results].add(Rule.of(rule.loops[1:], zip(self._slots(rule), map(weight, rule.indices))))
         for stage in reversed(active):
             for rule in reversed(stage.rules):

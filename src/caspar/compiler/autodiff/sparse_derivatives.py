@@ -79,18 +79,18 @@ class Entries:
                 EntryGroup(loops, where, own, len(rows) + other, places, start, triangle & (own != other))
             )
 
-    def add_block(self, block: Block) -> None:
-        """That of a condensed row."""
+    def add_block(self, block: Block, rows: Sequence[Node], values: Source) -> None:
+        """That of a condensed row, whose `values` have been computed before."""
         if not block.nonzeros:
             return
         start, width = self.stage.size, len(block.columns)
-        loop = Loop.over(block.loop.count * (len(block.rows) * width))
-        self.stage.add(Rule((loop,), (start + loop.index,), (block.values.read(block.start + loop.index),), (loop,)))
+        loop = Loop.over(block.loop.count * (len(rows) * width))
+        self.stage.add(Rule((loop,), (start + loop.index,), (values.read(block.place(0, 0) + loop.index),), (loop,)))
         self.stage.size += loop.count
-        where = walk.expand(reread([*block.rows, *block.columns], at_zero))
+        where = walk.expand(reread([*rows, *block.columns], at_zero))
         own, other, mirrored = np.array(block.nonzeros).T
         places = own * width + other
-        self.groups.append(EntryGroup((block.loop,), where, own, len(block.rows) + other, places, start, mirrored > 0))
+        self.groups.append(EntryGroup((block.loop,), where, own, len(rows) + other, places, start, mirrored > 0))
 
     @property
     def needs(self) -> set[Stored]:

@@ -15,8 +15,10 @@ from caspar.execution.setup import Setup
 from caspar.ir.scalar.node import F64, Type
 from caspar.ir.stages import Rule, reads
 from caspar.model.symbols import Symbol
+from caspar.solvers.least_squares.systems.condensed import pattern_of
 from caspar.solvers.least_squares.systems.costs import (
     ANY_FILL,
+    FEW,
     QR_COLUMNS,
     can_store_jacobian,
     iteration_times,
@@ -84,6 +86,10 @@ def system_for(
     if automatic and eliminated and (explicit or not chained):
         name = "schur"
     times = iteration_times(problem, n, structure, role is Role.ATTENDED) if name == "auto" else {}
+    if name == "auto" and problem.staged and n > FEW and (pattern := pattern_of(problem)):
+        sparse = iteration_times(pattern, n, find_blocks(pattern) if large and not member else None, False)
+        if "ldlt" in sparse:
+            times = {name: time for name, time in times.items() if name != "pcg"} | {"ldlt": sparse["ldlt"]}
     if name == "auto" and eliminated:
         name = "ldlt" if "ldlt" in times else "schur"
     elif name == "auto":

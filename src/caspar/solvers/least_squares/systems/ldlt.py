@@ -18,6 +18,7 @@ from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ZERO, Node, const, select, total
 from caspar.ir.stages import Loop, Rule, Stage, row_count
 from caspar.linalg.sparse.placement import sparse_ldl
+from caspar.solvers.least_squares.systems.condensed import condensed_residuals, linearised
 from caspar.solvers.least_squares.systems.direct import Direct
 from caspar.solvers.least_squares.systems.normal_equations import StepEntry
 from caspar.solvers.least_squares.systems.pattern import NormalPattern
@@ -39,14 +40,16 @@ class Ldlt(Direct):
     first_damping = 1e-10
 
     def __init__(self, problem: LeastSquares, setup: Setup) -> None:
-        if problem.staged:
+        condensed = condensed_residuals(problem) if problem.staged else None
+        if problem.staged and not condensed:
             raise ModelError(
                 'linear_solver="ldlt" needs residuals that each read a few unknowns, with no long sum or matrix '
                 'product between them. Use "pcg" or "qr"'
             )
         super().__init__(problem, setup)
-        parts = [part for part in map(self._part, self.residuals.rules) if part.columns]
-        for rule in self.residuals.rules:
+        rules = (linearised(condensed, self.point) if condensed else self.residuals).rules
+        parts = [part for part in map(self._part, rules) if part.columns]
+        for rule in rules:
             setup.check_indices(walk.expand(rule.roots), rule.loops)
         self._singles = size_apart(total(row_count(part.loops) * len(part.columns) for part in parts))
         self._stage, self._pattern = self._lay_out(parts)

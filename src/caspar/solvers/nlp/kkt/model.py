@@ -56,13 +56,14 @@ class Model:
             curved.append(factorised.quadratic(weights.read))
         self._jacobian = Entries.of_jacobian([*self._rows.rules, *tangents], self.point.offset)
         self._hessian = Entries.of_hessian(curved, self.point.offset, unless_weighted(weights.read))
-        self._condensed = [
-            CondensedRow(results, copies, self.point.offset, weights.read, takes_directions_in_turn())
-            for results, copies in self._rows.condensed.items()
-        ]
-        for row in self._condensed:
-            self._jacobian.add_block(row.jacobian)
-            self._hessian.add_block(row.hessian)
+        #: The stage with both blocks of each condensed row, under the source from which the entries are copied.
+        self._condensed: dict[Source, Stage] = {}
+        for results, copies in self._rows.condensed.items():
+            row = CondensedRow(results, self.point.offset)
+            jacobian, hessian = row.jacobian_and_hessian(copies, weights.read, takes_directions_in_turn())
+            self._condensed[values := Source(jacobian.values.size)] = jacobian.values
+            self._jacobian.add_block(jacobian, row.rows(copies), values)
+            self._hessian.add_block(hessian, hessian.columns, values)
         self.needs = self._jacobian.needs | self._hessian.needs
         #: A KKT system has set-up load it, when it asks for the pattern.
         tables = self.structure = KKTStructure(
@@ -147,8 +148,8 @@ class Model:
                 self.trial[self.steps + start + i] = buffer[i]
 
     def _blocks(self) -> None:
-        buffers = self._run([row.stage for row in self._condensed])
-        self._loaders |= {row.values: buffer.__getitem__ for row, buffer in zip(self._condensed, buffers)}
+        buffers = self._run(list(self._condensed.values()))
+        self._loaders |= {values: buffer.__getitem__ for values, buffer in zip(self._condensed, buffers)}
 
     def _first(self) -> None:
         (self.jacobian,) = self._run([self._jacobian.stage])
