@@ -101,4 +101,4 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
     newton = make("trust-region")
     n = sum(math.prod(axis.length or 0 for axis in x.tangent_axes) for x in problem.variables)
     dense = n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n
-    return make("lbfgs") if dense or newton.is_regression() else newton
+    return make("lbfgs") if dense or newton.table else newton

@@ -7,13 +7,13 @@ The signs are found at the point, so they may depend on any data.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import ONE, Node, const, remake, select
-from caspar.ir.stages import Loop, Rule, Stage, Zeros, rewrite, row_count, runtime_size, stages
+from caspar.ir.stages import Loop, Rule, Source, Stage, Zeros, rewrite, row_count, runtime_size, stages
 
 CONVEX = ("exp", "expm1", "logaddexp", "square", "cosh", "abs", "hypot", "maximum")
 CONCAVE = ("log", "log1p", "log10", "sqrt", "log_ndtr", "minimum")
@@ -24,12 +24,22 @@ class NotComposed(Exception):
     """An operation is of none of the three kinds."""
 
 
+def is_composed(cost: Stage, unknowns: Container[Source]) -> bool:
+    """Whether each operation on the unknowns is linear, convex or concave."""
+    try:
+        for rule in (rule for stage in stages([cost]) if stage.smooth for rule in stage.rules):
+            _curved(rule.values, unknowns)
+    except NotComposed:
+        return False
+    return True
+
+
 def wrong_signs(derivatives: Derivatives, cost: Stage) -> Stage | None:
     """How many operations spoil the proof; or None, if the cost's form does."""
     (cost,), nudges = rewrite([cost], lambda read: read), Zeros(const(0))
     for stage in filter(derivatives.is_active, stages([cost])):
         try:
-            stage.rules = [_nudged(rule, _curved(rule.values, derivatives), nudges) for rule in stage.rules]
+            stage.rules = [_nudged(rule, _curved(rule.values, {derivatives.step}), nudges) for rule in stage.rules]
         except NotComposed:
             return None
     slopes, k = Derivatives(nudges, 0).vjp(cost, lambda _: ONE), Loop.over(nudges.size)
@@ -50,15 +60,15 @@ def _nudged(rule: Rule, curved: dict[Node, int], nudges: Zeros) -> Rule:
     return rule.with_roots([new[x] for x in rule.roots])
 
 
-def _curved(values: Sequence[Node], derivatives: Derivatives) -> dict[Node, int]:
+def _curved(values: Sequence[Node], unknowns: Container[Source]) -> dict[Node, int]:
     """The convex operations with 1, and the concave ones with -1. A frozen value may only shift others."""
     order = walk.postorder(values, _arguments)
     moving = walk.dependents(
-        walk.nodes(values), lambda x: x.op == "read" and (isinstance(x.value, Stage) or x.value is derivatives.step)
+        walk.nodes(values), lambda x: x.op == "read" and (isinstance(x.value, Stage) or x.value in unknowns)
     )
     active, curved = set[Node](), dict[Node, int]()
     for x in order:
-        if x.op == "read" and derivatives.is_active(x.value) and moving.isdisjoint(x.args):
+        if x.op == "read" and x in moving and getattr(x.value, "smooth", True) and moving.isdisjoint(x.args):
             active.add(x)
         elif x.op != "freeze" and ((x.op == "read" and x.args[0] in moving) or not active.isdisjoint(_arguments(x))):
             active.add(x)

@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from caspar.compiler.codegen.passes import large_matrices
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.rows import count
+from caspar.compiler.structure.design import Table
 from caspar.compiler.structure.sampling import sampled
 from caspar.ir.program.language import (
     Buffer,
@@ -28,18 +28,19 @@ from caspar.ir.program.language import (
 )
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.program.vectors import irregular
-from caspar.ir.scalar.node import BOOL, F64, ONE, Node, finite, maximum, select, sqrt
-from caspar.ir.stages import Stage, stages
+from caspar.ir.scalar.node import BOOL, F64, INT, ONE, Node, finite, maximum, select, sqrt
+from caspar.ir.stages import Source, Stage, stages
 from caspar.linalg.dense import estimate
 from caspar.linalg.dense.cholesky import potrf, potri
 from caspar.linalg.dense.products import each_entry
+from caspar.model.axis import SHORT
 from caspar.solvers.common.lagrangian import with_own_stages
 
 if TYPE_CHECKING:
     from caspar.solvers.common.regression import RegressionObjective
 
 #: Rows of the sample for each column of the data, in the order of preference. With k, a step leaves 1/√k of the error.
-ROWS_PER_COLUMN = (12, 6, 3)
+ROWS_PER_COLUMN, MOST_ROWS_PER_COLUMN = (12, 6, 3), 400
 #: No matrix may be larger than both the data and this.
 AFFORDABLE = 4_000_000
 #: Multiplications of a matrix product in the time that a gradient takes for an entry of the data.
@@ -55,24 +56,44 @@ MISSED = 4.0
 
 
 class Hessian(NamedTuple):
-    stage: Stage
-    #: In gradients.
+    """The sample's gradient, and that stage's Jacobian. With few columns it has none, which would be long code."""
+
+    gradient: Stage
+    jacobian: Stage | None
+    #: In gradients of the whole cost.
     price: float
 
     @staticmethod
-    def of(point: Point, cost: Stage) -> Hessian | None:
-        """Of a cost that reads a large matrix, if it is affordable."""
-        _, rows, columns = max(large_matrices([cost]), key=lambda matrix: count(matrix[1:]))
-        entries, derivatives, n = count([rows, columns]), point.derivatives, point.columns
-        room = max(entries, AFFORDABLE)
-        for size in [k * count([columns]) for k in ROWS_PER_COLUMN] if n * n <= room else ():
-            part = sampled(cost, rows, size) if size < (rows.index.value or math.inf) else None
-            hessian = derivatives.jacobian(derivatives.vjp(part or cost, lambda _: ONE))
-            work = sum(count(rule.loops) * len(rule.values) for x in stages([hessian]) for rule in x.rules)
-            price = (work / 2 + n**3) / (PER_ENTRY * entries)
-            if max(estimate(x.size) for x in stages([hessian])) <= room and price <= MOST_PRICE:
-                return Hessian(hessian, price)
+    def of(point: Point, cost: Stage, table: Table) -> Hessian | None:
+        """If it is affordable. The sample is larger than it need be where that costs less than a gradient."""
+        derivatives, n, m, room = point.derivatives, point.columns, count([table.rows]), max(table.entries, AFFORDABLE)
+        cheap = min(MOST_ROWS_PER_COLUMN * table.columns, PER_ENTRY * m // (2 * n + 100))
+        for size in [max(k * table.columns, cheap) for k in ROWS_PER_COLUMN] if n * n <= room else ():
+            part = sampled(cost, table.rows, size) if size < (table.rows.index.value or math.inf) else None
+            gradient = derivatives.vjp(part or cost, lambda _: ONE)
+            if table.columns <= SHORT + 2:
+                return Hessian(gradient, None, n * (size / m if part else 1))
+            needed = stages([jacobian := derivatives.jacobian(gradient)])
+            work = sum(count(rule.loops) * len(rule.values) for x in needed for rule in x.rules)
+            price = (work / 2 + n**3) / (PER_ENTRY * table.entries)
+            if max(estimate(x.size) for x in needed) <= room and price <= MOST_PRICE:
+                return Hessian(gradient, jacobian, price)
         return None
+
+    def evaluate(self, point: Point) -> Matrix:
+        """Into buffers that nothing else uses."""
+        point, n = with_own_stages(point, point.stages.setup), point.n
+        if self.jacobian:
+            return Matrix.by_rows(point.evaluate([self.jacobian])[0], n, n)
+        matrix, i, v = Matrix.by_rows(Buffer("hessian", F64, n * n), n, n), Var(INT), Source(n)
+        clear(i)
+        with loop(lambda: i < n):
+            stage = point.derivatives.jvp(self.gradient, v.read)
+            (product,) = point.evaluate([stage], {v: lambda j: select(j.eq(i), ONE, 0.0)})
+            with lanes(n) as j:
+                matrix[i, j] = product[j]
+            i.set(i + 1)
+        return matrix
 
 
 class Preconditioner:
@@ -138,8 +159,7 @@ class Preconditioner:
         """With a unit diagonal, and a shift that is raised until the true curvature bears the result out."""
         f, n, unit, shift, tries = self._f, self._f.n, self._unit, Var(), Var()
         f.sweep_here()
-        (entries,) = with_own_stages(f.point, f.point.stages.setup).evaluate([self._hessian.stage])
-        hessian, factor = Matrix.by_rows(entries, n, n), Matrix.by_columns(Buffer("factor", F64, n * n), n, n)
+        hessian, factor = self._hessian.evaluate(f.point), Matrix.by_columns(Buffer("factor", F64, n * n), n, n)
         with lanes(n) as j:  # a rare column may be missing from the sample
             own = hessian[j, j]
             unit[j] = 1 / sqrt(select(finite(own) & (MISSED * own > f.metric[j]), own, f.metric[j]))

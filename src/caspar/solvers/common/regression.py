@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from caspar.compiler.autodiff.convexity import wrong_signs
-from caspar.compiler.codegen.passes import large_matrices
 from caspar.compiler.codegen.point import Point
+from caspar.compiler.structure.design import Table
 from caspar.execution.progress import Progress
 from caspar.ir.program.language import Procedure, Var, current, lanes, when
 from caspar.ir.scalar.node import BOOL, FALSE, Node, minimum
-from caspar.ir.stages import Input, Precomputed, Stage
+from caspar.ir.stages import Stage
 from caspar.solvers.common.objective import Objective
 from caspar.solvers.common.preconditioner import Hessian, Preconditioner
 
@@ -16,22 +16,18 @@ from caspar.solvers.common.preconditioner import Hessian, Preconditioner
 CHANGED = 0.75
 
 
-def is_regression(cost: Stage) -> bool:
-    return any(isinstance(source, Input | Precomputed) for source, _, _ in large_matrices([cost]))
-
-
 class RegressionObjective(Objective):
     """It sweeps for D only where the cost has changed much, and before `calibrate`."""
 
     first_review = 16
 
-    def __init__(self, point: Point, cost: Stage, progress: Progress) -> None:
+    def __init__(self, point: Point, cost: Stage, progress: Progress, table: Table) -> None:
         super().__init__(point, cost, progress)
         self._wrong_signs = wrong_signs(point.derivatives, self.moved)
         self._swept_at, self._convex = Var(), Var(BOOL)
         self._plain_advance, self._plain_calibrate = self.advance, self.calibrate
         self.advance, self.calibrate = Procedure(self._move), Procedure(self._sweep_and_calibrate)
-        if current().blas and (hessian := Hessian.of(point, self.moved)):
+        if current().blas and (hessian := Hessian.of(point, self.moved, table)):
             self.preconditioner = Preconditioner(self, hessian)
 
     def begin(self) -> None:

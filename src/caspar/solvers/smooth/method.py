@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from caspar.backends.device import Device
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.problem import LoweredProblem
+from caspar.compiler.structure.design import Table, table_of
 from caspar.compiler.structure.squares import rows_of
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
@@ -20,7 +22,7 @@ from caspar.solvers.common.method import Method
 from caspar.solvers.common.objective import Objective, as_stage
 from caspar.solvers.common.outer_loop import OuterLoop
 from caspar.solvers.common.penalty import Penalty
-from caspar.solvers.common.regression import RegressionObjective, is_regression
+from caspar.solvers.common.regression import RegressionObjective
 from caspar.solvers.common.second_order import SecondOrderTest
 from caspar.solvers.smooth.descent import Descent
 
@@ -46,11 +48,18 @@ class SmoothMethod(Method):
         return operations([as_stage(self._cost), *([self._penalty.gaps] if self._penalty else [])])
 
     def _objective(self, point: Point, progress: Progress) -> Objective:
-        kind = RegressionObjective if self.is_regression() else Objective
-        return kind(point, as_stage(self._cost), progress)
+        cost = as_stage(self._cost)
+        return (
+            RegressionObjective(point, cost, progress, self.table) if self.table else Objective(point, cost, progress)
+        )
 
-    def is_regression(self) -> bool:
-        return is_regression(as_stage(self._cost)) and not any(x.manifold for x in self.problem.variables)
+    @cached_property
+    def table(self) -> Table | None:
+        """Of data, if the cost is a regression's."""
+        variables = self.problem.variables
+        if any(x.manifold for x in variables):
+            return None
+        return table_of(as_stage(self._cost), self.model.unknown, sum(x.size for x in variables))
 
     def prefers_gpu(self) -> bool:
         return self.operations() >= GPU_OPERATIONS
