@@ -186,6 +186,7 @@ def regression(target, family, physical, ridge, rows=20_000, columns=500):
     best = min(found, key=found.get)
     return {
         "Model": family + ", ridge" * bool(ridge) + ", physical units" * physical,
+        "Size": f"{rows:,} × {columns}",
         **times,
         "Steps": result.nit,
         "Memory over the data": result.memory_bytes / x.nbytes,
@@ -200,3 +201,5 @@ def generalised(target):
         for physical in (False, True):
             yield regression(target, family, physical, ridge)
     yield regression(target, "Softmax", False, 1.0)
+    for physical in (False, True):
+        yield regression(target, "Logistic", physical, 1.0, 200_000, 20)

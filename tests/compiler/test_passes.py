@@ -47,3 +47,11 @@ def test_rows_that_read_other_rows_wait_for_them():
     z, v = X @ w, X @ W[:, 0]
     found = cp.function([w], [(z[::-1] * z) @ X, (z - cp.Sum(z)) @ X, z @ X], target="cpu")(W[:, 0])
     np.testing.assert_allclose(found, [(v[::-1] * v) @ X, (v - v.sum()) @ X, v @ X], rtol=1e-10)
+
+
+def test_sums_over_few_columns_share_a_rule_unless_one_needs_another():
+    x, w = X.reshape(-1)[:30_000].reshape(-1, 6), cp.Symbol("w", 6)
+    cost, p = cp.log(cp.Sum(cp.exp(x @ w))) + cp.Sum(cp.sin(x @ w)), W[:6, 0]
+    value, gradient = cp.function([w], [cost, cost.grad(w)], target="cpu")(p)
+    assert value == pytest.approx(special.logsumexp(x @ p) + np.sin(x @ p).sum(), rel=1e-12)
+    np.testing.assert_allclose(gradient, (special.softmax(x @ p) + np.cos(x @ p)) @ x, rtol=1e-11)

@@ -66,6 +66,15 @@ def test_few_steps_whatever_the_columns(columns, method, target, most):
     assert result.cost == pytest.approx(least_cost(COLUMNS[columns]), rel=1e-12)
 
 
+def test_a_tall_table_of_few_columns():
+    x, w = np.tile(CORRELATED[:, :5] + 10, (15, 1)), cp.Symbol("w", 5)
+    y = RNG.poisson(np.exp(x[:, 0] / 10))
+    result = cp.Problem(cp.Sum(cp.exp(x @ w) - y * (x @ w))).solve(target="numpy")
+    mean = np.exp(x @ result.x)
+    assert result.success and result.method == "lbfgs" and result.nit < 25
+    assert abs(np.linalg.solve(x.T * mean @ x, (mean - y) @ x)).max() < 1e-7
+
+
 def test_separable_classes_are_no_success():
     assert not logistic("auto", "cpu")(NORMAL, 1.0 * (NORMAL[:, 0] > 0)).success
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from caspar.backends.writer import TYPES, Writer, function_name, operand_types
 from caspar.ir.program import statements as st
-from caspar.ir.scalar.integers import linear
+from caspar.ir.scalar.integers import bounds, linear
 from caspar.ir.scalar.node import BOOL, F64, INT, OPS, Node, Type, leaf
 
 #: Operations that have a vector form. The others are applied lane by lane.
@@ -62,6 +62,12 @@ class SimdWriter(Writer):
         """Lanes that are switched off read entry zero."""
         return self.vector(index) if self.mask is None else f"{self.vector(index)} & {self.mask}"
 
+    def field(self, index: Node) -> tuple[Node, int] | None:
+        """A record's start and an offset into it. The loads of one record can then share their lanes' addresses."""
+        if index.op != "add" or index.args[1].op != "const" or index.args[1].value < 0 or bounds(index.args[0])[0] < 0:
+            return None
+        return index.args[0], index.args[1].value
+
     def let(self, s: st.Let) -> None:
         node, kind = s.node, _ELEMENT[s.node.type]
         if node.op == "lane_sum":
@@ -82,6 +88,8 @@ class SimdWriter(Writer):
         match node.op:
             case "load" if self.consecutive(node.args[0]):
                 return f"load_{kind}({self.names[node.value]} + {self.first(node.args[0])})"
+            case "load" if (field := self.field(node.args[0])) is not None:
+                return f"gather_{kind}({self.names[node.value]} + {field[1]}, {self.masked(field[0])})"
             case "load" | "quad":
                 function = "gather" if node.op == "load" else "quads"
                 return f"{function}_{kind}({self.names[node.value]}, {self.masked(node.args[0])})"

@@ -14,13 +14,15 @@ from caspar.compiler.codegen.rows import are_equal, dependence, one_to_one
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import linear
 from caspar.ir.scalar.node import REAL, Node, const, minimum
-from caspar.ir.stages import Loop, Rule, Source, Stage, reads, reread, rewrite, sources, stages
+from caspar.ir.stages import Loop, Rule, Source, Stage, reads, reread, rewrite, sources, stages, upstream
 from caspar.linalg.dense import estimate
 
 #: A matrix needs so many rows, columns and entries. A smaller one stays in the cache anyway.
 LEAST_ROWS, LEAST_COLUMNS, LEAST_ENTRIES = 256, 33, 1 << 17
 #: With more values for each entry of the matrix than this, arithmetic bounds the product, and BLAS is quicker.
 MOST_VALUES = 16
+#: Sums over so many rows are worth a rule together.
+MANY_ROWS = 4096
 #: Threads share slices of at least so many rows.
 SLICE, MOST_SLICES = 128, 64
 
@@ -71,12 +73,39 @@ def row_width(indices: Sequence[Node], row: Loop) -> int:
 
 def in_passes(targets: Sequence[Stage]) -> list[Stage]:
     """Finished stages with the same values, in which products with one matrix share a pass wherever they can."""
-    found = large_matrices(targets)
+    found = large_matrices(targets := _with_shared_sums(targets))
     for source, uses in Counter(source for source, _, _ in found).items():
         if uses > 1:
             rows = next(row.count for own, row, _ in found if own is source)
             targets = _Plan(rewrite(targets, lambda read: read), rows).targets() or targets
     return list(targets)
+
+
+def _with_shared_sums(targets: Sequence[Stage]) -> Sequence[Stage]:
+    """Sums over the same many rows as one rule, as those of a cost and its gradient by few unknowns are."""
+
+    def groups(order: list[Stage]) -> list[list[tuple[Stage, Rule]]]:
+        found: dict[Loop, list[tuple[Stage, Rule]]] = {}
+        for stage in (x for x in order if type(x) is Stage and x.smooth and not x.operation):
+            for rule in (x for x in stage.rules if len(x.loops) == 1 and not x.direction):
+                if estimate(rule.loops[0].count) >= MANY_ROWS and all(x.op == "const" for x in rule.indices):
+                    found.setdefault(rule.loops[0], []).append((stage, rule))
+        return [group for group in found.values() if len(group) > 1]
+
+    if not groups(stages(targets)) or any(type(stage) is not Stage for stage in stages(targets)):
+        return targets
+    targets = rewrite(targets, lambda read: read)
+    for group in groups(stages(targets)):
+        needed = set(upstream(sources(x for _, rule in group for x in rule.values)))
+        group = [(stage, rule) for stage, rule in group if stage not in needed]
+        values = [x for _, rule in group for x in rule.values]
+        if len(group) > 1:
+            places = [*map(const, range(len(values)))]
+            sums = Stage(const(len(values)), [Rule(group[0][1].loops, tuple(places), tuple(values))])
+            for stage, rule in group:
+                own = tuple(sums.read(places.pop(0)) for _ in rule.values)
+                stage.rules[stage.rules.index(rule)] = Rule((), rule.indices, own)
+    return targets
 
 
 class _Plan:

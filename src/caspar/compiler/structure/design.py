@@ -19,6 +19,8 @@ LEAST_COLUMNS, ROWS_PER_UNKNOWN = 4, 100
 class Table(NamedTuple):
     rows: Loop
     columns: int
+    #: Whether the formula names each column, where it would loop over many.
+    written_out: bool = False
 
     @property
     def entries(self) -> int:
@@ -37,7 +39,7 @@ def table_of(cost: Stage, unknowns: Container[Source], n: int) -> Table | None:
         for rule in (rule for stage in order for rule in stage.rules if len(rule.loops) == 1):
             (rows,) = rule.loops
             own = [x for x in reads(rule.values) if isinstance(x.value, data) and x.value not in unknowns]
-            table = Table(rows, sum(rows.index in walk.nodes(x.args) for x in own))
+            table = Table(rows, sum(rows.index in walk.nodes(x.args) for x in own), written_out=True)
             large = table.entries >= LEAST_ENTRIES and count([rows]) >= ROWS_PER_UNKNOWN * n
             tables += [table] * (large and table.columns >= LEAST_COLUMNS and is_composed(cost, unknowns))
     return max(tables, key=lambda table: table.entries, default=None)

@@ -33,7 +33,6 @@ from caspar.ir.stages import Source, Stage, stages
 from caspar.linalg.dense import estimate
 from caspar.linalg.dense.cholesky import potrf, potri
 from caspar.linalg.dense.products import each_entry
-from caspar.model.axis import SHORT
 from caspar.solvers.common.lagrangian import with_own_stages
 
 if TYPE_CHECKING:
@@ -71,7 +70,7 @@ class Hessian(NamedTuple):
         for size in [max(k * table.columns, cheap) for k in ROWS_PER_COLUMN] if n * n <= room else ():
             part = sampled(cost, table.rows, size) if size < (table.rows.index.value or math.inf) else None
             gradient = derivatives.vjp(part or cost, lambda _: ONE)
-            if table.columns <= SHORT + 2:
+            if table.written_out:
                 return Hessian(gradient, None, n * (size / m if part else 1))
             needed = stages([jacobian := derivatives.jacobian(gradient)])
             work = sum(count(rule.loops) * len(rule.values) for x in needed for rule in x.rules)
