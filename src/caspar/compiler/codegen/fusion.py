@@ -31,6 +31,8 @@ from caspar.linalg.dense import estimate
 LARGE = 20_000
 #: A value is hoisted if it is computed so many times over, and costs so many operations.
 REPEATED, COSTLY = 16, 8
+#: More values than this, as a long template has, are no quicker to store and load than to compute again.
+MOST_HOISTED = 64
 CHEAP = {"add", "sub", "mul", "neg", "select", "eq", "lt", "le", "square", "abs", "opaque", "cast", "and", "or", "not"}
 
 
@@ -222,8 +224,8 @@ def _hoisted(rule: Rule) -> Rule:
             groups.setdefault(loops_of[x], []).append(x)
     new: dict[Node, Node] = {}
     for used, values in groups.items():
-        if len(walk.nodes(values)) * 2 < sum(len(walk.nodes([x])) for x in values):
-            continue  # they have much in common, which each stage would compute again
+        if len(values) > MOST_HOISTED:
+            continue
         loops = tuple(loop for loop in rule.loops if loop in used)
         places = tuple(fixed_count(loops) * k + position(loops) for k in range(len(values)))
         inner = Rule(loops, places, tuple(values), loops)
