@@ -22,6 +22,8 @@ def run(operation: MatrixOperation, operand: np.ndarray, out: np.ndarray) -> Non
         match operation.job:
             case Job.FACTOR:
                 b[...] = given
+            case Job.INVERT if operand[notes][Note.INDEFINITE] and not of.inverts_any:
+                b[...] = np.nan
             case Job.INVERT:
                 b[...] = _solve(given, operand[notes], np.eye(n), transposed=True)
             case Job.SOLVE if of.lower:

@@ -38,6 +38,8 @@ class Factorisation:
     blocked: bool = True
     #: Whether `Note.INDEFINITE` is wanted of a matrix that is not symmetric, which costs a second factorisation.
     checks_pivots: bool = False
+    #: Whether the inverse is wanted of a matrix that is not positive definite too.
+    inverts_any: bool = False
 
     @property
     def size(self) -> int:

@@ -27,7 +27,7 @@ from caspar.ir.program.language import Buffer, Local, serial, tentatively, when
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import linear
-from caspar.ir.scalar.node import F64, ONE, Node, Type, const, finite, maximum, minimum, total
+from caspar.ir.scalar.node import F64, ONE, Node, Type, const, finite, maximum, minimum, select, total
 from caspar.ir.scalar.terms import Product, distributed, products
 from caspar.ir.stages import Loop, Rule, row_count
 from caspar.linalg.dense.products import gemm, gemm_batch
@@ -158,22 +158,26 @@ class Multiplier:
     ) -> None:
         self._at, self._borrow, self._release = at, borrow, release
 
-    def run(self, c: Contraction, out: Buffer, first: bool, type: Type) -> None:
-        """Add to `out`; or if it is the `first` to write its entries, set them. `type` is that of the arithmetic."""
+    def run(self, c: Contraction, out: Buffer, first: bool, type: Type, lower: bool = False) -> None:
+        """Add to `out`; or if it is the `first` to write its entries, set them. `type` is that of the arithmetic.
+
+        With `lower`, `out` is a square matrix by rows, of which only the lower triangle is needed.
+        """
         self._type, self._lent = type, list[Buffer]()
         b, rights = position(c.batch), [x.right for x in c.entries]
         left = self._operand([c.left], c.batch, c.rows, c.summed)
         same = c.mirrored([c.left]) == rights
         right = left if same else self._operand(rights, c.batch, c.columns, c.summed)
         scales, symmetric = {x.scale for x in c.entries}, c.is_symmetric()
-        plain = not symmetric and not any(x.term.guarded for x in c.entries) and scales in ({ONE}, {-ONE})
+        lower &= not c.batch and len(c.rows) == len(c.columns) == 1
+        plain = not (symmetric or lower) and not any(x.term.guarded for x in c.entries) and scales in ({ONE}, {-ONE})
         direct = _view(out, c.indices, c.batch, c.columns, c.rows) if plain and out.type == type else None
         result = direct or self._packed(len(rights), c.batch, c.columns, c.rows, turned=True)
         alpha, beta = (1 if scales == {ONE} else -1, int(not first)) if direct else (1, 0)
         if c.batch:
             gemm_batch(row_count(c.batch), lambda k: (result.of(k).T, left.of(k), right.of(k).T), alpha, beta)
         else:
-            gemm(result.matrix.T, left.matrix, right.matrix.T, alpha, beta, lower=symmetric)
+            gemm(result.matrix.T, left.matrix, right.matrix.T, alpha, beta, lower=symmetric or lower)
 
         def add(rows: Rows) -> None:
             member, i, j = walk.substitute([b, position(c.rows), position(c.columns)], rows)
@@ -183,6 +187,7 @@ class Multiplier:
                 scale * result.of(member)[j + k, i]
                 for k, scale in enumerate(self._at([x.scale for x in c.entries], rows))
             ]
+            values = [select(j <= i, x, 0.0) for x in values] if lower else values
             if any(x.term.guarded for x in c.entries):
                 values = self._repaired(c, values, rows)
             for index, value in zip(self._at(c.indices, rows), values):

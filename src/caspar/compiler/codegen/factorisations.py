@@ -29,6 +29,12 @@ from caspar.linalg.dense.triangular import trsm
 NOTHING, FACTORS, INVERSE = range(3)
 
 
+def reads_lower_triangle(stage: Stage) -> bool:
+    """Whether the stage's rules add up to one square matrix, whose upper triangle its operation ignores."""
+    operation = stage.operation
+    return operation is not None and operation.job is Job.PERTURB and estimate(stage.size) == operation.of.n**2
+
+
 class MatrixOperations:
     """Those of all evaluations of a model."""
 
@@ -136,9 +142,12 @@ class Factors:
             with when(self._note(Note.CHOLESKY) > 0):
                 potri(factors, out)
             with otherwise():
+                wanted = Var(BOOL)  # a line search may often leave the domain of logdet, where no slope counts
+                wanted.set(self._note(Note.INDEFINITE).eq(0) | self._of.inverts_any)
                 with each_entry(out) as (i, j):
-                    out[i, j] = select(i.eq(j), 1.0, 0.0)
-                getrs(factors.T, self._swap, out, transposed=True)
+                    out[i, j] = select(wanted, select(i.eq(j), 1.0, 0.0), math.nan)
+                with when(wanted):
+                    getrs(factors.T, self._swap, out, transposed=True)
 
     def _factorise_kept(self) -> None:
         with self._own(self.buffer, self._of.n, load=False) as factors:

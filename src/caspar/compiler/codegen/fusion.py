@@ -213,6 +213,8 @@ def _hoisted(rule: Rule) -> Rule:
     loops_of, costs = dependence(rule.values, rule.loops), dict[Node, int]()
     for x in walk.nodes(rule.values):
         own = 0 if x.type < REAL or not x.args or x.op == "read" else 1 if x.op in CHEAP else COSTLY
+        if x.op == "read" and len(rule.loops) == 2 and loops_of[x] == {last := rule.loops[-1]}:
+            own = 0 if linear(x.args[0])[0].get(last.index) == 1 else COSTLY  # the lanes would gather it
         costs[x] = min(own + sum(costs[arg] for arg in x.args), COSTLY)
 
     def repeats(x: Node) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from caspar.compiler.codegen.column_sums import column_sums, sums_columns
 from caspar.compiler.codegen.contractions import Multiplier, contractions
-from caspar.compiler.codegen.factorisations import MatrixOperations
+from caspar.compiler.codegen.factorisations import MatrixOperations, reads_lower_triangle
 from caspar.compiler.codegen.fusion import LARGE, fused
 from caspar.compiler.codegen.pass_kernel import PassKernel
 from caspar.compiler.codegen.passes import Pass, in_passes
@@ -101,6 +101,7 @@ class Stages:
             blank = False
             return first
 
+        lower = reads_lower_triangle(stage)
         for whole in stage.rules:
             self.setup.check_indices(whole.roots, whole.loops)
             if private_sources(whole.values):
@@ -109,7 +110,7 @@ class Stages:
             found, rule = contractions(whole) if stage.combine == "add" else ([], whole)
             for product in found:
                 first = is_first(product.indices, product.placing)
-                Multiplier(self._at, self._borrow, self._spare.append).run(product, out, first, self.products)
+                Multiplier(self._at, self._borrow, self._spare.append).run(product, out, first, self.products, lower)
             if rule.values:
                 plain = (
                     count(rule.loops) >= LARGE and not rule.direction and len(set(rule.indices)) == len(rule.indices)

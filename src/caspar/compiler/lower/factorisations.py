@@ -87,6 +87,7 @@ class FactorLowering(IndexLowering):
         if not self._is_blocked(e.args[0]):
             return (yield from self._eliminated(e, index, rows))
         a, transposed = untransposed(e.args[0])
+        (yield from self._factorised(a)).of.inverts_any = True
         return (yield from self._inverse_of(a)).read(_place(a, index if transposed else _swapped(index), rows))
 
     def _logdet(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
@@ -96,6 +97,7 @@ class FactorLowering(IndexLowering):
         if e not in self._stages:
             (entries, factors, of, _), inverse = (yield from self._factorised(a)), (yield from self._inverse_of(a))
             of.checks_pivots |= bool(e.attr)
+            of.inverts_any |= not e.attr
             loops, (*outer, i, j) = _loops([*outer_axes(a), *a.axes[-2:]])
             matrix, n = flatten(outer, sizes_of(outer_axes(a))), of.n
             notes = {note: factors.read(of.notes(matrix) + int(note)) for note in Note}
