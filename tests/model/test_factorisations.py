@@ -98,12 +98,22 @@ def gaussian_process(points, form):
 def test_a_gaussian_process_and_its_covariance():
     theta, cost, oracle = gaussian_process(150, "inv")  # large enough for stages to be fused
     result = cp.Problem(cost).solve(target="cpu")
-    assert result.success and result.memory_bytes < 9 * 8 * 150**2
+    assert result.success and result.memory_bytes < 3 * 4 * 8 * 150**2  # two arrays of data, the factor and the inverse
     assert result._raw.evaluations[2] == 3  # one Hessian, for the verdict
     assert_allclose(result.cost, oracle(result.x), rtol=1e-10)
     assert_allclose(differences(oracle, result.x), 0, atol=1e-5)
     hessian = differences(lambda t: differences(oracle, t, 1e-3), result.x, 1e-3)
     assert_allclose(result.covariance(theta), np.linalg.inv(hessian), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("start", [definite(17, 17), general(17, 17)])
+def test_the_tangent_of_an_inverse(start):
+    """It takes a shorter way if all is symmetric."""
+    t, direction = cp.Symbol("t", value=0.0), cp.Parameter("direction", (17, 17))
+    compiled = cp.function([t, direction], cp.inv(start + t * direction).grad(t), target="numpy")
+    inverse = np.linalg.inv(start)
+    for change in (definite(17, 17)[::-1, ::-1], general(17, 17).T):
+        assert_allclose(compiled(0.0, change), -inverse @ change @ inverse, rtol=1e-9)
 
 
 def test_the_interior_point_does_not_lift_the_factors():
@@ -135,6 +145,15 @@ def test_each_kind_of_matrix_in_turn(target):
     for found in (compiled(singular), [cp.evaluate(e, {a: singular}) for e in outputs]):
         assert found[0] == found[1] == -np.inf and not np.isfinite(found[2]).all()
     assert np.isnan(np.hstack(compiled(s * np.nan))).all()
+
+
+@pytest.mark.parametrize("n", [3, 9, 18])
+def test_slogdet(n):
+    a = cp.Symbol("a", (n, n))
+    sign, size = np.linalg.slogdet(a)
+    for matrix in (general(n, n), general(n, n)[np.r_[1, 0, 2:n]], np.ones((n, n))):
+        assert_allclose(cp.evaluate(cp.stack([sign, size]), {a: matrix}), np.linalg.slogdet(matrix), rtol=1e-12)
+    assert_allclose(cp.evaluate((sign * size).grad(a), {a: -np.eye(n)}), -((-1) ** n) * np.eye(n))
 
 
 def test_a_branch_that_is_not_taken_may_be_singular():

@@ -58,7 +58,7 @@ class Expr:
     pivot_rows   the order in which partial pivoting takes the matrices' rows; pivot_columns, complete pivoting
                  their columns
     solve        args[0]⁻¹ · args[1], for large matrices; likewise their inverse and cholesky, and their logdet, whose
-                 `attr` says whether they must be positive definite
+                 `attr` is its `factorisations.Domain`
     iterate      the first rows, then those of args[-1], which reads the earlier rows as the `states` in `attr`
     buffer       args[0], computed once and stored; with an `attr`, it is a term of `Proximal`
     map          the argument for each value of the row number `attr`

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from caspar.model.axis import Axis, AxisKind, broadcast
 from caspar.model.expr import Expr, Formula, parts_of
 
+#: Outside it, log |det| is NaN: where all pivots are positive, where the determinant is, or everywhere.
+Domain: TypeAlias = Literal["definite", "positive", "any"]
 OPERATIONS = ("solve", "inverse", "cholesky", "logdet")
 #: From so many rows on, a matrix is factorised by blocks, and differentiated as a whole.
 BLOCKED = 17
@@ -68,8 +70,8 @@ def cholesky(a: Expr) -> Expr:
     return Formula("cholesky", [a], None, (*a.axes[:-2], _rows(a), _rows(a)))
 
 
-def logdet(a: Expr, definite: bool) -> Expr:
-    return Formula("logdet", [a], "definite" if definite else None, a.axes[:-2])
+def logdet(a: Expr, domain: Domain) -> Expr:
+    return Formula("logdet", [a], domain, a.axes[:-2])
 
 
 def product_by_solving(a: Expr, b: Expr) -> Expr | None:

@@ -327,6 +327,7 @@ def functions() -> dict[str, Callable[..., Any]]:
         "convolve": _late("contractions", "convolve"),
         "linalg.norm": _norm,
         "linalg.det": _late("linalg", "det"),
+        "linalg.slogdet": _late("linalg", "slogdet"),
         "linalg.inv": _late("linalg", "inv"),
         "linalg.solve": _late("linalg", "linsolve"),
         "linalg.cholesky": _late("linalg", "cholesky"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,24 +30,37 @@ def det(matrix: Any) -> Expr:
     return spelled(sign * reductions.Product(pivots, -1) * unrolled_elimination.laplace(corner), "det", a)
 
 
-def log_of_det(a: Expr) -> Expr:
+def log_of_det(a: Expr, domain: factorisations.Domain = "positive") -> Expr:
     """log(det(a)) for any matrix, even where the determinant itself would underflow or overflow."""
-    return factorisations.logdet(a, definite=False) if _is_large(a) else _log_of_pivots(a, definite=False)
+    return (factorisations.logdet if _is_large(a) else _log_of_pivots)(a, domain)
 
 
-def _log_of_pivots(a: Expr, definite: bool) -> Expr:
-    if definite:
+def _log_of_pivots(a: Expr, domain: factorisations.Domain) -> Expr:
+    if domain == "definite":
         return reductions.Sum(apply("log", _method(a).pivots(a)), -1)
     pivots, sign = _method(a).signed_pivots(a)
     negative = (reductions.Sum(pivots < 0, -1) + (sign < 0)) % 2
     value = reductions.Sum(apply("log", abs(pivots)), -1)
-    return value + apply("select", (negative == 1) & (value > -np.inf), np.nan, 0)
+    return value if domain == "any" else value + apply("select", (negative == 1) & (value > -np.inf), np.nan, 0)
+
+
+class Slogdet(NamedTuple):
+    sign: Expr
+    logabsdet: Expr
+
+
+def slogdet(matrix: Any) -> Slogdet:
+    """NumPy's."""
+    a = _square(matrix, "slogdet")
+    size, signed = log_of_det(a, "any"), log_of_det(a)
+    sign = apply("select", size > -np.inf, apply("select", signed > -np.inf, 1, -1), apply("exp", size))
+    return Slogdet(spelled(apply("freeze", sign), "sign", det(a)), spelled(size, "logabsdet", a))
 
 
 def logdet(matrix: Any) -> Expr:
     """The logarithm of the determinant of a positive definite matrix, without overflow. NaN if a pivot is negative."""
     a = _square(matrix, "logdet")
-    return spelled((factorisations.logdet if _is_large(a) else _log_of_pivots)(a, definite=True), "logdet", a)
+    return spelled(log_of_det(a, "definite"), "logdet", a)
 
 
 def pivots(a: Expr) -> Expr:
@@ -95,7 +108,7 @@ def by_elimination(e: Expr, solvers: dict[Expr, Callable[[Expr], Expr]]) -> Expr
     """One of the operations of `factorisations`, entry by entry. Those with the same `solvers` share their factors."""
     a = e.args[0]
     if e.op == "logdet":
-        return _log_of_pivots(a, bool(e.attr))
+        return _log_of_pivots(a, e.attr)
     if e.op == "cholesky":
         return elimination.cholesky(a)
     return solvers.setdefault(a, elimination.solver(a))(e.args[1] if e.op == "solve" else asexpr(np.eye(a.shape[-1])))

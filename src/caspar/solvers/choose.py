@@ -41,7 +41,7 @@ REASONS = {
     "lm": "the cost is a sum of squares, and there are no constraints but bounds",
     "interior-point": "there are constraints besides bounds, or kinks that it rewrites exactly",
     "trust-region": "the cost is no sum of squares on flat space, and Hessian products are affordable",
-    "admm": "the only kinks are norms of the unknowns' own entries, or a term is Proximal",
+    "admm": "the only kinks are norms of the unknowns' own entries, a term is Proximal, or a factorisation is large",
     "lbfgs": "the cost is no sum of squares, and its unknowns are many and densely coupled, or multiply a large matrix",
 }
 

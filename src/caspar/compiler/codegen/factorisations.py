@@ -16,13 +16,15 @@ from caspar.execution.setup import Setup
 from caspar.ir.factorisations import ASYMMETRY, LEAST_PIVOT, Factorisation, Job, MatrixOperation, Note
 from caspar.ir.program.language import Buffer, Procedure, Var, clear, lanes, loop, otherwise, when
 from caspar.ir.program.matrices import Matrix
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, Scalar, cast, const, make, select, sqrt
-from caspar.ir.stages import Source, Stage
+from caspar.ir.scalar import walk
+from caspar.ir.scalar.node import BOOL, F64, INT, ONE, Node, Scalar, cast, const, make, select, sqrt
+from caspar.ir.scalar.terms import products
+from caspar.ir.stages import Rule, Source, Stage
 from caspar.linalg.dense import estimate
 from caspar.linalg.dense.cholesky import potrf, potri
 from caspar.linalg.dense.cholesky_derivatives import factor_adjoint, factor_tangent
 from caspar.linalg.dense.lu import getrf, getrs, has_positive_pivots
-from caspar.linalg.dense.products import each_entry
+from caspar.linalg.dense.products import each_entry, gemm
 from caspar.linalg.dense.triangular import trsm
 
 #: What is kept of a matrix. Buffers begin as zeros.
@@ -33,6 +35,30 @@ def reads_lower_triangle(stage: Stage) -> bool:
     """Whether the stage's rules add up to one square matrix, whose upper triangle its operation ignores."""
     operation = stage.operation
     return operation is not None and operation.job is Job.PERTURB and estimate(stage.size) == operation.of.n**2
+
+
+def change_of_matrix(stage: Stage) -> Stage | None:
+    """For the tangent of one inverse X, which solves Aᵀ·dX = Sᵀ·X: the stage S."""
+    operation, rules = stage.operation, stage.rules
+    if not operation or operation[:3] != (Job.SOLVE, operation.of, True) or len(rules) != 1:
+        return None
+    n, (rule,) = operation.of.n, rules
+    loops = [loop for loop in rule.loops if loop.index.value != 1]
+    once = {loop.index: const(0) for loop in rule.loops if loop not in loops}  # as a Jacobian of one column has
+    rule = rule.with_roots(walk.substitute(rule.roots, once))
+    if [loop.index.value for loop in loops] != [n] * 3 or len(rule.values) != 1 or estimate(stage.size) != n * n:
+        return None
+    (i, j, k), (term, *others) = (loop.index for loop in loops), products(rule.values[0])
+    moving = [x for x in term.factors if j in walk.nodes([x])]
+    if others or len(moving) != 1 or rule.indices[0] is not i * n + j:
+        return None
+    (read,), inverts = moving, MatrixOperation(Job.INVERT, operation.of)
+    if read.op != "read" or getattr(read.value, "operation", None) != inverts or read.args[0] is not k * n + j:
+        return None
+    if read.value.operand is not stage.operand:
+        return None
+    loops = [loops[2], loops[0]]
+    return Stage(stage.size, [Rule.of(loops, [(k * n + i, walk.substitute(rule.values, {read: ONE})[0])], loops)])
 
 
 class MatrixOperations:
@@ -69,6 +95,10 @@ class MatrixOperations:
         """`out` holds the sum of the stage's rules."""
         assert stage.operation
         self._factors(stage).apply(stage.operation, out, stage.size)
+
+    def sandwich(self, stage: Stage, out: Buffer, spare: Buffer) -> None:
+        """`out` holds the stage's `change_of_matrix`."""
+        self._factors(stage).sandwich(out, spare)
 
     def _factors(self, stage: Stage) -> Factors:
         assert stage.operation and stage.operand is not None
@@ -126,6 +156,25 @@ class Factors:
                 places = None if self._of.count * width == 1 else lambda k: m * entries + k * width + column
                 with _gathered(out, n, n, places) as b:
                     (factor_adjoint if operation.transposed else factor_tangent)(factors, b)
+
+    def sandwich(self, out: Buffer, spare: Buffer) -> None:
+        """S becomes X·Sᵀ·X, for the kept inverse X. If both are symmetric, so is that, and a triangle will do."""
+        n, asymmetric, nonzero = self._of.n, Var(), Var()
+        x, s, half = (Matrix.by_rows(buffer, n, n) for buffer in (self._inverse, out, spare))
+        clear(nonzero)
+        asymmetric.set(self._note(Note.CHOLESKY).eq(0))
+        with each_entry(s) as (i, j), when(j <= i):
+            below, above = s[i, j], s[j, i]
+            nonzero.raise_to(~(below.eq(0) & above.eq(0)))
+            asymmetric.raise_to(~(abs(below - above) <= ASYMMETRY * abs(below)))
+        with when(nonzero > 0):
+            gemm(half, s.T, x)
+            with when(asymmetric > 0):
+                gemm(s, x, half)
+            with otherwise():
+                gemm(s, x, half, lower=True)
+                with each_entry(s) as (i, j), when(j > i):
+                    s[i, j] = s[j, i]
 
     def _solve(self, factors: Matrix, b: Matrix, transposed: bool) -> None:
         if self._of.lower:

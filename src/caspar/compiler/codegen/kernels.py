@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from caspar.compiler.codegen.column_sums import column_sums, sums_columns
 from caspar.compiler.codegen.contractions import Multiplier, contractions
-from caspar.compiler.codegen.factorisations import MatrixOperations, reads_lower_triangle
+from caspar.compiler.codegen.factorisations import MatrixOperations, change_of_matrix, reads_lower_triangle
 from caspar.compiler.codegen.fusion import LARGE, fused
 from caspar.compiler.codegen.pass_kernel import PassKernel
 from caspar.compiler.codegen.passes import Pass, in_passes
@@ -91,6 +91,10 @@ class Stages:
             for whole in stage.rules:
                 self.setup.check_indices(whole.roots, whole.loops)
             return PassKernel(stage, out, self._at).run()
+        if change := change_of_matrix(stage):
+            self._stage(change, out)
+            self._spare.append(spare := self._borrow(stage.size, F64))
+            return self.operations.sandwich(stage, out, spare)
         blank = not stage.tiled
 
         def is_first(indices: Sequence[Node], loops: Sequence[Loop], may_be: bool = True) -> bool:

@@ -96,13 +96,13 @@ class FactorLowering(IndexLowering):
         a, _ = untransposed(e.args[0])
         if e not in self._stages:
             (entries, factors, of, _), inverse = (yield from self._factorised(a)), (yield from self._inverse_of(a))
-            of.checks_pivots |= bool(e.attr)
-            of.inverts_any |= not e.attr
+            of.checks_pivots |= e.attr == "definite"
+            of.inverts_any |= e.attr != "definite"
             loops, (*outer, i, j) = _loops([*outer_axes(a), *a.axes[-2:]])
             matrix, n = flatten(outer, sizes_of(outer_axes(a))), of.n
             notes = {note: factors.read(of.notes(matrix) + int(note)) for note in Note}
-            undefined = (notes[Note.INDEFINITE if e.attr else Note.NEGATIVE] > 0) & (notes[Note.LOGARITHM] > -math.inf)
-            value = select(undefined, math.nan, notes[Note.LOGARITHM])
+            value, fault = notes[Note.LOGARITHM], {"definite": Note.INDEFINITE, "positive": Note.NEGATIVE}.get(e.attr)
+            value = select((notes[fault] > 0) & (value > -math.inf), math.nan, value) if fault else value
             slope, left, right = (inverse.read((matrix * n + p) * n + q) for p, q in ((i, j), (i, i), (j, j)))
             curvature = slope**2 + notes[Note.CHOLESKY] * left * right
             change = make("integral", slope, entries.read((matrix * n + i) * n + j), curvature)

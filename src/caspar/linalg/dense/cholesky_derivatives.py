@@ -1,4 +1,4 @@
-"""The derivative of Cholesky's factor L of A, forward and in reverse (Murray, 2016).
+"""The derivative of Cholesky's factor L of A, forward and in reverse.
 
 dL = L·Φ(L⁻¹·dA·L⁻ᵀ), where Φ keeps the lower triangle and halves the diagonal. That takes 4n³ operations. So a large
 matrix is halved, and the steps of its blocked factorisation are differentiated, which takes under n³.
