@@ -15,6 +15,8 @@ from caspar.ir.stages import Loop, Rule, Stage, row_count
 
 #: Each side has at least so many rows.
 LONG = 33
+#: A longer template is a row's derivative in a loop over directions. Its sums would each repeat most of it.
+LONGEST = 2000
 
 
 def with_inner_sums(rule: Rule, known: dict[Node, Node]) -> Rule:
@@ -23,6 +25,8 @@ def with_inner_sums(rule: Rule, known: dict[Node, Node]) -> Rule:
         return rule
     *first, last = rule.loops
     loops_of, found = dependence(rule.values, rule.loops), dict[Node, list[Node]]()
+    if len(loops_of) > LONGEST:
+        return rule
 
     def separates(term: Product) -> bool:
         uses = dependence([term.value, *term.factors], rule.loops)
