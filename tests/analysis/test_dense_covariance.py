@@ -74,6 +74,14 @@ def test_matrices_that_are_sliced_transposed_gathered_or_computed():
     assert close(curvature(cp.least_squares(outer @ cp.sin(inner @ w))), expected)
 
 
+def test_few_columns_that_are_written_out():
+    x, w, u = X.reshape(-1, 5), cp.Symbol("w", value=W[:5]), cp.Symbol("u", value=np.zeros(5))
+    z, a = x @ w[::-1] + u[np.tile(GROUP, 8)], np.c_[x[:, ::-1], np.eye(5)[np.tile(GROUP, 8)]]
+    mean = np.exp(x @ W[4::-1])[:, None]
+    assert close(curvature(cp.least_squares(cp.exp(z))), mean * a)
+    assert close(curvature(cp.Sum(cp.exp(z))), a.T @ (mean * a))
+
+
 def test_a_branch_that_is_not_taken_passes_on_no_nan():
     w, kept = cp.Symbol("w", value=W), GROUP > 0
     z = np.where(kept[:, None], X, np.nan) @ w

@@ -2,17 +2,14 @@
 
 The step and the stages that it moves are numbered end to end, from their "starts". The derivative of each entry by each
 one that it reads is listed, with its place in "rows" and "columns". The last stage is the target.
-
-The derivatives of a product with a large matrix are not listed. They are "matrix k", which lies in its array as
-"matrix k layout" says, and stands wherever "matrix k rows" and "matrix k columns" place it.
-Where matrices are factorised by blocks, the target is replaced by its dense Jacobian times the step.
+See `listing` for dense matrices.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +21,9 @@ from caspar.compiler.structure.squares import LeastSquares, NotLeastSquares
 from caspar.execution.data import Data
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
-from caspar.ir.scalar import derive, walk
-from caspar.ir.scalar.integers import flatten, linear
-from caspar.ir.scalar.node import F64, ONE, ZERO, Node, Type, building, const, select
-from caspar.ir.stages import Input, Loop, Rule, Source, Stage, factorising, finish, row_count, stages
+from caspar.ir.scalar import derive
+from caspar.ir.scalar.node import ONE, ZERO, Node, Type, building, const, select
+from caspar.ir.stages import Loop, Rule, Source, Stage, factorising, finish, stages
 from caspar.linalg.dense import estimate
 from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
@@ -35,43 +31,12 @@ from caspar.model.expr import replace
 from caspar.model.steps import columns_of, moved_by
 from caspar.model.symbols import Offset
 from caspar.solvers.common.method import Method
+from caspar.solvers.sensitivity.listing import Entry, Listing, listed
 from caspar.solvers.sensitivity.question import Question
 
 OF_LOSSES = ("loss_weights", "loss_bends", "loss_kinds")
-#: The fewest entries of a matrix that is kept whole. A number of rows that is not known counts as the second.
-LARGE, UNKNOWN_ROWS = 4096, 1000
 #: Dense Jacobians may always have so many entries.
 AFFORDABLE = 20_000_000
-
-
-class Dense(NamedTuple):
-    """Partial derivatives that form a matrix. Its row is the entry written, and its column the entry read."""
-
-    partial: Node
-    row: Loop
-    column: Loop
-
-    @staticmethod
-    def of(rule: Rule, index: Node, read: Node, partial: Node) -> Dense | None:
-        """The rule's other loops only repeat the matrix, as the columns of W do in X @ W."""
-        written, taken, varying = (set(walk.nodes([x])) for x in (index, read, partial))
-        loops = [loop for loop in rule.loops if loop.index in varying]
-        rows = [loop for loop in loops if loop.index in written and loop.index not in taken]
-        columns = [loop for loop in loops if loop.index in taken and loop.index not in written]
-        if rule.direction or (len(loops), len(rows), len(columns)) != (2, 1, 1):
-            return None
-        m, n = (loop.index.value or UNKNOWN_ROWS for loop in loops)
-        return Dense(partial, *rows, *columns) if m * n >= LARGE else None
-
-    def stored(self) -> tuple[Source, list[Node]]:
-        """Where it lies, which is in the model's own array if it can be; and its start, shape and strides there."""
-        partial, loops = self.partial, (self.row, self.column)
-        counts = [loop.count for loop in loops]
-        if partial.op == "read" and isinstance(partial.value, Input) and partial.type == F64:
-            strides, start = linear(partial.args[0])
-            if strides.keys() == {loop.index for loop in loops} and min(strides.values()) > 0:
-                return partial.value, [const(start), *counts, *(const(strides[loop.index]) for loop in loops)]
-        return _listed([(loops, [partial])]), [const(0), *counts, self.column.count, const(1)]
 
 
 class Partials(Method):
@@ -118,7 +83,7 @@ class Partials(Method):
         except NotLeastSquares:
             return None
         self._losses = _losses(squares) if squares.losses else {}
-        return _listed((term.loops, term.residuals) for term in squares.terms) if squares.terms else None
+        return listed((term.loops, term.residuals) for term in squares.terms) if squares.terms else None
 
     def _parts(self, target: Stage, name: str) -> dict[str, Source]:
         derivatives = self._derivatives
@@ -128,26 +93,11 @@ class Partials(Method):
         order: list[Source] = [derivatives.step, *active]
         starts = list(accumulate((source.size for source in order), initial=const(0)))
         start = dict(zip(order, starts))
-        listed: list[tuple[tuple[Loop, ...], list[tuple[Node, Node, Node]]]] = []
-        matrices: dict[Dense, list[tuple[list[Loop], Node, Node]]] = {}
+        listing = Listing()
         for stage, rule in ((x, own) for x in active for own in x.rules):
-            listed.append((rule.loops, []))
-            for index, read, partial in derivatives.entries(rule):
-                row, column = start[stage] + index, start[read.value] + read.args[0]
-                if len(rule.loops) > 1 and (dense := Dense.of(rule, index, read, partial)):
-                    others = [loop for loop in rule.loops if loop not in (dense.row, dense.column)]
-                    matrices.setdefault(dense, []).append((others, row, column))
-                else:
-                    listed[-1][1].append((row, column, partial))
-        parts: dict[str, Source] = {"starts": _listed([((), starts)])}
-        for k, part in enumerate(("rows", "columns", name)):
-            parts[part] = _listed((loops, [entry[k] for entry in own]) for loops, own in listed)
-        for k, (dense, places) in enumerate(matrices.items()):
-            parts[f"matrix {k}"], layout = dense.stored()
-            parts[f"matrix {k} layout"] = _listed([((), layout)])
-            parts[f"matrix {k} rows"] = _listed(((*others, dense.row), [row]) for others, row, _ in places)
-            parts[f"matrix {k} columns"] = _listed(((*others, dense.column), [j]) for others, _, j in places)
-        return parts
+            entries = derivatives.entries(rule)
+            listing.add(rule, [Entry(start[stage] + i, start[x.value] + x.args[0], p, x.value) for i, x, p in entries])
+        return {"starts": listed([((), starts)]), **listing.parts(name)}
 
     def _linearised(self, target: Stage) -> Stage:
         """J·step, where J is the target's Jacobian as data."""
@@ -166,7 +116,7 @@ class Partials(Method):
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         """A buffer may be longer than what it holds, so the last one has the "sizes" of the others."""
-        sizes = _listed([((), [x.size for x in (self._stages | self._inputs).values()])])
+        sizes = listed([((), [x.size for x in (self._stages | self._inputs).values()])])
         *buffers, last = Stages(setup).run([*self._stages.values(), *finish([sizes])], {})
         self.memory = dict(zip(self._stages, buffers))
         self.memory |= {name: setup.load(x.read(0)).value for name, x in self._inputs.items()} | {"sizes": last}
@@ -185,16 +135,4 @@ def _losses(squares: LeastSquares) -> dict[str, Stage]:
         return first, first + select(share > 0, 2 * second * share, 0.0), ONE * kinds.setdefault(rho, len(kinds) + 1)
 
     rows = [(term.loops, [facts(r) for r in term.residuals]) for term in squares.terms]
-    return {name: _listed((loops, [x[k] for x in own]) for loops, own in rows) for k, name in enumerate(OF_LOSSES)}
-
-
-def _listed(groups: Iterable[tuple[tuple[Loop, ...], Sequence[Node]]]) -> Stage:
-    """The values of each group, row by row, one group after another."""
-    stage = Stage(const(0), tiled=True)
-    for loops, values in groups:
-        if width := len(values):
-            first = stage.size + flatten([loop.index for loop in loops], [loop.count for loop in loops]) * width
-            indices = tuple(first + k for k in range(width))
-            stage.rules.append(Rule(loops, indices, tuple(x * ONE for x in values), loops))
-            stage.size += row_count(loops) * width
-    return stage
+    return {name: listed((loops, [x[k] for x in own]) for loops, own in rows) for k, name in enumerate(OF_LOSSES)}
