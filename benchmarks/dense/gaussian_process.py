@@ -1,7 +1,7 @@
 """Models that factorise a large matrix, beside SciPy's L-BFGS-B with a gradient by hand, and with PyTorch's.
 
-A peer is timed until it first comes within ACCURACY of the least cost, so it pays for no convergence test. Caspar has
-its default settings, and is timed to its verdict.
+Caspar has its default settings, and is timed to its verdict. A peer is timed until it first comes within ACCURACY of
+the least cost, which it could not know; and SciPy also to its own verdict, at a tolerance that gives that accuracy.
 """
 
 import numpy as np
@@ -38,6 +38,14 @@ def until(value_and_gradient, start, least):
         return f"{len(costs)}, short"
 
     return timed(run)
+
+
+def to_its_verdict(value_and_gradient, start):
+    options = {"ftol": ACCURACY / 10, "gtol": 1e-7}
+    seconds, result = timed(
+        lambda: scipy.optimize.minimize(value_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
+    )
+    return seconds, result.nfev
 
 
 def by_torch(cost):
@@ -136,8 +144,11 @@ def beside_peers(model, form, target):
     least = model.by_hand(result.x)[0]
     row = {"Compile, s": compiling, "First solve, s": first, "Solve, s": seconds}
     row["Gradients / Hessian products"] = tuple(map(int, result._raw.evaluations[1:]))
-    row["SciPy by hand, s / gradients"] = until(model.by_hand, model.start, least)
+    row["Memory, MB"] = result.memory_bytes / 1e6
+    row["SciPy to its verdict, s / gradients"] = to_its_verdict(model.by_hand, model.start)
+    row["SciPy, s / gradients"] = until(model.by_hand, model.start, least)
     if hasattr(model, "in_torch"):
+        by_torch(model.in_torch)(model.start)
         row["PyTorch, s / gradients"] = until(by_torch(model.in_torch), model.start, least)
     return row
 

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import caspar as cp
 from caspar.linalg import dense
+from caspar.linalg.dense import cholesky_derivatives
 from caspar.solvers.choose import method_for
 
 
@@ -67,7 +68,9 @@ def differences(f, t, h=1e-4):
 @pytest.mark.parametrize(("shape", "where"), [((3, 17, 17), "host"), ((2, 17, 17), "numpy")])
 def test_values_and_two_derivatives(uses, shape, where, monkeypatch):
     for name in ("LARGE", "LARGE_FOR_LAUNCH"):
-        monkeypatch.setattr(dense, name, 0)  # so that the library's statements, and halving, are used at this size
+        monkeypatch.setattr(dense, name, 0)  # so that the library's statements are used at this size
+    for name in ("HALVED", "HALVED_FOR_LAUNCH"):
+        monkeypatch.setattr(cholesky_derivatives, name, (0, 0))
     f, t = path(uses, *shape), cp.Symbol("t", value=[0.1, 0.2])
     e = f(cp, t)
     outputs = [e, e.jacobian(t), e.sum().grad(t), e.sum().hessian(t)]
@@ -95,10 +98,16 @@ def gaussian_process(points, form):
     return theta, cost(cp, theta), lambda theta: cost(Numpy, theta)
 
 
-def test_a_gaussian_process_and_its_covariance():
-    theta, cost, oracle = gaussian_process(150, "inv")  # large enough for stages to be fused
-    result = cp.Problem(cost).solve(target="cpu")
-    assert result.success and result.memory_bytes < 3 * 4 * 8 * 150**2  # two arrays of data, the factor and the inverse
+ON_A_GPU = [pytest.param("cuda", 250, form, marks=pytest.mark.cuda) for form in ("inv", "cholesky")]
+
+
+@pytest.mark.parametrize(("where", "points", "form"), [("cpu", 150, "inv"), *ON_A_GPU])
+def test_a_gaussian_process_and_its_covariance(where, points, form):
+    """Large enough for stages to be fused, and for the library."""
+    theta, cost, oracle = gaussian_process(points, form)
+    result = cp.Problem(cost).solve(target=where)
+    assert result.success
+    assert where != "cpu" or result.memory_bytes < 3 * 4 * 8 * points**2  # 2 arrays of data, the factor, the inverse
     assert result._raw.evaluations[2] == 3  # one Hessian, for the verdict
     assert_allclose(result.cost, oracle(result.x), rtol=1e-10)
     assert_allclose(differences(oracle, result.x), 0, atol=1e-5)
@@ -186,3 +195,16 @@ def test_auto_avoids_lifting_an_elimination():
     p = cp.Symbol("p", value=np.eye(60))
     problem = cp.Problem(-cp.logdet((p + p.T) / 2), [cp.trace(p) <= 1])
     assert method_for(problem._formulation(), "auto", {}).name in ("trust-region", "lbfgs")
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_lu_by_the_library(where):
+    a, b = cp.Parameter("a", (210, 210)), general(210, 7)
+    outputs = [np.linalg.slogdet(a)[1], cp.linsolve(a, b[:, 0]), cp.linsolve(a.T, b), cp.inv(a)]
+    compiled, matrix = cp.function([a], outputs, target=where), general(210, 210)
+    assert all(np.isnan(x).all() for x in compiled(matrix * np.nan))
+    inverse = np.linalg.inv(matrix)
+    for found, value in zip(
+        compiled(matrix), [np.linalg.slogdet(matrix)[1], inverse @ b[:, 0], inverse.T @ b, inverse]
+    ):
+        assert_allclose(found, value, atol=1e-8)

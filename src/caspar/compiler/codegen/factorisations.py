@@ -17,7 +17,7 @@ from caspar.ir.factorisations import ASYMMETRY, LEAST_PIVOT, Factorisation, Job,
 from caspar.ir.program.language import Buffer, Procedure, Var, clear, lanes, loop, otherwise, when
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import BOOL, F64, INT, ONE, Node, Scalar, cast, const, make, select, sqrt
+from caspar.ir.scalar.node import BOOL, F64, INT, ONE, Node, Scalar, cast, const, make, maximum, minimum, select, sqrt
 from caspar.ir.scalar.terms import products
 from caspar.ir.stages import Rule, Source, Stage
 from caspar.linalg.dense import estimate
@@ -239,7 +239,7 @@ class Factors:
             self._restore(factors.T)
             swaps = getrf(factors.T)
             with lanes(n) as i:
-                row = swaps[i] - 1
+                row = minimum(maximum(swaps[i] - 1, i), n - 1)  # whatever a library makes of NaN
                 self.buffer[self._of.notes(self._member) + len(Note) + i] = row
                 flips.add(select(row.eq(i), 0.0, 1.0) + select(factors[i, i] < 0, 1.0, 0.0))
         with lanes(n) as i:
