@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from caspar.compiler.structure.condensing import Condensed, inputs_of
+from caspar.compiler.structure.condensing import inputs_of
 from caspar.execution.binding import Binding
-from caspar.ir.private import Private, roots_with_private
+from caspar.ir.private import Condensed, Private, roots_with_private
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, building
 from caspar.ir.stages import Loop, Source, members_of, reads, sources, stages

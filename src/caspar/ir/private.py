@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from caspar.ir.scalar import walk
+from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import Node, const
 from caspar.ir.stages import Loop, Source, Stage, sources
 
@@ -29,6 +30,10 @@ class Private(Stage):
         return Private(self.size, operation=operation, operand=self.operand, outer=(*self.outer, *directions))
 
 
+class Condensed(Stage):
+    """The results of all rows, one row after another. Its one rule copies them from a private stage."""
+
+
 def private_sources(roots: Iterable[Node]) -> list[Private]:
     return [source for source in sources(roots) if isinstance(source, Private)]
 
@@ -45,6 +50,10 @@ def roots_with_private(stage: Stage) -> list[Node]:
 
 def trips(loops: Iterable[Loop]) -> int:
     return math.prod(loop.index.value for loop in loops)
+
+
+def trip_number(loops: Sequence[Loop]) -> Node:
+    return flatten([loop.index for loop in loops], [loop.index.value for loop in loops])
 
 
 def loops_in(roots: Iterable[Node], loops: Iterable[Loop]) -> tuple[Loop, ...]:

@@ -15,9 +15,9 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from caspar.ir.private import Private, each_trip, loops_in, private_sources, private_stages, trips
+from caspar.ir.private import Private, each_trip, loops_in, private_sources, private_stages, trip_number, trips
 from caspar.ir.scalar import derive, walk
-from caspar.ir.scalar.integers import bounds, counter, flatten
+from caspar.ir.scalar.integers import bounds, counter
 from caspar.ir.scalar.like_terms import collect
 from caspar.ir.scalar.node import INT, ONE, OPS, REAL, ZERO, Node, Scalar, cast, const, leaf, select
 from caspar.ir.stages import Loop, Precomputed, Rule, Source, Stage, Zeros, reads, reread, sources
@@ -36,14 +36,14 @@ class Block(NamedTuple):
     #: The entries that can be nonzero; and whether each stands for its mirror image too.
     nonzeros: list[tuple[int, int, bool]]
     values: Stage
-    #: Which of the rows in `values` it has.
-    rows: range
+    #: Its first row among those in `values`.
+    top: int
 
     def entry(self, i: Scalar, j: Scalar, trip: Scalar) -> Node:
         return self.values.read(self.place(i, j) + trip)
 
     def place(self, i: Scalar, j: Scalar) -> Node:
-        return self.loop.count * ((const(self.rows.start) + i) * len(self.columns) + j)
+        return self.loop.count * ((const(self.top) + i) * len(self.columns) + j)
 
 
 class CondensedRow:
@@ -56,40 +56,45 @@ class CondensedRow:
         self._direction = Loop.over(len(self._columns))
 
     def jacobian(self) -> Block:
-        return self._jacobian_in(self._stacked([self._tangents([self._results], ())[self._results]]))
+        return self._jacobian(self._results, self._stacked([self._tangents([self._results], ())[self._results]]))
 
     def jacobian_and_hessian(
         self, copies: Sequence[Rule], weight: Callable[[Node], Node], in_turn: bool
-    ) -> tuple[Block, Block]:
-        """With one triangle of Σ weight(row) · ∇² row, where `copies` are the rules that add the results to rows.
+    ) -> tuple[list[Node], Block, Block]:
+        """The rows to which the `copies` add results, their Jacobian, and one triangle of Σ weight(row) · ∇² row.
 
         Only if the directions are taken `in_turn` may one use the tangents of those before it.
         """
-        adjoints, m, p = self._adjoints(copies, weight), self._results.size.value, len(self._columns)
+        adjoints, (rows, results) = self._adjoints(copies, weight), self._by_row(copies)
+        m, p = len(rows), len(self._columns)
         gradient = adjoints.pop(self._inputs)
         ends = {adjoint: x for x, adjoint in adjoints.items() if in_turn and self._is_dear(x)}
-        tangents = self._tangents([self._results, gradient], ends)
+        tangents = self._tangents([results, gradient], ends)
         tangents[gradient].size += -p % GROUP
         for adjoint, stage in ends.items():
             if adjoint in tangents and stage in tangents:
                 tangents[gradient].add(self._product(tangents[stage], tangents[adjoint]))
-        values, reach = self._stacked([tangents[self._results], tangents[gradient]]), self._reach(gradient)
+        values, reach = self._stacked([tangents[results], tangents[gradient]]), self._reach(gradient)
         nonzeros = [(a, b, a != b) for b in range(p) for a in range(b + 1) if reach[a] >> b & reach[b] >> a & 1]
-        return self._jacobian_in(values), Block(self.row, self._columns, nonzeros, values, range(m, m + p))
+        return rows, self._jacobian(results, values), Block(self.row, self._columns, nonzeros, values, m)
 
-    def rows(self, copies: Sequence[Rule]) -> list[Node]:
-        """The row to which each result is added."""
+    def _by_row(self, copies: Sequence[Rule]) -> tuple[list[Node], Private]:
+        """The distinct rows, and the sum of the results for each."""
         rows = [const(0)] * self._results.size.value
         for rule in copies:
             for trip in each_trip([*rule.indices, *self._slots(rule)], rule.loops[1:]):
                 for index, slot in zip(trip, trip[len(rule.indices) :]):
                     rows[slot.value] = index
-        return rows
+        numbers = {row: k for k, row in enumerate(dict.fromkeys(rows))}
+        if len(numbers) == len(rows):
+            return rows, self._results
+        sums = Rule.of((), [(const(numbers[row]), self._results.read(k)) for k, row in enumerate(rows)])
+        return list(numbers), Private(const(len(numbers)), [sums], outer=(self.row,))
 
-    def _jacobian_in(self, values: Stage) -> Block:
-        reach, inputs = self._reach(self._results), range(len(self._columns))
+    def _jacobian(self, results: Private, values: Stage) -> Block:
+        reach, inputs = self._reach(results), range(len(self._columns))
         nonzeros = [(k, a, False) for k, mask in enumerate(reach) for a in inputs if mask >> a & 1]
-        return Block(self.row, self._columns, nonzeros, values, range(len(reach)))
+        return Block(self.row, self._columns, nonzeros, values, 0)
 
     def _stacked(self, tangents: Sequence[Private]) -> Stage:
         """The tangents in all directions, as the rows of a `Block`."""
@@ -227,7 +232,7 @@ def _span(index: Node) -> slice:
 
 def _looked_up(numbers: Sequence[int], loops: Sequence[Loop]) -> Node:
     """The number for each trip of the loops."""
-    trip = flatten([loop.index for loop in loops], [loop.index.value for loop in loops])
+    trip = trip_number(loops)
     first, stride = numbers[0] if numbers else 0, numbers[1] - numbers[0] if len(numbers) > 1 else 0
     if all(number == first + stride * k for k, number in enumerate(numbers)):
         return trip * stride + first

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 
-from caspar.ir.private import Private, private_stages, trips
+from caspar.ir.private import Private, private_stages, trip_number, trips
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import REAL, Node, const, remake
 from caspar.ir.stages import Loop, Rule
 
@@ -46,7 +45,7 @@ class _Hoisting:
             groups.setdefault(loops, []).append(node)
         for loops, values in groups.items():
             inner = tuple(loop for loop in loops if loop not in directions)
-            count, place = trips(inner), flatten([x.index for x in inner], [x.index.value for x in inner])
+            count, place = trips(inner), trip_number(inner)
             indices = tuple(place + k * count for k in range(len(values)))
             outer = (row, *(loop for loop in loops if loop in directions))
             new = Private(const(count * len(values)), tiled=True, outer=outer)

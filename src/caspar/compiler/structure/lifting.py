@@ -20,11 +20,11 @@ from typing import Any
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.rows import one_to_one
 from caspar.compiler.problem import LoweredProblem
-from caspar.compiler.structure.condensing import Condensed, condense, copied_by
+from caspar.compiler.structure.condensing import condense, copied_by
 from caspar.compiler.structure.degree import degree
 from caspar.compiler.structure.dense_quadratic import DenseQuadratic
 from caspar.compiler.structure.factorised_terms import FactorisedTerms, take_factorised
-from caspar.ir.private import Private
+from caspar.ir.private import Condensed, Private
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.node import ZERO, Node, const, is_number, select, total
 from caspar.ir.stages import (

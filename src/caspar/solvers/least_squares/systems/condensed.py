@@ -7,9 +7,9 @@ from copy import copy
 
 from caspar.compiler.autodiff.condensed_rows import CondensedRow
 from caspar.compiler.codegen.point import Point
-from caspar.compiler.structure.condensing import Condensed, condense, inputs_of
+from caspar.compiler.structure.condensing import condense, inputs_of
 from caspar.compiler.structure.squares import LeastSquares, Term
-from caspar.ir.private import Private, private_sources
+from caspar.ir.private import Condensed, Private, private_sources
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, total
 from caspar.ir.stages import Stage, reread, rewrite, sources, stages

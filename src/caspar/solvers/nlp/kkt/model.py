@@ -60,9 +60,9 @@ class Model:
         self._condensed: dict[Source, Stage] = {}
         for results, copies in self._rows.condensed.items():
             row = CondensedRow(results, self.point.offset)
-            jacobian, hessian = row.jacobian_and_hessian(copies, weights.read, takes_directions_in_turn())
+            rows, jacobian, hessian = row.jacobian_and_hessian(copies, weights.read, takes_directions_in_turn())
             self._condensed[values := Source(jacobian.values.size)] = jacobian.values
-            self._jacobian.add_block(jacobian, row.rows(copies), values)
+            self._jacobian.add_block(jacobian, rows, values)
             self._hessian.add_block(hessian, hessian.columns, values)
         self.needs = self._jacobian.needs | self._hessian.needs
         #: A KKT system has set-up load it, when it asks for the pattern.
