@@ -79,12 +79,12 @@ CONDENSED = {
     "determinant": rows(lambda z: np.log(cp.det(matrix(z) * np.sign(np.linalg.det(MIXING))))),
     "Cholesky": rows(lambda z: cp.cholesky(definite(z))[-1] * cp.logdet(definite(z))),
     "on arrays": lambda x: (0 * x[0, 0], np.tanh(np.tanh(x @ FIRST.T) @ SECOND.T) @ LAST.T),
-    "by columns": lambda x: (0 * x[0, 0], LAST @ np.tanh(SECOND @ np.tanh(FIRST @ x.T))),
+    "by columns": lambda x: (0 * x[0, 0], LAST @ np.tanh(SECOND @ np.tanh(FIRST @ x[np.arange(33) % 6].T))),
     "nested": lambda x: (0 * x[0, 0], cp.vmap(cp.vmap(network))(x.reshape(2, 3, 3))),
     "two steps": lambda x: (0 * x[0, 0], cp.vmap(lambda a, b: shallow(a * b) ** 2 - b[1:])(x[1:], x[:-1])),
     "through a table": lambda x: (0 * x[0, 0], cp.vmap(lambda z: shallow(z) ** 2)(x.ravel()[TABLE])),
     "shared unknowns": lambda x: (cp.Sum(cp.vmap(lambda d: cp.Sum(np.tanh(d * (FIRST @ x[0]))) ** 2)(DATA)), x[1] ** 2),
-    "a single row": lambda x: (cp.Sum(network(x[0] * x[1]) ** 2), x[2] ** 2),
+    "a single row": lambda x: (cp.Sum(network(cp.concatenate([network(x[0]), x[1, :1]])) ** 2), x[2] ** 2),
     "in the cost and the rows": in_cost_and_rows,
 }
 #: These lift so many entries.
@@ -198,12 +198,12 @@ def test_an_estimator_keeps_its_sparse_rows():
     seen, x = np.random.default_rng(2).normal(size=(40, 3)), cp.Symbol("x", (40, 3))
 
     def residuals(x, each=cp.vmap):
-        return x - seen, 2 * (x[1:, :2] - each(network)(x[:-1]))
+        return x - seen, (x[1:, :2] - each(network)(x[:-1])) / 2
 
     def flat(x):
-        return np.concatenate(residuals(x.reshape(-1, 3), lambda f: np.vectorize(f, signature="(n)->(m)")), axis=None)
+        return np.concatenate(residuals(x.reshape(-1, 3), lambda f: lambda z: f(z.T).T), axis=None)
 
     result = cp.Problem(sum(map(cp.least_squares, residuals(x)))).solve(seen.ravel(), target="cpu")
-    best = optimize.least_squares(flat, result.x + 1e-3, xtol=1e-12, ftol=1e-12)
+    best = optimize.least_squares(flat, seen.ravel(), xtol=1e-12, ftol=1e-12)
     assert result.success and result.linear_solver == "ldlt"
     np.testing.assert_allclose(result.x, best.x, atol=1e-4)

@@ -21,6 +21,8 @@ MOST_INPUTS = 1024
 SINGLE_WIDTH, SINGLE_WORK = 64, 20_000_000
 #: It needs so many terms for each entry, and past so many entries more terms than one product would have.
 SINGLE_DENSITY, TALL = 8, 512
+#: What a group saves counts only so much unless its rows have inputs of their own.
+SHARED_INPUTS = 0.7
 
 
 def condense(targets: Sequence[Stage], unknown: Container[Source], whole: bool = False) -> None:
@@ -29,8 +31,8 @@ def condense(targets: Sequence[Stage], unknown: Container[Source], whole: bool =
     A rule keeps its terms that read more than the inputs. Another adds the results, unless it is to stay `whole`.
     """
     while groups := [group for local in local_stages(targets) if (group := _Group(local, unknown)).pays()]:
-        taken: set[Stage | Rule] = set()  # of groups that overlap, the one that saves most, or else the sparsest
-        for group in sorted(groups, key=lambda group: (-group.entries, group.rows * len(group.inputs) ** 2)):
+        taken: set[Stage | Rule] = set()
+        for group in sorted(groups, key=_Group.rank):
             if taken.isdisjoint(members := set[Stage | Rule]([*group.local.strides, *group.local.loops])):
                 taken.update(members)
                 group.condense(targets, whole)
@@ -59,7 +61,7 @@ class _Group:
         self.entries = self.rows * sum(map(local.width, smooth))
         self._terms = sum(local.width(stage) * stage.operation.of.n for stage in local.strides if stage.operation)
         self.inputs: set[Node] = set()
-        templates = [(rule, rule.values) for stage in smooth for rule in stage.rules]
+        templates = [(rule, list(rule.values)) for stage in smooth for rule in stage.rules]
         templates += [(rule, self._split(rule, lambda read: False)[0]) for _, rule in local.readers]
         self._is_narrow = True
         for rule, values in templates:
@@ -74,6 +76,11 @@ class _Group:
         if not self.entries or not self._is_narrow or len(self.inputs) ** 2 > 2 * self._terms:
             return False
         return any(self.local.loops.values()) or self._suits_one_lane()
+
+    def rank(self) -> tuple[float, int]:
+        """Of groups that overlap, the one that saves most goes first, or else the sparsest."""
+        share = 1 if loops_in(self.inputs, [self.local.row]) else SHARED_INPUTS
+        return -self.entries * share, self.rows * len(self.inputs) ** 2
 
     def condense(self, targets: Sequence[Stage], whole: bool) -> None:
         """Each stage that is lifted gets results of its own, as another of the readers may depend on it."""
