@@ -101,7 +101,10 @@ class Iteration:
             with when(self._measured):
                 self._judge_point()
             progress.checkpoint(self._measured)
-            with when(~system.undo) if self._saturates else nullcontext():
+            if system.keeps_curvature:
+                self._skip_loose_step()
+            needed = self._measured if system.keeps_curvature else ~system.undo if self._saturates else None
+            with nullcontext() if needed is None else when(needed):
                 system.try_step(progress.interrupted)
                 progress.count(progress.nfev)
             with when(self._measured):
@@ -164,6 +167,16 @@ class Iteration:
                 system.perturbation.set(PERTURBATION * sqrt(tests.cost / system.unknowns))
                 self.damping.set(STILL)
 
+    def _skip_loose_step(self) -> None:
+        """At a stationary point, a step from an old JᵀJ could show nothing."""
+        with when(self._measured & self.tests.is_stationary() & ~self.system.tight & ~self.aside):
+            clear(self._measured, self._counted)
+            self._tighten()
+
+    def _tighten(self) -> None:
+        self.system.tight.set(True)
+        self.damping.set(self.system.undamped)
+
     def _judge_step(self) -> None:
         system, tests = self.system, self.tests
         self._counted.set(False)
@@ -180,8 +193,7 @@ class Iteration:
             with when(system.tight & ~self.progress.interrupted()):  # a solve that was cut short proves nothing
                 self._verify()
             with otherwise():
-                system.tight.set(True)
-                self.damping.set(system.undamped)
+                self._tighten()
 
     def _take_step(self) -> None:
         """One iteration: accept the trial point or reject it, and update the damping."""

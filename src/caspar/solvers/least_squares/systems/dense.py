@@ -25,13 +25,15 @@ COARSE_PIVOT, COARSE_RANGE = 1e-3, 1e25
 MANY = 50
 #: A step with a new JᵀJ may leave this of the gradient. For each so many columns, it takes one more step's time.
 NEW_STEP, STEP_COLUMNS, GPU_STEP_COLUMNS = 0.03, 50, 1000
-#: A factor serves for any lower damping, if its own is below this part of its least pivot.
+#: A factor serves for any lower damping, if its own has held back less than this part of its first step.
 SLIGHT = 0.05
 
 
 class DenseCholesky(Cholesky):
     """The gradient takes one pass over the data, and JᵀJ the work of many. So JᵀJ and its factor are kept for
     as long as they predict the cost, and may be of low precision. Success rests on a new one, in float64."""
+
+    keeps_curvature = True
 
     def __init__(self, problem: LeastSquares, setup: Setup, real: Type) -> None:
         super().__init__(problem, setup)
@@ -43,6 +45,8 @@ class DenseCholesky(Cholesky):
         self._current, self._exact, self._factored, self._lacks_digits = (Var(BOOL) for _ in range(4))
         #: How much less curvature the steps have met than a kept JᵀJ has (Oren and Luenberger's scaling).
         self._stretch = Var()
+        #: Whether the factor is new; and whether its damping has made little difference to its first step.
+        self._new_factor, self._slight = Var(BOOL), Var(BOOL)
         if self.columns > MANY:  # they share the misfit, and an iteration is too dear to spend on easing the damping
             self.first_caution, self.shrinking = 1 / self.columns, 0.03
         if not self.nonlinearity.any:
@@ -54,6 +58,7 @@ class DenseCholesky(Cholesky):
 
     def measure_trial(self) -> None:
         """With its gradient, which shares a pass over the data with the cost."""
+        self._slight.set(select(self._new_factor, self.damping_term < SLIGHT * self.predicted, self._slight))
         self._measure_trial()
         self.trial_cost.set(self._first_order[1][self.n])
 
@@ -163,9 +168,11 @@ class DenseCholesky(Cholesky):
         changed.set(False)
         with lanes(n) as j:
             changed.raise_to(~self.unit[j].eq(0).eq(units[j].eq(0)))
-        damping, weakest = Var(), Var()  # the factor's, and one over its least pivot
-        suits = self.damping.eq(damping) | ((self.damping < damping) & (damping * weakest < SLIGHT))
-        kept.set(self._factored & ~changed & suits & (self.damping.eq(damping) | ~self.tight))
+        damping, weakest = Var(), Var()  # the factor's damping, and one over its least pivot
+        same = self.damping.eq(damping) & (~self.tight | (not self.nonlinearity.any))  # a tight step has its own D
+        eased = (self.damping < damping) & self._slight & (self.gain_ratio > 0) & ~self.tight
+        kept.set(self._factored & ~changed & (same | eased))
+        self._new_factor.set(~kept)
         with when(~kept):
             with each_entry(factor) as (i, j), when(i >= j):
                 shift = select(self.unit[j].eq(0), 1.0, self.damping)

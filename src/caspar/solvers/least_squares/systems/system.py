@@ -66,6 +66,8 @@ class System(ABC):
     shrinking, first_caution = 1 / 3, 0.0
     #: Whether there are few unknowns, and the damping may change after `linearize`.
     dense = False
+    #: Whether steps may come from the JᵀJ of an earlier point.
+    keeps_curvature = False
     #: The precision of the curvature; and, if that is float32, whether it lacks the digits for some block.
     real: Type = F64
     coarse: Var
