@@ -72,7 +72,7 @@ def plans(fronts: Fronts, machine: Machine) -> tuple[Plan, Plan, Indices]:
         grain = max(grain, min(total / (JOBS * machine.teams), LONG))
     if total > 2 * grain and (machine.teams > 1 or total > LONG):
         factor = _by_panels(fronts, machine, grain)
-        if not machine.threads or total > min(machine.grain * len(factor.steps), LONG):
+        if not machine.threads or total > min(4 * machine.grain * len(factor.steps), LONG):
             first, last, step = _schedule(fronts, np.ones_like(fronts.parent), grain)
             forest, jobs = fronts.parent.copy(), np.stack([first, last + 1, 0 * last, 0 * last], axis=1)
             forest[last] = count
