@@ -148,6 +148,7 @@ def test_derivatives_of_condensed_rows(name):
     cost, gaps = model(x)
     weights, (u, v) = rng.normal(size=gaps.size + 1), rng.normal(size=(2, x.size))
     values, jacobian, hessian, lifted = Derivatives(x, cost, gaps, name).reduced(weights)
+    assert lifted <= most
     evaluate, h = evaluator([gaps, cost]), 2e-5
 
     def f(step):
@@ -157,7 +158,6 @@ def test_derivatives_of_condensed_rows(name):
     np.testing.assert_allclose(jacobian @ u, (f(u) - f(-u)) / (2 * h), rtol=1e-5, atol=1e-6)
     curvature = weights @ (f(u + v) - f(u - v) - f(v - u) + f(-u - v)) / (4 * h * h)
     assert u @ hessian @ v == pytest.approx(curvature, rel=1e-4, abs=1e-4)
-    assert lifted <= most
 
 
 def arm(n, steps, goal):

@@ -14,8 +14,8 @@ from caspar.ir.scalar.integers import bounds, flatten, linear, unflatten
 from caspar.ir.scalar.node import Node, const
 from caspar.ir.stages import Loop, Rule, Source, Stage, reads, sources, stages
 
-#: Which of a rule's loops may number the rows: the leading ones, the second if each row is a column, or none.
-ROW_LOOPS = slice(0, 3), slice(0, 2), slice(0, 1), slice(1, 2), slice(0, 0)
+#: Which of a rule's loops may number the rows: the leading ones, a later one if each row is a column, or none.
+ROW_LOOPS = slice(0, 3), slice(0, 2), slice(0, 1), slice(1, 2), slice(2, 3), slice(0, 0)
 
 Loops = tuple[Loop, ...]
 
