@@ -54,7 +54,8 @@ def _terms(method: Method, problem: Formulation) -> Iterator[tuple[str, Sequence
         lowered = {"cost": method.functions.objective, "constraints": method.functions.gaps}
     for kind, target in lowered.items():
         shown = [stage for stage in stages([target]) if not isinstance(stage, Private | Condensed)]
-        yield from ((kind, rule.loops, rule.values) for stage in shown for rule in stage.rules)
+        rules = [rule for stage in shown for rule in stage.rules if not (stage.operation and rule.direction)]
+        yield from ((kind, rule.loops, rule.values) for rule in rules)  # an implicit stage's equation is never run
 
 
 def sparsity_of(method: Method, problem: Formulation, bound: Binding) -> dict[str, Any]:
