@@ -1,11 +1,10 @@
 """An objective and constraints as rows that each depend on few unknowns, whatever stages the model has.
 
 A stage that is only added into a row (a long sum, a balance of flows) sends its rules there directly. Those that stay
-within a row are condensed: see `condensing`. Any other is
-*lifted*: its entries become further unknowns, with rows `Σ rules - entry = 0`. So a long sum inside a nonlinear
-function has a sparse Hessian, where eliminating the sum would give a dense one. A quadratic form x·(P x) is not lifted
-either: its Hessian is P, which shows whether it is convex. One that is large and dense is left to `dense_quadratic`,
-and terms that factorise a large matrix to `factorised_terms`.
+within a row are condensed: see `condensing`. Any other is *lifted*: its entries become further unknowns, with rows
+`Σ rules - entry = 0`. So a long sum inside a nonlinear function has a sparse Hessian, where eliminating the sum would
+give a dense one. A quadratic form x·(P x) is not lifted either: its Hessian is P, which shows whether it is convex.
+One that is large and dense is left to `dense_quadratic`, and terms that factorise a large matrix to `factorised_terms`.
 """
 
 from __future__ import annotations
