@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 import caspar as cp
-from benchmarks.measuring import copy_bandwidth, empty_cache, timed
-from examples import image_alignment, quadrotor
+from benchmarks.measuring import copy_bandwidth, timed
+from examples import image_alignment
 
 #: For each pixel, a step must read and write x, r and p, and read the image's slopes: seven pairs of float64.
 LEAST_BYTES = 7 * 2 * 8
@@ -44,21 +44,6 @@ def image(target, size=(3000, 4000)):
         "A PCG step, ms": 1e3 * step,
         "Over its bandwidth floor": step / floor,
     }
-
-
-def network(target):
-    """The quadrotor with a network added to its dynamics, beside the plain one."""
-    import torch
-
-    torch.manual_seed(0)
-    layers = torch.nn.Linear(17, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 13)
-    learned = cp.NNModel(torch.nn.Sequential(*layers))
-    for name, correction in {"Plain": None, "With a 17-64-64-13 network": lambda x, u: 1e-5 * learned(x, u)}.items():
-        with empty_cache():
-            result = quadrotor.on_arrays(100, correction=correction)[0].solve(target=target)
-        assert result.success
-        seconds = result.seconds
-        yield {"Quadrotor": name, "Compile, s": seconds.compile, "Solve, s": seconds.solve, "Iterations": result.nit}
 
 
 @cp.kernel

@@ -154,8 +154,9 @@ def beside_peers(model, form, target):
 
 
 def fits(target):
-    for points in (300, 2000):
-        for dimensions, form in [(1, "linsolve"), (1, "cholesky"), (1, "inv"), (8, "linsolve"), (8, "cholesky")]:
+    forms = [(1, "linsolve"), (1, "cholesky"), (1, "inv"), (8, "linsolve"), (8, "cholesky")]
+    for points, chosen in ((300, forms), (2000, forms[:1])):
+        for dimensions, form in chosen:
             name = f"{points:,} points, {dimensions + 2} unknowns, by `{form}`"
             yield {"Model": name} | beside_peers(GaussianProcess(points, dimensions), form, target)
     yield {"Model": "A precision matrix of 200 × 200"} | beside_peers(Precision(200), "", target)

@@ -20,6 +20,7 @@ PRODUCTS = {
     "many loops": lambda s, t, **_: np.einsum("bik,ckj->bicj", s, t) + np.einsum("bik,bkj->ij", s, t)[:, None],
     "scaled": lambda a, b, u, **_: (-2 * u[:, :, None] * a[:, None, :] * b.T).sum(-1),
     "short sums": lambda tall, few, **_: np.sin(tall[:, :10] @ few.T - tall) * (tall[:, 3:9] @ few[:, :6].T > 0),
+    "double sum": lambda a, c, u, **_: (a[:, None, :] * c * u[:, :, None]).sum((1, 2)),
     "columns": lambda tall, **_: np.exp(tall[:, 0]) @ tall + (tall**2).sum(0),
 }
 

@@ -82,3 +82,14 @@ def test_conjugate_gradients_give_way_where_they_are_slow(patch_compiler):
         result = solver.solve(params={ridge: weight})
         least = np.linalg.lstsq(np.r_[matrix, weight * np.eye(600)], np.r_[blurred, np.zeros(600)])[1][0] / 2
         assert result.success and result.linear_solver == expected and result.cost == pytest.approx(least, rel=1e-5)
+
+
+def test_a_cubic_in_calendar_years_goes_on_by_qr():
+    a, w = cp.Parameter("a", X.shape), cp.Symbol("w", 80)
+    solver = cp.Problem(cp.least_squares(a @ w - Y)).compile(target="cpu")
+    for seed in range(3):
+        years = np.random.default_rng(seed).integers(1990, 2025, 1500)[:, None] * 1.0
+        raw, centred = (np.c_[t ** np.arange(4), X[:, 4:]] for t in (years, years / 12 - 167))
+        result = solver.solve(params={a: raw})
+        assert result.success and result.nit < 40
+        assert result.cost == pytest.approx(np.linalg.lstsq(centred, Y)[1][0] / 2, rel=1e-6)

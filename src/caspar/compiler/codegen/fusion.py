@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from caspar.compiler.codegen.inner_sums import with_inner_sums
+from caspar.compiler.codegen.inner_sums import one_sum_first, with_inner_sums
 from caspar.compiler.codegen.rows import (
     Rows,
     are_equal,
@@ -48,7 +48,7 @@ def fused(targets: Sequence[Stage]) -> list[Stage]:
             readers = [x for x in stages(targets) if any(stage in sources(rule.roots) for rule in x.rules)]
             if not _inline(stage, readers) and len(readers) == 1 and _is_plain(readers[0]):
                 _push(stage, readers[0])
-    _change(targets, lambda rule: [_hoisted(_summed_once(part)) for part in _split(rule)])
+    _change(targets, lambda rule: [_hoisted(_summed_once(one_sum_first(part))) for part in _split(rule)])
     return [_original(target) for target in targets]
 
 

@@ -1,15 +1,14 @@
-"""A short sum is written out in its template. If it is an entry of a large product, Σₜ u[i, t]·v[j, t], this gives it
-its loop back, so that it can run as a matrix product."""
+"""Matrix products that lie within a rule, as stages of their own."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 
-from caspar.compiler.codegen.contractions import LEAST_TERMS
-from caspar.compiler.codegen.rows import count, dependence, position
+from caspar.compiler.codegen.contractions import LEAST_TERMS, contractions
+from caspar.compiler.codegen.rows import count, dependence, placing_loops, position
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import ONE, REAL, Node, total
+from caspar.ir.scalar.node import ONE, REAL, Node, select, total
 from caspar.ir.scalar.terms import Product, products
 from caspar.ir.stages import Loop, Rule, Stage, row_count
 
@@ -20,7 +19,10 @@ LONGEST = 2000
 
 
 def with_inner_sums(rule: Rule, known: dict[Node, Node]) -> Rule:
-    """`known` has the sums that other rules have been given, and gets this one's."""
+    """A short sum is written out in its template. If it is Σₜ u[i, t]·v[j, t] for many i and j, it gets its loop back.
+
+    `known` has the sums that other rules have been given, and gets this one's.
+    """
     if len(rule.loops) < 2 or min(count(rule.loops[:-1]), count(rule.loops[-1:])) < LONG:
         return rule
     *first, last = rule.loops
@@ -67,3 +69,28 @@ def _as_product(terms: list[Product], first: tuple[Loop, ...], last: Loop) -> No
     loops = (*first, last)
     rule = Rule((*loops, k), (position(loops),), (sides[0] * sides[1],), loops)
     return Stage(row_count(loops), [rule]).read(position(loops))
+
+
+def one_sum_first(rule: Rule) -> Rule:
+    """A double sum such as Σᵢⱼ a[k, i]·g[i, j]·a[k, j] is no matrix product, but its sum over i is one."""
+    placing = placing_loops(rule)
+    summed = [loop for loop in rule.loops if loop not in placing]
+    if len(summed) < 2 or len(rule.values) > 1 or len(terms := products(rule.values[0])) > 1 or contractions(rule)[0]:
+        return rule
+    (term,), uses = terms, dependence(terms[0].factors, rule.loops)
+
+    def multiplied(factors: list[Node]) -> Node:
+        value = math.prod(factors, start=ONE)
+        for x in factors if term.guarded else ():
+            value = select(x.eq(0), 0.0, value)
+        return value
+
+    for loop in summed:
+        own = [x for x in term.factors if loop in uses[x]]
+        kept = tuple(x for x in rule.loops if x is not loop and any(x in uses[factor] for factor in own))
+        inner = Rule((*kept, loop), (position(kept),), (multiplied(own),), kept)
+        if count(kept) <= max(count(uses[x]) for x in term.factors) and contractions(inner)[0]:
+            sums = Stage(row_count(kept), [inner]).read(position(kept))
+            value = term.sign * multiplied([sums, *(x for x in term.factors if loop not in uses[x])])
+            return Rule(tuple(x for x in rule.loops if x is not loop), rule.indices, (value,))
+    return rule

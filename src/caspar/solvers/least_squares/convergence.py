@@ -118,12 +118,8 @@ class Convergence(Termination):
         return ((gain > self.measurable()) | foreseen) & ~self.is_zero()
 
     def is_damped_out(self) -> Node:
-        """Whether the damping outweighs the curvature along the step a hundred times."""
-        return self.system.damping_term > 0.99 * self.system.predicted
-
-    def missed_curvature(self) -> Node:
-        """Along the step and relative to D: what the cost has beyond that of JᵀJ."""
-        return 2 * (self.system.predicted - self.gain()) / self._scaled_square()
+        """Whether the damping outweighs the curvature along the step."""
+        return self.system.damping_term > self.system.most_damped * self.system.predicted
 
     def needs_refinement(self) -> Node:
         """Whether to take an undamped step that was no proof, and solve again from its end."""

@@ -15,6 +15,8 @@ PRODUCT, VECTOR, STREAMED, SCATTERED = 0.035, 0.2, 0.5, 1.5
 STEP = 40
 #: QR keeps twice the digits, which is worth this factor in time. With few unknowns and entries, it is worth any.
 DIGITS, FEW, SMALL_JACOBIAN = 2, 20, 100_000
+#: Where no host can turn to it later, it is worth any up to this time.
+SLOW_QR = 1e7
 #: Conjugate gradients take about so many products for a step, if all goes well. Up to DENSE unknowns, or a QUICK
 #: factorisation, exact steps are worth more than they could save.
 PRODUCTS, DENSE, QUICK = 50, 500, 5e7
@@ -53,7 +55,7 @@ def iteration_times(problem: LeastSquares, n: int, structure: Structure | None, 
         rate = 3 * PRODUCT if n >= BLOCKED and attended else VECTOR
         if n <= QR_COLUMNS:
             times["qr"] = (3 * stored + 2 * STEP * n + rate * (m + n) * n**2) / DIGITS
-        if problem.width > WIDEST and (attended or n > DENSE):
+        if problem.width > WIDEST and (attended or n > DENSE or times["qr"] > SLOW_QR):
             times["cholesky"] = stored + 10 * STEP * n + PRODUCT * m * n**2 / 2 + factorising
     may_change, operations = attended and not problem.penalties, _operations(problem)
     bulky = may_change and m * n > max(BULKY_JACOBIAN, 2 * operations)

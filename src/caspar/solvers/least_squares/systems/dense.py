@@ -33,7 +33,7 @@ class DenseCholesky(Cholesky):
     """The gradient takes one pass over the data, and JᵀJ the work of many. So JᵀJ and its factor are kept for
     as long as they predict the cost, and may be of low precision. Success rests on a new one, in float64."""
 
-    keeps_curvature = True
+    keeps_curvature, most_damped = True, 0.3
 
     def __init__(self, problem: LeastSquares, setup: Setup, real: Type) -> None:
         super().__init__(problem, setup)
@@ -170,7 +170,7 @@ class DenseCholesky(Cholesky):
             changed.raise_to(~self.unit[j].eq(0).eq(units[j].eq(0)))
         damping, weakest = Var(), Var()  # the factor's damping, and one over its least pivot
         same = self.damping.eq(damping) & (~self.tight | (not self.nonlinearity.any))  # a tight step has its own D
-        eased = (self.damping < damping) & self._slight & (self.gain_ratio > 0) & ~self.tight
+        eased = (self.damping < damping) & self._slight & (abs(self.gain_ratio - 1) < 0.6) & ~self.tight
         kept.set(self._factored & ~changed & (same | eased))
         self._new_factor.set(~kept)
         with when(~kept):

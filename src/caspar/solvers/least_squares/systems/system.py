@@ -68,6 +68,8 @@ class System(ABC):
     dense = False
     #: Whether steps may come from the JᵀJ of an earlier point.
     keeps_curvature = False
+    #: Digits are lacking if the least damping accounts for this part of the prediction, step after step.
+    most_damped = 0.99
     #: The precision of the curvature; and, if that is float32, whether it lacks the digits for some block.
     real: Type = F64
     coarse: Var
