@@ -190,3 +190,23 @@ def test_an_inflection_that_is_approached_from_its_convex_side_is_passed(tie):
     cost = (x[0] - 2) ** 3 + (x[0] - 2) ** 4 + (x[1] - 0.1 * x[2] + 1) ** 2 + 1
     result = cp.Problem(cost, tie(x)).solve(method="interior-point", target="numpy")
     assert result.success and result.x[0] == pytest.approx(1.25, abs=1e-4)
+
+
+@pytest.mark.parametrize("difference", [1e-12, 0])
+def test_nearly_equal_columns_are_not_taken_for_a_gauge(difference):
+    rng, w = np.random.default_rng(1), cp.Symbol("w", 4)
+    apart = rng.normal(size=(30, 4))
+    y, close = apart.sum(1) + rng.normal(size=30), apart.copy()
+    close[:, 1] = apart[:, 0] + difference * apart[:, 1]
+    problem = cp.Problem(cp.least_squares(close @ w - y), [w[2:].sum() <= 100])
+    result = problem.solve(target="numpy", method="interior-point")
+    if difference:
+        assert result.status == "stalled" and "ill-conditioned" in result.message
+    else:
+        assert result.success and result.cost == pytest.approx(np.linalg.lstsq(apart[:, [0, 2, 3]], y)[1][0] / 2)
+
+
+def test_a_least_variance_of_zero():
+    x, returns = cp.Symbol("x", 8), np.random.default_rng(0).normal(size=(4, 8))
+    result = cp.Problem(x @ np.cov(returns.T) @ x, [x.sum() == 1]).solve(target="numpy", method="interior-point")
+    assert result.success and abs(result.cost) < 1e-14

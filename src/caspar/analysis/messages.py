@@ -83,9 +83,9 @@ def _verdict(
             )
         case Reason.ILL_CONDITIONED:
             return (
-                "The Jacobian is too ill-conditioned or badly scaled for this linear solver, so the cost may be far "
-                f"from its least; {measured}. Centre and scale the data (such as dates), write very heavy weights as "
-                'constraints, or use options={"linear_solver": "qr"}.'
+                "The problem is too ill-conditioned or badly scaled for this linear solver, so the cost may be far "
+                f"from its least; {measured}. Centre and scale the data (such as dates), drop nearly equal columns, "
+                'write very heavy weights as constraints, or fit by method="lm" with options={"linear_solver": "qr"}.'
             )
         case Reason.CROSSED:
             return "A lower bound lies above its upper bound, or an entry is fixed outside its bounds."

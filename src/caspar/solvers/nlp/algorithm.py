@@ -22,6 +22,7 @@ from caspar.solvers.nlp.second_order import NegativeCurvature, PlateauSearch
 from caspar.solvers.nlp.slacks import Slacks
 from caspar.solvers.nlp.start import Mode, Start
 from caspar.solvers.nlp.step import MOST_REGULARISATION, NewtonStep
+from caspar.solvers.nlp.valley import ValleySearch
 
 #: A hot start is abandoned if the bounds cut a step below HOT_STEP, and a warm one below WARM_STEP.
 HOT_STEP, WARM_STEP = 0.1, 1e-4
@@ -42,6 +43,7 @@ class InteriorPointLoop:
         self.restoration, self.convergence = Restoration(self.line), KKTConvergence(self.line)
         self.saddle, self.plateau = NegativeCurvature(self.newton), PlateauSearch(self.newton, self.slacks.memory.size)
         self.ray, self.farkas = RecessionDirection(self.newton), Farkas(self.newton)
+        self.valley = ValleySearch(self.newton)
         #: Whether the next iteration starts afresh; and whether its step is Mehrotra's start.
         self._restarting, self._recentring = Var(BOOL), Var(BOOL)
         #: The two halves of the certificate of an unbounded problem.
@@ -159,6 +161,11 @@ class InteriorPointLoop:
         self.convergence.conclude((progress.nit > 0) | unmoved)
         with when(~progress.running() & ~it.quadratic):
             self._leave_plateau()
+        converged = progress.reason.eq(Reason.STATIONARY) | progress.reason.eq(Reason.ROUNDING)
+        with when(converged & self.valley.is_possible() & ~self.convergence.is_feasibility_problem()):
+            self.valley.search()
+            with when(self.valley.falls):
+                progress.reason.set(Reason.ILL_CONDITIONED)
         self._certify()
         with when(progress.running() & self.start.is_inflated()):
             self.start.cap_units()
@@ -232,6 +239,8 @@ class InteriorPointLoop:
         slow = (jammed | restoration.is_slow()) & (mode < Mode.CAUTIOUS)
         self._restarting.set(slow | (failed & (mode < select(it.quadratic, Mode.CAUTIOUS, Mode.RESCALED))))
         mode.set(mode + self._restarting)
+        singular = it.quadratic & ~it.restoring & feasible & self.valley.is_possible()
+        progress.stop(failed & ~self._restarting & singular, Reason.ILL_CONDITIONED)
         progress.stop(failed & ~self._restarting, Reason.STALLED)
         with when(~self._restarting & restoration.is_due() & self.start.has_large_multipliers()):
             self.start.raise_cost_unit()

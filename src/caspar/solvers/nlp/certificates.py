@@ -64,7 +64,9 @@ class RecessionDirection:
             curvature_terms.add(abs(d[j]) * size)
             bent.raise_to(ratio(abs(product), size))
         descends = slope < -NEGLIGIBLE * slope_terms
-        falls = (descends & (bent <= PARALLEL)) | (curvature < -NEGLIGIBLE * curvature_terms)
+        # A sum of squares f has slopes up to √(2 f · curvature), even where that curvature is lost in rounding.
+        straight = (bent <= PARALLEL) & (slope**2 > 2 * it.current.cost * PARALLEL * curvature_terms)
+        falls = (descends & straight) | (curvature < -NEGLIGIBLE * curvature_terms)
         self.holds.set((blocked <= PARALLEL) & select(it.quadratic, falls, descends))
         with when(self.holds & ~it.quadratic):
             self._follow()

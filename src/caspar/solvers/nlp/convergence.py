@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import inf
 
+from caspar.execution.progress import Reason
 from caspar.ir.program.language import Var, clear, when
 from caspar.ir.scalar.node import BOOL, Node, finite, maximum, minimum, select
 from caspar.solvers.common.termination import EPS, ROUNDING, VANISHED, ratio
@@ -17,6 +18,10 @@ SETTLING, STALLED, TINY = 3, 30, 10
 SETTLED = 1e-4
 #: After a drift along a level direction, rounding error may be at most this share of the cost.
 LOST = 1e-6
+#: A cost that rises by this share between two points with no slope is rounding error.
+JITTER = 0.1
+#: It then counts as zero if it is below this share of its unit.
+ZERO_COST = 1e-10
 
 
 class KKTConvergence:
@@ -28,6 +33,8 @@ class KKTConvergence:
         #: The most that it has differed from the first.
         self._most_change, self._least_errors = Var(), (Var(), Var(), Var())
         self._stalled, self._settling, self._tiny_steps, self._at_floor = Var(), Var(), Var(), Var(BOOL)
+        #: The last cost, if it and its slope were within the rounding of their terms; else infinity.
+        self._level_cost = Var()
 
     def begin(self) -> None:
         self.termination.begin(self.it.current.cost)
@@ -36,6 +43,7 @@ class KKTConvergence:
     def reset(self) -> None:
         for least in self._least_errors:
             least.set(inf)
+        self._level_cost.set(inf)
         clear(self._stalled, self._tiny_steps)
 
     def observe(self) -> None:
@@ -109,6 +117,20 @@ class KKTConvergence:
         termination.stepped(newton.length)
         exact = allowed & ~self.it.restoring & ~self._is_lost() & (trivial | (newton.final & newton.exact))
         termination.conclude(select(trivial, 0.0, self.cost_error()), exact, self._at_floor)
+        self._conclude_at_zero(allowed)
+
+    def _conclude_at_zero(self, allowed: Node) -> None:
+        """A singular form x·(S x) has no exact step, and near zero its value is the rounding of its terms. That of a
+        sum of squares is far more accurate, so the rounding must also be seen."""
+        it, residuals, cost = self.it, self.residuals, self.it.current.cost
+        rounding = ROUNDING * residuals.quadratic_extent
+        level = it.convex & ~it.restoring & self.termination.is_stationary() & ~self._is_lost()
+        level &= maximum(maximum(abs(cost), residuals.linear_extent), residuals.duality_gap) <= rounding
+        level &= abs(cost) <= ZERO_COST * it.cost_unit
+        self.termination.progress.stop(
+            allowed & level & (cost - self._level_cost > JITTER * abs(cost)), Reason.ROUNDING
+        )
+        self._level_cost.set(select(level, cost, inf))
 
     def is_stalled(self) -> Node:
         """Far from a solution, the errors of a nonconvex problem may rise for long."""
