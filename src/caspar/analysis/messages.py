@@ -93,7 +93,8 @@ def _verdict(
             return f"Cancelled; {measured}. To go on, pass this result as warm_start."
     return (
         f"No step lowers the cost, yet {measured}. The model may have a kink, a plateau or the edge of a domain here: "
-        "smooth it, add bounds, start elsewhere, or use float64 if you have not."
+        "smooth it, add bounds or start elsewhere. Or it is ill-conditioned, as with nearly dependent columns or a "
+        "nearly singular matrix: drop a column, add a ridge, or use float64 if you have not."
     )
 
 

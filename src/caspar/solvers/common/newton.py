@@ -29,6 +29,8 @@ class Newton:
         self._radius, self._forcing, self._limit, self._perturbed = Var(), Var(), Var(), Var(BOOL)
         #: The predicted decrease at the last iterate inside the radius with rᵀD⁻¹r <= `residual`; else infinite.
         self.decrement, self._tolerance = Var(), Var()
+        #: How steeply the last direction of search descends, for a unit of length.
+        self.steepness = Var()
         self._residual, self._free = objective.vector("residual"), objective.vector("inactive")
         self._solve, self._iterate = Procedure(self._projected), Procedure(self._conjugate_gradients)
 
@@ -136,6 +138,7 @@ class Newton:
             to_boundary = sqrt((sp / pp) ** 2 + maximum(self._radius**2 - ss, 0.0) / pp) - sp / pp
             self.on_boundary.set(~(php > 0) | (ry / php >= to_boundary))
             alpha.set(select(pp > 0, select(self.on_boundary, to_boundary, ry / php), 0.0))
+            self.steepness.set(ry / sqrt(pp))
             last_ry.set(ry)
             rz.set(0)
             with lanes(f.n) as j:

@@ -126,6 +126,10 @@ class Objective:
         """Whether the cost is proved to lie nowhere below its tangent plane here."""
         return FALSE
 
+    def may_hide_a_valley(self) -> Node:
+        """Whether Newton's equations are worth solving to rounding error, however many the unknowns."""
+        return FALSE
+
     def noise(self) -> Node:
         """How far rounding can move the cost."""
         return ROUNDING * (self.magnitude + ROUNDING * self.extent)

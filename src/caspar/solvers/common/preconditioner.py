@@ -1,4 +1,4 @@
-"""The inverse of a dense Hessian, from a sample of a cost's rows. It steers steps, and no verdict rests on it.
+"""The inverse of a dense Hessian, from a sample of a cost's rows. It steers steps, and shows if columns are independent.
 
 It is formed only once slow progress has cost about as much as forming it does.
 """
@@ -34,6 +34,7 @@ from caspar.linalg.dense import estimate
 from caspar.linalg.dense.cholesky import potrf, potri
 from caspar.linalg.dense.products import each_entry
 from caspar.solvers.common.lagrangian import with_own_stages
+from caspar.solvers.common.newton import FEW
 
 if TYPE_CHECKING:
     from caspar.solvers.common.regression import RegressionObjective
@@ -52,6 +53,8 @@ WINDOW, QUICK = 5, 2e-3
 LEAST_SHIFT, MOST_TRIES = 1e-10, 5
 #: The sample has missed a direction if the true curvature there is so many times its own.
 MISSED = 4.0
+#: A Hessian that costs no more gradients than this is the quickest way to show that no direction is flat.
+CHEAP = 4
 
 
 class Hessian(NamedTuple):
@@ -104,6 +107,8 @@ class Preconditioner:
         self._r, self._unit = objective.vector("unpreconditioned"), objective.vector("unit")
         # The work and Σ g²/D where the window began; the work that slow windows took, and how much of it is borne.
         self._work, self._decrements, self._wasted, self._patience = Var(), Var(), Var(), Var()
+        # At least 1/λ, for the sample's least curvature λ relative to its diagonal.
+        self._flatness = Var()
         self._form, self._multiply = Procedure(self._factorise), Procedure(self._product)
 
     def begin(self) -> None:
@@ -130,6 +135,13 @@ class Preconditioner:
                 self._patience.set(2 * maximum(self._patience, self._hessian.price + WINDOW))
             self._open_window()
         return due
+
+    def is_well_conditioned(self) -> Node:
+        """Whether the sample has curvature in every direction, far above the shift. More rows only add to that."""
+        if self._hessian.price <= CHEAP:
+            with when(~self.ready & (self._f.n > FEW)):
+                self._form()
+        return self.ready & (self._flatness < 0.1 / LEAST_SHIFT)
 
     def apply(self, r: Callable[[Node], Node], free: Buffer) -> None:
         """To the entries for which `free`, which is 1/D, is not zero. Until it is ready, it is that diagonal."""
@@ -174,6 +186,9 @@ class Preconditioner:
                 potri(factor, self._inverse.T)
                 self._probe(shift)
             tries.set(tries + 1)
+        self._flatness.set(select(tries > 1, math.inf, 0.0))
+        with lanes(n) as j:  # the inverse's trace, if the diagonal is the sample's own
+            self._flatness.add(select(MISSED * hessian[j, j] > f.metric[j], self._inverse[j, j], math.inf))
 
     def _probe(self, shift: Var) -> None:
         """The response to a random force lies along the directions that the sample takes for the flattest."""

@@ -7,7 +7,7 @@ from caspar.compiler.codegen.point import Point
 from caspar.compiler.structure.design import Table
 from caspar.execution.progress import Progress
 from caspar.ir.program.language import Procedure, Var, current, lanes, when
-from caspar.ir.scalar.node import BOOL, FALSE, Node, minimum
+from caspar.ir.scalar.node import BOOL, FALSE, TRUE, Node, minimum
 from caspar.ir.stages import Stage
 from caspar.solvers.common.objective import Objective
 from caspar.solvers.common.preconditioner import Hessian, Preconditioner
@@ -42,6 +42,10 @@ class RegressionObjective(Objective):
         (count,) = self.point.evaluate([self._wrong_signs])
         self._convex.set(count[0].eq(0))
         return self._convex.node()
+
+    def may_hide_a_valley(self) -> Node:
+        """Columns may be nearly dependent, unless the sample shows that they are not."""
+        return ~self.preconditioner.is_well_conditioned() if self.preconditioner else TRUE
 
     def _move(self) -> None:
         before, now = self._swept_at, self.trial_cost

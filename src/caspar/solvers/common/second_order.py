@@ -11,7 +11,7 @@ from caspar.ir.program.vectors import irregular
 from caspar.ir.scalar.node import BOOL, INT, Node, Scalar, finite, maximum, minimum, select, sqrt
 from caspar.solvers.common.newton import FEW, TIGHT, Newton
 from caspar.solvers.common.objective import TINY, Objective
-from caspar.solvers.common.termination import ROUNDING
+from caspar.solvers.common.termination import EPS, ROUNDING
 
 #: A residual r hides a gain of at most rᵀD⁻¹r / λ, where λ is the least curvature relative to D. Newton's equations are
 #: solved until that cannot matter for λ down to this, on few unknowns and on many.
@@ -30,6 +30,8 @@ LEAST_TRIALS, MOST_TRIALS = 8, 80
 WIDE = 4.0**16
 #: The cost's rounding error is taken to be at most this many times what two samples of it show.
 NOISE_MARGIN = 100
+#: A flat valley is followed for so many radii, where a slope just above rounding error gains 1e-8 of the cost.
+FAR = 1e7
 
 
 class SecondOrderTest:
@@ -48,6 +50,8 @@ class SecondOrderTest:
         self.decrement, self.noise = Var(), Var()
         #: The Newton step.
         self.step = objective.vector("newton_step")
+        # The slope where the radius stopped that step, or zero; and how far its residual was to shrink.
+        self._onward, self._forcing, self._residual = Var(), Var(), Var()
         self._slope, self._curvature, self._length, self._least_trials = Var(), Var(), Var(), Var(INT)
         self._check, self._backtrack = Procedure(self._all_directions), Procedure(self._trials)
 
@@ -60,6 +64,19 @@ class SecondOrderTest:
         self._products.set(products)
         self._least_gain.set(least_gain)
         self._check()
+
+    def falls_far_away(self) -> Var:
+        """After a check that found nothing: whether the cost falls as predicted along a valley so flat that no step
+        within the radius gains enough. Nearly dependent columns of data make one; dependent ones leave no slope."""
+        f, newton, falls = self.f, self.newton, Var(BOOL)
+        falls.set(False)
+        with when(self._onward > EPS * self._radius()):
+            self._solve(FAR * self._radius())
+            f.attempt(1)
+            gain, predicted = f.cost - f.trial_cost, newton.predicted_decrease()
+            noise = self.noise + EPS * sqrt(newton.squared_length * f.magnitude)
+            falls.set((gain > maximum(self._least_gain, noise)) & (abs(gain - predicted) < 0.5 * predicted))
+        return falls
 
     def _all_directions(self) -> None:
         self.f.calibrate()
@@ -103,12 +120,21 @@ class SecondOrderTest:
     def _newton_step(self) -> None:
         f, newton, few = self.f, self.newton, self.f.n <= FEW
         hidden = select(few, *LEAST_CURVATURE) * maximum(self._least_gain, self.noise)
-        residual = maximum(hidden, ROUNDING**2 * f.extent)  # rounding the unknowns moves the gradient this far
-        newton.solve(self._radius(), select(few, TIGHT, 1.0), minimum(5 * f.n + 50, self._products), residual=residual)
+        # Rounding the unknowns moves the gradient this far.
+        self._residual.set(maximum(hidden, ROUNDING**2 * f.extent))
+        self._forcing.set(select(few, TIGHT, 1.0))
+        with when(f.may_hide_a_valley()):
+            to_rounding = maximum(ROUNDING * sqrt(abs(f.cost) / maximum(f.decrements, TINY)), TIGHT**1.5)
+            self._forcing.set(minimum(self._forcing, to_rounding))
+        self._solve(self._radius())
+        self._onward.set(select(newton.on_boundary, newton.steepness, 0.0))
         self.decrement.set(maximum(newton.decrement, 0.0))
         with lanes(f.n) as j:
             self.step[j] = f.step[j]
         self._search(newton.slope, newton.curvature)
+
+    def _solve(self, radius: Scalar) -> None:
+        self.newton.solve(radius, self._forcing, minimum(5 * self.f.n + 50, self._products), residual=self._residual)
 
     def _leave_saddle(self) -> None:
         f, newton, unscaled, untouched, limit = self.f, self.newton, Var(), Var(), Var()

@@ -96,14 +96,17 @@ class Descent(ABC):
             clear_of_noise = termination.is_stationary() & (f.noise() <= least_gain) & ~self._out_of_range(f.noise())
             check(least_gain, needs_noise=~clear_of_noise)
             self.found.set(check.found)
-            with when(self.found):
-                self.reset()
-            with otherwise():
+            with when(~self.found):
                 progress.stop_if_interrupted()
                 termination.noise.set(maximum(check.noise, vanished))
                 progress.stop(self._plateau(maximum(termination.allowance(), negligible)), Reason.PLATEAU)
+                with when(progress.running()):
+                    self.found.set(check.falls_far_away())
+            with when(self.found):
+                self.reset()
+            with otherwise():
                 at_floor = (0.5 * f.decrement <= termination.noise) | termination.vanished(f.decrement)
-                exact = finite(check.decrement) & ~self._out_of_range(check.noise)
+                exact = finite(check.decrement) & ~self._out_of_range(check.noise) & ~self._falls_short(least_gain)
                 termination.conclude(check.decrement, exact, at_floor)
                 progress.stop(self._stalled >= PATIENCE, Reason.STALLED)
                 self._check_below.set(RECHECK * f.decrement)
@@ -111,6 +114,11 @@ class Descent(ABC):
     def _out_of_range(self, noise: Node | Var) -> Node:
         change = self.termination.change()
         return (change > OUT_OF_RANGE * self._first_noise) & (OUT_OF_RANGE**0.5 * noise > change)
+
+    def _falls_short(self, least_gain: Node) -> Node:
+        """Whether Newton's step predicts a gain that only the rounding error gathered on the way could excuse."""
+        change = self.termination.change() / OUT_OF_RANGE
+        return (change > self._first_noise) & (self.check.decrement > maximum(least_gain, change))
 
     def _check_iterate(self) -> None:
         f, progress, outer, termination = self.f, self.progress, self.outer, self.termination
