@@ -66,6 +66,23 @@ def test_few_steps_whatever_the_columns(columns, method, target, most):
     assert result.cost == pytest.approx(least_cost(COLUMNS[columns]), rel=1e-12)
 
 
+@pytest.mark.parametrize("difference", [1e-5, 1e-9, 1e-11, 1e-12])
+def test_nearly_equal_columns_are_no_false_success(difference):
+    x = CORRELATED.copy()
+    x[:, 2] = x[:, 1] + difference * x[:, 2]
+    result = logistic("auto", "cpu")(x)
+    assert result.success or (difference < 1e-8 and "ill-conditioned" in result.message)
+    assert not result.success or result.cost == pytest.approx(least_cost(CORRELATED), rel=1e-6)
+
+
+def test_classes_share_a_block_of_a_large_hessian():
+    w, b = cp.Symbol("w", (32, N)), cp.Symbol("b", 32)
+    chosen, z = np.eye(32)[np.arange(M) % 32], PHYSICAL @ w.T + b
+    result = cp.Problem(cp.Sum(cp.exp(z) - (1 + chosen) * z)).solve(target="cpu", max_iter=80)
+    mean = np.exp(PHYSICAL @ result[w].T + result[b])
+    assert result.success and abs((mean - 1 - chosen).T @ CORRELATED).max() < 1e-3
+
+
 def test_a_tall_table_of_few_columns():
     x, w = np.tile(CORRELATED[:, :5] + 10, (15, 1)), cp.Symbol("w", 5)
     y = RNG.poisson(np.exp(x[:, 0] / 10))

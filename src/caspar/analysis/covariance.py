@@ -303,7 +303,7 @@ class QuadraticModel:
             "There is no covariance, as the problem is rank-deficient or this point is no minimum: the cost does not "
             f"rise along a direction that moves {name_of(column, self._columns)}. "
             f"{free}Remove any free gauge with fixed=... or a prior, and drop unknowns that "
-            "nothing observes"
+            "nothing observes. If it is only ill-conditioned, centre the data (such as years) before taking powers"
         )
 
 

@@ -154,11 +154,15 @@ def _unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str
     rng, plain = np.random.default_rng(0), [x for x in problem.variables if not x.manifold]
     sizes = {x: np.where(values[x] == 0, 1.0, abs(values[x])) for x in plain}
     moved = {**values, **{x: values[x] + NEARBY * sizes[x] * rng.uniform(-1, 1, x.shape) for x in plain}}
-    cost, *slopes = values_of([problem.objective, *(problem.objective.grad(x) for x in plain)], moved)
-    names = []
-    for x, slope in zip(plain, slopes):
+    formulas = [problem.objective, *(problem.objective.grad(x) for x in plain)]
+    (cost, *slopes), (_, *before) = values_of(formulas, moved), values_of(formulas, values)
+    slight: list[str] = []
+    unchanged: list[str] = []
+    for x, slope, old in zip(plain, slopes, before):
         flat = (abs(slope) * sizes[x] <= NEARBY**2 * abs(cost)) & (True if x.fixed is None else ~x.fixed)
-        names += [x.name + (str(index.tolist()) if x.ndim else "") for index in np.argwhere(flat)]
+        for found, mask in ((slight, flat), (unchanged, flat & (abs(slope) <= 10 * abs(old)))):
+            found += [x.name + (str(index.tolist()) if x.ndim else "") for index in np.argwhere(mask)]
+    names = unchanged or slight  # the slope of a small unknown comes back, yet stays slight
     if not names:
         return f"some combination of the entries of {', '.join(x.name for x in problem.variables[:MOST_NAMED])}"
     return ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED:,} more" if names[MOST_NAMED:] else "")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from caspar.compiler.autodiff.scales import curvature_and_magnitude
 from caspar.compiler.codegen.point import Point
+from caspar.compiler.structure.design import has_a_column_each
 from caspar.execution.progress import Progress
 from caspar.ir.program.language import Buffer, Procedure, Var, break_if, clear, lanes, loop, when
 from caspar.ir.program.vectors import Vector, irregular
@@ -127,8 +128,8 @@ class Objective:
         return FALSE
 
     def may_hide_a_valley(self) -> Node:
-        """Whether Newton's equations are worth solving to rounding error, however many the unknowns."""
-        return FALSE
+        """Whether columns of data may be nearly dependent, which only equations solved to rounding error show."""
+        return TRUE if has_a_column_each(self.moved, self.point.columns) else FALSE
 
     def noise(self) -> Node:
         """How far rounding can move the cost."""
