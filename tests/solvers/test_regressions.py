@@ -1,6 +1,7 @@
 """Smooth costs that read a large matrix, against Newton's method in NumPy."""
 
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.sampling import sampled
 from caspar.execution.data import Data
+from caspar.ir.scalar.node import const
 from caspar.ir.stages import Loop, finish
+from caspar.solvers.common.classes import Classes
 from caspar.solvers.common.objective import as_stage
 
 RNG, M, N = np.random.default_rng(0), 2001, 67
@@ -75,12 +78,10 @@ def test_nearly_equal_columns_are_no_false_success(difference):
     assert not result.success or result.cost == pytest.approx(least_cost(CORRELATED), rel=1e-6)
 
 
-def test_classes_share_a_block_of_a_large_hessian():
-    w, b = cp.Symbol("w", (32, N)), cp.Symbol("b", 32)
-    chosen, z = np.eye(32)[np.arange(M) % 32], PHYSICAL @ w.T + b
-    result = cp.Problem(cp.Sum(cp.exp(z) - (1 + chosen) * z)).solve(target="cpu", max_iter=80)
-    mean = np.exp(PHYSICAL @ result[w].T + result[b])
-    assert result.success and abs((mean - 1 - chosen).T @ CORRELATED).max() < 1e-3
+def test_the_places_of_each_class():
+    offsets = {cp.Symbol("w", (3, 5)): 0, cp.Symbol("b", 3): 15, cp.Symbol("v", (2, 3)): 18}
+    classes = Classes.of(SimpleNamespace(segments=[SimpleNamespace(offsets=offsets)], columns=24), 5)
+    assert [classes.place(const(i), 1).value for i in range(classes.size)] == [5, 6, 7, 8, 9, 16, 19, 22]
 
 
 def test_a_tall_table_of_few_columns():

@@ -12,8 +12,9 @@ from scipy import linalg, sparse, special
 
 from caspar.analysis.chi_squared import Squares
 from caspar.analysis.covariance import Covariance, LocalCovariance
-from caspar.analysis.gauge import free_directions
+from caspar.analysis.gauge import free_directions, null_directions
 from caspar.analysis.linearised import Linearised
+from caspar.analysis.rank import stacked
 from caspar.analysis.sandwich import row_factors
 from caspar.analysis.tables import markdown
 from caspar.compiler.lower.values import value_of
@@ -241,7 +242,10 @@ def _covariance(local: Linearised, source: Covariance, slopes: Any, notes: list[
             moving = LocalCovariance(local, source.multipliers).models[0].free
         except ModelError:
             raise refusal from None
-        if not (free := free_directions(local, ~np.isin(np.arange(local.n), moving))):
+        free, hessian = free_directions(local, ~np.isin(np.arange(local.n), moving)), local.curvature()[1]
+        if not free and hessian is not None:  # the cost's slope may be rounding error, whose direction means nothing
+            free = null_directions(local, stacked(hessian, local.rows[1][1:])[:, moving], moving)
+        if not free:
             raise
     notes.append(f"{free}. Hold such entries with fixed=..., or add data or a prior.")
     covariance = LocalCovariance(Gauged(local, free.vectors), source.multipliers)

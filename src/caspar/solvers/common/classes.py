@@ -23,8 +23,10 @@ class Classes(NamedTuple):
         number = next((x.size // columns for x in offsets if x.ndim == 2 and columns in x.shape), 1)
         if number == 1 or not all(x.ndim in (1, 2) and number in x.shape for x in offsets):
             return None
-        strides = {x: (number, 1) if x.shape[-1] == number else (1, x.shape[1]) for x in offsets}
-        parts = sorted((start // number, *strides[x]) for x, start in offsets.items())
+        parts = sorted(
+            (start // number, number, 1) if x.shape[-1] == number else (start // number, 1, x.size // number)
+            for x, start in offsets.items()
+        )
         return Classes(number, point.columns // number, tuple(parts))
 
     def place(self, i: Node, c: Node | int) -> Node:
