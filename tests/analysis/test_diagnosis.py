@@ -151,6 +151,7 @@ def test_terms_are_ranked_by_gradient():
     assert ranked[0].steepest == "x[3]" and "18 like it" in str(ranked)
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_verify_gradient(target, monkeypatch):
     pose, x = cp.SO3.symbol("pose"), cp.Symbol("x", 2, value=[0.3, 200])
     problem = cp.Problem(cp.Sum(cp.sinh(pose @ np.ones(3))) * x[0] + cp.log(x[1]), [x[0] * x[1] ** 2 <= 1])

@@ -174,6 +174,7 @@ def test_cuda_builds_for_an_orin(tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="needs ziglang")
+@pytest.mark.slow
 def test_c_cross_compiles_for_aarch64(tmp_path):
     with pytest.warns(cp.CasparWarning):
         small().export(tmp_path)

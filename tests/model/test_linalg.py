@@ -90,7 +90,7 @@ def test_det_of_singular_matrices(n):
         close(results, np.r_[0, np.ravel(cofactors(a.value))])
 
 
-@pytest.mark.parametrize("n", [5, 8])
+@pytest.mark.parametrize("n", [pytest.param(5, marks=pytest.mark.slow), 8])
 def test_slopes_and_curvature_of_det_at_any_rank(n):
     """Columns repeat exactly, or to rounding. The oracle is the polynomial det(a + t·b), from values on a circle."""
     rng, t, a = np.random.default_rng(n), cp.Symbol("t", value=0.0), cp.Parameter("a", (n, n))

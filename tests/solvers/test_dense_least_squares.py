@@ -23,6 +23,7 @@ def test_a_ridge_regression_in_any_units(target):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_bounded_nonlinear_fit(target, dtype):
     w = cp.Symbol("w", 80)
     solver = cp.Problem(cp.least_squares(cp.tanh(X @ w) - np.tanh(Y)), [w >= -0.1]).compile(target=target, dtype=dtype)
@@ -62,6 +63,7 @@ def test_a_batch(target):
     np.testing.assert_allclose(batch.x, np.linalg.lstsq(X[:300, :40], Y[:600].reshape(2, 300).T)[0].T, atol=1e-8)
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_matrix_of_low_rank(target):
     data = X[:70, :5] @ X[70:120, :5].T + 0.1 * X[200:270, :50]
     u, v = cp.Symbol("u", value=X[300:370, :5]), cp.Symbol("v", value=X[400:405, :50])
