@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from caspar.ir.program.language import (
@@ -19,8 +20,9 @@ from caspar.ir.program.language import (
     when,
 )
 from caspar.ir.program.matrices import Getrf, Matrix
-from caspar.ir.scalar.node import F64, INT, Node, select
+from caspar.ir.scalar.node import BOOL, F64, INT, Node, select
 from caspar.linalg.dense import suits_library
+from caspar.linalg.dense.products import each_entry
 from caspar.linalg.dense.triangular import trsm
 
 
@@ -28,7 +30,13 @@ def getrf(a: Matrix) -> Buffer:
     """a becomes L and U, by partial pivoting. As in LAPACK, step k has swapped row k with row `result[k]` - 1."""
     n, swaps = a.rows, Buffer("swaps", INT, a.rows)
     if suits_library(n, n, n):
+        undefined = Var(BOOL)  # cuSOLVER does not always pass a NaN on
+        undefined.set(False)
+        with each_entry(a) as (i, j):
+            undefined.raise_to(~(entry := a[i, j]).eq(entry))
         call(Getrf(a, swaps))
+        with when(undefined), each_entry(a) as (i, j):
+            a[i, j] = math.nan
         return swaps
     k = Var(INT)
     k.set(0)

@@ -121,6 +121,10 @@ class Convergence(Termination):
         """Whether the damping outweighs the curvature along the step."""
         return self.system.damping_term > self.system.most_damped * self.system.predicted
 
+    def missed_curvature(self) -> Node:
+        """Along the step and relative to D: what the cost has beyond that of JᵀJ."""
+        return 2 * (self.system.predicted - self.gain()) / self._scaled_square()
+
     def needs_refinement(self) -> Node:
         """Whether to take an undamped step that was no proof, and solve again from its end."""
         predicted = self.system.predicted
