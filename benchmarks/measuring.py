@@ -23,6 +23,19 @@ def timed(call, repeats=1):
     return min(times), answer
 
 
+def at_its_best(call, repeats=1):
+    """`timed`, for a peer. NumPy and SciPy each have a BLAS, whose threads get in each other's way; so a call that is
+    short also runs with one thread in either, and in both."""
+    from threadpoolctl import ThreadpoolController
+
+    runs, controller = [timed(call, repeats)], ThreadpoolController()
+    paths = [library["filepath"] for library in controller.info()]
+    for word in ("scipy.libs", "numpy.libs", "") if runs[0][0] < 2 else ():
+        with controller.select(filepath=[path for path in paths if word in path]).limit(limits=1):
+            runs.append(timed(call, repeats))
+    return min(runs, key=lambda run: run[0])
+
+
 @contextmanager
 def empty_cache():
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, CASPAR_CACHE_DIR=folder):

@@ -9,7 +9,7 @@ import scipy.optimize
 from scipy.linalg import lapack, lu_factor, lu_solve
 
 import caspar as cp
-from benchmarks.measuring import timed
+from benchmarks.measuring import at_its_best, timed
 
 #: Relative to the decrease from the start.
 ACCURACY = 1e-12
@@ -37,12 +37,12 @@ def until(value_and_gradient, start, least):
             return len(costs)
         return f"{len(costs)}, short"
 
-    return timed(run)
+    return at_its_best(run)
 
 
 def to_its_verdict(value_and_gradient, start):
     options = {"ftol": ACCURACY / 10, "gtol": 1e-7}
-    seconds, result = timed(
+    seconds, result = at_its_best(
         lambda: scipy.optimize.minimize(value_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
     )
     return seconds, result.nfev
@@ -183,6 +183,6 @@ def solves_in_residuals(target):
         problem = cp.Problem(cp.least_squares(cp.linsolve(base + cp.diag(theta[group]), f) - measured))
         compiling, solver = timed(lambda problem=problem: problem.compile(target=target))
         seconds, result = timed(solver.solve, 3)
-        theirs, peer = timed(lambda: scipy.optimize.least_squares(residuals, theta.value, jacobian), 3)  # noqa: B023
+        theirs, peer = at_its_best(lambda: scipy.optimize.least_squares(residuals, theta.value, jacobian), 3)  # noqa: B023
         assert result.success and np.allclose(result.x, peer.x, atol=1e-5)
         yield {"Matrix": n, "Unknowns": unknowns, "Compile, s": compiling, "Solve, s": seconds, "SciPy, s": theirs}

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import optimize
 
 import caspar as cp
-from benchmarks.measuring import timed
+from benchmarks.measuring import at_its_best, timed
 
 
 def products(target):
@@ -54,6 +54,6 @@ def low_rank(target, m=500, n=300, rank=10):
         "Alternating least squares in NumPy": lambda: by_turns(data, *start),
     }
     for name, solve in solvers.items():
-        seconds, cost = timed(solve, 5)
+        seconds, cost = (timed if name == "Caspar" else at_its_best)(solve, 5)
         own = {"First solve, ms": 1e3 * first, "Compile, s": compiling} if name == "Caspar" else {}
         yield {"Solver": name, "Solve, ms": 1e3 * seconds, "Excess cost": f"{abs(cost / least - 1):.0e}", **own}

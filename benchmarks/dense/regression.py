@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg, optimize, special
 
 import caspar as cp
-from benchmarks.measuring import timed
+from benchmarks.measuring import at_its_best, timed
 
 #: A peer's tolerance is tightened until its cost is within this share of the least, but for no more seconds than this.
 ACCURACY, PATIENCE = 1e-12, 5.0
@@ -78,7 +78,7 @@ def least_squares(target, rows=12_000, columns=300):
             assert result.success
             return timed(lambda: result.covariance(w)), result
 
-        (times, ((part, covariance), result)), (seconds, (w, expected)) = measured(ours), timed(theirs, 3)
+        (times, ((part, covariance), result)), (seconds, (w, expected)) = measured(ours), at_its_best(theirs, 3)
         yield {
             "Model": name,
             **times,
@@ -151,7 +151,7 @@ def seconds_to_reach(peer, is_accurate):
     for tol in 10.0 ** np.arange(-4, -12, -1):
         seconds, w = timed(lambda tol=tol: peer(tol))
         if is_accurate(w):
-            return min(seconds, timed(lambda tol=tol: peer(tol), 1 + 2 * (seconds < 0.5))[0])
+            return min(seconds, at_its_best(lambda tol=tol: peer(tol), 1 + 2 * (seconds < 0.5))[0])
         if perf_counter() - began > PATIENCE:
             break
     return np.inf

@@ -113,7 +113,7 @@ static void gemm(Run *run, Matrix out, Matrix a, Matrix b, i64 alpha, i64 beta, 
     each(run, n, 8 * slices * m * n, (Loop){add_slices, out, parts, .beta = beta, .lower = lower, .rows = slices});
     return free(parts.buffer);
   }
-  const i64 tile = side < 2 * LEAF ? side : least(side / 2 + 1, TILE);
+  const i64 tile = side < 2 * LEAF ? side : most(least(side / 2 + 1, TILE), least(side / 4 + 1, 2 * TILE));
   i64 rows = tiles(m, tile), columns = tiles(n, tile);
   if (!lower && side > tile && rows * columns % 2) ++*(m > n ? &rows : &columns);
   each(run, rows * columns, flops, (Loop){product_tile, out, a, b, alpha, beta, lower, .rows = rows, .columns = columns});
