@@ -16,7 +16,7 @@ from caspar.execution.inputs import Inputs
 from caspar.execution.packing import split
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Wrapper, real_array
-from caspar.model.symbols import Named, Symbol, keyed
+from caspar.model.symbols import Auxiliary, Named, Symbol, keyed
 
 
 def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu: int | None, batch: bool) -> Inputs:
@@ -81,6 +81,8 @@ class Reader:
 
     def split(self, x0: Any, variables: Sequence[Symbol]) -> Iterator[tuple[Named, Any]]:
         flat, first = self._array(x0, "x0"), variables[0]
+        if isinstance(variables[-1], Auxiliary) and flat.shape[-1:] != (sum(x.size for x in variables),):
+            variables = [x for x in variables if not isinstance(x, Auxiliary)]
         if len(variables) == 1 and flat.shape != (1,) and first.shape in (flat.shape, flat.shape[self.batch :]):
             parts: Any = [(first, flat)]
         else:

@@ -16,7 +16,7 @@ from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.elementwise import maximum
 from caspar.model.expr import Expr, Wrapper, asexpr, shallow_state
 from caspar.model.listing import Listing
-from caspar.model.symbols import Symbol, named
+from caspar.model.symbols import Auxiliary, Symbol, named
 
 if TYPE_CHECKING:
     from caspar.analysis.checks import Finding
@@ -65,10 +65,9 @@ class Problem:
     @property
     def variables(self) -> list[Symbol]:
         """The unknowns, in the order in which `Result.x` lists them."""
-        symbols = self._variables
-        if symbols is None:
-            symbols = [x for x in named([self._objective, *self.constraints]) if isinstance(x, Symbol)]
-        return Listing(symbols, "Pass variables=... to Problem")
+        found = [x for x in named([self._objective, *self.constraints]) if isinstance(x, Symbol)]
+        own = [x for x in (found if self._variables is None else self._variables) if not isinstance(x, Auxiliary)]
+        return Listing([*own, *(x for x in found if isinstance(x, Auxiliary))], "Pass variables=... to Problem")
 
     @property
     def constraints(self) -> list[Expr]:

@@ -233,6 +233,12 @@ class Symbol(Named):
         return e
 
 
+class Auxiliary(Symbol):
+    """Unknowns that a constraint brings along. They come after the user's, who need neither list nor start them."""
+
+    __slots__ = ()
+
+
 class Offset(Array):
     """A step of zero, added to something in order to differentiate by it."""
 

@@ -17,7 +17,7 @@ from caspar.model.geometry import Sphere, Stiefel
 from caspar.model.geometry.group import manifold_of
 from caspar.model.printing import form_of, operands
 from caspar.model.saving.encoding import GROUPS
-from caspar.model.symbols import Manifold, Offset, Parameter, Retraction, Symbol
+from caspar.model.symbols import Auxiliary, Manifold, Offset, Parameter, Retraction, Symbol
 
 _SIZE_OPERATIONS = ("add", "mul", "floordiv", "mod", "minimum", "maximum")
 
@@ -71,9 +71,9 @@ def _written(x: Any, written: Any) -> Any:
     return x
 
 
-def _symbol(name: str, axes: tuple[Axis, ...], serial: int, written: Any, *given: Any) -> Symbol:
+def _symbol(kind: type[Symbol], name: str, axes: tuple[Axis, ...], serial: int, written: Any, *given: Any) -> Symbol:
     require(math.prod(axis.size for axis in axes) <= MAX_ROWS, "a symbol's size")
-    x = Symbol(name, shape_of(axes), **dict(zip(("value", "lower", "upper", "fixed", "manifold"), given, strict=True)))
+    x = kind(name, shape_of(axes), **dict(zip(("value", "lower", "upper", "fixed", "manifold"), given, strict=True)))
     x.axes, x.serial = axes, int(serial)
     return _written(x, written)
 
@@ -177,6 +177,8 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "formula": lambda *fields: _formula(Formula, *fields),
     "at_least": lambda *fields: _formula(AtLeast, *fields),
     "group": lambda name: manifold_of(GROUPS[name]),
-    **{"symbol": _symbol, "parameter": _parameter, "constant": _constant, "offset": Offset, "label": Array},
+    "symbol": lambda *fields: _symbol(Symbol, *fields),
+    "auxiliary": lambda *fields: _symbol(Auxiliary, *fields),
+    **{"parameter": _parameter, "constant": _constant, "offset": Offset, "label": Array},
     **{"axis": _axis, "size": _size, "sphere": Sphere, "stiefel": Stiefel, "manifold": _manifold},
 }

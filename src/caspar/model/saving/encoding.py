@@ -14,7 +14,7 @@ from caspar.model.axis import Axis
 from caspar.model.expr import Array, AtLeast, Constant, Expr
 from caspar.model.geometry import SE2, SE3, SO2, SO3, Sim3, Sphere, Stiefel
 from caspar.model.geometry.group import GroupManifold
-from caspar.model.symbols import Manifold, Named, Offset, Symbol
+from caspar.model.symbols import Auxiliary, Manifold, Named, Offset, Symbol
 
 GROUPS = {group.__name__: group for group in (SO2, SE2, SO3, SE3, Sim3)}
 _TABLED = (Expr, Axis, Node, Manifold)
@@ -65,7 +65,8 @@ def _tabled_in(x: Any) -> list[Any]:
 def _fields(x: Any) -> tuple[Any, ...]:
     match x:
         case Symbol():
-            return "symbol", x.name, x.axes, x.serial, x.written, x.value, x.lower, x.upper, x.fixed, x.manifold
+            kind = "auxiliary" if isinstance(x, Auxiliary) else "symbol"
+            return kind, x.name, x.axes, x.serial, x.written, x.value, x.lower, x.upper, x.fixed, x.manifold
         case Named():
             return "parameter", x.name, tuple((a.length, int(a.role)) for a in x.axes), x.serial, x.written, x.value
         case Constant():
