@@ -102,7 +102,7 @@ def test_stiff_values_and_slopes(robertson):
 
 
 def test_inner_states_need_no_start(robertson, tmp_path):
-    solver, x, z, rate, exact = robertson
+    solver, x, z, _, exact = robertson
     flat = np.append(exact[:, :2], exact[1:, 2])
     first = solver.solve(flat)
     assert first.success and solver.variables[:2] == [x, z]
@@ -113,7 +113,7 @@ def test_inner_states_need_no_start(robertson, tmp_path):
 
 
 def test_a_batch(robertson):
-    solver, x, z, rate, exact = robertson
+    solver, x, _, rate, exact = robertson
     batch = solver.solve_batch(np.append(exact[:, :2], exact[1:, 2]), params={rate: [0.04, 0.05]})
     assert batch.success.all()
     np.testing.assert_allclose(batch[x][1], by_scipy(0.05)[:, :2], rtol=2e-4, atol=1e-11)

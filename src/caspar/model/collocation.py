@@ -16,7 +16,7 @@ from caspar.errors import ModelError
 from caspar.model.expr import Expr
 from caspar.model.shaping import concatenate
 
-#: The points in (-1, 1] are the roots of P(d) + this · P(d - 1), with Legendre's polynomials. The orders are 2d - 1 and 2d.
+#: The d points in (-1, 1] are the roots of P(d) + this · P(d - 1), where P are Legendre's polynomials.
 POINTS = {"radau": -1, "gauss": 0}
 MOST_POINTS = 9
 
