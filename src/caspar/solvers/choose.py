@@ -28,7 +28,7 @@ METHODS = {
 }
 #: An option for our own use: `lm` with "cholesky" is to leave (JᵀJ)⁻¹ in its memory.
 INVERSE = "inverse"
-LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur")
+LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur", "riccati")
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save. So do they
 #: wherever each is a pass over a large matrix.
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000

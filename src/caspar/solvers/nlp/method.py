@@ -19,8 +19,7 @@ from caspar.solvers.common.method import Method
 from caspar.solvers.nlp.algorithm import InteriorPointLoop
 from caspar.solvers.nlp.cone_path import ConePath
 from caspar.solvers.nlp.iterate import Iterate
-from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
-from caspar.solvers.nlp.kkt.condensed import CondensedSystem
+from caspar.solvers.nlp.kkt.choose import kkt_system
 from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.nlp.start import Mode
 
@@ -29,11 +28,12 @@ GPU_UNKNOWNS = 50_000
 
 
 class InteriorPoint(Method):
-    name, linear_solver, defaults = "interior-point", "ldlt", (3000, 1e-8)
+    name, defaults = "interior-point", (3000, 1e-8)
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.epigraph = Epigraph(problem, rewrite=not options.get("keep_kinks"))
         self.problem, self.model = self.epigraph.problem, lowered_for_lifting(self.epigraph.problem)
+        self._asked = options.get("linear_solver", "auto")
         self._kept = {name: True for name in ("keep_kinks", "keep_lifted") if options.get(name)}
         self.fallbacks = {Reason.NOT_FINITE: self._kept | {"keep_kinks": True}} if self.epigraph.has_guesses else {}
 
@@ -63,7 +63,8 @@ class InteriorPoint(Method):
         it = self.iterate = Iterate(model, ConePath(self.epigraph, model))
         first = 0 if self.epigraph.unknowns is None else model.point.segments[0].offsets[self.epigraph.unknowns]
         bounded = [range(first + own.start, first + own.stop) for own in self.epigraph.bounded]
-        kkt = CondensedSystem(model, bounded) if bounded else AugmentedSystem(model)
+        kkt = kkt_system(model, bounded, self._asked, alone_on_gpu=backend.gpu is not None and not backend.teams)
+        self.linear_solver = kkt.name
         self.loop, self.point = InteriorPointLoop(it, kkt, progress, self.epigraph), model.point
         sizes = {"multipliers": model.m, "bounds": 2 * model.n, "units": it.size + 2}
         self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from caspar.compiler.autodiff.condensed_rows import CondensedRow
 from caspar.compiler.autodiff.sparse_derivatives import Entries
 from caspar.compiler.codegen.kernels import Stages
@@ -15,10 +17,12 @@ from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.row_kernel import takes_directions_in_turn
 from caspar.compiler.structure.factorised_terms import unless_weighted
 from caspar.compiler.structure.lifting import Functions, Rows
+from caspar.execution.data import Data
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup, found_size
 from caspar.execution.steps import Put, SetSizes
 from caspar.ir.program.language import Buffer, Local, Procedure, Var, parallel
+from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, INT, TRUE, Node
 from caspar.ir.stages import Source, Stage, finish, runtime_size
 from caspar.linalg.sparse.block import Block, RowSums, Terms
@@ -50,7 +54,7 @@ class Model:
             tangents, dense_columns = [quadratic.tangent(self.point, self._rows.rules)], quadratic.columns(self.point)
             self._dense_row, self._dense_weight = tangents[0].indices[0], Var()
             self.dense = Block(runtime_size(dense_columns.start), runtime_size(len(dense_columns)), self._dense_entry)
-        curved = list(self._rows.rules)
+        self.rules, curved = self._rows.rules, list(self._rows.rules)
         if factorised := self._rows.factorised:
             tangents += factorised.linear()
             curved.append(factorised.quadratic(weights.read))
@@ -80,7 +84,8 @@ class Model:
         plain = sum(s.family.blocks for s in self.point.segments if not s.family.manifold)
         setup.step(SetSizes({self.plain: plain, self.steps: columns, self.n: columns + lifted}))
         setup.step(SetSizes({self.constraints: gaps, self.m: gaps + lifted}))
-        self._counts = [*(c.rows for c in constraints), lifted]
+        self._counts, self._constraints = [*(c.rows for c in constraints), lifted], constraints
+        self.row_count = gaps + lifted
         self.mark_rows(self.inequality, [not c.equality for c in constraints])
         self.eval_values, self._eval_blocks = Procedure(self._values), Procedure(self._blocks)
         self._eval_jacobian, self._eval_hessian = Procedure(self._first), Procedure(self._second)
@@ -100,6 +105,24 @@ class Model:
     def mark_rows(self, buffer: Buffer, flags: Sequence[bool]) -> None:
         """Have set-up give each row the flag of its constraint. Lifted rows have none."""
         self.setup.step(Put(buffer, [*flags, False], self._counts))
+
+    def has_fixed_size(self) -> bool:
+        """Whether no parameter sets the number of rows, or the trips of a loop."""
+        groups = [*self._jacobian.groups, *self._hessian.groups]
+        counts = [*self._counts, *(loop.count for group in groups for loop in group.loops)]
+        sizes = walk.nodes([count for count in counts if isinstance(count, Node)])
+        return all(isinstance(size.value, int) for size in sizes if not size.args)
+
+    def equalities(self) -> list[np.ndarray]:
+        """The rows of each, in its shape; and last the lifted rows. The size must be fixed."""
+        *rows, lifted = np.split(np.arange(Data({}).size(self.row_count)), np.cumsum(self._counts[:-1], dtype=int))
+        return [*(own.reshape(c.gap.shape) for own, c in zip(rows, self._constraints) if c.equality), lifted]
+
+    def symbol_sizes(self) -> np.ndarray:
+        """For each column, how many its symbol has. Lifted entries count as the largest."""
+        families = [segment.family for segment in self.point.segments]
+        sizes = [x.size * family.dof // family.size for family in families for x in family.symbols]
+        return np.repeat([*sizes, sum(sizes)], [*sizes, Data({}).size(self._counts[-1])])
 
     def is_tangent(self, j: Node) -> Node:
         """Whether a column is a step on a manifold."""

@@ -23,7 +23,7 @@ class KKTStructure:
     ) -> None:
         #: The columns of the Hessian's dense block, which has no entries here; and where the KKT matrix has the first.
         self.dense, self.dense_start = dense, found_size()
-        self._n, self._m, self._jacobian, self._hessian = n, m, jacobian, hessian
+        self._n, self._m, self.jacobian, self.hessian = n, m, jacobian, hessian
         #: The numbers of entries; and one if the objective depends on no unknown, else zero.
         self.hessian_count, self.jacobian_count, self.constant_cost = found_size(), found_size(), found_size()
         #: The Jacobian by columns, with the objective; by rows, without it; and both halves of the Hessian.
@@ -39,7 +39,7 @@ class KKTStructure:
         """Returns n, m, and the entries of one half of the Hessian and of the constraints' Jacobian."""
         data = Data(bound.data.values)
         n, m = data.size(self._n), data.size(self._m)
-        jacobian, hessian = coordinates(self._jacobian, data), coordinates(self._hessian, data)
+        jacobian, hessian = coordinates(self.jacobian, data), coordinates(self.hessian, data)
         self.jacobian_columns.load(bound, n, jacobian[1], jacobian[0], jacobian[2])
         bound.set_size(self.constant_cost, not (jacobian[0] == m).any())
         jacobian = jacobian.compress(jacobian[0] < m, axis=1)

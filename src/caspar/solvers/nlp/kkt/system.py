@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from caspar.ir.program.language import Var
-from caspar.ir.scalar.node import BOOL, Node, Scalar
+from caspar.ir.scalar.node import BOOL, FALSE, TRUE, Node, Scalar
 
 
 class KKTSystem(ABC):
@@ -18,6 +18,9 @@ class KKTSystem(ABC):
 
     H and J are the model's, as last evaluated. The method gives the diagonal D, and leaves out what is frozen.
     """
+
+    #: As `result.linear_solver` has it.
+    name = "ldlt"
 
     def __init__(self) -> None:
         #: Set by `factorise`: whether H + D is positive definite along the rows, so that the step leads to a minimum.
@@ -48,6 +51,14 @@ class KKTSystem(ABC):
     @abstractmethod
     def solve(self, wanted: Scalar, needed: Scalar) -> None:
         """Refine down to the residual that is `wanted`. If not even the one that is `needed` is reached, escalate."""
+
+    def needs_refinement(self) -> Node:
+        """Whether the factors may be of another matrix, so that an `estimate` can be far off."""
+        return TRUE
+
+    def is_paired(self, j: Node) -> Node:
+        """Whether a row is solved for an unknown of its own, as the dynamics are for the next state; or j is that."""
+        return FALSE
 
     def estimate(self) -> None:
         """A quick solve whose accuracy is not measured."""
