@@ -16,7 +16,7 @@ from caspar.backends.choose import TARGETS
 from caspar.errors import FormatError, ModelError, unknown_name
 from caspar.execution.outcome import Algorithm
 from caspar.ir.scalar.node import F32, F64, Type
-from caspar.solvers.choose import INVERSE, LINEAR_SOLVERS, check_method
+from caspar.solvers.choose import HESSIANS, INVERSE, LINEAR_SOLVERS, check_method
 
 #: Options that are whole numbers, with the least and the greatest value of each.
 COUNTS = {
@@ -27,7 +27,7 @@ COUNTS = {
     "history": (1, 1000),
 }
 FLAGS = ("use_tensor_cores", "explicit_schur")
-OPTIONS = (*COUNTS, *FLAGS, "stream", "linear_solver", "factorize_on")
+OPTIONS = (*COUNTS, *FLAGS, "stream", "linear_solver", "factorize_on", "hessian")
 #: What an argument of `compile` is if nothing sets it.
 BUILT_IN = {"target": "auto", "device": 0, "dtype": "float64", "method": "auto"}
 FILE, SECTIONS, MOST_BYTES = "caspar.yaml", ("compiler", "runtime"), 1 << 20
@@ -48,6 +48,8 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise unknown_name("linear_solver", given["linear_solver"], LINEAR_SOLVERS)
     if given.get("factorize_on", "cpu") not in ("cpu", "target"):
         raise unknown_name("factorize_on", given["factorize_on"], ("cpu", "target"))
+    if given.get("hessian", "exact") not in HESSIANS:
+        raise unknown_name("hessian", given["hessian"], HESSIANS)
     for name in FLAGS:
         if not isinstance(given.get(name, False), bool | np.bool_):
             raise ModelError(f"{name} must be True or False; got {given[name]!r}")
@@ -56,12 +58,14 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def refuse_unused(options: Mapping[str, Any], algorithm: Algorithm, on_gpu: bool) -> None:
     """Raise for an option that would not act. Those that tune a GPU are harmless off one."""
-    for name, owner in {"linear_solver": "lm", "history": "lbfgs"}.items():
+    for name, owner in {"linear_solver": "lm", "history": "lbfgs", "hessian": "sqp"}.items():
         if options.get(name, "auto") not in ("auto", algorithm.linear_solver) and algorithm.method != owner:
             raise ModelError(
                 f'{name}={options[name]!r} is an option of method="{owner}", and this is "{algorithm.method}". '
                 "Name that method, or leave the option out"
             )
+    if options.get("linear_solver") == "riccati" != algorithm.linear_solver:
+        raise ModelError('linear_solver="riccati" is for method="interior-point" or "sqp"')
     if options.get("explicit_schur") and algorithm.linear_solver != "schur":
         raise ModelError(f'explicit_schur is for linear_solver="schur", and this is "{algorithm.linear_solver}"')
     if on_gpu and options.get("factorize_on") == "cpu" and algorithm.linear_solver != "ldlt":
@@ -120,7 +124,8 @@ _COMPILE: dict[str, Callable[[str], Any]] = {
 _OPTIONS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("threads", "block_size", "max_registers", "history"), _number),
     **dict.fromkeys(FLAGS, _flag),
-    **{"linear_solver": str.lower, "factorize_on": str.lower, "memory_limit": _bytes},
+    **dict.fromkeys(("linear_solver", "factorize_on", "hessian"), str.lower),
+    "memory_limit": _bytes,
 }
 _SOLVE: dict[str, Callable[[str], Any]] = dict.fromkeys(("max_iter", "tol", "tol_grad", "time_limit"), _number)
 _READERS = _COMPILE | _OPTIONS | _SOLVE | {"debug": _flag}

@@ -23,12 +23,14 @@ METHODS = {
     "lbfgs": ("smooth.lbfgs", "Lbfgs"),
     "trust-region": ("smooth.trust_region", "TrustRegion"),
     "interior-point": ("nlp.method", "InteriorPoint"),
+    "sqp": ("nlp.sqp.method", "Sqp"),
     "admm": ("admm.method", "Admm"),
     "cobyla": ("derivative_free.cobyla", "Cobyla"),
 }
 #: An option for our own use: `lm` with "cholesky" is to leave (JᵀJ)⁻¹ in its memory.
 INVERSE = "inverse"
 LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur", "riccati")
+HESSIANS = ("gauss-newton", "exact")
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save. So do they
 #: wherever each is a pass over a large matrix.
 MANY_UNKNOWNS, DENSE_COUPLING = 300, 1000

@@ -102,7 +102,7 @@ class LeastSquares:
     def _add(self, loops: tuple[Loop, ...], value: Node, weight: Node) -> None:
         (value,) = collect([value])
         moves = self._mover([value])
-        for part, factor in _summands(value, weight, moves):
+        for part, factor in summands(value, weight, moves):
             stage = part.value if part.op == "read" else None
             if not moves(part):
                 self._constants.append(Rule.of(loops, [(const(0), factor * part)]))
@@ -128,7 +128,7 @@ class LeastSquares:
         if any(x.op == "read" and moves(x) for x in walk.nodes([rho], {s})):
             return None  # the loss has unknowns of its own
         slope = make("freeze", derive.partials([rho], [s])[0].get(s, ZERO))
-        squares = [(x, factor) for x, factor in _summands(s, ONE, moves) if moves(x)]
+        squares = [(x, factor) for x, factor in summands(s, ONE, moves) if moves(x)]
         parts = [self._residuals(x, weight * factor * slope, moves) for x, factor in squares]
         for (x, factor), part in zip(squares, parts):
             self.losses |= {w * r: (s, rho, factor * x) for r, w in part or []}
@@ -155,13 +155,13 @@ class LeastSquares:
             moves = self._mover(value for value, _ in parts)
         else:
             return None
-        squares = (self._residuals(*pair, moves) for part in parts for pair in _summands(*part, moves))
+        squares = (self._residuals(*pair, moves) for part in parts for pair in summands(*part, moves))
         return None if None in squares else make("root", x)
 
     def _term(self, loops: tuple[Loop, ...], pieces: list[tuple[Node, Weighted]]) -> Term:
         weighted = [pair for _, group in pieces for pair in group]
         moves = self._mover(r for r, _ in weighted)
-        sizes = (w * total(abs(factor * part) for part, factor in _summands(r, ONE, moves)) for r, w in weighted)
+        sizes = (w * total(abs(factor * part) for part, factor in summands(r, ONE, moves)) for r, w in weighted)
         cost, magnitude = total(cost for cost, _ in pieces), total(size**2 for size in sizes)
         return Term(loops, cost * ONE, magnitude * ONE, tuple(w * r for r, w in weighted))
 
@@ -172,7 +172,7 @@ def rows_of(loops: Sequence[Loop]) -> int:
 
 def data_size(residual: Node, moves: Callable[[Node], bool]) -> Node:
     """The size of a residual's summands that no unknown affects."""
-    return total(abs(factor * part) for part, factor in _summands(residual, ONE, moves) if not moves(part)) * ONE
+    return total(abs(factor * part) for part, factor in summands(residual, ONE, moves) if not moves(part)) * ONE
 
 
 def _grouped(items: Sequence[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -186,7 +186,7 @@ def _is_one_sum(stage: Stage) -> bool:
     return stage.combine == "add" and is_single(stage.size) and not any(rule.direction for rule in stage.rules)
 
 
-def _summands(value: Node, weight: Node, moves: Callable[[Node], bool]) -> Weighted:
+def summands(value: Node, weight: Node, moves: Callable[[Node], bool]) -> Weighted:
     """weight · value as a list of (part, factor), where no factor moves."""
     found, pending, opened = [], [(value, weight)], set()
     while pending:

@@ -43,7 +43,7 @@ class LevenbergMarquardt(Method):
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.model, self.problem = LoweredProblem(problem), problem
-        self._linear_solver = options.get("linear_solver", "auto")
+        self._linear_solver = options.get("linear_solver", "auto").replace("riccati", "auto")
         self._explicit = options.get("explicit_schur")
         self._inverts = options.get("inverse")
         self._cost = self.model.scalar(problem.objective)

@@ -6,7 +6,7 @@ import math
 
 from caspar.execution.progress import Progress, Reason
 from caspar.ir.program.language import Var, break_if, clear, loop, otherwise, when
-from caspar.ir.scalar.node import BOOL, Node, finite, maximum, minimum, select
+from caspar.ir.scalar.node import BOOL, Node, Scalar, finite, maximum, minimum, select
 from caspar.model.epigraph import Epigraph
 from caspar.solvers.common.termination import Termination
 from caspar.solvers.nlp.barrier import BarrierUpdate
@@ -86,6 +86,18 @@ class InteriorPointLoop:
         self._recentring.set(it.convex & ~start.is_warm())
         clear(self._restarting, self._assembled, self.line.tiny)
         self.progress.started.set(True)
+
+    def survey(self) -> None:
+        """For a method that takes the first steps itself: find the units, and note what a verdict asks of the start."""
+        self.begin()
+        self._differentiate()
+        self.plateau.begin()
+
+    def go_on(self, mode: Scalar, change: Scalar) -> None:
+        """Have `stage` go on from the point and the multipliers of that method, which has so far changed the cost."""
+        self.start.mode.set(mode)
+        self.convergence.earlier_change.set(maximum(self.convergence.earlier_change, change))
+        self._restarting.set(True)
 
     def measure(self) -> None:
         it, progress, residuals, renewed = self.it, self.progress, self.residuals, Var(BOOL)

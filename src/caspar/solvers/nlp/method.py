@@ -29,6 +29,7 @@ GPU_UNKNOWNS = 50_000
 
 class InteriorPoint(Method):
     name, defaults = "interior-point", (3000, 1e-8)
+    hessian = "exact"
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.epigraph = Epigraph(problem, rewrite=not options.get("keep_kinks"))
@@ -56,7 +57,7 @@ class InteriorPoint(Method):
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self.functions = self._functions(progress.role)
-        model = Model(self.functions, self.problem.constraints, setup, progress)
+        model = Model(self.functions, self.problem.constraints, setup, progress, self.hessian)
         if model.dense:
             with when(~progress.started):
                 Procedure(model.eval_dense_hessian)()
@@ -70,6 +71,9 @@ class InteriorPoint(Method):
         self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {
             "slacks": self.loop.slacks.memory
         }
+        self.stage_iterations()
+
+    def stage_iterations(self) -> None:
         self.loop.stage()
 
     def prepare(self) -> None:

@@ -6,11 +6,12 @@ part is a step from the current point. The procedures work at the trial point.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from caspar.compiler.autodiff.condensed_rows import CondensedRow
+from caspar.compiler.autodiff.gauss_newton import GaussNewton
 from caspar.compiler.autodiff.sparse_derivatives import Entries
 from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.codegen.point import Point
@@ -21,9 +22,10 @@ from caspar.execution.data import Data
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup, found_size
 from caspar.execution.steps import Put, SetSizes
-from caspar.ir.program.language import Buffer, Local, Procedure, Var, parallel
+from caspar.ir.program.language import Buffer, Local, Procedure, Var, lanes, otherwise, parallel, size_apart, when
+from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import F64, INT, TRUE, Node
+from caspar.ir.scalar.node import F64, INT, TRUE, Node, maximum, select
 from caspar.ir.stages import Source, Stage, finish, runtime_size
 from caspar.linalg.sparse.block import Block, RowSums, Terms
 from caspar.model.constraints import Constraint
@@ -32,8 +34,14 @@ from caspar.solvers.nlp.kkt.structure import KKTStructure
 
 class Model:
     def __init__(
-        self, functions: Functions, constraints: Sequence[Constraint], setup: Setup, progress: Progress
+        self,
+        functions: Functions,
+        constraints: Sequence[Constraint],
+        setup: Setup,
+        progress: Progress,
+        hessian: str = "exact",
     ) -> None:
+        """Beside the exact Hessian it may have "gauss-newton"; or with "auto", that for a sum of squares."""
         self.progress = progress
         self.functions, self.setup, self.point = functions, setup, Point(functions.model, setup)
         self._rows = Rows(functions, self.point)
@@ -68,6 +76,7 @@ class Model:
             self._condensed[values := Source(jacobian.values.size)] = jacobian.values
             self._jacobian.add_block(jacobian, rows, values)
             self._hessian.add_block(hessian, hessian.columns, values)
+        self.gauss_newton = None if hessian == "exact" else self._approximation(weights, hessian == "auto")
         self.needs = self._jacobian.needs | self._hessian.needs
         #: A KKT system has set-up load it, when it asks for the pattern.
         tables = self.structure = KKTStructure(
@@ -90,6 +99,43 @@ class Model:
         self.eval_values, self._eval_blocks = Procedure(self._values), Procedure(self._blocks)
         self._eval_jacobian, self._eval_hessian = Procedure(self._first), Procedure(self._second)
         self.accept = Procedure(lambda: self.point.accept(lambda: TRUE))
+
+    def _approximation(self, weights: Source, if_suitable: bool) -> Entries | None:
+        """Its entries follow the exact ones, and those that are not in use are zero. A cost with a stage of its own,
+        such as a network, keeps its exact Hessian."""
+        cost_row = self.functions.gaps.size + self._rows.lifted_count
+        copied = {i for rules in self._rows.condensed.values() for rule in rules for i in rule.indices}
+        self._cost_is_exact = bool(cost_row in copied or self.dense or self._rows.factorised)
+        linearised = GaussNewton(self.rules, self.point.offset, cost_row)
+        if if_suitable and (self._cost_is_exact or not linearised.is_sum_of_squares):
+            return None
+        rules = linearised.constraints + ([] if self._cost_is_exact else linearised.cost)
+        entries, self._exact_size = Entries.of_hessian(rules, self.point.offset, weights.read), self._hessian.stage.size
+        self._hessian.groups += [group._replace(start=self._exact_size + group.start) for group in entries.groups]
+        self._hessian.stage.size += entries.stage.size
+        self._eval_approximation = Procedure(self._approximate)
+        return entries
+
+    def eval_gauss_newton(self, y: Vector, is_cone: Callable[[Node], Node], has_cones: Node) -> None:
+        """With the Jacobian. Cones keep their exact Hessian, which is convex."""
+        self.eval_jacobian()
+        with when(has_cones | self._cost_is_exact):
+            with lanes(self.m) as i:
+                self.weights[i] = select(is_cone(i), y[i], 0.0)
+            self.weights[self.m] = self._cost_is_exact
+            self.eval_hessian()
+        with otherwise(), lanes(size_apart(self._exact_size)) as k:
+            self.hessian[k] = 0.0
+        with lanes(self.m) as i:
+            self.weights[i] = select((self.inequality[i] > 0) | (i >= self.constraints), maximum(y[i], 0), 0.0)
+        self.weights[self.m] = 1.0
+        self._eval_approximation()
+
+    def _approximate(self) -> None:
+        assert self.gauss_newton
+        (values,) = self._run([self.gauss_newton.stage])
+        with lanes(self.gauss_newton.stage.size) as k:
+            self.hessian[self._exact_size + k] = values[k]
 
     def eval_jacobian(self) -> None:
         if self._condensed:
@@ -186,6 +232,9 @@ class Model:
 
     def _second(self) -> None:
         (self.hessian,) = self._run([self._hessian.stage])
+        if self.gauss_newton:
+            with lanes(self.gauss_newton.stage.size) as k:
+                self.hessian[self._exact_size + k] = 0.0
         if self.dense:
             self._dense_weight.set(self.weights[self._dense_row])
         self.progress.count(self.progress.nhev)

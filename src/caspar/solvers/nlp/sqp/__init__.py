@@ -1,0 +1,1 @@
+"""Sequential quadratic programming, and with one iteration the real-time iteration."""

@@ -1,0 +1,138 @@
+"""Mehrotra's method (1992) for the subproblem. It needs no guess, and its work is bounded.
+
+A limit at the distance d has a slack s and a multiplier z, and is broken by t, whose multiplier is ζ = price - z:
+
+    d + t = s,    s·z = μ,    t·ζ = μ.
+
+Eliminating the steps of all four leaves z linear in d, with the stiffness 1 / (s/z + t/ζ).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import inf
+
+from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, otherwise, when
+from caspar.ir.program.vectors import Vector
+from caspar.ir.scalar.node import Node, maximum, minimum, select
+from caspar.solvers.nlp.sqp.subproblem import STIFFEST, Subproblem
+
+MOST_ITERATIONS = 40
+#: It ends at this μ, once no more than this share of the first residuals is left.
+LEAST_MU, LEAST_SHARE = 1e-9, 1e-7
+FIRST_MU, FIRST_SLACK, TO_BOUNDARY = 10.0, 1.0, 0.995
+#: Where curvature is negative, the regularisation starts at this, and grows so.
+FIRST_REGULARISATION, GROWTH = 1e-4, 10.0
+
+
+class _Side:
+    """The lower or the upper limits. Until a step is found, `ds` and `dt` hold the targets of s·z and t·ζ."""
+
+    def __init__(self, sign: int, limit: Vector) -> None:
+        self.sign, self.limit = sign, limit
+        self.s, self.z, self.t, self.zeta, self.ds, self.dz, self.dt, self.stiffness = (
+            Vector.new("side", limit.size) for _ in range(8)
+        )
+
+
+class PredictorCorrector:
+    def __init__(self, qp: Subproblem) -> None:
+        self.qp, self._sides, self._size = qp, (_Side(1, qp.lower), _Side(-1, qp.upper)), qp.it.size
+        self._step, self._multiplier = Vector.new("step", self._size), Vector.new("multiplier", self._size)
+        self._count, self._products, self._mu, self._target, self._alpha = (Var() for _ in range(5))
+        self.solve, self._aim, self._find_step = map(Procedure, (self._solve, self._set_targets, self._newton))
+
+    def _limits(self, j: Node) -> Iterator[_Side]:
+        for side in self._sides:
+            with when(abs(side.limit[j]) < inf):
+                yield side
+
+    def _solve(self) -> None:
+        qp, trips, left, delta = self.qp, Var(), Var(), self.qp.regularisation
+        self._begin()
+        clear(trips)
+        left.set(1)
+        with loop(lambda: (trips < MOST_ITERATIONS) & ((self._mu > LEAST_MU) | (left > LEAST_SHARE))):
+            trips.set(trips + 1)
+            clear(self._target)
+            self._aim()
+            qp.factorise()
+            with when(qp.has_inertia):
+                self._find_step()
+                self._choose_target()
+                self._aim()
+                self._find_step()
+                self._alpha.set(minimum(TO_BOUNDARY * self._alpha, 1))
+                break_if(~(self._alpha > 0))
+                self._advance()
+                left.set(left * (1 - self._alpha))
+            with otherwise():
+                delta.set(maximum(GROWTH * delta, FIRST_REGULARISATION))
+                left.set(1)
+        with lanes(self._size) as j:
+            qp.step[j], qp.multiplier[j] = self._step[j], self._multiplier[j]
+
+    def _begin(self) -> None:
+        clear(self._count)
+        with lanes(self._size) as j:
+            self._step[j] = self._multiplier[j] = 0.0
+            for side in self._limits(j):
+                side.s[j] = s = maximum(-side.sign * side.limit[j], FIRST_SLACK)
+                side.z[j] = z = FIRST_MU / s
+                side.zeta[j] = zeta = self.qp.price[j] - z
+                side.t[j] = FIRST_MU / zeta
+                self._count.add(2.0)
+        self._mu.set(select(self._count > 0, FIRST_MU, 0.0))
+
+    def _set_targets(self) -> None:
+        """A target of zero is the predictor's. Any other is corrected by the second-order terms of that step."""
+        qp, target = self.qp, self._target
+        with lanes(self._size) as j:
+            qp.offset[j] = qp.stiffness[j] = 0.0
+            for side in self._limits(j):
+                z, per_z, per_zeta = side.z[j], 1 / side.z[j], 1 / side.zeta[j]
+                side.ds[j] = for_s = select(target > 0, target - side.ds[j] * side.dz[j], 0.0)
+                side.dt[j] = for_t = select(target > 0, target + side.dt[j] * side.dz[j], 0.0)
+                side.stiffness[j] = stiffness = 1 / (side.s[j] * per_z + side.t[j] * per_zeta + 1 / STIFFEST)
+                side.dz[j] = shift = for_t * per_zeta - for_s * per_z
+                qp.stiffness[j] += stiffness
+                qp.offset[j] -= side.sign * (z - stiffness * shift) + stiffness * side.limit[j]
+
+    def _newton(self) -> None:
+        """The step, and how much of it keeps all four positive."""
+        qp, worst = self.qp, Var()
+        qp.solve()
+        clear(worst)
+        with lanes(self._size) as j:
+            for side in self._limits(j):
+                s, t, per_z, per_zeta = side.s[j], side.t[j], 1 / side.z[j], 1 / side.zeta[j]
+                side.dz[j] = dz = -side.stiffness[j] * (side.sign * (qp.step[j] - side.limit[j]) + side.dz[j])
+                side.ds[j] = ds = (side.ds[j] - s * dz) * per_z - s
+                side.dt[j] = dt = (side.dt[j] + t * dz) * per_zeta - t
+                worst.raise_to(maximum(maximum(-ds / s, -dt / t), maximum(-dz * per_z, dz * per_zeta)))
+        self._alpha.set(1 / maximum(worst, TO_BOUNDARY))
+
+    def _after(self, side: _Side, j: Node) -> tuple[Node, Node, Node, Node]:
+        alpha, dz = minimum(self._alpha, 1), side.dz[j]
+        primal = side.s[j] + alpha * side.ds[j], side.t[j] + alpha * side.dt[j]
+        return *primal, side.z[j] + alpha * dz, side.zeta[j] - alpha * dz
+
+    def _choose_target(self) -> None:
+        clear(self._products)
+        with lanes(self._size) as j:
+            for side in self._limits(j):
+                s, t, z, zeta = self._after(side, j)
+                self._products.add(s * z + t * zeta)
+        share = minimum(self._products / maximum(self._count * self._mu, 1e-300), 1)
+        self._target.set(maximum(share**3 * self._mu, 0.1 * LEAST_MU))
+
+    def _advance(self) -> None:
+        qp = self.qp
+        clear(self._products)
+        with lanes(self._size) as j:
+            self._step[j] += self._alpha * (qp.step[j] - self._step[j])
+            self._multiplier[j] += self._alpha * (qp.multiplier[j] - self._multiplier[j])
+            for side in self._limits(j):
+                side.s[j], side.t[j], side.z[j], side.zeta[j] = s, t, z, zeta = self._after(side, j)
+                self._products.add(s * z + t * zeta)
+        self._mu.set(self._products / maximum(self._count, 1))

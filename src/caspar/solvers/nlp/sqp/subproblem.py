@@ -1,0 +1,106 @@
+"""The quadratic programme of one iteration, in units.
+
+Each unknown and each row has a step e with limits on it, and a multiplier λ. The dynamics and the bounds of controls are
+hard. All else is *elastic*: it may be broken at a price, so there is a step even if the linearised constraints conflict.
+
+Both of its solvers come down to one linear system, in which λ = offset + stiffness · e.
+"""
+
+from __future__ import annotations
+
+from math import inf
+
+from caspar.ir.program.language import Local, Procedure, Var, lanes, parallel, when
+from caspar.ir.program.vectors import Vector
+from caspar.ir.scalar.node import BOOL, F64, Node, maximum, select, sqrt
+from caspar.solvers.nlp.iterate import Iterate
+from caspar.solvers.nlp.kkt.system import KKTSystem
+
+#: The price of breaking an elastic limit by one unit, and a hard one.
+ELASTIC, HARD = 1e6, 1e30
+#: The stiffness of a limit that holds, and of none.
+STIFFEST, LOOSEST = 1e9, 1e-30
+#: A cone's height keeps this share of its value, as the apex has no derivatives.
+HEIGHT_KEPT = 0.1
+
+
+class Subproblem:
+    def __init__(self, it: Iterate, kkt: KKTSystem) -> None:
+        self.it, self.model, self.kkt = it, it.model, kkt
+        names = "lower", "upper", "price", "offset", "stiffness", "step", "multiplier"
+        #: `step` and `multiplier` are the solution of the linear system, and in the end of the programme.
+        self.lower, self.upper, self.price, self.offset, self.stiffness, self.step, self.multiplier = (
+            Vector.new(name, it.size) for name in names
+        )
+        self.gradient, self._per_unit = Vector.new("gradient", it.model.n), Vector.new("per_unit", it.size)
+        #: What is added to the Hessian's diagonal.
+        self.regularisation, self.has_inertia = Var(), Var(BOOL)
+        self.pose, self.factorise, self.solve = map(Procedure, (self._pose, self._factorise, self._solve))
+
+    def is_hard_row(self, j: Node) -> Node:
+        return self.price[j].eq(0)
+
+    def _pose(self) -> None:
+        """With the derivatives evaluated. `multiplier` starts as the iterate's."""
+        it, model, kkt = self.it, self.model, self.kkt
+        with parallel(model.n, model.jacobian_count // 4) as j:
+            slope = Local(F64)
+            with model.jacobian_columns.entries(j, model.jacobian) as (i, derivative):
+                slope.set(slope + select(i.eq(model.m), derivative, 0.0))
+            self.gradient[j] = slope
+        with lanes(model.n) as j:
+            self._per_unit[j] = per_unit = 1 / it.unit[j]
+            w, takes_part = it.w[j], it.free(j) | kkt.is_paired(j)
+            is_height = (j >= it.cones.column) & (j < it.cones.column + it.cones.count)
+            lower = select(is_height, maximum(it.lower[j], HEIGHT_KEPT * w), it.lower[j])
+            self.lower[j] = select(takes_part, (lower - w) * per_unit, -inf)
+            self.upper[j] = select(takes_part, (it.upper[j] - w) * per_unit, inf)
+            self.price[j] = select(kkt.is_paired(j), ELASTIC, HARD)
+            self.multiplier[j] = (it.z_upper[j] - it.z_lower[j]) * it.unit[j] * (1 / it.cost_unit)
+        with lanes(model.m) as i:
+            j = model.n + i
+            self._per_unit[j] = per_unit = 1 / it.unit[j]
+            hard, limit = kkt.is_paired(j) | (i >= model.constraints), -model.gaps[i] * per_unit
+            self.lower[j], self.upper[j] = select(hard | it.free(j), -inf, limit), select(hard, inf, limit)
+            self.price[j] = select(hard, 0.0, ELASTIC)
+            self.multiplier[j] = it.y[i] * it.unit[j] * (1 / it.cost_unit)
+
+        def scale(j: Node) -> Node:
+            root = sqrt(it.cost_unit)
+            column = select(it.free(j) | kkt.is_paired(j), it.unit[j] * (1 / root), 0.0)
+            return select(j < model.n, column, root * self._per_unit[j])
+
+        kkt.equilibrate(scale)
+        kkt.assemble()
+
+    def _factorise(self) -> None:
+        it, model, kkt = self.it, self.model, self.kkt
+        with lanes(model.n) as j:
+            kkt.set_diagonal(j, (self.stiffness[j] + self.regularisation) * it.cost_unit * self._per_unit[j] ** 2)
+        with lanes(model.m) as i:
+            j = model.n + i
+            give = it.unit[j] ** 2 / (it.cost_unit * maximum(self.stiffness[j], LOOSEST))
+            kkt.set_diagonal(j, select(self.is_hard_row(j), 0.0, give))
+        kkt.factorise()
+        self.has_inertia.set(kkt.has_inertia)
+
+    def _solve(self) -> None:
+        it, model, kkt = self.it, self.model, self.kkt
+        with lanes(model.n) as j:
+            kkt.set_rhs(j, -self.gradient[j] - self.offset[j] * it.cost_unit * self._per_unit[j])
+        with lanes(model.m) as i:
+            j = model.n + i
+            elastic = self.offset[j] * it.unit[j] / maximum(self.stiffness[j], LOOSEST)
+            kkt.set_rhs(j, -select(self.is_hard_row(j), model.gaps[i], elastic))
+        kkt.solve(select(kkt.needs_refinement(), 1e-12, inf), 1e-3)
+        with lanes(model.n) as j:
+            self.step[j] = step = kkt.solution(j) * self._per_unit[j]
+            self.multiplier[j] = self.offset[j] + self.stiffness[j] * step
+        with lanes(model.m) as i:
+            j = model.n + i
+            self.multiplier[j] = kkt.solution(j) * it.unit[j] * (1 / it.cost_unit)
+        with parallel(model.m) as i, when(~self.is_hard_row(j := model.n + i)):
+            change = Local(F64)
+            with model.jacobian_rows.entries(i, model.jacobian) as (k, entry):
+                change.set(change + select(self.step[k].eq(0), 0.0, entry * self.step[k] * it.unit[k]))
+            self.step[j] = change * self._per_unit[j]
