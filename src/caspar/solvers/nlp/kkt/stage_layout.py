@@ -32,7 +32,7 @@ class StageLayout:
 
     def __init__(self, horizon: Horizon) -> None:
         self.horizon, first, dependent = horizon, horizon.first, horizon.is_dependent
-        rows, columns, _ = horizon.pattern.jacobian
+        rows = horizon.pattern.jacobian[0]
         self._lives, self._slots = horizon.last - first, np.zeros(len(first), np.int64)
         #: The Jacobian's entries in rows with a pivot.
         self.dynamics = horizon.pattern.jacobian[:, horizon.pivot[rows] >= 0]

@@ -11,7 +11,7 @@ from caspar.ir.scalar.node import BOOL, Node, make, select
 from caspar.solvers.nlp.sqp.subproblem import STIFFEST, Subproblem
 
 GUESSES = 5
-#: In units: by how much a limit may be passed and a multiplier have the wrong sign; and how far one that holds may give.
+#: In units: how far a limit may be passed, or a multiplier have the wrong sign; and how far a held limit may give.
 SLIGHT, GIVE = 1e-9, 1e-6
 
 

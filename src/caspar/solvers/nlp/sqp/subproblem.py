@@ -1,7 +1,7 @@
 """The quadratic programme of one iteration, in units.
 
-Each unknown and each row has a step e with limits on it, and a multiplier λ. The dynamics and the bounds of controls are
-hard. All else is *elastic*: it may be broken at a price, so there is a step even if the linearised constraints conflict.
+Each unknown and each row has a step e with limits on it, and a multiplier λ. The dynamics and the bounds of controls
+are hard. All else is *elastic*: it may be broken at a price, so there is a step even if the linearised rows conflict.
 
 Both of its solvers come down to one linear system, in which λ = offset + stiffness · e.
 """
