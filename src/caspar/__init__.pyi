@@ -11,7 +11,7 @@ from caspar.api.problem import (
     OptimizationProblem as OptimizationProblem,
     Problem as Problem,
 )
-from caspar.api.result import Result as Result, Step as Step
+from caspar.api.result import Result as Result, Step as Step, WarmStart as WarmStart
 from caspar.api.saved import load as load
 from caspar.api.solver import Solver as Solver
 from caspar.compiler.custom import CustomKernel as CustomKernel

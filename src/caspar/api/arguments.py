@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api.result import Result, Step
+from caspar.api.result import Result, Step, WarmStart
 from caspar.arrays import gpu_of, on_host
 from caspar.backends.exchange import Kind, imported
 from caspar.errors import ModelError
@@ -31,21 +31,21 @@ def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu
         for x in problem.parameters:
             if x not in parameters:
                 parameters[x] = Data({}).stored(x) if x._value is None else x._value
+    start: Any
     start, memory = ({}, {}) if warm_start is None else reader.earlier(warm_start, problem)
     if x0 is not None and type(x0) is not np.ndarray and isinstance(x0, Mapping):
         start = start | {x: reader.value(x, value) for x, value in keyed(x0, variables, "x0")}
     elif x0 is not None:
         start = dict(reader.split(x0, variables))
-    if len(start) < len(variables):
+    if type(start) is dict and len(start) < len(variables):
         start = {x: start[x] if x in start else x.checked(0) if x._value is None else x._value for x in variables}
-    resumes = x0 is None and warm_start is not None and not warm_start._declared
-    return Inputs(parameters, start, memory, reader.kind, resumes)
+    return Inputs(parameters, start, memory, reader.kind)
 
 
 def on_a_gpu(*arguments: Any) -> bool:
     """Whether a caller's `x0`, `params` or `warm_start` holds an array on a GPU."""
     arrays = (x for given in arguments for x in (given.values() if isinstance(given, Mapping) else [given]))
-    return any(x._kind if isinstance(x, Step) else gpu_of(x) is not None for x in arrays)
+    return any(x._kind if isinstance(x, Step | WarmStart) else gpu_of(x) is not None for x in arrays)
 
 
 class Reader:
@@ -97,10 +97,17 @@ class Reader:
         for x, part in parts:
             yield x, x.manifold.project(on_host(part), x.name) if x.manifold else part
 
-    def earlier(self, result: Any, problem: Formulation) -> tuple[dict[Any, Any], dict[str, Any]]:
+    def earlier(self, result: Any, problem: Formulation) -> tuple[Mapping[Any, Any], Mapping[str, Any]]:
         """Its point, and its memory."""
-        if type(result) is Result and result._info.problem is problem and not (result._declared or result._kind):
-            return {x: result._raw.point[x] for x in problem.variables}, result._raw.memory
+        shifted = type(result) is WarmStart
+        source = result._source if shifted else result
+        if (
+            type(source) is Result
+            and source._info.problem is problem
+            and not (self.batch or source._declared or source._kind)
+        ):
+            return (result._point, result._memory) if shifted else (source._raw.point, source._raw.memory)
+        result = result._moved() if shifted else result
         if not isinstance(result, Step):
             raise ModelError("`warm_start` must be the result of an earlier solve. For plain numbers, use x0")
         values, variables = result._values, problem.variables

@@ -17,7 +17,7 @@ import numpy as np
 from caspar.analysis import observers
 from caspar.api.arguments import on_a_gpu, read_inputs
 from caspar.api.handover import hand_over
-from caspar.api.result import Result, Step
+from caspar.api.result import Result, Step, WarmStart
 from caspar.api.settings import checked_options, precision, refuse_unused, threshold, whole_number
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, gpu_type, has_gpu
@@ -90,6 +90,7 @@ class Solver:
         self._given, self._debug = defaults, defaults.get("debug", False)
         own = Limits(*executable.defaults, math.inf, math.inf)._asdict()
         self._defaults = Limits(*(defaults.get(name, value) for name, value in own.items()))
+        self._latest_limits: tuple[Any, Any, Any, Any, Limits] = None, None, None, None, self._defaults
         self._variants: dict[tuple[str, str], Solver] = {}
         seconds = perf_counter() - began
         self._info = SolverInfo(problem, executable.problem, self.method, self.target, device, self.options, seconds)
@@ -181,7 +182,7 @@ class Solver:
         tol_grad: float | None = None,
         time_limit: float | None = None,
         callback: Callable[[Step], Any] | None = None,
-        warm_start: Result | None = None,
+        warm_start: Result | WarmStart | None = None,
         verbose: bool = False,
         options: Mapping[str, Any] | None = None,
     ) -> Result:
@@ -256,7 +257,7 @@ class Solver:
         tol_grad: float | None = None,
         time_limit: float | None = None,
         callback: Callable[[BatchResult], Any] | None = None,
-        warm_start: Result | None = None,
+        warm_start: Result | WarmStart | None = None,
         verbose: bool = False,
         options: Mapping[str, Any] | None = None,
     ) -> BatchResult:
@@ -313,15 +314,17 @@ class Solver:
     def _limits(self, max_iter: Any, tol: Any, tol_grad: Any, time_limit: Any, callback: Any) -> Limits:
         if callback is not None and not callable(callback):
             raise ModelError(f"`callback` must be a function of one argument; got {callback!r}")
-        if max_iter is tol is tol_grad is time_limit is None:
-            return self._defaults
-        default = self._defaults
-        return Limits(
+        default, (a, b, c, d, latest) = self._defaults, self._latest_limits
+        if max_iter is a and tol is b and tol_grad is c and time_limit is d:
+            return latest
+        limits = Limits(
             default.max_iter if max_iter is None else whole_number(max_iter, "max_iter", 0),
             threshold(tol, "tol", default.tol),
             threshold(tol_grad, "tol_grad", default.tol_grad),
             threshold(time_limit, "time_limit", default.time_limit),
         )
+        self._latest_limits = max_iter, tol, tol_grad, time_limit, limits
+        return limits
 
     def _variant(self, method: Any, target: str, options: Mapping[str, Any] | None) -> Solver:
         """The same problem with other settings. The latest for each method and target is kept."""

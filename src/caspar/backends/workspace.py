@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from caspar.arrays import MARGIN
 
 if TYPE_CHECKING:
     from caspar.backends.code import Code, Module
@@ -66,6 +69,15 @@ class Workspace:
             views.append(self.arrays[buffer][start : (start := start + part.size)])
             self.memory.write(views[-1], part.reshape(-1))
         return views
+
+    def adjoin(self, buffers: Sequence[Buffer]) -> tuple[Any, list[int]]:
+        """Allocate buffers of float64 as aligned parts of one array. Returns it, with where each starts and its end."""
+        sizes = [self.size(buffer.size) for buffer in buffers]
+        starts = list(accumulate((size + -size % (MARGIN // 8) for size in sizes), initial=0))
+        self.memory.expect(8 * starts[-1])
+        block = self.memory.zeros(starts[-1], np.float64)
+        self.arrays |= {x: block[start : start + size] for x, start, size in zip(buffers, starts, sizes)}
+        return block, starts
 
     def get(self, buffer: Buffer) -> np.ndarray:
         return self.memory.read(self.arrays[buffer])

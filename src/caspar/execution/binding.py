@@ -24,9 +24,10 @@ class Binding:
     row_orders: dict[Any, Any] = field(default_factory=dict)
     #: The rows, entries and factor entries of the sparse matrix that is factorised, if one is.
     factorised: dict[str, int] = field(default_factory=dict)
-    #: The copy of the memory that the latest solve returned, while the workspace is as that solve left it.
-    left: Any = None
-    #: Whether the latest solve was over too soon for anyone to interrupt it.
+    #: The unknowns, if they lie end to end, and the method's memory: each a `Packed` view of the workspace.
+    point: Any = None
+    memory: Any = None
+    #: Whether the iterations of the latest solve were so short that the next needs no watching.
     quick: bool = False
 
     def set_size(self, size: Node, value: int) -> None:

@@ -49,6 +49,7 @@ class EscalatingRunner(Runner):
         if not executable.code.timings:  # a profile has yet to read them
             executable.setup.binding = None
             bound.views.clear()
+            bound.point = bound.memory = None
             bound.space.release()
         try:
             again = sturdier.load(inputs, limits)

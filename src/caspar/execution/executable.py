@@ -15,6 +15,7 @@ from caspar.backends.device import Device
 from caspar.execution.binding import Binding
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Algorithm, Limits
+from caspar.execution.packing import Packed
 from caspar.execution.progress import TRACE_LENGTH, Progress, Reason, Role
 from caspar.execution.setup import Setup
 from caspar.execution.unknowns import Placements
@@ -69,18 +70,21 @@ class Executable:
         if limits is not self._first_state[0] and limits != self._first_state[0]:
             self._first_state = limits, self.first_state(limits)
         space.state[...] = self._first_state[1]
-        arrays, write, start = space.arrays, space.memory.write, inputs.start
-        arrays[self.progress.request][0] = 0
-        left, bound.left = bound.left, None
+        write, start, memory = space.memory.write, inputs.start, inputs.memory
+        space.arrays[self.progress.request][0] = 0
         if self.review:
             self.review.check_start(start, bound.data.values)
-        if inputs.resumes and inputs.memory is left:  # as in a control loop: all is in place
-            return bound
         with space.memory.active():
-            self.placements.place(bound, start if len(start) == len(self.added) else self.added | start)
-            for name, buffer in self.memory.items():
-                earlier, array = inputs.memory.get(name), arrays[buffer]
-                write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)
+            if type(start) is Packed and bound.point is not None and start.layout is bound.point.layout:
+                write(bound.point.flat, start.flat)
+            else:
+                self.placements.place(bound, self.added | start)
+            if type(memory) is Packed and memory.layout is bound.memory.layout:
+                write(bound.memory.flat, memory.flat)
+            else:
+                for name, buffer in self.memory.items():
+                    earlier, array = memory.get(name), space.arrays[buffer]
+                    write(array, earlier if earlier is not None and earlier.shape == array.shape else math.nan)
         return bound
 
     def first_state(self, limits: Limits) -> np.ndarray:

@@ -15,12 +15,10 @@ class Inputs:
     """Arrays of NumPy, or of CuPy on the solver's GPU. In a batch, those that vary have one more leading axis."""
 
     parameters: dict[Any, Any]
-    start: dict[Any, Any]
+    start: Any
     memory: Mapping[str, Any]
     #: Where results go back to, if not to NumPy.
     kind: Kind | None = None
-    #: Whether the start is the very point of the solve that left the memory.
-    resumes: bool = False
 
     @property
     def varying(self) -> dict[Any, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
@@ -66,8 +67,8 @@ class RawResult(NamedTuple):
     outcome: list[float]
     parameters: dict[Any, Any]
     #: The values of the method's unknowns.
-    point: dict[Any, Any]
-    memory: dict[str, Any]
+    point: Any
+    memory: Mapping[str, Any]
     #: The numbers that TRACED names, row after row.
     trace: np.ndarray
     peak: int

@@ -13,6 +13,7 @@ from caspar.execution.binding import Binding
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits, RawResult
+from caspar.execution.packing import Packed
 from caspar.execution.progress import OUTCOME, TRACED, Reason
 from caspar.execution.watch import QUICK, Interrupt, live_display, run_watched
 
@@ -42,10 +43,8 @@ class Runner:
             traces.append(self._run(bound, inputs, space.run))
         if not space.slots[0]:  # the reason
             self._watch(bound, inputs, traces, observer, verbose)
-        bound.quick = perf_counter() - began < QUICK
-        raw = self.read(bound, inputs, traces[0] if len(traces) == 1 else np.concatenate(traces))
-        bound.left = raw.memory
-        return raw
+        bound.quick = perf_counter() - began < QUICK * (space.slots[1] or 1)  # the iterations
+        return self.read(bound, inputs, traces[0] if len(traces) == 1 else np.concatenate(traces))
 
     def _run(self, bound: Binding, inputs: Inputs, run: Callable[[], None]) -> np.ndarray:
         """Run until the program stops or pauses, and return what it has traced."""
@@ -82,15 +81,16 @@ class Runner:
         return raw._replace(outcome=[last.get(name, value) for name, value in zip(OUTCOME, raw.outcome)])
 
     def read(self, bound: Binding, inputs: Inputs, trace: np.ndarray) -> RawResult:
-        executable, space, memory = self.executable, bound.space, {}
+        executable, space, point = self.executable, bound.space, bound.point
         read = space.memory.copy if inputs.kind else space.memory.read
         with space.memory.active():
-            point = executable.placements.fetch(bound, read)
-            for name, buffer in executable.memory.items():
-                memory[name] = read(space.arrays[buffer])
+            point = (
+                executable.placements.fetch(bound, read) if point is None else Packed(read(point.flat), point.layout)
+            )
+            memory = Packed(read(bound.memory.flat), bound.memory.layout)
         if inputs.kind:
             executable.backend.finish()
-        if len(point) < len(executable.added):  # nothing reads the others
+        if bound.point is None and len(point) < len(executable.added):  # nothing reads the others
             point = executable.bounds.inside(inputs.start, inputs.parameters) | point
         state = space.slots[: executable.progress.nhev.slot + 1].tolist()
         outcome, evaluations = state[: len(OUTCOME)], state[-3:]

@@ -65,6 +65,8 @@ class Setup:
         self.derived: dict[Buffer, Precomputed] = {}
         #: The parameters that the host works on. A program takes in all others by itself.
         self.host_needs: set[Stored] = set()
+        #: A step that comes after all others, as it needs their sizes.
+        self.last: Action | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what only staging needs, and with no data."""
@@ -164,6 +166,8 @@ class Setup:
                 for x, view in zip(members, bound.space.fill(buffer, [data.stored(x) for x in members])):
                     bound.views.setdefault(x, []).append(view)
             _run(bound, self.steps)
+            if self.last:
+                self.last(bound)
         return bound
 
 

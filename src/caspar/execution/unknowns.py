@@ -16,7 +16,7 @@ from caspar.arrays import on_host
 from caspar.backends.exchange import placed_on
 from caspar.backends.memory import pieces
 from caspar.execution.binding import Binding
-from caspar.execution.packing import split
+from caspar.execution.packing import Layout, Packed, split
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.records import Field
 from caspar.ir.scalar.node import Node
@@ -29,16 +29,16 @@ class EndToEnd:
     def __init__(self, buffer: Buffer, symbols: Sequence[Stored]) -> None:
         self.buffer, self.symbols = buffer, symbols
         ends = [0, *accumulate(math.prod(x.shape) for x in symbols)]
-        self._parts = [(x, slice(start, stop), x.shape) for x, start, stop in zip(symbols, ends, ends[1:])]
+        self.spans = [(x, slice(start, stop), x.shape) for x, start, stop in zip(symbols, ends, ends[1:])]
 
     def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
         array, write = bound.space.arrays[self.buffer], bound.space.memory.write
-        for x, span, _ in self._parts:
+        for x, span, _ in self.spans:
             write(array[span], start[x].reshape(-1))
 
     def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
         flat, values = read(bound.space.arrays[self.buffer]), {}
-        for x, span, shape in self._parts:
+        for x, span, shape in self.spans:
             values[x] = flat[span].reshape(shape)
         return values
 
@@ -89,3 +89,20 @@ class Placements(list[EndToEnd | InRecords]):
         for part in self:
             point |= part.fetch(bound, read)
         return point
+
+
+class Adjoin(NamedTuple):
+    """A step of set-up. What one solve hands to the next gets two arrays, one for the point and one for the memory."""
+
+    placements: Placements
+    memory: Mapping[str, Buffer]
+
+    def __call__(self, bound: Binding) -> None:
+        space, parts = bound.space, [part for part in self.placements if isinstance(part, EndToEnd)]
+        if len(parts) == len(self.placements):
+            block, starts = space.adjoin([part.buffer for part in parts])
+            places = [start + span.start for part, start in zip(parts, starts) for _, span, _ in part.spans]
+            shapes = {x: x.shape for part in parts for x in part.symbols}
+            bound.point = Packed(block, Layout(shapes, [*places, starts[-1]]))
+        block, starts = space.adjoin(list(self.memory.values()))
+        bound.memory = Packed(block, Layout({name: space.arrays[x].shape for name, x in self.memory.items()}, starts))

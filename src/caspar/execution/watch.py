@@ -11,9 +11,9 @@ import numpy as np
 from caspar.execution.progress import TRACED, Reason
 
 POLL_SECONDS = 0.05
-#: A thread that keeps Ctrl-C alive costs more than a small solve. So after one that took less than QUICK seconds, the
-#: next runs in the caller's thread, until its first step that ends after SLICE seconds.
-QUICK, SLICE = 0.005, 0.02
+#: A thread that keeps Ctrl-C alive costs more than a small solve. So after one whose iterations took less than QUICK
+#: seconds each, the next runs in the caller's thread, until its first step that ends after SLICE seconds.
+QUICK, SLICE = 0.05, 0.02
 
 
 class Interrupt:

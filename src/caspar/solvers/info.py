@@ -21,6 +21,8 @@ class SolverInfo:
     compile_seconds: float
     #: The programs of covariances, and of the latest sensitivities.
     derivatives: dict[Any, Any] = field(default_factory=dict)
+    #: The gathers of `Result.shifted`.
+    shifts: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.with_fixed = [x for x in self.problem.variables if x.fixed is not None]
@@ -31,4 +33,4 @@ class SolverInfo:
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: x for name, x in self.options.items() if name != "stream"}
-        return vars(self) | {"options": options, "derivatives": {}}
+        return vars(self) | {"options": options, "derivatives": {}, "shifts": {}}

@@ -11,7 +11,7 @@ from caspar.execution.executable import Executable
 from caspar.execution.outcome import Algorithm
 from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Setup
-from caspar.execution.unknowns import EndToEnd, Placements
+from caspar.execution.unknowns import Adjoin, EndToEnd, Placements
 from caspar.ir.program.language import Buffer, Var, when
 from caspar.ir.scalar.node import F64, Type, building
 from caspar.solvers.choose import method_for
@@ -33,6 +33,7 @@ def stage(recipe: Recipe, place: Place) -> Executable:
         program.timings = Buffer("timings", F64) if recipe.timed else None
         _stage_solve(method, progress, setup, backend, recipe.real)
         code = compiled()
+    setup.last = Adjoin(method.placements, method.memory) if method.is_solve else None
     return Executable(
         algorithm=Algorithm(method.name, method.linear_solver, method.dtype),
         problem=method.problem,

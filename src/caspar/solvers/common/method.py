@@ -25,6 +25,8 @@ class Method(ABC):
     """Making one lowers the problem; `stage` then records its program, once the target has been chosen."""
 
     name: str
+    #: Otherwise it only evaluates, and its memory is buffers that have other uses.
+    is_solve = True
     #: Known after `stage`: the reasons for stopping after which float64 may get further, with which other options.
     fallbacks: Mapping[Reason, Mapping[str, Any]] = {}
     #: The problem as the method takes it, which may have more unknowns and constraints than it was given.

@@ -47,6 +47,7 @@ class Partials(Method):
     """
 
     name, linear_solver, defaults, point = "partials", "", (0, 0.0), None
+    is_solve = False
 
     @building()
     def __init__(self, problem: Formulation, question: Question) -> None:
