@@ -5,39 +5,52 @@ From the multipliers of the sample before, the first guess is mostly right. It m
 
 from __future__ import annotations
 
+from math import inf
+
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop
 from caspar.ir.program.vectors import Vector
-from caspar.ir.scalar.node import BOOL, Node, make, select
+from caspar.ir.scalar.node import BOOL, Node, make, maximum, minimum, select
 from caspar.solvers.nlp.sqp.subproblem import STIFFEST, Subproblem
 
-GUESSES = 5
+#: It gives up after so many guesses; and at once if over FEW limits are wrong, and over this share of those before.
+GUESSES, FEW, PROGRESS = 6, 8, 0.7
 #: In units: how far a limit may be passed, or a multiplier have the wrong sign; and how far a held limit may give.
 SLIGHT, GIVE = 1e-9, 1e-6
 
 
 class ActiveSet:
     def __init__(self, qp: Subproblem) -> None:
-        self.qp, self.solved = qp, Var(BOOL)
+        self.qp, self.solved, self.guesses = qp, Var(BOOL), Var()
+        #: How far the best guess was off: in a limit that it passed, or in a multiplier of the wrong sign.
+        self.error = Var()
         #: ±1 where the upper or the lower limit holds, ±2 where it is broken at its price, and else 0.
         self._state = Vector.new("state", qp.it.size)
         self.solve = Procedure(self._solve)
 
     def _solve(self) -> None:
-        qp, guesses, wrong = self.qp, Var(), Var()
+        qp, guesses, wrong, error, before = self.qp, self.guesses, Var(), Var(), Var()
         with lanes(qp.it.size) as j:
-            lower, upper, multiplier = qp.lower[j], qp.upper[j], qp.multiplier[j]
+            lower, upper, multiplier = qp.lower[j], qp.upper[j], qp.guess[j]
             state = select((multiplier > upper) | lower.eq(upper), 1.0, select(multiplier < lower, -1.0, 0.0))
             self._set(j, state * select(abs(multiplier) >= (1 - GIVE) * qp.price[j], 2.0, 1.0), multiplier)
         clear(guesses, self.solved)
-        with loop(lambda: ~self.solved & (guesses < GUESSES)):
+        self.error.set(inf)
+        before.set(inf)
+        with loop():
             qp.factorise()
             break_if(~qp.has_inertia)
             qp.solve()
-            clear(wrong)
+            clear(wrong, error)
             with lanes(qp.it.size) as j:
+                passed = maximum(qp.step[j] - qp.upper[j], qp.lower[j] - qp.step[j])
+                pulling = select(qp.lower[j] < qp.upper[j], -self._state[j] * qp.multiplier[j], 0.0)
+                error.raise_to(maximum(passed, pulling))
                 wrong.add(self._correct(j))
+            self.error.set(minimum(self.error, error))
             self.solved.set(wrong.eq(0))
             guesses.set(guesses + 1)
+            break_if(self.solved | (guesses >= GUESSES) | (wrong > maximum(FEW, PROGRESS * before)))
+            before.set(wrong)
 
     def _set(self, j: Node, state: Node, multiplier: Node) -> None:
         """A limit that holds is an augmented Lagrangian's term, so it gives only as far as its multiplier changes."""

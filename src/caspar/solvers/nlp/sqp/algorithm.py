@@ -25,6 +25,8 @@ from caspar.solvers.nlp.start import Mode
 LEAST_REGULARISATION, SHORTEST = 1e-8, 1e-3
 #: The interior point takes over after so many steps that are no shorter than half the shortest before them.
 PATIENCE = 8
+#: So it does where the active set has settled, after so many steps that each keep this share of the one before.
+LINEAR_STEPS, LINEAR = 3, 0.3
 #: It does not take over from a failure unless it has so many iterations left.
 FEW = 10
 
@@ -33,11 +35,13 @@ class SqpLoop:
     def __init__(self, interior: InteriorPointLoop) -> None:
         self.interior, self.it, self.model, self.progress = interior, interior.it, interior.model, interior.progress
         self.qp = Subproblem(self.it, interior.newton.kkt)
-        self._active_set, self._predictor_corrector = ActiveSet(self.qp), PredictorCorrector(self.qp)
+        self._active_set = ActiveSet(self.qp)
+        self._predictor_corrector = PredictorCorrector(self.qp, self._active_set.error)
         self._penalty = Vector.new("penalty", self.model.m)
         self._handed_over, self._accepted = Var(BOOL), Var(BOOL)
         #: Of the step, in units: its length, the shortest so far, and the largest multiplier of an elastic limit.
-        self._length, self._shortest, self._pull, self._slow_steps, self._damping = (Var() for _ in range(5))
+        self._length, self._shortest, self._pull, self._previous = (Var() for _ in range(4))
+        self._slow_steps, self._linear_steps = Var(), Var()
         #: Σ penalty · violation at the trial point; the merit function at the iterate, and its slope along the step.
         self._penalised, self._merit, self._slope = Var(), Var(), Var()
         self._evaluate, self._accept = Procedure(self._try_step), Procedure(self._move)
@@ -78,6 +82,7 @@ class SqpLoop:
         self._evaluate()
         self._accept()
         self._shortest.set(inf)
+        self._previous.set(inf)
         self.progress.started.set(True)
 
     def _measure(self) -> None:
@@ -103,7 +108,7 @@ class SqpLoop:
             model.eval_jacobian()
             model.eval_hessian(after_jacobian=True)
         qp.pose()
-        qp.regularisation.set(LEAST_REGULARISATION + self._damping)
+        qp.regularisation.set(LEAST_REGULARISATION)
         self._active_set.solve()
         with when(~self._active_set.solved):
             self._predictor_corrector.solve()
@@ -196,10 +201,13 @@ class SqpLoop:
         progress.count_step()
         self._slow_steps.set(select(self._length < self._shortest / 2, 0.0, self._slow_steps + 1))
         self._shortest.set(select(self._slow_steps.eq(0), self._length, self._shortest))
-        self._damping.set(select(it.alpha >= 1, self._damping / 10, select(it.alpha > 0.2, self._damping, 0.0)))
+        same_set = self._active_set.solved & (self._active_set.guesses <= 2) & (it.alpha >= 1)
+        self._linear_steps.set(select(same_set & (self._length > LINEAR * self._previous), self._linear_steps + 1, 0.0))
+        self._previous.set(self._length)
         conflict = ~(self._pull < ELASTIC / 2)
         failed = (~self._accepted | (self._slow_steps >= PATIENCE) | self._is_short()) & ~self._has_few_left()
-        arrived = self._is_short() & ~conflict & ~self._is_real_time()
+        linear = (self._linear_steps >= LINEAR_STEPS) & ~self._has_few_left()
+        arrived = (self._is_short() | linear) & ~conflict & ~self._is_real_time()
         with when(arrived | failed):
             self._handed_over.set(True)
             mode = select(arrived, Mode.HOT, select(conflict | ~self._accepted, Mode.COLD, Mode.WARM))

@@ -14,13 +14,13 @@ from math import inf
 
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, otherwise, when
 from caspar.ir.program.vectors import Vector
-from caspar.ir.scalar.node import Node, maximum, minimum, select
+from caspar.ir.scalar.node import Node, maximum, minimum, select, sqrt
 from caspar.solvers.nlp.sqp.subproblem import STIFFEST, Subproblem
 
 MOST_ITERATIONS = 40
-#: It ends at this μ, once no more than this share of the first residuals is left.
-LEAST_MU, LEAST_SHARE = 1e-9, 1e-7
-FIRST_MU, FIRST_SLACK, TO_BOUNDARY = 10.0, 1.0, 0.995
+#: The range of the first μ. It ends once that and the residuals have fallen to this share.
+FIRST_MU, FALL = (1e-3, 100.0), 1e-6
+TO_BOUNDARY = 0.995
 #: Where curvature is negative, the regularisation starts at this, and grows so.
 FIRST_REGULARISATION, GROWTH = 1e-4, 10.0
 
@@ -36,7 +36,9 @@ class _Side:
 
 
 class PredictorCorrector:
-    def __init__(self, qp: Subproblem) -> None:
+    def __init__(self, qp: Subproblem, error: Var) -> None:
+        """`error` says how far the iterate's active set is from the right one."""
+        self._error, self._least = error, Var()
         self.qp, self._sides, self._size = qp, (_Side(1, qp.lower), _Side(-1, qp.upper)), qp.it.size
         self._step, self._multiplier = Vector.new("step", self._size), Vector.new("multiplier", self._size)
         self._count, self._products, self._mu, self._target, self._alpha = (Var() for _ in range(5))
@@ -52,7 +54,7 @@ class PredictorCorrector:
         self._begin()
         clear(trips)
         left.set(1)
-        with loop(lambda: (trips < MOST_ITERATIONS) & ((self._mu > LEAST_MU) | (left > LEAST_SHARE))):
+        with loop(lambda: (trips < MOST_ITERATIONS) & ((self._mu > self._least) | (left > FALL))):
             trips.set(trips + 1)
             clear(self._target)
             self._aim()
@@ -73,16 +75,23 @@ class PredictorCorrector:
             qp.step[j], qp.multiplier[j] = self._step[j], self._multiplier[j]
 
     def _begin(self) -> None:
+        """On the central path, with the difference s - z that the iterate has."""
+        mu = self._mu
+        mu.set(minimum(maximum(0.1 * self._error**2, FIRST_MU[0]), FIRST_MU[1]))
         clear(self._count)
         with lanes(self._size) as j:
             self._step[j] = self._multiplier[j] = 0.0
             for side in self._limits(j):
-                side.s[j] = s = maximum(-side.sign * side.limit[j], FIRST_SLACK)
-                side.z[j] = z = FIRST_MU / s
+                known = minimum(maximum(-side.sign * self.qp.guess[j], 0), self.qp.price[j] / 2)
+                difference = maximum(-side.sign * side.limit[j], 0) - known
+                larger = (abs(difference) + sqrt(difference**2 + 4 * mu)) / 2
+                side.s[j] = select(difference > 0, larger, mu / larger)
+                side.z[j] = z = select(difference > 0, mu / larger, larger)
                 side.zeta[j] = zeta = self.qp.price[j] - z
-                side.t[j] = FIRST_MU / zeta
+                side.t[j] = mu / zeta
                 self._count.add(2.0)
-        self._mu.set(select(self._count > 0, FIRST_MU, 0.0))
+        self._least.set(FALL * mu)
+        mu.set(select(self._count > 0, mu, 0.0))
 
     def _set_targets(self) -> None:
         """A target of zero is the predictor's. Any other is corrected by the second-order terms of that step."""
@@ -124,7 +133,7 @@ class PredictorCorrector:
                 s, t, z, zeta = self._after(side, j)
                 self._products.add(s * z + t * zeta)
         share = minimum(self._products / maximum(self._count * self._mu, 1e-300), 1)
-        self._target.set(maximum(share**3 * self._mu, 0.1 * LEAST_MU))
+        self._target.set(maximum(share**3 * self._mu, 0.1 * self._least))
 
     def _advance(self) -> None:
         qp = self.qp

@@ -32,6 +32,8 @@ class Subproblem:
         self.lower, self.upper, self.price, self.offset, self.stiffness, self.step, self.multiplier = (
             Vector.new(name, it.size) for name in names
         )
+        #: The multipliers of the iterate.
+        self.guess = Vector.new("guess", it.size)
         self.gradient, self._per_unit = Vector.new("gradient", it.model.n), Vector.new("per_unit", it.size)
         #: What is added to the Hessian's diagonal.
         self.regularisation, self.has_inertia = Var(), Var(BOOL)
@@ -41,7 +43,7 @@ class Subproblem:
         return self.price[j].eq(0)
 
     def _pose(self) -> None:
-        """With the derivatives evaluated. `multiplier` starts as the iterate's."""
+        """With the derivatives evaluated."""
         it, model, kkt = self.it, self.model, self.kkt
         with parallel(model.n, model.jacobian_count // 4) as j:
             slope = Local(F64)
@@ -56,14 +58,14 @@ class Subproblem:
             self.lower[j] = select(takes_part, (lower - w) * per_unit, -inf)
             self.upper[j] = select(takes_part, (it.upper[j] - w) * per_unit, inf)
             self.price[j] = select(kkt.is_paired(j), ELASTIC, HARD)
-            self.multiplier[j] = (it.z_upper[j] - it.z_lower[j]) * it.unit[j] * (1 / it.cost_unit)
+            self.guess[j] = (it.z_upper[j] - it.z_lower[j]) * it.unit[j] * (1 / it.cost_unit)
         with lanes(model.m) as i:
             j = model.n + i
             self._per_unit[j] = per_unit = 1 / it.unit[j]
             hard, limit = kkt.is_paired(j) | (i >= model.constraints), -model.gaps[i] * per_unit
             self.lower[j], self.upper[j] = select(hard | it.free(j), -inf, limit), select(hard, inf, limit)
             self.price[j] = select(hard, 0.0, ELASTIC)
-            self.multiplier[j] = it.y[i] * it.unit[j] * (1 / it.cost_unit)
+            self.guess[j] = it.y[i] * it.unit[j] * (1 / it.cost_unit)
 
         def scale(j: Node) -> Node:
             root = sqrt(it.cost_unit)
