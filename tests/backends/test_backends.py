@@ -264,7 +264,7 @@ def test_wrong_uses_of_function():
             call()
 
 
-@pytest.mark.parametrize("f", [np.exp, np.log, np.tanh, np.sin, np.cos, lambda x: np.logaddexp(0, x)])
+@pytest.mark.parametrize("f", [np.exp, np.log, np.tanh, np.sin, np.cos, np.tan, lambda x: np.logaddexp(0, x)])
 def test_elementary_functions_of_whole_registers(f):
     rng, x = np.random.default_rng(0), cp.Parameter("x", (None,))
     parts = [rng.normal(size=2000) * scale for scale in (1e-9, 1e-2, 1, 10, 400, 3e4, 1e7)]

@@ -5,8 +5,9 @@ import pytest
 from scipy import optimize, sparse
 
 import caspar as cp
-from caspar.backends.cpu import Cpu
+from caspar.backends.cpu import Cpu, pieces
 from caspar.backends.numpy import Interpreter
+from caspar.compiler.autodiff import sparse_derivatives
 from caspar.compiler.lower.values import evaluator
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.lifting import Functions
@@ -20,7 +21,7 @@ from caspar.solvers.nlp.kkt.model import Model
 
 RNG = np.random.default_rng(0)
 FIRST, SECOND, LAST = (RNG.normal(size=shape) / shape[1] ** 0.5 for shape in ((35, 3), (34, 35), (2, 34)))
-MIXING, TABLE, DATA = RNG.normal(size=(7, 7)), RNG.integers(18, size=(6, 3)), RNG.normal(size=(6, 35))
+MIXING, TABLE, DATA = RNG.normal(size=(9, 9)), RNG.integers(18, size=(6, 3)), RNG.normal(size=(6, 35))
 
 
 def network(z, activation=np.tanh):
@@ -33,15 +34,15 @@ def shallow(z):
 
 def matrix(z):
     """Not symmetric, and in need of pivoting."""
-    return MIXING + np.sin(FIRST[:7] @ z)[:, None] * (FIRST[7:14] @ z) / 9
+    return MIXING + np.sin(FIRST[:9] @ z)[:, None] * (FIRST[9:18] @ z) / 9
 
 
 def definite(z):
-    return 8 * np.eye(7) + np.cos((FIRST[:7] @ z)[:, None] - FIRST[:7] @ z)
+    return 10 * np.eye(9) + np.cos((FIRST[:9] @ z)[:, None] - FIRST[:9] @ z)
 
 
 def solved(z):
-    return cp.linsolve(matrix(z), np.exp(FIRST[:7] @ z))
+    return cp.linsolve(matrix(z), np.exp(FIRST[:9] @ z))
 
 
 def rows(f):
@@ -73,8 +74,8 @@ CONDENSED = {
     "a branch that is NaN": rows(lambda z: cp.Sum(cp.where(z[0] * DATA[0] ** 2 > 0, cp.sqrt(z[0]) * DATA[1], 1)) ** 2),
     "slope of a network": lambda x: (0 * x[0, 0], cp.Sum(cp.vmap(shallow)(x) ** 2).grad(x) ** 2),
     "solve": rows(solved),
-    "transposed solve": rows(lambda z: cp.linsolve(matrix(z).T, cp.linsolve(matrix(z), FIRST[:7] * z)) ** 2),
-    "solve with a fixed matrix": rows(lambda z: cp.linsolve(MIXING, np.exp(FIRST[:7] @ z)) ** 2),
+    "transposed solve": rows(lambda z: cp.linsolve(matrix(z).T, cp.linsolve(matrix(z), FIRST[:9] * z)) ** 2),
+    "solve with a fixed matrix": rows(lambda z: cp.linsolve(MIXING, np.exp(FIRST[:9] @ z)) ** 2),
     "inverse": rows(lambda z: cp.inv(matrix(z))[1] ** 2),
     "determinant": rows(lambda z: np.log(cp.det(matrix(z) * np.sign(np.linalg.det(MIXING))))),
     "Cholesky": rows(lambda z: cp.cholesky(definite(z))[-1] * cp.logdet(definite(z))),
@@ -89,9 +90,12 @@ CONDENSED = {
 }
 #: These lift so many entries.
 PARTLY = {"around a long sum": (around_a_long_sum, 13), "neighbours": (neighbours, 12)}
-PARTLY["a solve that is shared"] = (lambda x: (0 * x[0, 0], np.diff(cp.vmap(solved)(x), axis=0)[:, 0] ** 2), 42)
+PARTLY["a solve that is shared"] = (lambda x: (0 * x[0, 0], np.diff(cp.vmap(solved)(x), axis=0)[:, 0] ** 2), 54)
 #: The interpreter would take seconds for the first. For the second, each direction has a team of its own.
-COMPILED, AS_ON_A_GPU = ("determinant", "Cholesky"), ("ReLU", "transposed solve", "inverse", "on arrays", "twice")
+COMPILED = ("determinant", "Cholesky", "long")
+AS_ON_A_GPU = ("ReLU", "transposed solve", "inverse", "on arrays", "twice")
+#: These get their Jacobian from a kernel that has no Hessian.
+ALONE = ("network", "solve", "inverse", "in the cost and the rows", "shared unknowns", "neighbours")
 
 
 class Derivatives:
@@ -106,13 +110,13 @@ class Derivatives:
         self._x, self._weights = x, cp.Parameter("weights", value=np.zeros(1000))
         self._setup, source = Setup([]), functions.model.lowering.source
         with self._backend.program() as program:
-            program.teams = None if name in AS_ON_A_GPU else 1
+            program.teams = None if name in AS_ON_A_GPU else 2
             model = self._model = Model(functions, problem.constraints, self._setup, Progress(Role.ATTENDED))
             with parallel(x.size) as j:
                 model.trial[j] = self._setup.load(source(x).read(j))
             with parallel(model.m + 1) as i:
                 model.weights[i] = self._setup.load(source(self._weights).read(i))
-            model.eval_values(), model.eval_jacobian(), model.eval_hessian()
+            model.eval_values(), model.eval_jacobian(alone=name in ALONE), model.eval_hessian()
         self._module, self._parameters = self._backend.load(self._backend.compile(program)), named([cost, gaps])
 
     def _at(self, weights):
@@ -143,11 +147,31 @@ class Derivatives:
 
 @pytest.mark.parametrize("name", CONDENSED | PARTLY)
 def test_derivatives_of_condensed_rows(name):
+    check_derivatives(name, (6, 3), *PARTLY.get(name) or (CONDENSED[name], 0))
+
+
+@pytest.mark.parametrize(("longest", "loops"), [(0, 2), (100, 1)])
+def test_derivatives_of_a_long_template(monkeypatch, longest, loops):
+    """In a loop over directions, or written out in forward mode; and either way compiled in pieces."""
+
+    def links(z):
+        y = np.sin(MIXING[:3, :6] @ z[:6] / 4) * np.tan(z[6] / 4)
+        y = cp.linsolve(MIXING[:3, :3] + np.outer(y, y[::-1]) / 9, y + z[7:10])
+        return cp.concatenate([y, y**2, np.sin(y), z[9:] ** 2])
+
+    monkeypatch.setattr(sparse_derivatives, "LONGEST", longest)
+    monkeypatch.setattr(sparse_derivatives, "ON_A_CPU", (1000, 1000))
+    monkeypatch.setattr(pieces, "LONG", 100)
+    model = check_derivatives("long", (11, 12), rows(links), 0)
+    assert [len(entries.stage.rules[0].loops) for entries in (model._jacobian, model._hessian)] == [loops] * 2
+
+
+def check_derivatives(name, shape, model, most):
     rng = np.random.default_rng(1)
-    x, (model, most) = cp.Symbol("x", value=rng.normal(size=(6, 3))), PARTLY.get(name) or (CONDENSED[name], 0)
+    x = cp.Symbol("x", value=rng.normal(size=shape))
     cost, gaps = model(x)
     weights, (u, v) = rng.normal(size=gaps.size + 1), rng.normal(size=(2, x.size))
-    values, jacobian, hessian, lifted = Derivatives(x, cost, gaps, name).reduced(weights)
+    values, jacobian, hessian, lifted = (derivatives := Derivatives(x, cost, gaps, name)).reduced(weights)
     assert lifted <= most
     evaluate, h = evaluator([gaps, cost]), 2e-5
 
@@ -158,6 +182,7 @@ def test_derivatives_of_condensed_rows(name):
     np.testing.assert_allclose(jacobian @ u, (f(u) - f(-u)) / (2 * h), rtol=1e-5, atol=1e-6)
     curvature = weights @ (f(u + v) - f(u - v) - f(v - u) + f(-u - v)) / (4 * h * h)
     assert u @ hessian @ v == pytest.approx(curvature, rel=1e-4, abs=1e-4)
+    return derivatives._model
 
 
 def arm(n, steps, goal):
@@ -178,9 +203,9 @@ def arm(n, steps, goal):
 
 
 def test_an_arm_adds_no_unknowns(target):
-    problem, u, cost = arm(7, 3, cp.Parameter("goal", value=np.linspace(0, 0.1, 7)))
+    problem, u, cost = arm(9, 3, cp.Parameter("goal", value=np.linspace(0, 0.1, 9)))
     solver = problem.compile(target=target)
-    assert f"matrix of {4 * 7 + u.size + 3 * 7} rows" in solver.explain()
+    assert f"matrix of {4 * 9 + u.size + 3 * 9} rows" in solver.explain()
     if target != "numpy":  # the interpreter only has to build it
         result, best = solver.solve(), optimize.minimize(cost, np.zeros(u.size), tol=1e-9)
         assert result.success and result.cost == pytest.approx(best.fun, rel=1e-7)
@@ -188,7 +213,7 @@ def test_an_arm_adds_no_unknowns(target):
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_batches_and_sensitivities(target):
-    problem, u, _ = arm(7, 3, goal := cp.Parameter("goal", value=np.linspace(0, 0.1, 7)))
+    problem, u, _ = arm(9, 3, goal := cp.Parameter("goal", value=np.linspace(0, 0.1, 9)))
     solver, step, h = problem.compile(target=target), MIXING[0], 1e-4
     ends = solver.solve_batch(params={goal: [goal.value + h * step, goal.value - h * step]}, tol=1e-11)[u]
     np.testing.assert_allclose(solver.solve().sensitivity(u, goal) @ step, np.subtract(*ends) / (2 * h), atol=1e-5)

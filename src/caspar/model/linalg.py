@@ -16,6 +16,8 @@ from caspar.model.expr import Expr, apply, asexpr, spelled
 
 #: The most rows for which elimination is written out, and for which `det` is a polynomial.
 UNROLLED, POLYNOMIAL = 6, 4
+#: A solve is written out further: in a step of a trajectory, its Jacobian then skips all that an input cannot reach.
+UNROLLED_SOLVE = 8
 
 
 @or_complex(complex_forms.det)
@@ -80,7 +82,7 @@ def linsolve(matrix: Any, b: Any) -> Expr:
             f"linsolve with a matrix of shape {a.shape} needs b of shape ({n},) or (..., {n}, k); got {b.shape}. "
             "For one vector to each matrix, pass b[..., None]"
         )
-    return spelled((factorisations if n > UNROLLED else unrolled_elimination).solve(a, b), "linsolve", a, b)
+    return spelled((factorisations if n > UNROLLED_SOLVE else unrolled_elimination).solve(a, b), "linsolve", a, b)
 
 
 def _complex_inverse(real: Callable[[Expr], Expr], matrix: Any) -> Any:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from caspar.backends.writer import TYPES, Writer, function_name, operand_types
+from typing import Any
+
+from caspar.backends.cpu.pieces import PieceWriter
+from caspar.backends.writer import TYPES, function_name, operand_types
 from caspar.ir.program import statements as st
 from caspar.ir.scalar.integers import bounds, linear
 from caspar.ir.scalar.node import BOOL, F64, INT, OPS, Node, Type, leaf
@@ -28,7 +31,7 @@ VECTOR_FORMS = {
     "minimum": "select_{t}(CONVERT(({0} <= {1}) | ({0} != {0}), vi64), {0}, {1})",
 }
 #: Those that `vector_math.h` has, in float64.
-ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "logistic", "logaddexp")
+ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "tan", "logistic", "logaddexp")
 VECTOR_FORMS |= {name: f"CONVERT({name}_lanes(CONVERT({{0}}, vf64)), v{{t}})" for name in ELEMENTARY}
 VECTOR_FORMS["logaddexp"] = "CONVERT(logaddexp_lanes(CONVERT({0}, vf64), CONVERT({1}, vf64)), v{t})"
 #: A whole store is quicker than a masked one, but a branch for each of hundreds takes seconds to compile.
@@ -37,12 +40,19 @@ BRANCHED_STORES = 4
 _ELEMENT = TYPES | {BOOL: TYPES[INT]}
 
 
-class SimdWriter(Writer):
-    def __init__(self, lane: Node) -> None:
-        super().__init__()
+class SimdWriter(PieceWriter):
+    def __init__(self, lane: Node, prefix: str = "") -> None:
+        super().__init__(prefix)
         self.lane, self.varying = lane, {lane}
         self.mask: str | None = None
         self._stores = 0
+
+    def c_type(self, value: Any) -> str:
+        if isinstance(value, st.When):  # its mask
+            return "vi64"
+        if value not in self.varying:
+            return super().c_type(value)
+        return ("vquad_" if value.op == "quad" else "v") + _ELEMENT[value.type]
 
     def vector(self, node: Node, type: Type | None = None) -> str:
         type = node.type if type is None else type

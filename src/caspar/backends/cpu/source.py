@@ -54,10 +54,9 @@ class CSource:
             out.line(f"const i64 {out.new(size, 'n')} = {self._take(size)};")
 
     def _items(self, kernel: Kernel, loop: st.Parallel) -> str:
-        out = Writer() if loop.lane is None else SimdWriter(loop.lane)
-        with out.braces(
-            f"static void items{self._numbers[kernel]}(const i64 *frame, i64 first, i64 last, f64 *totals)"
-        ):
+        prefix = f"items{self._numbers[kernel]}"
+        out = PieceWriter(prefix) if loop.lane is None else SimdWriter(loop.lane, prefix)
+        with out.braces(f"static void {prefix}(const i64 *frame, i64 first, i64 last, f64 *totals)"):
             self._declare(out, kernel)
             if loop.lane is not None:
                 out.line(f"const vi64 {out.new(loop.lane, 'lane')} = LIST(LANE);")
@@ -71,7 +70,7 @@ class CSource:
                 name, total = out.names[into], f"totals[{k}]"
                 lanes = f"{total} = {IDENTITY[into.op]}; EACH_LANE {total} = {into.op}({total}, {name}[l]);"
                 out.line(f"{total} = {name};" if loop.lane is None else lanes)
-        return "\n".join(out.lines)
+        return "\n".join([*out.functions, *out.lines])
 
     def _kernel(self, kernel: Kernel) -> str:
         number, width = self._numbers[kernel], len(kernel.totals)

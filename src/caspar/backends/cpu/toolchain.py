@@ -56,7 +56,8 @@ def simd_lanes() -> int:
 
 
 def flags(source: str) -> list[str]:
-    lines = source.count("\n")  # optimising takes more than linear time in a function's length
+    lengths = [function.count("\n") for function in source.split("\n}\n")]
+    lines = max(*lengths, sum(lengths) // 3)  # optimising takes more than linear time in a function's length
     level = "-O2" if lines < 20_000 else "-O1" if lines < 60_000 else "-O0"
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     # No fast-math: only errno and floating-point traps are given up.

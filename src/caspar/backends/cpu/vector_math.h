@@ -75,4 +75,5 @@ static void sincos_lanes(vf64 x, vf64 *sine, vf64 *cosine) {
 
 INLINE vf64 sin_lanes(vf64 x) { vf64 s, c; sincos_lanes(x, &s, &c); return s; }
 INLINE vf64 cos_lanes(vf64 x) { vf64 s, c; sincos_lanes(x, &s, &c); return c; }
+INLINE vf64 tan_lanes(vf64 x) { vf64 s, c; sincos_lanes(x, &s, &c); return s / c; }
 INLINE vf64 logistic_lanes(vf64 x) { return 1 / (1 + exp_lanes(-x)); }

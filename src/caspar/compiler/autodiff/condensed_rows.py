@@ -58,6 +58,11 @@ class CondensedRow:
     def jacobian(self) -> Block:
         return self._jacobian(self._results, self._stacked([self._tangents([self._results], ())[self._results]]))
 
+    def jacobian_values(self, copies: Sequence[Rule]) -> Stage:
+        """Those of the first block of `jacobian_and_hessian`, in the same places."""
+        _, results = self._by_row(copies)
+        return self._stacked([self._tangents([results], ())[results]])
+
     def jacobian_and_hessian(
         self, copies: Sequence[Rule], weight: Callable[[Node], Node], in_turn: bool
     ) -> tuple[list[Node], Block, Block]:

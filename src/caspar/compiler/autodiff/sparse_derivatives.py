@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 import numpy as np
@@ -11,15 +12,18 @@ import numpy as np
 from caspar.compiler.autodiff.condensed_rows import Block
 from caspar.execution.setup import named_in
 from caspar.execution.sparsity import EntryGroup
+from caspar.ir.program.language import current
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.like_terms import collect
-from caspar.ir.scalar.node import OPS, REAL, Node, const, leaf, select
+from caspar.ir.scalar.node import OPS, REAL, Node, const, is_number, leaf, select
 from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, at_zero, reads, reread, row_count
 
-#: A template whose derivatives would pass this many operations loops over directions instead: compile time grows
-#: faster than length, and so do a GPU's spills.
+#: A template whose derivatives would pass this many operations loops over directions instead. That repeats the values
+#: and knows no zeros, so it runs up to ten times as long; but it compiles sooner, and spills less on a GPU.
 LONGEST = 2500
+#: A CPU compiles long code in pieces. So with many rows, a Jacobian and a Hessian may there be so many times longer.
+ON_A_CPU, MANY_ROWS, SIMD_LANES = (10, 4), 8, (4, 8)
 
 
 class Entries:
@@ -53,21 +57,18 @@ class Entries:
         self, loops: tuple[Loop, ...], rows: Sequence[Node], outputs: list[Node], inputs: list[Node], triangle: bool
     ) -> None:
         """The slopes of the outputs by the inputs: each written out, or one direction a trip of a further loop."""
-        reach, unrolled, looped = _reach(outputs, inputs)
-        start, count, place = self.stage.size, row_count(loops), {x: a for a, x in enumerate(inputs)}
+        start, count, reach = self.stage.size, row_count(loops), _Reach(outputs, inputs, triangle)
         row = flatten([loop.index for loop in loops], [loop.count for loop in loops])
-        if unrolled <= max(LONGEST, 3 * looped):
-            found = {(k, place[x]): s for k, by in enumerate(derive.partials(outputs, inputs)) for x, s in by.items()}
-            found = {(k, a): slope for (k, a), slope in found.items() if a <= k or not triangle}
+        if min(reach.forward, reach.reverse) <= max(_longest(loops, triangle), 3 * reach.active):
+            found = _written_out(outputs, inputs, reach)
             slots = {pair: slot for slot, pair in enumerate(found)}
             values, own_loops, stored = list(found.values()), loops, len(found)
             indices = [start + count * slot + row for slot in range(stored)]
         else:
-            colours = _colours(reach, len(inputs))
-            direction = Loop.over(directions := max(colours) + 1)
-            seeds = {x: select(direction.index.eq(colour), 1.0, 0.0) for x, colour in zip(inputs, colours)}
-            pairs = ((k, a) for k, mask in enumerate(reach) for a in _members(mask) if a <= k or not triangle)
-            slots = {(k, a): k * directions + colours[a] for k, a in pairs}
+            colours = reach.colours()
+            direction = Loop.over(directions := max(colours.values()) + 1)
+            seeds = {inputs[a]: select(direction.index.eq(colour), 1.0, 0.0) for a, colour in colours.items()}
+            slots = {(k, a): k * directions + colours[a] for k, a in reach.pairs}
             values, own_loops, stored = derive.forward(outputs, seeds), (direction, *loops), len(outputs) * directions
             indices = [start + count * (k * directions) + count * direction.index + row for k in range(len(outputs))]
         if slots:
@@ -102,33 +103,65 @@ def _inputs(values: Sequence[Node], step: Source) -> list[Node]:
     return [read for read in reads(values) if read.value is step]
 
 
-def _reach(outputs: Sequence[Node], inputs: Sequence[Node]) -> tuple[list[int], int, int]:
-    """The inputs on which each output depends, as bits; and roughly the operations for all slopes, and for one."""
-    masks = {x: 1 << a for a, x in enumerate(inputs)}
-    for node in walk.nodes(outputs):
-        if node.type >= REAL and node.op in OPS and OPS[node.op].tangent is not None:
-            masks[node] = reduce(or_, (masks.get(arg, 0) for arg in node.args))
-    reach, looped = [masks.get(x, 0) for x in outputs], sum(map(bool, masks.values()))
-    by_output = sum(map(bool, reach)) * looped
-    return reach, min(by_output, sum(mask.bit_count() for mask in masks.values())), looped
+def _longest(loops: Sequence[Loop], is_hessian: bool) -> int:
+    many_rows = math.prod(loop.index.value or MANY_ROWS for loop in loops) >= MANY_ROWS
+    return LONGEST * (ON_A_CPU[is_hessian] if many_rows and current().lanes in SIMD_LANES else 1)
+
+
+def _written_out(outputs: list[Node], inputs: list[Node], reach: _Reach) -> dict[tuple[int, int], Node]:
+    """The slope of output k by input a, unless it is zero. Only a long template is worth a choice of mode."""
+    if reach.forward <= LONGEST or reach.reverse < reach.forward:
+        place = {x: a for a, x in enumerate(inputs)}
+        found = {(k, place[x]): s for k, by in enumerate(derive.partials(outputs, inputs)) for x, s in by.items()}
+        return {(k, a): slope for (k, a), slope in found.items() if a <= k or not reach.triangle}
+    seeds = {x: leaf() for x in inputs}
+    columns = derive.Linear(derive.forward(outputs, seeds), list(seeds.values())).columns()
+    return {(k, a): columns[a][k] for k, a in reach.pairs if not is_number(columns[a][k], 0)}
+
+
+class _Reach:
+    """Which outputs depend on which inputs, and roughly how many operations all slopes take in each mode."""
+
+    def __init__(self, outputs: Sequence[Node], inputs: Sequence[Node], triangle: bool) -> None:
+        order = [x for x in walk.nodes(outputs) if x.type >= REAL and x.op in OPS and OPS[x.op].tangent is not None]
+        below, above = {x: 1 << a for a, x in enumerate(inputs)}, {x: 1 << k for k, x in enumerate(outputs)}
+        for node in order:
+            below[node] = reduce(or_, (below.get(arg, 0) for arg in node.args))
+        for node in reversed(order):
+            for arg in node.args:
+                above[arg] = above.get(arg, 0) | above.get(node, 0)
+        active = [x for x, mask in below.items() if mask]
+        self.triangle, self.active = triangle, len(active)
+        self.forward, self.reverse = (sum(masks.get(x, 0).bit_count() for x in active) for masks in (below, above))
+        #: The inputs of each output, as bits.
+        self._masks = [below.get(x, 0) for x in outputs]
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """(output, input), input by input.
+
+        Of an entry and its mirror image, the one in the fuller column is taken, so that other columns need no sweep.
+        """
+        pairs = sorted(((k, a) for k, mask in enumerate(self._masks) for a in _members(mask)), key=lambda x: x[::-1])
+        rank = [(-mask.bit_count(), k) for k, mask in enumerate(self._masks)]
+        return [(k, a) for k, a in pairs if not self.triangle or rank[a] <= rank[k]]
+
+    def colours(self) -> dict[int, int]:
+        """A direction for each input of the pairs. Two can share one if neither disturbs an output of the other's."""
+        neighbours: dict[int, int] = {}
+        for k, a in self.pairs:
+            neighbours[a] = neighbours.get(a, 0) | self._masks[k]
+        classes: list[tuple[int, int]] = []  # the members of each, and their neighbours
+        colours = {}
+        for a, near in neighbours.items():
+            free = (c for c, (members, around) in enumerate(classes) if not (members & near or around >> a & 1))
+            colours[a] = colour = next(free, len(classes))
+            classes += [(0, 0)] * (colour == len(classes))
+            classes[colour] = classes[colour][0] | 1 << a, classes[colour][1] | near
+        return colours
 
 
 def _members(mask: int) -> Iterator[int]:
     while mask:
         yield (mask & -mask).bit_length() - 1
         mask &= mask - 1
-
-
-def _colours(reach: Sequence[int], inputs: int) -> list[int]:
-    """A direction for each input. Inputs that no output has both of can share one."""
-    neighbours = [0] * inputs
-    for mask in set(reach):
-        for a in _members(mask):
-            neighbours[a] |= mask
-    classes: list[int] = []
-    colours = []
-    for a, near in enumerate(neighbours):
-        colours.append(next((c for c, members in enumerate(classes) if not members & near), len(classes)))
-        classes += [0] * (colours[-1] == len(classes))
-        classes[colours[-1]] |= 1 << a
-    return colours

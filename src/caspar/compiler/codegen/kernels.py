@@ -65,8 +65,13 @@ class Stages:
         self._exact: set[Stored] = set()
         self._tables: dict[Hashable, tuple[Buffer, Buffer]] = {}
 
-    def run(self, targets: Sequence[Stage], loaders: Mapping[Source, Loader]) -> list[Buffer]:
-        """The buffers that hold the targets. `loaders` says how to load the sources that are not the model's data."""
+    def run(
+        self, targets: Sequence[Stage], loaders: Mapping[Source, Loader], into: Sequence[Buffer] = ()
+    ) -> list[Buffer]:
+        """The buffers that hold the targets, which may be given as `into`.
+
+        `loaders` says how to load the sources that are not the model's data.
+        """
         targets = fused(targets)
         targets = in_passes(targets) if language.current().cheap_calls and self.real == F64 else targets
         order, self._loaders = [x for x in stages(targets) if not isinstance(x, Private)], dict(loaders)
@@ -74,12 +79,13 @@ class Stages:
         self._exact = named_in(x for stage in order for x in walk.nodes(roots[stage]) if x.op == "checked")
         last_use = {source: stage for stage in order for source in sources(roots[stage])}
         buffers: dict[Source, Buffer] = {}
-        kept = self.operations.begin()
+        kept, given = self.operations.begin(), dict(zip(targets, into))
         for stage in order:
             if stage.operation and not stage.operation.is_linear:
                 self._loaders[stage] = self.operations.result(stage, buffers).__getitem__
             else:
-                buffer = buffers[stage] = self._borrow(stage.size, self.real if stage.tiled else F64)
+                buffer = given.get(stage) or self._borrow(stage.size, self.real if stage.tiled else F64)
+                buffers[stage] = buffer
                 self._loaders[stage] = buffer.__getitem__
                 self._stage(stage, buffer)
             self._spare += [buffers.pop(x) for x in list(buffers) if last_use.get(x) is stage and x not in targets]

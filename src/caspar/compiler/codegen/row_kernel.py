@@ -33,7 +33,7 @@ GPU_TEAMS = 1024
 
 
 def takes_directions_in_turn() -> bool:
-    """A whole GPU has too many teams for the rows, so several take the same rows, and share out the directions."""
+    """Whether one direction may use those before it. If none does, a GPU's spare teams share out a row's."""
     return current().cheap_calls or current().teams is not None
 
 
@@ -57,7 +57,8 @@ class RowKernel:
         if program.cheap_calls and not program.teams:
             setup.step(CountThreads(wanted := found_size()))
         self._blocks = team_count(self._row.count)
-        most = 1 if takes_directions_in_turn() else trips(self._directions)
+        looks_back = any(loops_in(own.indices, self._directions) for stage in self._stages for own in stage.rules)
+        most = 1 if program.cheap_calls or (looks_back and takes_directions_in_turn()) else trips(self._directions)
         self._shares = maximum(minimum(wanted // maximum(self._blocks, 1), most), 1) if most > 1 else const(1)
         self._teams = minimum(self._blocks * self._shares, wanted)
         self._memory = Buffer("private", F64, self._teams * (self._width * program.lanes))

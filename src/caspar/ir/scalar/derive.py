@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from caspar.ir.scalar.node import ONE, OPS, REAL, TRUE, ZERO, Node, cast, is_number, leaf, make, select
+from caspar.ir.scalar.node import ONE, OPS, REAL, TRUE, ZERO, Node, cast, is_number, leaf, make, remake, select
 from caspar.ir.scalar.overflow import stable_forms
 from caspar.ir.scalar.pinned import SINGULAR, Pins
 from caspar.ir.scalar.walk import dependents, nodes, postorder
@@ -53,6 +53,23 @@ class Linear:
     def row(self, k: int) -> dict[Node, Node]:
         """The partial derivatives of output k that are not identically zero."""
         return self._pull([(self.outputs[k], ONE)])
+
+    def columns(self) -> list[list[Node]]:
+        """For each input, the slopes of all outputs by it. Each pass visits only what that input reaches."""
+        reached: list[list[Node]] = [[] for _ in self.inputs]
+        by = {x: {a} for a, x in enumerate(self.inputs)}
+        for node in nodes(self.outputs, self._cut):
+            if node in self._linear and node not in self._cut:
+                by[node] = set().union(*(by.get(arg, ()) for arg in node.args))
+                for a in by[node]:
+                    reached[a].append(node)
+        zeros, columns = dict.fromkeys(by, ZERO), []
+        for x, order in zip(self.inputs, reached):
+            slopes = zeros | {x: ONE}
+            for node in order:
+                slopes[node] = remake(node, [slopes.get(arg, arg) for arg in node.args])
+            columns.append([slopes.get(output, output) for output in self.outputs])
+        return columns
 
     def _pull(self, weighted: list[tuple[Node, Node]]) -> dict[Node, Node]:
         # A weight travels with the condition under which it counts, and is cut to zero only after it has met the

@@ -7,6 +7,7 @@ part is a step from the current point. The procedures work at the trial point.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -68,12 +69,15 @@ class Model:
             curved.append(factorised.quadratic(weights.read))
         self._jacobian = Entries.of_jacobian([*self._rows.rules, *tangents], self.point.offset)
         self._hessian = Entries.of_hessian(curved, self.point.offset, unless_weighted(weights.read))
-        #: The stage with both blocks of each condensed row, under the source from which the entries are copied.
-        self._condensed: dict[Source, Stage] = {}
+        #: For each condensed row, the stage with both blocks, and the buffer from which the entries are copied.
+        self._condensed: dict[Stage, Buffer] = {}
+        self._jacobians_alone: list[Callable[[], Stage]] = []
         for results, copies in self._rows.condensed.items():
             row = CondensedRow(results, self.point.offset)
             rows, jacobian, hessian = row.jacobian_and_hessian(copies, weights.read, takes_directions_in_turn())
-            self._condensed[values := Source(jacobian.values.size)] = jacobian.values
+            self._jacobians_alone.append(partial(row.jacobian_values, copies))
+            buffer = self._condensed[jacobian.values] = Buffer("blocks", F64, jacobian.values.size)
+            self._loaders[values := Source(buffer.size)] = buffer.__getitem__
             self._jacobian.add_block(jacobian, rows, values)
             self._hessian.add_block(hessian, hessian.columns, values)
         self.gauss_newton = None if hessian == "exact" else self._approximation(weights, hessian == "auto")
@@ -98,6 +102,7 @@ class Model:
         self.mark_rows(self.inequality, [not c.equality for c in constraints])
         self.eval_values, self._eval_blocks = Procedure(self._values), Procedure(self._blocks)
         self._eval_jacobian, self._eval_hessian = Procedure(self._first), Procedure(self._second)
+        self._eval_first_blocks = Procedure(partial(self._blocks, alone=True))
         self.accept = Procedure(lambda: self.point.accept(lambda: TRUE))
 
     def _approximation(self, weights: Source, if_suitable: bool) -> Entries | None:
@@ -118,7 +123,7 @@ class Model:
 
     def eval_gauss_newton(self, y: Vector, is_cone: Callable[[Node], Node], has_cones: Node) -> None:
         """With the Jacobian. Cones keep their exact Hessian, which is convex."""
-        self.eval_jacobian()
+        self.eval_jacobian(alone=True)
         with when(has_cones | self._cost_is_exact):
             with lanes(self.m) as i:
                 self.weights[i] = select(is_cone(i), y[i], 0.0)
@@ -137,9 +142,10 @@ class Model:
         with lanes(self.gauss_newton.stage.size) as k:
             self.hessian[self._exact_size + k] = values[k]
 
-    def eval_jacobian(self) -> None:
+    def eval_jacobian(self, alone: bool = False) -> None:
+        """Condensed rows get their Hessian with it, unless it is wanted `alone`, which is several times quicker."""
         if self._condensed:
-            self._eval_blocks()
+            (self._eval_first_blocks if alone else self._eval_blocks)()
         self._eval_jacobian()
 
     def eval_hessian(self, after_jacobian: bool = False) -> None:
@@ -196,8 +202,8 @@ class Model:
         assert self.dense
         return self._dense_weight * self._dense_hessian[i * self.dense.size + k]
 
-    def _run(self, targets: list[Stage]) -> list[Buffer]:
-        return Stages(self.setup, operations=self.point.stages.operations).run(finish(targets), self._loaders)
+    def _run(self, targets: list[Stage], into: Sequence[Buffer] = ()) -> list[Buffer]:
+        return Stages(self.setup, operations=self.point.stages.operations).run(finish(targets), self._loaders, into)
 
     def _values(self) -> None:
         """The cost and the gaps. Lifted entries are set to what their stages give, so their rows always hold."""
@@ -216,9 +222,9 @@ class Model:
             with parallel(stage.size) as i:
                 self.trial[self.steps + start + i] = buffer[i]
 
-    def _blocks(self) -> None:
-        buffers = self._run(list(self._condensed.values()))
-        self._loaders |= {values: buffer.__getitem__ for values, buffer in zip(self._condensed, buffers)}
+    def _blocks(self, alone: bool = False) -> None:
+        targets = [stage() for stage in self._jacobians_alone] if alone else list(self._condensed)
+        self._run(targets, list(self._condensed.values()))
 
     def _first(self) -> None:
         (self.jacobian,) = self._run([self._jacobian.stage])
