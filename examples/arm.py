@@ -120,7 +120,7 @@ def closed_loop(solver, plan, x, u, samples):
     states, torques = [START], []
     for k in range(samples):
         state = states[-1]
-        plan = solver.solve(params={"now": state}, warm_start=plan) if k else plan
+        plan = solver.solve(params={"now": state}, warm_start=plan.shifted(), max_iter=1) if k else plan
         torques.append(plan[u][0])
         states.append(step(state, forward_dynamics(state[:7], state[7:], torques[-1], masses), h))
     return np.array(states), np.array(torques)
@@ -160,7 +160,7 @@ def main():
     args = parser.parse_args()
 
     problem, x, u = model(args.steps)
-    solver = problem.compile(target=args.target)
+    solver = problem.compile(target=args.target, method="sqp")
     plans = solver.solve_batch({x: np.array([guess(args.steps, seed) for seed in range(args.starts)])})
     best = plans.member(int(np.argmin(np.where(plans.success, plans.cost, np.inf))))
     costs = ", ".join(dict.fromkeys(f"{cost:.3f}" for cost in np.sort(plans.cost[plans.success])))

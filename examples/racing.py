@@ -80,7 +80,7 @@ def lap(solver, u):
     while states[-1][0] < LENGTH and len(states) < 1000:
         controls.append(last[u][0])
         states.append(plant(states[-1], controls[-1], rng))
-        last = solver.solve(params={"now": states[-1]}, warm_start=last)
+        last = solver.solve(params={"now": states[-1]}, warm_start=last.shifted(), max_iter=1)
         seconds.append(last.seconds.setup + last.seconds.solve)
     return np.array(states), np.array(controls), seconds
 
@@ -116,7 +116,7 @@ def main():
     args = parser.parse_args()
 
     problem, _, u = model(args.steps)
-    states, controls, seconds = lap(problem.compile(target="cpu"), u)
+    states, controls, seconds = lap(problem.compile(target="cpu", method="sqp"), u)
     width, grip = np.abs(usage(states.T)).max(axis=1)
     print(f"A lap of {LENGTH:.0f} m in {STEP * len(controls):.1f} s, with {1e6 * np.median(seconds):.0f} µs a step")
     print(f"The car used {width:.0%} of the track's width, and {grip:.0%} of its grip")
