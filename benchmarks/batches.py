@@ -66,8 +66,8 @@ def smiles(target, count=1_000_000):
     return row | {"Optimistix, a second": count / min(equal)}
 
 
-def quadrotors(target):
-    goals = quadrotor.GOAL + np.random.default_rng(0).uniform(-1, 1, (4096, 3))
+def quadrotors(target, count=4096):
+    goals = quadrotor.GOAL + np.random.default_rng(0).uniform(-1, 1, (count, 3))
     problem, x, _ = quadrotor.on_arrays(100, cp.Parameter("goal", 3))
     lines = np.array([quadrotor.guess(100, goal=goal)[0] for goal in goals])
     return run_batch("quadrotor flights, N = 100", problem, target, x0={x: lines}, params={"goal": goals})[0]

@@ -19,18 +19,18 @@ class Peer:
         self.solver, self.arguments, self.build_seconds = solver, arguments, perf_counter() - began
 
     @classmethod
-    def ipopt(cls, nlp, arguments, began, barrier="monotone"):
-        settings = {"tol": TOLERANCE, "mu_strategy": barrier, "print_level": 0, "sb": "yes"}
+    def ipopt(cls, nlp, arguments, began, barrier="monotone", **settings):
+        settings |= {"tol": TOLERANCE, "mu_strategy": barrier, "print_level": 0, "sb": "yes"}
         return cls(ca.nlpsol("peer", "ipopt", nlp, {"print_time": False, "ipopt": settings}), arguments, began)
 
     @classmethod
-    def fatrop(cls, nlp, arguments, began, flags):
+    def fatrop(cls, nlp, arguments, began, flags, **settings):
         """With its model compiled by gcc. The library is kept in the temporary folder, so only one build is slow."""
         options = {
             "print_time": False,
             "structure_detection": "auto",
             "equality": (arguments["lbg"] == arguments["ubg"]).tolist(),
-            "fatrop": {"tol": TOLERANCE, "print_level": 0},
+            "fatrop": {"tol": TOLERANCE, "print_level": 0} | settings,
         }
         solver, code = ca.nlpsol("peer", "fatrop", nlp, options), ca.CodeGenerator("nlp")
         for function in (solver.oracle(), *map(solver.get_function, solver.get_function())):

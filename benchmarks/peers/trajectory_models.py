@@ -26,33 +26,32 @@ def stages(m, guess, controls, lower, upper):
     return x, [z[width * (k + 1) - controls : width * (k + 1)] for k in range(n - 1)]
 
 
+def quadrotor_rates(x, u):
+    qw, qx, qy, qz, wx, wy, wz = (x[i] for i in range(6, 13))
+    lift = u[0] / (qw**2 + qx**2 + qy**2 + qz**2)
+    return [
+        *(x[i] for i in range(3, 6)),
+        lift * 2 * (qx * qz + qw * qy),
+        lift * 2 * (qy * qz - qw * qx),
+        lift * (qw**2 - qx**2 - qy**2 + qz**2) - 9.81,
+        -(qx * wx + qy * wy + qz * wz) / 2,
+        (qw * wx + qy * wz - qz * wy) / 2,
+        (qw * wy + qz * wx - qx * wz) / 2,
+        (qw * wz + qx * wy - qy * wx) / 2,
+        u[1] / 0.02 - wy * wz,
+        u[2] / 0.02 + wx * wz,
+        u[3] / 0.04,
+    ]
+
+
 def quadrotor(m, n=100):
     """The problem of examples/quadrotor.py."""
     h, goal, centre = 10 / n, np.array([8.0, 6, 3]), np.array([4.12, 2.84, 2.05])
 
-    def rate(x, u):
-        qw, qx, qy, qz, wx, wy, wz = (x[i] for i in range(6, 13))
-        lift = u[0] / (qw**2 + qx**2 + qy**2 + qz**2)
-        return m.stack(
-            [
-                *(x[i] for i in range(3, 6)),
-                lift * 2 * (qx * qz + qw * qy),
-                lift * 2 * (qy * qz - qw * qx),
-                lift * (qw**2 - qx**2 - qy**2 + qz**2) - 9.81,
-                -(qx * wx + qy * wy + qz * wz) / 2,
-                (qw * wx + qy * wz - qz * wy) / 2,
-                (qw * wy + qz * wx - qx * wz) / 2,
-                (qw * wz + qx * wy - qy * wx) / 2,
-                u[1] / 0.02 - wy * wz,
-                u[2] / 0.02 + wx * wz,
-                u[3] / 0.04,
-            ]
-        )
-
     guess = np.zeros((n + 1, 17))
     guess[:, :3], guess[:, 6], guess[:, 13] = np.linspace([0, 0, 1], goal, n + 1), 1, 9.81
     x, u = stages(m, guess, 4, [-np.inf] * 13 + [2] + [-3e-4] * 3, [np.inf] * 13 + [15] + [3e-4] * 3)
-    step, cost = m.function(runge_kutta(rate, h), 13, 4), 0
+    step, cost = m.function(runge_kutta(lambda x, u: m.stack(quadrotor_rates(x, u)), h), 13, 4), 0
     for k in range(n):
         cost += h * ((u[k][0] - 9.81) ** 2 + 1e4 * m.squares(u[k][1:]))
         m.equal(x[k + 1], step(x[k], u[k]))
