@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from caspar.execution.data import Data
+from caspar.ir.implicit import Solved
 from caspar.ir.scalar import intervals, walk
 from caspar.ir.scalar.intervals import ANY, EPS, Interval
 from caspar.ir.scalar.node import BOOL, INT, OPS, Node
@@ -31,6 +32,8 @@ class IntervalEvaluator:
     def _run(self, stage: Stage) -> None:
         shape, start = (self._data.size(stage.size), self._count), 0.0 if stage.combine == "add" else -math.inf
         self._known[stage] = Interval(np.full(shape, start), np.full(shape, start), np.zeros(shape, bool))
+        if isinstance(stage, Solved):
+            self._known[stage] = Interval(np.full(shape, -math.inf), np.full(shape, math.inf), np.ones(shape, bool))
         for rule in stage.rules:
             for counters in self._data.grids(rule):
                 grids = dict(zip(counters, np.broadcast_arrays(*counters.values())))

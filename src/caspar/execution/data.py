@@ -12,6 +12,7 @@ import numpy as np
 from caspar.arrays import on_host
 from caspar.backends.exchange import placed_on
 from caspar.errors import ModelError, ModelIndexError
+from caspar.ir.implicit import Solved
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import INT, Node
 from caspar.ir.scalar.terms import products
@@ -173,6 +174,9 @@ class Data:
                     else:
                         with np.errstate(all="ignore"):
                             combine(out, index.ravel(), value.ravel())
+        if isinstance(stage, Solved) and stage.operand is not None:
+            operand = on_host(self.flat(stage.operand.value))
+            out[:] = placed_on(self.xp, stage.equations.run(stage.order, operand, self.size))
         if stage.operation and stage.operand is not None:
             from caspar.execution import factorisations  # SciPy is slow to import
 

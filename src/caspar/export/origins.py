@@ -102,7 +102,7 @@ class Origins:
         if isinstance(source, Precomputed):
             return self._of_source(source.stage)
         assert isinstance(source, Stage)
-        if source.combine != "add" or source.operation or any(rule.direction for rule in source.rules):
+        if source.combine != "add" or source.recipe or any(rule.direction for rule in source.rules):
             self._computed_with |= named_in(source.roots)
             return np.full(self._data.size(source.size), NONE)
         return self._sole(self._data.size(source.size), self._summands(source), neutral=0.0)

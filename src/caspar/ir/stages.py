@@ -154,6 +154,11 @@ class Stage(Source):
         """All that the entries depend on."""
         return [x for rule in self.rules for x in rule.roots] + ([] if self.operand is None else [self.operand])
 
+    @property
+    def recipe(self) -> Any:
+        """What gives the entries, besides the rules and the operand."""
+        return self.operation
+
     def derivative(self, size: Node | None = None, adjoint: bool = False) -> Stage:
         """A stage with no rules yet, for the tangent or the adjoint. A Jacobian has a `size` of its own."""
         operation = self.operation and self.operation.derivative(adjoint)
@@ -252,7 +257,7 @@ def without_zeros(targets: Sequence[Stage]) -> list[Stage]:
             ]
         if stage.combine == "add" and not stage.tiled:
             stage.rules = [rule for rule in stage.rules if not all(is_number(x, 0) for x in rule.values)]
-        sums = stage.combine == "add" and (not stage.operation or stage.operation.gated)
+        sums = stage.combine == "add" and (stage.operation.gated if stage.operation else not stage.recipe)
         if sums and all(is_number(x, 0) for rule in stage.rules for x in rule.values):
             zeros.add(stage)
     return list(targets)
@@ -264,8 +269,8 @@ def finish(targets: Sequence[Stage]) -> list[Stage]:
     for stage in stages(finished):
         if stage.operation:
             stage.rules = _right_hand_side(stage) if stage.operation.is_linear else []
-    factorised = [x.operation for x in stages(finished) if x.operation and x.operation.job is Job.FACTORISE]
-    if len(set(factorised)) < len(factorised):
+    dear = [x.recipe for x in stages(finished) if x.recipe and x.discrete]  # factorisations and iterations
+    if len(set(dear)) < len(dear):
         _merge_copies(finished)
     return finished
 
@@ -277,7 +282,7 @@ def _merge_copies(targets: Sequence[Stage]) -> None:
     for stage in stages(targets):
         stage.transform(lambda roots: reread(roots, lambda x: originals.get(x.value, x.value).read(x.args[0])))
         rules = tuple((rule.loops, rule.indices, rule.values, rule.direction) for rule in stage.rules)
-        key = type(stage), stage.size, rules, stage.combine, stage.operation, stage.operand
+        key = type(stage), stage.size, rules, stage.combine, stage.recipe, stage.operand
         originals[stage] = first.setdefault(key, stage)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from caspar.ir.scalar.node import Node
 from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import Axis
+from caspar.model.bodies import Body
 from caspar.model.constraints import Bound, Constraint, Formulation
 from caspar.model.duplicates import EqualConstants
 from caspar.model.expr import Array, Constant, Expr, walk
@@ -99,6 +100,8 @@ class ModelKey:
                 return x.constraint.condition, x.symbol, _digest(x.entries), x.limit, x.side
             case Manifold():
                 return x.size, x.dof, x.shape, _traced(x)
+            case Body():
+                return x.kind, x.settings, x.bound, x.formals, x.result
             case Mapping():
                 return sorted(x.items())
             case np.generic():

@@ -144,6 +144,8 @@ def form_of(e: Expr) -> Form:
             return _call(name, *e.args, axis=e.attr[0] if e.ndim > 1 else None)
         case "segment_sum":
             return _call(e.op, *e.args, e.shape[0])
+        case "implicit":
+            return _call(e.attr.kind, *e.args)
         case "count":
             return Form(Precedence.ATOM, [str(e.attr.value) if e.attr.op == "const" else "n"])
     return _call(e.op, *e.args)

@@ -62,7 +62,7 @@ def curvature_and_magnitude(derivatives: Derivatives, cost: Stage) -> tuple[Stag
             if rule.direction and stage.operation and stage.operation.job is not Job.SOLVE:
                 continue  # a factorisation is backward stable: it rounds as its matrix's own rule does
             weights = [ONE if stage is cost else abs(first[stage].read(index)) for index in rule.indices]
-            sizes = total(make("gate", size, w) for size, w in zip(_uncancelled(rule.values), weights))
+            sizes = total(make("gate", size, w) for size, w in zip(uncancelled(rule.values), weights))
             magnitude.rules.append(Rule(rule.loops, (const(0),), (sizes * ONE,)))
     return second[derivatives.step], magnitude
 
@@ -119,7 +119,7 @@ def _paired(
             yield from pairs
 
 
-def _uncancelled(roots: tuple[Node, ...]) -> list[Node]:
+def uncancelled(roots: tuple[Node, ...]) -> list[Node]:
     """How large each value would be if no sum in it cancelled, to first order."""
     size: dict[Node, Node] = {}
     for x in walk.nodes(roots):

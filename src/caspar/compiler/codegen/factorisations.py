@@ -11,9 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from typing import Any
 
 from caspar.execution.setup import Setup
 from caspar.ir.factorisations import ASYMMETRY, LEAST_PIVOT, Factorisation, Job, MatrixOperation, Note
+from caspar.ir.implicit import Solved
 from caspar.ir.program.language import Buffer, Procedure, Var, clear, lanes, loop, otherwise, when
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.scalar import walk
@@ -68,7 +70,8 @@ class MatrixOperations:
         self._setup = setup
         self._all: dict[tuple[Factorisation, int], Factors] = {}
         self._of: dict[Source, Factors] = {}
-        self._uses = Counter[Factorisation]()
+        self._solutions: dict[Any, Any] = {}
+        self._uses = Counter[Any]()
         self._results: dict[Source, Buffer] = {}
 
     def begin(self) -> dict[Source, Buffer]:
@@ -89,6 +92,17 @@ class MatrixOperations:
         else:
             factors = self._factors(stage)
         self._results[stage] = factors.inverse() if job is Job.INVERT else factors.buffer
+        return self._results[stage]
+
+    def solutions(self, stage: Solved, buffers: Mapping[Source, Buffer]) -> Buffer:
+        """Likewise for a stage that an iteration fills."""
+        from caspar.compiler.implicit.kernel import Solutions
+
+        assert stage.operand is not None
+        self._uses[stage.recipe] += 1
+        if (key := (stage.recipe, self._uses[stage.recipe])) not in self._solutions:
+            self._solutions[key] = Solutions(*stage.recipe)
+        self._results[stage] = self._solutions[key].update(buffers[stage.operand.value])
         return self._results[stage]
 
     def apply(self, stage: Stage, out: Buffer) -> None:

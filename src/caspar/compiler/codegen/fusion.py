@@ -90,7 +90,7 @@ def _original(target: Stage) -> Stage:
         rule
         and rule.values[0].op == "read"
         and isinstance(source := rule.values[0].value, Stage)
-        and not source.operation
+        and not source.recipe
         and rule.values[0].args[0] is rule.indices[0]
     ):
         return source

@@ -28,6 +28,7 @@ from caspar.compiler.codegen.rows import (
 )
 from caspar.execution.setup import Setup, named_in, unchecked
 from caspar.execution.steps import InvertScatter
+from caspar.ir.implicit import Solved
 from caspar.ir.private import Private, private_sources, roots_with_private
 from caspar.ir.program import language
 from caspar.ir.program.language import (
@@ -81,7 +82,9 @@ class Stages:
         buffers: dict[Source, Buffer] = {}
         kept, given = self.operations.begin(), dict(zip(targets, into))
         for stage in order:
-            if stage.operation and not stage.operation.is_linear:
+            if isinstance(stage, Solved):
+                self._loaders[stage] = self.operations.solutions(stage, buffers).__getitem__
+            elif stage.operation and not stage.operation.is_linear:
                 self._loaders[stage] = self.operations.result(stage, buffers).__getitem__
             else:
                 buffer = given.get(stage) or self._borrow(stage.size, self.real if stage.tiled else F64)

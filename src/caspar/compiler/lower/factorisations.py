@@ -98,7 +98,7 @@ class FactorLowering(IndexLowering):
             (entries, factors, of, _), inverse = (yield from self._factorised(a)), (yield from self._inverse_of(a))
             of.checks_pivots |= e.attr == "definite"
             of.inverts_any |= e.attr != "definite"
-            loops, (*outer, i, j) = _loops([*outer_axes(a), *a.axes[-2:]])
+            loops, (*outer, i, j) = loops_over([*outer_axes(a), *a.axes[-2:]])
             matrix, n = flatten(outer, sizes_of(outer_axes(a))), of.n
             notes = {note: factors.read(of.notes(matrix) + int(note)) for note in Note}
             value, fault = notes[Note.LOGARITHM], {"definite": Note.INDEFINITE, "positive": Note.NEGATIVE}.get(e.attr)
@@ -127,7 +127,7 @@ class FactorLowering(IndexLowering):
             triangular = blocked and a.op == "cholesky"
             matrices = yield from self._factorised(a.args[0] if triangular else a, lower=triangular)
             stage, inner = matrices.stage(count_of(axes), Job.SOLVE, transposed), Loop.over(matrices.of.n)
-            loops, full = _loops(axes)
+            loops, full = loops_over(axes)
             own_rows, own = dict(zip(e.free, full)), tuple(full[free:])
             right = yield self._with_loops(b), self._broadcast(b, e.axes, own), own_rows
             outer = [*(own_rows[row] for row in a.free), *self._broadcast(a, (*e.axes[:-2], *a.axes[-2:]), own)[:-2]]
@@ -156,7 +156,7 @@ class FactorLowering(IndexLowering):
     def _factorised(self, a: Expr, lower: bool = False) -> Step[_Matrices]:
         if (a, lower) not in self._matrices:
             axes = [*outer_axes(a), *a.axes[-2:]]
-            loops, full = _loops(axes)
+            loops, full = loops_over(axes)
             value = yield from self._entry(a, full[:-2], *full[-2:])
             rule = Rule(loops, (flatten(full, sizes_of(axes)),), (value,), loops)
             entries = Stage(count_of(axes), [rule], tiled=True)
@@ -202,7 +202,7 @@ def _swapped(index: Index) -> Index:
     return (*index[:-2], index[-1], index[-2])
 
 
-def _loops(axes: Sequence[Axis]) -> tuple[tuple[Loop, ...], list[Node]]:
+def loops_over(axes: Sequence[Axis]) -> tuple[tuple[Loop, ...], list[Node]]:
     """A loop for each axis that needs one, and the index along every axis."""
     loops = [None if axis.size == 1 else Loop.over(axis.size) for axis in axes]
     return tuple(filter(None, loops)), [loop.index if loop else const(0) for loop in loops]
@@ -210,5 +210,5 @@ def _loops(axes: Sequence[Axis]) -> tuple[tuple[Loop, ...], list[Node]]:
 
 def _product_loops(of: Factorisation) -> tuple[tuple[Loop, ...], Any, list[Node]]:
     """The loops of a product of square matrices, the place of an entry (i, j), and three indices."""
-    loops, (matrix, *indices) = _loops([Axis(of.count), *[Axis(of.n)] * 3])
+    loops, (matrix, *indices) = loops_over([Axis(of.count), *[Axis(of.n)] * 3])
     return loops, lambda i, j: (matrix * of.n + i) * of.n + j, indices

@@ -8,7 +8,7 @@ from typing import Any
 
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.compiler.lower import recurrences
-from caspar.compiler.lower.factorisations import FactorLowering
+from caspar.compiler.lower.implicit import ImplicitLowering
 from caspar.compiler.lower.indices import Index, Rows, Step, as_real, count_of, sizes_of
 from caspar.compiler.lower.unrolling import every_entry, unroll_plan
 from caspar.errors import ModelError
@@ -24,7 +24,7 @@ from caspar.model.rolling.template import Places
 from caspar.model.symbols import Offset, Symbol
 
 
-class Lowering(FactorLowering):
+class Lowering(ImplicitLowering):
     def __init__(self, unknowns: Sequence[Symbol] = (), entrywise: bool = False) -> None:
         super().__init__(unknowns, entrywise)
         self._derivatives: dict[Offset, Derivatives] = {}

@@ -20,7 +20,8 @@ def template(manifold: Manifold, entries: list[Node], step: list[Node]) -> list[
     """One point after a step, unless the point is long or the formula needs loops or tables."""
     if manifold.size > SHORT:
         return None
-    x, delta, lowering = Symbol("x", manifold.size), Symbol("step", manifold.dof), Lowering()
+    x, delta = Symbol("x", manifold.size), Symbol("step", manifold.dof)
+    lowering = Lowering([delta])
     moved = _closed(manifold.move(x, delta), x, delta)
     leaves = {lowering.source(x): entries, lowering.source(delta): step}
     roots = [lowering.entry(moved, (const(k),)) for k in range(manifold.size)]
@@ -40,7 +41,8 @@ class StagedRetraction:
 
     def __init__(self, manifold: Manifold, points: int) -> None:
         rows = () if points == 1 else (points,)
-        x, step, lowering = Symbol("x", (*rows, manifold.size)), Symbol("step", (*rows, manifold.dof)), Lowering()
+        x, step = Symbol("x", (*rows, manifold.size)), Symbol("step", (*rows, manifold.dof))
+        lowering = Lowering([step])
         moved = where(abs(step).sum(-1, keepdims=True) == 0, x, manifold.move(x, step))
         self._moved, self._nudged = (lowering.stage([_closed(e, x, step)]) for e in (moved, manifold.nudge(x, step)))
         self._inputs = lowering.source(x), lowering.source(step)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from caspar.execution.data import Data
+from caspar.ir.implicit import Solved
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import BOOL, OPS, Node, const
 from caspar.ir.stages import Input, Loop, Rule, Source, at_zero, reread, stages
@@ -69,6 +70,8 @@ class KnownValues:
                 out = self._flat[stage] = np.full(
                     self.data.size(stage.size), 0.0 if stage.combine == "add" else -np.inf
                 )
+                if isinstance(stage, Solved):
+                    out[:] = np.nan
                 for rule in stage.rules:
                     self._apply(rule, out, np.add if stage.combine == "add" else np.maximum)
         return self._flat[source]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from caspar.ir.factorisations import Job
+from caspar.ir.implicit import Solved
 from caspar.ir.private import Condensed, Private, loops_in, trips
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import bounds, flatten, linear, unflatten
@@ -74,7 +75,7 @@ class _Search:
         #: The stages that have each one as their operand, and the number of rows of each local stage.
         self._operations, self._row_counts = dict[Source, list[Stage]](), dict[Stage, Any]()
         for stage in reversed(order):
-            if stage not in targets and not isinstance(stage, Private):
+            if stage not in targets and not isinstance(stage, Private | Solved):
                 self._try(stage)
             if stage.operand is not None:
                 self._operations.setdefault(stage.operand.value, []).append(stage)

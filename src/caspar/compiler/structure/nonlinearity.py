@@ -43,7 +43,7 @@ class Nonlinearity(NamedTuple):
         plain = sum(x.size for x in problem.variables if not x.manifold)
         entries = [OPS[op] for op in ops if op in OPS]
         rational = not ops.isdisjoint(RATIONAL) or any(op.recedes for op in entries)
-        exponential = not ops.isdisjoint(EXPONENTIAL) or any(op.depth for op in entries)
+        exponential = not ops.isdisjoint(EXPONENTIAL) or any(op.depth for op in entries) or "jet" in ops
         levels_off = exponential or (rational and plain <= FEW_UNKNOWNS)
         robust = any(x.op == "robust" for x in walk.nodes(term.cost for term in problem.terms))
         return Nonlinearity(bool(ops), plain > 0 and levels_off, rational, robust)

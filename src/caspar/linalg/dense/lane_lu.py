@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from caspar.ir.program.language import Local, serial, when
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.scalar.node import F64, INT, Node, Scalar, cast, select
 
 
-def factorise(a: Matrix, swaps: Matrix) -> None:
-    """L below the diagonal, U above it, and on it the reciprocal of U's. `swaps` gets the row that each step takes."""
+def factorise(a: Matrix, swaps: Matrix, sparse: bool = False) -> None:
+    """L below the diagonal, U above it, and on it the reciprocal of U's. `swaps` gets the row that each step takes.
+
+    If the matrix may be `sparse`, rows that have nothing to eliminate are skipped.
+    """
     n = a.rows
     with serial(0, n) as k:
         greatest, chosen = Local(F64, abs(a[k, k])), Local(F64, k)
@@ -22,7 +27,7 @@ def factorise(a: Matrix, swaps: Matrix) -> None:
         a[k, k] = 1 / pivot
         with serial(k + 1, n) as i:
             a[i, k] = factor = a[i, k] / pivot
-            with serial(k + 1, n) as j:
+            with when(~factor.eq(0)) if sparse else nullcontext(), serial(k + 1, n) as j:
                 a[i, j] -= factor * a[k, j]
 
 

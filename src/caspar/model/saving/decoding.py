@@ -11,8 +11,9 @@ import numpy as np
 from caspar.ir.scalar.node import OPS, Node, const, make
 from caspar.ir.stages import MAX_ROWS
 from caspar.model.axis import Axis, AxisKind, broadcast, shape_of
+from caspar.model.bodies import Body
 from caspar.model.elementwise import where
-from caspar.model.expr import Array, AtLeast, Constant, Expr, Formula
+from caspar.model.expr import Array, AtLeast, Constant, Expr, Formula, walk
 from caspar.model.geometry import Sphere, Stiefel
 from caspar.model.geometry.group import manifold_of
 from caspar.model.printing import form_of, operands
@@ -97,6 +98,19 @@ def _manifold(size: int, dof: int, shape: tuple[int, ...], x: Expr, step: Expr, 
     return manifold
 
 
+def _body(kind: str, settings: tuple[Any, ...], bound: Any, formals: Any, result: Expr) -> Body:
+    own, (state, *time) = {*bound, *formals}, bound
+    require(len(own) == len(bound) + len(formals) and all(type(x) is Array for x in own), "a function")
+    require(all(x in own or isinstance(x, Offset | Constant) for x in walk([result]) if x.op == "array"), "a function")
+    require([t.shape for t in time] == {"root": [], "expm": [], "odeint": [()]}[kind], "a function")
+    require(0 < result.size == state.size and (kind != "expm" or state.shape == state.shape[:1] * 2), "a function")
+    if kind == "odeint":
+        stiff, rtol, atol, max_steps = settings
+        require(0 < rtol < 1 and 0 < max_steps < 2**31 and (atol is None or len(atol) == state.size), "a tolerance")
+        settings = bool(stiff), float(rtol), atol and tuple(map(float, atol)), int(max_steps)
+    return Body(kind, settings, bound, formals, result)
+
+
 def _formula(kind: type[Expr], op: str, args: Any, attr: Any, axes: Any, spelling: Any, written: Any) -> Expr:
     if op == "take":
         args = args[0], *map(_in_range, args[1:], args[0].axes, attr)
@@ -169,6 +183,12 @@ def _shape(e: Expr) -> tuple[Any, ...]:
             require(len(e.args) == 1 + (e.op == "solve") and n > 1 and first[-2] == last[-2] == n, "a factorisation")
             leading = shape_of(broadcast(*(arg.axes[:-2] for arg in e.args)))
             return leading if e.op == "logdet" else leading + last[-2:]
+        case "implicit":
+            given = 1 + (attr.kind == "odeint")
+            shapes = [x.shape for x in (attr.bound[0], *attr.formals)]
+            require(shapes == [first, *(arg.shape for arg in e.args[given:])], "a function's arguments")
+            require(given == 1 or e.args[1].ndim == 1, "a list of times")
+            return first if given == 1 else e.args[1].shape + first
     require(e.op == "buffer", "an operation")
     return first
 
@@ -176,6 +196,7 @@ def _shape(e: Expr) -> tuple[Any, ...]:
 _MAKERS: dict[str, Callable[..., Any]] = {
     "formula": lambda *fields: _formula(Formula, *fields),
     "at_least": lambda *fields: _formula(AtLeast, *fields),
+    "body": _body,
     "group": lambda name: manifold_of(GROUPS[name]),
     "symbol": lambda *fields: _symbol(Symbol, *fields),
     "auxiliary": lambda *fields: _symbol(Auxiliary, *fields),

@@ -11,13 +11,14 @@ import numpy as np
 from caspar.ir.scalar.node import Node
 from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import Axis
+from caspar.model.bodies import Body
 from caspar.model.expr import Array, AtLeast, Constant, Expr
 from caspar.model.geometry import SE2, SE3, SO2, SO3, Sim3, Sphere, Stiefel
 from caspar.model.geometry.group import GroupManifold
 from caspar.model.symbols import Auxiliary, Manifold, Named, Offset, Symbol
 
 GROUPS = {group.__name__: group for group in (SO2, SE2, SO3, SE3, Sim3)}
-_TABLED = (Expr, Axis, Node, Manifold)
+_TABLED = (Expr, Axis, Node, Manifold, Body)
 
 
 class Encoder:
@@ -87,6 +88,8 @@ def _fields(x: Any) -> tuple[Any, ...]:
             return "axis", x.size, int(x.role), x.parts, x.factors
         case Node():
             return "size", x.op, x.args, x.value
+        case Body():
+            return "body", x.kind, x.settings, x.bound, x.formals, x.result
         case GroupManifold():
             return "group", x.group.__name__
     if type(x) in (Sphere, Stiefel):

@@ -9,10 +9,11 @@ from caspar.compiler.autodiff.condensed_rows import CondensedRow
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.structure.condensing import condense, inputs_of
 from caspar.compiler.structure.squares import LeastSquares, Term
+from caspar.ir.implicit import Inputs, Solved
 from caspar.ir.private import Condensed, Private, private_sources
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import Node, total
-from caspar.ir.stages import Stage, reread, rewrite, sources, stages
+from caspar.ir.scalar.node import ONE, Node, total
+from caspar.ir.stages import Source, Stage, reread, rewrite, sources
 
 
 def condensed_residuals(problem: LeastSquares) -> Stage | None:
@@ -20,7 +21,8 @@ def condensed_residuals(problem: LeastSquares) -> Stage | None:
     (residuals,) = rewrite([problem.residual_stage()], lambda read: read)
     if not problem.moves_by_stages:
         condense([residuals], problem.unknown, whole=True)
-    local = all(isinstance(stage, Private | Condensed) for stage in stages([residuals])[:-1])
+    read = walk.postorder([residuals], lambda x: [y for y in sources(x.roots) if _is_formula(y)])
+    local = all(isinstance(stage, Private | Condensed) for stage in read[:-1])
     return residuals if local and not problem.moves_by_stages else None
 
 
@@ -33,8 +35,20 @@ def pattern_of(problem: LeastSquares) -> LeastSquares | None:
     pattern.staged, pattern.terms = False, []
     for term, rule in zip(problem.terms, residuals.rules, strict=True):
         values = _with_results(rule.values, lambda read, slot: sums[read.value])
+        values = walk.transform(values, _without_stage)
         pattern.terms.append(term if values == list(term.residuals) else Term.of_squares(term.loops, values))
     return pattern
+
+
+def _is_formula(source: Source) -> bool:
+    """A row that reads a root or an integration names the unknowns on which that depends."""
+    return isinstance(source, Stage) and not isinstance(source, Solved | Inputs)
+
+
+def _without_stage(x: Node) -> Node:
+    if x.op == "read" and isinstance(x.value, Solved | Inputs):
+        return ONE
+    return total(x.args[2:]) if x.op == "jet" else x
 
 
 def linearised(residuals: Stage, point: Point) -> Stage:
