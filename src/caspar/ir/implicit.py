@@ -4,8 +4,8 @@ The iteration finds the derivatives too, by the row's inputs that move, its *dir
 
     jet(read of the value, which derivative, *the inputs that move)
 
-whose tangent is the sum of the next jets times the inputs' tangents. So the chain rule sees a formula in a few inputs, to
-any order, and never the stage. Once no more derivatives are taken, a jet becomes a read of a stage of its order.
+whose tangent is the sum of the next jets times the inputs' tangents. So the chain rule sees a formula in a few inputs,
+to any order, and never the stage. Once no more derivatives are taken, a jet becomes a read of a stage of its order.
 """
 
 from __future__ import annotations

@@ -60,7 +60,7 @@ class Expr:
     solve        args[0]⁻¹ · args[1], for large matrices; likewise their inverse and cholesky, and their logdet, whose
                  `attr` is its `factorisations.Domain`
     iterate      the first rows, then those of args[-1], which reads the earlier rows as the `states` in `attr`
-    implicit     `root`, `odeint` or `expm`, as the `Body` in `attr` says: of the start, any times, and what that captures
+    implicit     `root`, `odeint` or `expm`, as the `Body` in `attr` says: of a start, any times, and its captures
     buffer       args[0], computed once and stored; with an `attr`, it is a term of `Proximal`
     map          the argument for each value of the row number `attr`
     derivative   the argument's slopes by the `Offset` in `attr`, along new trailing axes

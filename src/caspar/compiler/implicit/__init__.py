@@ -1,1 +1,1 @@
-"""The iterations of `root`, `odeint` and `expm`, in the staged language. One thread takes a row, with its derivatives."""
+"""The iterations of `root`, `odeint` and `expm`, in the staged language. A thread takes a row and its derivatives."""

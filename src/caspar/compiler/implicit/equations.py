@@ -14,7 +14,7 @@ INSTANT = 2.0**-200
 
 
 class Table(NamedTuple):
-    """Some inputs of a row, which formulas read as `source`. The first `moving` ones are the directions from `first`."""
+    """Some inputs of a row, read as `source`. The first `moving` ones are the directions from `first` on."""
 
     source: Source
     start: Node
@@ -45,8 +45,8 @@ class Equations:
     start: list[Node]
     formula: list[Node]
     directions: int
+    #: `kernel.run_on_host`, for the run time, which imports no compiler.
+    on_host: Callable[..., Any]
 
     def run(self, order: int, operand: Any, size: Callable[[Node], int]) -> Any:
-        from caspar.compiler.implicit.kernel import run_on_host
-
-        return run_on_host(self, order, operand, size)
+        return self.on_host(self, order, operand, size)

@@ -48,7 +48,9 @@ class _Integration:
         assert row.equations.times
         self._row, self._times, self.tolerances = row, row.equations.times, Tolerances(row, settings)
         self._y, self._new, self._error = (row.allocate(row.size) for _ in range(3))
-        self._method = (Radau if settings.stiff else DormandPrince)(row, self._y, self._new, self._error, self.tolerances)
+        self._method = (Radau if settings.stiff else DormandPrince)(
+            row, self._y, self._new, self._error, self.tolerances
+        )
         self._is_timed = row.equations.time in upstream(sources(row.equations.formula))
         self._count = self._times.source.size
         self._first = row.input(self._times, 0)
@@ -106,7 +108,9 @@ class _Integration:
             self._now.set(then)
         self._sound.set(accepted | ~stuck)
         self._steps.set(self._steps + select(accepted & arrives, 0, 1))
-        change = select(finite(ratio), make("log", ratio) * (-1 / self._method.exponent) + math.log(SAFETY), math.log(0.3))
+        change = select(
+            finite(ratio), make("log", ratio) * (-1 / self._method.exponent) + math.log(SAFETY), math.log(0.3)
+        )
         most = maximum(make("log", abs(h) * GROWTH), select(accepted, make("log", size), -math.inf))
         wanted = minimum(make("log", abs(h)) + maximum(change, math.log(SHRINKING)), most)
         self._size.set(make("exp", RUNG * make("floor", wanted / RUNG + 1e-6)))

@@ -48,7 +48,10 @@ class _Newton:
         self._row, self._n, self._entries = row, row.n, row.of_order(0)
         self.z, self._f = row.allocate(row.size), row.allocate(row.size)
         self._step, self._previous, self._noise, self._scales = (row.allocate(row.n) for _ in range(4))
-        self._lu, self._swaps = row.allocate(row.n**2).by_columns(row.n, row.n).T, row.allocate(row.n).by_columns(row.n, 1)
+        self._lu, self._swaps = (
+            row.allocate(row.n**2).by_columns(row.n, row.n).T,
+            row.allocate(row.n).by_columns(row.n, 1),
+        )
         self.contraction, self._in_z = Local(F64), Local(F64, IN_Z)
         row.begin(self.z, 0)
 
@@ -128,7 +131,9 @@ class _Newton:
         with each(self._entries) as i:
             size = abs(self._previous[i]) + abs(self._step[i])
             for total, vector in ((whole, self._step), (rest, self._f)):
-                total.set(maximum(total, select(size > 0, abs(vector[i]) / size, select(finite(vector[i]), 0.0, 1e300))))
+                total.set(
+                    maximum(total, select(size > 0, abs(vector[i]) / size, select(finite(vector[i]), 0.0, 1e300)))
+                )
         return rest / whole
 
     def retreat(self) -> None:

@@ -1,8 +1,8 @@
 """Radau IIA collocation, as in Hairer and Wanner, "Solving Ordinary Differential Equations II", section IV.8.
 
 With s stages it has the order 2s - 1. The simplified Newton iteration for the stages' increments Z splits, along the
-eigenvectors of the tableau's inverse, into one real system and some complex ones. The derivatives have the same matrices,
-and are iterated order by order.
+eigenvectors of the tableau's inverse, into one real system and some complex ones. The derivatives have the same
+matrices, and are iterated order by order.
 """
 
 from __future__ import annotations
@@ -48,7 +48,9 @@ def tableau() -> Tableau:
     inverse = vandermonde @ np.linalg.inv(vandermonde * nodes[:, None] / (powers + 1))
     values, vectors = np.linalg.eig(inverse)
     real, *pairs = np.argsort(values.imag)[s // 2 :]
-    basis = np.column_stack([vectors[:, real].real, *(x for k in pairs for x in (vectors[:, k].real, -vectors[:, k].imag))])
+    basis = np.column_stack(
+        [vectors[:, real].real, *(x for k in pairs for x in (vectors[:, k].real, -vectors[:, k].imag))]
+    )
     error = np.linalg.solve(vandermonde.T, -np.eye(s)[0]) @ inverse
     arrays = nodes, inverse, values[[real, *pairs]], basis, np.linalg.inv(basis), error
     return Tableau(*(x.tolist() for x in arrays))
@@ -77,7 +79,9 @@ class Radau:
         for value in self._tableau.eigenvalues:
             width = 2 if self._systems else 1
             swaps = row.allocate(width * row.n).by_columns(width * row.n, 1)
-            self._systems.append(_System(value, width, self._square(width * row.n), swaps, row.allocate(width * row.size)))
+            self._systems.append(
+                _System(value, width, self._square(width * row.n), swaps, row.allocate(width * row.size))
+            )
 
     def _square(self, n: int) -> Matrix:
         return self._row.allocate(n * n).by_columns(n, n).T

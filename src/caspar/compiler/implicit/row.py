@@ -189,7 +189,7 @@ def _finished(values: Sequence[Node]) -> list[Node]:
 
 
 def _gated(tangents: list[Node], seeds: set[Node]) -> list[Node]:
-    """A root's slope is infinite at zero, as that of an empty tank's outflow is. Times a tangent of zero, it is zero."""
+    """A root's slope is infinite at zero, as that of an empty tank's outflow is. A tangent of zero must stay zero."""
     order = walk.nodes(tangents)
     linear = walk.dependents(order, seeds.__contains__)
     steep = walk.dependents(order, lambda x: x.op == "sqrt" or (x.op == "pow" and not _is_whole(x.args[1])))

@@ -44,7 +44,9 @@ class Tolerances:
         with each(self._states) as i:
             self._own_peaks[i] = size = abs(y[i])
             if not self._given:
-                self._scales[i] = select(self.lenient | (first & size.eq(0)), math.inf, select(first, size, self._scales[i]))
+                self._scales[i] = select(
+                    self.lenient | (first & size.eq(0)), math.inf, select(first, size, self._scales[i])
+                )
 
     def ratio(self, orders: range, error: Slice, y: Slice, new: Slice, is_step: bool = True) -> Node:
         """The greatest error in some orders, relative to what is allowed. It is NaN unless all is finite."""
@@ -74,7 +76,12 @@ class Tolerances:
                 with serial(1, 1 + row.equations.directions) as b:
                     block(b, b * row.n, row.n, lambda k, peak, part=part: part * peak)  # type: ignore[misc]
             else:
-                block(row.equations.directions + order - 1, entries.start, len(entries), lambda k, peak, part=part: part * peak)  # type: ignore[misc]
+                block(
+                    row.equations.directions + order - 1,
+                    entries.start,
+                    len(entries),
+                    lambda k, peak, part=part: part * peak,
+                )  # type: ignore[misc]
         return worst.node()
 
     def _floor_of_state(self, i: Node, peak: Node) -> Node:

@@ -20,6 +20,7 @@ from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten, unflatten
 from caspar.ir.scalar.node import ONE, OPS, REAL, Node, cast, const, leaf, make, node_of, select
 from caspar.ir.stages import Input, Rule, Source, Stage, Zeros, members_of, reads, sources, stages
+from caspar.model import unrolled_elimination
 from caspar.model.expr import Constant, Expr, replace
 
 #: An input may be left to the iteration as a formula of so many operations, if that saves directions.
@@ -58,9 +59,16 @@ class _Lowered(NamedTuple):
 class ImplicitLowering(FactorLowering):
     def __init__(self, unknowns: Sequence[Any], entrywise: bool) -> None:
         super().__init__(unknowns, entrywise)
+        #: Whether this lowers such a function, whose stages will all be written out.
+        self._written_out = False
         self._lowered: dict[Stage, _Lowered] = {}
         self._moving: dict[Node | Source, bool] = {}
         self._in_row: dict[tuple[Any, ...], list[Node]] = {}
+
+    def _by_entries(self, e: Expr) -> Expr:
+        if self._written_out and e.op == "solve":
+            return unrolled_elimination.solve(*e.args)
+        return super()._by_entries(e)
 
     def _implicit(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:
         if e not in self._stages:
@@ -79,6 +87,8 @@ class ImplicitLowering(FactorLowering):
         return jet(stage.read(flatten([*own, *index], [*outer, *sizes_of(e.axes)])), (), inputs)
 
     def _solved(self, e: Expr) -> Step[Solved]:
+        from caspar.compiler.implicit.kernel import run_on_host  # which few models need
+
         body, operand = e.attr, _Operand(e)
         n, state, time = body.bound[0].size, Source(const(body.bound[0].size)), Source(const(1))
         stretch, times, stretched = leaf(), None, False
@@ -94,7 +104,7 @@ class ImplicitLowering(FactorLowering):
         count = count_of([*(row.attr for row in e.free), *e.axes])
         equations = Equations(
             body.kind, body.settings, operand.count, count, operand.stage.size, state, time, times, operand.tables,
-            roots[:n], roots[n:], len(operand.moving),
+            roots[:n], roots[n:], len(operand.moving), run_on_host,
         )  # fmt: skip
         # Values come with their slopes wherever those may be wanted, so that both rest on the same steps.
         stage = Solved.of(equations, int(bool(operand.moving)), operand.stage.read(0))
@@ -111,7 +121,11 @@ class ImplicitLowering(FactorLowering):
 
     def _start(self, e: Expr, operand: _Operand) -> Step[list[Node]]:
         start, kind = e.args[0], e.attr.kind
-        if kind == "expm" and start.size > WRITTEN_OUT and not self._moves((yield from self._any_entry(start, operand))):
+        if (
+            kind == "expm"
+            and start.size > WRITTEN_OUT
+            and not self._moves((yield from self._any_entry(start, operand)))
+        ):
             yield from self._table(start, operand)
             return []
         values = yield from self._all_entries(start, operand)
@@ -125,7 +139,7 @@ class ImplicitLowering(FactorLowering):
         captured = dict(zip(body.formals, e.args[len(e.args) - len(body.formals) :]))
         numbers = {formal: x for formal, x in captured.items() if x.op == "number" or isinstance(x, Constant)}
         (result,), lowering = replace([body.result], numbers), type(self)((), entrywise=True)
-        lowering._unknowns = {*body.bound, *body.formals}
+        lowering._unknowns, lowering._written_out = {*body.bound, *body.formals}, True
         inlining = Inlining(body.kind)
         formula = inlining.of([as_real(lowering.entry(result, index)) for index in every_entry(result.axes)])
         self.equal_sizes |= lowering.equal_sizes
@@ -158,7 +172,7 @@ class ImplicitLowering(FactorLowering):
     def _all_entries(self, array: Expr, operand: _Operand) -> Step[list[Node]]:
         values = []
         for index in every_entry(array.axes):
-            values.append(as_real((yield array, index, operand.rows)))  # noqa: PERF401
+            values.append(as_real((yield array, index, operand.rows)))
         return values
 
     def _table(self, array: Expr, operand: _Operand) -> Step[Source]:
@@ -216,5 +230,7 @@ class ImplicitLowering(FactorLowering):
             return isinstance(source, Zeros)
         for stage in () if source in self._moving else stages([source]):
             if stage not in self._moving:
-                self._moving[stage] = stage.smooth and any(self._source_moves(x) for x in sources(stage.roots) if x is not stage)
+                self._moving[stage] = stage.smooth and any(
+                    self._source_moves(x) for x in sources(stage.roots) if x is not stage
+                )
         return self._moving[source]

@@ -12,14 +12,14 @@ from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import INT, ZERO, Node, cast, const, make, maximum, minimum, select
 from caspar.ir.stages import Rule, Source, Stage, at_zero, sources, stages
 
-MOST_TRIPS = 200_000
+MOST_TERMS = 50_000
 
 
 class Inlining:
     """An iteration within the function stays a stage. Its operand, among `operands`, gets one rule with no loops."""
 
     def __init__(self, what: str) -> None:
-        self._what, self._trips = what, 0
+        self._what, self._terms = what, 0
         self._entries: dict[Source, list[Node]] = {}
         #: For an index that no set-up can check: whether it is in range.
         self._valid: dict[Node, Node] = {}
@@ -40,16 +40,35 @@ class Inlining:
         out = self._entries[stage] = [start] * self._number(stage.size)
         for rule in stage.rules:
             ranges = [range(self._number(loop.count))[:: rule.direction or 1] for loop in rule.loops]
-            self._trips += math.prod(map(len, ranges))
-            if self._trips > MOST_TRIPS:
-                raise ModelError(f"The function of {self._what} is written out, and may have {MOST_TRIPS:,} terms")
+            self._count(math.prod(map(len, ranges)))
             for trip in product(*ranges):
                 found = self._at(rule.roots, {loop.index: const(i) for loop, i in zip(rule.loops, trip)})
                 for index, value in zip(found, found[len(rule.indices) :]):
-                    for k in [index.value] if index.op == "const" else range(len(out)):
+                    for k in self._places(index, len(out)):
                         out[k] = select(index.eq(k), make(stage.combine, out[k], value), out[k])
         if not stage.smooth:
             out[:] = [make("freeze", x) for x in out]
+
+    def _count(self, terms: int) -> None:
+        self._terms += terms
+        if self._terms > MOST_TERMS:
+            raise ModelError(
+                f"The function of {self._what} is written out entry by entry, and its sums, products and "
+                f"determinants would have over {MOST_TERMS:,} terms"
+            )
+
+    def _places(self, index: Node, size: int) -> Sequence[int]:
+        """Those that an index may be."""
+        if index.op == "const":
+            return [index.value]
+        self._count(size)
+        return range(size)
+
+    def _picked(self, entries: list[Node], index: Node) -> Node:
+        value = ZERO
+        for k in self._places(index, len(entries)):
+            value = select(index.eq(k), entries[k], value)
+        return value
 
     def _number(self, size: Node) -> int:
         (known,) = self._at([size], {})
@@ -65,7 +84,7 @@ class Inlining:
                 return self._checked(x)
             if x.op != "read":
                 return trip.get(x, x)
-            value = _picked(self._entries[x.value], x.args[0]) if x.value in self._entries else at_zero(x)
+            value = self._picked(self._entries[x.value], x.args[0]) if x.value in self._entries else at_zero(x)
             for index in walk.nodes(x.args) if self._valid else ():
                 value = select(self._valid.get(index, True), value, math.nan)
             return value
@@ -81,12 +100,3 @@ class Inlining:
         elif not valid.value:
             raise ModelIndexError(f"Index {number.value:.15g} is out of range for {x.value}")
         return index
-
-
-def _picked(entries: list[Node], index: Node) -> Node:
-    if index.op == "const":
-        return entries[index.value]
-    value = ZERO
-    for k, entry in enumerate(entries):
-        value = select(index.eq(k), entry, value)
-    return value

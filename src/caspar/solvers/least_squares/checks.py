@@ -20,6 +20,7 @@ from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
 from caspar.execution.unknowns import EndToEnd, Placements
+from caspar.ir.implicit import Solved
 from caspar.ir.program.language import (
     Apart,
     Buffer,
@@ -35,7 +36,7 @@ from caspar.ir.program.language import (
 )
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, building, cast, make, maximum, minimum, select, sqrt
-from caspar.ir.stages import Stage, rewrite
+from caspar.ir.stages import Stage, rewrite, stages
 from caspar.linalg.dense.elimination import solve_by_qr
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
@@ -202,7 +203,10 @@ class SeparateCheck:
         self._kind, self._problem, self._target, self._spent = CHECKS[doubt], problem, backend, 0.0
         self._model = LoweredProblem(problem)
         self._squares = LeastSquares(self._model, self._model.scalar(problem.objective))
-        self._build(Interpreter() if self._squares.residual_count <= INTERPRETED_RESIDUALS else backend)
+        iterates = any(isinstance(x, Solved) for x in stages([self._squares.cost_stage()]))  # step by step
+        self._build(
+            Interpreter() if self._squares.residual_count <= INTERPRETED_RESIDUALS and not iterates else backend
+        )
 
     @building()
     def _build(self, backend: Device) -> None:
