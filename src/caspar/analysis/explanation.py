@@ -12,6 +12,7 @@ from caspar.execution.executable import Executable
 from caspar.solvers import choose as methods
 from caspar.solvers.info import SolverInfo
 from caspar.solvers.least_squares.systems import choose as linear
+from caspar.solvers.nlp.kkt import choose as kkt
 
 
 class Explanation(Report):
@@ -29,12 +30,13 @@ def explain(compiled: Executable, info: SolverInfo, parameters: Any, asked: dict
     bound = compiled.setup.rehearse(compiled.code, backend, parameters)
     needed, available = bound.space.memory.peak, backend.memory_limit or backend.memory().capacity()
     size = "large enough" if method.prefers_gpu() else "too small"
+    reasons = {"lm": linear.REASONS, "interior-point": kkt.REASONS, "sqp": kkt.REASONS}.get(algorithm.method, {})
     why = {
         "Method": (algorithm.method, asked["method"], methods.REASONS.get(algorithm.method)),
         "Linear solver": (
             algorithm.linear_solver,
-            info.options.get("linear_solver", "auto") if algorithm.method == "lm" else "auto",
-            linear.REASONS[algorithm.linear_solver] if algorithm.method == "lm" else "it is this method's own",
+            info.options.get("linear_solver", "auto") if reasons else "auto",
+            reasons.get(algorithm.linear_solver, "it is this method's own"),
         ),
         "Target": (
             info.target,

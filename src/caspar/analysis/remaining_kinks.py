@@ -58,8 +58,9 @@ def remaining_kinks(problem: Formulation, method: str = "interior-point", rewrit
     """One for each in the source. Without `rewritten`, the interior point has found a weight of the other sign."""
     if not (suspects := _Suspects(problem).found()):
         return []
+    rewrites = method in ("interior-point", "sqp")
     left = parts_of(Epigraph(problem).problem.rows)
-    handled = parts_of(problem.rows) - left if method == "interior-point" and rewritten else set()
+    handled = parts_of(problem.rows) - left if rewrites and rewritten else set()
     if method == "admm":
         from caspar.solvers.admm.splitting import Splitting
 
@@ -71,7 +72,7 @@ def remaining_kinks(problem: Formulation, method: str = "interior-point", rewrit
             if setting is not Setting.MONOTONE:
                 return f"it {(Setting.OTHER if setting is Setting.SQUARED else setting).value}"
             return _SHARED if has_fixed_size(e) else _UNCOUNTED
-        if method != "interior-point":
+        if not rewrites:
             return f'{method} does not rewrite it. Use method="interior-point"'
         return "no kink is rewritten while a weight of one is negative. Write such a term with a minus sign"
 

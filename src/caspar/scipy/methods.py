@@ -79,7 +79,7 @@ _TRUST_REGION = Conventions(
 
 #: Caspar's own methods count as `Status` does.
 OURS = dict.fromkeys(
-    ("lm", "lbfgs", "trust-region", "interior-point", "admm"),
+    ("lm", "lbfgs", "trust-region", "interior-point", "sqp", "admm"),
     Conventions(_HALT | {status: (code, "") for code, status in enumerate(Status)}, -1, options="return_all"),
 )
 METHODS = OURS | {

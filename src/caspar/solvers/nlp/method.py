@@ -34,7 +34,8 @@ class InteriorPoint(Method):
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         self.epigraph = Epigraph(problem, rewrite=not options.get("keep_kinks"))
         self.problem, self.model = self.epigraph.problem, lowered_for_lifting(self.epigraph.problem)
-        self._asked = options.get("linear_solver", "auto")
+        on_host = options.get("factorize_on") == "cpu"
+        self._asked = "ldlt" if on_host else options.get("linear_solver", "auto")
         self._kept = {name: True for name in ("keep_kinks", "keep_lifted") if options.get(name)}
         self.fallbacks = {Reason.NOT_FINITE: self._kept | {"keep_kinks": True}} if self.epigraph.has_guesses else {}
 

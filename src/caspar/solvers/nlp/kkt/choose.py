@@ -12,6 +12,10 @@ from caspar.solvers.nlp.kkt.system import KKTSystem
 
 #: The recursion keeps one warp busy. Past so many stages, a solve that has a whole GPU does better by the sparse form.
 MOST_STAGES_ON_GPU = 300
+REASONS = {
+    "riccati": "the constraints are the dynamics of a horizon with narrow stages",
+    "ldlt": "the problem has no horizon that suits the Riccati recursion",
+}
 
 
 def kkt_system(model: Model, bounded: list[range], asked: str, alone_on_gpu: bool) -> KKTSystem:
