@@ -29,7 +29,7 @@ class OneSystem(InteriorPoint):
         n, m = len(pattern.sizes), len(pattern.equality)
         self.diagonal = np.r_[self.curvature * rng.uniform(1, 2, n), ~pattern.equality * 10 ** rng.uniform(-6, 3, m)]
         self.rhs, self.scale = rng.normal(size=n + m), np.ones(n + m)
-        self.scale[list(self.frozen)] = 0
+        self.scale[[*self.frozen, *np.flatnonzero(pattern.given())]] = 0
         given = [Buffer("given", F64, given=True) for _ in range(5)]
         values = self.diagonal, self.rhs, self.scale, rng.uniform(0.3, 1, n), np.r_[rng.normal(0, 0.1, m), 0.01]
         for buffer, own in zip(given, values):
@@ -95,10 +95,10 @@ def test_stages_are_found_and_the_recursion_solves_them(name, backend, monkeypat
 @pytest.mark.parametrize("target", ["cpu", "nvrtc", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
 def test_stages_that_are_wider_than_a_team(backend, monkeypatch):
     """With a frozen control and a frozen state."""
-    x, u = cp.Symbol("x", (5, 33)), cp.Symbol("u", (4, 2))
+    x, u = cp.Symbol("x", (5, 35)), cp.Symbol("u", (4, 2))
     heating = cp.concatenate([u[:, :1], x[:-1, 1:-1] + 0.3 * (x[:-1, :-2] - x[:-1, 2:] ** 2), u[:, 1:]], axis=1)
     problem = cp.Problem(models.squares(x, u), [x[0] == 1, x[1:] == heating], variables=[x, u])
-    method, space, matrix = solved(problem, backend, monkeypatch, frozen=[4 * 33 + 1, x.size + 1])
+    method, space, matrix = solved(problem, backend, monkeypatch, frozen=[4 * 35 + 1, x.size + 1])
     assert method.layout.states == 33 and not space[method.by_sparse_form]
     assert_solves(method, space, matrix)
 

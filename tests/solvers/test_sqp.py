@@ -100,7 +100,7 @@ def test_a_step_is_gauss_newtons_by_default(hessian):
     jacobian = optimize.approx_fprime(start, residuals, 1e-7)
     curvature = 2 * jacobian.T @ weights @ jacobian + np.diag([0, 0, 2])
     if hessian == "exact":
-        curvature = cp.evaluate(cp.hessian(cost, p), {p: start})
+        curvature = cp.evaluate(cost.hessian(p), {p: start})
     gradient = 2 * jacobian.T @ weights @ residuals(start) + [0.1, 0, 2 * start[2]]
     matrix = np.block([[curvature, np.ones((3, 1))], [np.ones(3), 0]])
     np.testing.assert_allclose(step.x, start + np.linalg.solve(matrix, [*-gradient, -0.5])[:3], atol=1e-5)

@@ -64,7 +64,7 @@ class LoadBounds(NamedTuple):
 
 
 class GroupLimits(NamedTuple):
-    """List the limits on each entry of a family, below and then above, by their places among those of the pieces."""
+    """List the limits on each entry of a family, below, above and equal, by their places among those of the pieces."""
 
     first: Buffer
     place: Buffer
@@ -74,6 +74,6 @@ class GroupLimits(NamedTuple):
     def __call__(self, bound: Binding) -> None:
         entries = np.concatenate([piece.entries.ravel() for piece in self.pieces])
         sides = np.repeat([piece.side for piece in self.pieces], [piece.entries.size for piece in self.pieces])
-        places = [np.flatnonzero(sides <= 0), np.flatnonzero(sides >= 0)]
-        slots = np.concatenate([2 * entries[own] + k for k, own in enumerate(places)])
-        put_groups(bound, self.first, self.place, slots, np.concatenate(places), 2 * bound.data.size(self.family))
+        places = [np.flatnonzero(sides <= 0), np.flatnonzero(sides >= 0), np.flatnonzero(sides == 0)]
+        slots = np.concatenate([3 * entries[own] + k for k, own in enumerate(places)])
+        put_groups(bound, self.first, self.place, slots, np.concatenate(places), 3 * bound.data.size(self.family))

@@ -17,11 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from caspar.ir.program.language import Buffer, Local, Procedure, Var, barrier, clear, current, serial, teams, when
-from caspar.ir.scalar.node import F64, FALSE, ZERO, Node, const, finite, is_number, select, total
+from caspar.ir.program.language import Buffer, Procedure, Var, barrier, clear, current, serial, teams, when
+from caspar.ir.scalar.node import F64, FALSE, ZERO, Node, const, finite, is_number, maximum, minimum, select, total
 from caspar.ir.stages import runtime_size
 from caspar.linalg.small_matrices import Ldl, lower_pairs
 from caspar.linalg.sparse.team import is_simd
+
+#: A stage's products are written out up to so many terms. Longer ones spill their registers, so they loop over rows.
+MOST_TERMS = 600
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +60,20 @@ def _columns(lane: Node, n: int) -> Iterator[Node]:
         column = lane + part * width
         with when(column < n) if _padded(n) % width else nullcontext():
             yield column
+
+
+def _rows(pattern: np.ndarray, start: int, stop: int, looped: bool) -> Iterator[tuple[Any, np.ndarray]]:
+    """Yields rows of a matrix, and which entries they may have."""
+    if looped and start < stop:
+        with serial(start, stop) as row:
+            yield row, pattern[start:stop].any(axis=0)
+    else:
+        yield from zip(range(start, stop), pattern[start:stop])
+
+
+def _upper(a: Any, b: int) -> tuple[Node, Node]:
+    """One triangle of P is read, since feedback would not damp what rounding makes unsymmetric."""
+    return minimum(a, b), maximum(a, b)
 
 
 class _Blocks:
@@ -96,11 +113,12 @@ class Riccati:
         self._P, self._p = _Blocks("to_go", more, ns, _padded(ns), nd), _Blocks("to_go", more, 1, _padded(ns), nd)
         self._Q, self._q = _Blocks("stage", one, nw, _padded(nw)), _Blocks("stage", stages, 1, _padded(nw))
         self._K, self._L = _Blocks("gain", stages, nu, _padded(ns)), _Blocks("factor", stages, 1, nu * (nu + 1) // 2)
-        self._t = _Blocks("scratch", one, 1, _padded(nd))
+        self._t, self._W = _Blocks("scratch", one, 1, _padded(nd)), _Blocks("scratch", one, nd, _padded(nw))
         self._coupling = np.zeros((nd, nw + nd), bool) if side == nw else shape.hessian[nw:]
-        self._in_M = self._coupling[:, nw:] | np.pad(np.ones((ns, ns), bool), (0, shape.inner))
+        in_M = self._coupling[:, nw:] | np.pad(np.ones((ns, ns), bool), (0, shape.inner))
         crossed = shape.dynamics.T @ self._coupling[:, :nw]
-        self._in_Q = shape.hessian[:nw, :nw] | shape.dynamics.T @ self._in_M @ shape.dynamics | crossed | crossed.T
+        self._in_Q = shape.hessian[:nw, :nw] | shape.dynamics.T @ in_M @ shape.dynamics | crossed | crossed.T
+        self._looped = in_M.sum() + shape.dynamics.sum() + 2 * self._coupling[:, :nw].sum() > MOST_TERMS
         self._in_L: list[bool] = []
         self.factorise, self.solve = Procedure(self._factorise), Procedure(self._solve)
 
@@ -115,23 +133,21 @@ class Riccati:
             barrier()
 
     def _condense(self, k: Node, j: Node) -> None:
-        """A column of Q = H_ww + H_wd G + Gᵀ (H_dw + M G), where M = H_dd + P."""
-        shape, H, G, nw = self.shape, self.hessian, self.dynamics, self.shape.width
+        """A column of Q = H_ww + H_wd G + Gᵀ W, where W = H_dw + (H_dd + P) G."""
+        shape, H, G, W = self.shape, self.hessian, self.dynamics, self._W
+        ns, nw, nd, coupling = shape.states, shape.width, shape.dependents, self._coupling
         rows = [int(a) for a in np.flatnonzero(shape.dynamics.any(axis=1))]
         column = {a: G[k, a, j] for a in rows}
-
-        def M(a: int, b: int) -> Node:
-            """One triangle of P is read, since feedback would not damp what rounding makes unsymmetric."""
-            return self._P[k + 1, min(a, b), max(a, b)] if max(a, b) < shape.states else H[k, nw + a, nw + b]
-
-        products = {}
-        for a in rows:
-            own = H[k, nw + a, j] if self._coupling[a, :nw].any() else ZERO
-            products[a] = Local(F64, own + total(M(a, b) * column[b] for b in rows if self._in_M[a, b])).node()
-        for i in range(nw):
-            crossed = total(H[k, nw + a, i] * column[a] for a in rows if self._coupling[a, i])
-            through = total(G[k, a, i] * products[a] for a in rows if shape.dynamics[a, i])
-            self._Q[0, i, j] = H[k, i, j] + crossed + through
+        for start, stop in ((0, ns), (ns, nd)):
+            for a, has in _rows(coupling, start, stop, self._looped):
+                to_go = (self._P[k + 1, *_upper(a, b)] * column[b] for b in rows if b < ns and start == 0)
+                own = (H[k, nw + a, nw + b] * column[b] for b in rows if has[nw + b])
+                W[0, a, j] = _sum([*to_go, *own, H[k, nw + a, j] if has[:nw].any() else ZERO])
+        products = {a: W[0, a, j] for a in rows}
+        for i, has in _rows(np.c_[shape.dynamics.T, coupling[:, :nw].T], 0, nw, self._looped):
+            through = (G[k, a, i] * products[a] for a in rows if has[a])
+            crossed = (H[k, nw + a, i] * column[a] for a in rows if has[nd + a])
+            self._Q[0, i, j] = _sum([H[k, i, j], *through, *crossed])
 
     def _eliminate_controls(self, k: Node, lane: Node) -> None:
         """Every lane factorises Q_uu. Then K = Q_uu⁻¹ Q_us and P = Q_ss - Q_su K."""

@@ -60,7 +60,7 @@ def _stage_solve(method: Method, progress: Progress, setup: Setup, backend: Devi
         fault = Var()
         fault.set(0)
         if method.point:
-            move_inside(method.point, fault)
+            move_inside(method.point, fault, method.excess)
         method.prepare()
         progress.stop(fault.eq(UNDEFINED), Reason.NOT_FINITE)
         progress.stop(fault > 0, Reason.CROSSED)

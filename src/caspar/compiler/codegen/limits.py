@@ -11,12 +11,15 @@ from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.families import Family
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, Local, parallel, serial
-from caspar.ir.scalar.node import F64, FALSE, INT, Node, maximum, minimum
+from caspar.ir.program.language import Buffer, Local, Var, parallel, serial, when
+from caspar.ir.scalar.node import F64, FALSE, INT, Node, maximum, minimum, select
 from caspar.ir.stages import finish
 from caspar.model.axis import Axis
 from caspar.model.shaping import spread
 from caspar.model.symbols import Symbol, named
+
+#: A value that passes its bound by this share of itself is on it.
+ROUNDED = 1e-12
 
 
 class BoundBuffers:
@@ -46,21 +49,30 @@ class BoundBuffers:
         self._constant = [Buffer(end.name, F64, given=True) for end in ends] if self._moving else ends
         self._setup.step(LoadConstantBounds(self._directions, self._constant, constant))
 
-    def tighten(self, model: LoweredProblem) -> None:
-        """Evaluate the limits that depend on parameters. A table lists those of each entry: below, then above."""
+    def tighten(self, model: LoweredProblem, excess: Var | None) -> None:
+        """Evaluate the limits that depend on parameters. A table lists those of each entry: below, above and equal.
+
+        With an `excess`, an equality overrules the others, and that rises to how far it lies outside them.
+        """
         if not self._moving:
             return
         limits = [spread(x.limit, tuple(map(Axis, x.entries.shape))) for x in self._moving]
         (values,) = Stages(self._setup).run(finish([model.stage(limits)]), {})
         first, place = Buffer("first", INT, given=True), Buffer("place", INT, given=True)
         self._setup.step(GroupLimits(first, place, self._moving, self.family.count))
+        assert self.lower and self.upper
         with parallel(self.family.count) as j:
-            for k, (end, tighter) in enumerate(((self.lower, maximum), (self.upper, minimum))):
-                assert end is not None
-                limit = Local(F64, self._constant[k][j])
-                with serial(first[2 * j + k], first[2 * j + k + 1]) as at:
-                    limit.set(tighter(limit, values[place[at]]))
-                end[j] = limit
+            lower, upper = ends = [Local(F64, constant[j]) for constant in self._constant]
+            for k, (end, tighter) in enumerate(zip(ends, (maximum, minimum))):
+                with serial(first[3 * j + k], first[3 * j + k + 1]) as at:
+                    end.set(tighter(end, values[place[at]]))
+            if excess is not None:
+                with serial(first[3 * j + 2], first[3 * j + 3]) as at, when(lower > upper):
+                    value = values[place[at]]
+                    excess.raise_to(select(lower - upper > ROUNDED * abs(value), lower - upper, 0.0))
+                    lower.set(value)
+                    upper.set(value)
+            self.lower[j], self.upper[j] = lower, upper
 
     def active_set(self, i: Node, entries: Sequence[Node], gradient: Sequence[Node]) -> list[Node]:
         """Which directions of block i stay put: the fixed, and those at a bound that the gradient pushes against."""

@@ -46,12 +46,12 @@ def _derive(setup: Setup) -> None:
         compute(next(iter(setup.derived)))
 
 
-def move_inside(point: Point, fault: Var) -> None:
+def move_inside(point: Point, fault: Var, excess: Var | None = None) -> None:
     """Work out the bounds, and move the point within them. `fault` rises to CROSSED or UNDEFINED if that fails."""
     for segment in point.segments:
         limits = segment.limits
         if limits.lower and limits.upper:
-            limits.tighten(point.model)
+            limits.tighten(point.model, excess)
             with parallel(segment.family.count) as j:
                 x, lower, upper = segment.x[j], limits.lower[j], limits.upper[j]
                 outside = (x < lower) | (x > upper)

@@ -13,7 +13,7 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.execution.progress import Progress, Reason
 from caspar.execution.setup import Setup
 from caspar.execution.unknowns import EndToEnd, Placements
-from caspar.ir.program.language import Buffer
+from caspar.ir.program.language import Buffer, Var
 from caspar.ir.scalar.node import Type
 from caspar.model.constraints import Formulation
 
@@ -41,6 +41,8 @@ class Method(ABC):
     point: Point | None
     #: What one solve leaves for the next; NaN where it left nothing. "multipliers" is λ in cost + λ·gap.
     memory: dict[str, Buffer]
+    #: Known after `stage`: if it has one, it goes on where a parameter sets an entry outside its bounds, by so much.
+    excess: Var | None = None
     #: Known after `stage`: the host's part of a solve, if it has one.
     review: Review | None = None
 

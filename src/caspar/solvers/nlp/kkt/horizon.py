@@ -38,7 +38,8 @@ class Horizon:
         self.pivot = self._match()
         self._place_the_rest()
         self._drop_pivots_out_of_order()
-        self.is_dependent = np.zeros(n, bool)
+        #: The pivots; and the first states that are given, whose step is zero.
+        self.is_dependent = pattern.given() & (self.first == self.first.min())
         self.is_dependent[self.pivot[self.pivot >= 0]] = True
         self._keep_alive()
         self._spread_the_start()
@@ -77,7 +78,7 @@ class Horizon:
         np.maximum.at(latest, rows, np.where(first < _UNPLACED, first, -_UNPLACED))
         is_new = (first == _UNPLACED) | (first == np.where(dynamic, self._stage, latest)[rows])
         is_local = self.last[columns] - first <= LOCAL
-        usable = is_new & np.where(dynamic[rows], is_local, factors <= MOST_FACTORS)
+        usable = is_new & np.where(dynamic[rows], is_local, (factors <= MOST_FACTORS) & ~pattern.given()[columns])
         size_rank = np.minimum(np.unique(-pattern.sizes, return_inverse=True)[1], 9)
         cost = 1 + size_rank[columns] + 10 * factors + np.where(dynamic[rows], 1000, 10) * ~self._is_state[columns]
         entries = np.r_[cost[usable], np.where(dynamic, 100_000, 100)]  # the last m columns stand for no pivot

@@ -43,6 +43,14 @@ class Pattern:
         # To look at indices that are data ties the executable to them. So that waits until dynamics have been found.
         self._regular = [group for group in model.structure.jacobian if not reads(group.indices)]
 
+    def given(self) -> np.ndarray:
+        """Whether a constraint sets each column to a number or a parameter, which freezes it."""
+        given, point = np.zeros(len(self.sizes), bool), self._model.point
+        for symbol, start in point.segments[0].offsets.items():
+            for piece in point.model.bounds.pieces(symbol):
+                given[start + piece.entries] |= piece.side == 0
+        return given
+
     @cached_property
     def jacobian(self) -> np.ndarray:
         entries = coordinates(self._model.structure.jacobian, self._data)

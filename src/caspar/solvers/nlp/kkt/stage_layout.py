@@ -98,7 +98,8 @@ class StageLayout:
 
     def unused(self, dependents: bool) -> np.ndarray:
         """The stage and the slot of each control that is only padding; or of each dependent that is no pivot."""
-        columns = np.flatnonzero(self.horizon.is_dependent == dependents)
+        pivots = self.horizon.pivot[self.horizon.pivot >= 0]
+        columns = pivots if dependents else np.flatnonzero(~self.horizon.is_dependent)
         used = np.zeros((self.horizon.count, self.dependents if dependents else self.controls), bool)
         used[self.horizon.first[columns], self.dependent(columns) if dependents else self._slots[columns]] = True
         return np.array(np.nonzero(~used))

@@ -1,6 +1,7 @@
 """The primal-dual active-set method (Hintermüller, Ito and Kunisch, 2002): guess which limits hold, solve, and correct.
 
-From the multipliers of the sample before, the first guess is mostly right. It may cycle, so it gets only a few.
+From the multipliers of the sample before, or of a barrier, the first guess is mostly right.
+It may cycle, so it gets only a few.
 """
 
 from __future__ import annotations
@@ -28,11 +29,15 @@ class ActiveSet:
         self.solve = Procedure(self._solve)
 
     def _solve(self) -> None:
+        """The first guess is from the subproblem's step and multipliers."""
         qp, guesses, wrong, error, before = self.qp, self.guesses, Var(), Var(), Var()
         with lanes(qp.it.size) as j:
-            lower, upper, multiplier = qp.lower[j], qp.upper[j], qp.guess[j]
-            state = select((multiplier > upper) | lower.eq(upper), 1.0, select(multiplier < lower, -1.0, 0.0))
-            self._set(j, state * select(abs(multiplier) >= (1 - GIVE) * qp.price[j], 2.0, 1.0), multiplier)
+            lower, upper, step, multiplier = qp.lower[j], qp.upper[j], qp.step[j], qp.multiplier[j]
+            side = select(
+                step + multiplier > upper, 1.0, select((step + multiplier < lower) | lower.eq(upper), -1.0, 0.0)
+            )
+            broken = qp.price[j] - abs(multiplier) < maximum(step - upper, lower - step)
+            self._set(j, side * select(broken, 2.0, 1.0), multiplier)
         clear(guesses, self.solved)
         self.error.set(inf)
         before.set(inf)

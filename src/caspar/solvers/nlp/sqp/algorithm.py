@@ -32,13 +32,15 @@ FEW = 10
 
 
 class SqpLoop:
-    def __init__(self, interior: InteriorPointLoop) -> None:
+    def __init__(self, interior: InteriorPointLoop, excess: Var) -> None:
+        """`excess` is how far a measurement has set an unknown outside its bounds."""
+        self._excess = excess
         self.interior, self.it, self.model, self.progress = interior, interior.it, interior.model, interior.progress
         self.qp = Subproblem(self.it, interior.newton.kkt)
         self._active_set = ActiveSet(self.qp)
         self._predictor_corrector = PredictorCorrector(self.qp, self._active_set.error)
         self._penalty = Vector.new("penalty", self.model.m)
-        self._handed_over, self._accepted = Var(BOOL), Var(BOOL)
+        self._handed_over, self._gives_up, self._accepted, self._guessed = (Var(BOOL) for _ in range(4))
         #: Of the step, in units: its length, the shortest so far, and the largest multiplier of an elastic limit.
         self._length, self._shortest, self._pull, self._previous = (Var() for _ in range(4))
         self._slow_steps, self._linear_steps = Var(), Var()
@@ -52,7 +54,7 @@ class SqpLoop:
 
     def stage(self) -> None:
         progress = self.progress
-        with when(progress.max_iter.eq(0)):
+        with when(progress.max_iter.eq(0) & self._excess.eq(0)):
             self._handed_over.set(True)
         with when(~self._handed_over):
             progress.resume()
@@ -90,13 +92,15 @@ class SqpLoop:
         it, progress, slacks = self.it, self.progress, self.interior.slacks
         defined = Var(BOOL)
         defined.set(finite(it.current.cost + it.current.violation))
-        with when(defined & (progress.nit < progress.max_iter)):
+        with when(defined & ~self._gives_up & (progress.nit < progress.max_iter)):
             self._find_step()
         slacks.measure()
         optimality, damping = select(defined, self._length, nan), self.qp.regularisation
-        progress.record(cost=slacks.cost, violation=slacks.violation, optimality=optimality, damping=damping)
+        violation = maximum(slacks.violation, self._excess)
+        progress.record(cost=slacks.cost, violation=violation, optimality=optimality, damping=damping)
         progress.gradient.set(nan)
         progress.stop(~defined, Reason.NOT_FINITE)
+        progress.stop(self._gives_up, Reason.CROSSED)
         progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
 
     def _solve_subproblem(self) -> None:
@@ -110,8 +114,12 @@ class SqpLoop:
         qp.pose()
         qp.regularisation.set(LEAST_REGULARISATION)
         self._active_set.solve()
+        self._guessed.set(self._active_set.solved & (self._active_set.guesses <= 2))
         with when(~self._active_set.solved):
             self._predictor_corrector.solve()
+            self._active_set.solve()  # to take out what the barrier has left
+            with when(~self._active_set.solved):
+                self._predictor_corrector.publish()
         clear(self._length, self._pull, self._slope)
         with lanes(model.n) as j:
             it.dw[j] = dw = qp.step[j] * it.unit[j]
@@ -201,14 +209,15 @@ class SqpLoop:
         progress.count_step()
         self._slow_steps.set(select(self._length < self._shortest / 2, 0.0, self._slow_steps + 1))
         self._shortest.set(select(self._slow_steps.eq(0), self._length, self._shortest))
-        same_set = self._active_set.solved & (self._active_set.guesses <= 2) & (it.alpha >= 1)
+        same_set = self._guessed & (it.alpha >= 1)
         self._linear_steps.set(select(same_set & (self._length > LINEAR * self._previous), self._linear_steps + 1, 0.0))
         self._previous.set(self._length)
         conflict = ~(self._pull < ELASTIC / 2)
         failed = (~self._accepted | (self._slow_steps >= PATIENCE) | self._is_short()) & ~self._has_few_left()
         linear = (self._linear_steps >= LINEAR_STEPS) & ~self._has_few_left()
         arrived = (self._is_short() | linear) & ~conflict & ~self._is_real_time()
-        with when(arrived | failed):
+        self._gives_up.set((arrived | failed) & (self._excess > 0))
+        with when((arrived | failed) & ~self._gives_up):
             self._handed_over.set(True)
             mode = select(arrived, Mode.HOT, select(conflict | ~self._accepted, Mode.COLD, Mode.WARM))
             interior.go_on(mode, change=abs(progress.sign * progress.initial_cost - progress.offset - it.current.cost))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from caspar.ir.program.language import Var
 from caspar.model.constraints import Formulation
 from caspar.solvers.nlp.method import InteriorPoint
 from caspar.solvers.nlp.sqp.algorithm import SqpLoop
@@ -18,4 +19,5 @@ class Sqp(InteriorPoint):
         self.hessian = options.get("hessian", "auto")
 
     def stage_iterations(self) -> None:
-        SqpLoop(self.loop).stage()
+        self.excess = Var()
+        SqpLoop(self.loop, self.excess).stage()

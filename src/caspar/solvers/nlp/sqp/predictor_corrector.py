@@ -15,12 +15,16 @@ from math import inf
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, otherwise, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import Node, maximum, minimum, select, sqrt
-from caspar.solvers.nlp.sqp.subproblem import STIFFEST, Subproblem
+from caspar.solvers.nlp.sqp.subproblem import ELASTIC, STIFFEST, Subproblem
 
 MOST_ITERATIONS = 40
 #: The range of the first μ. It ends once that and the residuals have fallen to this share.
 FIRST_MU, FALL = (1e-3, 100.0), 1e-6
 TO_BOUNDARY = 0.995
+#: A start takes the iterate's multipliers up to this size.
+TRUSTED = 1e4
+#: After so many steps below this length, as where limits conflict, it starts again with μ as large as their price.
+BLOCKED_STEPS, BLOCKED = 3, 0.15
 #: Where curvature is negative, the regularisation starts at this, and grows so.
 FIRST_REGULARISATION, GROWTH = 1e-4, 10.0
 
@@ -50,11 +54,16 @@ class PredictorCorrector:
                 yield side
 
     def _solve(self) -> None:
-        qp, trips, left, delta = self.qp, Var(), Var(), self.qp.regularisation
-        self._begin()
-        clear(trips)
+        qp, trips, blocked, left, delta = self.qp, Var(), Var(), Var(), self.qp.regularisation
+        self._mu.set(minimum(maximum(0.1 * self._error**2, FIRST_MU[0]), FIRST_MU[1]))
+        self._least.set(FALL * self._mu)
+        clear(trips, blocked)
         left.set(1)
         with loop(lambda: (trips < MOST_ITERATIONS) & ((self._mu > self._least) | (left > FALL))):
+            with when(trips.eq(0) | blocked.eq(BLOCKED_STEPS)):
+                self._begin(afar=trips > 0)
+                blocked.set(select(trips > 0, inf, 0.0))
+                left.set(1)
             trips.set(trips + 1)
             clear(self._target)
             self._aim()
@@ -68,21 +77,27 @@ class PredictorCorrector:
                 break_if(~(self._alpha > 0))
                 self._advance()
                 left.set(left * (1 - self._alpha))
+                blocked.set(blocked + ((self._alpha < BLOCKED) & (left > FALL)))
             with otherwise():
                 delta.set(maximum(GROWTH * delta, FIRST_REGULARISATION))
                 left.set(1)
-        with lanes(self._size) as j:
-            qp.step[j], qp.multiplier[j] = self._step[j], self._multiplier[j]
+        self.publish()
 
-    def _begin(self) -> None:
-        """On the central path, with the difference s - z that the iterate has."""
-        mu = self._mu
-        mu.set(minimum(maximum(0.1 * self._error**2, FIRST_MU[0]), FIRST_MU[1]))
+    def publish(self) -> None:
+        """Make its point the subproblem's solution."""
+        with lanes(self._size) as j:
+            self.qp.step[j], self.qp.multiplier[j] = self._step[j], self._multiplier[j]
+
+    def _begin(self, afar: Node) -> None:
+        """On the central path: with the difference s - z that the iterate has, or from `afar` with no guess."""
+        mu, trusted = self._mu, Var()
+        mu.set(select(afar, ELASTIC, mu))
+        trusted.set(select(afar, 0.0, TRUSTED))
         clear(self._count)
         with lanes(self._size) as j:
             self._step[j] = self._multiplier[j] = 0.0
             for side in self._limits(j):
-                known = minimum(maximum(-side.sign * self.qp.guess[j], 0), self.qp.price[j] / 2)
+                known = minimum(maximum(-side.sign * self.qp.guess[j], 0), trusted)
                 difference = maximum(-side.sign * side.limit[j], 0) - known
                 larger = (abs(difference) + sqrt(difference**2 + 4 * mu)) / 2
                 side.s[j] = select(difference > 0, larger, mu / larger)
@@ -90,7 +105,6 @@ class PredictorCorrector:
                 side.zeta[j] = zeta = self.qp.price[j] - z
                 side.t[j] = mu / zeta
                 self._count.add(2.0)
-        self._least.set(FALL * mu)
         mu.set(select(self._count > 0, mu, 0.0))
 
     def _set_targets(self) -> None:

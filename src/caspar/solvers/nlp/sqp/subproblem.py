@@ -72,6 +72,8 @@ class Subproblem:
             column = select(it.free(j) | kkt.is_paired(j), it.unit[j] * (1 / root), 0.0)
             return select(j < model.n, column, root * self._per_unit[j])
 
+        with lanes(it.size) as j:
+            self.step[j], self.multiplier[j] = 0.0, self.guess[j]
         kkt.equilibrate(scale)
         kkt.assemble()
 
