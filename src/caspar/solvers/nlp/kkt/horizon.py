@@ -84,6 +84,8 @@ class Horizon:
         entries = np.r_[cost[usable], np.where(dynamic, 100_000, 100)]  # the last m columns stand for no pivot
         places = np.r_[rows[usable], np.arange(m)], np.r_[columns[usable], n + np.arange(m)]
         matched = min_weight_full_bipartite_matching(csr_array((entries, places), (m, n + m)))[1]
+        #: How far the equalities are from x = f(...): the factors of their pivots, with the most for none.
+        self.misfit = int((factors[matched[rows] == columns] - MOST_FACTORS - 2).sum())
         return np.where(matched < n, matched, -1).astype(np.int64)
 
     def _place_the_rest(self) -> None:

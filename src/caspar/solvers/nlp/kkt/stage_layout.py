@@ -24,7 +24,7 @@ def find_stages(model: Model) -> StageLayout | None:
         return None
     pattern = Pattern(model)
     layouts = (StageLayout(Horizon(pattern, tracks)) for tracks in pattern.candidates())
-    return min(filter(StageLayout.is_narrow, layouts), key=StageLayout.work, default=None)
+    return min(filter(StageLayout.is_narrow, layouts), key=StageLayout.rank, default=None)
 
 
 class StageLayout:
@@ -50,8 +50,9 @@ class StageLayout:
         padded = self.horizon.count * (self.controls + self.dependents)
         return max(self.width, self.dependents) <= WIDEST and padded <= MOST_PADDING * len(self._lives)
 
-    def work(self) -> int:
-        return self.horizon.count * (self.width + self.dependents) ** 3
+    def rank(self) -> tuple[int, int]:
+        """A field could be marched through in space as well as in time, but with worse pivots."""
+        return self.horizon.misfit, self.horizon.count * (self.width + self.dependents) ** 3
 
     @cached_property
     def _state_slots(self) -> np.ndarray:
