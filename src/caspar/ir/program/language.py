@@ -42,8 +42,8 @@ from caspar.ir.scalar.node import (
 
 _current: ContextVar[Program] = ContextVar("program")
 #: A profile names a loop after the nearest caller that is in one of the owners, and is no helper.
-_HELPERS = ("each_job", "Schur.eliminate", "Schur.gather", "Schur.add_up")
-_OWNERS = ("caspar.solvers.", "caspar.linalg.sparse.", "caspar.compiler.codegen.prologue")
+_HELPERS = ("each_job", "Schur.eliminate", "Schur.gather", "Schur.add_up", "Records.", "Sums.")
+_OWNERS = ("caspar.solvers.", "caspar.linalg.sparse.", "caspar.linalg.riccati", "caspar.compiler.codegen.prologue")
 
 
 class Program:
