@@ -124,3 +124,11 @@ def test_dynamics_as_one_constraint_solve_or_say_why(target):
         assert result.cost < 0.062510328887  # this form allows small defects
     else:
         assert result.status in ("max_iterations", "stalled") and "as equalities" in result.message, result
+
+
+@pytest.mark.parametrize("noise", [1e-14, 1e-12, 1e-8, 1e-4, 1e-3])
+def test_noise_in_the_start_sets_no_units(noise):
+    """In a hover, yaw and height are tied to the rest by derivatives that are zero."""
+    start = quadrotor.flat_guess(100)
+    result = compiled("arrays", "cpu").solve(start + noise * np.random.default_rng(0).standard_normal(start.size))
+    assert result.success and result.nit < 60 and result.cost == pytest.approx(quadrotor.OPTIMA[100], rel=1e-5)

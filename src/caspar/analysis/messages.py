@@ -175,12 +175,13 @@ def _not_finite(what: str, nit: int, problem: Formulation, values: Mapping[Any, 
     text = f"The {what} is not finite {'at the start' if nit == 0 else f'after {nit} iterations'}"
     if culprit := blame(problem, values):
         return f"{text}: {culprit}. Mend the data, move the start, or add bounds: see check() and guard_domains()."
+    pinning = set(walk([bound.limit for bound in problem.bounds if not bound.side]))  # other limits may be infinite
     for array in (e for e in walk(problem.formulas) if isinstance(e, Constant | Named)):
         value = array.value if isinstance(array, Constant) else values[array]
-        if (bad := np.isnan(value)).any():
+        if (bad := ~np.isfinite(value) if array in pinning else np.isnan(value)).any():
             index = np.unravel_index(bad.argmax(), value.shape)
             name = array.name if isinstance(array, Constant) else repr(array.name)
-            return f"{text}: {name} has nan{f' in row {index[0]}' if index else ''}. Mend or drop it."
+            return f"{text}: {name} has {value[index]}{f' in row {index[0]}' if index else ''}. Mend or drop it."
     return (
         f"{text}, though each operation and its slope are. Look for a negative weight, or for squares or second "
         "derivatives that overflow; then scale the model, move the start, or add bounds."

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 
 #: From so many unknowns in all members on, `auto` takes a GPU for a batch.
 GPU_BATCH = 200_000
+_CROSSED = float(Reason.CROSSED)
 log = logging.getLogger("caspar")
 
 
@@ -207,9 +208,9 @@ class Solver:
             inputs = read_inputs(info.problem, x0, params, warm_start, backend.gpu, batch=False)
             observer = solver._observer(run, inputs, callback, debug) if callback or debug else None
             raw = run.solve(inputs, limits, observer, verbose)
-            if not raw.trace.size:  # the bounds are at fault: this says how
+            if raw.outcome[0] == _CROSSED:  # this says how
                 run.executable.bounds.inside(inputs.start, inputs.parameters)
-            if info.problem.guards and raw.outcome[:2] == [Reason.NOT_FINITE, 0]:
+            if info.problem.guards and raw.outcome[:2] == [Reason.NOT_FINITE, 0] and not inputs.has_nan():
                 inputs.start = solver._into_domain(inputs)
                 raw = run.solve(inputs, limits, observer, verbose)
             result = Result(info, raw, inputs.kind, limits, (run.ready - began, perf_counter() - run.ready))

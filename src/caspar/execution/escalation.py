@@ -37,7 +37,7 @@ class EscalatingRunner(Runner):
         began, executable = perf_counter(), self.executable
         first = super().finish(bound, inputs, observer, verbose, traces)
         reason, nit, _, initial_cost, *_ = first.outcome
-        if reason not in executable.fallbacks:
+        if reason not in executable.fallbacks or (reason == Reason.NOT_FINITE and inputs.has_nan()):
             return first
         if reason not in self._sturdier:
             compiled = self._in_float64(executable.fallbacks[Reason(int(reason))])

@@ -24,6 +24,10 @@ class Inputs:
     def varying(self) -> dict[Any, Any]:
         return {x: value for x, value in (self.parameters | self.start).items() if value.ndim > x.ndim}
 
+    def has_nan(self) -> bool:
+        """Whether a parameter has one, which no other start or method can mend."""
+        return any(bool((value != value).any()) for value in self.parameters.values())
+
     def count(self) -> int:
         """The number of members."""
         counts = [(x.name, len(value)) for x, value in self.varying.items()]

@@ -69,6 +69,7 @@ def _stage_solve(method: Method, progress: Progress, setup: Setup, backend: Devi
 
     method.stage(progress, setup, backend, real)
     with when(~progress.running() & progress.started):
-        method.remember()
         progress.settle()
+        with when(~progress.reason.eq(Reason.NOT_FINITE)):  # after a bad measurement, the memory is still of use
+            method.remember()
     stage_prologue(setup, lambda: ~progress.started, prepare)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf
 
 from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.codegen.point import Point
@@ -12,7 +13,8 @@ from caspar.ir.program.language import Buffer, Procedure, Var, at_start, lanes, 
 from caspar.ir.scalar.node import Node, const, select
 from caspar.ir.stages import Precomputed, upstream
 
-#: What can be wrong with bounds: a lower one lies above its upper one or past a fixed entry, or one is NaN.
+#: What can be wrong with bounds: a lower one lies above its upper one or past a fixed entry, or one is NaN
+#: or an infinity that no number can meet.
 CROSSED, UNDEFINED = 1, 2
 
 
@@ -56,6 +58,6 @@ def move_inside(point: Point, fault: Var, excess: Var | None = None) -> None:
                 x, lower, upper = segment.x[j], limits.lower[j], limits.upper[j]
                 outside = (x < lower) | (x > upper)
                 crossed = (lower > upper) | (outside & ~limits.fixed[j].eq(0) if limits.fixed else False)
-                undefined = ~lower.eq(lower) | ~upper.eq(upper)
+                undefined = ~(lower < inf) | ~(upper > -inf)
                 fault.raise_to(select(undefined, UNDEFINED, select(crossed, CROSSED, 0)))
-                segment.x[j] = select(outside & ~crossed, select(x < lower, lower, upper), x)
+                segment.x[j] = select(outside & ~crossed & ~undefined, select(x < lower, lower, upper), x)

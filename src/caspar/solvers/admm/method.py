@@ -81,7 +81,7 @@ class Admm(Method):
         self._v, self._nearest = Buffer("v", F64, self._m), Buffer("nearest", F64, self._m)
         self._penalty, self._soft = Buffer("penalty", F64, self._m), Buffer("soft", F64, self._m)
         multipliers = Buffer("multipliers", F64, self._constraints)
-        self.memory = {"multipliers": multipliers, "duals": self._y, "rho": groups.factor}
+        self.memory = {"multipliers": multipliers, "duals": Buffer("duals", F64, self._m), "rho": Buffer("rho", F64, 1)}
         plain = point.segments[0]
         exact = () if plain.family.manifold else (Prox.NORM, Prox.GIVEN)
         picked = [rows if kind in exact else rows.size for kind, rows in split.groups]
@@ -107,6 +107,7 @@ class Admm(Method):
 
     def prepare(self) -> None:
         groups, (weights,) = self._groups, self._own.evaluate([self._weights])
+        _, duals, factor = self.memory.values()
         clear(self._negative, self._softened)
         with parallel(groups.count) as k:
             groups.weight[k] = 0.0
@@ -115,8 +116,8 @@ class Admm(Method):
                 groups.weight[k] = select(weight >= 0, weight, 0.0)
                 self._negative.raise_to(~(weight >= 0))
         with lanes(self._m) as i:
-            self._y[i], self._z[i] = select(finite(self._y[i]), self._y[i], 0.0), 0.0
-        groups.factor[0] = select(finite(groups.factor[0]), groups.factor[0], 1.0)
+            self._y[i], self._z[i] = select(finite(duals[i]), duals[i], 0.0), 0.0
+        groups.factor[0] = select(finite(factor[0]), factor[0], 1.0)
         self._restarts.begin()
         self._review_at.set(FIRST_REVIEW)
         self._scales.begin()
@@ -124,6 +125,9 @@ class Admm(Method):
     def remember(self) -> None:
         with parallel(self._constraints) as k:
             self.memory["multipliers"][k] = self._multiplier(k)
+        with lanes(self._m) as i:
+            self.memory["duals"][i] = self._y[i]
+        self.memory["rho"][0] = self._groups.factor[0]
 
     def _multiplier(self, k: Node) -> Node:
         return select(self._groups.kind[k] >= Prox.CONE, -1.0, 1.0) * self._y[self._groups.first[k]]

@@ -61,6 +61,9 @@ class InteriorPointLoop:
             with when(~progress.started | self._restarting):
                 self.begin()
             self.measure()
+            # The step after the last iteration would serve only for a verdict of success.
+            broken = self.residuals.feasibility > progress.tol
+            progress.stop((progress.nit >= progress.max_iter) & broken, Reason.MAX_ITERATIONS)
             progress.checkpoint()
             self.compute_step()
             break_if(~progress.running())
@@ -82,7 +85,7 @@ class InteriorPointLoop:
             part.begin()
         with when(self._has_ray):  # only a feasible point is missing
             self.restoration.enter()
-        self.barrier.begin(may_adapt=~self.line.cautious, adapts=~start.is_warm() & ~self._has_ray)
+        self.barrier.begin(may_adapt=~self.line.cautious, adapts=(~start.is_warm() | start.centred) & ~self._has_ray)
         self._recentring.set(it.convex & ~start.is_warm())
         clear(self._restarting, self._assembled, self.line.tiny)
         self.progress.started.set(True)

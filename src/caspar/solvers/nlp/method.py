@@ -25,6 +25,8 @@ from caspar.solvers.nlp.start import Mode
 
 #: From this many unknowns on, a GPU is quicker.
 GPU_UNKNOWNS = 50_000
+#: A solve that stalls with a row off by more than this, in units, has no multipliers worth keeping.
+BROKEN = 1e-4
 
 
 class InteriorPoint(Method):
@@ -68,18 +70,22 @@ class InteriorPoint(Method):
         kkt = kkt_system(model, bounded, self._asked, alone_on_gpu=backend.gpu is not None and not backend.teams)
         self.linear_solver = kkt.name
         self.loop, self.point = InteriorPointLoop(it, kkt, progress, self.epigraph), model.point
-        sizes = {"multipliers": model.m, "bounds": 2 * model.n, "units": it.size + 2}
+        sizes = {"multipliers": model.m, "bounds": 2 * model.n, "units": it.size + 3}
         self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {
             "slacks": self.loop.slacks.memory
         }
+        self._was_warm = Var(BOOL)
         self.stage_iterations()
 
     def stage_iterations(self) -> None:
         self.loop.stage()
 
     def prepare(self) -> None:
-        """Fill w and its bounds; and y, z and the units, if the memory has them all."""
-        it, model, warm, cold = self.iterate, self.iterate.model, Var(BOOL), Var()
+        """Fill w and its bounds; and y, z and the units, if the memory has them all.
+
+        After the units of w come that of the cost, how far the cost has come, and the barrier that is carried.
+        """
+        it, model, warm, cold = self.iterate, self.iterate.model, self._was_warm, Var()
         y, z, units, _ = self.memory.values()
         cold.set(0)
         for earlier in self.memory.values():
@@ -91,6 +97,7 @@ class InteriorPoint(Method):
         self.loop.start.has_kinks.set(self.functions.has_kinks)
         it.cost_unit.set(select(warm, units[it.size], 1.0))
         self.loop.convergence.earlier_change.set(select(warm, units[it.size + 1], 0.0))
+        self.loop.start.carried.set(select(warm, units[it.size + 2], 0.0))
         self.loop.slacks.load(warm)
         with parallel(it.size) as j:
             it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -math.inf, math.inf, 0.0, 0.0
@@ -111,16 +118,21 @@ class InteriorPoint(Method):
                     end[segment.start + k] = select(fixed, x, own[k] if own else default)
 
     def remember(self) -> None:
+        """Restoration's multipliers are those of another problem, and a certificate's have no limit. So after either,
+        a warm start keeps the ones that it came with, and a cold one leaves the next solve cold too."""
         it, n, (y, z, units, _) = self.iterate, self.iterate.model.n, self.memory.values()
-        known = self.loop.convergence
-        with parallel(it.model.m) as i:
-            y[i] = select(known.is_feasibility_problem(), 0.0, it.y[i])
-        with parallel(n) as j:  # in restoration they are the multipliers of another problem
-            z[j], z[n + j] = (select(it.restoring, math.nan, own[j]) for own in (it.z_lower, it.z_upper))
-        with parallel(it.size) as j:
-            units[j] = it.unit[j]
-        units[it.size], units[it.size + 1] = it.cost_unit, maximum(known.earlier_change, known.termination.scale())
+        known, lost = self.loop.convergence, Var(BOOL)
+        reason, broken = known.termination.progress.reason, known.residuals.primal > BROKEN
+        lost.set(it.restoring | reason.eq(Reason.INFEASIBLE) | (reason.eq(Reason.STALLED) & broken))
+        with when(~lost | ~self._was_warm):
+            with parallel(it.model.m) as i:
+                y[i] = select(known.is_feasibility_problem(), 0.0, it.y[i])
+            with parallel(n) as j:
+                z[j], z[n + j] = (select(lost, math.nan, own[j]) for own in (it.z_lower, it.z_upper))
+            with parallel(it.size) as j:
+                units[j] = it.unit[j]
+            units[it.size], units[it.size + 1] = it.cost_unit, maximum(known.earlier_change, known.termination.scale())
+        units[it.size + 2] = self.loop.start.to_carry(lost)
         self.loop.slacks.remember()
-        reason = known.termination.progress.reason
         with when(reason.eq(Reason.STATIONARY) | reason.eq(Reason.ROUNDING)):
             self.loop.slacks.polish()

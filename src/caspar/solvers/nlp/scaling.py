@@ -20,6 +20,9 @@ from caspar.solvers.nlp.residuals import Residuals
 
 #: Sweeps end once none changes a unit by this factor. The first few also set the common factor.
 SETTLED, MOST_SWEEPS, ANCHORED_SWEEPS = 1.5, 40, 3
+#: After EVEN_SWEEPS, a nonlinear problem's entry below FAINT times the mean counts only in proportion. It may be a zero
+#: but for noise in the start, and the sweeps would pull the units apart until it was as large as the others.
+FAINT, EVEN_SWEEPS = 0.4, 8
 #: The user's own units are kept if this share of the unknowns has one within this factor of what was found. A row of
 #: the Jacobian sees one step of a trajectory, so the user's are then the better guide to how far the states move.
 AGREEING, BAND = 0.75, 1e3
@@ -52,12 +55,15 @@ class _Mean:
             self.count.set(0)
 
     @staticmethod
-    def terms(entry: Node, counts: Scalar = True, logarithm: bool = False) -> list[Node]:
-        used = (abs(entry) > 0) & finite(entry) & counts
-        return [select(used, x, 0.0) for x in (make("log", abs(entry)) if logarithm else abs(entry), 1.0)]
+    def terms(entry: Node, counts: Scalar = True, logarithm: bool = False, faint: Node | None = None) -> list[Node]:
+        used, share = (
+            (abs(entry) > 0) & finite(entry) & counts,
+            1.0 if faint is None else minimum(abs(entry) / faint, 1),
+        )
+        return [select(used, x, 0.0) for x in (make("log", abs(entry)) if logarithm else abs(entry), share)]
 
-    def add(self, entry: Node, counts: Scalar = True, logarithm: bool = False) -> None:
-        for total, term in zip(self.sums, self.terms(entry, counts, logarithm)):
+    def add(self, entry: Node, counts: Scalar = True, logarithm: bool = False, faint: Node | None = None) -> None:
+        for total, term in zip(self.sums, self.terms(entry, counts, logarithm, faint)):
             total.add(term) if isinstance(total, Var) else total.set(total + term)
 
     def mean(self, default: Scalar, logarithm: bool = False) -> Node:
@@ -77,6 +83,7 @@ class Scaling:
         #: Whether `find` left a unit far above both one and the unknown's size; and, to be set, that it may not.
         self.is_inflated, self.capped = Var(), Var(BOOL)
         self._change, self._settled, self._gradient = Var(), Var(BOOL), Vector.new("gradient", self.model.n)
+        self._faint = Var()
         self._rows_and_cost = Procedure(self._sweep_rows_and_cost)
         self.find, self.check, self.renew = map(Procedure, (self._find, self._check, self._renew))
 
@@ -92,6 +99,7 @@ class Scaling:
                 gradient.set(gradient + select(i.eq(self.model.m), derivative, 0.0))
             self._gradient[j] = gradient
         with loop():
+            self._faint.set(select(it.quadratic | (sweeps < EVEN_SWEEPS), 0.0, FAINT))
             self._rows_and_cost()
             self._sweep_columns()
             sweeps.set(sweeps + 1)
@@ -101,6 +109,7 @@ class Scaling:
             with when(done | (sweeps <= ANCHORED_SWEEPS)):
                 self._match_distances()
             break_if(done)
+        clear(self._faint)
         self._settled.set(~it.quadratic)
         self._rows_and_cost()
         found = Var()
@@ -131,7 +140,7 @@ class Scaling:
         with parallel(model.m, model.jacobian_count) as i:
             row, may_vary, j = _Mean(), Local(BOOL, False), model.n + i
             with model.jacobian_rows.entries(i, model.jacobian) as (k, derivative):
-                row.add(derivative * unit[k], it.free(k))
+                row.add(derivative * unit[k], it.free(k), faint=self._faint * unit[j])
                 may_vary.set(may_vary | (it.free(k) & ~it.quadratic))
             counts = finite(model.gaps[i]) & select(row.count > 0, self._settled, may_vary)
             value = select(counts, abs(model.gaps[i]) * select(it.free(j), 1.0, 1 / TRAVEL), 0.0)
@@ -139,10 +148,11 @@ class Scaling:
             unit[j] = select(size > 0, size, select(may_vary, unit[j], 1.0))  # a constant has only the user's unit
         total, count = Var(), Var()
         clear(total, count)
-        add_row = model.hessian_sums(2, lambda j, k, x: _Mean.terms(x * unit[j] * unit[k], it.free(k)))
+        faint = self._faint * it.cost_unit
+        add_row = model.hessian_sums(2, lambda j, k, x: _Mean.terms(x * unit[j] * unit[k], it.free(k), faint=faint))
         with parallel(model.n, model.hessian_count) as j, when(it.free(j)):
             row = _Mean()
-            row.add(self._gradient[j] * unit[j])
+            row.add(self._gradient[j] * unit[j], faint=faint)
             add_row(j, row.sums)
             total.add(row.total)
             count.add(row.count)
@@ -152,12 +162,13 @@ class Scaling:
     def _sweep_columns(self) -> None:
         it, model, unit, factors = self.it, self.model, self.it.unit, Vector.new("factors", self.model.n)
         self._change.set(1)
-        add_row = model.hessian_sums(2, lambda _, k, x: _Mean.terms(x * unit[k], it.free(k)))
+        faint = self._faint * it.cost_unit
+        add_row = model.hessian_sums(2, lambda j, k, x: _Mean.terms(x * unit[k], it.free(k), faint=faint / unit[j]))
         with parallel(model.n, model.jacobian_count + model.hessian_count) as j:
             linear, square = _Mean(), _Mean()
-            linear.add(self._gradient[j] / it.cost_unit)
+            linear.add(self._gradient[j] / it.cost_unit, faint=self._faint / unit[j])
             with model.jacobian_columns.entries(j, model.jacobian) as (i, derivative), when(i < model.m):
-                linear.add(derivative / unit[model.n + i])
+                linear.add(derivative / unit[model.n + i], faint=self._faint / unit[j])
             add_row(j, square.sums)
             a, b, entries = linear.total * unit[j], square.total * unit[j] / it.cost_unit, linear.count + square.count
             factor = 2 * entries / (a + sqrt(a * a + 4 * b * entries))  # the root of a·t + b·t² = entries

@@ -9,7 +9,8 @@ from math import inf
 from caspar.execution.progress import Reason
 from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, otherwise, parallel, when
 from caspar.ir.program.vectors import Vector
-from caspar.ir.scalar.node import BOOL, F64, INT, ONE, Node, Scalar, finite, make, maximum, minimum, select
+from caspar.ir.scalar.node import BOOL, F64, INT, ONE, Node, Scalar, finite, make, maximum, minimum, select, sqrt
+from caspar.solvers.common.termination import EPS
 from caspar.solvers.nlp.iterate import PointValues
 from caspar.solvers.nlp.scaling import NO_DISTANCE, WIDE, Scaling
 from caspar.solvers.nlp.step import NewtonStep
@@ -30,6 +31,8 @@ class Mode(IntEnum):
 
 #: μ, and the distance from a bound, both in units: for each of the first three modes, and for Mehrotra's start.
 HOT, WARM, COLD, CONVEX = (1e-10, 1e-7), (1e-4, 1e-2), (0.1, 0.1), (1.0, 1.0)
+#: A solve that is cut short leaves the next this share of its μ; or more, up to BLOCKED, if its last step was short.
+CARRIED, BLOCKED = 0.1, 1e-2
 #: Inequalities' multipliers start at this, in units. With zero, the first Hessian would know nothing of them.
 FIRST_MULTIPLIER = 0.1
 #: In units, a start is moved HAIR off any kink, and up to OFFSETS times by OFFSET off a pole.
@@ -48,6 +51,10 @@ class Start:
         self.residuals = newton.residuals
         self.mode, self._has_units, self._cost_rescaled = Var(INT), Var(BOOL), Var(BOOL)
         self.has_kinks = Var(BOOL)
+        #: To be set: the μ, in units, that a solve which was cut short has left. Zero after any other.
+        self.carried = Var()
+        #: Whether this warm start is put on the central path, and not right at an earlier solution.
+        self.centred = Var(BOOL)
         #: The values at the point that the user gave.
         self.given = PointValues()
         self._distance, self._push = Var(), Procedure(self._push_inside)
@@ -79,18 +86,42 @@ class Start:
                 if model.functions.dense and model.functions.dense.has_squares
                 else self._test_convexity
             )()
+        self._raise_carried_barrier()
         mu, distance = (
             select(self.is_warm(), select(self.mode.eq(Mode.HOT), hot, warm), select(it.convex, convex, cold))
             for hot, warm, cold, convex in zip(HOT, WARM, COLD, CONVEX)
         )
+        self.centred.set(self.mode.eq(Mode.WARM) | (self.carried > 0))
+        mu = select(self.carried > 0, self.carried, mu)
         it.mu.set(mu * it.cost_unit)
         it.relaxation.set(select(it.convex, 0.0, mu))
-        self._distance.set(distance)
+        self._distance.set(select(self.centred, sqrt(mu), distance))
+        clear(self.carried)
         with when(it.cones.size > 0):
             it.cones.enter(it.w, it.unit, self.is_warm, self._distance)
         self._leave_singularities()
         self._set_slacks_and_multipliers()
         it.reevaluate()
+
+    def _raise_carried_barrier(self) -> None:
+        """A controller's problem has changed since. Limits are then seen in time only under a μ of about the square of
+        the violation, which is how far the step must go (compare Yildirim and Wright, 2002)."""
+        it, model, violation = self.it, self.model, Var()
+        with when(self.carried > 0):
+            clear(violation)
+            with lanes(model.m) as i:
+                gap, j = model.gaps[i], model.n + i
+                violation.raise_to(select(it.free(j), gap, abs(gap)) / it.unit[j])
+            self.carried.set(maximum(maximum(self.carried, EPS), minimum(violation**2, WARM[0])))
+            self.mode.set(select(self.carried >= WARM[0], Mode.WARM, self.mode))
+
+    def to_carry(self, lost: Scalar) -> Node:
+        """The next solve's `carried`. A method that has taken its steps with no barrier leaves none."""
+        it, reason = self.it, self.model.progress.reason
+        cut = reason.eq(Reason.MAX_ITERATIONS) | reason.eq(Reason.TIME_LIMIT) | reason.eq(Reason.CANCELLED)
+        blocked = select(self.model.progress.nit > 0, BLOCKED * (1 - minimum(it.alpha, it.alpha_z)) ** 2, 0.0)
+        own = minimum(maximum(CARRIED * it.mu / it.cost_unit, blocked), COLD[0])
+        return select(lost, BLOCKED, select(cut & (it.mu > 0), own, 0.0))
 
     def _find_constants(self) -> None:
         """The constraints' values at the origin. They distinguish x·y = 1e-14 from x·y = 0 before the iterates can."""
@@ -186,9 +217,12 @@ class Start:
         return select(it.free(j), select(high.exists, minimum(w, high.limit - room), w), low.limit)
 
     def _push_inside(self) -> None:
+        """On the central path distance · z = μ, so a limit that bears a large multiplier is left only a little."""
         it = self.it
         with lanes(it.size) as j:
-            it.w[j] = self._inside(j, it.w[j], self._distance * it.unit[j], minimum(self._distance, 0.5))
+            distance, z = self._distance * it.unit[j], maximum(it.z_lower[j], it.z_upper[j])
+            distance = select(self.centred & (distance * z > it.mu), it.mu / z, distance)
+            it.w[j] = self._inside(j, it.w[j], distance, minimum(self._distance, 0.5))
 
     def _leave_singularities(self) -> None:
         """Derivatives may be finite and still hide the way down: on a kink, as for cos‖x‖ at zero, or where the first
@@ -216,6 +250,8 @@ class Start:
             tries.set(tries + 1)
             with parallel(model.plain) as j:
                 it.w[j] += OFFSET * it.unit[j] * make("sin", tries + j)
+        with when((tries > 0) & ~finite(it.trial.cost + it.trial.theta)):  # no pole, then, but bad data
+            self.go_back()
 
     def _set_slacks_and_multipliers(self) -> None:
         it, model = self.it, self.model
