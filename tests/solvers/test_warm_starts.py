@@ -75,7 +75,7 @@ def test_a_bad_measurement_leaves_the_warm_start(solver, method, parameter, bad,
 @pytest.mark.parametrize("method", ["interior-point", "sqp"])
 def test_an_infeasible_sample_leaves_the_multipliers(solver, method):
     first = solver.solve({x: 0}, params=(good := {now: [0.1, 0.1, 0, 0], most: 0.01}), method=method)
-    failed = solver.solve(params=good | {now: [0.7, 0.1, 1, 0]}, warm_start=first, method=method)
+    failed = solver.solve(params=good | {now: [0.6, 0.2, 3, 0]}, warm_start=first, method=method)
     assert failed.status in ("infeasible", "stalled")
     np.testing.assert_array_equal(failed.multiplier(dynamics), first.multiplier(dynamics))
     again = solver.solve(params=good, warm_start=failed.shifted(), method=method)
