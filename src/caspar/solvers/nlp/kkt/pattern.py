@@ -88,7 +88,7 @@ class Pattern:
         for group in (group for group in self._regular if group.loops):
             rows = self._data.indices([group.indices[k] for k in np.unique(group.rows)], group.loops)
             rows = rows[np.append(self.equality, False)[rows[:, :1]].any(axis=1)]
-            yield rows.reshape(len(rows), *(loop.index.value for loop in group.loops))
+            yield rows.reshape(len(rows), *(self._data.size(loop.count) for loop in group.loops))
 
     @cached_property
     def _keys(self) -> np.ndarray:
