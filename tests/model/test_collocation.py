@@ -119,6 +119,18 @@ def test_a_batch(robertson):
     np.testing.assert_allclose(batch[x][1], by_scipy(0.05)[:, :2], rtol=2e-4, atol=1e-11)
 
 
+def test_a_stiff_controller_has_stages():
+    """The fast state follows the control at once, so the feedback is that of an integrator."""
+    x, u, now = cp.Symbol("x", (31, 2)), cp.Symbol("u", 30), cp.Parameter("now", value=[1, 0])
+    motion = cp.FiniteDifference(lambda x, u: [x[1], 1e7 * (u - x[1])], x, u, 1, "radau", 2)
+    solver = cp.Problem(cp.Sum(x[:, 0] ** 2) + cp.Sum(u**2), [x[0] == now, motion]).compile(target="cpu", method="sqp")
+    first, gain, inner = solver.solve(), (5**0.5 - 1) / 2, solver.variables[-1]
+    np.testing.assert_array_equal(first.shifted()[inner][:-1], first[inner][1:])
+    step = solver.solve(params={now: [0.5, 0]}, warm_start=first.shifted(), max_iter=1)
+    assert first.success and step.linear_solver == "riccati"
+    np.testing.assert_allclose([first[u][0], step[u][0]], [-gain, -gain / 2], rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

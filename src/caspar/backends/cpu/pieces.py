@@ -49,7 +49,7 @@ class PieceWriter(Writer):
     def block(self, body: Sequence[st.Statement]) -> None:
         if len(body) <= LONG or not self._prefix:
             return super().block(body)
-        outer, texts = set(self.names.values()), []
+        outer, texts = set(self.names.values()), list[tuple[int, list[str]]]()
         for movable, statements in _runs(body):
             start = len(self.lines)
             super().block(statements)

@@ -74,12 +74,12 @@ class Model:
         self._jacobians_alone: list[Callable[[], Stage]] = []
         for results, copies in self._rows.condensed.items():
             row = CondensedRow(results, self.point.offset)
-            rows, jacobian, hessian = row.jacobian_and_hessian(copies, weights.read, takes_directions_in_turn())
+            rows, jacobian, block = row.jacobian_and_hessian(copies, weights.read, takes_directions_in_turn())
             self._jacobians_alone.append(partial(row.jacobian_values, copies))
             buffer = self._condensed[jacobian.values] = Buffer("blocks", F64, jacobian.values.size)
             self._loaders[values := Source(buffer.size)] = buffer.__getitem__
             self._jacobian.add_block(jacobian, rows, values)
-            self._hessian.add_block(hessian, hessian.columns, values)
+            self._hessian.add_block(block, block.columns, values)
         self.gauss_newton = None if hessian == "exact" else self._approximation(weights, hessian == "auto")
         self.needs = self._jacobian.needs | self._hessian.needs
         #: A KKT system has set-up load it, when it asks for the pattern.
