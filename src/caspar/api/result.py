@@ -61,10 +61,13 @@ class Step:
     def _values(self) -> Mapping[Named, Any]:
         return self._raw.parameters | {x: self._raw.point[x] for x in self._info.problem.variables}
 
-    @naming_shortages
     def __getitem__(self, e: Any) -> Any:
-        if isinstance(e, Named) and e in self._raw.point:
-            return self._exported(self._raw.point[e])
+        if isinstance(e, Named) and e in (point := self._raw.point):
+            return self._exported(point[e])
+        return self._value_of(e)
+
+    @naming_shortages
+    def _value_of(self, e: Any) -> Any:
         written = e if isinstance(e, str) else pairs.asexpr(e)
         if (e := self._expression(pairs.packed(written), "result[...]")) in self._values:
             return self._exported(self._values[e])

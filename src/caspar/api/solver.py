@@ -374,5 +374,5 @@ class _Turn:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._taken = False
         self._lock.release()
-        if isinstance(error, (MemoryError, OSError)):
+        if error is not None and isinstance(error, (MemoryError, OSError)):
             raise_if_shortage(error)

@@ -68,8 +68,8 @@ class Executable:
         """Get ready for a new solve. With a host, it pauses when its trace is full or SLICE has passed."""
         space = (bound := self.bind(inputs.parameters)).space
         if limits is not self._first_state[0] and limits != self._first_state[0]:
-            self._first_state = limits, self.first_state(limits)
-        space.state[...] = self._first_state[1]
+            self._first_state = limits, self.first_state(limits).data
+        space.slots[:] = self._first_state[1]
         write, start, memory = space.memory.write, inputs.start, inputs.memory
         space.arrays[self.progress.request][0] = 0
         if self.review:

@@ -63,8 +63,9 @@ class Libraries(Module):
 
     def bind(self, space: Workspace) -> Callable[[], None]:
         frame = self.frame(space, space.arrays)
-        main = address(frame)
-        return lambda keep=frame: self._libraries[-1].run(main, self.device.threads)  # type: ignore[misc]
+        run = partial(self._libraries[-1].run, ctypes.c_void_p(address(frame)), ctypes.c_int(self.device.threads))
+        vars(run)["keep"] = frame, self
+        return run
 
     def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
         from caspar.backends.cpu.batch import ThreadedBatch
