@@ -161,6 +161,61 @@ def test_a_c_program_links_by_pkg_config_and_allocates_nothing(tmp_path, target)
     assert warm < cold and (allocations == 0 or target == "cuda")  # the driver has its own needs
 
 
+CONTROLLER = r"""
+#include <cstdio>
+#include <mpc.hpp>
+extern "C" void *__libc_malloc(size_t);
+static int calls;
+extern "C" void *malloc(size_t n) noexcept { return ++calls, __libc_malloc(n); }
+static double y[MPC_MULTIPLIERS], z[MPC_UNKNOWNS], shifted[MPC_MULTIPLIERS];
+int main() {
+  mpc::Solver solver(1);
+  try {
+    solver.set_multipliers(y);
+    return 1;  // there has been no solve
+  } catch (const std::logic_error &) {}
+  const int before = calls;
+  solver.solve();
+  solver.options.max_iter = 1;
+  int not_finite = 0;
+  for (int k = 0; k < 4; ++k) {
+    solver.shift(k == 3 ? 2 : 1);
+    solver.parameter("now")[1] = k == 1 ? 0.0 / 0.0 : 0.4 - 0.1 * k;
+    not_finite += solver.solve().status == MPC_NOT_FINITE;
+  }
+  solver.multipliers(y), solver.bound_multipliers(z);
+  solver.set_multipliers(shifted, solver.x.data());  // anything else, and then back
+  solver.set_multipliers(y, z);
+  solver.shift(), solver.multipliers(shifted), solver.bound_multipliers(z);
+  std::printf("%d %d", calls - before, not_finite);
+  for (double entry : solver.x) std::printf(" %.17g", entry);
+  for (double entry : z) std::printf(" %.17g", entry);
+  for (double entry : shifted) std::printf(" %.17g", entry);
+}
+"""
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_controller_shifts_and_iterates_as_in_python(tmp_path, target):
+    x, u = cp.Symbol("x", (13, 2)), cp.Symbol("u", (12, 1), lower=-1, upper=1)
+    now = cp.Parameter("now", value=[1, 0.5])
+    dynamics = cp.FiniteDifference(lambda x, u: [x[1], u[0] - cp.sin(x[0])], x, u, 0.1)
+    problem = cp.Problem(cp.Sum(x**2) + 0.01 * cp.Sum(u**2), [x[0] == now, dynamics])
+    (solver := problem.compile(target=target, method="sqp")).export(tmp_path, name="mpc")
+    (tmp_path / "example.cpp").write_text(CONTROLLER)
+    built = build(tmp_path, *["-DCMAKE_CUDA_ARCHITECTURES=native"] * (target == "cuda"))
+    allocations, not_finite, *numbers = map(float, run(built / "mpc_example").split())
+    last = solver.solve()
+    for speed, steps in [(0.4, 1), (np.nan, 1), (0.2, 1), (0.1, 2)]:
+        last = solver.solve(params={now: [1, speed]}, warm_start=last.shifted(steps), max_iter=1)
+    point, of_bounds, multipliers = np.split(numbers, [38, 76])
+    assert not_finite == 1 and (allocations == 0 or target == "cuda")
+    np.testing.assert_allclose(point, last.shifted().x, atol=1e-6)
+    np.testing.assert_allclose(multipliers, last.shifted().multiplier(dynamics).ravel(), atol=1e-5)
+    np.testing.assert_allclose(of_bounds[26:-1], last.multiplier(u)[1:, 0], atol=1e-4)
+    assert of_bounds[26] < -0.01
+
+
 def small():
     x, index = cp.Symbol('x"\n*/', 3), cp.Parameter("index", value=[0, 2, 1])
     return cp.Problem(cp.least_squares(cp.exp(x[index]) - cp.Parameter("y", value=[1, 2, 3]))).compile(target="numpy")

@@ -9,7 +9,7 @@ import numpy as np
 
 from caspar.arrays import on_host
 from caspar.backends.exchange import library_of
-from caspar.compiler.structure.horizon import Horizon, spread
+from caspar.compiler.structure.horizon import MOST_READS, Horizon, spread
 from caspar.execution.packing import Layout
 from caspar.model.constraints import Constraint, Formulation
 from caspar.solvers.info import SolverInfo
@@ -18,7 +18,9 @@ from caspar.solvers.info import SolverInfo
 class Shift:
     """It is of the problem as the method takes it, and of parameters of certain shapes."""
 
-    def __init__(self, problem: Formulation, method: str, parameters: Mapping[Any, Any]) -> None:
+    def __init__(
+        self, problem: Formulation, method: str, parameters: Mapping[Any, Any], most: float = MOST_READS
+    ) -> None:
         self.problem = problem
         if method == "admm":
             from caspar.solvers.admm.splitting import Splitting
@@ -27,7 +29,7 @@ class Shift:
             groups = [Constraint(rows.sum(-1) <= 0) for _, rows in split.groups]
             problem = Formulation(split.smooth, problem.variables, groups, problem.bounds)
             self._widths = np.diff(split.first)
-        self._horizon = Horizon(problem, parameters)
+        self._horizon = Horizon(problem, parameters, most)
 
     def of_point(self, layout: Layout) -> np.ndarray:
         sources = np.arange(layout.size)

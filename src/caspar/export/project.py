@@ -19,6 +19,7 @@ from caspar.execution.progress import Role
 from caspar.export import onnx
 from caspar.export.image import Image
 from caspar.export.tables import TEMPLATES, Files, literal, shared_tables
+from caspar.export.warm_start import add_warm_start
 from caspar.outputs import FileName, folder_aside
 from caspar.solvers.build import Recipe
 
@@ -60,6 +61,7 @@ class Project:
         if fixed := [x.name for x in parameters if x not in image.free]:
             warn(f"Set-up works on {', '.join(map(repr, fixed))}, so the export keeps the values that they have now")
         tables = shared_tables(image)
+        add_warm_start(tables, image)
         files: Files = {path: TEMPLATES / template for template, path in _EVERYWHERE.items()}
         files |= target.sources(tables, image, self.name)
         files["src/tables.h"], expected = tables.text(), solve(params=self.unset)

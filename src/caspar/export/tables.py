@@ -61,8 +61,7 @@ def _string(text: str) -> str:
 
 def shared_tables(image: Image) -> Header:
     """What the runtime of every target reads."""
-    tables, space, executable, problem = Header(), image.space, image.executable, image.recipe.problem
-    progress, memory = executable.progress, executable.memory
+    tables, space, progress = Header(), image.space, image.executable.progress
     space[progress.room] = 1  # the clock runs only while there is a trace
     space.store_variables()
     tables.image("", image)
@@ -73,10 +72,7 @@ def shared_tables(image: Image) -> Header:
         tables.array(f"FIRST_{letter}", np.concatenate([[], *(value.ravel() for value in values.values())]))
         names, sizes = [_string(x.name) for x in values], [value.size for value in values.values()]
         tables.rows("Named", f"{kind}_by_name", zip(names, accumulate(sizes, initial=0), sizes))
-    tables.rows("Span", "memory", ((image.starts[x] - image.own, len(space.arrays[x])) for x in memory.values()))
-    rows = sum(space.size(constraint.rows) for constraint in problem.constraints)
-    tables.macros |= {"OWN": image.own, "STATE_PLACE": image.starts[space.code.state] - image.own, "MULTIPLIERS": rows}
-    tables.macros["MULTIPLIERS_PLACE"] = image.starts[memory["multipliers"]] - image.own if rows else 0
+    tables.macros |= {"OWN": image.own, "STATE_PLACE": image.starts[space.code.state] - image.own}
     for name, value in image.limits._asdict().items():
         tables.macros |= {f"{name.upper()}_SLOT": getattr(progress, name).slot, f"DEFAULT_{name.upper()}": value}
     statuses = (list(Status).index(STATUS.get(reason, Status.cancelled)) for reason in Reason)

@@ -17,20 +17,22 @@ from caspar.ir.scalar.node import building
 from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol, named
 
+#: The search is Python, and takes about a microsecond and a hundred bytes for each read of an unknown in a row.
+MOST_READS = 30_000_000
+
 
 class Horizon:
     """Each table has the number of the successor. The last stage, and whatever belongs to no stage, has its own."""
 
     @building()
-    def __init__(self, problem: Formulation, parameters: Mapping[Any, Any]) -> None:
+    def __init__(self, problem: Formulation, parameters: Mapping[Any, Any], most: float = MOST_READS) -> None:
         data, model = Data(parameters), lowered_for_lifting(problem)
         functions = Functions(model, problem.objective, [c.gap for c in problem.constraints])
-        kinds = [c.equality for c in problem.constraints for _ in range(data.size(c.rows))]
         for fine in (False, True):  # a short simulation is one formula, whose states are no entries of any stage
-            graph = self._graph = Incidence(functions, problem.variables, kinds, data, fine)
+            graph = self._graph = Incidence(functions, problem, data, fine, most)
             shapes: list[Hashable] = [(x.shape, x.manifold) for x in problem.variables for _ in self._points(x)]
             self._search = Search(graph.rows, graph.kinds, graph.columns, shapes)
-            if (found := self._search.run(self._initial(problem, len(kinds)))).columns:
+            if (found := self._search.run(self._initial(problem))).columns:
                 break
         else:
             raise ModelError(
@@ -40,8 +42,8 @@ class Horizon:
         for x in problem.variables:
             self._complete_array(found, x)
         self._complete_first_stages(found, shapes)
-        self._complete_first_rows(found, len(kinds))
-        columns, rows = np.arange(graph.columns), np.arange(len(kinds))
+        self._complete_first_rows(found)
+        columns, rows = np.arange(graph.columns), np.arange(graph.constraints)
         columns[list(found.columns)] = list(found.columns.values())
         #: Over the constraints' rows; and over the entries of the stages that the interior point lifts.
         self.rows = np.array([found.rows.get(i, i) for i in rows.tolist()], int)
@@ -64,12 +66,14 @@ class Horizon:
     def _points(self, x: Symbol) -> np.ndarray:
         return self._graph.of_symbol[x][:: x.manifold.size if x.manifold else 1]
 
-    def _initial(self, problem: Formulation, constraints: int) -> list[int]:
+    def _initial(self, problem: Formulation) -> list[int]:
         """The columns that a parameter sets; or else those that anything does."""
         graph, bounds = self._graph, [bound for bound in problem.bounds if bound.side == 0]
         measured = [bound for bound in bounds if named([bound.limit])]
         columns = [j for x in measured or bounds for j in graph.of_symbol[x.symbol][x.entries].ravel().tolist()]
-        rows = (row for row, equality in zip(graph.rows[:constraints], graph.kinds) if equality and len(row) == 1)
+        rows = (
+            row for row, equality in zip(graph.rows[: graph.constraints], graph.kinds) if equality and len(row) == 1
+        )
         return columns if measured else columns + [j for (j,) in rows]
 
     def _complete_array(self, found: Successors, x: Symbol) -> None:
@@ -97,10 +101,10 @@ class Horizon:
                     break
                 found.link(j, j + stride)
 
-    def _complete_first_rows(self, found: Successors, count: int) -> None:
+    def _complete_first_rows(self, found: Successors) -> None:
         """Such a row is followed by the first that has the successors of all its columns."""
         graph = self._graph
-        for i, row in reversed(list(enumerate(graph.rows[:count]))):
+        for i, row in reversed(list(enumerate(graph.rows[: graph.constraints]))):
             if len(row) > 1 and i not in found.rows and i not in found.later_rows:
                 following = {found.columns.get(j, -1) for j in row}
                 near = self._search.readers[max(following)] if min(following) >= 0 else []

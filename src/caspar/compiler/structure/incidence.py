@@ -9,11 +9,13 @@ import numpy as np
 
 from caspar.compiler.structure.condensing import inputs_of
 from caspar.compiler.structure.lifting import Functions
+from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.ir.private import Condensed, Private
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, cast, const
 from caspar.ir.stages import Loop, Rule, Source, Stage, at_zero, members_of, reread, stages
+from caspar.model.constraints import Formulation
 from caspar.model.symbols import Symbol
 
 
@@ -23,16 +25,15 @@ class Incidence:
     Rows are the constraints, then the definitions of those values, and the terms of the cost. Each lists its columns.
     """
 
-    def __init__(
-        self, functions: Functions, variables: Sequence[Symbol], kinds: Sequence[Hashable], data: Data, fine: bool
-    ) -> None:
-        """`kinds` has one for each constraint's row. If `fine`, each operation outside loops has a column."""
+    def __init__(self, functions: Functions, problem: Formulation, data: Data, fine: bool, most: float) -> None:
+        """If `fine`, each operation outside loops has a column. It raises if it would look at over `most` reads."""
+        self._left = most
         self._data, self._fine, self._unknown = data, fine, functions.model.unknown
         #: The column of each entry of each symbol, and of each source that moves.
         self.of_symbol: dict[Symbol, np.ndarray] = {}
         self.of_source: dict[Source, np.ndarray] = {}
         self.columns = 0
-        for x in variables:
+        for x in problem.variables:
             width = x.manifold.size if x.manifold else 1
             self.of_symbol[x] = self._new_columns(x.size // width).repeat(width)
         self.unknowns = self.columns
@@ -44,7 +45,9 @@ class Incidence:
 
         self._operations: dict[Node, int] = {}
         self._others: dict[tuple[int, ...], Hashable] = {}
-        self.rows, self.kinds = self._entries(functions.gaps), list(kinds)
+        self.rows = self._entries(functions.gaps)
+        self.kinds: list[Hashable] = [c.equality for c in problem.constraints for _ in range(data.size(c.rows))]
+        self.constraints = len(self.kinds)
         for stage in inner:
             for own, read in zip(self.of_source[stage].tolist(), self._entries(stage)):
                 self._others[own, *read] = "stage"
@@ -107,6 +110,9 @@ class Incidence:
             yield np.vstack([index, columns[np.flatnonzero(bits == ord("1"))]])
 
     def _indices(self, roots: Sequence[Node], loops: Sequence[Loop]) -> np.ndarray:
+        self._left -= len(roots) * self._data.rows(loops)
+        if self._left < 0:
+            raise ModelError("The problem is too large to search for a horizon")
         return self._data.indices(walk.expand(reread(roots, at_zero)), loops)
 
     def _columns(self, reads: Sequence[Node], loops: Sequence[Loop]) -> np.ndarray:

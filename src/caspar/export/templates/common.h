@@ -65,3 +65,47 @@ const char *@name@_status_name(@name@_status status) {
                                       "unbounded", "not_finite", "device_error"};
   return (unsigned)status <= @NAME@_DEVICE_ERROR ? names[status] : "unknown";
 }
+
+// Copy what a solve leaves for the next to one array on the host, or back. Returns that array, or NULL after an error.
+static double *exchange_memory(@name@_solver *solver, int back);
+
+void @name@_multipliers(@name@_solver *solver, double *multipliers) {
+  const double *kept = exchange_memory(solver, 0);
+  for (wide k = 0; k < MULTIPLIERS; ++k) multipliers[k] = kept ? kept[MULTIPLIERS_START + k] : NAN;
+}
+
+int @name@_bound_multipliers(@name@_solver *solver, double *of_bounds) {
+  const double *kept = UPPER ? exchange_memory(solver, 0) : 0;
+  if (!kept) return -1;
+  const Move *bound = STORED(Move, BOUNDS);
+  memset(of_bounds, 0, 8 * FIRST_X_COUNT);
+  for (wide k = 0; k < BOUNDS_COUNT; ++k) of_bounds[bound[k].entry] = kept[bound[k].place + UPPER] - kept[bound[k].place];
+  return 0;
+}
+
+int @name@_set_multipliers(@name@_solver *solver, const double *multipliers, const double *of_bounds) {
+  double *kept = exchange_memory(solver, 0);
+  if (!kept || (of_bounds && !UPPER)) return -1;
+  if (multipliers) memcpy(kept + MULTIPLIERS_START, multipliers, 8 * MULTIPLIERS);
+  const Move *bound = STORED(Move, BOUNDS);
+  for (wide k = 0; of_bounds && k < BOUNDS_COUNT; ++k) {
+    const double z = of_bounds[bound[k].entry];
+    kept[bound[k].place] = z > 0 ? 0 : -z, kept[bound[k].place + UPPER] = z > 0 ? z : 0;
+  }
+  for (wide k = 0; k < MEMORY_SIZE; ++k)
+    if (!(fabs(kept[k]) < INFINITY)) return -1;
+  return exchange_memory(solver, 1) ? 0 : -1;
+}
+
+static void shift_in_place(double *numbers, const Move *moves, wide count, long steps) {
+  for (long step = 0; step < steps && step < count; ++step)
+    for (wide k = 0; k < count; ++k) numbers[moves[k].place] = numbers[moves[k].entry];
+}
+
+int @name@_shift(@name@_solver *solver, double *x, long steps) {
+  double *kept = X_SHIFT_COUNT && steps >= 0 ? exchange_memory(solver, 0) : 0;
+  if (!kept) return -1;
+  shift_in_place(x, STORED(Move, X_SHIFT), X_SHIFT_COUNT, steps);
+  shift_in_place(kept, STORED(Move, MEMORY_SHIFT), MEMORY_SHIFT_COUNT, steps);
+  return exchange_memory(solver, 1) ? 0 : -1;
+}

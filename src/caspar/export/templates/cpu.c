@@ -22,6 +22,7 @@ struct @name@_solver {
   const double *parameters;
   const @name@_options *options;
   @name@_result *results;
+  double kept[MEMORY_SIZE + 1];
 };
 
 static _Thread_local @name@_solver *current;
@@ -126,14 +127,20 @@ long @name@_solve_batch(@name@_solver *solver, long count, double *x, const doub
   current = solver;
   solver->next = 0, solver->count = count, solver->x = x, solver->parameters = parameters;
   solver->options = options, solver->results = results;
+  exchange_memory(solver, 0);  // the first worker's is that of the last single solve
   for (int k = 1; k < solver->workers; ++k) @name@_lend(0, 0, take_members, solver->worker + k);
   take_members(solver->worker);
   while (solver->lent) @name@_await(0, 0);
+  exchange_memory(solver, 1);
   long converged = 0;
   for (long k = 0; k < count; ++k) converged += results[k].status == @NAME@_CONVERGED;
   return converged;
 }
 
-void @name@_multipliers(@name@_solver *solver, double *multipliers) {
-  memcpy(multipliers, solver->worker->own + MULTIPLIERS_PLACE, 8 * MULTIPLIERS);
+static double *exchange_memory(@name@_solver *solver, int back) {
+  for (wide k = 0, at = 0; k < MEMORY_COUNT; at += memory[k++].count) {
+    void *own = solver->worker->own + memory[k].place, *kept = solver->kept + at;
+    memcpy(back ? own : kept, back ? kept : own, 8 * memory[k].count);
+  }
+  return solver->kept;
 }

@@ -17,7 +17,7 @@ struct @name@_solver {
   Move *unknowns, *parameters;
   double *x, *p, *state;  // `state` is on the host
   long capacity, blocks;  // of a batch: members at once, and blocks that run them
-  double *outcomes;       // on the host
+  double *outcomes, *kept;  // on the host
 };
 
 // The first error stays until it is asked for, so the calls below are checked together.
@@ -116,7 +116,7 @@ static void run_members(@name@_solver *s, long count, bool own_parameters, const
   s->unknowns = allocated<Move>(8 * UNKNOWNS_COUNT, STORED(Move, UNKNOWNS), 8 * UNKNOWNS_COUNT);
   s->parameters = allocated<Move>(8 * PARAMETERS_COUNT, STORED(Move, PARAMETERS), 8 * PARAMETERS_COUNT);
   s->x = allocated<double>(8 * s->capacity * @NAME@_UNKNOWNS), s->p = allocated<double>(8 * s->capacity * @NAME@_PARAMETERS);
-  cudaMallocHost(&s->state, 8 * STATE_COUNT);
+  cudaMallocHost(&s->state, 8 * STATE_COUNT), cudaMallocHost(&s->kept, 8 * MEMORY_SIZE + 8);
   cudaGraph_t graph = nullptr;
   cudaGraphConditionalHandle handles[HANDLES + 1];
   cudaGraphCreate(&graph, 0);
@@ -131,7 +131,7 @@ void @name@_destroy(@name@_solver *s) {
   if (!s) return;
   if (s->graph) cudaGraphExecDestroy(s->graph);
   for (void *block : std::initializer_list<void *>{s->memory, s->members, s->unknowns, s->parameters, s->x, s->p}) cudaFree(block);
-  cudaFreeHost(s->state), cudaFreeHost(s->outcomes), cudaStreamDestroy(s->stream);
+  cudaFreeHost(s->state), cudaFreeHost(s->kept), cudaFreeHost(s->outcomes), cudaStreamDestroy(s->stream);
   delete s;
 }
 
@@ -182,6 +182,10 @@ long @name@_solve_batch(@name@_solver *s, long count, double *x, const double *p
   return converged;
 }
 
-void @name@_multipliers(@name@_solver *s, double *multipliers) {
-  copy(s, multipliers, s->memory + OWN + MULTIPLIERS_PLACE, MULTIPLIERS), sound(s);
+static double *exchange_memory(@name@_solver *s, int back) {
+  for (wide k = 0, at = 0; k < MEMORY_COUNT; at += memory[k++].count) {
+    void *own = s->memory + OWN + memory[k].place, *kept = s->kept + at;
+    copy(s, back ? own : kept, back ? kept : own, memory[k].count);
+  }
+  return sound(s) ? s->kept : nullptr;
 }

@@ -26,7 +26,7 @@ typedef enum {
 
 typedef struct {
   double max_iter, tol, tol_grad, time_limit; /* seconds, for each solve; a GPU's batch has none */
-  int warm;                                   /* take over the multipliers of the last single solve */
+  int warm;                                   /* take over the multipliers and the barrier of the last single solve */
 } @name@_options;
 
 typedef struct {
@@ -59,6 +59,19 @@ long @name@_solve_batch(@name@_solver *solver, long count, double *x, const doub
 
 /* Of the last single solve: for each constraint but bounds, in order, the multiplier of lesser - greater. */
 void @name@_multipliers(@name@_solver *solver, double *multipliers);
+
+/* The next three return 0, or -1 if they cannot do it. */
+
+/* For each unknown, the multiplier of x - bound; zero where its bounds are equal. Only `sqp` and `interior-point` keep
+ * these. */
+int @name@_bound_multipliers(@name@_solver *solver, double *of_bounds);
+
+/* Replace them for the next warm solve. Either pointer may be NULL. They must be finite, and there must have been a
+ * single solve; max_iter = 0 will do. */
+int @name@_set_multipliers(@name@_solver *solver, const double *multipliers, const double *of_bounds);
+
+/* Move x and the multipliers so many stages along the horizon, if the problem has one. The last stage is repeated. */
+int @name@_shift(@name@_solver *solver, double *x, long steps);
 
 #ifdef __cplusplus
 }

@@ -36,6 +36,22 @@ class Solver {
 
   void multipliers(double *to) { @name@_multipliers(solver_.get(), to); }
 
+  void bound_multipliers(double *to) {
+    if (@name@_bound_multipliers(solver_.get(), to)) throw std::logic_error("@name@: this method keeps no multipliers of bounds");
+  }
+
+  // These two prepare a warm start, so they turn on options.warm.
+  void set_multipliers(const double *multipliers, const double *of_bounds = nullptr) {
+    if (@name@_set_multipliers(solver_.get(), multipliers, of_bounds)) throw std::logic_error("@name@: cannot set these multipliers");
+    options.warm = 1;
+  }
+
+  void shift(long steps = 1) {
+    if (x.size() != @NAME@_UNKNOWNS) throw std::length_error("@name@: resized");
+    if (@name@_shift(solver_.get(), x.data(), steps)) throw std::logic_error("@name@: no horizon, or negative steps");
+    options.warm = 1;
+  }
+
  private:
   static long place(const char *name) {
     const long found = @name@_find(name, nullptr);

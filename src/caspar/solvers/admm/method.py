@@ -107,7 +107,7 @@ class Admm(Method):
 
     def prepare(self) -> None:
         groups, (weights,) = self._groups, self._own.evaluate([self._weights])
-        _, duals, factor = self.memory.values()
+        multipliers, duals, factor = self.memory.values()
         clear(self._negative, self._softened)
         with parallel(groups.count) as k:
             groups.weight[k] = 0.0
@@ -117,6 +117,8 @@ class Admm(Method):
                 self._negative.raise_to(~(weight >= 0))
         with lanes(self._m) as i:
             self._y[i], self._z[i] = select(finite(duals[i]), duals[i], 0.0), 0.0
+        with parallel(self._constraints) as k, when(finite(multipliers[k])):  # an export can set them
+            self._y[groups.first[k]] = self._sign(k) * multipliers[k]
         groups.factor[0] = select(finite(factor[0]), factor[0], 1.0)
         self._restarts.begin()
         self._review_at.set(FIRST_REVIEW)
@@ -130,7 +132,10 @@ class Admm(Method):
         self.memory["rho"][0] = self._groups.factor[0]
 
     def _multiplier(self, k: Node) -> Node:
-        return select(self._groups.kind[k] >= Prox.CONE, -1.0, 1.0) * self._y[self._groups.first[k]]
+        return self._sign(k) * self._y[self._groups.first[k]]
+
+    def _sign(self, k: Node) -> Node:
+        return select(self._groups.kind[k] >= Prox.CONE, -1.0, 1.0)
 
     def _iterate(self) -> None:
         f, progress, termination, review = self._f, self._progress, self._termination, Var(BOOL)
