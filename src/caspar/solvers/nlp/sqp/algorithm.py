@@ -21,8 +21,8 @@ from caspar.solvers.nlp.sqp.predictor_corrector import PredictorCorrector
 from caspar.solvers.nlp.sqp.subproblem import ELASTIC, Subproblem
 from caspar.solvers.nlp.start import Mode
 
-#: The least regularisation, in units; and the shortest share of a step that is tried.
-LEAST_REGULARISATION, SHORTEST = 1e-8, 1e-3
+#: The shortest share of a step that is tried.
+SHORTEST = 1e-3
 #: The interior point takes over after so many steps that are no shorter than half the shortest before them.
 PATIENCE = 8
 #: So it does where the active set has settled, after so many steps that each keep this share of the one before.
@@ -112,7 +112,7 @@ class SqpLoop:
             model.eval_jacobian()
             model.eval_hessian(after_jacobian=True)
         qp.pose()
-        qp.regularisation.set(LEAST_REGULARISATION)
+        clear(qp.regularisation)
         self._active_set.solve()
         self._guessed.set(self._active_set.solved & (self._active_set.guesses <= 2))
         with when(~self._active_set.solved):

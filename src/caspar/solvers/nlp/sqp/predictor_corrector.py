@@ -19,14 +19,14 @@ from caspar.solvers.nlp.sqp.subproblem import ELASTIC, STIFFEST, Subproblem
 
 MOST_ITERATIONS = 40
 #: The range of the first μ. It ends once that and the residuals have fallen to this share.
-FIRST_MU, FALL = (1e-3, 100.0), 1e-6
+FIRST_MU, FALL = (1e-2, 100.0), 1e-6
 TO_BOUNDARY = 0.995
 #: A start takes the iterate's multipliers up to this size.
 TRUSTED = 1e4
 #: After so many steps below this length, as where limits conflict, it starts again with μ as large as their price.
 BLOCKED_STEPS, BLOCKED = 3, 0.15
 #: Where curvature is negative, the regularisation starts at this, and grows so.
-FIRST_REGULARISATION, GROWTH = 1e-4, 10.0
+FIRST_REGULARISATION, GROWTH = 1e-7, 30.0
 
 
 class _Side:
@@ -108,14 +108,15 @@ class PredictorCorrector:
         mu.set(select(self._count > 0, mu, 0.0))
 
     def _set_targets(self) -> None:
-        """A target of zero is the predictor's. Any other is corrected by the second-order terms of that step."""
-        qp, target = self.qp, self._target
+        """A target of zero is the predictor's. Any other is corrected by that step's second-order terms, as far as it
+        could go: in a conflict they are huge."""
+        qp, target, share = self.qp, self._target, self._alpha
         with lanes(self._size) as j:
             qp.offset[j] = qp.stiffness[j] = 0.0
             for side in self._limits(j):
                 z, per_z, per_zeta = side.z[j], 1 / side.z[j], 1 / side.zeta[j]
-                side.ds[j] = for_s = select(target > 0, target - side.ds[j] * side.dz[j], 0.0)
-                side.dt[j] = for_t = select(target > 0, target + side.dt[j] * side.dz[j], 0.0)
+                side.ds[j] = for_s = select(target > 0, target - share * side.ds[j] * side.dz[j], 0.0)
+                side.dt[j] = for_t = select(target > 0, target + share * side.dt[j] * side.dz[j], 0.0)
                 side.stiffness[j] = stiffness = 1 / (side.s[j] * per_z + side.t[j] * per_zeta + 1 / STIFFEST)
                 side.dz[j] = shift = for_t * per_zeta - for_s * per_z
                 qp.stiffness[j] += stiffness

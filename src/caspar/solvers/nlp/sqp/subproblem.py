@@ -12,7 +12,7 @@ from math import inf
 
 from caspar.ir.program.language import Local, Procedure, Var, lanes, parallel, when
 from caspar.ir.program.vectors import Vector
-from caspar.ir.scalar.node import BOOL, F64, Node, maximum, select, sqrt
+from caspar.ir.scalar.node import BOOL, F64, Node, maximum, minimum, select, sqrt
 from caspar.solvers.nlp.iterate import Iterate
 from caspar.solvers.nlp.kkt.system import KKTSystem
 
@@ -20,6 +20,8 @@ from caspar.solvers.nlp.kkt.system import KKTSystem
 ELASTIC, HARD = 1e6, 1e30
 #: The stiffness of a limit that holds, and of none.
 STIFFEST, LOOSEST = 1e9, 1e-30
+#: Controls that the cost leaves free must not drift. Each is damped by this share of its curvature, or else of a unit.
+DAMPING = 1e-8
 #: A cone's height keeps this share of its value, as the apex has no derivatives.
 HEIGHT_KEPT = 0.1
 
@@ -35,7 +37,8 @@ class Subproblem:
         #: The multipliers of the iterate.
         self.guess = Vector.new("guess", it.size)
         self.gradient, self._per_unit = Vector.new("gradient", it.model.n), Vector.new("per_unit", it.size)
-        #: What is added to the Hessian's diagonal.
+        self._damping = Vector.new("damping", it.model.n)
+        #: What is added to the Hessian's diagonal where it is not convex.
         self.regularisation, self.has_inertia = Var(), Var(BOOL)
         self.pose, self.factorise, self.solve = map(Procedure, (self._pose, self._factorise, self._solve))
 
@@ -45,11 +48,14 @@ class Subproblem:
     def _pose(self) -> None:
         """With the derivatives evaluated."""
         it, model, kkt = self.it, self.model, self.kkt
+        add_diagonal = model.hessian_sums(1, lambda j, k, x: [select(k.eq(j), x, 0.0)])
         with parallel(model.n, model.jacobian_count // 4) as j:
-            slope = Local(F64)
+            slope, curvature = Local(F64), Local(F64)
             with model.jacobian_columns.entries(j, model.jacobian) as (i, derivative):
                 slope.set(slope + select(i.eq(model.m), derivative, 0.0))
-            self.gradient[j] = slope
+            with when(~kkt.is_paired(j)):
+                add_diagonal(j, [curvature])
+            self.gradient[j], self._damping[j] = slope, curvature
         with lanes(model.n) as j:
             self._per_unit[j] = per_unit = 1 / it.unit[j]
             w, takes_part = it.w[j], it.free(j) | kkt.is_paired(j)
@@ -58,6 +64,8 @@ class Subproblem:
             self.lower[j] = select(takes_part, (lower - w) * per_unit, -inf)
             self.upper[j] = select(takes_part, (it.upper[j] - w) * per_unit, inf)
             self.price[j] = select(kkt.is_paired(j), ELASTIC, HARD)
+            curvature = self._damping[j] * it.unit[j] ** 2 * (1 / it.cost_unit)
+            self._damping[j] = select(kkt.is_paired(j), 0.0, DAMPING * select(curvature > 0, minimum(curvature, 1), 1.0))
             self.guess[j] = (it.z_upper[j] - it.z_lower[j]) * it.unit[j] * (1 / it.cost_unit)
         with lanes(model.m) as i:
             j = model.n + i
@@ -80,7 +88,8 @@ class Subproblem:
     def _factorise(self) -> None:
         it, model, kkt = self.it, self.model, self.kkt
         with lanes(model.n) as j:
-            kkt.set_diagonal(j, (self.stiffness[j] + self.regularisation) * it.cost_unit * self._per_unit[j] ** 2)
+            diagonal = self.stiffness[j] + self.regularisation + self._damping[j]
+            kkt.set_diagonal(j, diagonal * it.cost_unit * self._per_unit[j] ** 2)
         with lanes(model.m) as i:
             j = model.n + i
             give = it.unit[j] ** 2 / (it.cost_unit * maximum(self.stiffness[j], LOOSEST))
