@@ -119,3 +119,22 @@ def test_the_option_is_checked():
         cp.Problem(p**2).compile(method="sqp", options={"hessian": "gauss"})
     with pytest.raises(cp.ModelError, match='option of method="sqp"'):
         cp.Problem(p**2).compile(target="numpy", options={"hessian": "exact"})
+
+
+def test_a_closed_loop_does_not_depend_on_units():
+    units, now = cp.Parameter("units", value=np.ones(4)), cp.Parameter("now", value=np.zeros(2))
+    x, u = cp.Symbol("x", (N + 1, 2)), cp.Symbol("u", (N, 1), lower=-units[2], upper=units[2])
+    states, force = x / units[:2], u / units[2]
+    cost = units[3] * (cp.Sum((states - [1.5, 0]) ** 2) + 0.1 * cp.Sum(force**2))
+    swing = cp.FiniteDifference(lambda x, u: [x[1], u[0] - 0.3 * cp.sin(x[0])], states, force, H, "midpoint")
+    solver = cp.Problem(cost, [x[0] == now, swing, x[1:, 0] <= units[0]]).compile(method="sqp", target="cpu")
+
+    def forces(units):
+        last, taken = solver.solve(params={"units": units}), []
+        for _ in range(30):
+            last = solver.solve(params={"units": units, now: last[x][1]}, warm_start=last.shifted(), max_iter=1)
+            taken.append(last[u][0, 0] / units[2])
+        return taken
+
+    for units in 10 ** np.random.default_rng(0).uniform(-6, 6, (6, 4)):
+        np.testing.assert_allclose(forces(units), forces(np.ones(4)), atol=2e-3)

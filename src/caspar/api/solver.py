@@ -208,7 +208,7 @@ class Solver:
             inputs = read_inputs(info.problem, x0, params, warm_start, backend.gpu, batch=False)
             observer = solver._observer(run, inputs, callback, debug) if callback or debug else None
             raw = run.solve(inputs, limits, observer, verbose)
-            if raw.outcome[0] == _CROSSED:  # this says how
+            if raw.outcome[0] == _CROSSED and not raw.trace.size:  # this says how
                 run.executable.bounds.inside(inputs.start, inputs.parameters)
             if info.problem.guards and raw.outcome[:2] == [Reason.NOT_FINITE, 0] and not inputs.has_nan():
                 inputs.start = solver._into_domain(inputs)

@@ -34,6 +34,7 @@ INLINE char *place(Member m, wide start) { return m.arena + start; }
 INLINE int program(Member m);
 
 INLINE void take_up(Member m) {
+#pragma unroll 8
   for (int k = THREAD; k < BYTES / 16; k += THREADS) *(int4 *)place(m, 16 * (wide)k) = __ldg(batch.first + k);
   meet();
   for (const Port *in = batch.port; in < batch.port + batch.inputs; ++in)

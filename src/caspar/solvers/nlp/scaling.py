@@ -74,6 +74,7 @@ class _Mean:
 class Scaling:
     def __init__(self, residuals: Residuals) -> None:
         self.residuals, self.it, self.model = residuals, residuals.it, residuals.model
+        self.band = BAND
         #: Set by `check`: whether the iterate has left its scale, and how far it has come, in its first units.
         self.is_stale, self.distance = Var(BOOL), Var()
         #: Also set by `check`: the most that one unknown adds to the Lagrangian as it moves by its unit.
@@ -123,7 +124,7 @@ class Scaling:
         it, agreeing, count = self.it, Var(), Var()
         clear(agreeing, count, self.is_inflated)
         with lanes(self.model.n) as j, when(it.free(j)):
-            agreeing.add(select(_spread(it.unit[j]) < BAND, 1.0, 0.0))
+            agreeing.add(select(_spread(it.unit[j]) < self.band, 1.0, 0.0))
             count.add(1.0)
         with lanes(self.model.n) as j:
             unit, span = it.unit[j], select(it.free(j), it.upper[j] - it.lower[j], inf)
@@ -131,7 +132,7 @@ class Scaling:
             own = maximum(abs(it.w[j]), 1)
             self.is_inflated.raise_to(~self.capped & (minimum(unit, span) > BAND * own))
             span = select(self.capped, minimum(span, own), span)
-            natural = (agreeing >= AGREEING * count) & ~self.by_distance & (_spread(unit) < BAND)
+            natural = (agreeing >= AGREEING * count) & ~self.by_distance & (_spread(unit) < self.band)
             it.unit[j] = minimum(select(natural, 1.0, select(span < WIDE * unit, sqrt(unit * span), unit)), span)
 
     def _sweep_rows_and_cost(self) -> None:

@@ -10,6 +10,9 @@ from caspar.model.constraints import Formulation
 from caspar.solvers.nlp.method import InteriorPoint
 from caspar.solvers.nlp.sqp.algorithm import SqpLoop
 
+#: The user's units are kept only within this factor of those found, since a subproblem's accuracy is stated in units.
+BAND = 20.0
+
 
 class Sqp(InteriorPoint):
     name = "sqp"
@@ -19,5 +22,5 @@ class Sqp(InteriorPoint):
         self.hessian = options.get("hessian", "auto")
 
     def stage_iterations(self) -> None:
-        self.excess = Var()
+        self.excess, self.loop.scaling.band = Var(), BAND
         SqpLoop(self.loop, self.excess).stage()

@@ -65,7 +65,9 @@ class Subproblem:
             self.upper[j] = select(takes_part, (it.upper[j] - w) * per_unit, inf)
             self.price[j] = select(kkt.is_paired(j), ELASTIC, HARD)
             curvature = self._damping[j] * it.unit[j] ** 2 * (1 / it.cost_unit)
-            self._damping[j] = select(kkt.is_paired(j), 0.0, DAMPING * select(curvature > 0, minimum(curvature, 1), 1.0))
+            self._damping[j] = select(
+                kkt.is_paired(j), 0.0, DAMPING * select(curvature > 0, minimum(curvature, 1), 1.0)
+            )
             self.guess[j] = (it.z_upper[j] - it.z_lower[j]) * it.unit[j] * (1 / it.cost_unit)
         with lanes(model.m) as i:
             j = model.n + i
