@@ -158,7 +158,7 @@ def test_a_fit_is_least_squares(form, tmp_path):
         lambda b: abs(impedance(b) - MEASURED), start, x_scale=start, ftol=1e-14, max_nfev=5000, **options
     )
     assert result.success and "Method: lm" in solver.explain()
-    assert_allclose(result.cost, theirs.cost, 1e-7)
+    assert theirs.cost * (1 - 1e-5) <= result.cost <= theirs.cost * (1 + 1e-9)  # SciPy crawls under the loss
     assert_allclose(result.x, theirs.x, 1e-3)
     assert_allclose(solver.solve()[r], impedance(result.x) - MEASURED, atol=1e-9)
 
