@@ -62,7 +62,7 @@ def _columns(lane: Node, n: int) -> Iterator[Node]:
             yield column
 
 
-def _rows(pattern: np.ndarray, start: int, stop: int, looped: bool) -> Iterator[tuple[Any, np.ndarray]]:
+def _rows(pattern: np.ndarray, start: int, stop: int, looped: bool) -> Iterator[tuple[Any, Any]]:
     """Yields rows of a matrix, and which entries they may have."""
     if looped and start < stop:
         with serial(start, stop) as row:

@@ -18,7 +18,7 @@ from caspar.backends.cpu.native import Indices, Indices32, filled, native
 from caspar.errors import ModelError
 from caspar.execution.binding import Binding
 from caspar.execution.setup import found_size
-from caspar.ir.program.language import Buffer, serial
+from caspar.ir.program.language import Buffer, Local, serial
 from caspar.ir.scalar.node import F64, INT, Node
 from caspar.linalg.sparse.fronts import PANEL, Fronts
 from caspar.linalg.sparse.indices import grouped, inverse, offsets, ranges
@@ -75,6 +75,12 @@ class Compressed:
         """Yields the other index and the value of each entry of a row or column."""
         with serial(self.first[i], self.first[i + 1]) as k:
             yield self.other[k], values[self.place[k]]
+
+    def sum(self, i: Node, values: Buffer) -> Node:
+        total = Local(F64)
+        with self.entries(i, values) as (_, value):
+            total.set(total + value)
+        return total.node()
 
 
 class Row(NamedTuple):

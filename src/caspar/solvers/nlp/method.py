@@ -11,7 +11,7 @@ from caspar.compiler.structure.dense_quadratic import DenseQuadratic
 from caspar.compiler.structure.lifting import Functions, lowered_for_lifting
 from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, Procedure, Var, current, parallel, when
+from caspar.ir.program.language import Buffer, Procedure, Var, current, lanes, when
 from caspar.ir.scalar.node import BOOL, F64, Type, finite, maximum, select
 from caspar.model.constraints import Formulation
 from caspar.model.epigraph import Epigraph
@@ -89,7 +89,7 @@ class InteriorPoint(Method):
         y, z, units, _ = self.memory.values()
         cold.set(0)
         for earlier in self.memory.values():
-            with parallel(earlier.size) as i:
+            with lanes(earlier.size) as i:
                 cold.raise_to(~finite(earlier[i]))
         warm.set(cold.eq(0))
         self.loop.start.mode.set(select(warm, Mode.HOT, Mode.COLD))
@@ -99,18 +99,17 @@ class InteriorPoint(Method):
         self.loop.convergence.earlier_change.set(select(warm, units[it.size + 1], 0.0))
         self.loop.start.carried.set(select(warm, units[it.size + 2], 0.0))
         self.loop.slacks.load(warm)
-        with parallel(it.size) as j:
+        with lanes(it.size) as j:
             it.w[j], it.lower[j], it.upper[j], it.z_lower[j], it.z_upper[j] = 0.0, -math.inf, math.inf, 0.0, 0.0
             it.unit[j] = it.initial_unit[j] = select(warm, units[j], 1.0)
             with when(warm & (j < model.n)):
                 it.z_lower[j], it.z_upper[j] = z[j], z[model.n + j]
-            with when(j >= model.n):
-                i = j - model.n
-                it.lower[j], it.upper[j] = select(model.inequality[i] > 0, -math.inf, 0.0), 0.0
-                it.y[i] = select(warm, y[i], 0.0)
+        with lanes(model.m) as i:
+            it.lower[model.n + i], it.upper[model.n + i] = select(model.inequality[i] > 0, -math.inf, 0.0), 0.0
+            it.y[i] = select(warm, y[i], 0.0)
         for segment in model.point.segments:
             family, limits = segment.family, segment.limits
-            with parallel(family.count * family.dof) as k:
+            with lanes(family.count * family.dof) as k:
                 x = 0.0 if family.manifold else segment.x[k]
                 fixed = limits.fixed[k] > 0 if limits.fixed else False
                 it.w[segment.start + k] = x
@@ -125,11 +124,11 @@ class InteriorPoint(Method):
         reason, broken = known.termination.progress.reason, known.residuals.primal > BROKEN
         lost.set(it.restoring | reason.eq(Reason.INFEASIBLE) | (reason.eq(Reason.STALLED) & broken))
         with when(~lost | ~self._was_warm):
-            with parallel(it.model.m) as i:
+            with lanes(it.model.m) as i:
                 y[i] = select(known.is_feasibility_problem(), 0.0, it.y[i])
-            with parallel(n) as j:
+            with lanes(n) as j:
                 z[j], z[n + j] = (select(lost, math.nan, own[j]) for own in (it.z_lower, it.z_upper))
-            with parallel(it.size) as j:
+            with lanes(it.size) as j:
                 units[j] = it.unit[j]
             units[it.size], units[it.size + 1] = it.cost_unit, maximum(known.earlier_change, known.termination.scale())
         units[it.size + 2] = self.loop.start.to_carry(lost)

@@ -94,11 +94,8 @@ class Scaling:
         it.unit.assign(1.0)
         it.cost_unit.set(1)
         clear(sweeps, self._settled)
-        with parallel(self.model.n, self.model.jacobian_count) as j:
-            gradient = Local(F64)
-            with self.model.jacobian_columns.entries(j, self.model.jacobian) as (i, derivative):
-                gradient.set(gradient + select(i.eq(self.model.m), derivative, 0.0))
-            self._gradient[j] = gradient
+        with parallel(self.model.n) as j:
+            self._gradient[j] = self.model.structure.gradient.sum(j, self.model.jacobian)
         with loop():
             self._faint.set(select(it.quadratic | (sweeps < EVEN_SWEEPS), 0.0, FAINT))
             self._rows_and_cost()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -167,7 +168,8 @@ class Model:
 
     def equalities(self) -> list[np.ndarray]:
         """The rows of each, in its shape; and last the lifted rows. The size must be fixed."""
-        *rows, lifted = np.split(np.arange(Data({}).size(self.row_count)), np.cumsum(self._counts[:-1], dtype=int))
+        *starts, m = accumulate(map(Data({}).size, self._counts))
+        *rows, lifted = np.split(np.arange(m), starts)
         return [*(own.reshape(c.gap.shape) for own, c in zip(rows, self._constraints) if c.equality), lifted]
 
     def symbol_sizes(self) -> np.ndarray:

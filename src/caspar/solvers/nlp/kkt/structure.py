@@ -28,6 +28,8 @@ class KKTStructure:
         self.hessian_count, self.jacobian_count, self.constant_cost = found_size(), found_size(), found_size()
         #: The Jacobian by columns, with the objective; by rows, without it; and both halves of the Hessian.
         self.jacobian_columns, self.jacobian_rows, self.hessian_rows = Compressed(), Compressed(), Compressed()
+        #: The objective's gradient, and the Hessian's diagonal, by columns.
+        self.gradient, self.diagonal = Compressed(), Compressed()
         #: The row, the column and the place of each entry of the Jacobian by rows, and of one half of the Hessian.
         self.jacobian_entries, self.hessian_entries = Table("jacobian", 3), Table("hessian", 3)
 
@@ -41,7 +43,10 @@ class KKTStructure:
         n, m = data.size(self._n), data.size(self._m)
         jacobian, hessian = coordinates(self.jacobian, data), coordinates(self.hessian, data)
         self.jacobian_columns.load(bound, n, jacobian[1], jacobian[0], jacobian[2])
-        bound.set_size(self.constant_cost, not (jacobian[0] == m).any())
+        gradient = jacobian.compress(jacobian[0] == m, axis=1)
+        self.gradient.load(bound, n, gradient[1], gradient[0], gradient[2])
+        self.diagonal.load(bound, n, *hessian.compress(hessian[0] == hessian[1], axis=1))
+        bound.set_size(self.constant_cost, not gradient.size)
         jacobian = jacobian.compress(jacobian[0] < m, axis=1)
         jacobian = jacobian.take(self.jacobian_rows.load(bound, m, *jacobian), axis=1)
         mirrored = hessian.compress(hessian[0] != hessian[1], axis=1).take([1, 0, 2], axis=0)

@@ -48,14 +48,9 @@ class Subproblem:
     def _pose(self) -> None:
         """With the derivatives evaluated."""
         it, model, kkt = self.it, self.model, self.kkt
-        add_diagonal = model.hessian_sums(1, lambda j, k, x: [select(k.eq(j), x, 0.0)])
-        with parallel(model.n, model.jacobian_count // 4) as j:
-            slope, curvature = Local(F64), Local(F64)
-            with model.jacobian_columns.entries(j, model.jacobian) as (i, derivative):
-                slope.set(slope + select(i.eq(model.m), derivative, 0.0))
-            with when(~kkt.is_paired(j)):
-                add_diagonal(j, [curvature])
-            self.gradient[j], self._damping[j] = slope, curvature
+        with parallel(model.n) as j:
+            self.gradient[j] = model.structure.gradient.sum(j, model.jacobian)
+            self._damping[j] = model.structure.diagonal.sum(j, model.hessian)
         with lanes(model.n) as j:
             self._per_unit[j] = per_unit = 1 / it.unit[j]
             w, takes_part = it.w[j], it.free(j) | kkt.is_paired(j)
