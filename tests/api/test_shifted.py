@@ -62,3 +62,15 @@ def test_a_batch_shifts_as_its_members_do(target):
     np.testing.assert_allclose(second.x[1].tolist(), alone.x.tolist(), atol=1e-7)
     with pytest.raises(cp.ModelError, match="result of a batch"):
         solver.solve(warm_start=first.shifted())
+
+
+@pytest.mark.parametrize("linear_solver", ["auto", "pcg"])
+def test_a_window_of_poses_slides_and_its_bias_stays(linear_solver):
+    truth = np.c_[np.arange(11.0), np.zeros(11), 0.1 * np.arange(11)]
+    poses, bias, seen = cp.SE2.symbol("poses", value=truth[:10]), cp.Symbol("bias", 3), cp.Parameter("seen", (10, 3))
+    cost = cp.least_squares((poses[:-1].inverse() @ poses[1:]).log() - bias) + cp.least_squares(poses.data - seen)
+    solver = cp.Problem(cost).compile(target="numpy", options={"linear_solver": linear_solver})
+    first = solver.solve(params={seen: truth[:10]})
+    assert (first.shifted()[poses] == later(first[poses])).all() and (first.shifted()[bias] == first[bias]).all()
+    warm, cold = (solver.solve(params={seen: truth[1:]}, warm_start=start) for start in (first.shifted(), None))
+    assert warm.success and warm.cost == pytest.approx(cold.cost, rel=1e-5)

@@ -9,8 +9,8 @@ import numpy as np
 
 from caspar.arrays import on_host
 from caspar.backends.exchange import library_of
-from caspar.compiler.structure.horizon import MOST_READS, Horizon, spread
-from caspar.execution.packing import Layout
+from caspar.compiler.structure.succession import MOST_READS, Succession, spread
+from caspar.execution.packing import FlatLayout
 from caspar.model.constraints import Constraint, Formulation
 from caspar.solvers.info import SolverInfo
 
@@ -29,16 +29,16 @@ class Shift:
             groups = [Constraint(rows.sum(-1) <= 0) for _, rows in split.groups]
             problem = Formulation(split.smooth, problem.variables, groups, problem.bounds)
             self._widths = np.diff(split.first)
-        self._horizon = Horizon(problem, parameters, most)
+        self._horizon = Succession(problem, parameters, most)
 
-    def of_point(self, layout: Layout) -> np.ndarray:
+    def of_point(self, layout: FlatLayout) -> np.ndarray:
         sources = np.arange(layout.size)
         symbols = [x for x in self.problem.variables if x in layout.parts]
         places = np.concatenate([sources[layout.parts[x][0]] for x in symbols])
         sources[places] = places[self._horizon.entries(symbols)]
         return sources
 
-    def of_memory(self, layout: Layout) -> np.ndarray:
+    def of_memory(self, layout: FlatLayout) -> np.ndarray:
         """What belongs to no stage stays, and so does the memory of a fallback that has solved another form."""
         sources, horizon = np.arange(layout.size), self._horizon
         spans = {name: sources[span] for name, (span, _) in layout.parts.items()}
@@ -67,7 +67,7 @@ class Shift:
 
 
 def gathers(
-    info: SolverInfo, parameters: Mapping[Any, Any], point: Layout, memory: Layout, steps: int, gpu: Any
+    info: SolverInfo, parameters: Mapping[Any, Any], point: FlatLayout, memory: FlatLayout, steps: int, gpu: Any
 ) -> Any:
     """For the point and for the memory, on the host or on a GPU. A batch has the horizon of its first member."""
     if (key := (point.key, memory.key)) not in info.shifts:

@@ -14,7 +14,7 @@ from caspar.backends.exchange import Kind, library_of
 from caspar.errors import naming_shortages, warn
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Limits, RawResult, Status
-from caspar.execution.packing import Packed, join
+from caspar.execution.packing import FlatArrays, join
 from caspar.execution.progress import TRACED
 from caspar.model.complex import pairs
 from caspar.model.expr import Expr, Wrapper, apply, asexpr
@@ -272,10 +272,10 @@ class WarmStart:
         gpu = source._kind and source._kind.gpu
         if type(steps) is not int or steps < 0:
             steps = whole_number(steps, "steps", 0)
-        if type(point) is not Packed or type(memory) is not Packed:
+        if type(point) is not FlatArrays or type(memory) is not FlatArrays:
             x, value = next(iter(point.items()))
             rows = value.shape[: value.ndim - x.ndim]
-            point, memory = Packed.of(point, rows, gpu), Packed.of(memory, rows, gpu)
+            point, memory = FlatArrays.of(point, rows, gpu), FlatArrays.of(memory, rows, gpu)
         known, key = source._info.shifts, (point.layout.key, memory.layout.key, steps, gpu)
         if (sources := known.get(key)) is None:
             from caspar.analysis.shifting import gathers
@@ -290,8 +290,8 @@ class WarmStart:
                 flats = tuple(x.flat.take(at, -1) if at.size else x.flat for x, at in zip((point, memory), sources))
         self._source, self._point, self._memory = (
             source,
-            Packed(flats[0], point.layout),
-            Packed(flats[1], memory.layout),
+            FlatArrays(flats[0], point.layout),
+            FlatArrays(flats[1], memory.layout),
         )
 
     def shifted(self, steps: int = 1) -> WarmStart:

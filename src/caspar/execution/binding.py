@@ -24,7 +24,7 @@ class Binding:
     row_orders: dict[Any, Any] = field(default_factory=dict)
     #: The rows, entries and factor entries of the sparse matrix that is factorised, if one is.
     factorised: dict[str, int] = field(default_factory=dict)
-    #: The unknowns, if they lie end to end, and the method's memory: each a `Packed` view of the workspace.
+    #: The unknowns, if they lie end to end, and the method's memory: each a `FlatArrays` view of the workspace.
     point: Any = None
     memory: Any = None
     #: Whether the iterations of the latest solve were so short that the next needs no watching.

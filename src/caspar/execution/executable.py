@@ -15,7 +15,7 @@ from caspar.backends.device import Device
 from caspar.execution.binding import Binding
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Algorithm, Limits
-from caspar.execution.packing import Packed
+from caspar.execution.packing import FlatArrays
 from caspar.execution.progress import TRACE_LENGTH, Progress, Reason, Role
 from caspar.execution.setup import Setup
 from caspar.execution.unknowns import Placements
@@ -75,11 +75,11 @@ class Executable:
         if self.review:
             self.review.check_start(start, bound.data.values)
         with space.memory.active():
-            if type(start) is Packed and bound.point is not None and start.layout is bound.point.layout:
+            if type(start) is FlatArrays and bound.point is not None and start.layout is bound.point.layout:
                 write(bound.point.flat, start.flat)
             else:
                 self.placements.place(bound, self.added | start)
-            if type(memory) is Packed and memory.layout is bound.memory.layout:
+            if type(memory) is FlatArrays and memory.layout is bound.memory.layout:
                 write(bound.memory.flat, memory.flat)
             else:
                 for name, buffer in self.memory.items():

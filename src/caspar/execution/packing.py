@@ -11,7 +11,7 @@ from caspar.backends.exchange import library_of
 from caspar.ir.stages import Stored
 
 
-class Layout:
+class FlatLayout:
     """Where some arrays lie in a flat one: the span and the shape of each."""
 
     def __init__(self, shapes: Mapping[Any, tuple[int, ...]], starts: Sequence[int]) -> None:
@@ -22,23 +22,23 @@ class Layout:
         self.key = repr([(getattr(x, "name", x), part) for x, part in self.parts.items()])
 
 
-class Packed(Mapping[Any, Any]):
+class FlatArrays(Mapping[Any, Any]):
     """Arrays as parts of one, so that a control loop copies or shifts them all in one call."""
 
     __slots__ = ("flat", "layout")
 
-    def __init__(self, flat: Any, layout: Layout) -> None:
+    def __init__(self, flat: Any, layout: FlatLayout) -> None:
         self.flat, self.layout = flat, layout
 
     @classmethod
-    def of(cls, arrays: Mapping[Any, Any], rows: tuple[int, ...], gpu: int | None) -> Packed:
+    def of(cls, arrays: Mapping[Any, Any], rows: tuple[int, ...], gpu: int | None) -> FlatArrays:
         """In a batch, each has `rows` as its leading shape."""
         shapes = {x: array.shape[len(rows) :] for x, array in arrays.items()}
         sizes = [math.prod(shape) for shape in shapes.values()]
         with library_of(gpu) as xp:
             parts = [xp.asarray(array).reshape(*rows, size) for array, size in zip(arrays.values(), sizes) if size]
             flat = xp.concatenate(parts, axis=-1) if parts else xp.zeros((*rows, 0))
-        return cls(flat, Layout(shapes, list(accumulate(sizes, initial=0))))
+        return cls(flat, FlatLayout(shapes, list(accumulate(sizes, initial=0))))
 
     def __getitem__(self, key: Any) -> Any:
         (span, shape), flat = self.layout.parts[key], self.flat

@@ -13,7 +13,7 @@ from caspar.execution.binding import Binding
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits, RawResult
-from caspar.execution.packing import Packed
+from caspar.execution.packing import FlatArrays
 from caspar.execution.progress import OUTCOME, TRACED, Reason
 from caspar.execution.watch import QUICK, Interrupt, live_display, run_watched
 
@@ -85,9 +85,11 @@ class Runner:
         read = space.memory.copy if inputs.kind else space.memory.read
         with space.memory.active():
             point = (
-                executable.placements.fetch(bound, read) if point is None else Packed(read(point.flat), point.layout)
+                executable.placements.fetch(bound, read)
+                if point is None
+                else FlatArrays(read(point.flat), point.layout)
             )
-            memory = Packed(read(bound.memory.flat), bound.memory.layout)
+            memory = FlatArrays(read(bound.memory.flat), bound.memory.layout)
         if inputs.kind:
             executable.backend.finish()
         if bound.point is None and len(point) < len(executable.added):  # nothing reads the others

@@ -16,7 +16,7 @@ from caspar.arrays import on_host
 from caspar.backends.exchange import placed_on
 from caspar.backends.memory import pieces
 from caspar.execution.binding import Binding
-from caspar.execution.packing import Layout, Packed, split
+from caspar.execution.packing import FlatArrays, FlatLayout, split
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.records import Field
 from caspar.ir.scalar.node import Node
@@ -103,6 +103,8 @@ class Adjoin(NamedTuple):
             block, starts = space.adjoin([part.buffer for part in parts])
             places = [start + span.start for part, start in zip(parts, starts) for _, span, _ in part.spans]
             shapes = {x: x.shape for part in parts for x in part.symbols}
-            bound.point = Packed(block, Layout(shapes, [*places, starts[-1]]))
+            bound.point = FlatArrays(block, FlatLayout(shapes, [*places, starts[-1]]))
         block, starts = space.adjoin(list(self.memory.values()))
-        bound.memory = Packed(block, Layout({name: space.arrays[x].shape for name, x in self.memory.items()}, starts))
+        bound.memory = FlatArrays(
+            block, FlatLayout({name: space.arrays[x].shape for name, x in self.memory.items()}, starts)
+        )

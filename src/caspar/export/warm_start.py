@@ -11,7 +11,7 @@ import numpy as np
 
 from caspar.analysis.shifting import Shift
 from caspar.errors import ModelError
-from caspar.execution.packing import Layout
+from caspar.execution.packing import FlatLayout
 from caspar.execution.unknowns import EndToEnd
 from caspar.export.image import Image
 from caspar.export.tables import Header
@@ -35,7 +35,8 @@ def add_warm_start(tables: Header, image: Image) -> None:
 
     bounds, plain = [np.zeros((0, 2), int)], executable.placements[0]
     if "bounds" in starts and isinstance(plain, EndToEnd):
-        own = ((span, point.parts[x][0]) for x, span, _ in plain.spans if x in point.parts and not x.manifold)
+        flat = {x for x in image.start if not x.manifold}
+        own = ((span, point.parts[x][0]) for x, span, _ in plain.spans if x in flat)
         bounds += [np.c_[starts["bounds"] + np.r_[columns], np.r_[entries]] for columns, entries in own]
     tables.array("BOUNDS", np.concatenate(bounds).astype(np.uint32))
     tables.macros["UPPER"] = len(arrays[executable.memory["bounds"]]) // 2 if "bounds" in starts else 0
@@ -48,9 +49,9 @@ def add_warm_start(tables: Header, image: Image) -> None:
         tables.array(name, _in_place(own_sources))
 
 
-def _end_to_end(arrays: Mapping[Any, np.ndarray]) -> Layout:
+def _end_to_end(arrays: Mapping[Any, np.ndarray]) -> FlatLayout:
     starts = accumulate((array.size for array in arrays.values()), initial=0)
-    return Layout({key: array.shape for key, array in arrays.items()}, list(starts))
+    return FlatLayout({key: array.shape for key, array in arrays.items()}, list(starts))
 
 
 def _in_place(sources: np.ndarray) -> np.ndarray:

@@ -118,7 +118,7 @@ class Named(Array):
     def checked(self, value: Any) -> np.ndarray:
         """A private copy of a value for this array, or an error. A single number fills it."""
         if type(value) is np.ndarray and value.shape == self.shape and value.dtype is FLOAT64:
-            (array := value.copy()).setflags(False)  # writeable; a keyword takes as long as the copy
+            (array := value.copy()).setflags(write=False)
             return array
         array = real_array(value.numbers() if isinstance(value, Wrapper) else value, f"The value of {self.name!r}")
         if array.ndim == 0 and None not in self.shape:

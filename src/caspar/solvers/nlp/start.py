@@ -105,7 +105,7 @@ class Start:
 
     def _raise_carried_barrier(self) -> None:
         """A controller's problem has changed since. Limits are then seen in time only under a μ of about the square of
-        the violation, which is how far the step must go (compare Yildirim and Wright, 2002)."""
+        the violation, which is how far the step must go."""
         it, model, violation = self.it, self.model, Var()
         with when(self.carried > 0):
             clear(violation)

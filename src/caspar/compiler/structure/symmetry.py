@@ -21,7 +21,7 @@ NEAREST, FITTING = 400, 8
 
 
 @dataclass
-class Successors:
+class Symmetry:
     """A column that is its own successor belongs to all stages."""
 
     columns: dict[int, int] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Successors:
             self.later_columns.add(following)
 
 
-class Search:
+class SymmetrySearch:
     def __init__(
         self, rows: Sequence[tuple[int, ...]], kinds: Sequence[Hashable], columns: int, unknowns: Sequence[Hashable]
     ) -> None:
@@ -61,12 +61,12 @@ class Search:
                 self.readers[j].append(i)
                 self._roles[j].setdefault((kinds[i], len(rows[i]), place), []).append(i)
 
-    def run(self, initial: Sequence[int]) -> Successors:
+    def run(self, initial: Sequence[int]) -> Symmetry:
         """`initial` are the columns that are given values. Where space has a symmetry too, time begins at those.
 
         Parts that share no row, such as the axes of a point mass, are found one after another.
         """
-        whole, length = Successors(), 0
+        whole, length = Symmetry(), 0
         while found := [x for x in self._symmetries(whole) if self._is_like(x, whole, length)]:
             found = [x for x in found if 2 * len(x.rows) > max(len(other.rows) for other in found)]
             best = max(found, key=lambda x: (3 * sum(map(x.is_first, initial)) > len(initial), len(x.rows)))
@@ -77,19 +77,19 @@ class Search:
             whole.later_rows |= best.later_rows
         return whole
 
-    def _length(self, found: Successors) -> int:
+    def _length(self, found: Symmetry) -> int:
         return max((len([*found.chain(j)]) for j in range(len(self._unknowns)) if found.is_first(j)), default=0)
 
-    def _is_like(self, found: Successors, whole: Successors, length: int) -> bool:
+    def _is_like(self, found: Symmetry, whole: Symmetry, length: int) -> bool:
         agrees = all(whole.columns.get(j, following) == following for j, following in found.columns.items())
         return not length or (agrees and abs(self._length(found) - length) <= 2)
 
-    def _symmetries(self, whole: Successors) -> list[Successors]:
+    def _symmetries(self, whole: Symmetry) -> list[Symmetry]:
         left: dict[Hashable, list[int]] = {}
         for j, kind in enumerate(self._unknowns):
             if self.readers[j] and not whole.has(j):
                 left.setdefault(kind, []).append(j)
-        found: list[Successors] = []
+        found: list[Symmetry] = []
         for own in sorted(left.values(), key=len, reverse=True)[:MOST_KINDS]:
             for seed in dict.fromkeys(own[int(share * len(own))] for share in SEEDS):
                 known, fitting = {j for x in found for j in x.chain(seed)}, 0
@@ -116,9 +116,9 @@ class Search:
                     marks.add(other)
                     heapq.heappush(heap, (distance + len(lists[other]), not is_row, other))
 
-    def _follow(self, first: int, second: int) -> Successors | None:
+    def _follow(self, first: int, second: int) -> Symmetry | None:
         """All that follows from one guess. At the ends of the horizon a few rows may not fit, and are left out."""
-        found, pending, misfits = Successors(), deque([first]), 0
+        found, pending, misfits = Symmetry(), deque([first]), 0
         found.link(first, second)
         while pending:
             roles = self._roles[found.columns[column := pending.popleft()]]
@@ -142,12 +142,12 @@ class Search:
                     pending += [j for j, k in pairs if j != k]
         return found
 
-    def _fits(self, found: Successors, j: int, k: int) -> bool:
+    def _fits(self, found: Symmetry, j: int, k: int) -> bool:
         count = len(self._unknowns)
         alike = min(j, k) >= count or (j <= k < count and self._unknowns[j] == self._unknowns[k])
         return alike and j not in found.columns and (j == k or k not in found.later_columns)
 
-    def _joins(self, found: Successors, first: int, second: int) -> bool:
+    def _joins(self, found: Symmetry, first: int, second: int) -> bool:
         """Whether the stages are a chain. Terms that share nothing but global unknowns are alike too, and are none."""
         pending, seen, seen_rows = deque([first]), {first}, set[int]()
         while pending and second not in seen:

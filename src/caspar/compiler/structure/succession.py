@@ -10,7 +10,7 @@ import numpy as np
 
 from caspar.compiler.structure.incidence import Incidence
 from caspar.compiler.structure.lifting import Functions, lowered_for_lifting
-from caspar.compiler.structure.successors import Search, Successors
+from caspar.compiler.structure.symmetry import Symmetry, SymmetrySearch
 from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.ir.scalar.node import building
@@ -21,7 +21,7 @@ from caspar.model.symbols import Symbol, named
 MOST_READS = 30_000_000
 
 
-class Horizon:
+class Succession:
     """Each table has the number of the successor. The last stage, and whatever belongs to no stage, has its own."""
 
     @building()
@@ -31,7 +31,7 @@ class Horizon:
         for fine in (False, True):  # a short simulation is one formula, whose states are no entries of any stage
             graph = self._graph = Incidence(functions, problem, data, fine, most)
             shapes: list[Hashable] = [(x.shape, x.manifold) for x in problem.variables for _ in self._points(x)]
-            self._search = Search(graph.rows, graph.kinds, graph.columns, shapes)
+            self._search = SymmetrySearch(graph.rows, graph.kinds, graph.columns, shapes)
             if (found := self._search.run(self._initial(problem))).columns:
                 break
         else:
@@ -76,7 +76,7 @@ class Horizon:
         )
         return columns if measured else columns + [j for (j,) in rows]
 
-    def _complete_array(self, found: Successors, x: Symbol) -> None:
+    def _complete_array(self, found: Symmetry, x: Symbol) -> None:
         """If one axis of a symbol is time, it is so in the stages that are unlike the others too."""
         points = self._points(x).reshape(x.shape[: x.ndim - x.point_ndim] if x.manifold else x.shape)
         own = points.ravel().tolist()
@@ -89,7 +89,7 @@ class Horizon:
                     if self._search.readers[j + stride] and (points.ndim > 1 or found.has(j + stride)):
                         found.link(j, j + stride)
 
-    def _complete_first_stages(self, found: Successors, kinds: Sequence[Hashable]) -> None:
+    def _complete_first_stages(self, found: Symmetry, kinds: Sequence[Hashable]) -> None:
         """Where the first state is data, the first rows are shorter than others. Their unknowns go by the stride."""
         search, firsts = self._search, [j for j in range(len(kinds)) if found.is_first(j)]
         last = found.later_columns - found.columns.keys()
@@ -101,7 +101,7 @@ class Horizon:
                     break
                 found.link(j, j + stride)
 
-    def _complete_first_rows(self, found: Successors) -> None:
+    def _complete_first_rows(self, found: Symmetry) -> None:
         """Such a row is followed by the first that has the successors of all its columns."""
         graph = self._graph
         for i, row in reversed(list(enumerate(graph.rows[: graph.constraints]))):

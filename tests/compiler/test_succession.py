@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import caspar as cp
-from caspar.compiler.structure.horizon import Horizon
+from caspar.compiler.structure.succession import Succession
 from caspar.model.epigraph import Epigraph
 
 
@@ -23,7 +23,7 @@ def later(a, axis=0):
 def shift(cost, constraints=()):
     """Numbered entries of each symbol, the same after a shift, and the rows' successors."""
     problem = Epigraph(cp.Problem(cost, constraints)._formulation()).problem
-    horizon = Horizon(problem, {x: x.value for x in problem.parameters})
+    horizon = Succession(problem, {x: x.value for x in problem.parameters})
     moved, before, after, first = horizon.entries(problem.variables), {}, {}, 0
     for x in problem.variables:
         before[x] = first + np.arange(x.size).reshape(x.shape)
