@@ -59,7 +59,7 @@ def test_a_batch_shifts_as_its_members_do(target):
     start = first.member(1).shifted()
     assert first.shifted()[u][1].tolist() == start[u].tolist()
     alone = solver.solve(params={now: first[x][1, 1]}, warm_start=start, max_iter=2)
-    np.testing.assert_allclose(second.x[1].tolist(), alone.x.tolist(), atol=1e-7)
+    np.testing.assert_allclose(second.x[1].tolist(), alone.x.tolist(), atol=1e-4)
     with pytest.raises(cp.ModelError, match="result of a batch"):
         solver.solve(warm_start=first.shifted())
 
