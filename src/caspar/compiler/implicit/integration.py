@@ -12,16 +12,21 @@ from caspar.compiler.implicit.dormand_prince import DormandPrince
 from caspar.compiler.implicit.equations import INSTANT
 from caspar.compiler.implicit.radau import Radau
 from caspar.compiler.implicit.row import Row
-from caspar.compiler.implicit.tolerances import FLOORS, Tolerances
+from caspar.compiler.implicit.switches import Switches
+from caspar.compiler.implicit.tolerances import Tolerances
 from caspar.ir.program.language import Local, as_long_as, serial, when
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, finite, make, maximum, minimum, select
+from caspar.ir.scalar.node import BOOL, F64, INT, ONE, ZERO, Node, Scalar, const, finite, make, maximum, minimum, select
 from caspar.ir.stages import sources, upstream
 from caspar.model.implicit import Stepping
 
-#: The logarithm of the ratio of neighbouring step sizes; and the limits of one change.
-RUNG, SAFETY, SHRINKING, GROWTH = math.log(2) / 4, 0.92, 0.1, 6.0
-#: A time's rounding, relative to it.
-RESOLUTION = 2.0**-50
+#: The logarithm of the ratio of neighbouring step sizes.
+RUNG = math.log(2) / 4
+#: Factors of a step: on what its error suggests, the least and the greatest, and after one that has no error to go by.
+SAFETY, SHRINKING, GROWTH, FAILED = 0.92, 0.1, 6.0, 0.3
+#: A time's rounding, relative to it; and the shortest step at zero.
+RESOLUTION, SHORTEST = 2.0**-50, 1e-280
+#: A jump cannot be located more closely than that, so such a step may have this many times the error.
+UNRESOLVED = 1e3
 #: Where the rates depend on the time, there are at least so many steps, lest one leap over a pulse.
 FEWEST_STEPS = 16
 MOST_PASSES = 6
@@ -32,15 +37,14 @@ def integrate(row: Row) -> None:
     error by whether its own tolerance can be met."""
     settings = Stepping(*row.equations.settings)
     integration = _Integration(row, settings)
-    tolerances, limit = integration.tolerances, Local(INT, settings.max_steps)
+    tolerances, limit = integration.tolerances, const(settings.max_steps)
     going, passes = Local(BOOL, True), Local(INT)
     with as_long_as(going):
-        steps = integration.run(passes.eq(0), limit.node())
+        steps = integration.run(passes.eq(0), limit)
         too_small, exhausted = tolerances.refine(), steps >= limit
         passes.set(passes + 1)
         going.set(~tolerances.lenient & (exhausted | (too_small & (passes < MOST_PASSES))))
         tolerances.lenient.set(exhausted)
-        limit.set(settings.max_steps)
 
 
 class _Integration:
@@ -52,6 +56,7 @@ class _Integration:
             row, self._y, self._new, self._error, self.tolerances
         )
         self._is_timed = row.equations.time in upstream(sources(row.equations.formula))
+        self._switches = Switches(row, settings.rtol)
         self._count = self._times.source.size
         self._first = row.input(self._times, 0)
         self._span = self._elapsed(self._count - 1)
@@ -61,11 +66,13 @@ class _Integration:
         return select(k > 0, self._row.input(self._times, maximum(k, 0)), 0.0)
 
     def run(self, first: Node, limit: Node) -> Node:
-        """Returns the number of steps, but for those that end at one of the times."""
+        """One pass. Returns the number of steps, but for those that end at one of the times."""
         row, now, sound = self._row, self._now, self._sound
         row.begin(self._y, row.order)
         self.tolerances.begin(self._y, first)
         self._method.forget()
+        if self._switches:
+            self._switches.begin(self._y, self._nudged(ZERO, make("sign", self._span)))
         for variable, value in ((now, 0), (self._steps, 0), (self._size, math.inf), (sound, True)):
             variable.set(value)
         with serial(0, self._count) as k:
@@ -82,35 +89,49 @@ class _Integration:
         return self._steps.node()
 
     def _step(self, begin: Node, end: Node) -> None:
-        now, size = self._now.node(), self._size.node()
-        if self._is_timed:
-            size = minimum(size, maximum(abs(self._span) / FEWEST_STEPS, INSTANT))
-        shortest, left = maximum(RESOLUTION * abs(now), 1e-280), end - now
-        size = maximum(size, shortest)
-        arrives = abs(left) <= 1.05 * size
-        then = select(arrives, end, now + select(abs(left) < 2 * size, left / 2, make("sign", left) * size))
-        h = then - now
-        # Times stay inside the interval, so that an input may jump at its ends.
-        low, high = minimum(begin, end), maximum(begin, end)
-        low, high = (x + way * (RESOLUTION * (abs(self._first) + abs(x)) + 1e-300) for x, way in ((low, 1), (high, -1)))
-        solved = self._method.attempt(h, lambda part: minimum(maximum(now + part * h, low), high))
+        now, switches = self._now.node(), self._switches
+        shortest, left = maximum(RESOLUTION * abs(now), SHORTEST), end - now
+        size = maximum(self._size, shortest)
+        length = minimum(size, maximum(abs(self._span) / FEWEST_STEPS, INSTANT)) if self._is_timed else size
+        length = switches.limit(length, now, shortest) if switches else length
+        arrives = abs(left) <= 1.05 * length
+        then = select(arrives, end, now + select(abs(left) < 2 * length, left / 2, make("sign", left) * length))
+        h, low, high = then - now, self._nudged(minimum(begin, end), 1), self._nudged(maximum(begin, end), -1)
+
+        def time(part: Node) -> Node:
+            return minimum(maximum(now + part * h, low), high)
+
         ratio = Local(F64, math.nan)
-        with when(solved):
+        with when(self._method.attempt(h, time)):
             ratio.set(self.tolerances.ratio(range(self._row.order + 1), self._error, self._y, self._new))
-        # A jump cannot be located more closely than time is resolved.
         stuck = size <= shortest
-        accepted = (ratio <= 1) | (stuck & (FLOORS[0] * ratio <= 1e-3))
+        accurate = (ratio <= 1) | (stuck & (ratio <= UNRESOLVED))
+        accepted = Local(BOOL, accurate)
+        if switches:
+            with when(accurate):
+                accepted.set(switches.admits(self._new, time(ONE), h, then, shortest))
         with when(accepted):
-            self._method.accept(h)
-            with serial(0, self._row.size) as k:
-                self._y[k] = self._new[k]
-            self.tolerances.accept(self._y)
+            self._accept(h, time(ONE))
             self._now.set(then)
-        self._sound.set(accepted | ~stuck)
+        self._sound.set(accurate | ~stuck)
         self._steps.set(self._steps + select(accepted & arrives, 0, 1))
-        change = select(
-            finite(ratio), make("log", ratio) * (-1 / self._method.exponent) + math.log(SAFETY), math.log(0.3)
-        )
-        most = maximum(make("log", abs(h) * GROWTH), select(accepted, make("log", size), -math.inf))
-        wanted = minimum(make("log", abs(h)) + maximum(change, math.log(SHRINKING)), most)
-        self._size.set(make("exp", RUNG * make("floor", wanted / RUNG + 1e-6)))
+        self._resize(abs(h), ratio.node(), select(accurate, size, 0.0))
+
+    def _nudged(self, time: Node, way: Scalar) -> Node:
+        """Times stay inside their interval, so that an input may jump at its ends."""
+        return time + (RESOLUTION * (abs(self._first) + abs(time)) + SHORTEST) * way
+
+    def _accept(self, h: Node, time: Node) -> None:
+        self._method.accept(h)
+        with serial(0, self._row.size) as k:
+            self._y[k] = self._new[k]
+        self.tolerances.accept(self._y)
+        if self._switches:
+            with when(self._switches.cross(self._y, time)):
+                self._method.restart()
+
+    def _resize(self, length: Node, ratio: Node, planned: Node) -> None:
+        """A step that was cut short of the `planned` size does not hold the next one back."""
+        change = select(finite(ratio), SAFETY * ratio ** (-1 / self._method.exponent), FAILED)
+        wanted = minimum(length * maximum(change, SHRINKING), maximum(length * GROWTH, planned))
+        self._size.set(make("exp", RUNG * make("floor", make("log", wanted) / RUNG + 1e-6)))

@@ -60,6 +60,7 @@ class Row:
         #: The state's derivative by each subset of the loops' directions, under that subset's bits.
         self._states = [equations.state, *(Source(equations.state.size) for _ in range(2**order - 1))]
         self._directions = [leaf(INT) for _ in range(order)]
+        self._tables = {table.source: table for table in equations.tables}
         *tables, scalars = equations.tables
         loaded = [self.input(scalars, k) for k in range(scalars.source.size.value)]
         self._loaders: dict[Source, Callable[[Node], Node]] = {scalars.source: lambda k: loaded[k.value]}
@@ -71,6 +72,16 @@ class Row:
 
     def input(self, table: Table, index: Scalar) -> Node:
         return self._operand[table.place(self._number, index)]
+
+    def moves(self, read: Node) -> bool:
+        table, (index,) = self._tables.get(read.value), read.args
+        return table.moving > (index.value if index.op == "const" else 0) if table else read.value in self._states
+
+    def stored(self, size: int) -> tuple[Source, Slice]:
+        """Memory that formulas can read."""
+        source, memory = Source(const(size)), self.allocate(size)
+        self._loaders[source] = memory.__getitem__
+        return source, memory
 
     def store(self, jets: Slice, valid: Scalar, place: Scalar = 0, places: Scalar = 1) -> None:
         """As one of the row's results, or NaN in its stead."""
@@ -93,14 +104,14 @@ class Row:
     def begin(self, out: Slice, order: int) -> None:
         """The jets of the start."""
         if self.equations.start:
-            self._jets(self.equations.start, range(order + 1), out, out, ZERO)
+            self.jets(self.equations.start, range(order + 1), out, out, ZERO)
         else:
             with serial(0, self.n) as i:
                 out[i] = self.input(self.equations.tables[0], i)
 
     def evaluate(self, orders: range, out: Slice, state: Slice, time: Node = ZERO) -> None:
         """Some orders of the formula's jets."""
-        self._jets(self.equations.formula, orders, out, state, time)
+        self.jets(self.equations.formula, orders, out, state, time)
 
     def linearise(self, jacobian: Matrix, state: Slice, time: Node = ZERO, others: Sequence[Node] = ()) -> list[Node]:
         """The formula's Jacobian by the state. Returns the values of some `others` of the same arguments."""
@@ -109,13 +120,16 @@ class Row:
         found = [(i, read.args[0], slope) for i, own in enumerate(slopes) for read, slope in own.items()]
         with serial(0, self.n) as j, serial(0, self.n) as i:
             jacobian[i, j] = 0.0
-        roots = _finished([*others, *(x for _, j, slope in found for x in (j, slope))])
-        values = self._point(roots, state, time).at(roots)
+        values = self.values([*others, *(x for _, j, slope in found for x in (j, slope))], state, time)
         for (i, _, _), j, slope in zip(found, values[len(others) :: 2], values[len(others) + 1 :: 2]):
             jacobian[i, maximum(minimum(j, self.n - 1), 0)] += slope
         return values[: len(others)]
 
-    def _jets(self, values: list[Node], orders: range, out: Slice, state: Slice, time: Node) -> None:
+    def values(self, formulas: Sequence[Node], state: Slice, time: Node) -> list[Node]:
+        roots = _finished(formulas)
+        return self._point(roots, state, time).at(roots)
+
+    def jets(self, values: list[Node], orders: range, out: Slice, state: Slice, time: Node) -> None:
         templates = [collect(values)]
         for k in range(orders[-1]):
             templates.append(self._tangents(templates[k], k))
@@ -131,13 +145,12 @@ class Row:
 
     def _tangents(self, values: list[Node], k: int) -> list[Node]:
         """Along the direction of the loop k."""
-        seeds, tables = dict[Node, Node](), {table.source: table for table in self.equations.tables}
-        for x in reads(values):
-            (index,), table = x.args, tables.get(x.value)
+        seeds = {}
+        for x in filter(self.moves, reads(values)):
             if x.value in self._states:
-                seeds[x] = self._states[self._states.index(x.value) | 1 << k].read(index)
-            elif table and table.moving > (index.value if index.op == "const" else 0):
-                seeds[x] = select(self._directions[k].eq(index + table.first), 1.0, 0.0)
+                seeds[x] = self._states[self._states.index(x.value) | 1 << k].read(x.args[0])
+            else:
+                seeds[x] = select(self._directions[k].eq(x.args[0] + self._tables[x.value].first), 1.0, 0.0)
         return _gated(derive.forward(values, seeds), set(seeds.values()))
 
     def _point(self, roots: Sequence[Node], state: Slice, time: Node) -> _Point:
