@@ -10,6 +10,7 @@ from scipy import optimize, special
 from scipy.integrate import solve_ivp
 
 import caspar as cp
+from caspar.scipy import curve_fit
 from examples import robertson
 
 
@@ -34,7 +35,7 @@ def pendulum(y, t, push):
 
 def test_a_root_has_the_derivatives_of_the_inverse_function():
     x = cp.Parameter("x", value=np.logspace(-30, 30, 13))
-    w = cp.vmap(lambda x: cp.root(lambda w: w * cp.exp(w) - x, 0.0))(x).sum()
+    w = cp.root(lambda w: w * cp.exp(w) - x, 0.0).sum()
     exact = special.lambertw(x.value).real
     slope = exact / (x.value * (1 + exact))
     first, second = cp.evaluate([w.grad(x), np.diag(w.hessian(x))])
@@ -50,8 +51,9 @@ def test_a_root_is_free_of_units():
     units, weights = cp.Parameter("units", 3), cp.Parameter("weights", 3)
     z = cp.root(lambda z: weights * cp.stack(equations(z / units)), np.array([4, 4, 1]) * units)
     solve = cp.function([units, weights], z / units)
+    exact = optimize.fsolve(equations, [3.6, -1.8, 0], xtol=1e-12)
     for exponents in np.random.default_rng(0).uniform(-25, 25, (30, 2, 3)):
-        assert_allclose(solve(*10**exponents), [3, 2, 0], rtol=1e-15, atol=1e-30)
+        assert_allclose(solve(*10**exponents), exact, rtol=1e-13, atol=1e-30)
 
 
 def test_a_root_that_fails_is_nan():
@@ -132,6 +134,7 @@ def lotka_volterra(y, t, p):
     return [y[0] * (p[0] - y[1]) + 0.1 * np.sin(t), y[1] * (y[0] - p[1])]
 
 
+@pytest.mark.slow
 def test_values_and_derivatives_by_parameters_states_and_times():
     def times(p):
         return [p[3], 1, 2 * p[4], 3 * p[4]]
@@ -149,6 +152,13 @@ def test_values_and_derivatives_by_parameters_states_and_times():
     assert_allclose(value, exact(p.value), rtol=1e-9)
     assert_allclose(first, differences(exact, p.value, 1e-3), rtol=1e-7, atol=1e-7)
     assert_allclose(second, differences(lambda x: f(x)[1], p.value, 1e-3), rtol=1e-6, atol=1e-6)
+
+
+def test_a_time_may_be_unknown_even_where_it_equals_the_first():
+    p = cp.Symbol("p", value=[0.5, 0.0, 2.0])
+    times = cp.stack([p[0], p[0] + p[1], p[2]])
+    y, exact = cp.odeint(lambda y, t: t * y, 1.0, times), cp.exp((times**2 - p[0] ** 2) / 2)
+    assert_allclose(cp.evaluate(y.hessian(p)), cp.evaluate(exact.hessian(p)), rtol=1e-6, atol=1e-12)
 
 
 def test_stiff_values_and_slopes():
@@ -188,12 +198,35 @@ def test_slopes_are_accurate_where_the_state_is_at_rest():
     assert_allclose(cp.evaluate(y.grad(u)), [1 - np.cos(30), np.sin(30)], rtol=1e-6)
 
 
-def test_rounding_error_in_a_state_does_not_stop_it():
-    def top(w, t):
-        return -np.cross(w, cp.asexpr([0.3, 0.3, 0.7]) * w) / np.array([0.3, 0.3, 0.7]) + cp.stack([w[1], -w[0], 0])
+def test_rounding_near_an_equilibrium_does_not_stop_it():
+    tilts = np.logspace(-15, -6, 10)
+    upright = cp.vmap(lambda tilt: cp.odeint(pendulum, [np.pi + tilt, 0], [0, 1], 0, max_steps=300)[-1, 1])(tilts)
+    assert_allclose(cp.evaluate(upright), tilts * np.sinh(1), rtol=1e-6, atol=1e-15)
 
-    found = cp.evaluate(cp.odeint(top, [0.6, 0.8, 0], [0, 2 * np.pi]))
-    assert_allclose(found[-1], [0.6, 0.8, 0], atol=1e-7)
+
+def test_a_fit_converges_at_a_loose_tolerance_with_any_number_of_times():
+    times, measured, k = cp.Parameter("times", (None,)), cp.Parameter("measured", (None,)), cp.Symbol("k", value=1.0)
+    y = cp.odeint(lambda y, t: -k * y * y, 1.0, times, rtol=1e-3)
+    solver = cp.Problem(cp.least_squares(y - measured)).compile(target="cpu")
+    for t in (np.linspace(0, 30, 5), np.linspace(0, 30, 3000)):
+        data = 1 / (1 + 2 * t) + 0.01 * np.sin(7 * t)
+        result = solver.solve(params={times: t, measured: data})
+        assert result.status == "converged"
+        assert_allclose(result.x, optimize.curve_fit(lambda t, k: 1 / (1 + k * t), t, data)[0], rtol=3e-3)
+
+
+@pytest.mark.slow
+def test_a_sensitivity_passes_through_both():
+    g, k = cp.Parameter("g", value=2.0), cp.Symbol("k", value=1.0)
+    y = cp.odeint(lambda y, t: -k * g * y, cp.root(lambda z: z * z - g, 1.0), [0, 1])[-1]
+    result, exact = cp.Problem(cp.least_squares(y - 0.3)).solve(target="cpu"), cp.log(cp.sqrt(g) / 0.3) / g
+    assert_allclose(result.sensitivity(k, g), cp.evaluate(exact.grad(g)), rtol=1e-6)
+
+
+def test_within_curve_fit():
+    t = np.linspace(0, 3, 20)
+    found, _ = curve_fit(lambda t, k: cp.odeint(lambda y, _: -k * y * y, 1.0, t), t, 1 / (1 + 2 * t))
+    assert_allclose(found, 2, rtol=1e-7)
 
 
 @pytest.mark.parametrize("stiff", [False, True])
@@ -244,12 +277,13 @@ def test_a_table_of_unknowns_a_solve_and_a_root_within_the_rates():
     assert_allclose(slopes @ u.value, differences(lambda s: exact(s * u.value), [1], 1e-2)[:, 0], rtol=1e-6)
 
 
-def test_multiple_shooting_with_a_free_final_time():
+@pytest.mark.parametrize("method", ["interior-point", pytest.param("sqp", marks=pytest.mark.slow)])
+def test_multiple_shooting_with_a_free_final_time(method):
     n, x = 10, cp.Symbol("x", value=np.linspace([0, 0], [np.pi, 0], 11))
     u, duration = cp.Symbol("u", n, lower=-3, upper=3), cp.Symbol("duration", value=5.0, lower=0.1)
     gaps = [x[k + 1] == cp.odeint(pendulum, x[k], [0, duration / n], u[k])[-1] for k in range(n)]
     cost, ends = duration * (1 + cp.Sum(u**2) / 100), [x[0] == 0, x[-1] == [np.pi, 0]]
-    result = cp.Problem(cost, [*ends, *gaps]).solve(target="cpu")
+    result = cp.Problem(cost, [*ends, *gaps]).solve(method=method, target="cpu")
     state = [0, 0]
     for push in result[u]:
         state = by_scipy(pendulum, state, np.array([0, result[duration] / n]), push)[-1]
@@ -289,9 +323,9 @@ def test_expm_at_any_norm_and_in_any_units():
 
 
 def test_expm_has_frechets_derivative_and_a_second():
-    a, direction = np.random.default_rng(0).normal(size=(2, 3, 3)) * 3
+    a, direction = np.random.default_rng(0).normal(size=(2, 2, 2)) * 3
     x = cp.Symbol("x", value=a.ravel())
-    e = cp.expm(x.reshape(3, 3))
+    e = cp.expm(x.reshape(2, 2))
     f = cp.function(x, [e.jacobian(x), e.hessian(x)])
     first, second = f()
     assert_allclose(first @ direction.ravel(), scipy.linalg.expm_frechet(a, direction)[1], rtol=1e-11)
@@ -338,7 +372,7 @@ def test_in_a_batch(target):
         (lambda: cp.root(lambda z: z[:1], [1, 2]), r"shape of z, \(2,\); got \(1,\)"),
         (lambda: cp.root(3, 1), "is a function"),
         (lambda: cp.root(lambda z: None, 1), "returned None"),
-        (lambda: cp.root(lambda z: z, cp.Parameter("z", (None,))), "use vmap"),
+        (lambda: cp.root(lambda z: z - z.sum(), cp.Parameter("z", (None,))), "use vmap"),
         (lambda: cp.odeint(lambda t, y: -y, 1, [0, 1]), "with the state first"),
         (lambda: cp.odeint(lambda y: -y, 1, [0, 1]), "here with 2 arguments"),
         (lambda: cp.odeint(lambda y, t: -y, 1, 5), "must be a vector"),

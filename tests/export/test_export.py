@@ -14,7 +14,7 @@ import pytest
 import caspar as cp
 from caspar.formats.bal import reprojection
 from caspar.formats.bal.synthetic import scene
-from examples import foot_forces, quadrotor
+from examples import foot_forces, quadrotor, robertson
 
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 pytestmark = pytest.mark.skipif(not shutil.which("cmake", path=PATH), reason="needs CMake")
@@ -48,8 +48,16 @@ def kinks():
     return cp.Problem(cp.least_squares(x - y) + cp.Sum(abs(x)), [cp.norm(x[2:]) <= 1, x.max() <= 1.5])
 
 
+def kinetics():
+    problem, k = robertson.model(*robertson.measurements())
+    k.value = 3 * robertson.TRUE
+    return problem
+
+
 @pytest.mark.parametrize(
-    "model", [bundle, lambda: quadrotor.on_arrays(100)[0], kinks], ids=["bundle", "quadrotor", "kinks"]
+    "model",
+    [bundle, lambda: quadrotor.on_arrays(100)[0], kinks, pytest.param(kinetics, marks=pytest.mark.slow)],
+    ids=["bundle", "quadrotor", "kinks", "kinetics"],
 )
 @pytest.mark.parametrize("target", TARGETS)
 def test_it_gives_pythons_answer(tmp_path, target, model):

@@ -14,8 +14,8 @@ from caspar.model.axis import entries
 from caspar.model.bodies import closed
 from caspar.model.complex import pairs
 from caspar.model.complex.lifting import or_complex
-from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, real_array, spelled
-from caspar.model.shaping import concatenate
+from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, parts_of, real_array, spelled, walk
+from caspar.model.shaping import concatenate, spread
 from caspar.model.vectorize import vmap
 
 #: Below this, rounding would pass for a step's error.
@@ -27,7 +27,7 @@ class Stepping(NamedTuple):
 
     stiff: bool
     rtol: float
-    #: One for each entry of the state.
+    #: One for all entries of the state, or one for each.
     atol: tuple[float, ...] | None
     max_steps: int
 
@@ -36,11 +36,12 @@ def root(f: Callable[..., Any], guess: Any, *args: Any) -> Expr:
     """The z with `f(z, *args) = 0` that damped Newton steps reach from `guess`, to the last digits.
 
     It is differentiated by the implicit function theorem. It is NaN if no root is found, or the Jacobian is singular.
+    Where f works entry by entry, each entry has an iteration of its own.
     """
     start = asexpr(guess)
-    z = _unknown("z", start, "root's guess")
-    body, captured = closed("root", (), [z], _traced(f, "root", "f(z, *args)", z, *args))
-    return spelled(Formula("implicit", [start, *captured], body, z.axes), "root", *_shown(f, start, *args))
+    z = _state("z", start)
+    found = _solution("root", (), [z], _traced(f, "root", "f(z, *args)", z, *args), start)
+    return spelled(found, "root", *_shown(f, start, *args))
 
 
 def odeint(
@@ -60,15 +61,16 @@ def odeint(
     Rows are NaN from where the solution blows up, f is NaN, or `max_steps` have not sufficed.
     """
     start, times = asexpr(y0), _checked_times(times)
-    y, t = _unknown("y", start, "odeint's y0"), Array("t", ())
+    y, t = _state("y", start), Array("t", ())
     if not isinstance(rtol, Real) or not LEAST_RTOL <= float(rtol) < 1:
         raise ModelError(f"odeint's rtol must be a number from {LEAST_RTOL} to below 1; got {rtol!r}")
     if not isinstance(max_steps, Integral) or not 0 < int(max_steps) < 2**31:
         raise ModelError(f"odeint's max_steps must be a positive whole number; got {max_steps!r}")
     settings = Stepping(bool(stiff), float(rtol), None if atol is None else _checked_atol(atol, y), int(max_steps))
-    body, captured = closed("odeint", tuple(settings), [y, t], _traced(f, "odeint", "f(y, t, *args)", y, t, *args))
-    solution = Formula("implicit", [start, times, *captured], body, (times.axes[0], *y.axes))
-    return spelled(solution, "odeint", *_shown(f, start, times, *args))
+    found = _solution(
+        "odeint", tuple(settings), [y, t], _traced(f, "odeint", "f(y, t, *args)", y, t, *args), start, times
+    )
+    return spelled(found, "odeint", *_shown(f, start, times, *args))
 
 
 def _complex_expm(real: Callable[[Expr], Expr], matrix: Any) -> Any:
@@ -87,14 +89,44 @@ def expm(matrix: Any) -> Expr:
         raise ModelError(f"expm needs square matrices, of shape (..., n, n) with n >= 1; got {a.shape}")
     if a.ndim > 2:
         return spelled(vmap(expm)(a), "expm", a)
-    x = _unknown("a", a, "expm's matrix")
+    x = _state("a", a)
     return spelled(Formula("implicit", [a], closed("expm", (), [x], x)[0], x.axes), "expm", a)
 
 
-def _unknown(name: str, start: Expr, what: str) -> Array:
-    if None in start.shape or not start.size:
-        raise ModelError(f"{what} needs a fixed shape, and entries; got {start.shape}. For one in each row, use vmap")
-    return Array(name, tuple(map(entries, start.shape)))
+def _state(name: str, start: Expr) -> Array:
+    return Array(name, tuple(axis if axis.length is None else entries(axis.length) for axis in start.axes))
+
+
+def _solution(
+    kind: str, settings: tuple[Any, ...], bound: list[Array], result: Expr, start: Expr, *times: Expr
+) -> Expr:
+    """Entries that do not act on each other are rows of a `vmap`."""
+    state, *time = bound
+    order, reached = walk([result]), set[Expr]([state])
+    reached.update(e for e in order if not reached.isdisjoint(e.args))
+    parts = [e for e in order if e in reached and e is not state]
+    arrays = list(dict.fromkeys(x for e in parts for x in e.args if x.ndim and x not in reached))
+    entrywise = result.ndim and state.shape in ((), result.shape) and parts and all(e.op == "apply" for e in parts)
+    if entrywise and parts_of(arrays).isdisjoint(time) and not (times and len(Stepping(*settings).atol or ()) > 1):
+
+        def for_each(first: Expr, *items: Expr) -> Expr:
+            if first.ndim:
+                return vmap(for_each)(first, *items)
+            new: dict[Expr, Expr] = {state: (own := _state(state.name, first)), **dict(zip(arrays, items))}
+            for e in parts:
+                new[e] = Formula(e.op, [new.get(x, x) for x in e.args], e.attr, ())
+            return _solution(kind, settings, [own, *time], new[result], first, *times)
+
+        found = for_each(*(spread(x, result.axes) for x in (start, *arrays)))
+        return found.transpose([found.ndim - 1, *range(found.ndim - 1)]) if times else found
+    if result.shape != state.shape and not {result.shape, state.shape} <= {(), (1,)}:
+        raise ModelError(f"{kind}'s function must return the shape of {state.name}, {state.shape}; got {result.shape}")
+    if None in state.shape or not state.size:
+        raise ModelError(
+            f"{kind} needs a fixed number of entries; got shape {state.shape}. For one in each row, use vmap"
+        )
+    body, captured = closed(kind, settings, bound, result)
+    return Formula("implicit", [start, *times, *captured], body, (*(e.axes[0] for e in times), *state.axes))
 
 
 def _traced(f: Callable[..., Any], name: str, form: str, *args: Any) -> Expr:
@@ -110,10 +142,7 @@ def _traced(f: Callable[..., Any], name: str, form: str, *args: Any) -> Expr:
         raise ModelError(f"odeint calls {form}, with the state first; this function takes ({', '.join(names)})")
     if (value := f(*args)) is None:
         raise ModelError(f"The function given to {name} returned None")
-    result, shape = asexpr(value), args[0].shape
-    if result.shape != shape and not (result.shape in ((), (1,)) and shape in ((), (1,))):
-        raise ModelError(f"In {name}, {form} must return the shape of {args[0].name}, {shape}; got {result.shape}")
-    return result
+    return asexpr(value)
 
 
 def _checked_times(times: Any) -> Expr:
@@ -131,7 +160,7 @@ def _checked_atol(atol: Any, y: Expr) -> tuple[float, ...]:
     values = real_array(atol, "odeint's atol")
     if values.shape not in ((), y.shape) or not (np.isfinite(values) & (values >= 0)).all():
         raise ModelError(f"odeint's atol must be a number, or an array of shape {y.shape}, and not negative")
-    return tuple(np.broadcast_to(values, y.shape).ravel().tolist())
+    return tuple(values.ravel().tolist())
 
 
 def _shown(f: Callable[..., Any], *args: Any) -> list[Any]:

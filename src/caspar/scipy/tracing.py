@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint
 
-from caspar.compiler.lower.values import value_of
+from caspar.compiler.lower.values import evaluate, value_of
 from caspar.errors import ModelError, is_ours
 from caspar.model.complex import pairs
-from caspar.model.expr import Expr, parts_of, place_of, real_array, replace
+from caspar.model.expr import Expr, is_symbolic, parts_of, place_of, real_array, replace
 from caspar.model.monotone import Monotone
 from caspar.model.symbols import Symbol
 from caspar.model.updates import Update, recorded
@@ -156,7 +156,9 @@ def probe(start: np.ndarray, lower: Any, upper: Any) -> np.ndarray:
 def agrees(formula: Callable[[], Any], function: Callable[[Any], Any], point: np.ndarray, unit: float) -> bool:
     """Values far below the `unit` may be all rounding."""
     with np.errstate(all="ignore"):
-        ours, theirs = np.ravel(formula()), 1.0 * np.ravel(np.asarray(function(point.copy())).tolist())
+        found = function(point.copy())
+        found = evaluate(found) if is_symbolic(found) else found  # as `odeint` gives, even of numbers
+        ours, theirs = np.ravel(formula()), 1.0 * np.ravel(np.asarray(found).tolist())
     finite = np.isfinite(theirs)
     rounding = 1e-9 * abs(theirs[finite]).max(initial=unit)
     return ours.shape == theirs.shape and np.allclose(ours[finite], theirs[finite], rtol=1e-6, atol=rounding)

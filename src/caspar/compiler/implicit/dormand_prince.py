@@ -37,6 +37,10 @@ class DormandPrince:
 
     forget = restart
 
+    def response(self, i: Node, h: Node) -> Node:
+        """How far a step moves a state, for each unit of error in its rate."""
+        return abs(h)
+
     def attempt(self, h: Node, time: Callable[[Node], Node]) -> Node:
         """The new state and its error. `time` is that at a part of the step. Returns whether they could be found."""
         row = self._row

@@ -7,6 +7,7 @@ function whose slopes are the ones that it is given, even at a loose tolerance.
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from caspar.compiler.implicit.dormand_prince import DormandPrince
 from caspar.compiler.implicit.equations import INSTANT
@@ -29,12 +30,14 @@ RESOLUTION, SHORTEST = 2.0**-50, 1e-280
 UNRESOLVED = 1e3
 #: Where the rates depend on the time, there are at least so many steps, lest one leap over a pulse.
 FEWEST_STEPS = 16
+#: The rates' rounding is measured once in so many steps.
+ROUNDING_PERIOD = 16
 MOST_PASSES = 6
 
 
 def integrate(row: Row) -> None:
-    """One pass is the rule. More follow if a state proves far smaller than the others, which is told from rounding
-    error by whether its own tolerance can be met."""
+    """One pass is the rule. Another follows if a state proves far smaller than the others; or if the steps have run
+    out, which noise in a derivative may be to blame for."""
     settings = Stepping(*row.equations.settings)
     integration = _Integration(row, settings)
     tolerances, limit = integration.tolerances, const(settings.max_steps)
@@ -43,8 +46,8 @@ def integrate(row: Row) -> None:
         steps = integration.run(passes.eq(0), limit)
         too_small, exhausted = tolerances.refine(), steps >= limit
         passes.set(passes + 1)
-        going.set(~tolerances.lenient & (exhausted | (too_small & (passes < MOST_PASSES))))
-        tolerances.lenient.set(exhausted)
+        going.set(((exhausted & ~tolerances.lenient & (row.order > 0)) | too_small) & (passes < MOST_PASSES))
+        tolerances.lenient.set(tolerances.lenient | exhausted)
 
 
 class _Integration:
@@ -97,10 +100,15 @@ class _Integration:
         arrives = abs(left) <= 1.05 * length
         then = select(arrives, end, now + select(abs(left) < 2 * length, left / 2, make("sign", left) * length))
         h, low, high = then - now, self._nudged(minimum(begin, end), 1), self._nudged(maximum(begin, end), -1)
+        low, high = select(low < high, low, -math.inf), select(low < high, high, math.inf)
 
         def time(part: Node) -> Node:
             return minimum(maximum(now + part * h, low), high)
 
+        rounding, response = self.tolerances.rounding, partial(self._method.response, h=h)
+        with when(((self._steps + 1) % ROUNDING_PERIOD).eq(0)):
+            rounding.measure(self._y, time(ZERO), response)
+        rounding.spread(response)
         ratio = Local(F64, math.nan)
         with when(self._method.attempt(h, time)):
             ratio.set(self.tolerances.ratio(range(self._row.order + 1), self._error, self._y, self._new))

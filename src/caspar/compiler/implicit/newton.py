@@ -11,7 +11,8 @@ from caspar.ir.program.language import Local, as_long_as, otherwise, serial, whe
 from caspar.ir.scalar.node import BOOL, F64, INT, Node, finite, maximum, select
 from caspar.linalg.dense import lane_lu
 
-ITERATIONS = 300
+#: From above, Newton's method takes a step for each unit of an exponential's argument.
+ITERATIONS = 1000
 #: A residual is zero if it is below what these relative errors in z, and in its terms, would make of it. The last is
 #: for z where the function proves less exact than its rounding.
 IN_Z, IN_TERMS, ROUGH = 1e-13, 2.0**-47, 1e-9

@@ -92,6 +92,10 @@ class Radau:
     def restart(self) -> None:
         """The last step is only a guess, so it may stay."""
 
+    def response(self, i: Node, h: Node) -> Node:
+        """A fast mode forgets. The Jacobian is the last step's."""
+        return 1 / (1 / abs(h) + abs(self._jacobian[i, i]))
+
     def attempt(self, h: Node, time: Callable[[Node], Node]) -> Node:
         row, solved = self._row, Local(BOOL, True)
         self._factorise(h, time(ZERO))
@@ -151,9 +155,9 @@ class Radau:
                 part = sum((select(stage.eq(k), c, 0.0) for k, c in enumerate(self._tableau.nodes, 1)), ZERO)
                 row.evaluate(own, self._rates.after(stage * row.size), self._states.after(stage * row.size), time(part))
             self._correct(row.of_order(order), h)
-            change = self._tolerances.ratio(own, self._error, self._y, self._new, is_step=False)
+            change = self._tolerances.ratio(own, self._error, self._y, self._new, share=LEFT)
             rate = change / last
-            converged.set((change <= select(count > 0, LEFT, LEFT**2)) | (rate * change <= LEFT * (1 - rate)))
+            converged.set((change <= select(count > 0, 1.0, LEFT)) | (rate * change <= 1 - rate))
             count.set(count + 1)
             going.set(~converged & finite(change) & (count < ITERATIONS) & ((count < 3) | (rate < 0.8)))
             last.set(change)

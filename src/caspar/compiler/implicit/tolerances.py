@@ -8,8 +8,10 @@ is a small part of a size of the same unit: for a state, its start or its peak; 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
+import numpy as np
+
+from caspar.compiler.implicit.rounding import Rounding
 from caspar.compiler.implicit.row import Row, Slice, each
 from caspar.ir.program.language import Local, serial
 from caspar.ir.scalar.node import BOOL, F64, Node, Scalar, finite, maximum, minimum, select
@@ -17,6 +19,8 @@ from caspar.model.implicit import Stepping
 
 #: The floors of a state, of a slope and of a higher derivative, as parts of rtol times that size.
 FLOORS = 1e-6, 1e-3, 1.0
+#: Relative to the greatest of the states and their slopes.
+NOISE = 1e-13
 UNDERFLOW = 1e-300
 #: A step that is rejected still tells the size of a block, if its error is less than this part of it.
 TELLING = 0.25
@@ -30,10 +34,11 @@ class Tolerances:
         self._peaks, self._new_peaks = (row.allocate(len(self._blocks)) for _ in range(2))
         #: Each state's atol, or the size on which that rests: infinite while it is unknown. And each state's peak.
         self._scales, self._own_peaks = row.allocate(row.n), row.allocate(row.n)
-        #: Whether what is rounding error beside the greatest block is taken for such.
+        self.rounding = Rounding(row)
+        #: Whether a derivative may be nothing but NOISE, as one by a time constant is in a steady state.
         self.lenient = Local(BOOL, False)
         self._greatest = Local(F64)
-        for i, atol in enumerate(settings.atol or ()):
+        for i, atol in enumerate(np.broadcast_to(settings.atol, row.n).tolist() if settings.atol else ()):
             self._scales[i] = atol
 
     def begin(self, y: Slice, first: Node) -> None:
@@ -41,51 +46,49 @@ class Tolerances:
         with each(self._blocks) as b:
             self._peaks[b] = 0.0
         self._greatest.set(0)
+        self.rounding.forget()
         with each(self._states) as i:
             self._own_peaks[i] = size = abs(y[i])
             if not self._given:
-                self._scales[i] = select(
-                    self.lenient | (first & size.eq(0)), math.inf, select(first, size, self._scales[i])
-                )
+                self._scales[i] = select(first, select(size > 0, size, math.inf), self._scales[i])
 
-    def ratio(self, orders: range, error: Slice, y: Slice, new: Slice, is_step: bool = True) -> Node:
-        """The greatest error in some orders, relative to what is allowed. It is NaN unless all is finite."""
-        row, worst, telling = self._row, Local(F64), Local(BOOL, True)
+    def ratio(self, orders: range, error: Slice, y: Slice, new: Slice, share: float | None = None) -> Node:
+        """The greatest error in some orders, relative to what is allowed. It is NaN unless all is finite.
 
-        def block(b: Scalar, start: Scalar, count: int, floor: Callable[[Node, Node], Node]) -> None:
+        An error that is not the step's own, but that of an iteration within it, may have a `share` of the tolerance.
+        """
+        row, worst, states_tell = self._row, Local(F64), Local(BOOL, True)
+
+        def block(order: int, b: Scalar, start: Scalar, count: int) -> None:
             size, greatest_error, before = Local(F64), Local(F64), self._peaks[b]
             with serial(start, start + count) as k:
                 size.set(maximum(size, maximum(abs(y[k]), abs(new[k]))))
                 greatest_error.set(maximum(greatest_error, abs(error[k])))
             self._new_peaks[b] = peak = maximum(before, size)
-            if is_step:  # what rises from zero has no size of its own, however short the step
-                tells = telling & (greatest_error <= TELLING * peak) & finite(peak)
+            if share is None:  # what rises from zero has no size of its own, however short the step
+                tells = states_tell & (greatest_error <= TELLING * peak) & finite(peak)
                 self._peaks[b] = select(before.eq(0) & tells, peak, before)
-                telling.set(tells if isinstance(b, int) and not b else telling)
+                states_tell.set(states_tell if order else tells)
             worst.set(select(finite(peak), worst, math.nan))
-            noise = select(self.lenient, max(self._rtol * FLOORS[0], 1e-14) * self._greatest, UNDERFLOW) + UNDERFLOW
             with serial(start, start + count) as k:
-                allowed = self._rtol * maximum(abs(y[k]), abs(new[k])) + floor(k, peak) + noise
-                worst.set(maximum(worst, abs(error[k]) / allowed))
+                allowed = self._rtol * maximum(abs(y[k]), abs(new[k])) + self._floor(order, k, peak)
+                noise = UNDERFLOW + (0 if order else self.rounding.in_states[k])
+                worst.set(maximum(worst, abs(error[k]) / ((share or 1) * allowed + noise)))
 
         for order in orders:
-            part, entries = self._rtol * FLOORS[min(order, 2)], row.of_order(order)
-            if not order:
-                block(0, 0, row.n, self._floor_of_state)
-            elif order == 1:
+            if order == 1:
                 with serial(1, 1 + row.equations.directions) as b:
-                    block(b, b * row.n, row.n, lambda k, peak, part=part: part * peak)  # type: ignore[misc]
+                    block(order, b, b * row.n, row.n)
             else:
-                block(
-                    row.equations.directions + order - 1,
-                    entries.start,
-                    len(entries),
-                    lambda k, peak, part=part: part * peak,
-                )  # type: ignore[misc]
+                entries = row.of_order(order)
+                block(order, order and row.equations.directions + order - 1, entries.start, len(entries))
         return worst.node()
 
-    def _floor_of_state(self, i: Node, peak: Node) -> Node:
-        return self._scales[i] if self._given else self._rtol * FLOORS[0] * minimum(self._scales[i], peak)
+    def _floor(self, order: int, k: Node, peak: Node) -> Node:
+        part = self._rtol * FLOORS[min(order, 2)]
+        if order:
+            return part * peak + select(self.lenient, NOISE * self._greatest, 0.0)
+        return self._scales[k] if self._given else part * minimum(self._scales[k], peak)
 
     def accept(self, y: Slice) -> None:
         with each(self._blocks) as b:

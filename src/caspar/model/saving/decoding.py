@@ -106,7 +106,9 @@ def _body(kind: str, settings: tuple[Any, ...], bound: Any, formals: Any, result
     require(0 < result.size == state.size and (kind != "expm" or state.shape == state.shape[:1] * 2), "a function")
     if kind == "odeint":
         stiff, rtol, atol, max_steps = settings
-        require(0 < rtol < 1 and 0 < max_steps < 2**31 and (atol is None or len(atol) == state.size), "a tolerance")
+        require(
+            0 < rtol < 1 and 0 < max_steps < 2**31 and (atol is None or len(atol) in (1, state.size)), "a tolerance"
+        )
         settings = bool(stiff), float(rtol), atol and tuple(map(float, atol)), int(max_steps)
     return Body(kind, settings, bound, formals, result)
 
