@@ -124,7 +124,7 @@ def test_the_function_enters_the_key_and_a_failure_rejects_the_step():
         assert_allclose(result[a], best, rtol=1e-9)
     failed = cp.Problem(cp.least_squares(cp.root(f, 1.0) - 0.1)).solve({a: -1}, target="cpu")
     assert not failed.success
-    assert "root(" in failed.message
+    assert "no root was found" in failed.message
 
 
 # Integration
@@ -250,10 +250,15 @@ def test_an_integration_that_fails_is_nan_from_there_on(stiff):
     assert_allclose(found[-1], 1, rtol=1e-12)
 
 
-def test_derivatives_follow_jumps_that_move():
+@pytest.mark.parametrize("stiff", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_derivatives_follow_jumps_that_move(stiff):
     """A dose from an unknown time on, until the level reaches an unknown height."""
     p = cp.Symbol("p", value=[1.0, 0.7, 0.5])
-    y = cp.odeint(lambda y, t: cp.where(t > p[0], cp.where(y < p[2], 2, 1), 0) - p[1] * y, 0.0, [0, 1, 3], rtol=1e-10)
+
+    def rate(y, t):
+        return cp.where(t > p[0], cp.where(y < p[2], 2, 1), 0) - p[1] * y
+
+    y = cp.odeint(rate, 0.0, [0, 1, 3], stiff=stiff, rtol=1e-10)
     reached = p[0] - cp.log(1 - p[1] * p[2] / 2) / p[1]
     exact = 1 / p[1] + (p[2] - 1 / p[1]) * cp.exp(-p[1] * (3 - reached))
     for ours, theirs in ((y[2], exact), (y[2].grad(p), exact.grad(p)), (y[2].hessian(p), exact.hessian(p))):

@@ -16,6 +16,10 @@ from caspar.model.printing import brief
 from caspar.model.symbols import Offset
 
 Index = tuple[int, ...]
+_CAUSES = {
+    "root": ". From its guess no root was found, or the Jacobian is singular",
+    "odeint": ". The solution blows up, f is NaN, the times are out of order, or it needs stiff=True or more max_steps",
+}
 
 
 def summands(e: Expr) -> Iterator[Expr]:
@@ -97,6 +101,7 @@ class _Trail:
         return (
             f"{'the slope of ' if self._slopes else ''}{brief(shown)} at {place_of(shown)} is {self._at(e, index)}"
             f"{' for ' + ' and '.join(given) if given and shown is e else ''}, in {where}"
+            f"{_CAUSES.get(e.attr.kind, '') if e.op == 'implicit' else ''}"
         )
 
     def _descend(self, e: Expr, index: Index, stops: set[Expr]) -> tuple[Expr, Index] | None:

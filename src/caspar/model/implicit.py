@@ -10,16 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.model.axis import entries
+from caspar.model.axis import Axis, AxisKind, entries
 from caspar.model.bodies import closed
 from caspar.model.complex import pairs
 from caspar.model.complex.lifting import or_complex
 from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, parts_of, real_array, spelled, walk
 from caspar.model.shaping import concatenate, spread
+from caspar.model.symbols import Symbol, named
 from caspar.model.vectorize import vmap
 
 #: Below this, rounding would pass for a step's error.
 LEAST_RTOL = 1e-13
+#: Each entry has a formula for each pair of unknowns. So a loop goes over more times than this, and over a matrix that
+#: has more entries and more unknowns than that.
+FEW_TIMES, WRITTEN_OUT = 4, 16
 
 
 class Stepping(NamedTuple):
@@ -76,7 +80,7 @@ def odeint(
 def _complex_expm(real: Callable[[Expr], Expr], matrix: Any) -> Any:
     """a + ib multiplies as the real matrix [[a, -b], [b, a]] does."""
     z = pairs.as_complex(matrix)
-    (a, b), shown, n = z.args, real(z.shown), z.shape[-1]
+    (a, b), shown, n = z.args, real(z.shown), z.re.shape[-1]
     whole = real(concatenate([concatenate([a, -b], -1), concatenate([b, a], -1)], -2))
     return pairs.Complex(whole[..., :n, :n], whole[..., n:, :n], shown)
 
@@ -90,7 +94,9 @@ def expm(matrix: Any) -> Expr:
     if a.ndim > 2:
         return spelled(vmap(expm)(a), "expm", a)
     x = _state("a", a)
-    return spelled(Formula("implicit", [a], closed("expm", (), [x], x)[0], x.axes), "expm", a)
+    wide = a.size > WRITTEN_OUT and sum(own.size for own in named([a]) if isinstance(own, Symbol)) > WRITTEN_OUT
+    axes = (Axis(a.shape[0], AxisKind.ROWS),) * 2 if wide else x.axes
+    return spelled(Formula("implicit", [a], closed("expm", (), [x], x)[0], axes), "expm", a)
 
 
 def _state(name: str, start: Expr) -> Array:
@@ -126,7 +132,8 @@ def _solution(
             f"{kind} needs a fixed number of entries; got shape {state.shape}. For one in each row, use vmap"
         )
     body, captured = closed(kind, settings, bound, result)
-    return Formula("implicit", [start, *times, *captured], body, (*(e.axes[0] for e in times), *state.axes))
+    rows = (e.axes[0] if e.shape[0] and len(e) <= FEW_TIMES else Axis(e.axes[0].size, AxisKind.ROWS) for e in times)
+    return Formula("implicit", [start, *times, *captured], body, (*rows, *state.axes))
 
 
 def _traced(f: Callable[..., Any], name: str, form: str, *args: Any) -> Expr:

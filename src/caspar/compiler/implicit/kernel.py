@@ -57,9 +57,10 @@ class Solutions:
                 buffer = Buffer("work", F64, workers * size)
                 return Slice(buffer, worker * size, const(1)) if program.cheap_calls else Slice(buffer, worker, workers)
 
-            whole = [Slice(buffer, const(0), const(1)) for buffer in (self.operand, self.results)]
+            operand, results = (Slice(buffer, const(0), const(1)) for buffer in (self.operand, self.results))
             with serial(0, (rows - worker + workers - 1) // workers) as trip:
-                _iterate(Row(equations, self._order, trip * workers + worker, *whole, Worker(allocate, _iterate)))
+                number = trip * workers + worker
+                _iterate(Row(equations, self._order, number, operand, results, Worker(allocate, _iterate)))
 
 
 def _iterate(row: Row) -> None:

@@ -121,8 +121,8 @@ class Row:
         with serial(0, self.n) as j, serial(0, self.n) as i:
             jacobian[i, j] = 0.0
         values = self.values([*others, *(x for _, j, slope in found for x in (j, slope))], state, time)
-        for (i, _, _), j, slope in zip(found, values[len(others) :: 2], values[len(others) + 1 :: 2]):
-            jacobian[i, maximum(minimum(j, self.n - 1), 0)] += slope
+        for (row, _, _), j, slope in zip(found, values[len(others) :: 2], values[len(others) + 1 :: 2]):
+            jacobian[row, maximum(minimum(j, self.n - 1), 0)] += slope
         return values[: len(others)]
 
     def values(self, formulas: Sequence[Node], state: Slice, time: Node) -> list[Node]:

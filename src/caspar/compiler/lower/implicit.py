@@ -62,7 +62,7 @@ class ImplicitLowering(FactorLowering):
         #: Whether this lowers such a function, whose stages will all be written out.
         self._written_out = False
         self._lowered: dict[Stage, _Lowered] = {}
-        self._moving: dict[Node | Source, bool] = {}
+        self._moving: dict[Any, bool] = {}
         self._in_row: dict[tuple[Any, ...], list[Node]] = {}
 
     def _by_entries(self, e: Expr) -> Expr:

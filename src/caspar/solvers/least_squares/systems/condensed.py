@@ -13,7 +13,7 @@ from caspar.ir.implicit import Inputs, Solved
 from caspar.ir.private import Condensed, Private, private_sources
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import ONE, Node, total
-from caspar.ir.stages import Source, Stage, reread, rewrite, sources
+from caspar.ir.stages import Stage, reread, rewrite, sources
 
 
 def condensed_residuals(problem: LeastSquares) -> Stage | None:
@@ -21,7 +21,7 @@ def condensed_residuals(problem: LeastSquares) -> Stage | None:
     (residuals,) = rewrite([problem.residual_stage()], lambda read: read)
     if not problem.moves_by_stages:
         condense([residuals], problem.unknown, whole=True)
-    read = walk.postorder([residuals], lambda x: [y for y in sources(x.roots) if _is_formula(y)])
+    read = walk.postorder([residuals], _formulas_under)
     local = all(isinstance(stage, Private | Condensed) for stage in read[:-1])
     return residuals if local and not problem.moves_by_stages else None
 
@@ -40,9 +40,9 @@ def pattern_of(problem: LeastSquares) -> LeastSquares | None:
     return pattern
 
 
-def _is_formula(source: Source) -> bool:
-    """A row that reads a root or an integration names the unknowns on which that depends."""
-    return isinstance(source, Stage) and not isinstance(source, Solved | Inputs)
+def _formulas_under(stage: Stage) -> list[Stage]:
+    """A root or an integration joins no rows: a row that reads it names the unknowns on which it depends."""
+    return [x for x in sources(stage.roots) if isinstance(x, Stage) and not isinstance(x, Solved | Inputs)]
 
 
 def _without_stage(x: Node) -> Node:
