@@ -232,16 +232,19 @@ def test_within_curve_fit():
 @pytest.mark.parametrize("stiff", [False, True])
 def test_an_integration_that_fails_is_nan_from_there_on(stiff):
     def solution(c, times):
-        return cp.odeint(lambda y, t: c[0] * y * y + c[1] * cp.log(y) + cp.cos(c[2] * t), 1.0, times, **settings)
+        return cp.odeint(
+            lambda y, t: c[0] * y * y + c[1] * cp.log(y) + cp.cos(c[2] * t) + c[3] / (7 - t), 1.0, times, **settings
+        )
 
     settings = {"stiff": stiff, "max_steps": 3000}
     cases = {
-        "a blow-up": ([1, 0, 0], [0, 0.5, 1]),
-        "out of the domain": ([-3, 1, 0], [0, 0.01, 9]),
-        "too many steps": ([0, 0, 1e4], [0, 1e-4, 100]),
-        "times out of order": ([0, 0, 0], [0, 2, 1]),
-        "an endless time": ([0, 0, 0], [0, 2, np.inf]),
-        "backwards": ([-1, 0, 0], [0, -1, -1]),
+        "a blow-up": ([1, 0, 0, 0], [0, 0.5, 1]),
+        "out of the domain": ([-3, 1, 0, 0], [0, 0.01, 9]),
+        "a pole": ([0, 0, 0, 1], [0, 1, 9]),
+        "too many steps": ([0, 0, 1e4, 0], [0, 1e-4, 100]),
+        "times out of order": ([0, 0, 0, 0], [0, 2, 1]),
+        "an endless time": ([0, 0, 0, 0], [0, 2, np.inf]),
+        "backwards": ([-1, 0, 0, 0], [0, -1, -1]),
     }
     found = cp.evaluate(cp.vmap(solution)(*(np.array(x, float) for x in zip(*cases.values()))))
     assert np.isnan(found[:-1, 2]).all()

@@ -26,8 +26,9 @@ RUNG = math.log(2) / 4
 SAFETY, SHRINKING, GROWTH, FAILED = 0.92, 0.1, 6.0, 0.3
 #: A time's rounding, relative to it; and the shortest step at zero.
 RESOLUTION, SHORTEST = 2.0**-50, 1e-280
-#: A jump cannot be located more closely than that, so such a step may have this many times the error.
-UNRESOLVED = 1e3
+#: A jump cannot be located more closely than that, so such a step may have this many times the error; but no
+#: more than that relative error, lest it pass through a pole.
+UNRESOLVED, MOST_UNRESOLVED = 1e3, 1e-5
 #: Where the rates depend on the time, there are at least so many steps, lest one leap over a pulse.
 FEWEST_STEPS = 16
 #: The rates' rounding is measured once in so many steps.
@@ -60,6 +61,7 @@ class _Integration:
         )
         self._is_timed = row.equations.time in upstream(sources(row.equations.formula))
         self._switches = Switches(row, settings.rtol)
+        self._unresolved = min(UNRESOLVED, MOST_UNRESOLVED / settings.rtol)
         self._count = self._times.source.size
         self._first = row.input(self._times, 0)
         self._span = self._elapsed(self._count - 1)
@@ -113,7 +115,7 @@ class _Integration:
         with when(self._method.attempt(h, time)):
             ratio.set(self.tolerances.ratio(range(self._row.order + 1), self._error, self._y, self._new))
         stuck = size <= shortest
-        accurate = (ratio <= 1) | (stuck & (ratio <= UNRESOLVED))
+        accurate = (ratio <= 1) | (stuck & (ratio <= self._unresolved))
         accepted = Local(BOOL, accurate)
         if switches:
             with when(accurate):

@@ -12,12 +12,14 @@ from caspar.compiler.implicit.equations import Equations
 from caspar.compiler.implicit.row import Row, Slice, each
 from caspar.ir.program.language import serial
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import OPS, REAL, ZERO, Node, finite, select, total
+from caspar.ir.scalar.node import OPS, REAL, ZERO, Node, Scalar, finite, minimum, select
 from caspar.ir.stages import Source
 
 EPS = 2.0**-52
 #: Noise is followed through so many states, as from an acceleration to a speed and to a position.
 LINKS = 3
+#: A pole magnifies rounding without limit. Only this much counts as noise, or a step could pass through the pole.
+NEAR_POLE = 1e-12
 
 
 class Rounding:
@@ -53,11 +55,15 @@ def _bounds(equations: Equations, noise: Source) -> list[Node]:
         elif x.op == "select" and not errors.keys().isdisjoint(x.args):
             errors[x] = select(x.args[0], *(errors.get(arg, ZERO) for arg in x.args[1:]))
         elif x.type >= REAL and x.op in OPS and (rule := OPS[x.op].tangent) and not errors.keys().isdisjoint(x.args):
-            alone = (
-                [errors[a] if k == j else ZERO for j, _ in enumerate(x.args)]
-                for k, a in enumerate(x.args)
-                if a in errors
-            )
-            passed = (rule(x, *x.args, *seeds) for seeds in alone)
-            errors[x] = EPS * abs(x) + total(map(abs, passed))
+            errors[x] = EPS * abs(x)
+            for k, arg in enumerate(x.args):
+                if arg in errors:
+                    passed = abs(rule(x, *x.args, *(errors[arg] if j == k else ZERO for j in range(len(x.args)))))
+                    errors[x] += select(_has_pole(x, k), minimum(passed, NEAR_POLE * abs(x)), passed)
     return [errors.get(root, ZERO) for root in equations.formula]
+
+
+def _has_pole(x: Node, argument: int) -> Scalar:
+    if (x.op, argument) == ("pow", 0):
+        return x.args[1] < 0
+    return (x.op, argument) in (("div", 1), ("reciprocal", 0), ("tan", 0))

@@ -92,12 +92,12 @@ class ImplicitLowering(FactorLowering):
         body, operand = e.attr, _Operand(e)
         n, state, time = body.bound[0].size, Source(const(body.bound[0].size)), Source(const(1))
         stretch, times, stretched = leaf(), None, False
-        given: list[Node] = [time.read(0)]
+        now = time.read(0)
         if body.kind == "odeint":
             times, first, stretched = yield from self._times(e.args[1], operand)
-            given = [first + (stretch if stretched else ONE) * time.read(0)]
+            now = first + (stretch * now if stretched else now)
         start = yield from self._start(e, operand)
-        formula, nested = yield from self._formula(e, operand, state, given[0])
+        formula, nested = yield from self._formula(e, operand, state, now)
         roots = [*start, *(stretch * x if stretched else x for x in formula)]
         inner = {state, time, *(table.source for table in operand.tables), *nested}
         roots = self._with_scalars(roots, nested, operand, inner, stretch)
