@@ -80,7 +80,9 @@ class Step:
 
     def _exported(self, array: Any) -> Any:
         """A copy for the caller."""
-        return self._kind.exported(array) if self._kind else np.array(array)[()]
+        if self._kind:
+            return self._kind.exported(array)
+        return array.copy("K") if type(array) is np.ndarray and array.ndim else np.array(array)[()]
 
     @cached_property
     def x(self) -> Any:

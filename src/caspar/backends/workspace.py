@@ -47,7 +47,7 @@ class Workspace:
         #: The program's variables by slot, or on a GPU the host's copy of them. `slots` is quicker for one at a time.
         self.state = np.zeros(code.state.size.value)
         self.slots: Any = self.state.data
-        #: How often `run` has launched the program, and how long it has waited for it.
+        #: For a profile: how often `run` has launched the program, and how long it has waited for it.
         self.runs, self.seconds = 0, 0.0
         #: Called again and again while the program runs, if it has requests for the host.
         self.server: Callable[[], None] | None = None
@@ -114,14 +114,11 @@ class Workspace:
     def store_variables(self) -> None:
         self.memory.write(self.arrays[self.code.state], self.state)
 
-    def launcher(self) -> Callable[[], None]:
-        """A call that runs the program on the host, with none of `run`'s accounts."""
-        assert self._run is not None and self.state is self.arrays[self.code.state]
-        return self._run
-
     def run(self) -> None:
         assert self._run is not None
         memory, state = self.memory, self.arrays[self.code.state]
+        if state is self.state and not (self.code.timings or self.server):  # nothing to copy, to time or to serve
+            return self._run()
         with memory.active():
             if state is not self.state:
                 memory.write(state, self.state)

@@ -37,7 +37,6 @@ class Express:
         self.x = arrays[executable.placements[0].buffer]
         self.memory = {name: arrays[buffer] for name, buffer in executable.memory.items()}
         self._descended = self.memory["descended"].data
-        self._launch = bound.space.launcher()
         self._rows = max(1, WORK // sum(value.size for value in parameters.values()))
         self._limits: Limits | None = None
 
@@ -58,7 +57,7 @@ class Express:
         self._descended[0] = 0.0
         while not slots[0]:
             slots[progress.filled.slot] = 0.0
-            self._launch()
+            space.run()
         if slots[0] not in _SOLVED or (review and review.in_doubt(space)):
             return None
         return slots[_COST], int(slots[1])

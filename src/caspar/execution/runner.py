@@ -94,8 +94,8 @@ class Runner:
             executable.backend.finish()
         if bound.point is None and len(point) < len(executable.added):  # nothing reads the others
             point = executable.bounds.inside(inputs.start, inputs.parameters) | point
-        counters = executable.progress.nfev.slot
-        outcome, evaluations = space.slots[: len(OUTCOME)].tolist(), space.slots[counters : counters + 3].tolist()
+        state = space.slots[: executable.progress.nhev.slot + 1].tolist()
+        outcome, evaluations = state[: len(OUTCOME)], state[-3:]
         return RawResult(
             executable.algorithm, outcome, inputs.parameters, point, memory, trace, space.memory.peak, evaluations
         )
