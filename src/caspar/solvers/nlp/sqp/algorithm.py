@@ -65,7 +65,9 @@ class SqpLoop:
                 self._begin()
             self._measure()
             progress.checkpoint()
-            self._search()
+            clear(self._accepted)
+            with when(~self._has_conflict() | self._has_few_left() | (self._excess > 0)):
+                self._search()
             break_if(~progress.running())
             self._consider_handing_over()
         with when(self._handed_over):
@@ -201,6 +203,10 @@ class SqpLoop:
         """So short that Newton's next step meets the tolerance."""
         return self._length <= sqrt(self.progress.tol)
 
+    def _has_conflict(self) -> Node:
+        """The step is then far too long for its linearisation, as it pays any price for a little less violation."""
+        return ~(self._pull < ELASTIC / 2)
+
     def _has_few_left(self) -> Node:
         return self.progress.max_iter - self.progress.nit < FEW
 
@@ -212,12 +218,11 @@ class SqpLoop:
         same_set = self._guessed & (it.alpha >= 1)
         self._linear_steps.set(select(same_set & (self._length > LINEAR * self._previous), self._linear_steps + 1, 0.0))
         self._previous.set(self._length)
-        conflict = ~(self._pull < ELASTIC / 2)
         failed = (~self._accepted | (self._slow_steps >= PATIENCE) | self._is_short()) & ~self._has_few_left()
         linear = (self._linear_steps >= LINEAR_STEPS) & ~self._has_few_left()
-        arrived = (self._is_short() | linear) & ~conflict & ~self._is_real_time()
+        arrived = (self._is_short() | linear) & ~self._has_conflict() & ~self._is_real_time()
         self._gives_up.set((arrived | failed) & (self._excess > 0))
         with when((arrived | failed) & ~self._gives_up):
             self._handed_over.set(True)
-            mode = select(arrived, Mode.HOT, select(conflict | ~self._accepted, Mode.COLD, Mode.WARM))
+            mode = select(arrived, Mode.HOT, select(self._accepted | interior.start.is_warm(), Mode.WARM, Mode.COLD))
             interior.go_on(mode, change=abs(progress.sign * progress.initial_cost - progress.offset - it.current.cost))
