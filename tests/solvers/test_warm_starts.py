@@ -28,16 +28,16 @@ def solver():
     return pole.compile(target="cpu")
 
 
-def closed_loop(solver, max_iter, by_hand=False):
+def closed_loop(solver, max_iter, by_hand=False, knock=2, give=np.inf):
     """The cost of swinging up, with noise and a knock."""
     rng, state, total, last = np.random.default_rng(1), HANGING, 0, solver.solve()
     for k in range(120):
         total += WEIGHTS @ state**2 + 0.01 * last[u][0, 0] ** 2 + 1000 * max(abs(state[0]) - 0.6, 0)
         for _ in range(4):
             state = state + DT / 4 * rates(state + DT / 8 * rates(state, last[u][0]), last[u][0])
-        state = state + rng.normal(0, 0.003, 4) + [0, 0, 0, 2 * (k == 80)]
+        state = state + rng.normal(0, 0.003, 4) + [0, 0, 0, knock * (k == 80)]
         start = {"x0": last.shifted().x, "warm_start": last} if by_hand else {"warm_start": last.shifted()}
-        last = solver.solve(params={now: state}, max_iter=max_iter, **start)
+        last = solver.solve(params={now: state, most: give}, max_iter=max_iter, **start)
     return total
 
 
@@ -45,6 +45,14 @@ def closed_loop(solver, max_iter, by_hand=False):
 def test_a_capped_interior_point_holds_the_pole(solver, by_hand):
     best = closed_loop(solver, 100)
     assert best < 2000 and max(closed_loop(solver, cap, by_hand) for cap in (1, 2, 3)) < 1.15 * best
+
+
+@pytest.mark.parametrize("give", [np.inf, 0])
+@pytest.mark.parametrize("knock", [2, 3])
+def test_the_real_time_iteration_holds_the_pole(solver, knock, give):
+    """The harder knock drives the cart off its track, so with no give the limits conflict."""
+    real_time = pole.compile(target="cpu", method="sqp")
+    assert closed_loop(real_time, 1, knock=knock, give=give) < 1.05 * closed_loop(solver, 100, knock=knock)
 
 
 def test_capped_solves_of_one_problem_converge(solver):

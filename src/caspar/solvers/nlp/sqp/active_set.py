@@ -36,7 +36,7 @@ class ActiveSet:
             side = select(
                 step + multiplier > upper, 1.0, select((step + multiplier < lower) | lower.eq(upper), -1.0, 0.0)
             )
-            broken = qp.price[j] - abs(multiplier) < maximum(step - upper, lower - step)
+            broken = qp.price(j) - abs(multiplier) < maximum(step - upper, lower - step)
             self._set(j, side * select(broken, 2.0, 1.0), multiplier)
         clear(guesses, self.solved)
         self.error.set(inf)
@@ -62,7 +62,7 @@ class ActiveSet:
         qp, holds = self.qp, abs(state).eq(1)
         self._state[j], qp.stiffness[j] = state, select(holds, STIFFEST, 0.0)
         limit = select(state > 0, qp.upper[j], qp.lower[j])
-        qp.offset[j] = select(holds, multiplier - STIFFEST * limit, 0.5 * state * qp.price[j])
+        qp.offset[j] = select(holds, multiplier - STIFFEST * limit, 0.5 * state * qp.price(j))
 
     def _correct(self, j: Node) -> Node:
         """Returns whether the guess was wrong."""
@@ -71,7 +71,7 @@ class ActiveSet:
         beyond = select(state > 0, step - upper, lower - step)
         if_free = select(step > upper + SLIGHT, 1.0, select(step < lower - SLIGHT, -1.0, 0.0))
         released = (side * multiplier < -SLIGHT) & (lower < upper)
-        if_held = select(released, 0.0, select(abs(multiplier) > qp.price[j], 2 * make("sign", multiplier), state))
+        if_held = select(released, 0.0, select(abs(multiplier) > qp.price(j), 2 * make("sign", multiplier), state))
         new = select(state.eq(0), if_free, select(abs(state).eq(1), if_held, select(beyond < 0, side, state)))
         self._set(j, new, multiplier)
         return ~new.eq(state) | (abs(state).eq(1) & ~(abs(beyond) <= GIVE))

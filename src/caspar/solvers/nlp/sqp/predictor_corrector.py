@@ -15,14 +15,14 @@ from math import inf
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, otherwise, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import Node, maximum, minimum, select, sqrt
-from caspar.solvers.nlp.sqp.subproblem import ELASTIC, STIFFEST, Subproblem
+from caspar.solvers.nlp.sqp.subproblem import STIFFEST, Subproblem
 
 MOST_ITERATIONS = 40
 #: The range of the first μ. It ends once that and the residuals have fallen to this share.
 FIRST_MU, FALL = (1e-2, 100.0), 1e-6
 TO_BOUNDARY = 0.995
-#: A start takes the iterate's multipliers up to this size.
-TRUSTED = 1e4
+#: A start takes the iterate's multipliers up to this share of the price.
+TRUSTED = 0.01
 #: After so many steps below this length, as where limits conflict, it starts again with μ as large as their price.
 BLOCKED_STEPS, BLOCKED = 3, 0.15
 #: Where curvature is negative, the regularisation starts at this, and grows so.
@@ -91,8 +91,8 @@ class PredictorCorrector:
     def _begin(self, afar: Node) -> None:
         """On the central path: with the difference s - z that the iterate has, or from `afar` with no guess."""
         mu, trusted = self._mu, Var()
-        mu.set(select(afar, ELASTIC, mu))
-        trusted.set(select(afar, 0.0, TRUSTED))
+        mu.set(select(afar, self.qp.elastic, mu))
+        trusted.set(select(afar, 0.0, TRUSTED * self.qp.elastic))
         clear(self._count)
         with lanes(self._size) as j:
             self._step[j] = self._multiplier[j] = 0.0
@@ -101,8 +101,8 @@ class PredictorCorrector:
                 difference = maximum(-side.sign * side.limit[j], 0) - known
                 larger = (abs(difference) + sqrt(difference**2 + 4 * mu)) / 2
                 side.s[j] = select(difference > 0, larger, mu / larger)
-                side.z[j] = z = select(difference > 0, mu / larger, larger)
-                side.zeta[j] = zeta = self.qp.price[j] - z
+                side.z[j] = z = minimum(select(difference > 0, mu / larger, larger), self.qp.price(j) / 2)
+                side.zeta[j] = zeta = self.qp.price(j) - z
                 side.t[j] = mu / zeta
                 self._count.add(2.0)
         mu.set(select(self._count > 0, mu, 0.0))

@@ -10,14 +10,14 @@ from __future__ import annotations
 
 from math import inf
 
-from caspar.ir.program.language import Local, Procedure, Var, lanes, parallel, when
+from caspar.ir.program.language import Local, Procedure, Var, clear, lanes, parallel, when
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import BOOL, F64, Node, maximum, minimum, select, sqrt
 from caspar.solvers.nlp.iterate import Iterate
 from caspar.solvers.nlp.kkt.system import KKTSystem
 
-#: The price of breaking an elastic limit by one unit, and a hard one.
-ELASTIC, HARD = 1e6, 1e30
+#: The price of breaking a hard limit by one unit.
+HARD = 1e30
 #: The stiffness of a limit that holds, and of none.
 STIFFEST, LOOSEST = 1e9, 1e-30
 #: Controls that the cost leaves free must not drift. Each is damped by this share of its curvature, or else of a unit.
@@ -29,13 +29,15 @@ HEIGHT_KEPT = 0.1
 class Subproblem:
     def __init__(self, it: Iterate, kkt: KKTSystem) -> None:
         self.it, self.model, self.kkt = it, it.model, kkt
-        names = "lower", "upper", "price", "offset", "stiffness", "step", "multiplier"
+        names = "lower", "upper", "offset", "stiffness", "step", "multiplier"
         #: `step` and `multiplier` are the solution of the linear system, and in the end of the programme.
-        self.lower, self.upper, self.price, self.offset, self.stiffness, self.step, self.multiplier = (
+        self.lower, self.upper, self.offset, self.stiffness, self.step, self.multiplier = (
             Vector.new(name, it.size) for name in names
         )
-        #: The multipliers of the iterate.
-        self.guess = Vector.new("guess", it.size)
+        #: The multipliers and the gaps of the iterate.
+        self.guess, self.gaps = Vector.new("guess", it.size), Vector.new("gaps", it.model.m)
+        #: To be set: the price of breaking an elastic limit by one unit.
+        self.elastic = Var()
         self.gradient, self._per_unit = Vector.new("gradient", it.model.n), Vector.new("per_unit", it.size)
         self._damping = Vector.new("damping", it.model.n)
         #: What is added to the Hessian's diagonal where it is not convex.
@@ -43,7 +45,16 @@ class Subproblem:
         self.pose, self.factorise, self.solve = map(Procedure, (self._pose, self._factorise, self._solve))
 
     def is_hard_row(self, j: Node) -> Node:
-        return self.price[j].eq(0)
+        return self.kkt.is_paired(j) | (j >= self.model.n + self.model.constraints)
+
+    def price(self, j: Node) -> Node:
+        is_elastic = select(j < self.model.n, self.kkt.is_paired(j), ~self.is_hard_row(j))
+        return select(is_elastic, self.elastic, HARD)
+
+    def begin(self) -> None:
+        clear(self.regularisation)
+        with lanes(self.it.size) as j:
+            self.step[j], self.multiplier[j] = 0.0, self.guess[j]
 
     def _pose(self) -> None:
         """With the derivatives evaluated."""
@@ -58,7 +69,6 @@ class Subproblem:
             lower = select(is_height, maximum(it.lower[j], HEIGHT_KEPT * w), it.lower[j])
             self.lower[j] = select(takes_part, (lower - w) * per_unit, -inf)
             self.upper[j] = select(takes_part, (it.upper[j] - w) * per_unit, inf)
-            self.price[j] = select(kkt.is_paired(j), ELASTIC, HARD)
             curvature = self._damping[j] * it.unit[j] ** 2 * (1 / it.cost_unit)
             self._damping[j] = select(
                 kkt.is_paired(j), 0.0, DAMPING * select(curvature > 0, minimum(curvature, 1), 1.0)
@@ -67,9 +77,9 @@ class Subproblem:
         with lanes(model.m) as i:
             j = model.n + i
             self._per_unit[j] = per_unit = 1 / it.unit[j]
-            hard, limit = kkt.is_paired(j) | (i >= model.constraints), -model.gaps[i] * per_unit
+            self.gaps[i] = gap = model.gaps[i]
+            hard, limit = self.is_hard_row(j), -gap * per_unit
             self.lower[j], self.upper[j] = select(hard | it.free(j), -inf, limit), select(hard, inf, limit)
-            self.price[j] = select(hard, 0.0, ELASTIC)
             self.guess[j] = it.y[i] * it.unit[j] * (1 / it.cost_unit)
 
         def scale(j: Node) -> Node:
@@ -77,8 +87,6 @@ class Subproblem:
             column = select(it.free(j) | kkt.is_paired(j), it.unit[j] * (1 / root), 0.0)
             return select(j < model.n, column, root * self._per_unit[j])
 
-        with lanes(it.size) as j:
-            self.step[j], self.multiplier[j] = 0.0, self.guess[j]
         kkt.equilibrate(scale)
         kkt.assemble()
 
@@ -101,7 +109,7 @@ class Subproblem:
         with lanes(model.m) as i:
             j = model.n + i
             elastic = self.offset[j] * it.unit[j] / maximum(self.stiffness[j], LOOSEST)
-            kkt.set_rhs(j, -select(self.is_hard_row(j), model.gaps[i], elastic))
+            kkt.set_rhs(j, -select(self.is_hard_row(j), self.gaps[i], elastic))
         kkt.solve(select(kkt.needs_refinement(), 1e-12, inf), 1e-3)
         with lanes(model.n) as j:
             self.step[j] = step = kkt.solution(j) * self._per_unit[j]
