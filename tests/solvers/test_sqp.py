@@ -5,7 +5,7 @@ from functools import cache
 import control_models as models
 import numpy as np
 import pytest
-from scipy import optimize
+from scipy import integrate, optimize
 
 import caspar as cp
 
@@ -138,3 +138,46 @@ def test_a_closed_loop_does_not_depend_on_units():
 
     for units in 10 ** np.random.default_rng(0).uniform(-6, 6, (6, 4)):
         np.testing.assert_allclose(forces(units), forces(np.ones(4)), atol=2e-3)
+
+
+@pytest.mark.parametrize("method", ["sqp", "interior-point"])
+def test_a_measurement_out_of_bounds_gives_a_plan_and_no_success(method):
+    result = braking().solve(params={"now": [0, 0.85]}, method=method)
+    assert result.status == "infeasible" and result.violation == pytest.approx(0.05)
+    assert result["x"][0, 1] == 0.85 and result["u"][0] <= -0.5 + 1e-6
+
+
+def test_a_runaway_reactor_is_caught_within_its_rate_limit():
+    """After the upset the limit on the temperature cannot be kept, and the linearised plant grows by 1e4 or more."""
+
+    def rates(x, u):
+        reaction = 7.2e10 * np.exp(-8750 / x[1]) * x[0]
+        return np.stack([1 - x[0] - reaction, 350 - x[1] + 209.2 * reaction + 2.092 * (u[0] - x[1])])
+
+    now, before = cp.Parameter("now", value=[0.5, 350]), cp.Parameter("before", value=[300.0])
+    x, u = cp.Symbol("x", value=np.tile(now.value, (41, 1))), cp.Symbol("u", (40, 1), value=300, lower=270, upper=330)
+    moves, slack = cp.diff(cp.concatenate([before, u[:, 0]])), cp.Symbol("slack", 40, lower=0)
+    cost = 100 * cp.Sum((x[:, 0] - 0.5) ** 2) + 0.01 * cp.Sum((x[:, 1] - 350) ** 2) + 1e-3 * cp.Sum((u - 300) ** 2)
+    most = cp.Parameter("most", value=np.inf)
+    limits = [moves <= 8, moves >= -8, x[1:, 1] <= 355 + slack, slack <= most]
+    problem = cp.Problem(
+        cost + 10 * slack.sum(), [x[0] == now, cp.FiniteDifference(rates, x, u, 0.05, "radau"), *limits]
+    )
+    solver = problem.compile(method="sqp", target="cpu")
+    for give in (np.inf, 0):
+        last, state, coolant = solver.solve(), np.array([0.5, 362]), [300.0]
+        for _ in range(100):
+            params = {now: state, before: coolant[-1:], most: give}
+            last = solver.solve(params=params, warm_start=last.shifted(), max_iter=1)
+            coolant.append(last[u][0, 0])
+            state = integrate.odeint(lambda x, _, u: rates(x, u), state, [0, 0.05], (coolant[-1:],))[-1]
+        assert state == pytest.approx([0.5, 350], rel=0.01) and abs(np.diff(coolant)).max() < 8.1
+
+
+def test_real_time_iterations_settle_on_cones():
+    """The thrust is in a cone, and the last state is held by bounds."""
+    solver = models.thrust_in_a_cone(30).compile(method="sqp", target="cpu")
+    best = last = solver.solve()
+    for k in range(8):
+        last = solver.solve({"u": best["u"] + 0.05} if k == 0 else None, warm_start=last, max_iter=1)
+    assert last.violation < 1e-5 and last.cost == pytest.approx(best.cost, rel=1e-5)

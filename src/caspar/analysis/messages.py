@@ -88,7 +88,7 @@ def _verdict(
                 'write very heavy weights as constraints, or fit by method="lm" with options={"linear_solver": "qr"}.'
             )
         case Reason.CROSSED:
-            return "A lower bound lies above its upper bound, or an entry is fixed outside its bounds."
+            return "A lower bound lies above its upper bound, or an entry is fixed or set outside its bounds."
         case Reason.CANCELLED:
             return f"Cancelled; {measured}. To go on, pass this result as warm_start."
     return (

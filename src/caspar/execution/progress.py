@@ -68,6 +68,9 @@ class Progress:
     def running(self) -> Node:
         return self.reason.eq(Reason.RUNNING)
 
+    def succeeded(self) -> Node:
+        return self.reason.eq(Reason.STATIONARY) | self.reason.eq(Reason.ROUNDING)
+
     def going(self) -> Node:
         return self.running() & ~self.paused
 

@@ -176,8 +176,7 @@ class InteriorPointLoop:
         self.convergence.conclude((progress.nit > 0) | unmoved)
         with when(~progress.running() & ~it.quadratic):
             self._leave_plateau()
-        converged = progress.reason.eq(Reason.STATIONARY) | progress.reason.eq(Reason.ROUNDING)
-        with when(converged & self.valley.is_possible() & ~self.convergence.is_feasibility_problem()):
+        with when(progress.succeeded() & self.valley.is_possible() & ~self.convergence.is_feasibility_problem()):
             self.valley.search()
             with when(self.valley.falls):
                 progress.reason.set(Reason.ILL_CONDITIONED)

@@ -74,8 +74,11 @@ class InteriorPoint(Method):
         self.memory = {name: Buffer(name, F64, size) for name, size in sizes.items()} | {
             "slacks": self.loop.slacks.memory
         }
-        self._was_warm = Var(BOOL)
+        self._was_warm, self.excess = Var(BOOL), Var()
         self.stage_iterations()
+        with when(~progress.running() & progress.started & (self.excess > 0)):
+            progress.violation.set(maximum(progress.violation, self.excess))
+            progress.reason.set(select(progress.succeeded(), Reason.CROSSED, progress.reason))
 
     def stage_iterations(self) -> None:
         self.loop.stage()
@@ -133,5 +136,5 @@ class InteriorPoint(Method):
             units[it.size], units[it.size + 1] = it.cost_unit, maximum(known.earlier_change, known.termination.scale())
         units[it.size + 2] = self.loop.start.to_carry(lost)
         self.loop.slacks.remember()
-        with when(reason.eq(Reason.STATIONARY) | reason.eq(Reason.ROUNDING)):
+        with when(known.termination.progress.succeeded()):
             self.loop.slacks.polish()

@@ -26,6 +26,8 @@ FAINT, EVEN_SWEEPS = 0.4, 8
 #: The user's own units are kept if this share of the unknowns has one within this factor of what was found. A row of
 #: the Jacobian sees one step of a trajectory, so the user's are then the better guide to how far the states move.
 AGREEING, BAND = 0.75, 1e3
+#: That factor for SQP, which states the accuracy of its steps in units.
+LASTING_BAND = 20.0
 #: A unit goes halfway to the range between two bounds, unless that is this much wider, and so no real limit.
 WIDE = 1e4
 #: In a nonlinear problem, what is merely plausible may make a unit this much larger than what was measured.
@@ -74,7 +76,8 @@ class _Mean:
 class Scaling:
     def __init__(self, residuals: Residuals) -> None:
         self.residuals, self.it, self.model = residuals, residuals.it, residuals.model
-        self.band = BAND
+        #: To be set before staging: whether the units must last through later solves, as a controller's do.
+        self.lasting = False
         #: Set by `check`: whether the iterate has left its scale, and how far it has come, in its first units.
         self.is_stale, self.distance = Var(BOOL), Var()
         #: Also set by `check`: the most that one unknown adds to the Lagrangian as it moves by its unit.
@@ -119,9 +122,10 @@ class Scaling:
 
     def _prefer_user_units(self) -> None:
         it, agreeing, count = self.it, Var(), Var()
+        band = LASTING_BAND if self.lasting else BAND
         clear(agreeing, count, self.is_inflated)
         with lanes(self.model.n) as j, when(it.free(j)):
-            agreeing.add(select(_spread(it.unit[j]) < self.band, 1.0, 0.0))
+            agreeing.add(select(_spread(it.unit[j]) < band, 1.0, 0.0))
             count.add(1.0)
         with lanes(self.model.n) as j:
             unit, span = it.unit[j], select(it.free(j), it.upper[j] - it.lower[j], inf)
@@ -129,7 +133,7 @@ class Scaling:
             own = maximum(abs(it.w[j]), 1)
             self.is_inflated.raise_to(~self.capped & (minimum(unit, span) > BAND * own))
             span = select(self.capped, minimum(span, own), span)
-            natural = (agreeing >= AGREEING * count) & ~self.by_distance & (_spread(unit) < self.band)
+            natural = (agreeing >= AGREEING * count) & ~self.by_distance & (_spread(unit) < band)
             it.unit[j] = minimum(select(natural, 1.0, select(span < WIDE * unit, sqrt(unit * span), unit)), span)
 
     def _sweep_rows_and_cost(self) -> None:
@@ -207,10 +211,13 @@ class Scaling:
                 room.add(gap / unit[j], holds, logarithm=True)
         distance = maximum(violation.mean(0.0), newton.mean(0.0))
         space = room.mean(select(distance > 0, distance, size.mean(1.0, logarithm=True)), logarithm=True)
+        # A controller often starts next to its optimum, which says nothing of the disturbances to come.
+        to_come = maximum(space, size.mean(0.0, logarithm=True)) if self.lasting else 0.0
         space = select(distance > 0, minimum(space, select(it.quadratic, WIDE, SLACK) * distance), space)
         distance = select(distance > 0, distance, space)
         least, most = minimum(minimum(distance, space), size.mean(inf, logarithm=True)), maximum(distance, space)
-        factor.set(select(self.by_distance, most, minimum(maximum(own.mean(1.0, logarithm=True), least), most)))
+        users = minimum(maximum(own.mean(1.0, logarithm=True), least), maximum(most, to_come))
+        factor.set(select(self.by_distance, most, users))
         with lanes(model.n) as j:
             unit[j] *= select(factor < FARTHEST, factor, 1.0)
 

@@ -138,6 +138,14 @@ class Horizon:
         self.first[moved] = start - np.arange(len(moved))[::-1] // max(controls, 1)
         self.first, self.last = self.first - self.first.min(), self.last - self.first.min()
 
+    def follows_states(self) -> np.ndarray:
+        """Whether the dynamics' states have a say in each column, and then in each row."""
+        (rows, columns, _), follows, solved = self.pattern.jacobian, self._is_state & self.is_dependent, self.pivot >= 0
+        for _ in range(FARTHEST):
+            reads = np.bincount(rows, follows[columns], len(self.pivot)) > 0
+            follows[self.pivot[reads & solved]] = True
+        return np.r_[follows, reads]
+
     def stage_of(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """For entries of the Hessian. If both unknowns are states of the next stage, they go there."""
         latest = np.maximum(self.first[a], self.first[b])

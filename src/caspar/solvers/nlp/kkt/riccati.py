@@ -88,13 +88,15 @@ class RiccatiSystem(KKTSystem):
         reached, owners = np.unique(columns, return_inverse=True)
         self._reached = Records(setup, np.arange(len(reached)), riccati.rhs.place(stages, 0, positions)[reached])
         self._folded_entries = Lists(setup, len(reached), owners, n + rows, places)
-        #: For a dependent, its row; for a row, its pivot; or else -1.
-        self._partner, partner = Buffer("partner", INT, given=True), np.r_[np.full(n, -1), horizon.pivot]
-        partner[horizon.pivot[horizon.pivot >= 0]] = n + np.flatnonzero(horizon.pivot >= 0)
-        setup.step(Put(self._partner, partner))
+        self._paired, self._follows = (Buffer(name, INT, given=True) for name in ("paired", "follows"))
+        setup.step(Put(self._paired, np.r_[np.isin(np.arange(n), horizon.pivot), horizon.pivot >= 0]))
+        setup.step(Put(self._follows, horizon.follows_states()))
 
     def is_paired(self, j: Node) -> Node:
-        return self._partner[j] >= 0
+        return self._paired[j] > 0
+
+    def follows_states(self, j: Node) -> Node:
+        return self._follows[j] > 0
 
     def needs_refinement(self) -> Node:
         return self._is_sparse.node()

@@ -60,6 +60,10 @@ class KKTSystem(ABC):
         """Whether a row is solved for an unknown of its own, as the dynamics are for the next state; or j is that."""
         return FALSE
 
+    def follows_states(self, j: Node) -> Node:
+        """Whether a column or a row may depend on more than controls."""
+        return TRUE
+
     def estimate(self) -> None:
         """A quick solve whose accuracy is not measured."""
         self.solve(math.inf, math.inf)

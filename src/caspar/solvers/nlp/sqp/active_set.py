@@ -10,7 +10,7 @@ from math import inf
 
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop
 from caspar.ir.program.vectors import Vector
-from caspar.ir.scalar.node import BOOL, Node, make, maximum, minimum, select
+from caspar.ir.scalar.node import BOOL, Node, finite, make, maximum, minimum, select
 from caspar.solvers.nlp.sqp.subproblem import STIFFEST, Subproblem
 
 #: It gives up after so many guesses; and at once if over FEW limits are wrong, and over this share of those before.
@@ -74,4 +74,4 @@ class ActiveSet:
         if_held = select(released, 0.0, select(abs(multiplier) > qp.price(j), 2 * make("sign", multiplier), state))
         new = select(state.eq(0), if_free, select(abs(state).eq(1), if_held, select(beyond < 0, side, state)))
         self._set(j, new, multiplier)
-        return ~new.eq(state) | (abs(state).eq(1) & ~(abs(beyond) <= GIVE))
+        return ~new.eq(state) | ~finite(step) | (abs(state).eq(1) & ~(abs(beyond) <= GIVE))

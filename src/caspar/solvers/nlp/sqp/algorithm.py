@@ -12,7 +12,7 @@ from math import inf, nan
 
 from caspar.execution.progress import Reason
 from caspar.ir.program.language import Var, break_if, clear, loop, when
-from caspar.ir.scalar.node import BOOL, Node, finite, maximum, select
+from caspar.ir.scalar.node import BOOL, Node, finite, select
 from caspar.solvers.nlp.algorithm import InteriorPointLoop
 from caspar.solvers.nlp.sqp.line_search import MeritSearch
 from caspar.solvers.nlp.sqp.step import SqpStep
@@ -27,12 +27,11 @@ FEW = 10
 
 
 class SqpLoop:
-    def __init__(self, interior: InteriorPointLoop, excess: Var) -> None:
-        """`excess` is how far a measurement has set an unknown outside its bounds, which rules out any success."""
-        self.interior, self.it, self.progress, self._excess = interior, interior.it, interior.progress, excess
+    def __init__(self, interior: InteriorPointLoop) -> None:
+        self.interior, self.it, self.progress = interior, interior.it, interior.progress
         self.step = SqpStep(interior.residuals, interior.newton.kkt)
         self.line = MeritSearch(self.step)
-        self._handed_over, self._gives_up = Var(BOOL), Var(BOOL)
+        self._handed_over = Var(BOOL)
         self._shortest, self._previous, self._slow_steps, self._linear_steps = (Var() for _ in range(4))
 
     def _is_real_time(self) -> Node:
@@ -43,7 +42,7 @@ class SqpLoop:
 
     def stage(self) -> None:
         progress = self.progress
-        with when(progress.max_iter.eq(0) & self._excess.eq(0)):
+        with when(progress.max_iter.eq(0)):
             self._handed_over.set(True)
         with when(~self._handed_over):
             progress.resume()
@@ -79,25 +78,27 @@ class SqpLoop:
         """The optimality is the length of the step from here; at the last point, of the step that led there."""
         it, progress, slacks, defined = self.it, self.progress, self.interior.slacks, Var(BOOL)
         defined.set(finite(it.current.cost + it.current.violation))
-        with when(defined & ~self._gives_up & (progress.nit < progress.max_iter)):
+        with when(defined & (progress.nit < progress.max_iter)):
+            with when(it.cones.count > 0):
+                self.line.leave_apexes()
             self.step.find()
         slacks.measure()
         progress.record(
             cost=slacks.cost,
-            violation=maximum(slacks.violation, self._excess),
+            violation=slacks.violation,
             optimality=select(defined, self.step.length, nan),
             damping=self.step.qp.regularisation,
         )
         progress.gradient.set(nan)
         progress.stop(~defined, Reason.NOT_FINITE)
-        progress.stop(self._gives_up, Reason.CROSSED)
         progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
 
     def take_step(self) -> None:
-        """Conflicting limits are left to the interior point, if it can come. If not, any finite step beats none."""
+        """Conflicting limits are left to the interior point, if it can come. If not, any finite step beats none.
+        A controller with a few iterations takes whole steps, as the merit function would hold it back."""
         line = self.line
-        line.unjudged.set(self._is_real_time())
-        line.insistent.set(self._has_few_left() | (self._excess > 0))
+        line.unjudged.set(self._is_real_time() | (self.interior.start.is_warm() & (self.progress.max_iter < FEW)))
+        line.insistent.set(self._has_few_left())
         clear(line.accepted)
         with when(line.insistent | ~self.step.has_conflict()):
             line.search()
@@ -113,8 +114,7 @@ class SqpLoop:
         failed = (~line.accepted | (self._slow_steps >= PATIENCE) | line.is_short()) & ~self._has_few_left()
         linear = (self._linear_steps >= LINEAR_STEPS) & ~self._has_few_left()
         arrived = (line.is_short() | linear) & ~step.has_conflict() & ~self._is_real_time()
-        self._gives_up.set((arrived | failed) & (self._excess > 0))
-        with when((arrived | failed) & ~self._gives_up):
+        with when(arrived | failed):
             self._handed_over.set(True)
             mode = select(
                 arrived, Mode.HOT, select(line.accepted | self.interior.start.is_warm(), Mode.WARM, Mode.COLD)

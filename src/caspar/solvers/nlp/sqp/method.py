@@ -5,13 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from caspar.ir.program.language import Var
 from caspar.model.constraints import Formulation
 from caspar.solvers.nlp.method import InteriorPoint
 from caspar.solvers.nlp.sqp.algorithm import SqpLoop
-
-#: The user's units are kept only within this factor of those found, since a subproblem's accuracy is stated in units.
-BAND = 20.0
 
 
 class Sqp(InteriorPoint):
@@ -22,5 +18,5 @@ class Sqp(InteriorPoint):
         self.hessian = options.get("hessian", "auto")
 
     def stage_iterations(self) -> None:
-        self.excess, self.loop.scaling.band = Var(), BAND
-        SqpLoop(self.loop, self.excess).stage()
+        self.loop.scaling.lasting = True
+        SqpLoop(self.loop).stage()

@@ -24,7 +24,7 @@ class SqpStep:
         self._predictor_corrector = PredictorCorrector(self.qp, self._active_set.error)
         #: In units: the step's length, and the 1-norm of the gradient.
         self.length, self._gradient_norm = Var(), Var()
-        #: The largest multiplier of an elastic limit: the subproblem's, and the iterate's.
+        #: The largest multiplier of an elastic limit, at the common price: the subproblem's, and the iterate's.
         self._pull, self._known_pull = Var(), Var()
         #: The cost's derivative along the step; and whether the iterate's active set was right, or nearly.
         self.slope, self.guessed = Var(), Var(BOOL)
@@ -76,6 +76,7 @@ class SqpStep:
             self.length.raise_to(abs(qp.step[j]))
             self.slope.add(gradient * dw)
             self._gradient_norm.add(abs(gradient) * it.unit[j] * (1 / it.cost_unit))
-        with lanes(it.size) as j, when(qp.price(j).eq(qp.elastic)):
-            self._pull.raise_to(abs(qp.multiplier[j]))
-            self._known_pull.raise_to(abs(qp.guess[j]))
+        with lanes(it.size) as j:
+            share = qp.elastic / qp.price(j)
+            self._pull.raise_to(share * abs(qp.multiplier[j]))
+            self._known_pull.raise_to(share * abs(qp.guess[j]))

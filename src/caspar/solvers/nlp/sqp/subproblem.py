@@ -18,12 +18,16 @@ from caspar.solvers.nlp.kkt.system import KKTSystem
 
 #: The price of breaking a hard limit by one unit.
 HARD = 1e30
+#: The price of a limit on controls alone, as on their rates. It is an actuator's, so it gives last.
+ACTUATOR = 1e8
 #: The stiffness of a limit that holds, and of none.
 STIFFEST, LOOSEST = 1e9, 1e-30
 #: Controls that the cost leaves free must not drift. Each is damped by this share of its curvature, or else of a unit.
 DAMPING = 1e-8
+#: A row keeps at least this share of its unit.
+FLATTEST = 1e-6
 #: A cone's height keeps this share of its value, as the apex has no derivatives.
-HEIGHT_KEPT = 0.1
+HEIGHT_KEPT = 1e-6
 
 
 class Subproblem:
@@ -39,6 +43,8 @@ class Subproblem:
         #: To be set: the price of breaking an elastic limit by one unit.
         self.elastic = Var()
         self.gradient, self._per_unit = Vector.new("gradient", it.model.n), Vector.new("per_unit", it.size)
+        #: The iterate's units; but a row's is no more than what its unknowns' make it, so that prices mean the same.
+        self.unit = Vector.new("unit", it.size)
         self._damping = Vector.new("damping", it.model.n)
         #: What is added to the Hessian's diagonal where it is not convex.
         self.regularisation, self.has_inertia = Var(), Var(BOOL)
@@ -49,7 +55,7 @@ class Subproblem:
 
     def price(self, j: Node) -> Node:
         is_elastic = select(j < self.model.n, self.kkt.is_paired(j), ~self.is_hard_row(j))
-        return select(is_elastic, self.elastic, HARD)
+        return select(is_elastic, select(self.kkt.follows_states(j), self.elastic, ACTUATOR), HARD)
 
     def begin(self) -> None:
         clear(self.regularisation)
@@ -62,29 +68,40 @@ class Subproblem:
         with parallel(model.n) as j:
             self.gradient[j] = model.structure.gradient.sum(j, model.jacobian)
             self._damping[j] = model.structure.diagonal.sum(j, model.hessian)
+            multiplier = Local(F64, it.z_upper[j] - it.z_lower[j])
+            missing = kkt.is_paired(j) & ~it.free(j) & multiplier.eq(0)  # the interior point has none for these
+            with when(missing), model.jacobian_columns.entries(j, model.jacobian) as (i, entry):
+                multiplier.set(multiplier - entry * select(i < model.m, it.y[minimum(i, model.m - 1)], 1.0))
+            self.guess[j] = multiplier
+        self.unit.assign(it.unit)
+        with parallel(model.m) as i, when(~self.is_hard_row(j := model.n + i)):
+            largest = Local(F64, FLATTEST * it.unit[j])
+            with model.jacobian_rows.entries(i, model.jacobian) as (k, entry):
+                largest.set(maximum(largest, select(it.free(k), abs(entry) * it.unit[k], 0.0)))
+            self.unit[j] = minimum(largest, it.unit[j])
         with lanes(model.n) as j:
-            self._per_unit[j] = per_unit = 1 / it.unit[j]
+            self._per_unit[j] = per_unit = 1 / self.unit[j]
             w, takes_part = it.w[j], it.free(j) | kkt.is_paired(j)
             is_height = (j >= it.cones.column) & (j < it.cones.column + it.cones.count)
             lower = select(is_height, maximum(it.lower[j], HEIGHT_KEPT * w), it.lower[j])
             self.lower[j] = select(takes_part, (lower - w) * per_unit, -inf)
             self.upper[j] = select(takes_part, (it.upper[j] - w) * per_unit, inf)
-            curvature = self._damping[j] * it.unit[j] ** 2 * (1 / it.cost_unit)
+            curvature = self._damping[j] * self.unit[j] ** 2 * (1 / it.cost_unit)
             self._damping[j] = select(
                 kkt.is_paired(j), 0.0, DAMPING * select(curvature > 0, minimum(curvature, 1), 1.0)
             )
-            self.guess[j] = (it.z_upper[j] - it.z_lower[j]) * it.unit[j] * (1 / it.cost_unit)
+            self.guess[j] *= self.unit[j] * (1 / it.cost_unit)
         with lanes(model.m) as i:
             j = model.n + i
-            self._per_unit[j] = per_unit = 1 / it.unit[j]
+            self._per_unit[j] = per_unit = 1 / self.unit[j]
             self.gaps[i] = gap = model.gaps[i]
             hard, limit = self.is_hard_row(j), -gap * per_unit
             self.lower[j], self.upper[j] = select(hard | it.free(j), -inf, limit), select(hard, inf, limit)
-            self.guess[j] = it.y[i] * it.unit[j] * (1 / it.cost_unit)
+            self.guess[j] = it.y[i] * self.unit[j] * (1 / it.cost_unit)
 
         def scale(j: Node) -> Node:
             root = sqrt(it.cost_unit)
-            column = select(it.free(j) | kkt.is_paired(j), it.unit[j] * (1 / root), 0.0)
+            column = select(it.free(j) | kkt.is_paired(j), self.unit[j] * (1 / root), 0.0)
             return select(j < model.n, column, root * self._per_unit[j])
 
         kkt.equilibrate(scale)
@@ -97,7 +114,7 @@ class Subproblem:
             kkt.set_diagonal(j, diagonal * it.cost_unit * self._per_unit[j] ** 2)
         with lanes(model.m) as i:
             j = model.n + i
-            give = it.unit[j] ** 2 / (it.cost_unit * maximum(self.stiffness[j], LOOSEST))
+            give = self.unit[j] ** 2 / (it.cost_unit * maximum(self.stiffness[j], LOOSEST))
             kkt.set_diagonal(j, select(self.is_hard_row(j), 0.0, give))
         kkt.factorise()
         self.has_inertia.set(kkt.has_inertia)
@@ -108,7 +125,7 @@ class Subproblem:
             kkt.set_rhs(j, -self.gradient[j] - self.offset[j] * it.cost_unit * self._per_unit[j])
         with lanes(model.m) as i:
             j = model.n + i
-            elastic = self.offset[j] * it.unit[j] / maximum(self.stiffness[j], LOOSEST)
+            elastic = self.offset[j] * self.unit[j] / maximum(self.stiffness[j], LOOSEST)
             kkt.set_rhs(j, -select(self.is_hard_row(j), self.gaps[i], elastic))
         kkt.solve(select(kkt.needs_refinement(), 1e-12, inf), 1e-3)
         with lanes(model.n) as j:
@@ -116,9 +133,9 @@ class Subproblem:
             self.multiplier[j] = self.offset[j] + self.stiffness[j] * step
         with lanes(model.m) as i:
             j = model.n + i
-            self.multiplier[j] = kkt.solution(j) * it.unit[j] * (1 / it.cost_unit)
+            self.multiplier[j] = kkt.solution(j) * self.unit[j] * (1 / it.cost_unit)
         with parallel(model.m) as i, when(~self.is_hard_row(j := model.n + i)):
             change = Local(F64)
             with model.jacobian_rows.entries(i, model.jacobian) as (k, entry):
-                change.set(change + select(self.step[k].eq(0), 0.0, entry * self.step[k] * it.unit[k]))
+                change.set(change + select(self.step[k].eq(0), 0.0, entry * self.step[k] * self.unit[k]))
             self.step[j] = change * self._per_unit[j]
