@@ -41,7 +41,7 @@ def on_cpu(target, sample=200):
 
 
 def on_gpu(target):
-    yield from (batch(target) for batch in (smiles, quadrotors, feet))
+    yield from (batch(target) for batch in (smiles, feet))
 
 
 def smiles(target, count=1_000_000):

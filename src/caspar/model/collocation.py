@@ -25,7 +25,7 @@ class Collocation:
     def __init__(self, scheme: str, degree: Any) -> None:
         if not isinstance(degree, Integral) or not 1 <= int(degree) <= MOST_POINTS:
             raise ModelError(f"`degree` must be a whole number from 1 to {MOST_POINTS}; got {degree!r}")
-        roots = np.polynomial.legendre.legroots([0] * (int(degree) - 1) + [POINTS[scheme], 1])
+        roots = np.polynomial.legendre.legroots([0] * (int(degree) - 1) + [POINTS[scheme], 1]).real
         nodes = np.append(0, (roots + 1) / 2)
         #: How many points lie before the step's end. Radau's last is the end itself.
         self.inner = int(degree) + POINTS[scheme]
