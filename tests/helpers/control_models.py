@@ -39,6 +39,29 @@ def flat_loop(n=N):
     return cp.Problem(squares(z), [x[0] == START, *(x[k + 1] == x[k] + H * rate(x[k], u[k]) for k in range(n))])
 
 
+def uneven_loop(n=N):
+    """The steps' rows are not evenly spaced, and too few to be re-rolled."""
+    (x, u), constraints = unknowns(2 * n), []
+    for k in range(2 * n):
+        constraints.append(x[k + 1] == x[k] + H * rate(x[k], u[k]))
+        constraints += [x[k] @ x[k] <= 4] * (k % 3 == 0)
+    return cp.Problem(squares(x, u), [*constraints, x[0] == START])
+
+
+def short_loop(n=N):
+    p, v, u = cp.Symbol("p", 7), cp.Symbol("v", 7), cp.Symbol("u", 6, lower=-1, upper=1)
+    constraints = [p[0] == 1, v[0] == 0]
+    for k in range(6):
+        constraints.append(p[k + 1] == p[k] + H * v[k])
+        constraints.append(v[k + 1] == v[k] + H * u[k])
+    return cp.Problem(squares(p, v, u), constraints)
+
+
+def by_index_arrays(n=N):
+    (x, u), k = unknowns(n), np.arange(n)
+    return cp.Problem(squares(x, u), [x[0] == START, x[k + 1] == x[k] + H * cp.vmap(rate)(x[k], u[k])])
+
+
 def symbol_for_each_step(n=N):
     """The first state is data, so the first step differs from the others."""
     x = [START, *(cp.Symbol(f"x{k}", 2) for k in range(n))]
@@ -131,6 +154,9 @@ STAGED = {
         for model, sizes in [
             (controls_at_both_ends, (3, 1, 0)),
             (flat_loop, (2, 1, 0)),
+            (uneven_loop, (2, 1, 0)),
+            (short_loop, (2, 1, 0)),
+            (by_index_arrays, (2, 1, 0)),
             (symbol_for_each_step, (2, 1, 0)),
             (time_on_the_last_axis, (3, 2, 0)),
             (an_equation_for_each_state, (2, 1, 0)),

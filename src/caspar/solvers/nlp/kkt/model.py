@@ -98,7 +98,7 @@ class Model:
         plain = sum(s.family.blocks for s in self.point.segments if not s.family.manifold)
         setup.step(SetSizes({self.plain: plain, self.steps: columns, self.n: columns + lifted}))
         setup.step(SetSizes({self.constraints: gaps, self.m: gaps + lifted}))
-        self._counts, self._constraints = [*(c.rows for c in constraints), lifted], constraints
+        self._counts, self.constraint_list = [*(c.rows for c in constraints), lifted], constraints
         self.row_count = gaps + lifted
         self.mark_rows(self.inequality, [not c.equality for c in constraints])
         self.eval_values, self._eval_blocks = Procedure(self._values), Procedure(self._blocks)
@@ -170,7 +170,7 @@ class Model:
         """The rows of each, in its shape; and last the lifted rows. The size must be fixed."""
         *starts, m = accumulate(map(Data({}).size, self._counts))
         *rows, lifted = np.split(np.arange(m), starts)
-        return [*(own.reshape(c.gap.shape) for own, c in zip(rows, self._constraints) if c.equality), lifted]
+        return [*(own.reshape(c.gap.shape) for own, c in zip(rows, self.constraint_list) if c.equality), lifted]
 
     def symbol_sizes(self) -> np.ndarray:
         """For each column, how many its symbol has. Lifted entries count as the largest."""

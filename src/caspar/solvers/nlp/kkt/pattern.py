@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from caspar.execution.data import Data
 from caspar.execution.sparsity import coordinates
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node
-from caspar.ir.stages import at_zero, reads, reread
+from caspar.ir.stages import at_zero, reread
+from caspar.model.expr import place_of
 from caspar.solvers.nlp.kkt.model import Model
 
 #: The fewest steps, and the most tracks.
@@ -40,8 +41,6 @@ class Pattern:
         #: For each column, the size of its symbol; and whether each row is an equality.
         self.sizes, self.equality = model.symbol_sizes(), np.zeros(self._data.size(model.row_count), bool)
         self.equality[np.concatenate(self._equalities, None)] = True
-        # To look at indices that are data ties the executable to them. So that waits until dynamics have been found.
-        self._regular = [group for group in model.structure.jacobian if not reads(group.indices)]
 
     def given(self) -> np.ndarray:
         """Whether a constraint sets each column to a number or a parameter, which freezes it."""
@@ -74,9 +73,9 @@ class Pattern:
         return np.concatenate(tables, axis=1)
 
     def candidates(self) -> Iterator[list[Track]]:
-        """Time may be a loop or an axis of a constraint: the longest, the first or the last."""
-        seen = set()
-        for tables in (list(self._rows_of_loops()), [rows[None] for rows in self._equalities if rows.ndim]):
+        """Time may be a loop, an axis of a constraint, or the order of like ones: the longest, first or last axis."""
+        seen, arrays = set(), [rows[None] for rows in self._equalities if rows.ndim]
+        for tables in (list(self._rows_of_loops()), arrays, self._rows_of_like_constraints()):
             for pick in (np.argmax, lambda lengths: 0, lambda lengths: len(lengths) - 1):
                 timed = (np.moveaxis(table, 1 + pick(table.shape[1:]), -1) for table in tables if table.size)
                 tracks = self._tracks([table for table in timed if table.shape[-1] >= FEWEST_STEPS])
@@ -85,14 +84,24 @@ class Pattern:
                     yield tracks
 
     def _rows_of_loops(self) -> Iterator[np.ndarray]:
-        for group in (group for group in self._regular if group.loops):
+        for group in (group for group in self._model.structure.jacobian if group.loops):
             rows = self._data.indices([group.indices[k] for k in np.unique(group.rows)], group.loops)
             rows = rows[np.append(self.equality, False)[rows[:, :1]].any(axis=1)]
             yield rows.reshape(len(rows), *(self._data.size(loop.count) for loop in group.loops))
 
+    def _rows_of_like_constraints(self) -> list[np.ndarray]:
+        """A Python loop that is too short to be re-rolled leaves them. They have one line, shape and sparsity."""
+        if not FEWEST_STEPS <= len(self._equalities) <= MOST_TRACKS:
+            return []
+        like, widths = dict[Any, list[np.ndarray]](), np.bincount(self._keys // len(self.sizes), minlength=1)
+        for rows, c in zip(self._equalities, (c for c in self._model.constraint_list if c.equality)):
+            signature = place_of(c.condition), rows.shape, widths.take(rows, mode="clip").tobytes()
+            like.setdefault(signature, []).append(rows.ravel())
+        return [np.transpose(steps) for steps in like.values()]
+
     @cached_property
     def _keys(self) -> np.ndarray:
-        rows, columns, _ = coordinates(self._regular, self._data).astype(np.int64)
+        rows, columns, _ = self.jacobian.astype(np.int64)
         return np.unique(rows * len(self.sizes) + columns)
 
     def _tracks(self, tables: list[np.ndarray]) -> list[Track]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from caspar.linalg.riccati import StageShape
 from caspar.linalg.sparse.indices import offsets, ranges
+from caspar.model.inspection import inspected, note
 from caspar.solvers.nlp.kkt.horizon import Horizon, ranks
 from caspar.solvers.nlp.kkt.model import Model
 from caspar.solvers.nlp.kkt.pattern import Pattern
@@ -22,9 +23,13 @@ MOST_PADDING = 3
 def find_stages(model: Model) -> StageLayout | None:
     if model.needs or model.dense or not model.has_fixed_size():
         return None
-    pattern = Pattern(model)
-    layouts = (StageLayout(Horizon(pattern, tracks)) for tracks in pattern.candidates())
-    return min(filter(StageLayout.is_narrow, layouts), key=StageLayout.rank, default=None)
+    with inspected() as indices:
+        pattern = Pattern(model)
+        layouts = (StageLayout(Horizon(pattern, tracks)) for tracks in pattern.candidates())
+        best = min(filter(StageLayout.is_narrow, layouts), key=StageLayout.rank, default=None)
+    for arrays in indices if best else ():  # the sparse form holds for any
+        note(*arrays)
+    return best
 
 
 class StageLayout:
