@@ -65,9 +65,6 @@ class Horizon:
     def _match(self) -> np.ndarray:
         """At the least cost. The dynamics come first and want states; then a row wants a plain summand, as x in
         x = f(u); and then an entry of a large symbol, as inner states outnumber controls."""
-        from scipy.sparse import csr_array
-        from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-
         pattern, n, m = self.pattern, len(self.first), len(self._stage)
         keys = np.unique(pattern.jacobian[0].astype(np.int64) * n + pattern.jacobian[1])
         rows, columns = np.divmod(keys := keys[pattern.equality[keys // n]], n)
@@ -83,7 +80,7 @@ class Horizon:
         cost = 1 + size_rank[columns] + 10 * factors + np.where(dynamic[rows], 1000, 10) * ~self._is_state[columns]
         entries = np.r_[cost[usable], np.where(dynamic, 100_000, 100)]  # the last m columns stand for no pivot
         places = np.r_[rows[usable], np.arange(m)], np.r_[columns[usable], n + np.arange(m)]
-        matched = min_weight_full_bipartite_matching(csr_array((entries, places), (m, n + m)))[1]
+        matched = _cheapest_matching(entries, *places)
         #: How far the equalities are from x = f(...): the factors of their pivots, with the most for none.
         self.misfit = int((factors[matched[rows] == columns] - MOST_FACTORS - 2).sum())
         return np.where(matched < n, matched, -1).astype(np.int64)
@@ -150,6 +147,17 @@ class Horizon:
         """For entries of the Hessian. If both unknowns are states of the next stage, they go there."""
         latest = np.maximum(self.first[a], self.first[b])
         return latest + (np.minimum(self.last[a], self.last[b]) > latest)
+
+
+def _cheapest_matching(costs: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """A column for each row. Mostly each can have its first choice, and SciPy is slow to import."""
+    order = np.lexsort((costs, rows))
+    choices = columns[order[changes(rows[order])]]
+    if np.bincount(choices).max() == 1:
+        return choices
+    from scipy.sparse import csgraph, csr_array
+
+    return csgraph.min_weight_full_bipartite_matching(csr_array((costs, (rows, columns))))[1]
 
 
 def ranks(stages: np.ndarray) -> np.ndarray:
