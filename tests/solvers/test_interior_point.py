@@ -207,6 +207,16 @@ def test_a_sample_of_the_standard_problems(data, suite):
     assert sum(case.reached(result) for case, result in zip(cases, results)) >= 15
 
 
+def test_multipliers_that_drift_along_a_ray_are_found_anew(data):
+    """The eigenvalue lies on its bound, so the active rows are dependent."""
+    case = constrained.load(data, "nl", "eigminc")
+    solver = case.problem.compile(target="cpu")
+    start = solver.solve(max_iter=0).x
+    for noise in np.random.default_rng(0).normal(0, 0.01, (20, len(start))):
+        result = solver.solve(x0=start * (1 + noise))
+        assert result.success and result.nit < 100 and case.reached(result)
+
+
 def test_a_control_at_each_state():
     x, u = cp.Symbol("x", (11, 1)), np.linspace(0, 1, 11)[:, None]  # dx/dt = t
     motion = cp.FiniteDifference(lambda x, u: u, x, u, 0.1, scheme="trapezoid")

@@ -30,7 +30,8 @@ HOT_STEP, WARM_STEP = 0.1, 1e-4
 BLOCKED_STEPS, BLOCKED = 3, 0.2
 #: A scaled step this large is tested as a ray of unboundedness, and multipliers as a proof of infeasibility.
 LARGE = 1e4
-MOST_PLATEAUS = 3
+#: A solve leaves a plateau, and drops multipliers that have drifted, at most so many times.
+MOST_PLATEAUS, MOST_DRIFTS = 3, 3
 
 
 class InteriorPointLoop:
@@ -50,7 +51,7 @@ class InteriorPointLoop:
         self._has_ray, self._was_feasible = Var(BOOL), Var(BOOL)
         #: Whether the matrix has the Hessian and the Jacobian already, as they are constant.
         self._assembled = Var(BOOL)
-        self._blocked_steps, self._recentred, self._plateaus = Var(), Var(BOOL), Var()
+        self._blocked_steps, self._recentred, self._plateaus, self._drifts = Var(), Var(BOOL), Var(), Var()
 
     def stage(self) -> None:
         progress = self.progress
@@ -242,7 +243,7 @@ class InteriorPointLoop:
     def _handle_failure(self) -> None:
         """After a rejected step, or with no progress: restore feasibility, or restart in the next mode, or stop."""
         it, progress, restoration, mode = self.it, self.progress, self.restoration, self.start.mode
-        entering, leaving = Var(BOOL), Var(BOOL)
+        entering, leaving, drifted = Var(BOOL), Var(BOOL), Var(BOOL)
         restoration.update()
         feasible = (self.residuals.feasibility <= progress.tol) | (self.residuals.primal <= 1e-14)
         rejected = ~self.line.accepted | self.convergence.is_stalled()
@@ -266,7 +267,9 @@ class InteriorPointLoop:
             restoration.enter()
         with when(leaving):
             restoration.leave()
-        with when(entering | leaving):
+        drifted.set(going & self.convergence.has_inflated_multipliers() & (self._drifts < MOST_DRIFTS))
+        self._drifts.set(self._drifts + drifted)
+        with when(entering | leaving | drifted):
             restoration.reset_multipliers()
             it.reevaluate()
             self.convergence.reset()

@@ -100,7 +100,7 @@ class Restoration:
         clear(it.restoring, self.newton.damping, self.newton.elasticity)
 
     def reset_multipliers(self) -> None:
-        """On the way in or out, as they are then those of another problem."""
+        """On the way in or out, as they are then those of another problem; and once they have drifted."""
         it, model = self.it, self.it.model
         with lanes(it.size) as j:
             unit = it.cost_unit / it.unit[j]
