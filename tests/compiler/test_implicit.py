@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose
 from scipy import optimize, special
-from scipy.integrate import solve_ivp
+from scipy.integrate import quad, solve_ivp
 
 import caspar as cp
 from caspar.scipy import curve_fit
@@ -251,6 +251,24 @@ def test_an_integration_that_fails_is_nan_from_there_on(stiff):
     assert np.isfinite(found[:, :2]).all()
     assert_allclose(found[0, 1], np.tan(0.5 + np.pi / 4), rtol=1e-7)
     assert_allclose(found[-1], 1, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("stiff", "rtol"), [(False, 0.1), (False, 1e-8), (True, 1e-3)])
+def test_no_step_leaps_a_pole_but_a_divisor_may_vanish(stiff, rtol):
+    def solution(c, at):
+        def rate(y, t):
+            poles = c[0] / (at - t) + c[1] / (at - t) ** 2 + c[2] * cp.tan(1.6 * t / at) - c[3] / y
+            return poles + c[4] * (t - at) / (1 - cp.exp(at - t)) + c[5] * (t - at) / abs(t - at)
+
+        return cp.odeint(rate, 0.01, [0, 9], stiff=stiff, rtol=rtol, max_steps=3000)[-1]
+
+    rng = np.random.default_rng(0)
+    weights, places = 10 ** rng.uniform(-3, 0, (6, 40)), rng.uniform(1, 8, (6, 40))
+    rows = (weights[..., None] * np.eye(6)[:, None]).reshape(-1, 6)
+    found = cp.evaluate(cp.vmap(solution)(rows, places.ravel())).reshape(6, -1)
+    assert np.isnan(found[:4]).all()
+    smooth = [quad(lambda x: x / -np.expm1(-x), -at, 9 - at, points=[0])[0] for at in places[4]]
+    assert_allclose(found[4:], 0.01 + weights[4:] * [smooth, 9 - 2 * places[5]], rtol=1e-6)
 
 
 @pytest.mark.parametrize("stiff", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -21,6 +21,8 @@ from caspar.model.vectorize import vmap
 
 #: Below this, rounding would pass for a step's error.
 LEAST_RTOL = 1e-13
+#: A looser tolerance counts as this one. The estimate of a step that is wholly wrong can be as little as 1% of it.
+MOST_RTOL = 1e-3
 #: Each entry has a formula for each pair of unknowns. So a loop goes over more times than this, and over a matrix that
 #: has more entries and more unknowns than that.
 FEW_TIMES, WRITTEN_OUT = 4, 16
@@ -62,7 +64,7 @@ def odeint(
 
     Steps adapt to the error of the values and of their slopes. The method is Dormand and Prince's, or Radau's if the
     problem is `stiff`. `atol` is a number or has the shape of y0; by default it follows the size of each state.
-    Rows are NaN from where the solution blows up, f is NaN, or `max_steps` have not sufficed.
+    Rows are NaN from where the solution blows up, f has a pole or is NaN, or `max_steps` have not sufficed.
     """
     start, times = asexpr(y0), _checked_times(times)
     y, t = _state("y", start), Array("t", ())
@@ -70,7 +72,8 @@ def odeint(
         raise ModelError(f"odeint's rtol must be a number from {LEAST_RTOL} to below 1; got {rtol!r}")
     if not isinstance(max_steps, Integral) or not 0 < int(max_steps) < 2**31:
         raise ModelError(f"odeint's max_steps must be a positive whole number; got {max_steps!r}")
-    settings = Stepping(bool(stiff), float(rtol), None if atol is None else _checked_atol(atol, y), int(max_steps))
+    rtol = min(float(rtol), MOST_RTOL)
+    settings = Stepping(bool(stiff), rtol, None if atol is None else _checked_atol(atol, y), int(max_steps))
     found = _solution(
         "odeint", tuple(settings), [y, t], _traced(f, "odeint", "f(y, t, *args)", y, t, *args), start, times
     )

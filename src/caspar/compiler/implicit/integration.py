@@ -11,6 +11,7 @@ from functools import partial
 
 from caspar.compiler.implicit.dormand_prince import DormandPrince
 from caspar.compiler.implicit.equations import INSTANT
+from caspar.compiler.implicit.poles import ACROSS, ACROSS_SHORTEST, Poles
 from caspar.compiler.implicit.radau import Radau
 from caspar.compiler.implicit.row import Row
 from caspar.compiler.implicit.switches import Switches
@@ -60,7 +61,7 @@ class _Integration:
             row, self._y, self._new, self._error, self.tolerances
         )
         self._is_timed = row.equations.time in upstream(sources(row.equations.formula))
-        self._switches = Switches(row, settings.rtol)
+        self._switches, self._poles = Switches(row, settings.rtol), Poles(row)
         self._unresolved = min(UNRESOLVED, MOST_UNRESOLVED / settings.rtol)
         self._count = self._times.source.size
         self._first = row.input(self._times, 0)
@@ -76,8 +77,9 @@ class _Integration:
         row.begin(self._y, row.order)
         self.tolerances.begin(self._y, first)
         self._method.forget()
-        if self._switches:
-            self._switches.begin(self._y, self._nudged(ZERO, make("sign", self._span)))
+        for events in (self._switches, self._poles):
+            if events:
+                events.begin(self._y, self._nudged(ZERO, make("sign", self._span)))
         for variable, value in ((now, 0), (self._steps, 0), (self._size, math.inf), (sound, True)):
             variable.set(value)
         with serial(0, self._count) as k:
@@ -114,8 +116,11 @@ class _Integration:
         ratio = Local(F64, math.nan)
         with when(self._method.attempt(h, time)):
             ratio.set(self.tolerances.ratio(range(self._row.order + 1), self._error, self._y, self._new))
-        stuck = size <= shortest
-        accurate = (ratio <= 1) | (stuck & (ratio <= self._unresolved))
+        stuck, across = size <= shortest, Local(F64)
+        if self._poles:
+            with when(finite(ratio)), when(self._poles.are_passed(self._new, time(ONE))):
+                across.set(self.tolerances.relative(self._error, self._new) / select(stuck, ACROSS_SHORTEST, ACROSS))
+        accurate = ((ratio <= 1) | (stuck & (ratio <= self._unresolved))) & (across <= 1)
         accepted = Local(BOOL, accurate)
         if switches:
             with when(accurate):
@@ -125,7 +130,7 @@ class _Integration:
             self._now.set(then)
         self._sound.set(accurate | ~stuck)
         self._steps.set(self._steps + select(accepted & arrives, 0, 1))
-        self._resize(abs(h), ratio.node(), select(accurate, size, 0.0))
+        self._resize(abs(h), select(across > ratio, across, ratio), select(accurate, size, 0.0))
 
     def _nudged(self, time: Node, way: Scalar) -> Node:
         """Times stay inside their interval, so that an input may jump at its ends."""
@@ -136,6 +141,8 @@ class _Integration:
         with serial(0, self._row.size) as k:
             self._y[k] = self._new[k]
         self.tolerances.accept(self._y)
+        if self._poles:
+            self._poles.accept()
         if self._switches:
             with when(self._switches.cross(self._y, time)):
                 self._method.restart()

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from caspar.compiler.implicit.equations import Equations
+from caspar.compiler.implicit.poles import has_pole
 from caspar.compiler.implicit.row import Row, Slice, each
 from caspar.ir.program.language import serial
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import OPS, REAL, ZERO, Node, Scalar, finite, minimum, select
+from caspar.ir.scalar.node import OPS, REAL, ZERO, Node, finite, minimum, select
 from caspar.ir.stages import Source
 
 EPS = 2.0**-52
@@ -59,11 +60,5 @@ def _bounds(equations: Equations, noise: Source) -> list[Node]:
             for k, arg in enumerate(x.args):
                 if arg in errors:
                     passed = abs(rule(x, *x.args, *(errors[arg] if j == k else ZERO for j in range(len(x.args)))))
-                    errors[x] += select(_has_pole(x, k), minimum(passed, NEAR_POLE * abs(x)), passed)
+                    errors[x] += select(has_pole(x, k), minimum(passed, NEAR_POLE * abs(x)), passed)
     return [errors.get(root, ZERO) for root in equations.formula]
-
-
-def _has_pole(x: Node, argument: int) -> Scalar:
-    if (x.op, argument) == ("pow", 0):
-        return x.args[1] < 0
-    return (x.op, argument) in (("div", 1), ("reciprocal", 0), ("tan", 0))

@@ -84,6 +84,15 @@ class Tolerances:
                 block(order, order and row.equations.directions + order - 1, entries.start, len(entries))
         return worst.node()
 
+    def relative(self, error: Slice, new: Slice) -> Node:
+        """The greatest error of a state beyond rounding, over the greatest size of that state so far."""
+        worst = Local(F64)
+        with each(self._states) as i:
+            scale = self._scales[i] / self._rtol if self._given else minimum(self._scales[i], self._peaks[0])
+            size = maximum(self._own_peaks[i], abs(new[i])) + scale + UNDERFLOW
+            worst.set(maximum(worst, (abs(error[i]) - self.rounding.in_states[i]) / size))
+        return worst.node()
+
     def _floor(self, order: int, k: Node, peak: Node) -> Node:
         part = self._rtol * FLOORS[min(order, 2)]
         if order:
