@@ -206,6 +206,19 @@ def test_nearly_equal_columns_are_not_taken_for_a_gauge(difference):
         assert result.success and result.cost == pytest.approx(np.linalg.lstsq(apart[:, [0, 2, 3]], y)[1][0] / 2)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_gain_is_seen_beside_a_gauge(seed):
+    """Weights of 1e8 make the estimate of the cost's rounding about as large as the gain that is left."""
+    rng, w = np.random.default_rng(seed), cp.Symbol("w", 8)
+    apart = rng.normal(size=(60, 8))
+    y, close = apart.sum(1) + rng.normal(size=60), apart.copy()
+    close[:, 1], close[:, 3] = apart[:, 0] + 1e-8 * apart[:, 1], apart[:, 2]
+    apart[:, 1] = (close[:, 1] - close[:, 0]) * 1e8
+    result = cp.Problem(cp.least_squares(close @ w - y), [w[4:].sum() <= 1000]).solve(method="interior-point")
+    least = np.linalg.lstsq(np.delete(apart, 3, 1), y)[1][0] / 2
+    assert result.status == "stalled" or (result.success and result.cost < least * (1 + 2e-7))
+
+
 def test_a_least_variance_of_zero():
     x, returns = cp.Symbol("x", 8), np.random.default_rng(0).normal(size=(4, 8))
     result = cp.Problem(x @ np.cov(returns.T) @ x, [x.sum() == 1]).solve(target="numpy", method="interior-point")

@@ -18,6 +18,8 @@ RESOLVED = 1e-10
 SHIFT, INVERSE_ITERATIONS = 1e-12, 3
 #: The first trial is to lower the cost by so many times its tolerance. Each further one goes twice as far.
 FALL, TRIALS = 4.0, 3
+#: The estimate of the cost's rounding is generous, so trials begin at this share of it, and may fail up to the whole.
+ROUNDING_SHARE = 1 / 32
 #: Each fall must be within this share of what the slope predicts, as rounding error would not be.
 AGREEMENT = 0.25
 
@@ -59,9 +61,10 @@ class ValleySearch:
 
     def _search(self) -> None:
         it, model, termination = self.it, self.model, self.residuals.termination
-        fall, trials, paid, violated = Var(), Var(), Var(), Var()
+        fall, rounding, trials, paid, violated = (Var() for _ in range(5))
         self._find_direction()
-        fall.set(maximum(FALL * termination.allowance(), self.residuals.cost_rounding()))
+        rounding.set(self.residuals.cost_rounding())
+        fall.set(maximum(FALL * termination.allowance(), ROUNDING_SHARE * rounding))
         with lanes(model.n) as j:
             it.dw[j] *= -fall / self._slope
         clear(trials, violated)
@@ -76,6 +79,6 @@ class ValleySearch:
                 violated.raise_to(~(select(it.free(j), gap, abs(gap)) <= room))
             share = (it.current.cost - it.trial.cost) / (it.alpha * fall)
             agrees = (abs(share - 1) <= AGREEMENT) & (abs(paid) <= AGREEMENT * it.alpha * fall)
-            self.falls.set(agrees & violated.eq(0))
+            self.falls.set((agrees | (it.alpha * fall < rounding)) & violated.eq(0))
             it.alpha.set(2 * it.alpha)
-            trials.set(trials + 1)
+            trials.set(select(agrees, trials + 1, 0.0))
