@@ -271,6 +271,20 @@ def test_no_step_leaps_a_pole_but_a_divisor_may_vanish(stiff, rtol):
     assert_allclose(found[4:], 0.01 + weights[4:] * [smooth, 9 - 2 * places[5]], rtol=1e-6)
 
 
+@pytest.mark.parametrize("stiff", [False, True])
+def test_slopes_past_jumps_that_no_comparison_shows(stiff):
+    def rates(y, t):
+        x, v = y[0], y[1]
+        jumping = [x / abs(x), x / cp.norm(cp.stack([x, 2 * x, x * v])), cp.atan(1 - v / x), 1 / (1 + cp.exp(1 / x))]
+        return cp.stack([v, -c * x, *jumping, cp.atan2(v, x), cp.atan(cp.sin(x) / x)])
+
+    c = cp.Symbol("c", ())
+    end = cp.odeint(rates, np.r_[1, 0.2, np.zeros(6)], [0, 9], stiff=stiff, rtol=1e-10)[-1]
+    evaluate = cp.function([c], [end, end.jacobian(c)], target="cpu")
+    (low, _), (_, slopes), (high, _) = map(evaluate, (0.7999, 0.8, 0.8001))
+    assert_allclose(slopes, (high - low) / 2e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("stiff", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_derivatives_follow_jumps_that_move(stiff):
     """A dose from an unknown time on, until the level reaches an unknown height."""

@@ -7,6 +7,7 @@ function whose slopes are the ones that it is given, even at a loose tolerance.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from caspar.compiler.implicit.dormand_prince import DormandPrince
@@ -61,7 +62,8 @@ class _Integration:
             row, self._y, self._new, self._error, self.tolerances
         )
         self._is_timed = row.equations.time in upstream(sources(row.equations.formula))
-        self._switches, self._poles = Switches(row, settings.rtol), Poles(row)
+        self._switches = Switches(row, settings.rtol)
+        self._poles = Poles(row, self._switches.held_rates())
         self._unresolved = min(UNRESOLVED, MOST_UNRESOLVED / settings.rtol)
         self._count = self._times.source.size
         self._first = row.input(self._times, 0)
@@ -126,7 +128,7 @@ class _Integration:
             with when(accurate):
                 accepted.set(switches.admits(self._new, time(ONE), h, then, shortest))
         with when(accepted):
-            self._accept(h, time(ONE))
+            self._accept(h, time)
             self._now.set(then)
         self._sound.set(accurate | ~stuck)
         self._steps.set(self._steps + select(accepted & arrives, 0, 1))
@@ -136,16 +138,17 @@ class _Integration:
         """Times stay inside their interval, so that an input may jump at its ends."""
         return time + (RESOLUTION * (abs(self._first) + abs(time)) + SHORTEST) * way
 
-    def _accept(self, h: Node, time: Node) -> None:
+    def _accept(self, h: Node, time: Callable[[Node], Node]) -> None:
         self._method.accept(h)
+        jumped = Local(BOOL, self._switches.cross(self._new, time(ONE)) if self._switches else False)
+        if self._poles:
+            jumped.set(self._poles.cross(self._y, self._new, h, time) | jumped)
+            self._poles.accept()
+        with when(jumped):
+            self._method.restart()
         with serial(0, self._row.size) as k:
             self._y[k] = self._new[k]
         self.tolerances.accept(self._y)
-        if self._poles:
-            self._poles.accept()
-        if self._switches:
-            with when(self._switches.cross(self._y, time)):
-                self._method.restart()
 
     def _resize(self, length: Node, ratio: Node, planned: Node) -> None:
         """A step that was cut short of the `planned` size does not hold the next one back."""

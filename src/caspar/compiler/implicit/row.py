@@ -16,7 +16,21 @@ from caspar.ir.program.language import Buffer, serial
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.like_terms import collect
-from caspar.ir.scalar.node import INT, ZERO, Node, Scalar, const, leaf, make, maximum, minimum, remake, select
+from caspar.ir.scalar.node import (
+    INT,
+    ONE,
+    ZERO,
+    Node,
+    Scalar,
+    const,
+    leaf,
+    make,
+    maximum,
+    minimum,
+    remake,
+    select,
+    total,
+)
 from caspar.ir.stages import Rule, Source, Stage, finish, reads, sources, stages
 
 
@@ -124,6 +138,16 @@ class Row:
         for (row, _, _), j, slope in zip(found, values[len(others) :: 2], values[len(others) + 1 :: 2]):
             jacobian[row, maximum(minimum(j, self.n - 1), 0)] += slope
         return values[: len(others)]
+
+    def along(self, roots: Sequence[Node], rates: Sequence[Node]) -> list[Node]:
+        """Their derivatives in time, if the state has these rates."""
+        seeds = dict[Node, Node]()
+        for x in reads(roots):
+            if x.value is self.equations.state:
+                seeds[x] = total(select(x.args[0].eq(i), rate, ZERO) for i, rate in enumerate(rates))
+            elif x.value is self.equations.time:
+                seeds[x] = ONE
+        return derive.forward(roots, seeds)
 
     def values(self, formulas: Sequence[Node], state: Slice, time: Node) -> list[Node]:
         roots = _finished(formulas)

@@ -17,7 +17,6 @@ from caspar.ir.scalar.node import (
     F64,
     ONE,
     REAL,
-    ZERO,
     Node,
     cast,
     finite,
@@ -56,6 +55,10 @@ class Switches:
 
     def __bool__(self) -> bool:
         return bool(self._moving)
+
+    def held_rates(self) -> list[Node]:
+        """As they would be if no mode switched."""
+        return self._forced(self._rates, self._before[0]) if self else self._row.equations.formula
 
     def begin(self, y: Slice, time: Node) -> None:
         self._ahead.set(math.inf)
@@ -118,30 +121,25 @@ class Switches:
         old, new = (self._forced(self._rates, source) for source, _ in (self._before, self._after))
         functions, cause = self._forced(self._functions, self._before[0]), self._cause[0].read(0)
         g = total(select(cause.eq(k), functions[k], 0.0) for k in self._moving) * ONE
-        (speed,) = self._along([g], old)
+        along = self._row.along
+        (speed,) = along([g], old)
         inverse = select(speed.eq(0), 0.0, 1 / speed)
         delay = -make("drift", g) * inverse
         if self._row.order < 2:
             return [(a - b) * delay for a, b in zip(old, new)]
-        delay -= self._along([speed], old)[0] * inverse * delay**2 / 2
-        bends = zip(self._along(old, old), self._along(new, new), self._along(new, old))
+        delay -= along([speed], old)[0] * inverse * delay**2 / 2
+        bends = zip(along(old, old), along(new, new), along(new, old))
         return [(a - b) * delay + (p + q - 2 * r) * delay**2 / 2 for a, b, (p, q, r) in zip(old, new, bends)]
 
     def _forced(self, roots: Sequence[Node], modes: Source) -> list[Node]:
         return walk.substitute(roots, {x: cast(modes.read(k), x.type) for k, x in enumerate(self._modes)})
 
-    def _along(self, roots: Sequence[Node], rates: Sequence[Node]) -> list[Node]:
-        """Their derivatives in time, if the state has these rates."""
-        equations, seeds = self._row.equations, dict[Node, Node]()
-        for x in reads(roots):
-            if x.value is equations.state:
-                seeds[x] = total(select(x.args[0].eq(i), rate, ZERO) for i, rate in enumerate(rates))
-            elif x.value is equations.time:
-                seeds[x] = ONE
-        return derive.forward(roots, seeds)
-
 
 def _with_jumps(x: Node) -> Node:
+    """With a jump as a mode, between branches that go on smoothly beyond it."""
+    if x.op == "atan2":
+        v, u = x.args
+        return select(maximum(u, v) < 0, make("atan2", -v, -u) - math.pi, make("atan2", v - u, u + v) + math.pi / 4)
     if x.op not in ("mod", "floordiv") or x.type < REAL:
         return x
     whole = make("floor", x.args[0] / x.args[1])
