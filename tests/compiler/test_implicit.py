@@ -426,3 +426,10 @@ def test_in_a_batch(target):
 def test_bad_input(call, message):
     with pytest.raises(cp.ModelError, match=message):
         call()
+
+
+def test_a_jump_of_a_quotient_on_each_target(target):
+    """x = 1 - c·t vanishes at 1 / c, so the integral of its sign up to 2 is 2 / c - 2."""
+    c = cp.Symbol("c", ())
+    end = cp.odeint(lambda y, t: cp.stack([-c, y[0] / abs(y[0])]), [1.0, 0], [0, 2], rtol=1e-3)[-1, 1]
+    assert_allclose(cp.function([c], [end, end.jacobian(c)], target=target)(0.7), [2 / 0.7 - 2, -2 / 0.7**2], rtol=1e-6)
