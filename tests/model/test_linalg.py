@@ -6,8 +6,8 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import caspar as cp
-from caspar.model.expr import walk
 from caspar.model.linalg import UNROLLED
+from caspar.model.traversal import walk
 
 
 def close(e, expected, tol=1e-11):

@@ -17,8 +17,9 @@ from caspar.ir.scalar.intervals import Interval
 from caspar.ir.scalar.node import REAL, building
 from caspar.ir.stages import finish, stages
 from caspar.model.axis import Axis
-from caspar.model.expr import Expr, replace
+from caspar.model.expr import Expr
 from caspar.model.symbols import Named, Offset
+from caspar.model.traversal import replace
 
 #: The mean-value theorem does not hold across these.
 JUMPS = ("select", "sign", "floor", "ceil", "round", "floordiv", "mod", "atan2", "cast")

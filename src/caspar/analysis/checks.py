@@ -17,10 +17,11 @@ from caspar.analysis.sparsity import pattern_of
 from caspar.compiler.bounds import Bounds
 from caspar.compiler.lower.values import value_of
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Constant, place_of
+from caspar.model.expr import Constant
 from caspar.model.places import Place
 from caspar.model.steps import columns_of, name_of
 from caspar.model.symbols import named
+from caspar.model.traversal import place_of
 
 #: Slopes that are this far apart, or this far from one, are badly scaled.
 SPREAD = 1e6

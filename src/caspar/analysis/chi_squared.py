@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Expr, walk
+from caspar.model.expr import Expr
+from caspar.model.traversal import walk
 
 
 class Weight(NamedTuple):

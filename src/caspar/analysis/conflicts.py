@@ -21,10 +21,11 @@ from caspar.analysis.verifier import Verifier
 from caspar.compiler.lower.values import evaluator, values_of
 from caspar.model.constraints import Constraint, Formulation
 from caspar.model.elementwise import maximum, where
-from caspar.model.expr import Expr, asexpr, place_of, replace
+from caspar.model.expr import Expr, asexpr
 from caspar.model.losses import least_squares
 from caspar.model.shaping import concatenate
 from caspar.model.symbols import Parameter, Symbol, named
+from caspar.model.traversal import place_of, replace
 
 #: A row holds if it is within this distance of doing so.
 HOLDS = 1e-7

@@ -8,7 +8,8 @@ import numpy as np
 
 from caspar.analysis.ranges import Ranges
 from caspar.model.constraints import is_squares
-from caspar.model.expr import Expr, walk
+from caspar.model.expr import Expr
+from caspar.model.traversal import walk
 
 #: Flags: what is both convex and concave is affine.
 CONVEX, CONCAVE, AFFINE, CONSTANT = 1, 2, 3, 7

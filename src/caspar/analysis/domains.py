@@ -16,12 +16,13 @@ from caspar.ir.scalar.node import OPS
 from caspar.model import linalg
 from caspar.model.constraints import Formulation
 from caspar.model.elementwise import where
-from caspar.model.expr import Constant, Expr, apply, parts_of, place_of, walk
+from caspar.model.expr import Constant, Expr, apply
 from caspar.model.places import Place
 from caspar.model.printing import brief
 from caspar.model.products import diagonal
 from caspar.model.reductions import Sum
 from caspar.model.symbols import Symbol, named
+from caspar.model.traversal import parts_of, place_of, walk
 from caspar.model.vectorize import in_all_rows
 
 #: Compiling looks at so many operations of each line, the first trips of a loop, and at so many constraints.

@@ -23,10 +23,11 @@ from caspar.execution.inputs import Inputs
 from caspar.execution.progress import OUTCOME, Reason
 from caspar.model.constraints import Formulation
 from caspar.model.epigraph import Epigraph
-from caspar.model.expr import Expr, replace as substituted
+from caspar.model.expr import Expr
 from caspar.model.kinks import listed
 from caspar.model.proximal import refuse_proximal
 from caspar.model.symbols import Named
+from caspar.model.traversal import replace as substituted
 from caspar.solvers.info import SolverInfo
 from caspar.solvers.sensitivity.question import Tested
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Expr, replace
+from caspar.model.expr import Expr
 from caspar.model.shaping import stack
 from caspar.model.steps import columns_of, moved_by, name_of
 from caspar.model.symbols import Parameter, named
+from caspar.model.traversal import replace
 
 #: Up to so many unknowns are moved one at a time. More are moved together, in as many random directions.
 DIRECTIONS = 24

@@ -14,8 +14,9 @@ from caspar.arrays import on_host
 from caspar.execution.outcome import STATUS, Limits, RawResult
 from caspar.execution.progress import Reason
 from caspar.model.constraints import Constraint, Formulation, is_squares
-from caspar.model.expr import Constant, place_of, walk
+from caspar.model.expr import Constant
 from caspar.model.symbols import Named
+from caspar.model.traversal import place_of, walk
 from caspar.solvers.info import SolverInfo
 
 #: A small move, relative to an unknown's size; and the most unknowns or constraints that a message names.

@@ -11,9 +11,10 @@ import numpy as np
 from caspar.compiler.lower.values import values_of
 from caspar.ir.scalar.node import building
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, place_of, replace
+from caspar.model.expr import Array, Constant, Expr, Formula, asexpr
 from caspar.model.printing import brief
 from caspar.model.symbols import Offset
+from caspar.model.traversal import place_of, replace
 
 Index = tuple[int, ...]
 _CAUSES = {

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from caspar.ir.scalar.walk import postorder
 from caspar.model.constraints import Formulation
 from caspar.model.epigraph import Epigraph
-from caspar.model.expr import PICKING, Expr, parts_of, place_of
+from caspar.model.expr import PICKING, Expr
 from caspar.model.monotone import Monotone, is_kink
 from caspar.model.norms import has_fixed_size, square_of_norm
 from caspar.model.printing import brief
 from caspar.model.proximal import is_proximal
 from caspar.model.reductions import as_greatest
+from caspar.model.traversal import parts_of, place_of
 
 
 class Setting(Enum):

@@ -15,8 +15,9 @@ from caspar.ir.scalar import walk as graph
 from caspar.ir.scalar.like_terms import collect
 from caspar.ir.scalar.node import ONE, REAL, Node, building, const, is_number, leaf
 from caspar.ir.stages import Input, at_zero, reread
-from caspar.model.expr import Constant, Expr, apply, asexpr, replace, spelled
+from caspar.model.expr import Constant, Expr, apply, asexpr, spelled
 from caspar.model.shaping import spread, stack
+from caspar.model.traversal import replace
 
 #: The most entries of a derivative that are written out.
 ENTRIES = 256

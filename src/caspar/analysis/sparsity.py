@@ -13,11 +13,12 @@ from caspar.ir.scalar.node import building
 from caspar.model.axis import Axis
 from caspar.model.calculus import perturbed
 from caspar.model.elimination import numbers
-from caspar.model.expr import Expr, apply, asexpr, replace
+from caspar.model.expr import Expr, apply, asexpr
 from caspar.model.reductions import Sum
 from caspar.model.shaping import spread
 from caspar.model.steps import columns_of, moved_by
 from caspar.model.symbols import Offset, Parameter, Symbol
+from caspar.model.traversal import replace
 
 #: Up to so many rows, a matrix's elimination is followed entry by entry, which takes n³ memory.
 FOLLOWED = 32

@@ -14,10 +14,11 @@ from caspar.analysis.not_finite import summands
 from caspar.analysis.tables import markdown
 from caspar.compiler.lower.values import values_of
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Expr, place_of, walk
+from caspar.model.expr import Expr
 from caspar.model.printing import brief
 from caspar.model.rolling.signatures import Signatures
 from caspar.model.steps import name_of
+from caspar.model.traversal import place_of, walk
 
 
 class TermGradient(NamedTuple):

@@ -20,8 +20,9 @@ from caspar.execution.outcome import STATUS, Limits, RawResult
 from caspar.execution.progress import OUTCOME, TRACED, Reason
 from caspar.execution.watch import progress_bar
 from caspar.model.complex import pairs
-from caspar.model.expr import Constant, Expr, replace
+from caspar.model.expr import Constant, Expr
 from caspar.model.symbols import named
+from caspar.model.traversal import replace
 from caspar.model.vectorize import vmap
 from caspar.solvers.info import SolverInfo
 

@@ -22,9 +22,10 @@ from caspar.execution.setup import Setup
 from caspar.ir.scalar.node import building
 from caspar.ir.stages import finish, stages
 from caspar.model.complex import pairs
-from caspar.model.expr import Expr, Wrapper, asexpr, replace
+from caspar.model.expr import Expr, Wrapper, asexpr
 from caspar.model.shaping import spread
 from caspar.model.symbols import Named, Parameter, keyed, named
+from caspar.model.traversal import replace
 
 #: From this many rows on, `auto` prefers a GPU. Below it, the copies cost more than the work.
 GPU_ROWS = 20_000_000

@@ -14,9 +14,10 @@ from caspar.compiler.bounds import Bounds, formulate
 from caspar.errors import ModelError, naming_shortages
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.elementwise import maximum
-from caspar.model.expr import Expr, Wrapper, asexpr, shallow_state
+from caspar.model.expr import Expr, Wrapper, asexpr
 from caspar.model.listing import Listing
 from caspar.model.symbols import Auxiliary, Symbol, named
+from caspar.model.traversal import shallow_state
 
 if TYPE_CHECKING:
     from caspar.analysis.checks import Finding

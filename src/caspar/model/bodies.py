@@ -8,7 +8,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from caspar.ir.scalar.walk import postorder
-from caspar.model.expr import Array, Expr, replace, shallow_state, walk
+from caspar.model.expr import Array, Expr
+from caspar.model.traversal import replace, shallow_state, walk
 
 
 @dataclass(eq=False)

@@ -9,9 +9,10 @@ from caspar.errors import ModelError
 from caspar.ir.scalar.node import building
 from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import Axis, entries
-from caspar.model.expr import Constant, Expr, Formula, asexpr, replace, spelled, walk
+from caspar.model.expr import Constant, Expr, Formula, asexpr, spelled
 from caspar.model.symbols import Named, Offset, Symbol
 from caspar.model.ties import by, differentiate
+from caspar.model.traversal import replace, walk
 
 
 @building()

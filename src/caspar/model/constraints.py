@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.model.expr import AtLeast, Constant, Expr, apply, asexpr, shallow_state
+from caspar.model.expr import AtLeast, Constant, Expr, apply, asexpr
 from caspar.model.symbols import Named, Symbol, named
+from caspar.model.traversal import shallow_state
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from caspar.model.expr import Constant, Expr, Formula, walk
+from caspar.model.expr import Constant, Expr, Formula
 from caspar.model.inspection import note
+from caspar.model.traversal import walk
 
 #: Constants are compared in full only if they agree at about this many entries.
 SAMPLES = 1024

@@ -21,13 +21,14 @@ from typing import NamedTuple
 import numpy as np
 
 from caspar.model.constraints import Constraint, Formulation, picked_entries
-from caspar.model.expr import Expr, apply, parts_of
+from caspar.model.expr import Expr, apply
 from caspar.model.monotone import Monotone, Place
 from caspar.model.norms import has_fixed_size, square_of_norm, squared_entries
 from caspar.model.reductions import as_greatest
 from caspar.model.shaping import concatenate, expand_dims
 from caspar.model.signs import direction
 from caspar.model.symbols import Symbol
+from caspar.model.traversal import parts_of
 from caspar.model.vectorize import in_all_rows, in_rows_of
 
 #: The order of the slacks: the t of the cones that have a v, other cones' t, each v, and those of linear rows.

@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from caspar.arrays import as_floats, as_numpy, unwrapped
 from caspar.errors import ModelError, NotReal, SymbolicValueError, user_frame
-from caspar.ir.scalar.walk import postorder
 from caspar.model import labels
 from caspar.model.axis import Axis, broadcast, shape_of
 from caspar.model.inspection import note
-from caspar.model.places import Place, here
+from caspar.model.places import here
 from caspar.model.updates import in_place
 
 MAX_DEPTH = 1_000_000
@@ -501,41 +500,6 @@ def spelled(e: Expr, name: str, /, *args: Any, **options: Any) -> Expr:
     call = Formula(e.op, e.args, e.attr, e.axes) if e.args else apply("add", e, 0)  # e itself may be in use
     call.spelling, call.written, call.labels = (name, args, options), here(), e.labels
     return call
-
-
-def place_of(e: Expr) -> Place | None:
-    """Where e was written, or else the nearest operation under it."""
-    while e.written is None and e.args:
-        e = e.args[0]
-    return Place(*e.written[:2]) if e.written else None
-
-
-def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Every expression under the roots, arguments first."""
-    return postorder(roots, lambda e: e.args)
-
-
-def parts_of(roots: Iterable[Expr]) -> set[Expr]:
-    """As `walk`, in no order. Sets of whole levels are several times quicker."""
-    seen = level = set(roots)
-    while level:
-        level = {arg for e in level for arg in e.args} - seen
-        seen |= level
-    return seen
-
-
-def shallow_state(state: dict[str, Any], roots: Iterable[Expr]) -> dict[str, Any]:
-    """An object's state for pickle, which recurses. With all expressions listed first, it never goes deep."""
-    return {"_expressions": walk(roots)} | state
-
-
-def replace(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
-    """The roots with some subexpressions swapped for others of the same shape."""
-    new = dict(replacements)
-    for e in postorder(roots, lambda e: () if e in replacements else e.args):
-        if e not in new and any(arg in new for arg in e.args):
-            new[e] = Formula(e.op, [new.get(arg, arg) for arg in e.args], e.attr, e.axes)
-    return [new.get(root, root) for root in roots]
 
 
 # Last, since these need `Expr` while its methods need them only when called. Those that few models

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from caspar.model.axis import Axis, AxisKind, broadcast
-from caspar.model.expr import Expr, Formula, parts_of
+from caspar.model.expr import Expr, Formula
+from caspar.model.traversal import parts_of
 
 #: Outside it, log |det| is NaN: where all pivots are positive, where the determinant is, or everywhere.
 Domain: TypeAlias = Literal["definite", "positive", "any"]

@@ -14,9 +14,10 @@ from caspar.model.axis import Axis, AxisKind, entries
 from caspar.model.bodies import closed
 from caspar.model.complex import pairs
 from caspar.model.complex.lifting import or_complex
-from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, parts_of, real_array, spelled, walk
+from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, real_array, spelled
 from caspar.model.shaping import concatenate, spread
 from caspar.model.symbols import Symbol, named
+from caspar.model.traversal import parts_of, walk
 from caspar.model.vectorize import vmap
 
 #: Below this, rounding would pass for a step's error.

@@ -18,8 +18,9 @@ from caspar.model.axis import Axis
 from caspar.model.bodies import Body
 from caspar.model.constraints import Bound, Constraint, Formulation
 from caspar.model.duplicates import EqualConstants
-from caspar.model.expr import Array, Constant, Expr, walk
+from caspar.model.expr import Array, Constant, Expr
 from caspar.model.symbols import Manifold, Named, Parameter, Symbol
+from caspar.model.traversal import walk
 
 _PLAIN = (type(None), bool, int, float, str)
 

@@ -15,10 +15,11 @@ from typing import Any
 
 from caspar.errors import ModelError
 from caspar.model.constraints import Formulation
-from caspar.model.expr import Expr, apply, parts_of, place_of, replace, walk
+from caspar.model.expr import Expr, apply
 from caspar.model.printing import brief
 from caspar.model.reductions import Sum
 from caspar.model.shaping import expand_dims
+from caspar.model.traversal import parts_of, place_of, replace, walk
 from caspar.model.vectorize import in_all_rows
 
 #: The shares of Newton's step at which the slope is measured.

@@ -8,11 +8,12 @@ from itertools import chain, repeat
 
 from caspar.ir.scalar.walk import postorder
 from caspar.model.duplicates import merge_duplicates
-from caspar.model.expr import PICKING, Constant, Expr, Formula, apply, parts_of
+from caspar.model.expr import PICKING, Constant, Expr, Formula, apply
 from caspar.model.norms import square_of_norm
 from caspar.model.reductions import as_greatest
 from caspar.model.signs import NOT_NEGATIVE, POSITIVE, SignAnalysis, Signs, direction
 from caspar.model.symbols import Parameter, named
+from caspar.model.traversal import parts_of
 
 #: An expression, and whether the whole that it is in rises (1) or falls (-1) with it. With 0 it is left as it is.
 Place = tuple[Expr, int]

@@ -10,7 +10,8 @@ from caspar.errors import ModelError
 from caspar.model import booleans, factorisations, reductions, shaping
 from caspar.model.axis import SHORT, Axis
 from caspar.model.complex.lifting import bilinear, linear
-from caspar.model.expr import Array, Expr, Formula, asexpr, parts_of, spelled
+from caspar.model.expr import Array, Expr, Formula, asexpr, spelled
+from caspar.model.traversal import parts_of
 
 #: A product is taken apart only up to this depth, or a loop of products would take quadratic time.
 DEEPEST = 100

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from caspar.errors import ModelError
 from caspar.model.axis import Axis
-from caspar.model.expr import Expr, Formula, asexpr, parts_of, place_of, spelled, walk
+from caspar.model.expr import Expr, Formula, asexpr, spelled
 from caspar.model.norms import has_fixed_size
 from caspar.model.symbols import Offset, named
+from caspar.model.traversal import parts_of, place_of, walk
 
 
 class Proximal:

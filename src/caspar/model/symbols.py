@@ -14,9 +14,10 @@ import numpy as np
 from caspar.errors import ModelError, unknown_name
 from caspar.ir.scalar.node import INT, leaf
 from caspar.model.axis import SHORT, Axis, AxisKind, entries, flattened, shape_of
-from caspar.model.expr import Array, Expr, Wrapper, asexpr, parts_of, real_array, replace
+from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array
 from caspar.model.inspection import note
 from caspar.model.places import here
+from caspar.model.traversal import parts_of, replace
 from caspar.model.vectorize import vmap
 
 FLOAT64 = np.dtype(float)

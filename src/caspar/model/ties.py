@@ -7,10 +7,11 @@ from functools import reduce
 
 import numpy as np
 
-from caspar.model.expr import Expr, Formula, apply, walk
+from caspar.model.expr import Expr, Formula, apply
 from caspar.model.kinks import scattered
 from caspar.model.norms import square_of_norm
 from caspar.model.symbols import Offset
+from caspar.model.traversal import walk
 
 #: These break where their argument is zero.
 _AT_ZERO = ("abs", "sign", "i0e", "i1e")

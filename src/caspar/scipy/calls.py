@@ -12,9 +12,10 @@ from caspar.errors import ModelError
 from caspar.model.complex import pairs
 from caspar.model.constraints import Formulation
 from caspar.model.duplicates import EqualConstants
-from caspar.model.expr import Constant, Expr, parts_of, replace, walk
+from caspar.model.expr import Constant, Expr
 from caspar.model.key import ModelKey
 from caspar.model.symbols import Named, Parameter, Symbol
+from caspar.model.traversal import parts_of, replace, walk
 from caspar.scipy.tape import Tape, Taped, Unknowns, replay
 from caspar.scipy.tracing import traced
 

@@ -15,8 +15,9 @@ from scipy.sparse.linalg import LinearOperator, lsqr
 
 from caspar.api.result import Result, Step
 from caspar.compiler.lower.values import value_of, values_of
-from caspar.model.expr import Constant, Expr, replace, walk
+from caspar.model.expr import Constant, Expr
 from caspar.model.symbols import Symbol
+from caspar.model.traversal import replace, walk
 from caspar.model.vectorize import vmap
 from caspar.scipy.tracing import ConstraintRows
 

@@ -22,9 +22,9 @@ from caspar.errors import CasparError
 from caspar.execution.express import Express
 from caspar.execution.outcome import Status
 from caspar.model.complex.pairs import Complex, packed
-from caspar.model.expr import replace
 from caspar.model.losses import least_squares
 from caspar.model.symbols import Parameter, Symbol
+from caspar.model.traversal import replace
 from caspar.scipy.calls import Call, Formula, call_in_full, call_of
 from caspar.scipy.settings import LOSSES, Settings
 from caspar.scipy.tracing import agrees, probe

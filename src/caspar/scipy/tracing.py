@@ -13,9 +13,10 @@ from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint
 from caspar.compiler.lower.values import evaluate, value_of
 from caspar.errors import ModelError, is_ours
 from caspar.model.complex import pairs
-from caspar.model.expr import Expr, is_symbolic, parts_of, place_of, real_array, replace
+from caspar.model.expr import Expr, is_symbolic, real_array
 from caspar.model.monotone import Monotone
 from caspar.model.symbols import Symbol
+from caspar.model.traversal import parts_of, place_of, replace
 from caspar.model.updates import Update, recorded
 
 

@@ -18,8 +18,9 @@ from caspar.ir.scalar.node import ONE, Node, const, make, select
 from caspar.ir.stages import Loop, Rule, Stage, runtime_size
 from caspar.model import elimination, linalg
 from caspar.model.axis import Axis
-from caspar.model.expr import Expr, parts_of
+from caspar.model.expr import Expr
 from caspar.model.factorisations import is_blocked, outer_axes, untransposed
+from caspar.model.traversal import parts_of
 
 #: With up to so many right-hand sides, A·X reads A's formula, so that no Jacobian of A is stored. But where A's inverse
 #: is taken too, all read A's stage, so that one pass takes all of their adjoints through that formula.

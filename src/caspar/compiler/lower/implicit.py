@@ -21,7 +21,8 @@ from caspar.ir.scalar.integers import flatten, unflatten
 from caspar.ir.scalar.node import ONE, OPS, REAL, Node, cast, const, leaf, make, node_of, select
 from caspar.ir.stages import Input, Rule, Source, Stage, Zeros, members_of, reads, sources, stages
 from caspar.model import unrolled_elimination
-from caspar.model.expr import Constant, Expr, replace
+from caspar.model.expr import Constant, Expr
+from caspar.model.traversal import replace
 
 #: An input may be left to the iteration as a formula of so many operations, if that saves directions.
 RECOMPUTED = 20

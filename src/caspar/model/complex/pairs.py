@@ -14,6 +14,7 @@ from caspar.errors import NotReal, SymbolicValueError
 from caspar.model import expr, labels, object_arrays, shaping
 from caspar.model.axis import Axis
 from caspar.model.expr import Array, Constant, Expr, Wrapper, apply, is_symbolic, real_array, spelled
+from caspar.model.traversal import shallow_state
 
 #: The deepest formula that is kept for printing, since pickle recurses through it.
 SHOWN_DEPTH = 64
@@ -111,7 +112,7 @@ class Complex(Wrapper):
         return self.shown._repr_latex_()
 
     def __getstate__(self) -> dict[str, Any]:
-        return expr.shallow_state(vars(self), [self.re, self.im])
+        return shallow_state(vars(self), [self.re, self.im])
 
 
 for _name in _AS_EXPR.split():

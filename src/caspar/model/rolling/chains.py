@@ -13,10 +13,11 @@ import numpy as np
 
 from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import SHORT, Axis, AxisKind
-from caspar.model.expr import Expr, Formula, replace, walk
+from caspar.model.expr import Expr, Formula
 from caspar.model.rolling.bundles import Homes
 from caspar.model.rolling.signatures import Signatures, is_sum
 from caspar.model.rolling.template import Template
+from caspar.model.traversal import replace, walk
 
 #: The least depth of a chain and its fewest steps; the greatest depth of a step, and the most numbers in its state.
 DEPTH, STEPS, PERIOD, STATE = 256, 16, 512, 64

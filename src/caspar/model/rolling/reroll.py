@@ -11,7 +11,7 @@ import numpy as np
 from caspar.errors import warn
 from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import as_rows, flattened
-from caspar.model.expr import Expr, Formula, asexpr, walk
+from caspar.model.expr import Expr, Formula, asexpr
 from caspar.model.reductions import UNROLLED, Sum, reduce
 from caspar.model.rolling.bundles import FEWEST, Homes, bundled
 from caspar.model.rolling.chains import rolled_chain
@@ -19,6 +19,7 @@ from caspar.model.rolling.pieces import pieces
 from caspar.model.rolling.signatures import Signatures, is_sum
 from caspar.model.rolling.template import Places, Template
 from caspar.model.symbols import Named
+from caspar.model.traversal import walk
 
 #: A loop is a kernel of its own, which is as much code as about this many operations.
 WORTH_A_LOOP = 128

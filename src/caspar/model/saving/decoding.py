@@ -13,12 +13,13 @@ from caspar.ir.stages import MAX_ROWS
 from caspar.model.axis import Axis, AxisKind, broadcast, shape_of
 from caspar.model.bodies import Body
 from caspar.model.elementwise import where
-from caspar.model.expr import Array, AtLeast, Constant, Expr, Formula, walk
+from caspar.model.expr import Array, AtLeast, Constant, Expr, Formula
 from caspar.model.geometry import Sphere, Stiefel
 from caspar.model.geometry.group import manifold_of
 from caspar.model.printing import form_of, operands
 from caspar.model.saving.encoding import GROUPS
 from caspar.model.symbols import Auxiliary, Manifold, Offset, Parameter, Retraction, Symbol
+from caspar.model.traversal import walk
 
 _SIZE_OPERATIONS = ("add", "mul", "floordiv", "mod", "minimum", "maximum")
 

@@ -12,13 +12,14 @@ import numpy as np
 from caspar.errors import ModelError
 from caspar.model.axis import Axis
 from caspar.model.constraints import Constraint, Formulation
-from caspar.model.expr import Expr, Formula, apply, asexpr, place_of, replace
+from caspar.model.expr import Expr, Formula, apply, asexpr
 from caspar.model.monotone import Monotone
 from caspar.model.norms import has_fixed_size, square_of_norm, squared_entries
 from caspar.model.places import Place
 from caspar.model.proximal import Operator, is_proximal, proximal_terms, refuse_proximal
 from caspar.model.shaping import concatenate, spread
 from caspar.model.symbols import Offset, named
+from caspar.model.traversal import place_of, replace
 from caspar.model.vectorize import in_all_rows, in_rows_of
 
 

@@ -12,11 +12,12 @@ from caspar.compiler.bounds import Piece
 from caspar.compiler.codegen.point import Point
 from caspar.model.axis import Axis
 from caspar.model.calculus import symbol_on_manifold, tangent_of
-from caspar.model.expr import Array, Expr, apply, replace
+from caspar.model.expr import Array, Expr, apply
 from caspar.model.reductions import segment_sum
 from caspar.model.shaping import concatenate, spread
 from caspar.model.steps import Columns, columns_of, moved_by, parts_by_symbol
 from caspar.model.symbols import Named, Offset, Symbol, named
+from caspar.model.traversal import replace
 
 #: Two kernels that work out one limit may round it differently.
 SAME = 1e-13

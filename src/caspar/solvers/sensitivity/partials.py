@@ -27,9 +27,9 @@ from caspar.ir.stages import Loop, Rule, Source, Stage, factorising, finish, sta
 from caspar.linalg.dense import estimate
 from caspar.model.axis import Axis
 from caspar.model.constraints import Formulation
-from caspar.model.expr import replace
 from caspar.model.steps import columns_of, moved_by
 from caspar.model.symbols import Offset
+from caspar.model.traversal import replace
 from caspar.solvers.common.method import Method
 from caspar.solvers.sensitivity.listing import Entry, Listing, listed
 from caspar.solvers.sensitivity.question import Question

@@ -10,8 +10,8 @@ from caspar.execution.progress import Progress
 from caspar.ir.program.language import Var, break_if, lanes, loop
 from caspar.ir.scalar.node import INT, maximum, minimum, select, sqrt
 from caspar.ir.stages import factorising
-from caspar.model.expr import parts_of
 from caspar.model.kinks import Kinks
+from caspar.model.traversal import parts_of
 from caspar.solvers.common.newton import FEW, TIGHT
 from caspar.solvers.common.objective import Objective, as_stage
 from caspar.solvers.common.outer_loop import OuterLoop

@@ -13,7 +13,7 @@ from caspar.execution.sparsity import coordinates
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import at_zero, reread
-from caspar.model.expr import place_of
+from caspar.model.traversal import place_of
 from caspar.solvers.nlp.kkt.model import Model
 
 #: The fewest steps, and the most tracks.
