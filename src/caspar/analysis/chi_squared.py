@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
-from caspar.model.traversal import walk
+from caspar.model.traversal import affected, walk
 
 
 class Weight(NamedTuple):
@@ -31,8 +31,7 @@ class Squares:
     """A cost's terms, each as its factors that move and its weight."""
 
     def __init__(self, problem: Formulation) -> None:
-        self._moving: set[Expr] = set(problem.variables)
-        self._moving.update(e for e in walk([problem.objective]) if not self._moving.isdisjoint(e.args))
+        self._moving = affected(walk([problem.objective]), problem.variables)
         self._terms = list(self._expanded(problem.objective))
 
     @property

@@ -14,8 +14,9 @@ from caspar.ir.stages import Stored
 class FlatLayout:
     """Where some arrays lie in a flat one: the span and the shape of each."""
 
-    def __init__(self, shapes: Mapping[Any, tuple[int, ...]], starts: Sequence[int]) -> None:
-        """The last of the `starts` is the size."""
+    def __init__(self, shapes: Mapping[Any, tuple[int, ...]], starts: Sequence[int] = ()) -> None:
+        """The last of the `starts` is the size. With none, the arrays lie end to end."""
+        starts = starts or list(accumulate(map(math.prod, shapes.values()), initial=0))
         self.parts = {x: (slice(at, at + math.prod(shape)), shape) for (x, shape), at in zip(shapes.items(), starts)}
         self.size = starts[-1]
         #: Equal for equal layouts, and quick to hash.
@@ -38,7 +39,7 @@ class FlatArrays(Mapping[Any, Any]):
         with library_of(gpu) as xp:
             parts = [xp.asarray(array).reshape(*rows, size) for array, size in zip(arrays.values(), sizes) if size]
             flat = xp.concatenate(parts, axis=-1) if parts else xp.zeros((*rows, 0))
-        return cls(flat, FlatLayout(shapes, list(accumulate(sizes, initial=0))))
+        return cls(flat, FlatLayout(shapes))
 
     def __getitem__(self, key: Any) -> Any:
         (span, shape), flat = self.layout.parts[key], self.flat

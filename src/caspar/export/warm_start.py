@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import suppress
-from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +19,8 @@ MOST_READS = 2_000_000
 
 def add_warm_start(tables: Header, image: Image) -> None:
     executable, arrays = image.executable, image.space.arrays
-    point, memory = _end_to_end(image.start), _end_to_end({name: arrays[x] for name, x in executable.memory.items()})
+    point = FlatLayout({x: value.shape for x, value in image.start.items()})
+    memory = FlatLayout({name: arrays[x].shape for name, x in executable.memory.items()})
     spans = ((image.starts[x] - image.own, len(arrays[x])) for x in executable.memory.values())
     tables.rows("Span", "memory", spans)
     starts = {name: span.start for name, (span, _) in memory.parts.items()}
@@ -47,11 +45,6 @@ def add_warm_start(tables: Header, image: Image) -> None:
         sources = shift.of_point(point), shift.of_memory(memory)
     for name, own_sources in zip(("X_SHIFT", "MEMORY_SHIFT"), sources):
         tables.array(name, _in_place(own_sources))
-
-
-def _end_to_end(arrays: Mapping[Any, np.ndarray]) -> FlatLayout:
-    starts = accumulate((array.size for array in arrays.values()), initial=0)
-    return FlatLayout({key: array.shape for key, array in arrays.items()}, list(starts))
 
 
 def _in_place(sources: np.ndarray) -> np.ndarray:

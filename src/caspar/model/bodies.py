@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from caspar.ir.scalar.walk import postorder
 from caspar.model.expr import Array, Expr
-from caspar.model.traversal import replace, shallow_state, walk
+from caspar.model.traversal import affected, replace, shallow_state, walk
 
 
 @dataclass(eq=False)
@@ -33,16 +33,11 @@ _interned: WeakValueDictionary[Any, Body] = WeakValueDictionary()
 
 def closed(kind: str, settings: tuple[Any, ...], bound: Sequence[Expr], result: Expr) -> tuple[Body, list[Expr]]:
     """The body of a traced function, and what it captures: the greatest parts that no bound array affects."""
-    order, inside = walk([result]), set(bound)
-
-    def spread() -> None:
-        inside.update(e for e in order if not inside.isdisjoint(e.args))
-
-    spread()
+    order = walk([result])
+    inside = affected(order, bound)
     # The rows of a vmap in the function, and the steps of a derivative in it, are bound there too.
     while own := {e.attr for e in inside if e.op in ("map", "derivative")} - inside:
-        inside |= own
-        spread()
+        inside = affected(order, inside | own)
     captured = [e for e in postorder([result], lambda e: e.args if e in inside else ()) if e not in inside]
     formals = tuple(Array(f"argument{k}", e.axes) for k, e in enumerate(captured))
     body = Body(kind, settings, tuple(bound), formals, replace([result], dict(zip(captured, formals)))[0])

@@ -17,7 +17,7 @@ from caspar.model.complex.lifting import or_complex
 from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, real_array, spelled
 from caspar.model.shaping import concatenate, spread
 from caspar.model.symbols import Symbol, named
-from caspar.model.traversal import parts_of, walk
+from caspar.model.traversal import affected, parts_of, walk
 from caspar.model.vectorize import vmap
 
 #: Below this, rounding would pass for a step's error.
@@ -112,8 +112,8 @@ def _solution(
 ) -> Expr:
     """Entries that do not act on each other are rows of a `vmap`."""
     state, *time = bound
-    order, reached = walk([result]), set[Expr]([state])
-    reached.update(e for e in order if not reached.isdisjoint(e.args))
+    order = walk([result])
+    reached = affected(order, [state])
     parts = [e for e in order if e in reached and e is not state]
     arrays = list(dict.fromkeys(x for e in parts for x in e.args if x.ndim and x not in reached))
     entrywise = result.ndim and state.shape in ((), result.shape) and parts and all(e.op == "apply" for e in parts)

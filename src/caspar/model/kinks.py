@@ -19,7 +19,7 @@ from caspar.model.expr import Expr, apply
 from caspar.model.printing import brief
 from caspar.model.reductions import Sum
 from caspar.model.shaping import expand_dims
-from caspar.model.traversal import parts_of, place_of, replace, walk
+from caspar.model.traversal import affected, parts_of, place_of, replace, walk
 from caspar.model.vectorize import in_all_rows
 
 #: The shares of Newton's step at which the slope is measured.
@@ -56,10 +56,9 @@ class Kinks:
     """The piecewise operations that the unknowns reach, in `groups`: one for each in the source."""
 
     def __init__(self, problem: Formulation) -> None:
-        parts, moving = walk(problem.rows), set[Expr](problem.variables)
-        unsquared, losses = set(problem.rows), set[Expr]()
+        parts = walk(problem.rows)
+        moving, unsquared, losses = affected(parts, problem.variables), set(problem.rows), set[Expr]()
         for e in parts:
-            moving.update([] if moving.isdisjoint(e.args) else [e])
             unsquared.update(() if _exponent(e) == 2 else e.args)
             losses.update(e.args[1:] if (e.op, e.attr) == ("apply", "robust") else ())
         groups: dict[Any, list[Expr]] = {}

@@ -31,6 +31,13 @@ def parts_of(roots: Iterable[Expr]) -> set[Expr]:
     return seen
 
 
+def affected(order: Iterable[Expr], sources: Iterable[Expr]) -> set[Expr]:
+    """The sources, and those expressions of a walk that depend on one."""
+    found = set(sources)
+    found.update(e for e in order if not found.isdisjoint(e.args))
+    return found
+
+
 def shallow_state(state: dict[str, Any], roots: Iterable[Expr]) -> dict[str, Any]:
     """An object's state for pickle, which recurses. With all expressions listed first, it never goes deep."""
     return {"_expressions": walk(roots)} | state

@@ -19,7 +19,7 @@ from caspar.ir.private import Private, each_trip, loops_in, private_sources, pri
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import bounds, counter
 from caspar.ir.scalar.like_terms import collect
-from caspar.ir.scalar.node import INT, ONE, OPS, REAL, ZERO, Node, Scalar, cast, const, leaf, select
+from caspar.ir.scalar.node import INT, ONE, ZERO, Node, Scalar, cast, const, has_tangent, leaf, select
 from caspar.ir.stages import Loop, Precomputed, Rule, Source, Stage, Zeros, reads, reread, sources
 
 #: A reverse sweep through a longer template stores its results, so that it is written out once for all their stages.
@@ -214,7 +214,7 @@ class CondensedRow:
                 for x in walk.nodes(rule.values):
                     if x.op == "read" and x.value in reach:
                         masks[x] = reduce(or_, reach[x.value][_span(x.args[0])], 0)
-                    elif x.type >= REAL and x.op in OPS and OPS[x.op].tangent is not None:
+                    elif has_tangent(x):
                         masks[x] = reduce(or_, (masks.get(arg, 0) for arg in x.args))
                 for index, value in zip(rule.indices, rule.values):
                     own[_span(index)] = [mask | masks.get(value, 0) for mask in own[_span(index)]]

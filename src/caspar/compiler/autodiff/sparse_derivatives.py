@@ -16,7 +16,7 @@ from caspar.ir.program.language import current
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.like_terms import collect
-from caspar.ir.scalar.node import OPS, REAL, Node, const, is_number, leaf, select
+from caspar.ir.scalar.node import Node, const, has_tangent, is_number, leaf, select
 from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, at_zero, reads, reread, row_count
 
 #: A template whose derivatives would pass this many operations loops over directions instead. That repeats the values
@@ -123,7 +123,7 @@ class _Reach:
     """Which outputs depend on which inputs, and roughly how many operations all slopes take in each mode."""
 
     def __init__(self, outputs: Sequence[Node], inputs: Sequence[Node], triangle: bool) -> None:
-        order = [x for x in walk.nodes(outputs) if x.type >= REAL and x.op in OPS and OPS[x.op].tangent is not None]
+        order = [x for x in walk.nodes(outputs) if has_tangent(x)]
         below, above = {x: 1 << a for a, x in enumerate(inputs)}, {x: 1 << k for k, x in enumerate(outputs)}
         for node in order:
             below[node] = reduce(or_, (below.get(arg, 0) for arg in node.args))

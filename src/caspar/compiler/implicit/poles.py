@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 
-from caspar.compiler.implicit.equations import Equations
 from caspar.compiler.implicit.row import Row, Slice, each
 from caspar.ir.program.language import Local, serial, when
 from caspar.ir.scalar import walk
@@ -37,7 +36,7 @@ class Poles:
 
     def __init__(self, row: Row, rates: list[Node]) -> None:
         """`rates` have their modes held, so that no jump counts twice."""
-        self._row, self._rates, divisors = row, rates, _divisors(row.equations)
+        self._row, self._rates, divisors = row, rates, _divisors(row)
         self._entries = [x for divisor in divisors for x in divisor]
         self._ranges = [range(*ends) for ends in pairwise(accumulate(map(len, divisors), initial=0))]
         self._may_move = row.order > 0 and any(map(row.moves, reads(self._entries)))
@@ -107,10 +106,10 @@ class Poles:
         return found.node()
 
 
-def _divisors(equations: Equations) -> list[tuple[Node, ...]]:
+def _divisors(row: Row) -> list[tuple[Node, ...]]:
     """Each is a vector that is reversed as it passes through zero: one factor, or the entries of a norm."""
-    order, own = walk.nodes(equations.formula), (equations.state, equations.time)
-    varying = walk.dependents(order, lambda x: x.op == "read" and x.value in own)
+    order = walk.nodes(row.equations.formula)
+    varying = row.varying(order)
 
     def factors(x: Node) -> tuple[Node, ...]:
         return x.args if x.op == "mul" else x.args[:1] if x.op in _VANISHING else ()

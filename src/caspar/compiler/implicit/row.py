@@ -139,6 +139,11 @@ class Row:
             jacobian[row, maximum(minimum(j, self.n - 1), 0)] += slope
         return values[: len(others)]
 
+    def varying(self, order: Sequence[Node]) -> set[Node]:
+        """Those nodes of a walk that change with the state or the time."""
+        own = self.equations.state, self.equations.time
+        return walk.dependents(order, lambda x: x.op == "read" and x.value in own)
+
     def along(self, roots: Sequence[Node], rates: Sequence[Node]) -> list[Node]:
         """Their derivatives in time, if the state has these rates."""
         seeds = dict[Node, Node]()

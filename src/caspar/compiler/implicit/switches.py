@@ -38,10 +38,10 @@ class Switches:
     """It is true if any switch can move."""
 
     def __init__(self, row: Row, rtol: float) -> None:
-        self._row, self._rtol, equations = row, rtol, row.equations
-        self._rates = walk.transform(equations.formula, _with_kinks if row.order > 1 else _with_jumps)
-        order, own = walk.nodes(self._rates), (equations.state, equations.time)
-        varying = walk.dependents(order, lambda x: x.op == "read" and x.value in own)
+        self._row, self._rtol = row, rtol
+        self._rates = walk.transform(row.equations.formula, _with_kinks if row.order > 1 else _with_jumps)
+        order = walk.nodes(self._rates)
+        varying = row.varying(order)
         self._modes = [x for x in order if x.op in STEPS and x in varying and x.args[0].type >= REAL and row.order]
         #: Each mode switches where its function passes some number.
         self._functions = [x.args[0] - x.args[1] if x.args[1:] else x.args[0] for x in self._modes]

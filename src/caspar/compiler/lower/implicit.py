@@ -18,7 +18,7 @@ from caspar.errors import ModelError
 from caspar.ir.implicit import Inputs, Solved, jet
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten, unflatten
-from caspar.ir.scalar.node import ONE, OPS, REAL, Node, cast, const, leaf, make, node_of, select
+from caspar.ir.scalar.node import ONE, REAL, Node, cast, const, has_tangent, leaf, make, node_of, select
 from caspar.ir.stages import Input, Rule, Source, Stage, Zeros, members_of, reads, sources, stages
 from caspar.model import unrolled_elimination
 from caspar.model.expr import Constant, Expr
@@ -220,8 +220,7 @@ class ImplicitLowering(FactorLowering):
             if x.op == "read" and x not in known:
                 known[x] = self._source_moves(x.value)
             elif x not in known:
-                smooth = x.type >= REAL and x.op in OPS and OPS[x.op].tangent is not None
-                known[x] = smooth and any(known[arg] for arg in x.args)
+                known[x] = has_tangent(x) and any(known[arg] for arg in x.args)
         return known[root]
 
     def _source_moves(self, source: Source) -> bool:

@@ -4,7 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from caspar.ir.scalar.node import ONE, OPS, REAL, TRUE, ZERO, Node, cast, is_number, leaf, make, remake, select
+from caspar.ir.scalar.node import (
+    ONE,
+    OPS,
+    REAL,
+    TRUE,
+    ZERO,
+    Node,
+    cast,
+    has_tangent,
+    is_number,
+    leaf,
+    make,
+    remake,
+    select,
+)
 from caspar.ir.scalar.overflow import stable_forms
 from caspar.ir.scalar.pinned import SINGULAR, Pins
 from caspar.ir.scalar.walk import dependents, nodes, postorder
@@ -18,7 +32,7 @@ def forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node]:
     pins = Pins(tangents, seeds.keys() | stable.keys())
 
     def arguments(node: Node) -> Sequence[Node]:
-        if node in seeds or node.type < REAL or node.op not in OPS or OPS[node.op].tangent is None:
+        if node in seeds or not has_tangent(node):
             return ()
         return [stable[node]] if node in stable else node.args
 

@@ -324,5 +324,9 @@ def dot(a: Iterable[Scalar], b: Iterable[Scalar]) -> Node:
     return total(make("mul", x, y) for x, y in zip(a, b, strict=True))
 
 
+def has_tangent(node: Node) -> bool:
+    return node.type >= REAL and node.op in OPS and OPS[node.op].tangent is not None
+
+
 def is_number(node: Node, value: float) -> bool:
     return node.op == "const" and node.value == value

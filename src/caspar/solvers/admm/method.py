@@ -174,7 +174,7 @@ class Admm(Method):
                 self._conclude()
             progress.stop(progress.nit >= progress.max_iter, Reason.MAX_ITERATIONS)
             progress.stop_if_interrupted()
-        with when(progress.reason.eq(Reason.STATIONARY) | progress.reason.eq(Reason.ROUNDING)):
+        with when(progress.succeeded()):
             self._set_exact_entries()
 
     def _observe(self, calibrated: bool = False) -> None:

@@ -267,7 +267,7 @@ class InteriorPointLoop:
             restoration.enter()
         with when(leaving):
             restoration.leave()
-        drifted.set(going & self.convergence.has_inflated_multipliers() & (self._drifts < MOST_DRIFTS))
+        drifted.set(going & self.convergence.has_drifted_multipliers() & (self._drifts < MOST_DRIFTS))
         self._drifts.set(self._drifts + drifted)
         with when(entering | leaving | drifted):
             restoration.reset_multipliers()

@@ -13,7 +13,7 @@ from caspar.solvers.nlp.line_search import LineSearch
 #: After so many stalled iterations, a row's backward error of this share of `tol` is attributed to the data.
 DATA_ERROR_AFTER, DATA_ERROR = 4, 1e-3
 #: After so many, multipliers of this size in units are found anew.
-INFLATED_AFTER, INFLATED = 6, 1e4
+DRIFTED_AFTER, DRIFTED = 6, 1e4
 #: Limits on iterations in a row in which only stationarity is unmet, on stalled ones, and on tiny steps.
 SETTLING, STALLED, TINY = 3, 30, 10
 #: A cost counts as zero only under steps this short, in units.
@@ -134,12 +134,12 @@ class KKTConvergence:
         )
         self._level_cost.set(select(level, cost, inf))
 
-    def has_inflated_multipliers(self) -> Node:
+    def has_drifted_multipliers(self) -> Node:
         """Where the active rows are dependent, the multipliers can drift far along a ray. The rounding of x, times
         them, then keeps the errors from falling."""
         residuals = self.residuals
         feasible = ~self.it.convex & ~self.it.restoring & (residuals.feasibility <= DATA_ERROR * self.termination.tol)
-        return feasible & (self._stalled >= INFLATED_AFTER) & (residuals.y_norm > INFLATED)
+        return feasible & (self._stalled >= DRIFTED_AFTER) & (residuals.y_norm > DRIFTED)
 
     def is_stalled(self) -> Node:
         """Far from a solution, the errors of a nonconvex problem may rise for long."""
