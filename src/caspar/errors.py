@@ -81,8 +81,16 @@ class DeviceError(CasparError):
     """The requested device is missing or failed."""
 
 
+class NotIncremental(ModelError):
+    """A problem for which no factor can be kept. Its message is a clause that says why."""
+
+
 class OutOfMemory(DeviceError, MemoryError):
     """The host, the GPU or `memory_limit` has too little memory."""
+
+
+class TooLarge(OutOfMemory):
+    """For a factor that keeps all its fronts."""
 
 
 class OutOfDisk(DeviceError, OSError):

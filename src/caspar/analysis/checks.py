@@ -14,7 +14,7 @@ from caspar.analysis.linearised import Linearisation, Linearised
 from caspar.analysis.not_finite import blame
 from caspar.analysis.remaining_kinks import remaining_kinks
 from caspar.analysis.sparsity import pattern_of
-from caspar.compiler.bounds import Bounds
+from caspar.compiler.bounds import Bounds, fixed_mask
 from caspar.compiler.lower.values import value_of
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant
@@ -78,7 +78,7 @@ def _nearby(problem: Formulation, values: Mapping[Any, Any], distance: float) ->
     """A start is often special, all zeros for one. A random point near it is not."""
     rng, moved, bounds = np.random.default_rng(0), dict(values), Bounds(problem)
     for x, columns in columns_of(problem.variables).items():
-        step = distance * rng.uniform(0.1, 1, columns.shape) * (1 if x.fixed is None else ~x.fixed)
+        step = distance * rng.uniform(0.1, 1, columns.shape) * ~fixed_mask(x, values)
         if x.manifold:
             moved[x] = value_of(x.manifold.move(x, Constant(step)), values)
         else:
@@ -100,7 +100,7 @@ def _unused(problem: Formulation, values: Mapping[Any, Any] | None) -> np.ndarra
 def _unused_findings(problem: Formulation, unused: np.ndarray) -> Iterator[Finding]:
     columns = columns_of(problem.variables)
     for x, own in columns.items():
-        idle = own[unused[own] & (True if x.fixed is None else ~x.fixed)]
+        idle = own[unused[own] & (~x.fixed if isinstance(x.fixed, np.ndarray) else True)]
         if idle.size and (idle.size == own.size or not x.manifold):
             some = ", ".join(name_of(j, columns) for j in idle[:4]) + f" and {idle.size - 4:,} more" * (idle.size > 4)
             what = repr(x.name) if idle.size == own.size else some

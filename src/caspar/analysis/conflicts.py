@@ -18,6 +18,7 @@ from caspar.analysis.linearised import Linearisation, Linearised
 from caspar.analysis.not_finite import within
 from caspar.analysis.ranges import Ranges
 from caspar.analysis.verifier import Verifier
+from caspar.compiler.bounds import fixed_mask
 from caspar.compiler.lower.values import evaluator, values_of
 from caspar.model.constraints import Constraint, Formulation
 from caspar.model.elementwise import maximum, where
@@ -89,7 +90,8 @@ class ConflictSearch:
     def _prepare(self, solver_for: Callable[[Expr, list[Symbol]], Any]) -> None:
         values, variables = self._values, self._problem.variables
         self._free = {
-            x: Symbol(x.name, x.shape, value=values[x], fixed=x.fixed, manifold=x.manifold) for x in variables
+            x: Symbol(x.name, x.shape, value=values[x], fixed=fixed_mask(x, values), manifold=x.manifold)
+            for x in variables
         }
         gaps = [c.gap for c in self._constraints]
         at_start = values_of(gaps, values)
@@ -126,7 +128,7 @@ class ConflictSearch:
         """A point at which the rows hold, from starts ever further off."""
         rng, plain = np.random.default_rng(0), [x for x in self._free.values() if not x.manifold]
         for k in range(STARTS):
-            spread = {x: 2.0 ** (k - 1) * (1 + abs(x.value)) * (1 if x.fixed is None else ~x.fixed) for x in plain}
+            spread = {x: 2.0 ** (k - 1) * (1 + abs(x.value)) * ~x.fixed for x in plain}
             result, broken = self._least(rows, {x: rng.normal(x.value, size) for x, size in spread.items()})
             if not broken:
                 return {x: result[x] for x in self._free.values()}
@@ -179,7 +181,7 @@ class ConflictSearch:
         if convex and self._least(rows, self._x0)[0].success:
             return "as they are convex"
         fails = sum((~(abs(gap) <= 0 if own else gap <= 0)).sum() for gap, own in zip(gaps, equal)) > 0
-        box = {x: [np.where(x.fixed is not None and x.fixed, x.value, end) for end in (-np.inf, np.inf)] for x in used}
+        box = {x: [np.where(x.fixed, x.value, end) for end in (-np.inf, np.inf)] for x in used}
         return "by intervals" if Verifier(fails, box, max_boxes=20_000).prove(fails) else None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.compiler.bounds import fixed_mask
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Expr
 from caspar.model.shaping import stack
@@ -56,7 +57,7 @@ def check_gradient(problem: Formulation, values: Mapping[Any, Any], function: Ca
         return compiled(shift, direction, *(values[x] for x in others))
 
     sizes = [np.ones(own.size) if x.manifold else np.maximum(abs(values[x]), 0.1).ravel() for x, own in columns.items()]
-    free = [np.ones(own.size) if x.fixed is None else ~x.fixed.ravel() for x, own in columns.items()]
+    free = [~fixed_mask(x, values).ravel() for x in columns]
     directions = np.eye(n) if n <= DIRECTIONS else rng.normal(size=(DIRECTIONS, n)) / n**0.5
     worst = (0.0, "")
     for k, direction in enumerate(directions * np.concatenate(sizes) * np.concatenate(free)):

@@ -13,7 +13,7 @@ import numpy as np
 from caspar.analysis.chain_rule import chain_rule
 from caspar.backends.choose import device_type
 from caspar.backends.device import Device
-from caspar.compiler.bounds import Bounds
+from caspar.compiler.bounds import Bounds, fixed_mask
 from caspar.compiler.lower.values import evaluator, value_of
 from caspar.execution.data import Data
 from caspar.model.axis import Axis
@@ -107,7 +107,7 @@ class Linearised:
         """The entries that cannot move: by `fixed`, or as their bounds meet, which is what x[0] == 1 becomes."""
         fixed = np.equal(*self.bounds()[1:])
         for x, own in self.columns.items():
-            fixed[own] |= False if x.fixed is None else x.fixed.reshape(own.shape)
+            fixed[own] |= fixed_mask(x, self.values)
         return fixed
 
     def columns_picked(self, e: Expr) -> np.ndarray | None:

@@ -150,6 +150,7 @@ def _pins_squares(constraint: Constraint) -> bool:
 
 def _unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str:
     """Names the unknowns of a plateau. A small move brings back the slope of any other."""
+    from caspar.compiler.bounds import fixed_mask
     from caspar.compiler.lower.values import values_of
 
     rng, plain = np.random.default_rng(0), [x for x in problem.variables if not x.manifold]
@@ -160,7 +161,7 @@ def _unresponsive(problem: Formulation, values: Mapping[Any, np.ndarray]) -> str
     slight: list[str] = []
     unchanged: list[str] = []
     for x, slope, old in zip(plain, slopes, before):
-        flat = (abs(slope) * sizes[x] <= NEARBY**2 * abs(cost)) & (True if x.fixed is None else ~x.fixed)
+        flat = (abs(slope) * sizes[x] <= NEARBY**2 * abs(cost)) & ~fixed_mask(x, values)
         for found, mask in ((slight, flat), (unchanged, flat & (abs(slope) <= 10 * abs(old)))):
             found += [x.name + (str(index.tolist()) if x.ndim else "") for index in np.argwhere(mask)]
     names = unchanged or slight  # the slope of a small unknown comes back, yet stays slight

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from caspar.arrays import on_host
-from caspar.compiler.bounds import Bounds, limit_of
+from caspar.compiler.bounds import Bounds, fixed_mask, limit_of
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
 from caspar.execution.data import Data
@@ -101,7 +101,7 @@ class Multipliers:
             force = -value_of(self._lagrangian.grad(symbol), self._values)
             lower, upper = self._bounds.of(symbol, self._values)
             free = np.where(force > 0, upper == np.inf, lower == -np.inf)
-            self._found[symbol] = np.where(free if symbol.fixed is None else free | symbol.fixed, 0.0, force).ravel()
+            self._found[symbol] = np.where(free | fixed_mask(symbol, self._values), 0.0, force).ravel()
         return self._found[symbol]
 
     @cached_property

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.compiler.bounds import fixed_mask
 from caspar.compiler.lower.values import values_of
 from caspar.ir.scalar.node import building
 from caspar.model.constraints import Formulation
@@ -59,7 +60,7 @@ class _Trail:
         self._values, self._slopes, self._step = values, slopes, Offset("step", ())
         self._moved: dict[Expr, Expr] = {}
         for k, x in enumerate(problem.variables if slopes else []):
-            free = 1 if x.fixed is None or x.manifold else ~x.fixed
+            free = 1 if x.manifold else ~fixed_mask(x, values)
             self._moved[x] = x + self._step * (free * np.random.default_rng(k).uniform(1, 2, x.shape))
         #: The row of each `vmap` that the trail has entered, and the first row of any kind.
         self._rows: dict[Expr, Expr] = {}

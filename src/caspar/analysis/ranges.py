@@ -153,7 +153,7 @@ class Ranges:
         low, high = (
             default if x is None else self[x][k] for k, (x, default) in enumerate(zip((e.lower, e.upper), ANY))
         )
-        if self._values and e.fixed is not None and e.value is not None and not e.manifold:
+        if self._values and isinstance(e.fixed, np.ndarray) and e.value is not None and not e.manifold:
             low, high = (np.where(e.fixed, e.value, end) for end in (low, high))
         found = Interval(np.fmin(low, high), np.fmax(low, high))
         by_entry = np.ndim(found.low) and e.size <= LARGE

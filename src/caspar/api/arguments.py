@@ -10,6 +10,7 @@ import numpy as np
 from caspar.api.result import Result, Step, WarmStart
 from caspar.arrays import gpu_of, on_host
 from caspar.backends.exchange import Kind, imported
+from caspar.compiler.bounds import fixed_mask
 from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs
@@ -19,9 +20,17 @@ from caspar.model.expr import Wrapper, real_array
 from caspar.model.symbols import Auxiliary, Named, Symbol, keyed
 
 
-def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu: int | None, batch: bool) -> Inputs:
+def read_inputs(
+    problem: Formulation,
+    x0: Any,
+    params: Any,
+    warm_start: Any,
+    gpu: int | None,
+    batch: bool,
+    reader: Reader | None = None,
+) -> Inputs:
     """Each unknown is from `x0`, else from the earlier result, else its own value, else zero."""
-    reader, variables = Reader(gpu, batch), problem.variables
+    reader, variables = reader or Reader(gpu, batch), problem.variables
     parameters, known = {}, problem.parameter_of
     plain = type(params) is dict and params.keys() <= known.keys()
     for key, value in params.items() if plain else keyed(params, problem.parameters, "params"):
@@ -32,14 +41,20 @@ def read_inputs(problem: Formulation, x0: Any, params: Any, warm_start: Any, gpu
             if x not in parameters:
                 parameters[x] = Data({}).stored(x) if x._value is None else x._value
     start: Any
-    start, memory = ({}, {}) if warm_start is None else reader.earlier(warm_start, problem)
+    start, memory = ({}, {}) if warm_start is None else reader.earlier(warm_start, problem, parameters)
     if x0 is not None and type(x0) is not np.ndarray and isinstance(x0, Mapping):
         start = start | {x: reader.value(x, value) for x, value in keyed(x0, variables, "x0")}
     elif x0 is not None:
         start = dict(reader.split(x0, variables))
     if type(start) is dict and len(start) < len(variables):
-        start = {x: start[x] if x in start else x.checked(0) if x._value is None else x._value for x in variables}
+        start = {x: start[x] if x in start else _no_start(x) if x._value is None else x._value for x in variables}
     return Inputs(parameters, start, memory, reader.kind)
+
+
+def _no_start(x: Symbol) -> np.ndarray:
+    if None in x.shape:
+        raise ModelError(f"{x.name!r} has no start, which is also to give its number of rows. Pass one in x0")
+    return x.checked(0)
 
 
 def on_a_gpu(*arguments: Any) -> bool:
@@ -97,7 +112,9 @@ class Reader:
         for x, part in parts:
             yield x, x.manifold.project(on_host(part), x.name) if x.manifold else part
 
-    def earlier(self, result: Any, problem: Formulation) -> tuple[Mapping[Any, Any], Mapping[str, Any]]:
+    def earlier(
+        self, result: Any, problem: Formulation, parameters: Mapping[Any, Any]
+    ) -> tuple[Mapping[Any, Any], Mapping[str, Any]]:
         """Its point, and its memory."""
         shifted = type(result) is WarmStart
         source = result._source if shifted else result
@@ -120,7 +137,9 @@ class Reader:
         if result._declared:
             for twin, then in result._declared.items():
                 found |= {
-                    x: _renewed(x, found[x], then) for x in ([twin] if twin in found else found) if twin.stands_for(x)
+                    x: _renewed(x, found[x], then, parameters)
+                    for x in ([twin] if twin in found else found)
+                    if twin.stands_for(x)
                 }
         if not result._kind:
             return found, result._raw.memory
@@ -128,12 +147,15 @@ class Reader:
         return {x: self.here(v) for x, v in found.items()}, {k: self.here(v) for k, v in result._raw.memory.items()}
 
 
-def _renewed(x: Any, earlier: Any, then: np.ndarray | None) -> Any:
+def _renewed(x: Any, earlier: Any, then: np.ndarray | None, parameters: Mapping[Any, Any]) -> Any:
     """An earlier point, but for fixed entries that the symbol has been given new values for since."""
     if x.value is None or x.value is then:
         return earlier
+    if any(np.shape(other)[-x.ndim :] != x.value.shape for other in (earlier, then) if x.ndim and other is not None):
+        return earlier  # it has grown
     new = x.value != (0 if then is None else then)
     if x.manifold:
         new = new.any(tuple(range(-x.point_ndim, 0)), keepdims=True)
-    fixed = x.fixed.any(-1).reshape(new.shape) if x.manifold else x.fixed
+    fixed = fixed_mask(x, {**parameters, x: x.value})
+    fixed = fixed.any(-1).reshape(new.shape) if x.manifold else fixed
     return np.where(fixed & new, x.value, on_host(earlier))

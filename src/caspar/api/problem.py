@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from caspar.api.arguments import read_inputs
 from caspar.api.result import Result
 from caspar.api.settings import Defaults, checked_options
-from caspar.api.solver import Solver
+from caspar.api.solver import Solver, solver_type
 from caspar.compiler.bounds import Bounds, formulate
 from caspar.errors import ModelError, naming_shortages
 from caspar.model.constraints import Constraint, Formulation, comparisons
@@ -109,7 +109,7 @@ class Problem:
         target, device, dtype, method = defaults.under(target=target, device=device, dtype=dtype, method=method)
         given = checked_options(options)
         options = defaults.options() | given
-        return Solver(problem, target, device, dtype, method, options, defaults.solve_arguments(), given)
+        return solver_type(problem)(problem, target, device, dtype, method, options, defaults.solve_arguments(), given)
 
     def _formulation(self) -> Formulation:
         problem = formulate(-self._objective if self.maximize else self._objective, self.variables, self._constraints)

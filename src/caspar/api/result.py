@@ -11,7 +11,9 @@ import numpy as np
 from caspar.api.settings import whole_number
 from caspar.arrays import on_host
 from caspar.backends.exchange import Kind, library_of
+from caspar.compiler.lower.picks import pick, picked_from
 from caspar.errors import naming_shortages, warn
+from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Limits, RawResult, Status
 from caspar.execution.packing import FlatArrays, join
@@ -62,8 +64,12 @@ class Step:
         return self._raw.parameters | {x: self._raw.point[x] for x in self._info.problem.variables}
 
     def __getitem__(self, e: Any) -> Any:
-        if isinstance(e, Named) and e in (point := self._raw.point):
-            return self._exported(point[e])
+        own, point = e.data if isinstance(e, Wrapper) else e, self._raw.point
+        if isinstance(own, Expr) and (x := picked_from(own)) is not None and x in point:
+            if x is own:
+                return self._exported(point[x])
+            if not self._kind and (part := pick(own, point[x], Data(self._values))) is not None:
+                return self._exported(part)
         return self._value_of(e)
 
     @naming_shortages
@@ -76,7 +82,14 @@ class Step:
         return self._exported(pairs.unpacked(written, value_of(e, self._values)))
 
     def _expression(self, e: Any, what: str) -> Any:
-        return find(e, list(self._values), what) if isinstance(e, str) else in_terms_of(asexpr(e), self._values)
+        if isinstance(e, str):
+            return find(e, list(self._values), what)
+        return in_terms_of(self._sized(asexpr(e)), self._values)
+
+    def _sized(self, e: Any) -> Any:
+        """What e is in a problem that was compiled for the sizes of this solve."""
+        sized = self._info.problem.sized
+        return sized(e) if sized and isinstance(e, Expr) else e
 
     def _exported(self, array: Any) -> Any:
         """A copy for the caller."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from caspar.api.settings import FLAGS, check_setting, checked_options, refuse_unused
-from caspar.api.solver import Solver
+from caspar.api.solver import Solver, solver_type
 from caspar.backends.choose import BACK_ENDS, device_type
 from caspar.compiler.bounds import formulate
 from caspar.compiler.custom import CustomKernel
@@ -48,13 +48,15 @@ def load(
             target = "auto" if missing else saved["target"]
         place = target, saved["device"] if device is None else device
         own = {name: bool(x) if name in FLAGS else x for name, x in saved["options"].items()}
-        solver = Solver(problem, *place, saved["dtype"], saved["method"], own | given, dict(saved["defaults"]))
+        solver = solver_type(problem)(
+            problem, *place, saved["dtype"], saved["method"], own | given, dict(saved["defaults"])
+        )
     except Exception as error:  # a table that is malformed can fail anywhere
         raise_if_shortage(error)
         if isinstance(error, FormatError | CompileError | DeviceError):
             raise
         raise FormatError(path, None, f"its model is damaged ({getattr(error, 'message', repr(error))})") from error
-    refuse_unused(given, solver._executable.algorithm, solver._executable.backend.gpu is not None)
+    refuse_unused(given, *solver._running())
     return solver
 
 

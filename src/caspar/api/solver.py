@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib import import_module
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ from caspar.backends.choose import backend_for, gpu_type, has_gpu
 from caspar.errors import ModelError, naming_shortages, raise_if_shortage
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
-from caspar.execution.outcome import Limits, RawResult
+from caspar.execution.outcome import Algorithm, Limits, RawResult
 from caspar.execution.progress import Reason
 from caspar.execution.runner import Runner
 from caspar.execution.watch import Interrupt
@@ -100,6 +101,10 @@ class Solver:
             profile.compile_seconds += seconds
         log.info("Compiled %s with %s for %s in %.2f s", *executable.algorithm[:2], self.target, seconds)
 
+    def _running(self) -> tuple[Algorithm, bool]:
+        """What runs, and whether on a GPU."""
+        return self._executable.algorithm, self._executable.backend.gpu is not None
+
     def _settings(self) -> dict[str, Any]:
         """The arguments that make this solver again."""
         options = {name: value for name, value in self.options.items() if name != "stream"}
@@ -109,7 +114,7 @@ class Solver:
         return place | {"dtype": dtype, "method": method, "options": options, "defaults": self._given}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Solver, (self._info.problem, *self._settings().values())
+        return type(self), (self._info.problem, *self._settings().values())
 
     @naming_shortages
     def save(self, path: FileName) -> None:
@@ -199,13 +204,12 @@ class Solver:
             return hand_over(
                 partial(solve, callback=callback, verbose=verbose, options=options), limits, self._patience
             )
-        backend = solver._executable.backend
-        backend.check()
+        solver._executable.backend.check()
         with solver._turn:
             profile, debug = observers.profile.get(), observers.process.debug or solver._debug
             (run, info), began = solver._timed if profile else (solver._runner, solver._info), perf_counter()
             solver._interrupt.clear()
-            inputs = read_inputs(info.problem, x0, params, warm_start, backend.gpu, batch=False)
+            inputs = solver._read(x0, params, warm_start)
             observer = solver._observer(run, inputs, callback, debug) if callback or debug else None
             raw = run.solve(inputs, limits, observer, verbose)
             if raw.outcome[0] == _CROSSED and not raw.trace.size:  # this says how
@@ -217,6 +221,9 @@ class Solver:
             if profile:
                 profile.add_solve(run.executable, result)
             return result
+
+    def _read(self, x0: Any, params: Any, warm_start: Any) -> Inputs:
+        return read_inputs(self._info.problem, x0, params, warm_start, self._executable.backend.gpu, False)
 
     def _observer(self, run: Runner, inputs: Inputs, callback: Any, debug: bool) -> Callable[[RawResult], Any]:
         if debug:
@@ -335,14 +342,18 @@ class Solver:
         variant = self if (key, options) == ((self.method, self.target), self.options) else self._variants.get(key)
         if variant is None or variant.options != options:
             settings: Any = self._settings() | {"target": target, "method": key[0], "options": options}
-            variant = Solver(self._info.problem, **settings, demanded=given)
+            variant = type(self)(self._info.problem, **settings, demanded=given)
             variant._asked["target"] = self._asked["target"] if target == self.target else target
             self._variants[key] = variant
         return variant
 
 
+def solver_type(problem: Formulation) -> type[Solver]:
+    return import_module("caspar.api.growing").GrowingSolver if problem.growing else Solver
+
+
 def _check_arrays(problem: Formulation) -> None:
-    if not any(symbol.size for symbol in problem.variables):
+    if not any(0 not in symbol.shape for symbol in problem.variables):
         raise ModelError("The problem has no unknowns: it needs a Symbol")
     for x in problem.parameters:
         if isinstance(x, Symbol) and x.value is None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caspar.arrays import on_host
-from caspar.compiler.bounds import Bounds, Piece, tightest
+from caspar.compiler.bounds import Bounds, Piece, fixed_mask, tightest
 from caspar.execution.binding import Binding
 from caspar.execution.steps import put_groups
 from caspar.ir.program.language import Buffer
@@ -35,7 +35,7 @@ class LoadFixed(NamedTuple):
     buffer: Buffer
 
     def __call__(self, bound: Binding) -> None:
-        masks = [0 if x.fixed is None else x.fixed for x in self.directions.symbols]
+        masks = [fixed_mask(x, bound.data.values) for x in self.directions.symbols]
         bound.space.put(self.buffer, self.directions.flatten(bound, masks))
 
 

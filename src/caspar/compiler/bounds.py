@@ -8,21 +8,41 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caspar.arrays import on_host
+from caspar.compiler.lower.picks import pick, picked_from
 from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.model.constraints import Bound, Constraint, Formulation, as_bound
 from caspar.model.expr import Constant, Expr
-from caspar.model.symbols import Named, Symbol, named
+from caspar.model.symbols import Symbol, named
 
 
 def limit_of(e: Expr, values: Mapping[Any, Any]) -> Any:
     if e.op == "number" or isinstance(e, Constant):
         return e.value if isinstance(e, Constant) else e.attr
-    if isinstance(e, Named):
-        return Data(values).array(e)
+    if (source := picked_from(e)) is not None:
+        if (found := pick(e, (data := Data(values)).array(source), data)) is not None:
+            return found
     from caspar.compiler.lower.values import value_of  # most limits need no compiler
 
     return value_of(e, values)
+
+
+def fixed_mask(symbol: Symbol, values: Mapping[Any, Any]) -> np.ndarray:
+    """Whether each entry of its tangent is fixed."""
+    fixed = False if symbol.fixed is None else symbol.fixed
+    return _spread(
+        symbol, "fixed", symbol.as_mask(limit_of(fixed, values)) if isinstance(fixed, Expr) else fixed, values
+    )
+
+
+def _spread(symbol: Symbol, what: str, array: Any, values: Mapping[Any, Any]) -> np.ndarray:
+    """Over a symbol's tangent. A parameter with an open size must have as many rows, and not just one for all."""
+    given = getattr(getattr(symbol, what), "shape", ())
+    shape = [len(values[symbol]) if axis.length is None else axis.length for axis in symbol.tangent_axes]
+    if None in given and (np.ndim(array) > len(shape) or len(array) != shape[-np.ndim(array)]):
+        raise ModelError(f"`{what}` of {symbol.name!r} has shape {np.shape(array)}, which does not fit {tuple(shape)}")
+    (whole := np.empty(shape, np.result_type(array)))[...] = array
+    return whole
 
 
 class Piece(NamedTuple):
@@ -50,6 +70,11 @@ def tightest(symbol: Symbol, pieces: Sequence[Piece], values: Mapping[Any, Any])
     return lower, upper
 
 
+def _own(symbol: Symbol, values: Mapping[Any, Any]) -> list[np.ndarray]:
+    ends = ("lower", symbol.lower, -np.inf), ("upper", symbol.upper, np.inf)
+    return [_spread(symbol, what, none if e is None else limit_of(e, values), values) for what, e, none in ends]
+
+
 def formulate(objective: Expr, variables: Sequence[Symbol], constraints: Sequence[Constraint]) -> Formulation:
     """Tell bounds from other constraints. Bounds that contradict each other stay constraints: it is infeasible."""
     unknown = set(variables)
@@ -58,11 +83,12 @@ def formulate(objective: Expr, variables: Sequence[Symbol], constraints: Sequenc
         by_symbol.setdefault(bound.symbol, []).append(bound)
     bounds = []
     for symbol, own in by_symbol.items():
-        inputs = named([*(bound.limit for bound in own), *(e for e in (symbol.lower, symbol.upper) if e is not None)])
+        limits = [*(bound.limit for bound in own), symbol.lower, symbol.upper]
+        inputs = named([e for e in limits if e is not None])
         if all(x.value is not None for x in inputs):
             lower, upper = tightest(symbol, pieces_of(symbol, own), {})
             crossed = lower > upper
-            if symbol.fixed is not None:
+            if isinstance(symbol.fixed, np.ndarray):
                 start = 0 if symbol.value is None else symbol.value
                 crossed = crossed | (symbol.fixed & ((start < lower) | (start > upper)))
             own = [bound for bound in own if not np.ravel(crossed)[bound.entries].any()]
@@ -92,8 +118,9 @@ class Bounds:
         if symbol not in self.written:
             return -np.inf, np.inf
         inputs, latest = [values[x] for x in self.parameters], self._latest.get(symbol)
-        if latest is None or any(new is not old for new, old in zip(inputs, latest[0])):
-            lower, upper = tightest(symbol, self.pieces(symbol), values)
+        growing = None in symbol.shape
+        if latest is None or growing or any(new is not old for new, old in zip(inputs, latest[0])):
+            lower, upper = _own(symbol, values) if growing else tightest(symbol, self.pieces(symbol), values)
             if not np.all(lower <= upper):
                 entry = np.argwhere(np.atleast_1d(~(lower <= upper)))[0].tolist()
                 raise ModelError(f"The lower bound of {symbol.name!r} is not below its upper bound, at entry {entry}")
@@ -106,6 +133,6 @@ class Bounds:
         for symbol in self.written:
             value = on_host(start[symbol]) if symbol in start else np.zeros(symbol.shape)
             moved[symbol] = np.asarray(np.clip(value, *self.of(symbol, values)))
-            if symbol.fixed is not None and (symbol.fixed & (abs(moved[symbol] - value) > 0)).any():
+            if symbol.fixed is not None and (fixed_mask(symbol, values) & (abs(moved[symbol] - value) > 0)).any():
                 raise ModelError(f"An entry of {symbol.name!r} is fixed outside its bounds")
         return moved

@@ -88,7 +88,11 @@ class Data:
             return int(Data(self.values).evaluate([node], {})[0])
         if node.value is None:
             return self.values[node]
-        return self.size(node.value) if isinstance(node.value, (int, Node)) else len(self.stored(node.value))
+        if isinstance(array := node.value, (int, Node)):
+            return self.size(array)
+        if array not in self.values:  # a copy of it may be, as pickling makes
+            array = next((x for x in self.values if array.stands_for(x)), array)
+        return len(self.stored(array))
 
     def rows(self, loops: Sequence[Loop]) -> int:
         rows = math.prod(self.size(loop.count) for loop in loops)

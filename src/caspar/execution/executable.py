@@ -40,6 +40,8 @@ class Executable:
     memory: dict[str, Buffer]
     #: The host's part of the method, if it has one: it may refuse a start, and take back a stop.
     review: Any
+    #: Where a program that keeps its state between solves has it. It then has no steps of set-up.
+    kept: Any
     progress: Progress
     setup: Setup
     #: Where the unknowns lie; and where the point that was tried last does, if it is kept in the same form.
@@ -53,7 +55,7 @@ class Executable:
 
     def __post_init__(self) -> None:
         #: The start of any unknowns that the method has added.
-        self.added = {x: np.broadcast_to(0.0, x.shape) for x in self.problem.variables}
+        self.added = {x: np.broadcast_to(0.0, x.shape) for x in self.problem.variables if None not in x.shape}
         self._first_state: tuple[Any, Any] = None, None
 
     @cached_property
@@ -66,7 +68,11 @@ class Executable:
 
     def load(self, inputs: Inputs, limits: Limits) -> Binding:
         """Get ready for a new solve. With a host, it pauses when its trace is full or SLICE has passed."""
-        space = (bound := self.bind(inputs.parameters)).space
+        return self.begin(self.bind(inputs.parameters), inputs, limits)
+
+    def begin(self, bound: Binding, inputs: Inputs, limits: Limits) -> Binding:
+        """The same, once the parameters are in place."""
+        space = bound.space
         if limits is not self._first_state[0] and limits != self._first_state[0]:
             self._first_state = limits, self.first_state(limits).data
         space.slots[:] = self._first_state[1]

@@ -43,6 +43,25 @@ class EndToEnd:
         return values
 
 
+class Leading(NamedTuple):
+    """Some symbols end to end, at the start of a buffer with room for more. The binding's data has their shapes."""
+
+    buffer: Buffer
+    symbols: Sequence[Stored]
+
+    def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
+        array, end = bound.space.arrays[self.buffer], 0
+        for x in self.symbols:
+            bound.space.memory.write(array[end : (end := end + start[x].size)], start[x].reshape(-1))
+
+    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
+        array, end, values = bound.space.arrays[self.buffer], 0, {}
+        for x in self.symbols:
+            like = bound.data.values[x]
+            values[x] = read(array[end : (end := end + like.size)]).reshape(like.shape)
+        return values
+
+
 class InRecords(NamedTuple):
     """The blocks of a family, each in one field of a record. Set-up may have renumbered them."""
 
@@ -77,7 +96,7 @@ class InRecords(NamedTuple):
         return split(blocks.reshape(-1), self.symbols)
 
 
-class Placements(list[EndToEnd | InRecords]):
+class Placements(list[EndToEnd | Leading | InRecords]):
     """Of all unknowns. Symbols that nothing reads may be in none."""
 
     def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:

@@ -136,7 +136,7 @@ def picked_entries(e: Expr) -> tuple[Symbol, np.ndarray] | None:
             return None
         chain.append(e)
         e = e.args[0]
-    if not isinstance(e, Symbol):
+    if not isinstance(e, Symbol) or None in e.shape:
         return None
 
     def position(level: int, index: Sequence[Any]) -> Any:
@@ -168,8 +168,10 @@ class Formulation:
         self.sign = 1
         #: Those of the constraints and bounds that `guard_domains` has added.
         self.guards: list[Constraint] = []
-        own = [limit for x in variables for limit in (x.lower, x.upper) if limit is not None]
-        #: What the bounds depend on.
+        #: If it is a problem that grows at the sizes of one solve, what takes that one's expressions to its own.
+        self.sized: Any = None
+        own = [limit for x in variables for limit in (x.lower, x.upper, x.fixed) if isinstance(limit, Expr)]
+        #: What the bounds and the fixed entries depend on.
         self.limits = [*own, *(bound.limit for bound in bounds)]
         self.rows = [objective, *(constraint.gap for constraint in constraints)]
         self.formulas = [*self.rows, *self.limits]
@@ -181,6 +183,11 @@ class Formulation:
     def parameters(self) -> list[Named]:
         unknown = set(self.variables)
         return [x for x in named(self.formulas) if x not in unknown]
+
+    @cached_property
+    def growing(self) -> list[Symbol]:
+        """The unknowns whose rows are counted at each solve."""
+        return [x for x in self.variables if None in x.shape]
 
     @cached_property
     def parameter_of(self) -> dict[Any, Named]:

@@ -38,6 +38,7 @@ class ModelKey:
         self.objects: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._table: list[Any] = []
+        self._open_axes: dict[int, int] = {}
         self._places, self._constants, self._open = places, EqualConstants(), open_numbers
         parts = problem.formulas, problem.variables, problem.constraints, problem.bounds, problem.sign, settings
         described = self._describe(parts)
@@ -56,6 +57,10 @@ class ModelKey:
 
     def digest_of(self, guards: Iterable[int]) -> str:
         return repr([(k, _digest(self.objects[k].value)) for k in sorted(guards)])
+
+    def _open_axis(self, array: Named) -> int:
+        """Tells arrays of one name apart."""
+        return self._open_axes.setdefault(id(array), len(self._open_axes))
 
     def _enter(self, x: Any, description: Any) -> None:
         self._numbers[id(x)] = len(self.objects)
@@ -88,13 +93,13 @@ class ModelKey:
             case Axis():
                 return x.size, int(x.role), x.parts, x.factors
             case Symbol():
-                return x.name, x.lower, x.upper, _digest(x.fixed), x.manifold
+                return x.name, x.lower, x.upper, x.fixed if isinstance(x.fixed, Expr) else _digest(x.fixed), x.manifold
             case Constant():
                 return x.integer, None if (first := self._constants.first_like(x)) is x else first
             case Array():
                 return x.name
-            case Node():  # a size, which may be that of the parameter whose axis it is
-                return x.op, x.args, x.value.name if isinstance(x.value, Parameter) else x.value
+            case Node():  # a size, which may be that of the array whose axis it is
+                return x.op, x.args, (x.value.name, self._open_axis(x.value)) if isinstance(x.value, Named) else x.value
             case Constraint():
                 return x.condition, x.gap
             case Bound():

@@ -14,7 +14,7 @@ import numpy as np
 from caspar.errors import ModelError, unknown_name
 from caspar.ir.scalar.node import INT, leaf
 from caspar.model.axis import SHORT, Axis, AxisKind, entries, flattened, shape_of
-from caspar.model.expr import Array, Expr, Wrapper, asexpr, real_array
+from caspar.model.expr import Array, Expr, Wrapper, asexpr, is_symbolic, real_array
 from caspar.model.inspection import note
 from caspar.model.places import here
 from caspar.model.traversal import parts_of, replace
@@ -92,11 +92,11 @@ class Named(Array):
         self._value: np.ndarray | None = None
 
     def _axis(self, name: str, sizes: tuple[Any, ...], k: int) -> Axis:
-        if sizes[k] is None and k == 0 and isinstance(self, Parameter):
+        if sizes[k] is None and k == 0:
             return Axis(leaf(INT, self, "size"))
         if not hasattr(sizes[k], "__index__") or sizes[k] < 0:
             raise ModelError(
-                f"The shape of {name!r} must be whole numbers (a Parameter's first may be None); got {sizes}. "
+                f"The shape of {name!r} must be whole numbers (the first may be None); got {sizes}. "
                 "To give it a value, write value=..."
             )
         size = operator.index(sizes[k])
@@ -146,7 +146,10 @@ class Parameter(Named):
 
 
 class Symbol(Named):
-    """An array of unknowns. `value` is the start; `lower`, `upper` and `fixed` broadcast to the shape."""
+    """An array of unknowns. `value` is the start; `lower`, `upper` and `fixed` broadcast to the shape.
+
+    Those three may hold parameters. With a leading size of None, each solve's start gives the number of rows.
+    """
 
     __slots__ = ("fixed", "lower", "manifold", "upper")
 
@@ -211,18 +214,25 @@ class Symbol(Named):
         return self.manifold.project(array, self.name) if self.manifold else array
 
     def _spread(self, array: np.ndarray, what: str) -> np.ndarray:
-        shape = tuple(axis.length or 0 for axis in self.tangent_axes)
+        shape = shape_of(self.tangent_axes)
         try:
-            return np.broadcast_to(array, shape)
+            return np.broadcast_to(array, [1 if n is None else n for n in shape])
         except ValueError:
-            raise ModelError(f"`{what}` of {self.name!r} has shape {array.shape}, which does not fit {shape}") from None
+            advice = ". To give each row its own, pass a Parameter whose first size is None" * (None in shape)
+            raise ModelError(
+                f"`{what}` of {self.name!r} has shape {array.shape}, which does not fit {shape}{advice}"
+            ) from None
 
-    def _held(self, fixed: Any) -> np.ndarray:
-        what = f"`fixed` of {self.name!r}"
-        mask = real_array(fixed, what)
-        if not np.isin(mask, (0, 1)).all():
-            raise ModelError(f"{what} must be booleans, one for each entry, and not a list of indices")
-        return self._spread(mask != 0, "fixed")
+    def _held(self, fixed: Any) -> Any:
+        """A mask, or a formula of parameters."""
+        if is_symbolic(fixed):
+            return self._bound(fixed, "fixed")
+        return self._spread(self.as_mask(real_array(fixed, f"`fixed` of {self.name!r}")), "fixed")
+
+    def as_mask(self, fixed: Any) -> np.ndarray:
+        if ((mask := np.not_equal(fixed, 0)) != fixed).any():
+            raise ModelError(f"`fixed` of {self.name!r} must be booleans, one for each entry, not a list of indices")
+        return mask
 
     def _bound(self, bound: Any, what: str) -> Expr | None:
         if bound is None:
@@ -230,6 +240,8 @@ class Symbol(Named):
         e = asexpr(bound)
         if any(isinstance(x, Symbol) for x in named([e])):
             raise ModelError(f"`{what}` of {self.name!r} may hold numbers and parameters, but no Symbol")
+        if e.shape == self.shape[:1] == (None,):  # one for each row
+            e = e[(..., *[None] * (len(self.tangent_axes) - 1))]
         self._spread(np.broadcast_to(False, [1 if n is None else n for n in e.shape]), what)
         return e
 

@@ -29,6 +29,8 @@ METHODS = {
 }
 #: An option for our own use: `lm` with "cholesky" is to leave (JᵀJ)⁻¹ in its memory.
 INVERSE = "inverse"
+#: A method for our own use: `lm` with a kept factor, which also gives covariances and marginals.
+INCREMENTAL = "incremental"
 LINEAR_SOLVERS = ("auto", "qr", "cholesky", "ldlt", "pcg", "schur", "riccati")
 HESSIANS = ("gauss-newton", "exact")
 #: With so many unknowns, and so many operations for each, Hessian products cost more than they save. So do they
@@ -78,6 +80,10 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
         from caspar.solvers.sensitivity.partials import Partials
 
         return (Partials if name.mode in ("jacobian", "curvature") else Sensitivity)(problem, name)
+    if problem.growing or name == INCREMENTAL:
+        from caspar.solvers.least_squares.incremental.method import IncrementalLm
+
+        return IncrementalLm(problem, options)
     if given := proximal_terms(problem.formulas):
         if name not in ("auto", "admm"):
             refuse_proximal(given, f'needs method="admm". "{name}" cannot use its `prox`')

@@ -27,6 +27,11 @@ def runner(recipe: Recipe, executable: Executable, interrupt: Interrupt) -> Runn
 
         return DirectSearchRunner(executable, interrupt)
 
+    if executable.kept:
+        from caspar.solvers.least_squares.incremental.runner import IncrementalRunner
+
+        return IncrementalRunner(executable, interrupt)
+
     def in_float64(options: Mapping[str, Any]) -> Executable:
         return build(recipe._replace(options={**recipe.options, **options}, real=F64), backend)
 

@@ -44,6 +44,7 @@ def stage(recipe: Recipe, place: Place) -> Executable:
         fallbacks=method.fallbacks,
         memory=method.memory,
         review=method.review,
+        kept=method.kept,
         progress=progress,
         setup=setup,
         placements=method.placements,

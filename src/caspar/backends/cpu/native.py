@@ -38,6 +38,10 @@ def filled(count: int, value: int) -> Indices:
     return cast(Indices, np.full(count, value, np.int64).data)
 
 
+def filled32(count: int, value: int) -> Indices32:
+    return cast(Indices32, np.full(count, value, np.int32).data)
+
+
 def native(function: Function) -> Function:
     """The function takes integers and arrays, and writes its results into arrays. It may return a count."""
     package, folder = function.__module__.rpartition(".")[0], Path(function.__code__.co_filename).parent
@@ -45,6 +49,8 @@ def native(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
+        if memoryview in map(type, arguments):  # from another native function, which is running as Python
+            return function(*arguments)
         words, numbers = list[int](), 0
         for x, dtype in zip(arguments, dtypes, strict=True):
             if dtype:
@@ -73,8 +79,9 @@ def native(function: Function) -> Function:
 def _load(package: str, folder: Path) -> ctypes.CDLL | None:
     if (compiler := toolchain.find_compiler()) is None:
         return None
-    files = [*sorted(folder.glob("*.py")), Path(__file__).with_name("native_source.py")]
-    texts = [file.read_text(encoding="utf-8") for file in files]
+    files = sorted(folder.glob("*.py"))  # their functions may call those of the folder above
+    others = [*sorted(folder.parent.glob("*.py")), Path(__file__).with_name("native_source.py")]
+    texts = [file.read_text(encoding="utf-8") for file in files + others]
 
     def translate() -> bytes:
         from caspar.backends.cpu.native_source import c_source

@@ -1,7 +1,7 @@
-"""The C for `native` functions, and for the plain functions that they call.
+"""The C for `native` functions, and for the functions that they call: plain ones, or another package's native ones.
 
 They may have assignments, `if`, `while`, and `for` over a range or a slice. Each value is an int64, or an array: a
-parameter, or `filled` at the top level of a native function. A global is a constant. C agrees with Python only if
+parameter, or `filled` at the top level of a function. A global is a constant. C agrees with Python only if
 indices and the operands of `//` and `%` are not negative, and a `for` loop's variable is not read after it.
 """
 
@@ -21,6 +21,12 @@ void *malloc(__SIZE_TYPE__), free(void *);
 static void release(Int **array) { free(*array); }
 static Int *filled(Int count, Int value) {
     Int *array = malloc((count + 1) * sizeof(Int));
+    for (Int i = 0; array && i < count; i++) array[i] = value;
+    return array;
+}
+static void release32(int **array) { free(*array); }
+static int *filled32(Int count, Int value) {
+    int *array = malloc((count + 1) * sizeof(int));
     for (Int i = 0; array && i < count; i++) array[i] = value;
     return array;
 }
@@ -69,10 +75,11 @@ class _Translator:
             case ast.Expr(ast.Constant()):
                 return ""
             case ast.Expr(call):
-                return f"{c(call)};"
-            case ast.Assign([ast.Name(x)], ast.Call(ast.Name("filled"), [count, value])):
-                self.arrays[x] = "Int"
-                array = f"__attribute__((cleanup(release))) Int *{x} = filled(len({x}), {c(value)});"
+                return f"if ({c(call)} < 0) return -1;"  # it is out of memory
+            case ast.Assign([ast.Name(x)], ast.Call(ast.Name("filled" | "filled32" as name), [count, value])):
+                bits = name.removeprefix("filled")
+                self.arrays[x] = element = ELEMENTS["Indices" + bits]
+                array = f"__attribute__((cleanup(release{bits}))) {element} *{x} = {name}(len({x}), {c(value)});"
                 return f"Int len({x}) = {c(count)}; {array} if (!{x}) return -1;"
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
                 loads = "".join(f"Int t{k}_ = {c(value)}; " for k, value in enumerate(values))
@@ -118,7 +125,7 @@ class _Translator:
             case ast.Call(ast.Name(name), arguments, []):
                 texts = [c(x) for x in arguments]
                 if inspect.isfunction(callee := self.function.__globals__.get(name)):
-                    _Translator(callee, self.definitions).define("static Int")
+                    _Translator(inspect.unwrap(callee), self.definitions).define("static Int")
                     texts = [f"{x}, len({x})" if x in self.arrays else x for x in texts]
                 return f"{name}({', '.join(texts)})"
         raise SyntaxError(f"A native function cannot have: {ast.unparse(node)}")

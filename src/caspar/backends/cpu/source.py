@@ -83,6 +83,9 @@ class CSource:
                 flags = [f"((f64 *){self._take(flag.state)})[{flag.slot}] != 0" for flag in kernel.guards]
                 with out.braces(f"if ({' && '.join(flags) or 1})"):
                     work = f"{self._take(loop.count)}, {self._take(loop.rows)} * {_cost(loop)}"
+                    work += (
+                        f" * ((f64 *){self._take(loop.busy.state)})[{loop.busy.slot}]" if loop.busy is not None else ""
+                    )
                     out.line(f"f64 totals[MOST_TASKS * {max(width, 1)}];")
                     out.line(f"const i64 tasks = run->share(run, items{number}, frame, {work}, totals, {width});")
                     for k, (into, total) in enumerate(kernel.totals.items()):

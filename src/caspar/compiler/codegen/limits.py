@@ -15,6 +15,7 @@ from caspar.ir.program.language import Buffer, Local, Var, parallel, serial, whe
 from caspar.ir.scalar.node import F64, FALSE, INT, Node, maximum, minimum, select
 from caspar.ir.stages import finish
 from caspar.model.axis import Axis
+from caspar.model.expr import Expr
 from caspar.model.shaping import spread
 from caspar.model.symbols import Symbol, named
 
@@ -31,7 +32,9 @@ class BoundBuffers:
         self.fixed = self.lower = self.upper = None
         if any(symbol.fixed is not None for symbol in symbols):
             self.fixed = Buffer("fixed", INT, given=True)
-            setup.step(LoadFixed(self._directions, self.fixed))
+            setup.step(
+                LoadFixed(self._directions, self.fixed), named(x.fixed for x in symbols if isinstance(x.fixed, Expr))
+            )
         if any(symbol in bounds for symbol in symbols):
             self.lower, self.upper = (Buffer(name, F64, family.count, given=True) for name in ("lower", "upper"))
             self._arrange(self.lower, self.upper)

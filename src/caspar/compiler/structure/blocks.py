@@ -8,12 +8,12 @@ differentiate by those directions; the chain rule to the block's own step runs o
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from caspar.compiler.structure.families import Family
+from caspar.compiler.structure.families import Family, assumed_size
 from caspar.compiler.structure.squares import LeastSquares, Term, data_size
 from caspar.execution.setup import Setup, unchecked
 from caspar.ir.scalar import derive, walk
@@ -81,8 +81,8 @@ class BlockTerm:
         self._roots = walk.substitute(roots, {x: cast(y, x.type) for x, y in zip(self.columns, self.data)})
         self.columns = walk.expand(self.columns)
 
-    def linearize(self, plain: Blocks | None) -> None:
-        """Differentiate and hoist. Nothing is hoisted for the family `plain`, whose blocks have few rows each."""
+    def linearize(self, plain: Container[Blocks | None]) -> None:
+        """Differentiate and hoist. Nothing is hoisted for the `plain` families, whose blocks have few rows each."""
         steps = {slot: [leaf() for _ in slot.family.step] for slot in self.slots}
         own = {slot: [*self._entries[slot], *steps[slot]] for slot in self.slots}
         seeds: dict[Node, Node] = {}
@@ -94,7 +94,7 @@ class BlockTerm:
         for slot in self.slots:
             family = slot.family
             values, directions = self._entries[slot], steps[slot]
-            if family is not plain:
+            if family not in plain:
                 values, directions = _hoisted(roots, values, directions)
             shared = walk.substitute([*values, *directions], dict(zip(own[slot], [*family.entries, *family.step])))
             leaves = [leaf() for _ in shared]
@@ -137,6 +137,16 @@ class Structure(NamedTuple):
 
 def find_blocks(problem: LeastSquares) -> Structure | None:
     """The families and terms of a problem, if its rows are sparse and of few kinds."""
+    if any(len(term.residuals) > MOST_RESIDUALS for term in problem.terms) or len(problem.terms) > MOST_SLOTS_IN_ALL:
+        return None
+    if (structure := blocks_of(problem)) is None:
+        return None
+    slots = [len(term.slots) for term in structure.terms]
+    return structure if 0 < min(slots) <= max(slots) <= MOST_SLOTS and sum(slots) <= MOST_SLOTS_IN_ALL else None
+
+
+def blocks_of(problem: LeastSquares, by_rows: bool = False) -> Structure | None:
+    """If each row reads whole blocks. `by_rows`, no block spans rows of a symbol, and even unread ones have a family."""
     if problem.staged or not problem.terms:
         return None
     indices: dict[object, list[Node]] = {source: [] for source in problem.unknown}
@@ -144,16 +154,11 @@ def find_blocks(problem: LeastSquares) -> Structure | None:
         indices.get(read.value, []).append(read.args[0])
     families: dict[object, Blocks] = {}
     for source, symbol in problem.unknown.items():
-        if indices[source] and symbol.size:
-            if (size := _block_size(symbol, indices[source])) is None:
+        if (indices[source] or by_rows) and assumed_size(symbol):
+            if (size := _block_size(symbol, indices[source], by_rows)) is None:
                 return None
             families[source] = Blocks(symbol, size)
-    if any(len(term.residuals) > MOST_RESIDUALS for term in problem.terms) or len(problem.terms) > MOST_SLOTS_IN_ALL:
-        return None
     terms = [BlockTerm(part, families) for term in problem.terms for part in _by_blocks(problem, term, families)]
-    slots = [len(term.slots) for term in terms]
-    if not 0 < min(slots) <= max(slots) <= MOST_SLOTS or sum(slots) > MOST_SLOTS_IN_ALL:
-        return None
     return Structure(list(families.values()), terms)
 
 
@@ -166,12 +171,13 @@ def _by_blocks(problem: LeastSquares, term: Term, families: Mapping[object, Bloc
     return [term] if term.loops else problem.split(term, blocks)
 
 
-def _block_size(symbol: Symbol, indices: Sequence[Node]) -> int | None:
+def _block_size(symbol: Symbol, indices: Sequence[Node], by_rows: bool) -> int | None:
     """The most entries that are loaded together: each index must be size · (a block's number) + a constant."""
-    stride = math.gcd(symbol.size, *(c for index in indices for c in linear(index)[0].values()))
+    shape = [1, *symbol.shape[1:]] if by_rows and symbol.ndim > bool(symbol.manifold) else symbol.shape
+    stride = math.gcd(math.prod(shape), *(c for index in indices for c in linear(index)[0].values()))
     if symbol.manifold:
         return symbol.manifold.size if stride % symbol.manifold.size == 0 else None
-    rows = [math.prod(symbol.shape[k:]) for k in range(symbol.ndim)]
+    rows = [math.prod(shape[k:]) for k in range(symbol.ndim)]
     return max(size for size in (*rows, stride, 1) if size <= LARGEST_BLOCK and stride % size == 0)
 
 

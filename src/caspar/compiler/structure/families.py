@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cached_property, reduce
 
 from caspar.compiler.lower.retractions import template
+from caspar.compiler.structure.squares import ASSUMED_ROWS
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.node import FALSE, ZERO, Node, finite, leaf, maximum, select
 from caspar.ir.stages import members_of, runtime_size, spelled_out
@@ -15,6 +17,10 @@ from caspar.model.symbols import Symbol
 COLUMN_NOISE = 16 * 2.0**-52
 #: No direction of a manifold is damped by less than this share of another with the same units.
 EVENNESS = 1e-3
+
+
+def assumed_size(symbol: Symbol) -> int:
+    return math.prod(ASSUMED_ROWS if n is None else n for n in symbol.shape)
 
 
 class Family:
@@ -28,7 +34,7 @@ class Family:
         self.symbols: list[Symbol] = [member for array in symbols for member in members_of(array)]
         self.manifold = symbols[0].manifold
         self.size, self.dof = (self.manifold.size, self.manifold.dof) if self.manifold else (size, size)
-        self.blocks = sum(symbol.size for symbol in symbols) // self.size
+        self.blocks = sum(map(assumed_size, symbols)) // self.size
         self.count = runtime_size(self.blocks)
         self.entries, self.step = [leaf() for _ in range(self.size)], [leaf() for _ in range(self.dof)]
         if self.manifold:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from caspar.compiler.structure.families import assumed_size
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import OPS, Node
@@ -40,7 +41,7 @@ class Nonlinearity(NamedTuple):
         applied = [x for x in walk.nodes(roots) if moves(x) and not is_linear(x)]
         ops = {"exp" if x.op == "pow" and moves(x.args[1]) else x.op for x in applied}
         ops |= {"div"} if factorising(sources(residuals)) else set()
-        plain = sum(x.size for x in problem.variables if not x.manifold)
+        plain = sum(assumed_size(x) for x in problem.variables if not x.manifold)
         entries = [OPS[op] for op in ops if op in OPS]
         rational = not ops.isdisjoint(RATIONAL) or any(op.recedes for op in entries)
         exponential = not ops.isdisjoint(EXPONENTIAL) or any(op.depth for op in entries) or "jet" in ops

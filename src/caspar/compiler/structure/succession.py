@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.compiler.bounds import fixed_mask
 from caspar.compiler.structure.incidence import Incidence
 from caspar.compiler.structure.lifting import Functions, lowered_for_lifting
 from caspar.compiler.structure.symmetry import Symmetry, SymmetrySearch
@@ -50,7 +51,7 @@ class Succession:
         self.lifted = _within(np.concatenate([rows[:0], *(graph.of_source[x] for x in functions.lifted)]), columns)
         for x in problem.variables:
             if x.fixed is not None:  # its value is data
-                held = self._points(x)[x.fixed.reshape(len(self._points(x)), -1).any(1)]
+                held = self._points(x)[fixed_mask(x, parameters).reshape(len(self._points(x)), -1).any(1)]
                 columns[held] = held
         self._columns = columns
         #: The unknowns in the order of a `Point`'s steps.

@@ -398,10 +398,10 @@ def parallel(count: Scalar, rows: Scalar | None = None) -> Iterator[Node]:
 
 
 @contextmanager
-def teams(count: Scalar, rows: Scalar) -> Iterator[tuple[Node, Node]]:
-    """One team for each item. Yields the item and the lane."""
+def teams(count: Scalar, rows: Scalar, busy: Var | None = None) -> Iterator[tuple[Node, Node]]:
+    """One team for each item. Yields the item and the lane. `busy` is the share of the rows that have work."""
     index, lane = counter(), counter(current().lanes)
-    with _block(st.Parallel(index, node_of(count), lane, node_of(rows), _label())):
+    with _block(st.Parallel(index, node_of(count), lane, node_of(rows), _label(), busy)):
         yield index, lane
 
 

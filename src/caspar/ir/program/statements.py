@@ -173,6 +173,7 @@ class Parallel(Block):
     lane: Node | None
     rows: Node  # how often the innermost statements run in all, to judge whether threads pay
     label: str = ""  # for a profile
+    busy: Var | None = None  # the share of those rows that have work this time, if that varies
 
 
 def nested(statements: Sequence[Statement]) -> Iterator[Statement]:

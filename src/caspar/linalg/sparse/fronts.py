@@ -76,20 +76,20 @@ def find_fronts(graph: Graph, vertex_of_row: Indices, place: Indices) -> Fronts:
     tree.postorder(unordered, new, parent, first)
     order = inverse(place := new[place])
     tree.column_counts(*graph, order, place, parent, below)
-    count = _amalgamate(parent, first, graph.weights[order], below, front, above, pivots, border)
+    count = amalgamate(parent, first, graph.weights[order], below, front, above, pivots, border)
 
     new, parent, first = np.empty((3, count), np.int64)
     tree.postorder(above[:count], new, parent, first)
     front, old = new[front], inverse(new)
     order, pivots, border = order[grouped(front, count)[0]], pivots[old], border[old]
     rows, in_parent = np.empty((2, border.sum()), np.int64)
-    _borders(*graph, order, front[place], parent, offsets(pivots), offsets(border), rows, in_parent)
+    list_borders(*graph, order, front[place], parent, offsets(pivots), offsets(border), rows, in_parent)
     order, _ = grouped(inverse(order)[vertex_of_row], graph.size)
     return Fronts(order, parent, first, pivots, border, rows, in_parent)
 
 
 @native
-def _amalgamate(
+def amalgamate(
     parent: Indices, first: Indices, weights: Indices, below: Indices,
     front: Indices, above: Indices, pivots: Indices, border: Indices,
 ) -> int:  # fmt: skip
@@ -135,7 +135,7 @@ def _amalgamate(
 
 
 @native
-def _borders(
+def list_borders(
     starts: Indices, neighbours: Indices32, weights: Indices, order: Indices, front: Indices, parent: Indices,
     pivot_starts: Indices, border_starts: Indices, rows: Indices, in_parent: Indices,
 ) -> None:  # fmt: skip

@@ -18,13 +18,16 @@ def minimum_degree(graph: Graph) -> Indices:
     # The elements' lists follow those of the variables. Together they never need more room than the graph did.
     lists, order = np.empty(3 * len(graph.neighbours) + graph.size, np.int32), np.empty(graph.size, np.int64)
     lists[: len(graph.neighbours)] = graph.neighbours
-    _eliminate(graph.starts.copy(), lists, graph.weights.copy(), graph.weights.sum(), order)
+    eliminate(graph.starts.copy(), lists, graph.weights.copy(), graph.weights.sum(), graph.size, order)
     return inverse(order)
 
 
 @native
-def _eliminate(start: Indices, lists: Indices32, weight: Indices, left: int, order: Indices) -> None:
-    """`left` counts the rows to go. Only a principal variable has a weight, and an absorbed element has no length."""
+def eliminate(start: Indices, lists: Indices32, weight: Indices, left: int, free: int, order: Indices) -> None:
+    """Order the first `free` vertices. The others, the halo, count in their degrees but are left for later.
+
+    `left` counts the rows to go. Only a principal variable has a weight, and an absorbed element has no length.
+    """
     n = len(weight)
     length = filled(n, 0)
     elements = filled(n, 0)  # how many of a variable's list are elements
@@ -36,18 +39,19 @@ def _eliminate(start: Indices, lists: Indices32, weight: Indices, left: int, ord
     hashes = filled(n, 0)
     collision = filled(n, 0)
     seen = filled(n, -1)
-    after = filled(n + left + 1, 0)  # the variables of degree d are linked in a ring with n + d
-    before = filled(n + left + 1, 0)
+    after = filled(n + left + 2, 0)  # the variables of degree d are linked in a ring with n + d
+    before = filled(n + left + 2, 0)
+    halo = n + left + 1
     for head in range(n, len(after)):
         after[head], before[head] = head, head
     for i in range(n):
         length[i], ring[i] = start[i + 1] - start[i], i
         for j in lists[start[i] : start[i + 1]]:
             degree[i] += weight[j]
-        _append(after, before, n + degree[i], i)
+        _append(after, before, n + degree[i] if i < free else halo, i)
 
     done, least, end = 0, n, start[n]
-    while done < n:
+    while done < free:
         while after[least] == least:
             least += 1
         p = after[least]
@@ -86,6 +90,8 @@ def _eliminate(start: Indices, lists: Indices32, weight: Indices, left: int, ord
             lists[middle] = lists[own]
             lists[own], elements[i], length[i] = p, middle - own + 1, kept - own + 1
             degree[i], hashes[i] = min(degree[i], external), total
+            if i >= free:
+                continue
 
             # One that meets nothing outside goes with the pivot. One with the same list as another joins that.
             twin = p if external == 0 else bucket[total % n]
@@ -109,7 +115,7 @@ def _eliminate(start: Indices, lists: Indices32, weight: Indices, left: int, ord
                 lists[end], end, bucket[hashes[i] % n] = i, end + 1, -1
                 degree[i] = min(degree[i] + size, left) - weight[i]
                 least = min(least, n + degree[i])
-                _append(after, before, n + degree[i], i)
+                _append(after, before, n + degree[i] if i < free else halo, i)
         start[p], length[p], degree[p] = first, end - first, size
         order[done], done, i = p, done + 1, ring[p]
         while i != p:

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from caspar.ir.program.language import Buffer, Local, barrier, lane_sum, serial, when
-from caspar.ir.scalar.node import F64, Node, dot, minimum, select
+from caspar.ir.scalar.node import F64, Node, Scalar, dot, minimum, select
 from caspar.linalg.sparse.fronts import PANEL
+from caspar.linalg.sparse.panel import Storage
 from caspar.linalg.sparse.tables import Front, Jobs, Tables
 from caspar.linalg.sparse.team import each_job, in_registers, rows_of, scattered
 
@@ -27,16 +28,16 @@ def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: C
             _add_contributions(tables, work, front.slot + i, total)
             work[front.slot + i] = total
         barrier()
-        with serial(0, _panels(front)) as panel:
-            _forward(tables, work, front, panel, lane)
+        with serial(0, front.panels) as panel:
+            forward(tables, work, front.slot, front, panel, lane)
 
     with each_job(jobs, backward=True) as ((first, last, _, _), lane), serial(0, last - first) as turn:
         front = tables.front(last - 1 - turn)
         with scattered(lane, 0, front.border) as i:
             work[front.slot + front.pivots + i] = work[front.parent_slot + tables.in_parent.at(front.border_start + i)]
         barrier()
-        with serial(0, _panels(front)) as panel:
-            _backward(tables, work, front, _panels(front) - 1 - panel, lane)
+        with serial(0, front.panels) as panel:
+            _backward(tables, work, front, front.panels - 1 - panel, lane)
         with scattered(lane, 0, front.pivots) as i:
             found(front.start + i, work[front.slot + i])
 
@@ -50,26 +51,23 @@ def _add_contributions(tables: Tables, work: Buffer, slot: Node, total: Local) -
             total.set(total + select(k < last, x, 0.0))
 
 
-def _panels(front: Front) -> Node:
-    return (front.pivots + PANEL - 1) // PANEL
-
-
 def _store(work: Buffer, start: Node, entries: list[Node]) -> None:
     barrier()  # every lane has read what it now overwrites
     for j, entry in enumerate(entries):
         work[start + j] = entry
 
 
-def _forward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node) -> None:
-    factors, columns, start = tables.factors, front.kept_columns(panel), front.slot + PANEL * panel
+def forward(storage: Storage, work: Buffer, slot: Scalar, front: Front, panel: Node, lane: Node) -> None:
+    """With one panel of L, on the front's rows in `work` from `slot` on."""
+    factors, columns, start = storage.factors, front.kept_columns(panel), slot + PANEL * panel
     entries, divided = [work[start + j] for j in range(PANEL)], []
     for k, column in enumerate(columns):
-        divided.append(entries[k] * tables.inverses[start + k])
+        divided.append(entries[k] * storage.inverses[front.slot + PANEL * panel + k])
         for j in range(k + 1, PANEL):
             entries[j] -= factors[column + PANEL * PANEL * panel + j] * divided[k]
     _store(work, start, entries)
     with rows_of(front, lane, panel + 1) as i:
-        work[front.slot + i.number] -= dot([factors[column + i.kept] for column in columns], divided)
+        work[slot + i.number] -= dot([factors[column + i.kept] for column in columns], divided)
     barrier()
 
 

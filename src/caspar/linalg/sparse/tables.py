@@ -114,6 +114,11 @@ class Front(NamedTuple):
     border_start: Node
     parent_slot: Node
 
+    @property
+    def panels(self) -> Node:
+        """Those that have pivots."""
+        return (self.pivots + PANEL - 1) // PANEL
+
     def column(self, j: Node) -> Node:
         return self.base + PANEL * j
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, ClassVar, Self, overload
 
@@ -48,8 +48,18 @@ class Group(Wrapper):
         return cls(np.tile(cls._identity, (*leading, 1)))
 
     @classmethod
-    def symbol(cls, name: str, *, value: Any = None, fixed: Any = None) -> Self:
-        """Unknowns that stay on the group, moving by x @ exp(δ). `fixed` broadcasts to the shape of δ."""
+    def symbol(cls, name: str, shape: Any = None, *, value: Any = None, fixed: Any = None) -> Self:
+        """Unknowns that stay on the group, moving by x @ exp(δ). `fixed` broadcasts to the shape of δ.
+
+        `shape` counts the elements, if `value` does not. With (None,), each solve's start counts them.
+        """
+        manifold = manifold_of(cls)  # type: ignore[arg-type]
+        if shape is not None:
+            shape = (*shape, cls.size) if isinstance(shape, Iterable) else (shape, cls.size)
+            symbol = Symbol(name, shape, value=value, fixed=fixed, manifold=manifold)
+            if value is None and None not in shape:
+                symbol.value = np.broadcast_to(cls._identity, shape)
+            return cls(symbol)
         value = cls._identity if value is None else value.numbers() if isinstance(value, Wrapper) else value
         shape = real_array(value, f"The value of {name!r}").shape
         if cls.size == 1 and not shape:
@@ -59,7 +69,7 @@ class Group(Wrapper):
                 f"The value of the {cls.__name__} {name!r} must have shape ({cls.size},) or (n, {cls.size}); "
                 f"got {shape}"
             )
-        return cls(Symbol(name, shape, value=value, fixed=fixed, manifold=manifold_of(cls)))  # type: ignore[arg-type]
+        return cls(Symbol(name, shape, value=value, fixed=fixed, manifold=manifold))
 
     @classmethod
     def exp(cls, tangent: Any) -> Self:

@@ -74,9 +74,16 @@ def _written(x: Any, written: Any) -> Any:
 
 
 def _symbol(kind: type[Symbol], name: str, axes: tuple[Axis, ...], serial: int, written: Any, *given: Any) -> Symbol:
-    require(math.prod(axis.size for axis in axes) <= MAX_ROWS, "a symbol's size")
-    x = kind(name, shape_of(axes), **dict(zip(("value", "lower", "upper", "fixed", "manifold"), given, strict=True)))
-    x.axes, x.serial = axes, int(serial)
+    require(None not in shape_of(axes), "a symbol's size")
+    x = _of_shape(kind, name, shape_of(axes), serial, written, *given)
+    x.axes = axes
+    return x
+
+
+def _of_shape(kind: type[Symbol], name: str, shape: Any, serial: int, written: Any, *given: Any) -> Symbol:
+    require(math.prod(n or 1 for n in shape) <= MAX_ROWS, "a symbol's size")
+    x = kind(name, shape, **dict(zip(("value", "lower", "upper", "fixed", "manifold"), given, strict=True)))
+    x.serial = int(serial)
     return _written(x, written)
 
 
@@ -202,6 +209,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "body": _body,
     "group": lambda name: manifold_of(GROUPS[name]),
     "symbol": lambda *fields: _symbol(Symbol, *fields),
+    "open_symbol": lambda *fields: _of_shape(Symbol, *fields),
     "auxiliary": lambda *fields: _symbol(Auxiliary, *fields),
     **{"parameter": _parameter, "constant": _constant, "offset": Offset, "label": Array},
     **{"axis": _axis, "size": _size, "sphere": Sphere, "stiefel": Stiefel, "manifold": _manifold},

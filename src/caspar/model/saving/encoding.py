@@ -65,6 +65,8 @@ def _tabled_in(x: Any) -> list[Any]:
 
 def _fields(x: Any) -> tuple[Any, ...]:
     match x:
+        case Symbol() if None in x.shape:  # its first axis refers to it
+            return "open_symbol", x.name, x.shape, x.serial, x.written, x.value, x.lower, x.upper, x.fixed, x.manifold
         case Symbol():
             kind = "auxiliary" if isinstance(x, Auxiliary) else "symbol"
             return kind, x.name, x.axes, x.serial, x.written, x.value, x.lower, x.upper, x.fixed, x.manifold

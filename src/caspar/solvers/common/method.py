@@ -18,6 +18,7 @@ from caspar.ir.scalar.node import Type
 from caspar.model.constraints import Formulation
 
 if TYPE_CHECKING:
+    from caspar.solvers.least_squares.incremental.layout import KeptLayout
     from caspar.solvers.least_squares.review import Review
 
 
@@ -45,6 +46,8 @@ class Method(ABC):
     excess: Var | None = None
     #: Known after `stage`: the host's part of a solve, if it has one.
     review: Review | None = None
+    #: Known after `stage`: where it keeps its state between solves, if it does.
+    kept: KeptLayout | None = None
 
     @abstractmethod
     def prefers_gpu(self) -> bool:

@@ -156,6 +156,7 @@ class Iteration:
             progress.stop((system.budget < 0) & (progress.nit < progress.max_iter), Reason.CRAWLING)
         if self._coarse is not None:
             progress.stop(self._coarse & (self._gained < CRAWLING) & (progress.nit < progress.max_iter), Reason.STALLED)
+        progress.stop((progress.nit >= progress.max_iter) & ~tests.is_near(), Reason.MAX_ITERATIONS)
         system.at_start.set(False)
         system.closing_in.set((self._gained < CLOSING) & (system.scaled_gradient < SHRINKING * tests.last_gradient))
         # A zero column would become a tiny one, which is worse. It is left to the second-order check.

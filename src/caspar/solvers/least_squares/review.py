@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from caspar.backends.device import Device
 from caspar.backends.workspace import Workspace
 from caspar.compiler.bounds import Bounds
+from caspar.compiler.sizing import Sized, renamed
 from caspar.execution.binding import Binding
 from caspar.execution.progress import Progress, Reason
 from caspar.execution.unknowns import Placements
@@ -45,10 +46,14 @@ class Review:
     changed: Var
     descended: Buffer
     crawl: Crawl | None
+    #: How often it has had a doubt to look at.
+    count: int = 0
+    #: By the doubt; and with the problem at the latest sizes, if it grows.
     _checks: dict[str, SeparateCheck] = field(default_factory=dict)
+    _sized: Sized | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_checks": {}}
+        return vars(self) | {"_checks": {}, "_sized": None}
 
     def check_start(self, start: Mapping[Any, Any], values: Mapping[Any, Any]) -> None:
         """Raise if an entry is fixed outside its bounds."""
@@ -69,6 +74,7 @@ class Review:
             self.crawl.reconsider(bound)
         if not (doubts := [doubt for doubt, due in self.due.items() if space[due]]):
             return
+        self.count += 1
         deadline = perf_counter() + space[progress.time_limit] - space[progress.reached]
         with space.memory.active():
             point = self.bounds.inside(start, values) | self.placements.fetch(bound, space.memory.read)
@@ -76,10 +82,12 @@ class Review:
             return
         for doubt in doubts:
             lower, plateau = None, False
-            check = self._check(doubt, backend) if perf_counter() < deadline else None
+            check = self._check(doubt, backend, point) if perf_counter() < deadline else None
             if check and (seconds := deadline - perf_counter()) > 0:
                 evidence = [space[x] for x in (self.enough, self.dependent, progress.nit)]
-                lower, plateau = check.run(point, values, evidence, seconds)
+                twins = self._sized.twins if self._sized else {}
+                lower, plateau = check.run(renamed(point, twins), values, evidence, seconds)
+                lower = lower and renamed(lower, {twin: x for x, twin in twins.items()})
             if lower is not None and space[progress.nit] < space[progress.max_iter]:
                 with space.memory.active():
                     self.placements.place(bound, lower)
@@ -92,11 +100,13 @@ class Review:
                 continue
             return
 
-    def _check(self, doubt: str, backend: Device) -> SeparateCheck:
+    def _check(self, doubt: str, backend: Device, point: Mapping[Any, Any]) -> SeparateCheck:
+        if self.problem.growing and not (self._sized and self._sized.fits(point)):
+            self._sized, self._checks = Sized(self.problem, point), {}
         if doubt not in self._checks:
             from caspar.solvers.least_squares.checks import SeparateCheck  # it brings the compiler with it
 
-            self._checks[doubt] = SeparateCheck(doubt, self.problem, backend)
+            self._checks[doubt] = SeparateCheck(doubt, self._sized.problem if self._sized else self.problem, backend)
         return self._checks[doubt]
 
     def _descent_returns(self, bound: Binding, point: Mapping[Any, Any]) -> bool:

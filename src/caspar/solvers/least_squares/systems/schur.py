@@ -97,7 +97,7 @@ class Schur(System):
             return explicit or rows >= 16 * family.blocks or (eliminated is not None and family.blocks <= 4096)
 
         for term in terms:
-            term.linearize(eliminated)
+            term.linearize([eliminated])
         layouts = [
             Chunked(f, terms, trips) if f is not eliminated and has_many_rows(f) else Sliced(f, terms) for f in families
         ]

@@ -1,0 +1,198 @@
+"""Solvers for unknowns whose rows are counted at each solve."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from caspar.analysis import observers
+from caspar.api.arguments import Reader, read_inputs
+from caspar.api.result import Result
+from caspar.api.settings import checked_options
+from caspar.api.solver import Solver
+from caspar.compiler.sizing import Sized, renamed
+from caspar.errors import ModelError, NotIncremental, TooLarge
+from caspar.execution.inputs import Inputs
+from caspar.execution.outcome import Algorithm
+from caspar.execution.progress import Reason
+from caspar.execution.snapshots import Snapshots, first_difference
+from caspar.model.constraints import Formulation
+from caspar.model.listing import Listing
+from caspar.model.symbols import FLOAT64, Named, Symbol
+from caspar.solvers.choose import check_method
+from caspar.solvers.info import SolverInfo
+
+if TYPE_CHECKING:
+    from caspar.analysis.explanation import Explanation
+    from caspar.api.batch_result import BatchResult
+    from caspar.outputs import FileName
+
+#: The rows of a symbol with no value, for a first compilation that has to have some.
+NOMINAL_ROWS = 40
+#: Up to so many unknowns, QR may take over where the normal equations lack the digits.
+FEW_UNKNOWNS = 1000
+
+
+class GrowingSolver(Solver):
+    """Sparse least squares has one program for all sizes. Anything else is compiled for the sizes of each solve."""
+
+    def __init__(
+        self,
+        problem: Formulation,
+        target: str,
+        device: int | str,
+        dtype: Any,
+        method: str,
+        options: Mapping[str, Any] | None,
+        defaults: Mapping[str, Any],
+        demanded: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_method(method)
+        self.variables = Listing(problem.variables, "Compile a new Problem")
+        self.parameters = Listing(problem.parameters, "Compile a new Problem")
+        self.options, self._problem, self._demanded = checked_options(options), problem, demanded
+        self._given = {"target": target, "device": device, "dtype": dtype, "method": method, "defaults": defaults}
+        self._kept: _KeptSolver | None = None
+        self._sized: Solver | None = None
+        #: Why no factor is kept, if none is.
+        self._reason = "another method or linear solver was asked for"
+        if _keeps_factor(method, self.options):
+            try:
+                self._kept = _KeptSolver(problem, options=self.options, demanded=demanded, **self._given)
+            except NotIncremental as error:
+                self._reason = error.message
+        #: The latest start, or else some that has the right shapes.
+        self._start = {
+            x: np.zeros((NOMINAL_ROWS, *x.shape[1:])) if x.value is None else x.value for x in problem.growing
+        }
+        first = self._kept or self._at(self._start)
+        self.method, self.dtype, self.target = first.method, first.dtype, first.target
+        self._info = SolverInfo(problem, problem, self.method, self.target, device, self.options, 0.0)
+        self._first_settings = first._settings() | {"method": method}
+        observers.process.latest = weakref.ref(self)
+
+    def _running(self) -> tuple[Algorithm, bool]:
+        return (self._kept or self._at(self._start))._running()
+
+    def _settings(self) -> dict[str, Any]:
+        return self._first_settings
+
+    def _at(self, start: Mapping[Any, Any]) -> Solver:
+        """The solver for these sizes. The latest is kept."""
+        if self._sized is None or not self._sized._info.problem.sized.fits(start):
+            self._sized = None  # its memory goes first
+            problem = Sized(self._problem, start).problem
+            self._sized = Solver(problem, options=self.options, demanded=self._demanded, **self._given)
+        return self._sized
+
+    def _for(self, x0: Any, params: Any, warm_start: Any, batch: bool) -> tuple[Solver, dict[Any, Any]]:
+        """A call's solver at its sizes, and its start in that one's terms."""
+        start = self._start = read_inputs(self._problem, x0, params, warm_start, None, batch, _Reader(batch)).start
+        solver = self._at(start)
+        return solver, renamed(start, solver._info.problem.sized.twins)
+
+    def solve(self, x0: Any = None, **arguments: Any) -> Result:  # type: ignore[override]
+        get, kept = arguments.get, self._kept
+        if kept and (get("method") is get("options") is None or self._still_keeps(get("method"), get("options"))):
+            with suppress(TooLarge):
+                result = kept.solve(x0, **arguments)
+                self._start = result._raw.point
+                if result._raw.outcome[0] != Reason.ILL_CONDITIONED or not self._affords_qr(result):
+                    return result
+        solver, start = self._for(x0, get("params"), get("warm_start"), batch=False)
+        return solver.solve(start, **arguments)
+
+    def _still_keeps(self, method: Any, options: Any) -> bool:
+        return _keeps_factor(method, self.options | checked_options(options))
+
+    def _affords_qr(self, result: Result) -> bool:
+        return len(result.x) <= FEW_UNKNOWNS and result._info.options.get("linear_solver", "auto") == "auto"
+
+    def solve_batch(self, x0: Any = None, **arguments: Any) -> BatchResult:  # type: ignore[override]
+        solver, start = self._for(x0, arguments.get("params"), arguments.get("warm_start"), batch=True)
+        return solver.solve_batch(start, **arguments)
+
+    def cancel(self) -> None:
+        for solver in (self._kept, self._sized):
+            if solver:
+                solver.cancel()
+
+    def explain(self, *, params: Mapping[Any, Any] | None = None) -> Explanation:
+        from caspar.analysis.explanation import explain_kept
+
+        if self._kept:
+            return explain_kept(self._kept._staged, self._kept._runner, self._info, self._kept._asked)
+        return self._at(self._start).explain(params=params).noting(f"It is compiled for each size, as {self._reason}")
+
+    def source(self) -> str:
+        return (self._kept or self._at(self._start)).source()
+
+    def export(self, folder: FileName, format: str = "c", *, name: str = "solver", target: str | None = None) -> None:
+        raise ModelError(f"An export has fixed sizes, and {self._problem.growing[0].name!r} grows. Give it a size")
+
+
+def _keeps_factor(method: Any, options: Mapping[str, Any]) -> bool:
+    sparse = options.get("linear_solver", "auto") in ("auto", "ldlt") and options.get("factorize_on") != "cpu"
+    return method in (None, "auto", "lm") and sparse and not options.get("explicit_schur")
+
+
+class _KeptSolver(Solver):
+    """One whose program takes any sizes."""
+
+    _reader: _Reader | None = None
+
+    def _read(self, x0: Any, params: Any, warm_start: Any) -> Inputs:
+        reader = self._reader = self._reader or _Reader(batch=False)
+        reader.begin(self._runner.latest)  # type: ignore[attr-defined]
+        inputs = read_inputs(self._info.problem, x0, params, warm_start, None, False, reader)
+        if warm_start is None and reader.resumes and self._runner.latest:  # type: ignore[attr-defined]
+            inputs.memory = self._runner.latest.memory  # type: ignore[attr-defined]
+        return inputs
+
+
+class _Reader(Reader):
+    """It copies and checks only the rows that are new."""
+
+    def __init__(self, batch: bool) -> None:
+        super().__init__(None, batch)
+        self._snapshots: dict[Named, Snapshots] = {}
+        self.begin(None)
+
+    def begin(self, latest: Any) -> None:
+        self._latest = latest.point if latest else {}
+        #: Whether the start is where the latest solve ended, but for new rows.
+        self.resumes = False
+
+    def value(self, x: Named, value: Any) -> Any:
+        if self.batch or x.shape[:1] != (None,):
+            return super().value(x, value)
+        if not (type(value) is np.ndarray and value.dtype is FLOAT64 and value.shape[1:] == x.shape[1:] and value.ndim):
+            value = Named.checked(x, value)
+        if isinstance(x, Symbol):
+            return self._start(x, value)
+        return (self._snapshots.get(x) or self._snapshots.setdefault(x, Snapshots())).of(value)
+
+    def _start(self, x: Symbol, value: np.ndarray) -> np.ndarray:
+        old, start = self._latest.get(x), value.copy()
+        known = 0 if old is None or not value.size else first_difference(old.ravel(), start.ravel()) // start[0].size
+        self.resumes = old is not None and known == min(len(old), len(start))
+        if (missing := np.isnan(new := start[known:])).any():
+            raise ModelError(f"Row {known + np.argwhere(missing)[0, 0]} of {x.name!r} has no start: it holds NaN")
+        if x.manifold and len(new):
+            try:
+                new[...] = x.manifold.project(new, x.name)
+            except ModelError:
+                x.manifold.project(start, x.name)  # so that it names the right row
+                raise
+        return start
+
+    def split(self, x0: Any, variables: Sequence[Symbol]) -> Iterator[tuple[Named, Any]]:
+        if len(variables) > 1:
+            raise ModelError("x0 must be a dictionary, as the sizes of several unknowns do not follow from one array")
+        x, array = variables[0], self._array(x0, "x0")
+        row = int(np.prod(x.shape[1:]))
+        yield x, self.value(x, array.reshape(-1, *x.shape[1:]) if array.ndim == 1 and not len(array) % row else array)

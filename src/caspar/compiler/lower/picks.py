@@ -1,0 +1,61 @@
+"""An expression that only picks entries of one named array needs no lowering: NumPy can index that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from caspar.execution.data import Data
+from caspar.model.expr import Constant, Expr
+from caspar.model.symbols import Named
+
+
+def picked_from(e: Expr) -> Named | None:
+    while e.op in ("view", "take") and not e.free:
+        e = e.args[0]
+    return e if isinstance(e, Named) else None
+
+
+def pick(e: Expr, whole: np.ndarray, data: Data) -> np.ndarray | None:
+    """What e picks, from an array that stands for its named one. None, if an index is a formula or is out of range."""
+    chain = []
+    while e.args:
+        chain.append(e)
+        e = e.args[0]
+    array: Any = whole
+    for link in reversed(chain):
+        if (array := _STEPS[link.op](link, array, data)) is None:
+            break
+    return array
+
+
+def _view(e: Expr, array: np.ndarray, data: Data) -> np.ndarray | None:
+    shape, key, stepping = [data.size(axis.size) for axis in e.axes], list[Any](), []
+    for k, start, step in e.attr:
+        start = data.size(start)
+        if k is None:
+            key.append(start)
+        else:
+            stop = start + step * shape[k]
+            key.append(slice(start, stop if stop >= 0 else None, step) if shape[k] else slice(0))
+            stepping.append(k)
+    if len(set(stepping)) < len(stepping) or any(n != 1 and k not in stepping for k, n in enumerate(shape)):
+        return None
+    return array[(*key, ...)].transpose(sorted(range(len(stepping)), key=stepping.__getitem__)).reshape(shape)
+
+
+def _take(e: Expr, array: np.ndarray, data: Data) -> np.ndarray | None:
+    key = []
+    for table, n in zip(e.args[1:], array.shape):
+        index: Any = table.attr if table.op == "number" else table._value if isinstance(table, Constant) else None
+        if index is None and (source := picked_from(table)) is not None:
+            index = pick(table, data.array(source), data)
+        if index is None or not np.all((-n <= index) & (index < n) & (index % 1 == 0)):
+            return None
+        key.append(int(index) if isinstance(index, float) else np.asarray(index, np.intp))
+    return array[(*key, ...)]
+
+
+_STEPS: dict[str, Callable[[Expr, np.ndarray, Data], np.ndarray | None]] = {"view": _view, "take": _take}

@@ -1,0 +1,38 @@
+"""Copies of an array that grows. A result needs its parameters as they were, yet a step should not copy them all."""
+
+from __future__ import annotations
+
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+#: By identity, the arrays whose entries are written once, and whose views all start with them.
+_stores: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
+
+
+def first_difference(a: np.ndarray, b: np.ndarray) -> int:
+    """Of two flat arrays, bit for bit if both are of floats. It is the shorter's length if that starts the other."""
+    n = min(len(a), len(b))
+    if a.base is not None and _stores.get(id(a.base)) is b.base is a.base:
+        return n
+    if a.dtype == b.dtype == np.float64:
+        a, b = a.view(np.int64), b.view(np.int64)
+    differ = a[:n] != b[:n]
+    return first if n and differ[first := int(differ.argmax())] else n
+
+
+class Snapshots:
+    """Copies that only add entries to an earlier one share its memory."""
+
+    def __init__(self) -> None:
+        self._store, self._used = np.zeros(0), 0
+
+    def of(self, array: np.ndarray) -> np.ndarray:
+        """A read-only float64 copy of a contiguous array."""
+        flat, n, used = array.reshape(-1), array.size, self._used
+        if n > len(self._store) or first_difference(self._store[:used], flat) < min(n, used):
+            self._store, used = np.empty(2 * n), 0
+            _stores[id(self._store)] = self._store
+        self._store[used:n], self._used = flat[used:], max(n, used)
+        (copy := self._store[:n].reshape(array.shape)).setflags(write=False)
+        return copy

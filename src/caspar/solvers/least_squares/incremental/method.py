@@ -1,0 +1,69 @@
+"""Levenberg-Marquardt on an `IncrementalSystem`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from caspar.backends.device import Device
+from caspar.compiler.structure.blocks import blocks_of
+from caspar.compiler.structure.squares import NotLeastSquares
+from caspar.errors import NotIncremental
+from caspar.execution.progress import Progress
+from caspar.execution.setup import Setup
+from caspar.execution.unknowns import Leading, Placements
+from caspar.ir.program.language import Buffer, Var, when
+from caspar.ir.scalar.node import F64, Type
+from caspar.ir.stages import Precomputed
+from caspar.model.constraints import Formulation
+from caspar.model.proximal import proximal_terms
+from caspar.solvers.common.outer_loop import OuterLoop
+from caspar.solvers.least_squares.incremental.layout import Task
+from caspar.solvers.least_squares.incremental.system import IncrementalSystem
+from caspar.solvers.least_squares.method import LevenbergMarquardt
+
+#: The most terms, and the most blocks that their rows read in all, as each has code of its own.
+MOST_TERMS, MOST_SLOTS = 48, 256
+
+
+class IncrementalLm(LevenbergMarquardt):
+    system: IncrementalSystem
+
+    def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
+        if problem.constraints:
+            raise NotIncremental("it has constraints other than `lower`, `upper` and `fixed`")
+        if proximal_terms(problem.formulas):
+            raise NotIncremental("it is no sum of squares")
+        try:
+            super().__init__(problem, options)
+        except NotLeastSquares:
+            raise NotIncremental("it is no sum of squares") from None
+        if (found := blocks_of(self.squares, by_rows=True)) is None:
+            raise NotIncremental("a residual has a long sum or product, or an iteration, of the unknowns")
+        if len(found.terms) > MOST_TERMS or sum(len(term.slots) for term in found.terms) > MOST_SLOTS:
+            raise NotIncremental("its rows are of too many kinds, or read too many unknowns")
+        self.structure = found
+
+    def prefers_gpu(self) -> bool:
+        """A change reaches few fronts, and each waits for the one before."""
+        return False
+
+    def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
+        self._setup, self.point, self._mixed, self._enough = setup, None, False, Var()
+        self.system = system = IncrementalSystem(self.squares, self.structure, progress)
+        self._outer, self.memory = OuterLoop(progress), {"descended": Buffer("descended", F64, 1)}
+        self.linear_solver, self.defaults = system.name, (10_000, 1e-9)
+        constant = self.squares.constant
+        self._constant = system.sources.load(Precomputed(constant.size, constant).read(0)) if constant.rules else 0.0
+        system.stage_other_tasks()
+        with when(system.task.eq(Task.SOLVE)):
+            self._outer.run(self._minimise)
+        self.kept = system.layout()
+
+    def prepare(self) -> None:
+        self._outer.progress.offset.set(self._constant)
+
+    @cached_property
+    def placements(self) -> Placements:
+        return Placements(Leading(blocks.x, family.symbols) for family, blocks in self.system.blocks.items())

@@ -1,0 +1,189 @@
+"""What the host keeps between solves: a workspace with room to grow, the data in it, and the forest of fronts."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from caspar.backends.memory import Memory
+from caspar.backends.workspace import Workspace
+from caspar.compiler.bounds import fixed_mask
+from caspar.errors import TooLarge
+from caspar.execution.binding import Binding
+from caspar.execution.data import Data
+from caspar.execution.executable import Executable
+from caspar.execution.snapshots import first_difference
+from caspar.execution.unknowns import Adjoin
+from caspar.ir.program.language import Var
+from caspar.linalg.sparse.incremental import fields
+from caspar.linalg.sparse.incremental.forest import Forest
+from caspar.solvers.least_squares.incremental.layout import UNCHANGED, FamilyLayout, KeptLayout, SourceLayout, Task
+
+#: Each capacity is twice its count, in whole multiples of this.
+GRAIN = 64
+#: The most numbers that the fronts may hold, a gigabyte; and those of the elements, as offsets have 32 bits.
+MOST_STORED, MOST_NUMBERS = 2**27, 2**31 - 1
+
+
+class KeptState:
+    """Any count that outgrows its capacity doubles them all, and all is then loaded, ordered and evaluated afresh.
+
+    So growth costs amortised constant time, and a problem that does not grow allocates nothing.
+    """
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable, self.layout = executable, executable.kept
+        self.layout: KeptLayout
+        self.lock = threading.Lock()
+        self.bound: Binding | None = None
+        #: The point at which the rows were last evaluated, if that is known.
+        self.linearised: Any = None
+        #: Whether the latest `load` changed anything, and kept the rest.
+        self.edited = False
+        self._room = [0, 0, 0]
+        self._sizes: dict[Any, int] = {}
+
+    def load(self, parameters: Mapping[Any, np.ndarray], point: Mapping[Any, np.ndarray]) -> Binding:
+        """Take in parameters, which must never change, and the point's shapes. The caller places the point."""
+        bound, self.bound, self.linearised = self.bound, None, None  # a failure leaves nothing half loaded
+        values = {**parameters, **point}
+        self.edited = bound is not None and self._update(bound, values)
+        if bound is None or self.edited is None:
+            bound, self.edited = None, False
+            while not bound:
+                bound = self._afresh(values)
+        self.bound = self.executable.setup.binding = bound
+        return bound
+
+    def run(self, task: Task, settings: Mapping[Var, float] = {}) -> None:
+        assert self.bound
+        _run(self.bound.space, {self.layout.task: task, **settings})
+
+    def _update(self, bound: Binding, values: dict[Any, Any]) -> bool | None:
+        """Whether anything has changed; or None, if there is no room for that."""
+        layout, space, loaded = self.layout, bound.space, bound.data.values
+        changed = {x for x, value in values.items() if value is not loaded[x]}
+        recounted = any(values[x].shape != loaded[x].shape for x in changed)
+        if recounted and not self._fits(values):
+            return None
+        changes, writes = [int(recounted)], []
+        for k, own in enumerate(layout.sources):
+            first = UNCHANGED
+            if not changed.isdisjoint(own.needs) or (recounted and own.counted):
+                old, new = self._flat[k], _flat(own, values)
+                if len(new) > len(space.arrays[own.buffer]):
+                    return None
+                if (at := first_difference(old, new)) < max(len(old), len(new)):
+                    writes.append((space.arrays[own.buffer][at : len(new)], new[at:]))
+                    first = at
+                self._flat[k] = new
+            changes.append(first)
+        loaded.update(values)  # type: ignore[attr-defined]
+        with space.memory.active():
+            for array, new in writes:
+                space.memory.write(array, new)
+            for family in layout.families:
+                if any(family.limits) and (recounted or not changed.isdisjoint(family.needs)):
+                    self._load_limits(space, family, values)
+        return bool(recounted or writes) and (self._take_in(bound, changes) or None)
+
+    def _fits(self, values: Mapping[Any, Any]) -> bool:
+        """Count the rows."""
+        data, layout = Data(values), self.layout
+        data.check_sizes(layout.equal_sizes)
+        self._counts = np.array([data.size(size) for size in layout.sizes])
+        self._needed = {term.capacity: data.size(term.count) for term in layout.terms}
+        self._needed |= {
+            x.capacity: sum(values[own].size for own in x.point.symbols) // x.size for x in layout.families
+        }
+        return all(count <= self._sizes.get(size, -1) for size, count in self._needed.items())
+
+    def _afresh(self, values: dict[Any, Any]) -> Binding | None:
+        """None, if the forest turns out to need more room."""
+        layout, executable, factor = self.layout, self.executable, self.layout.factor
+        self.executable.setup.binding = None
+        self._fits(values)
+        self._flat = [_flat(own, values) for own in layout.sources]
+        needed = self._needed | {own.buffer.size: len(flat) for own, flat in zip(layout.sources, self._flat)}
+        sizes = self._sizes = {size: (2 * count // GRAIN + 1) * GRAIN for size, count in needed.items()}
+        families = [(family.dof, sizes[family.capacity]) for family in layout.families]
+        terms = [(term.shape, sizes[term.capacity]) for term in layout.terms]
+        columns, numbers = sum(dof * n for dof, n in families), sum(shape.numbers * n for shape, n in terms)
+        if numbers > MOST_NUMBERS:
+            raise TooLarge("The rows are too many to keep")
+        guess = sum(n for _, n in families), 8 * columns + 2 * sum(n for _, n in terms), 64 * columns
+        room, listed, stored = self._room = [max(pair) for pair in zip(self._room, guess)]
+        sizes |= {factor.columns: columns, factor.room: room, factor.storage: stored, factor.numbers.size: numbers}
+
+        data, memory = Data(values | sizes), executable.backend.memory()
+        bound = Binding(data, Workspace(executable.code, memory, data.size), executable.backend.threads)
+        host, space = memory if memory.xp is np else Memory(), bound.space
+        self.forest = Forest(families, terms, (room, listed), lambda count: host.zeros(count, np.int32))
+        with memory.active():
+            for buffer, table in zip(factor.tables, self.forest.tables):
+                space.arrays[buffer] = table if host is memory else memory.adopt(table, np.int32)
+            Adjoin(executable.placements, executable.memory)(bound)
+            space.link(executable.module)
+            memory.write(space.arrays[layout.wanted], -1)
+            for own, flat in zip(layout.sources, self._flat):
+                memory.write(space.arrays[own.buffer][: len(flat)], flat)
+            for family in layout.families:
+                self._load_limits(space, family, values)
+        return bound if self._take_in(bound, [1] + [0] * len(layout.sources)) else None
+
+    def _load_limits(self, space: Workspace, family: FamilyLayout, values: Mapping[Any, Any]) -> None:
+        fixed, lower, upper = family.limits
+        start = 0
+        for x in family.point.symbols:
+            shape = values[x].shape
+            span = slice(start, start := start + values[x].size // family.size * family.dof)
+            arrays = [(fixed, fixed_mask(x, values))] if fixed else []
+            arrays += zip((lower, upper), self.executable.bounds.of(x, values)) if lower else []
+            for buffer, array in arrays:
+                space.memory.write(
+                    space.arrays[buffer][span], np.ravel(array if buffer is fixed else np.broadcast_to(array, shape))
+                )
+
+    def _take_in(self, bound: Binding, changes: list[int]) -> bool:
+        """Have the program find each row's vertices, and update the forest. Returns False if that has no room."""
+        layout, space, forest = self.layout, bound.space, self.forest
+        memory, arrays = space.memory, space.arrays
+        with memory.active():
+            memory.write(arrays[layout.counts], self._counts)
+            memory.write(arrays[layout.changes], np.array(changes))
+            _run(space, {layout.task: Task.INTAKE})
+            if space[layout.fault]:
+                for check in (check for term in layout.terms for check in term.checks):
+                    check(bound)
+            on_host = memory.xp is np
+            fits = forest.update(arrays[layout.wanted] if on_host else space.get(layout.wanted))
+            counters = forest.counters
+            if not fits or counters[fields.STORED] > self._room[2]:
+                return self._make_room(fits)
+            memory.write(arrays[layout.factor.counters], counters[[fields.LIVE, fields.PANELS]])
+            for buffer, table in () if on_host else zip(layout.factor.tables, forest.tables):
+                memory.write(arrays[buffer], table)
+        return True
+
+    def _make_room(self, fits: bool) -> bool:
+        used = self.forest.counters[[fields.MADE, fields.LISTED, fields.STORED]].tolist()
+        if used[2] > MOST_STORED and self.forest.is_fresh:
+            self._room = [0, 0, 0]
+            raise TooLarge("The factor is too large to keep")
+        self._room = [max(room, (2 if fits else 4) * count) for room, count in zip(self._room, used)]
+        self._room[2] = min(self._room[2], 4 * MOST_STORED)
+        return False
+
+
+def _run(space: Workspace, settings: Mapping[Var, float]) -> None:
+    space.state.fill(0)
+    for variable, value in settings.items():
+        space.slots[variable.slot] = value
+    space.run()
+
+
+def _flat(own: SourceLayout, values: Mapping[Any, Any]) -> np.ndarray:
+    return values[own.parameter].reshape(-1) if own.parameter is not None else Data(values).flat(own.source)
