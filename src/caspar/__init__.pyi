@@ -85,6 +85,7 @@ from caspar.model.losses import (
     Tukey as Tukey,
     least_squares as least_squares,
 )
+from caspar.model.prior import Prior as Prior
 from caspar.model.products import (
     cross as cross,
     diag as diag,

@@ -21,7 +21,7 @@ __all__ = ["convergence", "iterates", "sensitivity", "sparsity"]
 
 def sparsity(problem: Problem, path: FileName | None = None, *, params: Any = None) -> Any:
     """The Hessian of the Lagrangian, and the Jacobian of the constraints if there are any."""
-    whole, values = problem._formulation(), problem._point(None, params)
+    whole, values = problem._at_start(None, params)
     gaps = [c.gap for c in whole.constraints]
     patterns = {"Hessian": pattern_of([whole.objective, *gaps], whole.variables, values, order=2)}
     patterns |= {"Constraints' Jacobian": pattern_of(gaps, whole.variables, values)} if gaps else {}

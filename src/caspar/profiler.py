@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from caspar.analysis import observers
-from caspar.analysis.anatomy import sparsity_line, sparsity_of
+from caspar.analysis.anatomy import anatomy, sparsity_line, sparsity_of
 from caspar.analysis.tables import Report, in_bytes, markdown
 from caspar.api.result import Result
 from caspar.execution.binding import Binding
@@ -85,10 +85,9 @@ class Profile:
         self.setup_seconds += result.seconds.setup
         space.runs, space.seconds, space.memory.transfers = 0, 0.0, [0, 0, 0, 0]
         if self._described() is not space:
-            self._described, self.sparsity = (
-                weakref.ref(space),
-                sparsity_of(compiled.method, result._info.problem, bound),
-            )
+            problem, self._described = result._info.problem, weakref.ref(space)
+            terms = anatomy(compiled.method, problem, bound.data)
+            self.sparsity = sparsity_of(terms, problem, bound.data, bound.factorised)
 
     def table(self) -> str:
         """As Markdown."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from caspar.compiler.structure.condensing import inputs_of
-from caspar.execution.binding import Binding
+from caspar.execution.data import Data
 from caspar.ir.private import Condensed, Private, roots_with_private
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, building
@@ -14,7 +15,6 @@ from caspar.ir.stages import Loop, Source, members_of, reads, sources, stages
 from caspar.model.constraints import Formulation
 from caspar.solvers.common.method import Method
 from caspar.solvers.least_squares.method import LevenbergMarquardt
-from caspar.solvers.least_squares.systems.choose import unknown_count
 from caspar.solvers.nlp.method import InteriorPoint
 
 
@@ -28,7 +28,7 @@ class Anatomy(NamedTuple):
     unknowns: str
 
 
-def anatomy(method: Method, problem: Formulation, bound: Binding) -> list[Anatomy]:
+def anatomy(method: Method, problem: Formulation, data: Data) -> list[Anatomy]:
     unknown: dict[Source, Any] = method.model.unknown
 
     def describe(kind: str, loops: Sequence[Loop], values: Sequence[Node]) -> Anatomy:
@@ -39,7 +39,7 @@ def anatomy(method: Method, problem: Formulation, bound: Binding) -> list[Anatom
         names = list(dict.fromkeys(x.name for own in touched for source in own for x in members_of(unknown[source])))
         operations = sum(bool(x.args) and x.op != "read" for x in walk.nodes(walk.expand(values)))
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
-        return Anatomy(kind, bound.data.rows(loops), count, operations, slopes, listed)
+        return Anatomy(kind, data.rows(loops), count, operations, slopes, listed)
 
     return [describe(*term) for term in _terms(method, problem)]
 
@@ -58,11 +58,13 @@ def _terms(method: Method, problem: Formulation) -> Iterator[tuple[str, Sequence
         yield from ((kind, rule.loops, rule.values) for rule in rules)  # an implicit stage's equation is never run
 
 
-def sparsity_of(method: Method, problem: Formulation, bound: Binding) -> dict[str, Any]:
+def sparsity_of(
+    terms: Sequence[Anatomy], problem: Formulation, data: Data, factorised: Mapping[str, int]
+) -> dict[str, Any]:
     """Of the Jacobian of all terms' rows by the unknowns, and of the matrix that is factorised, if a sparse one is."""
-    terms, n = anatomy(method, problem, bound), unknown_count(problem.variables)
+    n = sum(math.prod(data.size(axis.size) for axis in x.tangent_axes) for x in problem.variables)
     rows, nonzeros = (sum(term.rows * getattr(term, field) for term in terms) for field in ("values", "slopes"))
-    matrix = {f"matrix_{name}": count for name, count in bound.factorised.items()}
+    matrix = {f"matrix_{name}": count for name, count in factorised.items()}
     return {"rows": rows, "columns": n, "nonzeros": nonzeros, "density": min(nonzeros / max(rows * n, 1), 1), **matrix}
 
 

@@ -128,7 +128,7 @@ class ConflictSearch:
         """A point at which the rows hold, from starts ever further off."""
         rng, plain = np.random.default_rng(0), [x for x in self._free.values() if not x.manifold]
         for k in range(STARTS):
-            spread = {x: 2.0 ** (k - 1) * (1 + abs(x.value)) * ~x.fixed for x in plain}
+            spread = {x: 2.0 ** (k - 1) * (1 + abs(x.value)) * ~fixed_mask(x, {}) for x in plain}
             result, broken = self._least(rows, {x: rng.normal(x.value, size) for x, size in spread.items()})
             if not broken:
                 return {x: result[x] for x in self._free.values()}

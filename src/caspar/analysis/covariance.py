@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -21,6 +21,7 @@ from caspar.analysis.sparse_inverse import Augmented, Inverse, NotDefinite, Spar
 from caspar.arrays import on_host
 from caspar.errors import ModelError
 from caspar.execution.inputs import Inputs
+from caspar.model.expr import Expr
 from caspar.model.kinks import SHARES, SIDES, OnKink, agree, beside, holds, listed
 from caspar.model.steps import name_of
 from caspar.model.symbols import named
@@ -29,6 +30,10 @@ from caspar.solvers.info import SolverInfo
 MOST_ENTRIES, COLUMNS_AT_ONCE = 20_000, 64
 #: A point's turns and shifts have like units, so curvatures this far apart are rounding.
 NOISE = 1e-28
+
+
+class EachRow(NamedTuple):
+    of: Expr
 
 
 class Covariance:
@@ -126,22 +131,37 @@ class QuadraticModel:
         return len(self.free) - self._normals.shape[0]
 
     def covariance(self, e: Any) -> Any:
+        """Of an expression or a Jacobian; of a list of expressions, jointly; or of the rows of one."""
         if sparse.issparse(e):
             return self._propagated(
                 _finite(sparse.hstack([e, sparse.csr_array((e.shape[0], self.local.n - e.shape[1]))], "csr"))
             )
+        if isinstance(e, EachRow):
+            return self._of_rows(*self._jacobian(e.of))
+        shapes, jacobians = zip(*map(self._jacobian, e if isinstance(e, list) else [e]))
+        if (size := sum(map(math.prod, shapes))) > MOST_ENTRIES:
+            raise ModelError(
+                f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
+                "result.covariance(points[5]), or for each row's own with diagonal=True"
+            )
+        matrix = self._propagated(sparse.vstack(jacobians, "csr"))
+        return matrix if isinstance(e, list) else matrix.reshape(shapes[0] * 2)[()]
+
+    def _jacobian(self, e: Expr) -> tuple[tuple[int, ...], Any]:
         if not any(x in self._columns for x in named([e])):
             raise ModelError(f"{e} depends on no unknown of this problem, so it has no covariance")
         if (columns := self.local.columns_picked(e)) is not None:
-            shape, jacobian = columns.shape, sparse.eye_array(self.local.n, format="csr")[columns.ravel()]
-        else:
-            shape, jacobian = tuple(self.local.data.size(x.size) for x in e.axes), _finite(self.local.jacobian([e]))
-        if (size := math.prod(shape)) > MOST_ENTRIES:
-            raise ModelError(
-                f"A covariance may be of at most {MOST_ENTRIES:,} entries, and this has {size:,}. Ask for parts, as in "
-                "result.covariance(points[5])"
-            )
-        return self._propagated(jacobian).reshape(shape * 2)[()]
+            return columns.shape, sparse.eye_array(self.local.n, format="csr")[columns.ravel()]
+        return tuple(self.local.data.size(x.size) for x in e.axes), _finite(self.local.jacobian([e]))
+
+    def _of_rows(self, shape: tuple[int, ...], jacobian: Any) -> np.ndarray:
+        count, width = math.prod(shape[:1]), math.prod(shape[1:])
+        blocks, most = np.zeros((count, width, width)), max(COLUMNS_AT_ONCE // max(width, 1), 1)
+        for start in range(0, count, most):
+            own = np.arange(rows := min(most, count - start))
+            matrix = self._propagated(jacobian[start * width : (start + rows) * width])
+            blocks[start + own] = matrix.reshape(rows, width, rows, width)[own, :, own]
+        return blocks.reshape(shape + shape[1:])[()]
 
     def sandwich(self, jacobian: Any, outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
         """With H⁻¹ B H⁻¹ for (JᵀJ)⁻¹, where H = Jᵀ·outer·J and B = Jᵀ·inner·J."""

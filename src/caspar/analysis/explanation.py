@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from caspar.analysis.anatomy import anatomy, sparsity_line, sparsity_of
+import numpy as np
+
+from caspar.analysis.anatomy import Anatomy, anatomy, sparsity_line, sparsity_of
 from caspar.analysis.tables import Report, in_bytes, markdown
 from caspar.backends.choose import has_gpu
 from caspar.execution.binding import Binding
+from caspar.execution.data import Data
 from caspar.execution.executable import Executable
 from caspar.solvers import choose as methods
 from caspar.solvers.info import SolverInfo
+from caspar.solvers.least_squares.incremental.state import KeptState
 from caspar.solvers.least_squares.systems import choose as linear
 from caspar.solvers.nlp.kkt import choose as kkt
 
@@ -22,6 +26,10 @@ class Explanation(Report):
     #: What `memory_limit` allows, or else what the target has.
     available_bytes: int
     sparsity: dict[str, Any]
+
+    def noting(self, line: str) -> Explanation:
+        vars(text := Explanation(f"{line}\n{self}")).update(vars(self))
+        return text
 
 
 def explain(compiled: Executable, info: SolverInfo, parameters: Any, asked: dict[str, str]) -> Explanation:
@@ -46,17 +54,33 @@ def explain(compiled: Executable, info: SolverInfo, parameters: Any, asked: dict
         ),
     }
     unknowns = ", ".join(f"{x.name} {x.shape or ''}".strip() for x in problem.variables[:6])
-    terms, sparsity = anatomy(method, problem, bound), sparsity_of(method, problem, bound)
-    rows = [(x.kind, f"{x.rows:,}", x.values, f"{x.operations:,}", x.unknowns) for x in terms]
+    terms = anatomy(method, problem, bound.data)
+    sparsity = sparsity_of(terms, problem, bound.data, bound.factorised)
     more = ", ..." * (len(problem.variables) > 6)
     lines = [
         f"Unknowns: {sum(x.size for x in problem.variables):,}, in {unknowns}{more}",
         *(f"{name}: {got}, as {cause if wish == 'auto' else 'asked'}" for name, (got, wish, cause) in why.items()),
+    ]
+    return _report(lines, _placement(bound, backend.host is not None), compiled, terms, sparsity, needed, available)
+
+
+def _report(
+    choices: list[str],
+    notes: list[str],
+    compiled: Executable,
+    terms: list[Anatomy],
+    sparsity: Any,
+    needed: int,
+    available: int,
+) -> Explanation:
+    rows = [(x.kind, f"{x.rows:,}", x.values, f"{x.operations:,}", x.unknowns) for x in terms]
+    lines = [
+        *choices,
         f"Sparsity: {sparsity_line(sparsity)}",
-        f"Code: {compiled.code.kernel_count} kernels in {algorithm.dtype}",
+        f"Code: {compiled.code.kernel_count} kernels in {compiled.algorithm.dtype}",
         f"Memory: {in_bytes(needed)} needed, {in_bytes(available)} available"
         + ". It will not fit" * (needed > available),
-        *_placement(bound, backend.host is not None),
+        *notes,
         "",
         markdown(("Term", "Rows", "Values a row", "Operations a row", "Reads"), rows[:40]),
         *([f"and {len(rows) - 40:,} more terms"] if len(rows) > 40 else []),
@@ -74,3 +98,22 @@ def _placement(bound: Binding, asked: bool) -> list[str]:
         "Placement: the model is evaluated on the target, and the matrix is factorised on the cpu",
         f"Transfers: {matrix} to the host for each factorisation, and {vector} each way for each solve with it",
     ]
+
+
+def explain_kept(compiled: Executable, state: KeptState, asked: dict[str, str]) -> Explanation:
+    """For a problem that grows. Its sizes are those of the latest solve, or zero before the first."""
+    backend, problem, bound = compiled.backend, compiled.problem, state.bound
+    arrays = [*problem.variables, *problem.parameters]
+    data = Data(bound.data.values if bound else {x: np.zeros([n or 0 for n in x.shape]) for x in arrays})
+    terms = anatomy(compiled.method, problem, data)
+    sparsity = sparsity_of(terms, problem, data, state.forest.sparsity() if bound else {})
+    unknowns = ", ".join(f"{x.name} {data.values[x].shape or ''}".strip() for x in problem.variables[:6])
+    why = "a change reaches few fronts, one after another" if asked["target"] == "auto" else "asked"
+    lines = [
+        f"Unknowns: {sparsity['columns']:,} {'in the latest solve' if bound else 'before any solve'}, in {unknowns}",
+        f"Method: lm, as {methods.REASONS['lm']}",
+        "Linear solver: ldlt, whose factor is kept from one solve to the next, as the unknowns grow",
+        f"Target: {backend.name}, as {why}",
+    ]
+    available = backend.memory_limit or backend.memory().capacity()
+    return _report(lines, [], compiled, terms, sparsity, bound.space.memory.peak if bound else 0, available)

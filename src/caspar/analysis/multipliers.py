@@ -33,6 +33,7 @@ class Multipliers:
 
     def of(self, key: Any) -> Any:
         """λ in cost + λ·(left - right); or for entries of an unknown, in cost + λ·(symbol - bound)."""
+        key = self._own_key(key)
         if picked := self._entries(key):
             return self._problem.sign * self._forces(picked[0])[picked[1]] + 0.0  # and never -0
         bound = self._written.get(self._find(key))
@@ -40,9 +41,13 @@ class Multipliers:
 
     def of_rows(self, key: Any) -> Any:
         """None for bounds."""
+        key = self._own_key(key)
         if self._entries(key) or (constraint := self._find(key)) in self._written:
             return None
         return (self._problem.sign * constraint.sign * self._own[constraint])[()]
+
+    def _own_key(self, key: Any) -> Any:
+        return self._problem.sized(key) if self._problem.sized and isinstance(key, Expr) else key
 
     @cached_property
     def _own(self) -> dict[Constraint, np.ndarray]:

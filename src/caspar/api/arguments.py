@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -96,6 +97,9 @@ class Reader:
 
     def split(self, x0: Any, variables: Sequence[Symbol]) -> Iterator[tuple[Named, Any]]:
         flat, first = self._array(x0, "x0"), variables[0]
+        if any(None in x.shape for x in variables):
+            yield first, self.value(first, _as_rows(flat, variables))
+            return
         if isinstance(variables[-1], Auxiliary) and flat.shape[-1:] != (sum(x.size for x in variables),):
             variables = [x for x in variables if not isinstance(x, Auxiliary)]
         if len(variables) == 1 and flat.shape != (1,) and first.shape in (flat.shape, flat.shape[self.batch :]):
@@ -145,6 +149,14 @@ class Reader:
             return found, result._raw.memory
         self.kind = self.kind or (result._kind if result._kind.gpu == self.gpu else None)
         return {x: self.here(v) for x, v in found.items()}, {k: self.here(v) for k, v in result._raw.memory.items()}
+
+
+def _as_rows(x0: Any, variables: Sequence[Symbol]) -> Any:
+    """The start of the only unknown, which grows."""
+    if len(variables) > 1:
+        raise ModelError("x0 must be a dictionary, as the sizes of unknowns that grow do not follow from one array")
+    row = variables[0].shape[1:]
+    return x0.reshape(-1, *row) if x0.ndim == 1 and not len(x0) % math.prod(row) else x0
 
 
 def _renewed(x: Any, earlier: Any, then: np.ndarray | None, parameters: Mapping[Any, Any]) -> Any:

@@ -128,9 +128,14 @@ class BatchResult(Result):
         found = self._multipliers.of_rows(constraint)
         return self._exported(np.array([on_host(r.multiplier(constraint)) for r in self]) if found is None else found)
 
-    def covariance(self, symbol: Any) -> Any:
+    def covariance(self, symbol: Any, *, diagonal: bool = False) -> Any:
         """Member by member, on the host."""
-        return self._exported(np.array([on_host(result.covariance(symbol)) for result in self]))
+        return self._exported(np.array([on_host(result.covariance(symbol, diagonal=diagonal)) for result in self]))
+
+    def marginalize(self, prior: Any, drop: Any, onto: Any = None) -> dict[Any, np.ndarray]:
+        """Member by member, with a row for each."""
+        found = [result.marginalize(prior, drop, onto) for result in self]
+        return {x: np.array([own[x] for own in found]) for own in found[:1] for x in own}
 
     def summary(self, *quantities: Any, **options: Any) -> Any:
         """A list, with each member's."""

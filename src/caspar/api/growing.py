@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -30,11 +30,16 @@ if TYPE_CHECKING:
     from caspar.analysis.explanation import Explanation
     from caspar.api.batch_result import BatchResult
     from caspar.outputs import FileName
+    from caspar.solvers.least_squares.incremental.runner import IncrementalRunner
 
 #: The rows of a symbol with no value, for a first compilation that has to have some.
 NOMINAL_ROWS = 40
 #: Up to so many unknowns, QR may take over where the normal equations lack the digits.
 FEW_UNKNOWNS = 1000
+
+
+def solver_type(problem: Formulation) -> type[Solver]:
+    return GrowingSolver if problem.growing else Solver
 
 
 class GrowingSolver(Solver):
@@ -91,11 +96,11 @@ class GrowingSolver(Solver):
 
     def _for(self, x0: Any, params: Any, warm_start: Any, batch: bool) -> tuple[Solver, dict[Any, Any]]:
         """A call's solver at its sizes, and its start in that one's terms."""
-        start = self._start = read_inputs(self._problem, x0, params, warm_start, None, batch, _Reader(batch)).start
+        start = self._start = read_inputs(self._problem, x0, params, warm_start, None, batch).start
         solver = self._at(start)
         return solver, renamed(start, solver._info.problem.sized.twins)
 
-    def solve(self, x0: Any = None, **arguments: Any) -> Result:  # type: ignore[override]
+    def solve(self, x0: Any = None, **arguments: Any) -> Result:
         get, kept = arguments.get, self._kept
         if kept and (get("method") is get("options") is None or self._still_keeps(get("method"), get("options"))):
             with suppress(TooLarge):
@@ -112,7 +117,7 @@ class GrowingSolver(Solver):
     def _affords_qr(self, result: Result) -> bool:
         return len(result.x) <= FEW_UNKNOWNS and result._info.options.get("linear_solver", "auto") == "auto"
 
-    def solve_batch(self, x0: Any = None, **arguments: Any) -> BatchResult:  # type: ignore[override]
+    def solve_batch(self, x0: Any = None, **arguments: Any) -> BatchResult:
         solver, start = self._for(x0, arguments.get("params"), arguments.get("warm_start"), batch=True)
         return solver.solve_batch(start, **arguments)
 
@@ -125,7 +130,7 @@ class GrowingSolver(Solver):
         from caspar.analysis.explanation import explain_kept
 
         if self._kept:
-            return explain_kept(self._kept._staged, self._kept._runner, self._info, self._kept._asked)
+            return explain_kept(self._kept._staged, self._kept._runner.state, self._kept._asked)
         return self._at(self._start).explain(params=params).noting(f"It is compiled for each size, as {self._reason}")
 
     def source(self) -> str:
@@ -143,22 +148,26 @@ def _keeps_factor(method: Any, options: Mapping[str, Any]) -> bool:
 class _KeptSolver(Solver):
     """One whose program takes any sizes."""
 
-    _reader: _Reader | None = None
+    _runner: IncrementalRunner
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._reader, self._info.kept = _Reader(), weakref.ref(self._runner.state)
 
     def _read(self, x0: Any, params: Any, warm_start: Any) -> Inputs:
-        reader = self._reader = self._reader or _Reader(batch=False)
-        reader.begin(self._runner.latest)  # type: ignore[attr-defined]
+        reader, latest = self._reader, self._runner.latest
+        reader.begin(latest)
         inputs = read_inputs(self._info.problem, x0, params, warm_start, None, False, reader)
-        if warm_start is None and reader.resumes and self._runner.latest:  # type: ignore[attr-defined]
-            inputs.memory = self._runner.latest.memory  # type: ignore[attr-defined]
+        if warm_start is None and reader.resumes and latest:
+            inputs.memory = latest.memory
         return inputs
 
 
 class _Reader(Reader):
     """It copies and checks only the rows that are new."""
 
-    def __init__(self, batch: bool) -> None:
-        super().__init__(None, batch)
+    def __init__(self) -> None:
+        super().__init__(None, batch=False)
         self._snapshots: dict[Named, Snapshots] = {}
         self.begin(None)
 
@@ -168,7 +177,7 @@ class _Reader(Reader):
         self.resumes = False
 
     def value(self, x: Named, value: Any) -> Any:
-        if self.batch or x.shape[:1] != (None,):
+        if x.shape[:1] != (None,):
             return super().value(x, value)
         if not (type(value) is np.ndarray and value.dtype is FLOAT64 and value.shape[1:] == x.shape[1:] and value.ndim):
             value = Named.checked(x, value)
@@ -189,10 +198,3 @@ class _Reader(Reader):
                 x.manifold.project(start, x.name)  # so that it names the right row
                 raise
         return start
-
-    def split(self, x0: Any, variables: Sequence[Symbol]) -> Iterator[tuple[Named, Any]]:
-        if len(variables) > 1:
-            raise ModelError("x0 must be a dictionary, as the sizes of several unknowns do not follow from one array")
-        x, array = variables[0], self._array(x0, "x0")
-        row = int(np.prod(x.shape[1:]))
-        yield x, self.value(x, array.reshape(-1, *x.shape[1:]) if array.ndim == 1 and not len(array) % row else array)

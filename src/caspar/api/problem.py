@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from caspar.api.arguments import read_inputs
 from caspar.api.result import Result
 from caspar.api.settings import Defaults, checked_options
-from caspar.api.solver import Solver, solver_type
+from caspar.api.solver import Solver
+from caspar.api.growing import solver_type
 from caspar.compiler.bounds import Bounds, formulate
+from caspar.compiler.sizing import Sized, renamed
 from caspar.errors import ModelError, naming_shortages
 from caspar.model.constraints import Constraint, Formulation, comparisons
 from caspar.model.elementwise import maximum
@@ -116,10 +118,14 @@ class Problem:
         problem.sign, problem.guards = self._sign, [c for c in self._constraints if c in self._guards]
         return problem
 
-    def _point(self, x0: Any, params: Any, inside: bool = True) -> dict[Any, Any]:
-        """The values of all arrays at the start."""
+    def _at_start(self, x0: Any, params: Any, inside: bool = True) -> tuple[Formulation, dict[Any, Any]]:
+        """The problem at the sizes of a start, and the values of all its arrays there."""
         inputs = read_inputs(problem := self._formulation(), x0, params, None, None, batch=False)
-        return inputs.parameters | (Bounds(problem).inside(inputs.start, inputs.parameters) if inside else inputs.start)
+        if problem.growing:
+            sized = Sized(problem, inputs.start)
+            problem, inputs.start = sized.problem, renamed(inputs.start, sized.twins)
+        start = Bounds(problem).inside(inputs.start, inputs.parameters) if inside else inputs.start
+        return problem, inputs.parameters | start
 
     def solve(
         self,
@@ -145,7 +151,7 @@ class Problem:
 
         problem = self._formulation()
         valueless = params is None and any(x.value is None for x in problem.parameters)
-        return findings(problem, None if valueless else self._point(x0, params))
+        return findings(problem, None) if valueless and not problem.growing else findings(*self._at_start(x0, params))
 
     def guard_domains(self) -> Problem:
         """A copy with the constraints that keep each log, sqrt, power and logdet defined, where that is in doubt."""
@@ -162,7 +168,8 @@ class Problem:
         """The objective's terms at the start, the greatest gradient first."""
         from caspar.analysis.term_gradients import term_gradients
 
-        return term_gradients(self._formulation(), self._objective, self._point(x0, params))
+        problem, values = self._at_start(x0, params)
+        return term_gradients(problem, problem.sized(self._objective) if problem.sized else self._objective, values)
 
     @naming_shortages
     def verify_gradient(
@@ -174,7 +181,7 @@ class Problem:
 
         target, device = Defaults().under(target=target, device=device)
         compiling = partial(function, target=target, device=device)
-        return check_gradient(self._formulation(), self._point(x0, params), compiling)
+        return check_gradient(*self._at_start(x0, params), compiling)
 
     def to_dot(self) -> str:
         """The formulas as a graph, for Graphviz."""
@@ -203,8 +210,9 @@ class ConstraintAnalyzer:
     def __init__(self, problem: Problem, x0: Any = None, *, params: Any = None) -> None:
         from caspar.analysis.conflicts import ConflictSearch
 
-        values = problem._point(x0, params, inside=False)
-        self._search = ConflictSearch(problem._formulation(), problem._constraints, values)
+        own, values = problem._at_start(x0, params, inside=False)
+        constraints = [Constraint(own.sized(c.condition), c.name) if own.sized else c for c in problem._constraints]
+        self._search = ConflictSearch(own, constraints, values)
 
     def conflicts(self) -> list[Conflict]:
         """Smallest sets that share no row, until what is left can hold. It is empty if the problem is feasible."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -11,8 +13,8 @@ import numpy as np
 from caspar.api.settings import whole_number
 from caspar.arrays import on_host
 from caspar.backends.exchange import Kind, library_of
-from caspar.compiler.lower.picks import pick, picked_from
-from caspar.errors import naming_shortages, warn
+from caspar.compiler.lower.picks import pick
+from caspar.errors import ModelError, naming_shortages, warn
 from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Limits, RawResult, Status
@@ -21,7 +23,8 @@ from caspar.execution.progress import TRACED
 from caspar.model.complex import pairs
 from caspar.model.expr import Expr, Wrapper, apply, asexpr
 from caspar.model.proximal import refuse_proximal
-from caspar.model.symbols import Named, find, in_terms_of
+from caspar.model.symbols import Named, Parameter, find, in_terms_of
+from caspar.model.traversal import picked_from
 from caspar.solvers.info import SolverInfo
 
 if TYPE_CHECKING:
@@ -31,6 +34,12 @@ if TYPE_CHECKING:
     from caspar.analysis.summary import Summary
 
 T = TypeVar("T")
+
+
+@cache
+def _module(name: str) -> Any:
+    """One of `analysis`, imported on first use. An import statement would show in the time of an online step."""
+    return import_module(f"caspar.analysis.{name}")
 
 
 class ByName(dict[str, T]):
@@ -129,7 +138,8 @@ class Result(Step):
         """The measured value, its threshold and what to try."""
         from caspar.analysis.messages import message
 
-        return message(self._info, self._raw, self._limits)
+        own = self if self.success else self._at_size
+        return message(own._info, own._raw, self._limits)
 
     method = property(lambda self: self._raw.algorithm.method, doc="The method that ran.")
     linear_solver = property(lambda self: self._raw.algorithm.linear_solver, doc="How the last steps were found.")
@@ -152,25 +162,56 @@ class Result(Step):
 
         The last stage is repeated. Unknowns that belong to no stage stay, and so do fixed entries.
         """
-        return WarmStart(self, self._raw.point, self._raw.memory, steps)
+        own = self._at_size if self._info.problem.growing else self
+        return WarmStart(own, own._raw.point, own._raw.memory, steps)
 
     def multiplier(self, constraint: Any) -> Any:
         """λ in cost + λ·(left - right), in the constraint's shape. Give the condition itself, or its name.
 
         For a symbol or a part of one, it is λ in cost + λ·(symbol - bound), of whichever bound holds each entry.
         """
-        return self._exported(self._multipliers.of(constraint))
+        return self._exported(self._at_size._multipliers.of(constraint))
 
     @naming_shortages
-    def covariance(self, symbol: Any) -> Any:
+    def covariance(self, symbol: Any, *, diagonal: bool = False) -> Any:
         """The block of (JᵀJ)⁻¹ for a symbol, a part of one or any expression, in its (tangent's) shape twice.
 
+        A list gives the joint covariance, as a matrix. With `diagonal`, each row along the first axis has its own.
         For a cost other than least squares, it is the inverse Hessian. It is not scaled by the residuals' variance.
         What is fixed, or held by a bound or a constraint, does not vary. A rank-deficient problem raises.
         """
-        if failure := self._failure():
-            warn(f"{failure}, so this covariance is not that of a solution")
-        return self._exported(self._covariance.of(self._varied(symbol, "covariance"))[0])
+        if self.status is not Status.max_iterations or not self._info.problem.growing:  # online, that is the rule
+            self._warn("this covariance is not that")
+        joint = isinstance(symbol, list | tuple)
+        if joint and (diagonal or not symbol):
+            raise ModelError("A joint covariance needs a list of some unknowns, and has no `diagonal`")
+        if self._raw.algorithm[:2] == ("lm", "ldlt") and (
+            found := _module("kept_covariance").covariance(
+                self._info, self._raw, symbol if joint else [symbol], diagonal
+            )
+        ):
+            matrix, shape = found
+            return self._exported(matrix if joint else matrix.reshape(shape + shape[diagonal:]))
+        own = self._at_size
+        asked = [own._varied(e, "covariance") for e in symbol] if joint else own._varied(symbol, "covariance")
+        return self._exported(own._covariance.of(_module("covariance").EachRow(asked) if diagonal else asked)[0])
+
+    @naming_shortages
+    def marginalize(self, prior: Any, drop: Any, onto: Any = None) -> dict[Parameter, np.ndarray]:
+        """Values for a `Prior`'s parameters, with which it also stands for each row that reads an unknown in `drop`.
+
+        The next solve is to leave out those unknowns and rows. The Prior's own unknowns are counted as they will be
+        then, with the later rows of a symbol moved up. Or `onto` names those that they are now.
+        """
+        marginalize, rows = _module("marginals").marginalize, _module("marginal_rows")
+        if not self._info.problem.constraints:
+            with _module("kept_factor").factor_at(self._info, self._raw) as factor:
+                if factor:
+                    return marginalize(rows.KeptElements(factor), self._info.problem.variables, prior, drop, onto)
+        own = self._at_size
+        return marginalize(
+            rows.WholeJacobian(own._linearised(), own._info), own._info.problem.variables, prior, drop, onto
+        )
 
     @naming_shortages
     def summary(
@@ -189,13 +230,13 @@ class Result(Step):
         """
         from caspar.analysis.summary import summarise
 
-        asked = []
+        asked, own = [], self._at_size
         for name, e in [*(("", e) for e in quantities), *named.items()]:
             parts = {name: e}
             if isinstance(e, pairs.Complex):
                 parts = {f"{name or e}.real": e.real, f"{name or e}.imag": e.imag}
-            asked += [(label, self._varied(part, "summary")) for label, part in parts.items()]
-        summary = summarise(self._linearised(), self._covariance, asked, level, absolute_sigma, errordef)
+            asked += [(label, own._varied(part, "summary")) for label, part in parts.items()]
+        summary = summarise(own._linearised(), own._covariance, asked, level, absolute_sigma, errordef)
         if failure := self._failure():
             summary.notes.insert(0, note := f"{failure}, so these errors are not those of a solution")
             warn(note)
@@ -206,7 +247,7 @@ class Result(Step):
         """The steps from here that change neither the cost nor any constraint. It prints them by name."""
         from caspar.analysis.gauge import free_directions
 
-        return free_directions(self._linearised())
+        return free_directions(self._at_size._linearised())
 
     def plot(self, path: Any = None) -> Any:
         """How the solve converged, as a figure of Matplotlib, saved if a path is given. `caspar.plots` has more."""
@@ -221,9 +262,30 @@ class Result(Step):
         """
         from caspar.analysis.sensitivity import sensitivity
 
+        self._warn("the sensitivity is not that")
+        own = self._at_size
+        return self._exported(sensitivity(own._info, own._solution(), own._varied(x, "sensitivity"), p))
+
+    def _warn(self, what: str) -> None:
         if failure := self._failure():
-            warn(f"{failure}, so the sensitivity is not that of a solution")
-        return self._exported(sensitivity(self._info, self._solution(), self._varied(x, "sensitivity"), p))
+            warn(f"{failure}, so {what} of a solution")
+
+    @property
+    def _at_size(self) -> Result:
+        """The same, of a problem whose unknowns have the sizes of this solve."""
+        return self._twin if self._info.problem.growing else self
+
+    @cached_property
+    def _twin(self) -> Result:
+        from caspar.compiler.sizing import Sized, renamed
+
+        info, point = self._info.derivatives.get(Sized), self._raw.point
+        if info is None or not info.problem.sized.fits(point):
+            problem = Sized(self._info.problem, point).problem
+            info = replace(self._info, problem=problem, smooth=problem, derivatives={}, shifts={}, kept=None)
+            self._info.derivatives[Sized] = info
+        raw = self._raw._replace(point=renamed(point, info.problem.sized.twins))
+        return Result(info, raw, self._kind, self._limits, self._seconds)
 
     def _failure(self) -> str:
         """Says what has not converged, if anything."""
@@ -267,7 +329,7 @@ class Result(Step):
         return Linearised(Linearisation.of(self._info), {x: on_host(value) for x, value in self._values.items()})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("_covariance", "_multipliers")}
+        return {name: x for name, x in vars(self).items() if name not in ("_covariance", "_multipliers", "_twin")}
 
     def _how(self) -> str:
         times = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items())

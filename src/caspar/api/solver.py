@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from importlib import import_module
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -346,10 +345,6 @@ class Solver:
             variant._asked["target"] = self._asked["target"] if target == self.target else target
             self._variants[key] = variant
         return variant
-
-
-def solver_type(problem: Formulation) -> type[Solver]:
-    return import_module("caspar.api.growing").GrowingSolver if problem.growing else Solver
 
 
 def _check_arrays(problem: Formulation) -> None:

@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caspar.arrays import on_host
-from caspar.compiler.lower.picks import pick, picked_from
+from caspar.compiler.lower.picks import pick
 from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.model.constraints import Bound, Constraint, Formulation, as_bound
 from caspar.model.expr import Constant, Expr
 from caspar.model.symbols import Symbol, named
+from caspar.model.traversal import picked_from
 
 
 def limit_of(e: Expr, values: Mapping[Any, Any]) -> Any:
     if e.op == "number" or isinstance(e, Constant):
         return e.value if isinstance(e, Constant) else e.attr
-    if (source := picked_from(e)) is not None:
-        if (found := pick(e, (data := Data(values)).array(source), data)) is not None:
-            return found
+    source, data = picked_from(e), Data(values)
+    if source is not None and (found := pick(e, data.array(source), data)) is not None:
+        return found
     from caspar.compiler.lower.values import value_of  # most limits need no compiler
 
     return value_of(e, values)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from caspar.compiler.bounds import formulate
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, building, const
 from caspar.model.axis import Axis, as_size
 from caspar.model.constraints import Constraint, Formulation
-from caspar.model.expr import Array, Expr
+from caspar.model.expr import Array, AtLeast, Constant, Expr, Formula
+from caspar.model.indexing import checked_index
 from caspar.model.symbols import Symbol
 
 
@@ -23,8 +26,8 @@ class Sized:
 
     def __init__(self, problem: Formulation, values: Mapping[Any, Any]) -> None:
         self.twins = {x: _twin(x, values[x].shape[-x.ndim]) for x in problem.growing}
-        self._counts = {x.axes[0].size: const(twin.shape[0]) for x, twin in self.twins.items()}
-        self._copies: dict[Expr, Expr] = {**self.twins}
+        self._counts: dict[Any, Node] = {x.axes[0].size: const(twin.shape[0]) for x, twin in self.twins.items()}
+        self._copies: dict[Any, Expr] = dict(self.twins)
         written = [*problem.constraints, *(bound.constraint for bound in problem.bounds)]
         constraints = {c: Constraint(self(c.condition), c.name) for c in written}
         variables = [self.twins.get(x, x) for x in problem.variables]
@@ -48,7 +51,12 @@ class Sized:
         args, attr, axes = map(self._part, (e.args, e.attr, e.axes))
         if args is e.args and attr is e.attr and axes is e.axes:
             return e
-        copy = type(e)(e.op, args, const(attr) if e.op == "count" and isinstance(attr, int) else attr, axes)
+        if e.op == "take":
+            tables, attr = zip(*map(_checked, args[1:], args[0].axes, attr))
+            args = args[0], *tables
+        copy = (AtLeast if isinstance(e, AtLeast) else Formula)(
+            e.op, args, const(attr) if e.op == "count" and isinstance(attr, int) else attr, axes
+        )
         copy.spelling, copy.written, copy.labels = self._part(e.spelling), e.written, e.labels
         return copy
 
@@ -65,6 +73,15 @@ class Sized:
             new = tuple(map(self._part, x))
             return x if all(a is b for a, b in zip(new, x)) else new
         return x
+
+
+def _checked(index: Expr, axis: Axis, unchecked: str | None) -> tuple[Expr, str | None]:
+    """Constant indices can now be checked, and counted from the start."""
+    if unchecked and (index.op == "number" or isinstance(index, Constant)):
+        numbers = np.asarray(index.value if isinstance(index, Constant) else index.attr)
+        if axis.length is not None and (numbers % 1 == 0).all():
+            return checked_index(numbers.astype(int), axis, unchecked)
+    return index, unchecked
 
 
 def _twin(x: Symbol, rows: int) -> Symbol:

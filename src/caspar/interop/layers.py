@@ -65,6 +65,8 @@ class Differentiable:
     def __init__(self, solver: Solver, inputs: Any, outputs: Any, arguments: Mapping[str, Any]) -> None:
         if not isinstance(solver, Solver):
             raise ModelError(f"A layer needs a compiled solver, from problem.compile(); got {type(solver).__name__}")
+        for x in solver._info.problem.growing:
+            raise ModelError(f"A layer's outputs have fixed shapes, and {x.name!r} grows. Give it a size")
         for name in arguments.keys() - _ARGUMENTS:
             raise unknown_name("argument", name, _ARGUMENTS)
         problem, self.solver, self._arguments = solver._info.problem, solver, dict(arguments)

@@ -17,6 +17,13 @@ def place_of(e: Expr) -> Place | None:
     return Place(*e.written[:2]) if e.written else None
 
 
+def picked_from(e: Expr) -> Any:
+    """The symbol or parameter of which e only picks entries, or None."""
+    while e.op in ("view", "take") and not e.free:
+        e = e.args[0]
+    return e if getattr(e, "per_call", False) else None
+
+
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every expression under the roots, arguments first."""
     return postorder(roots, lambda e: e.args)

@@ -21,6 +21,8 @@ class SolverInfo:
     compile_seconds: float
     #: The programs of covariances, and of the latest sensitivities.
     derivatives: dict[Any, Any] = field(default_factory=dict)
+    #: A weak reference to the solver's `KeptState`, if it has one.
+    kept: Any = None
     #: The gathers of `Result.shifted`.
     shifts: dict[Any, Any] = field(default_factory=dict)
 
@@ -33,4 +35,4 @@ class SolverInfo:
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: x for name, x in self.options.items() if name != "stream"}
-        return vars(self) | {"options": options, "derivatives": {}, "shifts": {}}
+        return vars(self) | {"options": options, "derivatives": {}, "shifts": {}, "kept": None}

@@ -9,13 +9,7 @@ import numpy as np
 
 from caspar.execution.data import Data
 from caspar.model.expr import Constant, Expr
-from caspar.model.symbols import Named
-
-
-def picked_from(e: Expr) -> Named | None:
-    while e.op in ("view", "take") and not e.free:
-        e = e.args[0]
-    return e if isinstance(e, Named) else None
+from caspar.model.traversal import picked_from
 
 
 def pick(e: Expr, whole: np.ndarray, data: Data) -> np.ndarray | None:

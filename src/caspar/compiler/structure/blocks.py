@@ -146,7 +146,7 @@ def find_blocks(problem: LeastSquares) -> Structure | None:
 
 
 def blocks_of(problem: LeastSquares, by_rows: bool = False) -> Structure | None:
-    """If each row reads whole blocks. `by_rows`, no block spans rows of a symbol, and even unread ones have a family."""
+    """If each row reads whole blocks. With `by_rows` none spans rows of a symbol, and every symbol has some."""
     if problem.staged or not problem.terms:
         return None
     indices: dict[object, list[Node]] = {source: [] for source in problem.unknown}

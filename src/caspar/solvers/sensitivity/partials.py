@@ -20,7 +20,7 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.squares import LeastSquares, NotLeastSquares
 from caspar.execution.data import Data
 from caspar.execution.progress import Progress
-from caspar.execution.setup import Setup
+from caspar.execution.setup import Setup, named_in
 from caspar.ir.scalar import derive
 from caspar.ir.scalar.node import ONE, ZERO, Node, Type, building, const, select
 from caspar.ir.stages import Loop, Rule, Source, Stage, factorising, finish, stages
@@ -83,6 +83,8 @@ class Partials(Method):
             squares = LeastSquares(self.model, self.model.scalar(objective))
         except NotLeastSquares:
             return None
+        #: For each term of the residuals: its loops, the residuals of a row, and the parameters that it reads.
+        self.terms = [(term.loops, len(term.residuals), named_in(term.residuals)) for term in squares.terms]
         self._losses = _losses(squares) if squares.losses else {}
         return listed((term.loops, term.residuals) for term in squares.terms) if squares.terms else None
 

@@ -25,7 +25,7 @@ from caspar.ir.program.language import (
     teams,
     when,
 )  # fmt: skip
-from caspar.ir.scalar.node import BOOL, F64, INT, Node, dot, finite, maximum, minimum, select, total
+from caspar.ir.scalar.node import BOOL, F64, INT, ZERO, Node, dot, finite, maximum, minimum, select, total
 from caspar.linalg.sparse.fronts import PANEL
 from caspar.linalg.sparse.incremental import fields
 from caspar.linalg.sparse.incremental.fields import FactorLayout, ForestTables
@@ -45,8 +45,8 @@ class KeptFront:
         own = [tables.fronts[fields.RECORD * number + k] for k in range(fields.RECORD)]
         self.rows, self.parent, self.born = own[fields.ROWS], own[fields.PARENT], own[fields.BORN]
         self.pivots, self.border = own[fields.PIVOTS], self.rows - own[fields.PIVOTS]
-        dense = (own[k] for k in (fields.BASE, fields.KEPT, fields.BANDS, fields.INVERSES))
-        self.dense = Front(*dense, self.number, self.pivots, self.border, self.number, self.number)
+        base, kept, bands, slot = (own[k] for k in (fields.BASE, fields.KEPT, fields.BANDS, fields.INVERSES))
+        self.dense = Front(base, kept, bands, slot, ZERO, self.pivots, self.border, ZERO, ZERO)
         self._list, self.places = own[fields.LIST], own[fields.LIST] + self.rows
         self.children = self.places + 2 * (self.border + 1)
         self.elements = self.children + own[fields.CHILDREN]
@@ -79,10 +79,12 @@ class KeptFactor:
         )
         #: The damping that the fronts have.
         self._damped = Buffer("damped", F64, 1)
-        self.work, self._floors = (Buffer(name, F64, self.columns + 2 * PANEL) for name in ("work", "floors"))
+        self.work, self._by_pivot = (Buffer(name, F64, self.columns + 2 * PANEL) for name in ("work", "by_pivot"))
         self._product = Buffer("product", F64, widest * _padded(widest))
         #: The caller sets these. A panel stays put if that loses no more than half of what is `negligible`.
         self.damping, self.negligible = Var(), Var()
+        #: 1 to substitute for the residuals. Or else 0, and `given` holds L⁻¹ times another vector, and not zeros.
+        self.of_residuals, self.given = Var(), Buffer("given", F64, self.columns)
         #: Whether any pivot was raised.
         self.singular = Var(BOOL)
         self.factorise, self.substitute = Procedure(self._factorise), Procedure(self._substitute)
@@ -146,7 +148,7 @@ class KeptFactor:
         with scattered(lane, 0, front.pivots) as k:
             d, at = self.metric[front.column(k)], dense.column(k) + row_offset(k)
             values[at] = select(finite(d), values[at] + (self.damping - LEAST_DAMPING) * d, math.inf)
-            self._floors[k] = self.damping * d
+            self._by_pivot[k] = self.damping * d
         barrier()
 
     def _add_element(self, front: KeptFront, element: Node, lane: Node) -> None:
@@ -207,7 +209,10 @@ class KeptFactor:
                 with scattered(lane, 0, PANEL * front.dense.bands) as i:
                     inside = (i >= front.pivots) & (i < front.rows)
                     known = select(inside, self.step[front.column(select(inside, i, 0))], 0.0)
-                    self.work[i] = known + select(i.eq(front.rows), 1.0, 0.0)
+                    self.work[i] = select(i.eq(front.rows), self.of_residuals, known)
+                    self._by_pivot[i] = select(
+                        i < front.pivots, self.given[front.column(minimum(i, front.pivots - 1))], 0.0
+                    )
                 barrier()
                 with across(lane, front.pivots, front.rows) as i:
                     moved.set(moved + abs(self.work[i]))
@@ -220,7 +225,7 @@ class KeptFactor:
             barrier()
 
     def _backward(self, front: Front, panel: Node, lane: Node) -> None:
-        """The model's cost is ½ Σ s² / pivot, over the rows s of D Lᵀ (δ, 1). Solving for a panel makes its own zero."""
+        """The cost is ½ Σ s² / pivot, over the rows s of D Lᵀ (δ, 1). Solving for a panel makes its own zero."""
         columns, start, work = front.kept_columns(panel), PANEL * panel, self.work
         known = [Local(F64) for _ in columns]
         with rows_of(front, lane, panel + 1, backward=True) as i:
@@ -232,7 +237,9 @@ class KeptFactor:
             [work[start + k] for k in range(PANEL)],
             [self.inverses[front.slot + start + k] for k in range(PANEL)],
         )
-        sums = [lane_sum(part) + dot(below[k], entries[k + 1 :]) for k, part in enumerate(known)]
+        sums = [
+            lane_sum(part) + dot(below[k], entries[k + 1 :]) + self._by_pivot[start + k] for k, part in enumerate(known)
+        ]
         sums = [select(inverse.eq(0), 0.0, x) for x, inverse in zip(sums, inverses)]
         with when(~(total(x * x * inverse for x, inverse in zip(sums, inverses)) <= self.negligible)):
             steps = list[Node]()
@@ -257,7 +264,7 @@ def _padded(width: Any) -> Any:
 class _KeptPanel(Panel):
     def __init__(self, factor: KeptFactor, front: KeptFront, band: Node, lane: Node) -> None:
         super().__init__(factor, front.dense, band, lane)
-        self._floors, self._raised, self._number = factor._floors, factor._raised, front.number
+        self._floors, self._raised, self._number = factor._by_pivot, factor._raised, front.number
 
     def _is_small(self, k: Node, pivot: Node) -> Node:
         return pivot < self._floors[k]

@@ -64,3 +64,4 @@ class InverseLayout(NamedTuple):
     question: Buffer
     fronts: Var
     columns: Var
+    inflation: Var

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,9 @@ class Forest:
             self.tables.fronts.reshape(-1, fields.RECORD),
             self.tables.vertices.reshape(vertices.shape),
         )
-        self.elements = self.tables.elements.reshape(elements.shape)
+        #: For each term, its slots and its numbers.
+        ends = np.cumsum([(0, 0), *((len(shape.dofs) * n, shape.numbers * n) for shape, n in terms)], axis=0).tolist()
+        self.spans = [tuple(map(slice, start, stop)) for start, stop in pairwise(ends)]
         #: The vertex in each slot, or -1.
         self.held = np.full(len(slots), -1, np.int32)
         self.counters = np.zeros(fields.FREE + 2 * fields.CLASSES, np.int64)
@@ -78,6 +81,15 @@ class Forest:
     def is_fresh(self) -> bool:
         """Whether it has been updated once at most."""
         return self.counters[fields.UPDATES] <= 2
+
+    def sparsity(self) -> dict[str, int]:
+        """As `Binding.factorised`. The entries are those of the elements' lower triangles."""
+        fronts = self.fronts[self.tables.sequence[: self.counters[fields.LIVE]]].astype(np.int64)
+        pivots, rows = fronts[:, fields.PIVOTS], fronts[:, fields.ROWS]
+        elements = self.tables.elements.reshape(-1, fields.ELEMENT)
+        widths = elements[elements[:, fields.HOME] > 0, fields.WIDTH].astype(np.int64)
+        counts = pivots, widths * (widths - 1) // 2, pivots * rows - pivots * (pivots - 1) // 2
+        return {name: int(x.sum()) for name, x in zip(("rows", "entries", "factor_entries"), counts)}
 
     def path(self, columns: np.ndarray) -> list[int]:
         """The fronts from those that have some columns as pivots up to their roots, each after its children."""

@@ -2,8 +2,21 @@
 
 from __future__ import annotations
 
-from caspar.ir.program.language import Buffer, Local, Procedure, Var, across, barrier, lane_sum, serial, teams
-from caspar.ir.scalar.node import F64, INT, Node, minimum, select, sqrt
+from caspar.ir.program.language import (
+    Buffer,
+    Local,
+    Procedure,
+    Var,
+    across,
+    barrier,
+    clear,
+    lane_sum,
+    lanes,
+    serial,
+    teams,
+)
+from caspar.ir.program.vectors import irregular
+from caspar.ir.scalar.node import F64, INT, Node, finite, minimum, select, sqrt
 from caspar.ir.stages import runtime_size
 from caspar.linalg.sparse.fronts import PANEL
 from caspar.linalg.sparse.incremental.factor import KeptFactor, KeptFront, entry_at
@@ -27,6 +40,8 @@ class KeptInverse:
         )
         self._pending, self._sums = (Buffer(name, F64, factor.work.size) for name in ("pending", "sums"))
         self._written = Buffer("written", INT, 1)
+        #: The greatest eigenvalue of D (JᵀJ)⁻¹ that the answers have a part in, roughly.
+        self.inflation = Var()
         self.along_path, self.diagonal = Procedure(self._along_path), Procedure(self._diagonal)
 
     def layout(self) -> InverseLayout:
@@ -40,7 +55,8 @@ class KeptInverse:
         factor, work, pending = self._factor, self._factor.work, self._pending
         self._written[0] = 0
         with teams(1, 1) as (_, lane), serial(0, self.columns) as j:
-            pending[self.question[self.fronts + j]] = 1.0
+            pending[column := self.question[self.fronts + j]] = 1.0
+            weight = self._weight(j, column)
             barrier()
             with serial(0, self.fronts) as k:
                 front, written = KeptFront(factor.tables, self.question[k]), self._written[0]
@@ -51,10 +67,32 @@ class KeptInverse:
                     forward(factor, work, 0, front.dense, panel, lane)
                 with scattered(lane, 0, front.rows) as i:
                     pending[front.column(i)] = select(i < front.pivots, 0.0, work[i])
+                    factor.given[front.column(i)] += select(i < front.pivots, weight * work[i], 0.0)
                 with across(lane, 0, front.pivots) as i:
                     self.answers[written + i] = work[i] * sqrt(factor.inverses[front.dense.slot + i])
                 self._written[0] = written + front.pivots
                 barrier()
+
+        self._measure_inflation()
+
+    def _weight(self, j: Node, column: Node) -> Node:
+        d = self._factor.metric[column]
+        return select(finite(d), irregular(j) * sqrt(d), 0.0)
+
+    def _measure_inflation(self) -> None:
+        """xᵀ D x / bᵀ x, where JᵀJ x = b, and b mixes the columns. The factor's step is -x."""
+        factor, square, product = self._factor, Var(), Var()
+        clear(factor.of_residuals, square, product)
+        factor.negligible.set(-1)
+        factor.substitute()
+        with lanes(factor.columns) as j:
+            x = factor.step[j]
+            square.add(select(x.eq(0), 0.0, factor.metric[j] * x * x))
+            factor.given[j] = 0.0
+        with serial(0, self.columns) as j:
+            column = self.question[self.fronts + j]
+            product.set(product - self._weight(j, column) * factor.step[column])
+        self.inflation.set(select(square.eq(0), 0.0, square / abs(product)))
 
     def _diagonal(self) -> None:
         """The recursion of Takahashi, Fagan and Chin (1973), from the roots down.
@@ -71,6 +109,8 @@ class KeptInverse:
             barrier()
             with serial(0, front.pivots) as turn:
                 self._invert_column(front, k := front.pivots - 1 - turn, lane)
+                d, variance = factor.metric[front.column(k)], values[dense.column(k) + row_offset(k)]
+                self.inflation.add(select(lane.eq(0) & finite(d), d * abs(variance), 0.0))
                 with scattered(lane, 0, minimum(self._band, front.rows - k)) as i:
                     self.answers[front.column(k) * self._band + i] = values[dense.column(k) + row_offset(k + i)]
 

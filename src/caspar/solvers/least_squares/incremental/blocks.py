@@ -66,7 +66,7 @@ class KeptBlocks:
     def layout(self) -> FamilyLayout:
         family, limits = self.family, self.limits
         own = (limits.fixed, limits.lower, limits.upper), limits.needs
-        return FamilyLayout(Leading(self.x, family.symbols), family.size, family.dof, self.capacity, self.start, *own)
+        return FamilyLayout(family.symbols, family.size, family.dof, self.capacity, self.start, *own)
 
     def vertex(self, i: Node) -> Node:
         return self.start + i * self.family.dof

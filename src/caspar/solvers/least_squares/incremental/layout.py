@@ -8,7 +8,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from caspar.execution.steps import CheckIndex
-from caspar.execution.unknowns import Leading
+from caspar.model.symbols import Symbol
 from caspar.ir.program.language import Buffer, Var
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Source, Stored
@@ -39,7 +39,7 @@ class SourceLayout(NamedTuple):
 
 
 class FamilyLayout(NamedTuple):
-    point: Leading
+    symbols: Sequence[Symbol]
     size: int
     dof: int
     capacity: Node
@@ -52,10 +52,9 @@ class FamilyLayout(NamedTuple):
 
 class TermLayout(NamedTuple):
     shape: ElementShape
-    count: Node
+    rows: Node
     capacity: Node
-    #: Its first element; and the parameters that it reads.
-    start: Node
+    #: The parameters that it reads.
     needs: set[Stored]
     checks: Sequence[CheckIndex]
 

@@ -67,7 +67,7 @@ class KeptRows:
         loops = self.term.loops
         checks = [CheckIndex(x, [loop for loop in loops if loop.index in walk.nodes([x])]) for x in self._checked]
         return TermLayout(
-            self.shape, row_count(loops), self.capacity, self._start.element, named_in(self.term.original), checks
+            self.shape, row_count(loops), self.capacity, named_in(self.term.original), checks
         )
 
     def _counters(self, row: Node) -> Rows:

@@ -35,8 +35,8 @@ class KeptState:
     """
 
     def __init__(self, executable: Executable) -> None:
-        self.executable, self.layout = executable, executable.kept
-        self.layout: KeptLayout
+        self.executable = executable
+        self.layout: KeptLayout = executable.kept
         self.lock = threading.Lock()
         self.bound: Binding | None = None
         #: The point at which the rows were last evaluated, if that is known.
@@ -45,20 +45,21 @@ class KeptState:
         self.edited = False
         self._room = [0, 0, 0]
         self._sizes: dict[Any, int] = {}
+        #: The first column of each symbol.
+        self.starts: dict[Any, int] = {}
 
     def load(self, parameters: Mapping[Any, np.ndarray], point: Mapping[Any, np.ndarray]) -> Binding:
         """Take in parameters, which must never change, and the point's shapes. The caller places the point."""
         bound, self.bound, self.linearised = self.bound, None, None  # a failure leaves nothing half loaded
         values = {**parameters, **point}
-        self.edited = bound is not None and self._update(bound, values)
-        if bound is None or self.edited is None:
-            bound, self.edited = None, False
-            while not bound:
-                bound = self._afresh(values)
+        edited = self._update(bound, values) if bound else None
+        bound, self.edited = None if edited is None else bound, bool(edited)
+        while not bound:
+            bound = self._afresh(values)
         self.bound = self.executable.setup.binding = bound
         return bound
 
-    def run(self, task: Task, settings: Mapping[Var, float] = {}) -> None:
+    def run(self, task: Task, settings: Mapping[Var, float]) -> None:
         assert self.bound
         _run(self.bound.space, {self.layout.task: task, **settings})
 
@@ -95,9 +96,9 @@ class KeptState:
         data, layout = Data(values), self.layout
         data.check_sizes(layout.equal_sizes)
         self._counts = np.array([data.size(size) for size in layout.sizes])
-        self._needed = {term.capacity: data.size(term.count) for term in layout.terms}
+        self._needed = {term.capacity: data.size(term.rows) for term in layout.terms}
         self._needed |= {
-            x.capacity: sum(values[own].size for own in x.point.symbols) // x.size for x in layout.families
+            x.capacity: sum(values[own].size for own in x.symbols) // x.size for x in layout.families
         }
         return all(count <= self._sizes.get(size, -1) for size, count in self._needed.items())
 
@@ -120,6 +121,9 @@ class KeptState:
 
         data, memory = Data(values | sizes), executable.backend.memory()
         bound = Binding(data, Workspace(executable.code, memory, data.size), executable.backend.threads)
+        for family in layout.families:
+            symbols, first = family.symbols, data.size(family.start)
+            self.starts |= {x: first + k * values[x].size // family.size * family.dof for k, x in enumerate(symbols)}
         host, space = memory if memory.xp is np else Memory(), bound.space
         self.forest = Forest(families, terms, (room, listed), lambda count: host.zeros(count, np.int32))
         with memory.active():
@@ -135,17 +139,13 @@ class KeptState:
         return bound if self._take_in(bound, [1] + [0] * len(layout.sources)) else None
 
     def _load_limits(self, space: Workspace, family: FamilyLayout, values: Mapping[Any, Any]) -> None:
-        fixed, lower, upper = family.limits
-        start = 0
-        for x in family.point.symbols:
-            shape = values[x].shape
+        (fixed, *ends), start = family.limits, 0
+        for x in family.symbols:
             span = slice(start, start := start + values[x].size // family.size * family.dof)
-            arrays = [(fixed, fixed_mask(x, values))] if fixed else []
-            arrays += zip((lower, upper), self.executable.bounds.of(x, values)) if lower else []
-            for buffer, array in arrays:
-                space.memory.write(
-                    space.arrays[buffer][span], np.ravel(array if buffer is fixed else np.broadcast_to(array, shape))
-                )
+            if fixed:
+                space.memory.write(space.arrays[fixed][span], fixed_mask(x, values).ravel())
+            for buffer, end in zip(filter(None, ends), self.executable.bounds.of(x, values)):
+                space.memory.write(space.arrays[buffer][span], np.ravel(end) if np.ndim(end) else end)
 
     def _take_in(self, bound: Binding, changes: list[int]) -> bool:
         """Have the program find each row's vertices, and update the forest. Returns False if that has no room."""

@@ -108,6 +108,7 @@ class IncrementalSystem(System):
         last.set((progress.nit + 1 >= progress.max_iter) & ~self.tight)
         self._whole.set(~(last & self._local))
         factor.damping.set(self.damping)
+        factor.of_residuals.set(1)
         factor.negligible.set(select(self._whole, -1.0, 2 * LEFT_OVER * self.cost / maximum(factor.panels, 1)))
         factor.factorise()
         factor.substitute()
