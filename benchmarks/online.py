@@ -1,0 +1,204 @@
+"""Problems that grow, beside GTSAM's iSAM2 and its fixed-lag smoothers, each at its defaults and called from Python.
+
+A step adds a pose, which starts from the last estimate and the odometry, and the edges that end at it. It takes one
+iteration and reads the newest pose. Times cover all of that, set-up included, and each side's data is ready in its own
+form. Compiling is reported apart.
+"""
+
+import gc
+import os
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+import caspar as cp
+from benchmarks.endurance import megabytes
+from caspar import formats
+
+GRAPHS = ("intel", "M3500", "parking-garage", "sphere2500")
+#: A window has so many poses, and each has an edge to so many before it.
+WINDOW, REACH = 30, 3
+REPEATS = 3
+
+
+def compose(a, b):
+    """Of two poses' stored numbers."""
+    if len(a) == 3:
+        (x, y, angle), c, s = a, np.cos(a[2]), np.sin(a[2])
+        return [x + c * b[0] - s * b[1], y + s * b[0] + c * b[1], angle + b[2]]
+    (*position, x, y, z, w), (p, q, r, i, j, k, m) = a.tolist(), b.tolist()
+    t = 2 * (y * r - z * q), 2 * (z * p - x * r), 2 * (x * q - y * p)
+    shift = p + w * t[0] + y * t[2] - z * t[1], q + w * t[1] + z * t[0] - x * t[2], r + w * t[2] + x * t[1] - y * t[0]
+    turn = w * i + x * m + y * k - z * j, w * j - x * k + y * m + z * i, w * k + x * j - y * i + z * m
+    return [*map(sum, zip(position, shift)), *turn, w * m - x * i - y * j - z * k]
+
+
+class Graph:
+    """Edges in the order in which they come. `ends[k]` counts those up to pose k."""
+
+    def __init__(self, group, edges, measured, roots):
+        order = np.argsort(edges.max(1), kind="stable")
+        self.group, self.edges, self.measured, self.roots = group, edges[order], measured[order], roots[order]
+        self.count = int(edges.max()) + 1
+        self.ends = np.searchsorted(self.edges.max(1), np.arange(self.count), side="right")
+        self.odometry = {j: z for (i, j), z in zip(self.edges.tolist(), self.measured) if j == i + 1}
+
+    @classmethod
+    def read(cls, name):
+        graph = formats.read(Path(os.environ["CASPAR_DATA"], "g2o", f"{name}.g2o.xz"))
+        return cls(type(graph.poses), graph.edges, graph.measurements.value, graph.roots)
+
+    @classmethod
+    def corridor(cls, group, count, sigma=0.02):
+        rng, k = np.random.default_rng(0), np.arange(count)
+        edges = np.concatenate([np.c_[k[:-gap], k[gap:]] for gap in range(1, REACH + 1)])
+        twist = np.r_[0.5, np.zeros(group.dof - 2), 0.05] * np.diff(edges)
+        noise = group.exp(sigma * rng.normal(size=twist.shape))
+        roots = np.tile(np.eye(group.dof) / sigma, (len(edges), 1, 1))
+        return cls(group, edges, cp.evaluate(group.exp(twist) @ noise), roots)
+
+    def model(self, fixed=None):
+        group = self.group
+        poses, (i, j) = group.symbol("poses", (None,), fixed=fixed), (cp.Parameter(name, (None,)) for name in "ij")
+        measured, roots = cp.Parameter("z", (None, group.size)), cp.Parameter("roots", (None, group.dof, group.dof))
+        errors = cp.vmap(lambda a, b, z, root: root @ (z.inverse() @ (a.inverse() @ b)).log())
+        return poses, cp.least_squares(errors(poses[i], poses[j], group(measured), roots))
+
+    def for_gtsam(self):
+        """Its pose, each step's factors, and each step's odometry. GTSAM lists a turn before a shift in space."""
+        import gtsam
+
+        spatial = self.group is cp.SE3
+        order, between = ([3, 4, 5, 0, 1, 2], gtsam.BetweenFactorPose3) if spatial else ([0, 1, 2], gtsam.BetweenFactorPose2)
+
+        def pose(x):
+            return gtsam.Pose3(gtsam.Rot3.Quaternion(x[6], *x[3:6]), x[:3]) if spatial else gtsam.Pose2(*x)
+
+        origin, factors = pose(np.array(self.group._identity)), [[] for _ in range(self.count)]
+        anchor = gtsam.PriorFactorPose3 if spatial else gtsam.PriorFactorPose2
+        factors[0].append(anchor(0, origin, gtsam.noiseModel.Isotropic.Sigma(len(order), 1e-4)))
+        for (i, j), z, root in zip(self.edges.tolist(), self.measured, self.roots):
+            noise = gtsam.noiseModel.Gaussian.Information((root.T @ root)[np.ix_(order, order)])
+            factors[max(i, j)].append(between(i, j, pose(z), noise))
+        return origin, factors, {0: origin} | {k: pose(z) for k, z in self.odometry.items()}, order
+
+
+def replay_caspar(graph, target):
+    poses, cost = graph.model(fixed=cp.Parameter("held", (None,)))
+    began = perf_counter()
+    solver, compiling = cp.Problem(cost).compile(target=target), perf_counter() - began
+    (i, j), held = graph.edges.T.astype(float), (np.arange(graph.count) == 0) * 1.0
+    x, last, times = np.array([graph.group._identity]), None, []
+    for k, m in enumerate(graph.ends.tolist()[1:], 1):
+        began = perf_counter()
+        x = np.concatenate([x, [compose(x[-1], graph.odometry[k])]])
+        params = {"i": i[:m], "j": j[:m], "z": graph.measured[:m], "roots": graph.roots[:m], "held": held[: k + 1]}
+        last = solver.solve({poses: x}, params=params, warm_start=last, max_iter=1)
+        x = last[poses]
+        times.append(perf_counter() - began)
+    return np.array(times), last.cost, compiling
+
+
+def replay_gtsam(graph):
+    import gtsam
+
+    (newest, factors, odometry, _), isam, times = graph.for_gtsam(), gtsam.ISAM2(), []
+    read = isam.calculateEstimatePose3 if graph.group is cp.SE3 else isam.calculateEstimatePose2
+    for k in range(graph.count):
+        began, new, start = perf_counter(), gtsam.NonlinearFactorGraph(), gtsam.Values()
+        for factor in factors[k]:
+            new.add(factor)
+        start.insert(k, newest.compose(odometry[k]))
+        isam.update(new, start)
+        newest = read(k)
+        times.append(perf_counter() - began)
+    return np.array(times), isam.getFactorsUnsafe().error(isam.calculateEstimate())
+
+
+def replay(target):
+    for name in GRAPHS:
+        graph = Graph.read(name)
+        runs = [(replay_caspar(graph, target), replay_gtsam(graph)) for _ in range(1 if name == "sphere2500" else REPEATS)]
+        ours, theirs = (min(own, key=lambda run: run[0].sum()) for own in zip(*runs))
+        yield {
+            "Graph": name,
+            "iSAM2, s": theirs[0].sum(),
+            "Caspar, s": ours[0].sum(),
+            "Ratio": theirs[0].sum() / ours[0].sum(),
+            "Median step, ms": (1e3 * np.median(ours[0]), 1e3 * np.median(theirs[0])),
+            "Worst step, ms": (1e3 * ours[0].max(), 1e3 * theirs[0].max()),
+            "Cost over iSAM2's": f"{ours[1] / theirs[1]:.5f}",
+            "Compile, s": runs[0][0][2],
+        }
+
+
+def window_caspar(graph, target, steps=None):
+    """Yields each step's seconds, the newest pose's covariance with its seconds, and that pose."""
+    poses, cost = graph.model()
+    prior, dof = cp.Prior(poses[:REACH]), graph.group.dof
+    solver, oldest, newest = cp.Problem(cost + prior).compile(target=target), poses[0], poses[-1]
+    arrival = {prior.root: np.diag(1e4 * (np.arange(REACH * dof) < dof))}
+    x, last = [graph.group._identity], None
+    for k in range(1, REACH - 1):
+        x = np.concatenate([x, [compose(np.array(x[-1]), graph.odometry[k])]])
+    live = slice(0, graph.ends[REACH - 2])
+    edges, z, roots, first = graph.edges[live].astype(float), graph.measured[live], graph.roots[live], 0
+    for step in range(REACH - 1, steps or graph.count):
+        k = step if step < graph.count else REACH + step % (graph.count - REACH)  # a long run goes round again
+        began, new = perf_counter(), slice(graph.ends[k - 1], graph.ends[k])
+        x = np.concatenate([x, [compose(x[-1], graph.odometry[k])]])
+        edges = np.concatenate([edges, graph.edges[new] + (step - k - first)])
+        z, roots = np.concatenate([z, graph.measured[new]]), np.concatenate([roots, graph.roots[new]])
+        params = {"i": edges[:, 0], "j": edges[:, 1], "z": z, "roots": roots, **arrival}
+        last = solver.solve({poses: x}, params=params, warm_start=last, max_iter=1)
+        x, solved = last[poses], perf_counter()
+        covariance, known = last.covariance(newest), perf_counter()
+        if len(x) > WINDOW:
+            arrival, kept = last.marginalize(prior, oldest), edges[:, 0] > 0
+            x, edges, z, roots, first = x[1:], edges[kept] - 1, z[kept], roots[kept], first + 1
+        yield perf_counter() - began - (known - solved), known - solved, covariance, x[-1]
+
+
+def window_gtsam(graph, kind):
+    import gtsam
+
+    (newest, factors, odometry, order), smoother = graph.for_gtsam(), getattr(gtsam, kind)(WINDOW - 1)
+    read = smoother.calculateEstimatePose3 if graph.group is cp.SE3 else smoother.calculateEstimatePose2
+    for k in range(graph.count):
+        began, new, start = perf_counter(), gtsam.NonlinearFactorGraph(), gtsam.Values()
+        for factor in factors[k]:
+            new.add(factor)
+        start.insert(k, newest.compose(odometry[k]))
+        smoother.update(new, start, {k: float(k)})
+        newest, solved = read(k), perf_counter()
+        covariance = smoother.marginalCovariance(k) if kind.startswith("Incremental") else np.eye(len(order))
+        yield solved - began, perf_counter() - solved, covariance[np.ix_(order, order)], newest.translation()
+
+
+def window(target, count=1500):
+    for group in (cp.SE2, cp.SE3):
+        graph = Graph.corridor(group, count)
+        sides = [lambda graph=graph: window_caspar(graph, target)]
+        sides += [lambda graph=graph, kind=kind: window_gtsam(graph, f"{kind}FixedLagSmoother") for kind in ("Incremental", "Batch")]
+        rounds = [[[*zip(*list(side())[-(count - 100) :])] for side in sides] for _ in range(REPEATS)]
+        ours, incremental, batch = (min(runs, key=lambda run: sum(run[0])) for runs in zip(*rounds))
+        scale = np.sqrt(np.diag(incremental[2][-1]))
+        yield {
+            "Poses": group.__name__,
+            "Caspar's step, µs": 1e6 * np.mean(ours[0]),
+            "Incremental smoother": 1e6 * np.mean(incremental[0]),
+            "Batch smoother": 1e6 * np.mean(batch[0]),
+            "Caspar's covariance, µs": 1e6 * np.mean(ours[1]),
+            "GTSAM's": 1e6 * np.mean(incremental[1]),
+            "They differ by": f"{abs((ours[2][-1] - incremental[2][-1]) / np.outer(scale, scale)).max():.0e}",
+        }
+
+
+def window_memory(target, steps=100_000):
+    sizes = []
+    for step, _ in enumerate(window_caspar(Graph.corridor(cp.SE2, 1000), target, steps + 2000)):
+        if step in (1000, steps + 1000):
+            gc.collect()
+            sizes.append(megabytes(target)[0])
+    yield {"Window steps": steps, "The process before, MB": sizes[0], "Growth, MB": sizes[1] - sizes[0]}
