@@ -75,6 +75,7 @@ from caspar.model.geometry import (
     Sphere as Sphere,
     Stiefel as Stiefel,
 )
+from caspar.model.geometry.chordal import chordal_start as chordal_start
 from caspar.model.implicit import expm as expm, odeint as odeint, root as root
 from caspar.model.interpolation import interpolate as interpolate, spline as spline
 from caspar.model.linalg import cholesky as cholesky, det as det, inv as inv, linsolve as linsolve, logdet as logdet

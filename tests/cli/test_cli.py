@@ -171,8 +171,9 @@ def test_a_pose_graph_with_a_loss_and_either_weights(tmp_path):
         ([], (9 * (0.5 / np.sin(0.5)) ** 2 + 1) / 2),
         (["--weights=g2o", "--loss=cauchy"], np.log1p(10) / 2),
     ):
-        result = summary(run("solve", file, "--target=numpy", "--json", "-o", out, *flags))
-        assert (result["initial_cost"], result["cost"]) == pytest.approx((initial, 0))
+        result = summary(run("solve", file, "--target=numpy", "--start=file", "--json", "-o", out, *flags))
+        assert (result["initial_cost"], result["cost"]) == pytest.approx((initial, 0)) and result["start"] == "file"
+    assert "1 edges, from the chordal start" in run("solve", file, "--target=numpy", "--dry-run").stdout
     assert cp.formats.read(out).poses.value == pytest.approx(np.zeros((2, 3)), abs=1e-6)
     assert_refused(run("solve", file, "--weights=toro"), "Unknown weights 'toro'")
 

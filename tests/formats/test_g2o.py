@@ -22,9 +22,9 @@ def spatial(q="0.1 0.2 0.3 0.9", z="0 0 0.6 0.8"):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, name="graph.g2o", **options):
+    def read(text, name="graph.g2o", start="file", **options):
         (tmp_path / name).write_bytes(text.encode())
-        return cp.formats.read(tmp_path / name, **options)
+        return cp.formats.read(tmp_path / name, start=start, **options)
 
     return read
 
@@ -90,6 +90,34 @@ def test_missing_vertices_start_from_their_neighbours(read):
     assert abs(cp.evaluate(model.errors)[:-1]).max() < 1e-12  # the loop closure is no part of the tree
 
 
+def test_the_start_of_lower_cost_is_taken(read, tmp_path, caplog):
+    with caplog.at_level("INFO", "caspar"):
+        model = read(FLAT + "FIX 1", start=None)
+    assert model.start == "chordal" and "chordal" in str(model) and "taking the chordal start" in caplog.text
+    assert cost(model) < cost(read(FLAT)) and model.poses.value[1].tolist() == [1.1, 0, 1.5]
+    model.write(tmp_path / "out.g2o", model.problem.solve(target="numpy"))
+    solved = (tmp_path / "out.g2o").read_text()
+    assert [read(solved, start=start).start for start in ("auto", "chordal")] == ["file", "chordal"]
+    assert read(EDGES[0] + "\n" + EDGES[1], start=None).start == "file"  # both are exact
+    with pytest.raises(cp.ModelError, match="Did you mean 'chordal'"):
+        read(FLAT, start="cordal")
+
+
+def test_a_poor_gyro_ends_at_the_minimum_next_to_the_truth(read):
+    rng, sigma, lap, n = np.random.default_rng(1), np.array([0.05, 0.05, 0.25]), 60, 180
+    steps = np.array([[1, 0, np.pi / 2 * (k % 15 == 0)] for k in range(1, n)])
+
+    def text(steps, closures=()):
+        edges = [*((k, k + 1, z) for k, z in enumerate(steps)), *closures]
+        return "".join(f"EDGE_SE2 {i} {j} {x} {y} {a} 400 0 0 400 0 16\n" for i, j, (x, y, a) in edges)
+
+    odometry = steps + sigma * rng.normal(size=steps.shape)
+    model = read(text(odometry, [(k - lap, k, sigma * rng.normal(size=3)) for k in range(lap, n, 3)]), start=None)
+    solver = model.problem.compile(target="cpu")
+    best, drifted = (solver.solve(read(text(z)).poses.value.ravel()).cost for z in (steps, odometry))
+    assert solver.solve().cost == pytest.approx(best) and drifted > 1.2 * best
+
+
 def test_writing_changes_only_the_vertices(read, tmp_path):
     big = 2**64 - 1
     others = ["ROBOTLASER1 0 1 host", "# odometry", *EDGES, f"EDGE_SE2 2 {big} 1 0 0 1 0 0 1 0 1", "FIX 1"]
@@ -98,7 +126,7 @@ def test_writing_changes_only_the_vertices(read, tmp_path):
     model.write(tmp_path / "out.g2o", result)
     lines = (tmp_path / "out.g2o").read_text().splitlines()
     assert [int(line.split()[1]) for line in lines[:4]] == [big, 0, 1, 2] and lines[4:] == others
-    assert np.array_equal(cp.formats.read(tmp_path / "out.g2o").poses.value, result[model.poses])
+    assert np.array_equal(cp.formats.read(tmp_path / "out.g2o", start="file").poses.value, result[model.poses])
     assert result.success and result[model.poses[1]].tolist() == [1.1, 0, 1.5]
 
 
@@ -121,8 +149,17 @@ def test_writing_changes_only_the_vertices(read, tmp_path):
         (spatial(q="0 0 0 0"), 2, "quaternion is zero"),
         (spatial(z="0 0 0 0"), 3, "quaternion is zero"),
         ("VERTEX2 0 0 0 0", 1, "VERTEX2 is TORO's"),
-        (FLAT + "EDGE_SE2_XY 0 5 1 1 1 0 1", 7, "EDGE_SE2_XY"),
-        ("PARAMS_SE3OFFSET 0 0 0 0 0 0 0 1\n" + spatial(), 1, "PARAMS_SE3OFFSET"),
+        (FLAT + "EDGE_SE2_XY_CALIB 0 5 6 1 1 1 0 1", 7, "'EDGE_SE2_XY_CALIB' is not supported"),
+        (FLAT + "VERTEX_TRACKXYZ 5 0 0 0", 7, "2-D and 3-D"),
+        (FLAT + "VERTEX_XY 1 0 0", 7, "vertex 1 is repeated"),
+        (spatial() + "VERTEX_XYZ 5 0 0 0\nVERTEX_TRACKXYZ 5 0 0 0", 5, "vertex 5 is repeated"),
+        (FLAT + "EDGE_SE2_XY 0 2 1 1 1 0 1", 7, "2 is a landmark here, and a pose elsewhere"),
+        (FLAT + "EDGE_PRIOR_SE2_XY 2 1 1 1 5 1", 7, "prior on 2 is indefinite"),
+        (FLAT + "EDGE_SE2_POINTXY_OFFSET 0 5 3 1 1 1 0 1", 7, "offset 3, and no PARAMS_SE2OFFSET"),
+        (FLAT + "PARAMS_SE2OFFSET 0 1 1 0\n" * 2, 8, "offset 0 is repeated"),
+        (spatial() + "EDGE_SE3_TRACKXYZ 0 5 1 1 1 1 0 0 1 0 1", 4, "needs 12 values, and this one has 11"),
+        ("PARAMS_SE3OFFSET 0 0 0 0 0 0 0 0\n" + spatial() + f"EDGE_SE3_PRIOR 0 0 0 0 0 0 0 0 1 {UNIT}", 1, "is zero"),
+        ("EDGE_PRIOR_XY 0 1 1 1 0 1", 1, "no edges to a pose"),
     ],
 )
 def test_refusals(read, text, line, cause):
@@ -140,9 +177,12 @@ def test_refusals(read, text, line, cause):
         ("kitti_00", None, 49.1610691),
         ("sphere2500", 1305657.712, 675.70096),
         ("parking-garage", 8363.601948, 0.6341924),
+        ("MIT", None, 20.6034735),
+        ("sphere_bignoise", None, 1494168.755),
     ],
 )
 def test_public_graphs_reach_the_costs_of_gtsam(data, name, initial, final):
-    result = cp.formats.read(data / "g2o" / f"{name}.g2o.xz").problem.solve(target="cpu")
-    assert initial is None or result.initial_cost == pytest.approx(initial, rel=1e-9)
+    path = data / "g2o" / f"{name}.g2o.xz"
+    assert initial is None or cost(cp.formats.read(path, start="file")) == pytest.approx(initial, rel=1e-9)
+    result = cp.formats.read(path).problem.solve(target="cpu")
     assert result.success and result.cost == pytest.approx(final, rel=1e-6)

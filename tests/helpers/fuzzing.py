@@ -24,6 +24,11 @@ BAL = "2 2 3\n0 0 1.5 -2\n1 0 0.5 1\n1 1 3 4\n" + "0.1 0.2 0 0 0 -5 800 0 0\n" *
 G2O = [
     "VERTEX_SE2 0 0 0 0\nVERTEX_SE2 1 1 0 0.1\nFIX 0\nEDGE_SE2 0 1 1 0 0 9 0 0 9 0 9\nEDGE_SE2 2 1 1 0 0 9 1 0 9 0 9\n",
     "VERTEX_SE3:QUAT 5 0 0 0 0 0 0 1\nEDGE_SE3:QUAT 5 7 1 0 0 0 0 1 1 1 0 0 0 0 0 1 0 0 0 0 1 0 0 0 1 0 0 1 0 1 # a\n",
+    (
+        "PARAMS_SE2OFFSET 1 0.5 0 1;VERTEX_XY 3 1 2;FIX 3;EDGE_SE2_OFFSET 0 1 1 1 1 0 0 9 0 0 9 0 9;"
+        "EDGE_SE2_POINTXY_OFFSET 0 3 1 1 2 4 0 4;EDGE_BEARING_SE2_XY 0 4 1 9;EDGE_BEARING_SE2_XY 1 4 2 9;"
+        "EDGE_PRIOR_SE2_XY 1 5 6 1 0 1;EDGE_PRIOR_XY 5 1 1 1 0 1;EDGE_PRIOR_SE2 2 1 1 1 1 0 0 1 0 1;"
+    ).replace(";", "\n"),
 ]
 NL = (
     "g3 1 1 0;3 2 1 1 1;1 1;0 0;2 2 2;0 0 0 1;0 0 0 0 0;4 1;0 0;1 0 0 0 0;S0 1 scale;0 2;V3 1 0;0 2;o2;v0;v1;"

@@ -35,6 +35,9 @@ def solve(
     weights: Annotated[
         str | None, typer.Option(metavar="W", help="For g2o files, whose error to weigh: gtsam (the default) or g2o.")
     ] = None,
+    start: Annotated[
+        str | None, typer.Option(metavar="S", help="For g2o files: file, chordal, or auto for the one of lower cost.")
+    ] = None,
     hold: Annotated[
         list[str] | None, typer.Option(metavar="PART[:IDS]", help=f"For COLMAP, what stays: {', '.join(PARTS)}.")
     ] = None,
@@ -66,7 +69,9 @@ def solve(
     _check_inputs_stay(file, priors, output, plot)
 
     began = perf_counter()
-    model = formats.read(file, loss=robust, weights=weights, max_bytes=max_bytes, hold=hold or (), priors=priors)
+    model = formats.read(
+        file, loss=robust, weights=weights, start=start, max_bytes=max_bytes, hold=hold or (), priors=priors
+    )
     read_seconds = perf_counter() - began
     if output is not None and isinstance(model, formats.Nl):
         check_apart(output, [file])  # a .sol file has none of the model
@@ -81,7 +86,7 @@ def solve(
     if plot is not None:
         model.plot(result, plot)
     if as_json:
-        report.print_json(result, read_seconds)
+        report.print_json(result, read_seconds, **({"start": model.start} if isinstance(model, formats.G2o) else {}))
     else:
         print(result)
     raise typer.Exit(0 if result.success else 1)

@@ -15,7 +15,8 @@ from caspar.formats.bal import Bal
 from caspar.formats.colmap import Colmap
 from caspar.formats.colmap.folder import NEEDED, form_of
 from caspar.formats.files import FileName, read_chunks, text_suffix
-from caspar.formats.g2o import WEIGHTS, G2o
+from caspar.formats.g2o import STARTS, G2o
+from caspar.formats.g2o.tags import WEIGHTS
 from caspar.formats.nl import Nl
 
 __all__ = ["Bal", "Colmap", "G2o", "Nl", "read"]
@@ -38,8 +39,8 @@ def _refuse_bundler(path: FileName, *_: Any, **options: Any) -> NoReturn:
 
 
 FORMATS = (
-    Format("Bundler", _refuse_bundler, ("loss", "weights"), r"# Bundle file", ".out"),
-    Format("g2o", g2o.read, ("loss", "weights"), r"(#.*\s*)*+(VERTEX|EDGE|FIX|PARAMS|ROBOTLASER)", ".g2o"),
+    Format("Bundler", _refuse_bundler, ("loss", "weights", "start"), r"# Bundle file", ".out"),
+    Format("g2o", g2o.read, ("loss", "weights", "start"), r"(#.*\s*)*+(VERTEX|EDGE|FIX|PARAMS|ROBOTLASER)", ".g2o"),
     Format("AMPL .nl", nl.read, (), r"[gbzh]\d+\s", ".nl"),
 )
 #: Any other file, and any folder.
@@ -48,6 +49,7 @@ COLMAP = Format("a COLMAP model", colmap.read, ("loss", "hold", "priors"))
 _MEANT_FOR = {
     "loss": "a loss needs residuals, as in BAL and g2o files",
     "weights": "weights are an option for g2o files",
+    "start": "start is an option for g2o files",
     **dict.fromkeys(("hold", "priors"), "hold and priors are options for a COLMAP model, which is a folder"),
 }
 
@@ -58,6 +60,7 @@ def read(
     *,
     loss: Callable[[Any], Any] | None = None,
     weights: str | None = None,
+    start: str | None = None,
     max_bytes: float = MAX_BYTES,
     hold: str | Iterable[str] = (),
     priors: FileName | None = None,
@@ -67,14 +70,18 @@ def read(
     `loss` is as in `least_squares`. `weights` says whose reading of a pose graph's information to follow: "gtsam" (the
     default) or "g2o". `max_bytes` limits the decompressed size. Any refusal of the file is a FormatError.
 
+    A pose graph's `start` is "file", "chordal", or by default "auto": whichever of those has the lower cost.
+
     A folder is a COLMAP model. `hold` names parts of it that stay, such as "rotations" or "poses:1,2", and `priors` is
     a file of the cameras' known positions.
     """
     if weights is not None and weights not in WEIGHTS:
         raise unknown_name("weights", weights, WEIGHTS)
+    if start is not None and start not in STARTS:
+        raise unknown_name("start", start, STARTS)
     if Path(path).name.partition(".")[0] in NEEDED and not Path(path).is_dir() and form_of(Path(path).parent):
         raise FormatError(path, None, f"this is one file of a COLMAP model. Name its folder, {Path(path).parent}")
-    options = {"loss": loss, "weights": weights, "hold": hold or None, "priors": priors}
+    options = {"loss": loss, "weights": weights, "start": start, "hold": hold or None, "priors": priors}
     given = {name: value for name, value in options.items() if value is not None}
     with closing(read_chunks(path, max_bytes)) as chunks:
         head = "" if Path(path).is_dir() else next(chunks, "")

@@ -28,12 +28,14 @@ def scene(points: list[np.ndarray], centres: list[np.ndarray], errors: list[np.n
     return figure
 
 
-def graph(positions: list[np.ndarray], edges: np.ndarray, path: FileName | None) -> Any:
-    """Edges between neighbours in the order of ids are odometry, and the others close loops."""
+def graph(positions: list[np.ndarray], poses: int, edges: np.ndarray, path: FileName | None) -> Any:
+    """Landmarks follow the poses. Edges between neighbours in the order of ids are odometry, and others close loops."""
     closing = abs(edges[:, 0] - edges[:, 1]) > 1
     with drawing(path, 10, 5) as figure:
         for axes, seen in before_and_after(figure, positions):
             for own, colour, width in ((edges[closing], ORANGE, 0.3), (edges[~closing], BLUE, 0.7)):
                 lines = np.pad(seen[own], ((0, 0), (0, 1), (0, 0)), constant_values=np.nan).reshape(-1, 2)
                 axes.plot(*lines.T, color=colour, linewidth=width)
+            axes.plot(*seen[np.setdiff1d(np.arange(poses), edges)].T, ".", color=BLUE, markersize=3)
+            axes.plot(*seen[poses:].T, ".", color="0.3", markersize=3)
     return figure

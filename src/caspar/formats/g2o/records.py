@@ -9,16 +9,8 @@ import numpy as np
 
 from caspar.errors import FormatError
 from caspar.formats.files import FileName
+from caspar.formats.g2o.tags import EDGES, GROUPS, OFFSETS, SCANS, TORO, VERTICES, PoseGroup, sizes
 from caspar.formats.numbers import fault, quoted
-from caspar.model.geometry import SE2, SE3
-
-PoseGroup = type[SE2] | type[SE3]
-
-#: The tags of each group's vertices and edges.
-TAGS: dict[PoseGroup, tuple[str, str]] = {SE2: ("VERTEX_SE2", "EDGE_SE2"), SE3: ("VERTEX_SE3:QUAT", "EDGE_SE3:QUAT")}
-#: These hang on the vertex before them, and take no part in the cost.
-SENSORS = ("ROBOTLASER1", "ROBOTLASER2", "RAWLASER1", "RAWLASER2")
-TORO = ("VERTEX2", "EDGE2", "VERTEX3", "EDGE3", "VERTEX", "EDGE", "EQUIV")
 
 
 @dataclass
@@ -31,44 +23,46 @@ class TagTable:
     numbers: np.ndarray  # (n, the rest)
 
     def refuse(self, bad: np.ndarray, cause: str) -> None:
-        """Raise for the first bad record, if there is one. `cause` may name the record's ids as {0} and {1}."""
+        """Raise for the first bad record, if there is one. `cause` may name the record's ids as {0}, {1} and so on."""
         if bad.any():
             row = bad.argmax()
             raise FormatError(self.file, int(self.lines[row]) + 1, cause.format(*self.ids[row].tolist()))
 
 
-def tables(file: FileName, lines: list[str]) -> tuple[PoseGroup, TagTable, TagTable, TagTable]:
-    """The group, and the vertices, edges and fixed ids."""
+def tables(file: FileName, lines: list[str]) -> tuple[PoseGroup, dict[str, TagTable]]:
+    """The group, and a table for each of its tags and for FIX, though the file may have no such record."""
     records: dict[str, dict[int, str]] = defaultdict(dict)
     for number, line in enumerate(lines):
         if words := line.partition("#")[0].split(None, 1):
             records[words[0]][number] = words[1] if len(words) > 1 else ""
     group = _group(file, {tag: next(iter(found)) + 1 for tag, found in records.items()})
-    vertex, edge = TAGS[group]
-    if not records[edge]:
-        raise FormatError(file, len("\n".join(lines).rstrip().split("\n")), "the file has no edges: is it cut short?")
+    own = (tag for tag in GROUPS if GROUPS[tag] is group)
+    found = {tag: _table(file, tag, list(records[tag].items()), *_layout(tag)) for tag in own}
     fixed = [(number, word) for number, text in records["FIX"].items() for word in text.split() or [""]]
-    return (
-        group,
-        _table(file, vertex, list(records[vertex].items()), 1, group.size),
-        _table(file, edge, list(records[edge].items()), 2, group.size + group.dof * (group.dof + 1) // 2),
-        _table(file, "FIX", fixed, 1, 0),
-    )
+    return group, found | {"FIX": _table(file, "FIX", fixed, 1, 0)}
+
+
+def _layout(tag: str) -> tuple[int, int]:
+    """How many ids a record has, and how many numbers after them."""
+    if tag in EDGES:
+        group, kind, offsets = EDGES[tag]
+        size, dof = sizes(group, kind.measures)
+        return len(kind.joins) + offsets, size + dof * (dof + 1) // 2
+    return 1, GROUPS[tag].size if tag in OFFSETS.values() else sizes(*VERTICES[tag])[0]
 
 
 def _group(file: FileName, first_lines: dict[str, int]) -> PoseGroup:
     if not first_lines:
         raise FormatError(file, 1, "the file is empty")
-    groups = {tag: group for group, tags in TAGS.items() for tag in tags}
-    first = next((tag for tag in first_lines if tag in groups), "VERTEX_SE2")
+    first = next((tag for tag in first_lines if tag in GROUPS), "VERTEX_SE2")
     for tag, line in first_lines.items():
         if tag in TORO:
             raise FormatError(file, line, f"{tag} is TORO's tag, which orders information differently: convert to g2o")
-        if tag not in (*groups, *SENSORS, "FIX"):
-            raise FormatError(file, line, f"the tag {quoted(tag)} is not supported; only {', '.join(groups)} and FIX")
-        if tag in groups and groups[tag] is not groups[first]:
-            raise FormatError(file, line, f"{tag} follows {first}: 2-D and 3-D poses cannot be mixed")
-    return groups[first]
+        if tag not in (*GROUPS, *SCANS, "FIX"):
+            raise FormatError(file, line, f"the tag {quoted(tag)} is not supported; only {', '.join(GROUPS)} and FIX")
+        if tag in GROUPS and GROUPS[tag] is not GROUPS[first]:
+            raise FormatError(file, line, f"{tag} follows {first}: 2-D and 3-D records cannot be mixed")
+    return GROUPS[first]
 
 
 def _table(file: FileName, tag: str, records: list[tuple[int, str]], ids: int, numbers: int) -> TagTable:
