@@ -19,18 +19,28 @@ from caspar.formats.colmap.priors import read_priors
 pycolmap = pytest.importorskip("pycolmap")
 SMALL = {"num_rigs": 2, "num_frames_per_rig": 4, "num_points3D": 60}
 RIG = SMALL | {"num_cameras_per_rig": 2}
-DISTORTION = [0.05, -0.02, 0.003, -0.002, 0.01, 0.02, -0.01, 0.005]
+DISTORTION = [0.05, -0.02, 0.003, -0.002, 0.01, 0.02, -0.01, 0.005, 0.004, -0.003, 0.002, 0.006]
+KNOWN = [name for name in MODELS if name in pycolmap.CameraModelId.__members__]
 
 
 def camera(name):
-    model = MODELS[name]
-    return [*[1280, 1250][: model.focals], 512, 384, *DISTORTION[: model.coefficients]]
+    if name == "EQUIRECTANGULAR":
+        return [1024, 768]
+    model, distortion = MODELS[name], {"FOV": [0.9], "EUCM": [0.6, 1.1]}.get(name, DISTORTION)
+    return [*[1280, 1250][: model.focals], 512, 384, *distortion[: model.coefficients]]
 
 
 def saved(model, folder, form="text"):
     folder.mkdir(exist_ok=True)
     getattr(model, f"write_{form}")(str(folder))
     return folder
+
+
+def make_exact(model):
+    for image in model.images.values():
+        for keypoint in image.points2D:
+            if keypoint.has_point3D():
+                keypoint.xy = image.project_point(model.point3D(keypoint.point3D_id).xyz)
 
 
 def start_cost(folder):
@@ -45,7 +55,7 @@ def refined(folder, target="cpu", **options):
     return pycolmap.Reconstruction(folder / "out"), result
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", KNOWN)
 def test_each_camera_model_reaches_pycolmaps_error(name, tmp_path):
     start = scene(**SMALL, camera_model_id=name, camera_params=camera(name))
     assert start_cost(saved(start, tmp_path, "binary")) == pytest.approx(cost_of(start), rel=1e-10)
@@ -55,6 +65,57 @@ def test_each_camera_model_reaches_pycolmaps_error(name, tmp_path):
         assert result.cost == pytest.approx(cost_of(ours), rel=1e-9)
         assert ours.compute_mean_reprojection_error() == pytest.approx(theirs.compute_mean_reprojection_error(), 1e-3)
         assert all((x.principal_point_x, x.principal_point_y) == (512, 384) for x in ours.cameras.values())
+
+
+@pytest.mark.parametrize(("name", "distortion"), [*((name, 1) for name in KNOWN), ("FOV", 0)])
+def test_projections_and_their_slopes_from_the_optical_axis_outwards(name, distortion):
+    values = np.array(camera(name), float)
+    values[4:] *= distortion
+    points = np.array([[0, 0, 2], [1e-12, 0, 1], [1e-5, -1e-5, 1], [0.1, 0.07, 2], [0.1, 0.08, 2], [-3, 2, 2.5]])
+
+    def theirs(x):
+        return pycolmap.Camera(model=name, params=x[3:]).img_from_cam(points + x[:3])
+
+    x = cp.Symbol("x", value=np.r_[0, 0, 0, values])
+    ours = cp.vmap(lambda point: MODELS[name].error(x[3:], point + x[:3], np.array([500, 400])))(points)
+    assert cp.evaluate(ours) + np.array([500, 400]) == pytest.approx(theirs(x.value), abs=1e-8)
+    slopes = np.stack([theirs(x.value + h) - theirs(x.value - h) for h in 1e-6 * np.eye(len(x))], axis=-1) / 2e-6
+    assert cp.evaluate(ours.grad(x)) == pytest.approx(slopes, rel=1e-6, abs=1e-4)
+
+
+def test_cameras_of_the_rarer_models_adjust_together(tmp_path):
+    names = [name for name in KNOWN if name in ("FOV", "DIVISION", "EUCM")]
+    start = scene(**SMALL | {"num_rigs": len(names), "num_frames_per_rig": 2})
+    for lens, name in zip(start.cameras.values(), names):
+        lens.model, lens.params = name, camera(name)
+    start.point3D(1).xyz = start.image(1).cam_from_world().inverse() * np.array([0, 0, 5.0])
+    make_exact(start)
+    for lens in start.cameras.values():
+        lens.focal_length_x += 10
+    ours, result = refined(saved(start, tmp_path, "binary"), "numpy", hold="points,distortion")
+    assert result.initial_cost > 100 and cost_of(ours) < 1e-10
+
+
+@pytest.mark.skipif("EQUIRECTANGULAR" not in KNOWN, reason="pycolmap is too old")
+def test_a_panorama_sees_behind_it_across_its_seam_and_near_its_poles(tmp_path):
+    start = scene(**SMALL, camera_model_id="EQUIRECTANGULAR", camera_params=[1024, 768])
+    start.image(1).frame.rig_from_world = pycolmap.Rigid3d()
+    for k, position in enumerate([[1e-4, 0.2, -0.5], [1e-4, 0.5, 1e-4], [0, 0.5, 0]], 1):
+        start.point3D(k).xyz = position
+    make_exact(start)
+    start.point3D(1).xyz = [-1e-4, 0.2, -0.5]
+    assert cost_of(start) > 1000**2 / 2
+    with pytest.warns(cp.CasparWarning, match=" 1 observations"):  # the one on the pole itself
+        ours, result = refined(saved(start, tmp_path, "binary"), "numpy")
+    assert result.initial_cost < 0.01 and result.cost < 1e-10
+    assert ours.compute_num_observations() == 479 and ours.camera(1).params.tolist() == [1024, 768]
+
+
+def test_a_point_out_of_a_cameras_range_is_dropped(tmp_path):
+    start = scene(**SMALL, camera_model_id="SIMPLE_DIVISION", camera_params=camera("SIMPLE_DIVISION"))
+    start.point3D(1).xyz = start.image(1).cam_from_world().inverse() * np.array([1, 0, 0.1])
+    with pytest.warns(cp.CasparWarning, match="out of its range"):
+        assert np.isfinite(start_cost(saved(start, tmp_path)))
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -242,7 +303,7 @@ def test_a_point_behind_a_camera_is_dropped(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("cameras", lambda text: text.replace("SIMPLE_RADIAL", "FOV"), "cameras.txt:4: .* FOV"),
+        ("cameras", lambda text: text.replace("SIMPLE_RADIAL", "MEI"), "cameras.txt:4: .* MEI"),
         ("cameras", lambda text: text.replace("0.05", "0,05"), "commas"),
         ("cameras", lambda text: text.replace("1280", "nan"), "not finite"),
         ("cameras", lambda text: text.replace("\n2 ", "\n9 "), "names camera 2"),

@@ -61,13 +61,14 @@ class Colmap:
         return f"{counts}, {sum(map(len, self.errors)):,} observations{dropped}"
 
     def _drop_behind(self, folder: Folder) -> int:
-        """As COLMAP does: a point that is left with one observation goes too."""
+        """And any other that its camera cannot project. As in COLMAP, a point left with one observation goes too."""
         ids, positions, behind = *self._points(), []
         for image in self._images:
-            points, depth = folder.keypoints[image.image_id][1], image.cam_from_world().matrix()[2]
+            points, pose = folder.keypoints[image.image_id][1], image.cam_from_world().matrix()
             seen = np.flatnonzero(points != NO_POINT)
-            depths = positions[np.searchsorted(ids, points[seen])] @ depth[:3] + depth[3]
-            behind += [(image, k) for k in seen[depths < np.finfo(float).eps].tolist()]
+            local = positions[np.searchsorted(ids, points[seen])] @ pose[:, :3].T + pose[:, 3]
+            unseen = ~MODELS[image.camera.model_name].sees(local) | np.isnan(image.camera.img_from_cam(local)[:, 0])
+            behind += [(image, k) for k in seen[unseen].tolist()]
         for image, k in behind:
             if image.point2D(k).has_point3D():
                 self._model.delete_observation(image.image_id, k)
@@ -127,7 +128,7 @@ class Colmap:
             def error(intrinsics: Expr, point: Expr, pixel: Expr, *poses: SE3, name: str = name) -> Expr:
                 for pose in poses:
                     point = pose @ point
-                return MODELS[name].project(intrinsics, point) - pixel
+                return MODELS[name].error(intrinsics, point, pixel)
 
             for rows, poses in self._chains(images, np.isin(cameras, ids)):
                 intrinsics = self.intrinsics[name][np.searchsorted(ids, cameras[rows])]
@@ -228,5 +229,6 @@ def read(
             raise FormatError(path, None, f"pycolmap refuses this model: {error}") from None
     problem = Colmap(model, folder, loss, held, [] if priors is None else read_priors(priors, folder.image_ids, limit))
     if problem.dropped:
-        warn(f"{path}: {problem.dropped:,} observations are of a point behind the camera, and are dropped")
+        cause = "are of a point behind the camera or out of its range"
+        warn(f"{path}: {problem.dropped:,} observations {cause}, and are dropped")
     return problem

@@ -25,7 +25,7 @@ class FixedParts:
     """From names such as "rotations", "focal,points" and "poses:1,2"."""
 
     def __init__(self, names: str | Iterable[str]) -> None:
-        self._wholly, self._some = {"principal point"}, dict[str, set[int]]()
+        self._wholly, self._some = {"principal point", "size"}, dict[str, set[int]]()
         self._named: list[tuple[str, set[int]]] = []
         for text in [names] if isinstance(names, str) else names:
             listed, colon, ids = str(text).partition(":")
