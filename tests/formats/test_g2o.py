@@ -103,6 +103,13 @@ def test_the_start_of_lower_cost_is_taken(read, tmp_path, caplog):
         read(FLAT, start="cordal")
 
 
+def test_a_chordal_start_that_overflows_is_not_taken(read):
+    huge = FLAT.replace("1 0 1.6", "1e200 0 1.6")
+    assert read(huge, start=None).start == "file"
+    with pytest.raises(cp.FormatError, match="overflows"):
+        read(huge, start="chordal")
+
+
 def test_a_poor_gyro_ends_at_the_minimum_next_to_the_truth(read):
     rng, sigma, lap, n = np.random.default_rng(1), np.array([0.05, 0.05, 0.25]), 60, 180
     steps = np.array([[1, 0, np.pi / 2 * (k % 15 == 0)] for k in range(1, n)])
@@ -151,9 +158,9 @@ def test_writing_changes_only_the_vertices(read, tmp_path):
         ("VERTEX2 0 0 0 0", 1, "VERTEX2 is TORO's"),
         (FLAT + "EDGE_SE2_XY_CALIB 0 5 6 1 1 1 0 1", 7, "'EDGE_SE2_XY_CALIB' is not supported"),
         (FLAT + "VERTEX_TRACKXYZ 5 0 0 0", 7, "2-D and 3-D"),
-        (FLAT + "VERTEX_XY 1 0 0", 7, "vertex 1 is repeated"),
+        (FLAT + "VERTEX_XY 1 0 0\nFIX 1", 8, "of a pose and of a landmark"),
         (spatial() + "VERTEX_XYZ 5 0 0 0\nVERTEX_TRACKXYZ 5 0 0 0", 5, "vertex 5 is repeated"),
-        (FLAT + "EDGE_SE2_XY 0 2 1 1 1 0 1", 7, "2 is a landmark here, and a pose elsewhere"),
+        (FLAT + "EDGE_SE2_XY 0 2 1 1 1 0 1", 7, "needs a landmark, and vertex 2 is a pose"),
         (FLAT + "EDGE_PRIOR_SE2_XY 2 1 1 1 5 1", 7, "prior on 2 is indefinite"),
         (FLAT + "EDGE_SE2_POINTXY_OFFSET 0 5 3 1 1 1 0 1", 7, "offset 3, and no PARAMS_SE2OFFSET"),
         (FLAT + "PARAMS_SE2OFFSET 0 1 1 0\n" * 2, 8, "offset 0 is repeated"),

@@ -182,6 +182,11 @@ def test_landmarks_that_no_edge_names_are_written_as_they_were(read, tmp_path):
     assert (tmp_path / "out.g2o").read_text().splitlines()[4:7] == world.vertices("VERTEX_XYZ").splitlines()[4:]
 
 
+def test_a_pose_and_a_landmark_may_share_an_id(read):
+    model = read("VERTEX_SE2 0 1 0 0\nVERTEX_XY 0 3 4\nEDGE_SE2_XY 0 0 2 2 1 0 1", start="file")
+    assert cp.evaluate(model.problem.objective) == 2
+
+
 def test_the_lever_arm_of_a_position_prior_is_not_used(read):
     world = World(3)
     with pytest.warns(cp.CasparWarning, match="offset is not used"):

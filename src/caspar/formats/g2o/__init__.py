@@ -12,6 +12,7 @@ import numpy as np
 from caspar.api.problem import Problem
 from caspar.api.result import Step
 from caspar.compiler.lower.values import evaluator
+from caspar.errors import FormatError, ModelError
 from caspar.formats import figures
 from caspar.formats.files import FileName, write_chunks
 from caspar.formats.g2o.graph import Edges, Graph
@@ -73,6 +74,7 @@ class G2o:
         measured = group(edges.measured) if kind.measures == POSE else edges.measured
         return vmap(residual)(edges.roots[:, rows, columns], measured, *ends, *map(group, edges.offsets))
 
+    @np.errstate(over="ignore", invalid="ignore")
     def _take_chordal_start(self, path: FileName, always: bool) -> None:
         """Landmarks move with the poses that see them."""
         poses = chordal(self._graph, self.poses.value, self._held[0])
@@ -115,6 +117,10 @@ def read(
 ) -> G2o:
     lines = "".join(chunks).removesuffix("\n").split("\n")
     model = G2o(Graph(path, lines), lines, loss, weights)
-    if start != "file":
-        model._take_chordal_start(path, always=start == "chordal")
+    try:
+        if start != "file":
+            model._take_chordal_start(path, always=start == "chordal")
+    except (ModelError, np.linalg.LinAlgError):
+        if start == "chordal":
+            raise FormatError(path, None, "the chordal start overflows float64: change the file's units") from None
     return model

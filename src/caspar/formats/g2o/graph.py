@@ -46,14 +46,10 @@ class Graph:
         ):
             last = len("\n".join(lines).rstrip().split("\n"))
             raise FormatError(file, last, "the file has no edges to a pose: is it cut short?")
-        _refuse_repeats([table for tag, table in self._tables.items() if tag in VERTICES], "vertex {0} is repeated")
         _refuse_repeats([self._tables[OFFSETS[self.group]]], "offset {0} is repeated")
         self.vertices = {what: self._vertices(what) for what in (POSE, POINT)}
         self.poses, self.landmarks = self.vertices.values()
-        for table, k in self._mentions(POINT):
-            table.refuse(np.isin(table.ids[:, k], self.poses.ids), f"{{{k}}} is a landmark here, and a pose elsewhere")
-        fixed, ids = self._tables["FIX"], np.concatenate([self.poses.ids, self.landmarks.ids])
-        fixed.refuse(~np.isin(fixed.ids[:, 0], ids), "FIX names {0}, which is the id of no vertex")
+        self._check_ids()
         #: For each tag of the group, in the order of `EDGES`.
         self.edges = {tag: self._edges(tag) for tag in self._tables if tag in EDGES}
 
@@ -82,11 +78,25 @@ class Graph:
             named = EDGES[tag].kind.joins if tag in EDGES else VERTICES[tag][1:] if tag in VERTICES else ()
             yield from ((table, k) for k, each in enumerate(named) if each == what)
 
+    def _check_ids(self) -> None:
+        """GTSAM's files number poses and landmarks apart, so one of each may have the same id."""
+        given = {what: vertices.ids[vertices.lines >= 0] for what, vertices in self.vertices.items()}
+        for what, other in ((POSE, POINT), (POINT, POSE)):
+            for table, k in self._mentions(what):
+                wrong = np.isin(table.ids[:, k], np.setdiff1d(given[other], given[what]))
+                table.refuse(wrong, f"this edge needs a {what}, and vertex {{{k}}} is a {other}")
+        fixed = self._tables["FIX"]
+        pose, landmark = (np.isin(fixed.ids[:, 0], vertices.ids) for vertices in self.vertices.values())
+        fixed.refuse(~pose & ~landmark, "FIX names {0}, which is the id of no vertex")
+        fixed.refuse(pose & landmark, "FIX names {0}, which is the id of a pose and of a landmark")
+
     def _vertices(self, what: str) -> Vertices:
         ids = np.unique(np.concatenate([table.ids[:, k] for table, k in self._mentions(what)]))
         blank = self.group.identity().value if what == POSE else np.zeros(self.group.dimension)
         values, lines = np.tile(blank, (len(ids), 1)), np.full(len(ids), -1)
-        for table in (self._tables[tag] for tag in VERTICES if VERTICES[tag] == (self.group, what)):
+        declared = [self._tables[tag] for tag in VERTICES if VERTICES[tag] == (self.group, what)]
+        _refuse_repeats(declared, "vertex {0} is repeated")
+        for table in declared:
             rows = np.searchsorted(ids, table.ids[:, 0])
             values[rows], lines[rows] = self._values(table, what), table.lines
         return Vertices(ids, values, lines, np.isin(ids, self._tables["FIX"].ids))

@@ -61,7 +61,7 @@ def _links(graph: Graph) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     group, links = graph.group, []
     for edges in (edges for edges in graph.edges.values() if edges.kind in (BETWEEN, POSE_PRIOR)):
         pairs, (measured, roots) = edges.ends, _without_offsets(graph, edges)
-        used = np.ones(len(pairs), bool)
+        used: Any = slice(None)
         if edges.kind is POSE_PRIOR:
             pairs = np.insert(pairs, 0, len(graph.poses.ids), axis=1)
             used = roots[:, :, group.dimension :].any(axis=(1, 2))
