@@ -1,4 +1,4 @@
-"""Pose graphs beside GTSAM's Levenberg-Marquardt, each with its default settings and from the same start.
+"""Pose graphs beside GTSAM's Levenberg-Marquardt, each with its default settings and from the file's start.
 
 Times are the least of some runs taken in turn. They cover set-up (ordering and analysis) and the solve; they leave out
 reading the file, building the model and compiling it, which is reported apart.
@@ -60,7 +60,7 @@ def gtsam_runner(graph):
 
 def beside_gtsam(target):
     for name, best in BEST.items():
-        graph = formats.read(Path(os.environ["CASPAR_DATA"], "g2o", f"{name}.g2o.xz"))
+        graph = formats.read(Path(os.environ["CASPAR_DATA"], "g2o", f"{name}.g2o.xz"), start="file")
         compiling, run_gtsam = run_caspar(graph, target)["parts"]["compile"], gtsam_runner(graph)
         rounds = [(run_caspar(graph, target), run_gtsam()) for _ in range(REPEATS)]
         ours, theirs = (min(runs, key=lambda run: run["seconds"]) for runs in zip(*rounds))

@@ -38,7 +38,7 @@ def solve(start, edges, measured, roots, target):
 
 
 def read(folder, name):
-    graph = cp.formats.read(Path(folder, f"{name}.g2o.xz"))
+    graph = cp.formats.read(Path(folder, f"{name}.g2o.xz"), start="file")
     return graph.poses, graph.edges, graph.measurements, graph.roots
 
 
@@ -64,7 +64,7 @@ def draw(path, title, edges, before, after, some, covariances):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 5.5), layout="constrained")
-    for axes, label, points in zip(figure.subplots(1, 2), ("Start", "Solved, with 1σ ellipses"), (before, after)):
+    for axes, label, points in zip(figure.subplots(1, 2), ("Before", "Solved, with 1σ ellipses"), (before, after)):
         axes.add_collection(LineCollection(points[edges, :2], linewidths=0.3, color="0.7"))
         axes.plot(*points.T[:2], linewidth=0.8, color="C0")
         axes.set(title=label, xlabel="x (m)", ylabel="y (m)", aspect=1)
@@ -89,7 +89,9 @@ def main():
 
     name = args.name or "intel"
     start, edges, measured, roots = read(args.data, name) if args.data else make(np.random.default_rng(0))
-    poses, result = solve(start, edges, measured, roots, args.target)
+    # Dead reckoning can drift so far that it leads to a poor minimum. This start uses all the edges at once.
+    better = cp.chordal_start(type(start), *edges.T, measured, roots.mT @ roots, value=start)
+    poses, result = solve(better, edges, measured, roots, args.target)
     print(result)
     if args.data:
         expected, slack = GTSAM[name], 1e-5 * GTSAM[name]
