@@ -70,7 +70,9 @@ class Graph:
         import gtsam
 
         spatial = self.group is cp.SE3
-        order, between = ([3, 4, 5, 0, 1, 2], gtsam.BetweenFactorPose3) if spatial else ([0, 1, 2], gtsam.BetweenFactorPose2)
+        order, between = (
+            ([3, 4, 5, 0, 1, 2], gtsam.BetweenFactorPose3) if spatial else ([0, 1, 2], gtsam.BetweenFactorPose2)
+        )
 
         def pose(x):
             return gtsam.Pose3(gtsam.Rot3.Quaternion(x[6], *x[3:6]), x[:3]) if spatial else gtsam.Pose2(*x)
@@ -119,7 +121,9 @@ def replay_gtsam(graph):
 def replay(target):
     for name in GRAPHS:
         graph = Graph.read(name)
-        runs = [(replay_caspar(graph, target), replay_gtsam(graph)) for _ in range(1 if name == "sphere2500" else REPEATS)]
+        runs = [
+            (replay_caspar(graph, target), replay_gtsam(graph)) for _ in range(1 if name == "sphere2500" else REPEATS)
+        ]
         ours, theirs = (min(own, key=lambda run: run[0].sum()) for own in zip(*runs))
         yield {
             "Graph": name,
@@ -180,7 +184,10 @@ def window(target, count=1500):
     for group in (cp.SE2, cp.SE3):
         graph = Graph.corridor(group, count)
         sides = [lambda graph=graph: window_caspar(graph, target)]
-        sides += [lambda graph=graph, kind=kind: window_gtsam(graph, f"{kind}FixedLagSmoother") for kind in ("Incremental", "Batch")]
+        sides += [
+            lambda graph=graph, kind=kind: window_gtsam(graph, f"{kind}FixedLagSmoother")
+            for kind in ("Incremental", "Batch")
+        ]
         rounds = [[[*zip(*list(side())[-(count - 100) :])] for side in sides] for _ in range(REPEATS)]
         ours, incremental, batch = (min(runs, key=lambda run: sum(run[0])) for runs in zip(*rounds))
         scale = np.sqrt(np.diag(incremental[2][-1]))

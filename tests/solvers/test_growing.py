@@ -126,7 +126,10 @@ def test_a_capped_step_that_overshoots_is_shortened():
     x, y = cp.Symbol("x", (None,)), cp.Parameter("y", (None,))
     solver, last = cp.Problem(cp.least_squares(cp.asinh(x) - y)).compile(target="cpu"), None
     for _ in range(12):
-        before, last = last, solver.solve(None if last else {x: [50.0, -80.0]}, params={y: [0.5, 0.1]}, warm_start=last, max_iter=1)
+        before, last = (
+            last,
+            solver.solve(None if last else {x: [50.0, -80.0]}, params={y: [0.5, 0.1]}, warm_start=last, max_iter=1),
+        )
         assert last.success or last.cost < (before.cost if before else last.initial_cost)
     assert_allclose(last[x], np.sinh([0.5, 0.1]))
 
@@ -203,7 +206,14 @@ def test_counts_and_shared_data_reach_old_rows():
     assert "kept from one solve to the next" in solver.explain()
     sized = Smoother(40)
     plain = cp.Problem(sized.cost).compile(target="cpu", options={"linear_solver": "qr"})
-    for n, table, top in [(39, 1.1, 4.0), (40, 1.1, 4.0), (40, 0.9, 4.0), (40, 0.9, 3.5), (55, 0.9, 3.5), (40, 0.9, 3.5)]:
+    for n, table, top in [
+        (39, 1.1, 4.0),
+        (40, 1.1, 4.0),
+        (40, 0.9, 4.0),
+        (40, 0.9, 3.5),
+        (55, 0.9, 3.5),
+        (40, 0.9, 3.5),
+    ]:
         params = {"y": y[:n], "top": np.full(n, top), "table": np.linspace(0, 10, 11) ** table}
         result = solver.solve({"x": np.full(n, 9.0)}, params=params)
         assert result.success and result["x"].max() == top and result[model.cost] == pytest.approx(result.cost)
@@ -229,7 +239,9 @@ def test_other_problems_are_compiled_for_each_size():
     problem = cp.Problem(cp.least_squares(x - y), [rising, x >= 0])
     solver, values, last, seen = problem.compile(target="numpy"), np.array([-1.0, 3, 2, 5, 4, 4.2]), None, []
     for n in (3, 6):
-        last = solver.solve(np.ones(n), params={y: values[:n]}, warm_start=last, callback=lambda s: seen.append(s[x[-1]]))
+        last = solver.solve(
+            np.ones(n), params={y: values[:n]}, warm_start=last, callback=lambda s: seen.append(s[x[-1]])
+        )
         expected = optimize.isotonic_regression(values[:n]).x.clip(0)
         assert last.success and seen[-1] == last[x][-1]
         assert_allclose(last[x], expected, atol=1e-6)
@@ -258,11 +270,17 @@ def test_it_is_saved_and_pickled(model, solver, tmp_path):
 def test_fixed_entries_may_be_a_parameter(method):
     held = cp.Parameter("held", 4, value=[True, False, False, False])
     x = cp.Symbol("x", value=[5.0, 6, 7, 8], fixed=held)
-    solver = cp.Problem(cp.least_squares(cp.diff(x) - 2) + 1e-3 * cp.least_squares(x)).compile(target="numpy", method=method)
+    solver = cp.Problem(cp.least_squares(cp.diff(x) - 2) + 1e-3 * cp.least_squares(x)).compile(
+        target="numpy", method=method
+    )
     matrix, start = np.r_[np.diff(np.eye(4), axis=0), 1e-3**0.5 * np.eye(4)], x.value
     for mask in np.array([[1, 0, 0, 0], [0, 0, 1, 1]], bool):
         result, expected = solver.solve(params={held: mask}), start.copy()
-        expected[~mask] = np.linalg.lstsq(matrix[:, ~mask], np.r_[2, 2, 2, np.zeros(4)] - matrix[:, mask] @ start[mask])[0]
+        expected[~mask] = np.linalg.lstsq(
+            matrix[:, ~mask], np.r_[2, 2, 2, np.zeros(4)] - matrix[:, mask] @ start[mask]
+        )[0]
         assert_allclose(result[x], expected, atol=1e-5)
-        assert_allclose(result.covariance(x)[np.ix_(~mask, ~mask)], np.linalg.inv(matrix[:, ~mask].T @ matrix[:, ~mask]))
+        assert_allclose(
+            result.covariance(x)[np.ix_(~mask, ~mask)], np.linalg.inv(matrix[:, ~mask].T @ matrix[:, ~mask])
+        )
     assert_array_equal(solver.solve_batch(params={held: np.eye(4)})[x].diagonal(), start)

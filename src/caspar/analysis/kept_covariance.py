@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.analysis.kept_factor import FactorAt, columns_picked, factor_at
+from caspar.analysis.kept_factor import FactorAt
 from caspar.execution.outcome import RawResult
 from caspar.execution.progress import Reason
 from caspar.linalg.sparse.incremental import fields
@@ -35,10 +35,10 @@ def covariance(info: SolverInfo, raw: RawResult, asked: Sequence[Any], diagonal:
     parts = [_part(item, raw.point) for item in asked]
     if None in parts or info.problem.constraints or _is_near_kink(info, raw):
         return None
-    with factor_at(info, raw) as factor:
+    with FactorAt(info, raw) as factor:
         if factor is None:
             return None
-        columns: list[Any] = [columns_picked(x, e, factor.columns(x), factor.values) for x, e in filter(None, parts)]
+        columns: list[Any] = [factor.columns_picked(x, e) for x, e in filter(None, parts)]
         if any(own is None or not own.size for own in columns):
             return None
         flat = np.concatenate([own.ravel() for own in columns])

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from caspar.arrays import on_host
 from caspar.backends.choose import device_type
-from caspar.compiler.lower.picks import pick
+from caspar.compiler.lower.picks import pick, rows_picked
 from caspar.errors import NotIncremental, TooLarge
 from caspar.execution.data import Data
 from caspar.execution.outcome import RawResult
@@ -26,18 +25,44 @@ from caspar.solvers.least_squares.incremental.state import KeptState
 
 
 class FactorAt:
-    """A state that has been loaded with a result's values."""
+    """A context in which a state is loaded with a result's values. It gives None if the problem can have none."""
 
-    def __init__(self, state: KeptState, raw: RawResult) -> None:
-        self.state, self.layout, self._point = state, state.layout, raw.point
-        point = {x: on_host(raw.point[x]) for x in state.executable.problem.variables}
-        parameters = {x: on_host(value) for x, value in raw.parameters.items()}
-        if state.linearised is not raw.point:
-            bound = state.load(parameters, point)
+    def __init__(self, info: SolverInfo, raw: RawResult) -> None:
+        self._info, self._raw, self._point = info, raw, raw.point
+        self._lock: Any = None
+
+    def __enter__(self) -> FactorAt | None:
+        state = self._info.kept and self._info.kept()
+        if not (state and state.lock.acquire(blocking=False)):  # the solver is gone, or is at work
+            if (state := _shared(self._info)) is None:
+                return None
+            state.lock.acquire()
+        self._lock = state.lock
+        try:
+            self._load(state)
+        except BaseException as error:
+            self.__exit__()
+            if not isinstance(error, TooLarge):
+                raise
+            self._info.derivatives[KeptState] = None
+            return None
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._lock:
+            self._lock.release()
+        self._lock = None
+
+    def _load(self, state: KeptState) -> None:
+        self.state, self.layout, self.values = state, state.layout, {**self._raw.parameters, **self._point}
+        if self._info.target != "cpu":
+            self.values = {x: on_host(value) for x, value in self.values.items()}
+        if state.linearised is not self._point:
+            bound = state.load(self.values)
             with bound.space.memory.active():
-                state.executable.placements.place(bound, point)
+                state.executable.placements.place(bound, self.values)
         assert state.bound
-        self.space, self.values, self.forest = state.bound.space, parameters | point, state.forest
+        self.space, self.forest = state.bound.space, state.forest
 
     def run(self, task: Task, settings: Mapping[Var, float] | None = None) -> None:
         known = self.state.linearised is self._point
@@ -59,40 +84,25 @@ class FactorAt:
 
     def columns(self, x: Symbol) -> np.ndarray:
         """In the shape of its tangent."""
-        shape = tangent_shape(x, self.values[x].shape)
+        shape = _tangent_shape(x, self.values[x].shape)
         return np.arange(start := self.state.starts[x], start + math.prod(shape)).reshape(shape)
 
+    def columns_picked(self, x: Symbol, e: Expr) -> np.ndarray | None:
+        """Those of e, in the shape of its tangent. On a manifold, it must pick whole points of x."""
+        if e.op == "take" and e.args[0] is x and e.ndim == x.ndim - 1 and e.args[1].op == "number":  # one row
+            rows, shape = rows_picked(e, x, len(self.values[x]), self.values), _tangent_shape(x, x.shape)[1:]
+            start = None if rows is None else self.state.starts[x] + rows[0] * math.prod(shape)
+            return None if start is None else np.arange(start, start + math.prod(shape)).reshape(shape)
+        columns, data = self.columns(x), Data(self.values)
+        if e is x or not x.manifold:
+            return pick(e, columns, data)
+        first = np.broadcast_to(columns[(..., 0, *[None] * x.point_ndim)], self.values[x].shape)
+        points = pick(e, first, data)
+        return None if points is None else points[(..., *[0] * x.point_ndim, None)] + np.arange(x.manifold.dof)
 
-def tangent_shape(x: Symbol, shape: tuple[int, ...]) -> tuple[int, ...]:
+
+def _tangent_shape(x: Symbol, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[: -x.point_ndim], x.manifold.dof) if x.manifold else shape
-
-
-def columns_picked(x: Symbol, e: Expr, columns: np.ndarray, values: Mapping[Any, Any]) -> np.ndarray | None:
-    """Those that e picks among the `columns` of x. On a manifold, it must pick whole points."""
-    if e is x or not x.manifold:
-        return pick(e, columns, Data(values))
-    first = np.broadcast_to(columns[(..., 0, *[None] * x.point_ndim)], (*columns.shape[:-1], *x.shape[-x.point_ndim :]))
-    points = pick(e, first, Data(values))
-    return None if points is None else points[(..., *[0] * x.point_ndim, None)] + np.arange(x.manifold.dof)
-
-
-@contextmanager
-def factor_at(info: SolverInfo, raw: RawResult) -> Iterator[FactorAt | None]:
-    """None, if the problem can have no kept factor."""
-    state = info.kept and info.kept()
-    if not (state and state.lock.acquire(blocking=False)):  # the solver is gone, or is at work
-        if (state := _shared(info)) is None:
-            yield None
-            return
-        state.lock.acquire()
-    try:
-        try:
-            found: FactorAt | None = FactorAt(state, raw)
-        except TooLarge:
-            found = info.derivatives[KeptState] = None
-        yield found
-    finally:
-        state.lock.release()
 
 
 def _shared(info: SolverInfo) -> KeptState | None:

@@ -1,130 +1,151 @@
 """Marginalisation: the rows that read some unknowns, as one `Prior` on the others that they read.
 
 The rows are linearised, [J_dropped J_kept r], and QR eliminates the dropped columns. That is the Schur complement of
-JᵀJ, without squaring its condition number.
+JᵀJ, without squaring its condition number. There are few columns, so Python's lists are quicker for them than arrays.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy.linalg import lapack, null_space, orth
 
-from caspar.analysis.kept_factor import columns_picked
-from caspar.compiler.lower.picks import pick
+from caspar.compiler.lower.picks import rows_picked
 from caspar.errors import ModelError
-from caspar.execution.data import Data
 from caspar.model.expr import Expr
 from caspar.model.geometry.group import GroupManifold
-from caspar.model.prior import Prior, counted, picks
+from caspar.model.prior import Prior, picks
 from caspar.model.symbols import Manifold, Named, Parameter, Symbol, find
 
 #: Less than this of a column's norm is rounding.
 DEPENDENT = 1e-13
 
 
-class Rows(Protocol):
-    """A problem's rows, linearised at a point."""
+class Gathered(NamedTuple):
+    """[J r] on some columns, with a row for each of those at least; the same of equalities, if there are any; and a
+    column in which they have an entry besides, or -1."""
 
+    residuals: np.ndarray
+    equalities: np.ndarray | None
+    outside: int
+
+
+class LinearisedRows(Protocol):
     values: Mapping[Any, Any]
+    #: The first column of each unknown.
+    starts: Mapping[Any, int]
 
-    def columns(self, x: Symbol) -> np.ndarray:
-        """In the shape of its tangent."""
+    def fixed(self) -> list[int]: ...
 
-    def fixed(self, x: Symbol) -> np.ndarray: ...
-
-    def reading(self, dropped: np.ndarray, root: Named) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The columns that matter, then [J r] on them: of the residuals, and of the equalities, that read a dropped
-        column. The rows of the prior, which has this `root`, are always among them."""
+    def gather(self, dropped: list[int], columns: list[int], fixed: list[int], root: Named) -> Gathered:
+        """The rows that read a dropped column, and those of the prior with this `root`."""
 
 
-def marginalize(rows: Rows, variables: list[Symbol], prior: Any, drop: Any, onto: Any) -> dict[Parameter, np.ndarray]:
+def marginalize(problem: LinearisedRows, prior: Any, drop: Any, onto: Any) -> dict[Parameter, np.ndarray]:
     if not isinstance(prior, Prior):
         raise ModelError(f"marginalize needs the problem's Prior first, and then what to drop; got {prior!r}")
-    values, known_variables = rows.values, set(variables)
+    values, starts = problem.values, problem.starts
     root = prior.root if prior.root in values else next(filter(prior.root.stands_for, values), None)
     if root is None:
         raise ModelError("This Prior is not part of the problem. Add it to the objective")
 
-    def own(x: Symbol) -> Any:
-        return x if x in known_variables else find(x, variables, "marginalize")
-
-    def columns(x: Symbol, e: Expr, among: np.ndarray, known: Mapping[Any, Any] = values) -> np.ndarray:
-        if (found := _checked(columns_picked, x, e, among, known)) is None:
-            raise ModelError(f"{e} is out of range: {x.name!r} has {len(among)} rows" + _LEFT * (known is not values))
-        return found.ravel()
-
-    dropped = np.unique(np.concatenate([columns(x, e, rows.columns(own(x))) for x, e in picks(drop, "`drop`")]))
-    targets = prior.parts if onto is None else counted(picks(onto, "`onto`"))
-    if onto is not None and [(x.manifold, e.size) for x, e in targets] != [(x.manifold, e.size) for x, e in prior.parts]:
-        raise ModelError(f"`onto` must be like the Prior's unknowns, {[e for _, e in prior.parts]}")
-    kept, centres = [], []
+    gone: dict[Symbol, set[int]] = {}
+    for x, e in picks(drop, "`drop`"):
+        own, count = _own(x, problem)
+        gone.setdefault(own, set()).update(_rows(x, e, count, values, ""))
+    dropped = [column for x, rows in gone.items() for column in _columns(problem, x, sorted(rows))]
+    kept, centres = list[int](), list[np.ndarray]()
+    targets = prior.parts if onto is None else picks(onto, "`onto`")
     for x, e in targets:
-        among, known = rows.columns(own(x)), values
-        if onto is None and among.ndim > bool(x.manifold):
-            left = ~_among(among.reshape(len(among), -1), dropped).all(1)
-            among, known = among[left], {**values, own(x): values[own(x)][left]}
-        kept.append(columns(x, e, among, known))
-        centres.append(_checked(pick, e, known[own(x)], Data(known)).ravel())
-    triangle = _eliminated(rows, variables, dropped, np.concatenate(kept), root)
+        own, count = _own(x, problem)
+        before = sorted(gone.get(own, ())) if onto is None else []
+        rows = _rows(x, e, count - len(before), values, _LEFT * bool(before))
+        for skipped in before:
+            rows = [row + (row >= skipped) for row in rows]
+        kept += _columns(problem, own, rows)
+        centres.append(values[own].reshape(count, -1).take(rows, 0).ravel())
+    kinds = [(x.manifold, len(centre)) for (x, _), centre in zip(targets, centres)]
+    if onto is not None and kinds != [(x.manifold, e.size) for x, e in prior.parts]:
+        raise ModelError(f"`onto` must be like the Prior's own unknowns, {[e for _, e in prior.parts]}")
+    if both := set(kept).intersection(dropped):
+        raise ModelError(f"{_name(problem, min(both))} is dropped, so the Prior cannot be on it")
+
+    fixed = problem.fixed()
+    free = sorted(set(dropped).difference(fixed)) if fixed else dropped
+    rows_read = problem.gather(dropped, free + kept, fixed, root)
+    if rows_read.outside >= 0:
+        raise ModelError(
+            f"The rows that read the dropped unknowns, or the Prior's own, also read {_name(problem, rows_read.outside)}. "
+            "Put that in the Prior too, or drop it"
+        )
+    triangle = _eliminated(rows_read, len(free))
     return {
         prior.centre: np.concatenate(centres),
-        prior.root: _by_differences(triangle[:, :-1], [x.manifold for x, _ in targets], centres),
-        prior.offset: triangle[:, -1].copy(),
+        prior.root: _by_differences(triangle[:, :-1], [manifold for manifold, _ in kinds], centres),
+        prior.offset: triangle[:, -1],
     }
 
 
-_LEFT = " once those are dropped. Say with onto=... which unknowns the Prior is to be on"
+_LEFT = " once the others are dropped. Say with onto=... which unknowns the Prior is to be on"
 
 
-def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except (IndexError, ValueError):
-        return None
+def _own(x: Any, problem: LinearisedRows) -> tuple[Any, int]:
+    """The problem's own copy of an unknown, and its number of rows."""
+    own = x if x in problem.starts else find(x, list(problem.starts), "marginalize")
+    return own, len(problem.values[own]) if _has_rows(x) else 1
 
 
-def _among(columns: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return ordered.take(ordered.searchsorted(columns), mode="clip") == columns if len(ordered) else columns < 0
+def _has_rows(x: Symbol) -> bool:
+    return x.ndim > (x.point_ndim if x.manifold else 0)
 
 
-def _eliminated(rows: Rows, variables: list[Symbol], dropped: np.ndarray, kept: np.ndarray, root: Named) -> np.ndarray:
-    """[R e], with a row for each kept column. One that is listed again gets zeros."""
-    columns, residuals, equalities = rows.reading(dropped, root)
-    fixed = np.sort(np.concatenate([rows.columns(x)[rows.fixed(x)].ravel() for x in variables]))
-    if (both := _among(kept, dropped)).any():
-        raise ModelError(f"{_name(rows, variables, kept[both][0])} is dropped, so the Prior cannot be on it")
-    place = {column: k for k, column in reversed(list(enumerate(kept.tolist())))}
-    free = ~_among(columns, fixed)
-    gone, places = _among(columns, dropped), np.array([place.get(column, -1) for column in columns.tolist()], int)
-    for k in np.flatnonzero(free & ~gone & (places < 0)):
-        if residuals[:, k].any() or equalities[:, k].any():
-            raise ModelError(
-                f"The rows that read the dropped unknowns, or the Prior's own, also read "
-                f"{_name(rows, variables, columns[k])}. Put that in the Prior too, or drop it"
-            )
-    gone, stays, n = np.flatnonzero(gone & free), np.flatnonzero(places >= 0), len(kept)
+def _rows(x: Symbol, e: Expr, count: int, values: Mapping[Any, Any], advice: str) -> list[int]:
+    rows = rows_picked(e, x, count, values) if e is x or _has_rows(x) else None
+    if rows is None or (advice and e is x):
+        raise ModelError(f"{e} must be whole rows of {x.name!r}, which has {count}{advice}")
+    return rows
 
-    def arranged(matrix: np.ndarray) -> np.ndarray:
-        out = np.zeros((max(len(matrix), len(gone) + n + 1), len(gone) + n + 1), order="F")
-        out[: len(matrix), : len(gone)], out[: len(matrix), -1] = matrix[:, gone], matrix[:, -1]
-        out[: len(matrix), len(gone) + places[stays]] = matrix[:, stays]
-        if not np.isfinite(out).all():
-            raise ModelError("Cannot marginalize here: a residual or its slope is not finite")
-        return out
 
-    matrix, d = arranged(residuals), len(gone)
-    if len(equalities):
-        matrix, d = _substituted(matrix, arranged(equalities)[: len(equalities)], d)
+def _width(x: Symbol) -> int:
+    """The columns of a row."""
+    width = 1
+    for axis in x.tangent_axes[_has_rows(x) :]:
+        width *= axis.length or 0
+    return width
+
+
+def _columns(problem: LinearisedRows, x: Symbol, rows: Sequence[int]) -> list[int]:
+    start, width = problem.starts[x], _width(x)
+    return [column for row in rows for column in range(start + row * width, start + (row + 1) * width)]
+
+
+def _name(problem: LinearisedRows, column: int) -> str:
+    start, _, x = max((start, k, x) for k, (x, start) in enumerate(problem.starts.items()) if start <= column)
+    return f"{x.name}[{(column - start) // _width(x)}]" if _has_rows(x) else x.name
+
+
+def _eliminated(rows: Gathered, d: int) -> np.ndarray:
+    """[R e] of what is left once the first d columns are free."""
+    matrix, n = rows.residuals, rows.residuals.shape[1] - d - 1
+    if not (np.isfinite(matrix).all() and (rows.equalities is None or np.isfinite(rows.equalities).all())):
+        raise ModelError("Cannot marginalize here: a residual or its slope is not finite")
+    if rows.equalities is not None:
+        matrix, d = _substituted(matrix, rows.equalities, d)
     triangle = lapack.dgeqrf(matrix)[0]
-    norms = np.sqrt((matrix[:, :d] ** 2).sum(0))
-    if not (abs(triangle.diagonal()[:d]) > DEPENDENT * norms).all():  # a direction that nothing observes takes no row
+    own = triangle[:d, :d].tolist()
+    if any(abs(own[k][k]) <= DEPENDENT * max(abs(row[k]) for row in own[: k + 1]) for k in range(d)):
+        norms = np.linalg.norm(matrix[:, :d], axis=0)  # a direction that nothing observes must take no row
         basis = orth(matrix[:, :d] / np.where(norms > 0, norms, 1), DEPENDENT)
         triangle, d = lapack.dgeqrf(np.c_[basis, matrix[:, d:]])[0], basis.shape[1]
-    return np.triu(triangle[d : d + n, d:])
+    return triangle[d : d + n, d:] * _upper(n)
+
+
+@cache
+def _upper(n: int) -> np.ndarray:
+    return np.triu(np.ones((n, n + 1)))
 
 
 def _substituted(matrix: np.ndarray, equalities: np.ndarray, d: int) -> tuple[np.ndarray, int]:
@@ -147,6 +168,8 @@ def _substituted(matrix: np.ndarray, equalities: np.ndarray, d: int) -> tuple[np
 
 def _by_differences(root: np.ndarray, manifolds: list[Manifold | None], centres: list[np.ndarray]) -> np.ndarray:
     """A manifold that is no group has no logarithm, so a Prior takes the differences of its stored numbers."""
+    if all(manifold is None or isinstance(manifold, GroupManifold) for manifold in manifolds):
+        return root
     blocks, end = [], 0
     for manifold, centre in zip(manifolds, centres):
         if manifold is None or isinstance(manifold, GroupManifold):
@@ -165,10 +188,3 @@ def _tangents(manifold: Manifold) -> Callable[[np.ndarray], np.ndarray]:
     x, step = Parameter("x", manifold.size), Parameter("step", value=np.zeros(manifold.dof))
     slopes = evaluator([manifold.move(x, step).jacobian(step)])
     return lambda point: slopes({x: point})[0]
-
-
-def _name(rows: Rows, variables: list[Symbol], column: int) -> str:
-    x, index = next(
-        (x, found[0]) for x in variables if len(found := np.argwhere(np.atleast_1d(rows.columns(x) == column)))
-    )
-    return f"{x.name}{index[: -1 if x.manifold or x.ndim > 1 else x.ndim].tolist() or ''}"

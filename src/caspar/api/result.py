@@ -205,13 +205,11 @@ class Result(Step):
         """
         marginalize, rows = _module("marginals").marginalize, _module("marginal_rows")
         if not self._info.problem.constraints:
-            with _module("kept_factor").factor_at(self._info, self._raw) as factor:
+            with _module("kept_factor").FactorAt(self._info, self._raw) as factor:
                 if factor:
-                    return marginalize(rows.KeptElements(factor), self._info.problem.variables, prior, drop, onto)
+                    return marginalize(rows.KeptElements(factor), prior, drop, onto)
         own = self._at_size
-        return marginalize(
-            rows.WholeJacobian(own._linearised(), own._info), own._info.problem.variables, prior, drop, onto
-        )
+        return marginalize(rows.WholeJacobian(own._linearised(), own._info), prior, drop, onto)
 
     @naming_shortages
     def summary(

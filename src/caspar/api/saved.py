@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from caspar.api.growing import solver_type
 from caspar.api.settings import FLAGS, check_setting, checked_options, refuse_unused
 from caspar.api.solver import Solver
-from caspar.api.growing import solver_type
 from caspar.backends.choose import BACK_ENDS, device_type
 from caspar.compiler.bounds import formulate
 from caspar.compiler.custom import CustomKernel

@@ -6,16 +6,20 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+#: So many numbers are copied in about the time of one call.
+SMALL = 4096
 #: By identity, the arrays whose entries are written once, and whose views all start with them.
 _stores: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
 
 
 def first_difference(a: np.ndarray, b: np.ndarray) -> int:
-    """Of two flat arrays, bit for bit if both are of floats. It is the shorter's length if that starts the other."""
+    """Of two flat arrays of one type, bit for bit. It is the shorter's length if that starts the other."""
     n = min(len(a), len(b))
     if a.base is not None and _stores.get(id(a.base)) is b.base is a.base:
         return n
-    if a.dtype == b.dtype == np.float64:
+    if n <= SMALL and a[:n].tobytes() == b[:n].tobytes():  # which is quicker than NumPy's comparison
+        return n
+    if a.dtype == np.float64:
         a, b = a.view(np.int64), b.view(np.int64)
     differ = a[:n] != b[:n]
     return first if n and differ[first := int(differ.argmax())] else n
@@ -28,7 +32,10 @@ class Snapshots:
         self._store, self._used = np.zeros(0), 0
 
     def of(self, array: np.ndarray) -> np.ndarray:
-        """A read-only float64 copy of a contiguous array."""
+        """A read-only copy of an array of float64."""
+        if array.size <= SMALL:
+            (copy := array.copy()).setflags(write=False)
+            return copy
         flat, n, used = array.reshape(-1), array.size, self._used
         if n > len(self._store) or first_difference(self._store[:used], flat) < min(n, used):
             self._store, used = np.empty(2 * n), 0

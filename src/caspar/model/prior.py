@@ -43,10 +43,13 @@ def counted(parts: list[tuple[Symbol, Expr]]) -> list[tuple[Symbol, Expr]]:
 def _by_indices(x: Symbol, e: Expr) -> Expr:
     if e.op == "view" and e.args[0] is x and e.attr[0][0] == 0 and None not in e.shape[1:]:
         step, ends = e.attr[0][2], [node_of(e.attr[0][1]), node_of(e.axes[0].size)]
-        (start, count), (later, same) = ([end.value for end in walk.substitute(ends, {node_of(x.axes[0].size): const(n)})] for n in (MANY, 2 * MANY))
+        (start, count), (later, same) = (
+            [end.value for end in walk.substitute(ends, {node_of(x.axes[0].size): const(n)})] for n in (MANY, 2 * MANY)
+        )
         if count == same:
             rows = x[start - (later - start) + step * np.arange(count)]
-            return Formula("view", [rows], ((0, 0, 1), *e.attr[1:]), (rows.axes[0], *e.axes[1:]))
+            whole = all(own == (k, 0, 1) for k, own in enumerate(e.attr) if k) and e.axes[1:] == x.axes[1:]
+            return rows if whole else Formula("view", [rows], ((0, 0, 1), *e.attr[1:]), (rows.axes[0], *e.axes[1:]))
     raise ModelError(f"A Prior is on a fixed number of unknowns, such as x[:2], or x[i] for 2 indices i; got {e}")
 
 

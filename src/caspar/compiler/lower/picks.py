@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from caspar.execution.data import Data
 from caspar.model.expr import Constant, Expr
+from caspar.model.symbols import Named
 from caspar.model.traversal import picked_from
 
 
@@ -25,10 +27,31 @@ def pick(e: Expr, whole: np.ndarray, data: Data) -> np.ndarray | None:
     return array
 
 
+def rows_picked(e: Expr, x: Named, count: int, values: Mapping[Any, Any]) -> list[int] | None:
+    """Which rows e picks of x, if that had so many. None, unless it picks whole ones that are all there."""
+    if e is x:
+        return list(range(count))
+    if e.args[0] is x and e.op == "take" and len(e.args) == 2 and e.args[1].op == "number":  # the commonest two
+        rows = [e.args[1].attr]
+    elif e.args[0] is x and e.op == "take" and len(e.args) == 2 and isinstance(e.args[1], Constant):
+        rows = e.args[1]._value.ravel().tolist()
+    else:
+        width = math.prod(x.shape[1:])
+        places = np.arange(count * width).reshape(count, *x.shape[1:])
+        found = pick(e, places, Data({**values, x: places}))
+        if found is None or found.size % width:
+            return None
+        rows = found.ravel()[::width] // width
+        return rows.tolist() if (found.ravel() == places[rows].ravel()).all() else None
+    return [int(row) % count for row in rows] if all(-count <= row < count and not row % 1 for row in rows) else None
+
+
 def _view(e: Expr, array: np.ndarray, data: Data) -> np.ndarray | None:
     shape, key, stepping = [data.size(axis.size) for axis in e.axes], list[Any](), []
-    for k, start, step in e.attr:
+    for (k, start, step), n in zip(e.attr, array.shape):
         start = data.size(start)
+        if (k is None or shape[k]) and not 0 <= max(start, start + step * (k is not None and shape[k] - 1)) < n:
+            return None
         if k is None:
             key.append(start)
         else:

@@ -26,11 +26,12 @@ from caspar.ir.program.language import (
     when,
 )  # fmt: skip
 from caspar.ir.scalar.node import BOOL, F64, INT, ZERO, Node, dot, finite, maximum, minimum, select, total
+from caspar.linalg.dense.tiles import accumulate
 from caspar.linalg.sparse.fronts import PANEL
 from caspar.linalg.sparse.incremental import fields
 from caspar.linalg.sparse.incremental.fields import FactorLayout, ForestTables
 from caspar.linalg.sparse.panel import Panel
-from caspar.linalg.sparse.tables import Front, band_offset, row_offset
+from caspar.linalg.sparse.tables import Front, row_offset
 from caspar.linalg.sparse.team import in_registers, rows_of, scattered
 
 #: A pivot is at least this part of its column's entry of D. Up to here, a damping acts only through that.
@@ -67,7 +68,7 @@ class KeptFactor:
         self.columns, self.room, self.storage = (found_size() for _ in range(3))
         #: The host writes how many fronts are in use, and how many panels of pivots they have.
         self.counters = Buffer("counters", INT, 2, given=True)
-        self._live, self.panels = self.counters[0], self.counters[1]
+        self._live, self.panels = self.counters[fields.LIVE], self.counters[fields.PANELS]
         self.values = self.factors = self.inverses = Buffer("fronts", F64, self.storage)
         self.numbers = Buffer("elements", F64, found_size())
         self.metric, self.step = (Buffer(name, F64, self.columns) for name in ("metric", "step"))
@@ -80,7 +81,7 @@ class KeptFactor:
         #: The damping that the fronts have.
         self._damped = Buffer("damped", F64, 1)
         self.work, self._by_pivot = (Buffer(name, F64, self.columns + 2 * PANEL) for name in ("work", "by_pivot"))
-        self._product = Buffer("product", F64, widest * _padded(widest))
+        self._product = Buffer("product", F64, _padded(widest) ** 2)
         #: The caller sets these. A panel stays put if that loses no more than half of what is `negligible`.
         self.damping, self.negligible = Var(), Var()
         #: 1 to substitute for the residuals. Or else 0, and `given` holds L⁻¹ times another vector, and not zeros.
@@ -126,14 +127,17 @@ class KeptFactor:
 
     def _assemble(self, front: KeptFront, lane: Node) -> None:
         values, dense, lists = self.values, front.dense, self.tables.lists
-        with across(lane, 0, band_offset(dense.bands)) as k:
-            values[dense.base + k] = 0.0
-        with across(lane, 0, PANEL * dense.bands) as k:
-            self.inverses[dense.slot + k] = 0.0
+        with serial(0, dense.bands * (dense.bands + 1) // 2) as tile:
+            for start in range(0, PANEL * PANEL, current().lanes):
+                values[dense.base + PANEL * PANEL * tile + start + lane] = 0.0
+        with rows_of(dense, lane) as i:
+            self.inverses[dense.slot + i.number] = 0.0
         self._peak[front.number] = self._raised[front.number] = 0.0
         barrier()
         with serial(front.elements, front.end) as k:
-            self._add_element(front, lists[k], lane)
+            before = lists[maximum(k - 1, front.elements)]
+            joined = (k > front.elements) & (self.tables.elements[fields.ELEMENT * before + fields.JOINS] > 0)
+            self._add_element(front, lists[k], joined, lane)
         with serial(front.children, front.elements) as k:
             child = KeptFront(self.tables, lists[k])
             first = child.dense.column(child.pivots)
@@ -151,22 +155,33 @@ class KeptFactor:
             self._by_pivot[k] = self.damping * d
         barrier()
 
-    def _add_element(self, front: KeptFront, element: Node, lane: Node) -> None:
-        """[J r]ᵀ[J r]. A product that is not finite belongs to a column that does not move."""
-        height, width, numbers, places = (
+    def _add_element(self, front: KeptFront, element: Node, joined: Node, lane: Node) -> None:
+        """[J r]ᵀ[J r], in tiles that may reach past its edges. Elements that are `joined` are added up first."""
+        height, width, numbers, places, joins = (
             self.tables.elements[fields.ELEMENT * element + k]
-            for k in (fields.HEIGHT, fields.WIDTH, fields.NUMBERS, fields.PLACES)
+            for k in (fields.HEIGHT, fields.WIDTH, fields.NUMBERS, fields.PLACES, fields.JOINS)
         )
-        stride = _padded(width)
-        with serial(0, width) as i, across(lane, 0, i + 1) as j:
-            product = Local(F64)
-            with serial(0, height) as k:
-                product.set(product + self.numbers[numbers + k * width + i] * self.numbers[numbers + k * width + j])
-            self._product[i * stride + j] = select(finite(product), product, 0.0)
+        stride, product, span = _padded(width), self._product, current().lanes
+        with (
+            serial(0, (width + PANEL - 1) // PANEL) as band,
+            serial(0, (PANEL * (band + 1) + span - 1) // span) as trip,
+        ):
+            rows, j = [PANEL * band + k for k in range(PANEL)], trip * span + lane
+            sums = [[Local(F64, select(joined, product[i * stride + j], 0.0))] for i in rows]
+            accumulate(
+                sums,
+                0,
+                height,
+                lambda k: [self.numbers[numbers + k * width + i] for i in rows],
+                lambda k: [self.numbers[numbers + k * width + j]],
+            )
+            for i, (x,) in zip(rows, sums):  # what is not finite belongs to a column that does not move
+                product[i * stride + j] = select(finite(x), x, 0.0)
         barrier()
-        self._extend_add(
-            front, self.tables.places, places, width, lambda i: lambda j: self._product[i * stride + j], lane
-        )
+        with when(joins.eq(0)):
+            self._extend_add(
+                front, self.tables.places, places, width, lambda i: lambda j: product[i * stride + j], lane
+            )
 
     def _extend_add(
         self,
@@ -258,7 +273,8 @@ def entry_at(front: Front, table: Buffer, places: Node, i: Node, j: Node) -> Nod
 
 
 def _padded(width: Any) -> Any:
-    return (width + current().lanes - 1) // current().lanes * current().lanes
+    unit = max(current().lanes, PANEL)
+    return (width + unit - 1) // unit * unit
 
 
 class _KeptPanel(Panel):

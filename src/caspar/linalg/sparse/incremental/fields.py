@@ -8,8 +8,8 @@ from caspar.ir.program.language import Buffer, Var
 from caspar.ir.scalar.node import Node
 
 #: An element: its range of slots; its rows, and its columns with that of r; where its numbers start, and its places;
-#: and the front into which it is assembled. Front 0 stands for none.
-FIRST_SLOT, END_SLOT, HEIGHT, WIDTH, NUMBERS, PLACES, HOME, ELEMENT = range(8)
+#: the front into which it is assembled, or 0 for none; and whether the next one there has the same vertices.
+FIRST_SLOT, END_SLOT, HEIGHT, WIDTH, NUMBERS, PLACES, HOME, JOINS, ELEMENT = range(9)
 #: A slot is one vertex of one element: that element; where the slot's part of the gradient is among the numbers, with
 #: its part of the diagonal one row further; and the vertex's next slot, or -1.
 OWNER, GRADIENT, NEXT, SLOT = range(4)
@@ -19,9 +19,9 @@ DOF, FRONT, HEAD, CHANGED, NOTE, VERTEX = range(6)
 #: A front: as in `tables.Front`, with all its rows but that of r; its parent; the update that made it; where its
 #: list starts, with so many children and elements; and the size classes of its storage and of its list.
 BASE, KEPT, BANDS, INVERSES, PIVOTS, ROWS, PARENT, BORN, LIST, CHILDREN, ELEMENTS, CLASS, LIST_CLASS, RECORD = range(14)
-#: The analysis's counters: the updates; the fronts in use, and ever made; the numbers and the integers ever handed
-#: out; the factorisation's cost and panels; and then by size class, the first free front and the first free list.
-UPDATES, LIVE, MADE, STORED, LISTED, COST, PANELS, FREE = range(8)
+#: The analysis's counters: the fronts in use, their panels of pivots, and their cost; the updates; the fronts, numbers
+#: and integers ever handed out; and then by size class, the first free front and the first free list.
+LIVE, PANELS, COST, UPDATES, MADE, STORED, LISTED, FREE = range(8)
 CLASSES = 128
 
 T = TypeVar("T")

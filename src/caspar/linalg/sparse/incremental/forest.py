@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +57,8 @@ class Forest:
             self.tables.fronts.reshape(-1, fields.RECORD),
             self.tables.vertices.reshape(vertices.shape),
         )
-        #: For each term, its slots and its numbers.
-        ends = np.cumsum([(0, 0), *((len(shape.dofs) * n, shape.numbers * n) for shape, n in terms)], axis=0).tolist()
-        self.spans = [tuple(map(slice, start, stop)) for start, stop in pairwise(ends)]
+        #: The range of each term's elements.
+        self.spans = list(pairwise(accumulate((count for _, count in terms), initial=0)))
         #: The vertex in each slot, or -1.
         self.held = np.full(len(slots), -1, np.int32)
         self.counters = np.zeros(fields.FREE + 2 * fields.CLASSES, np.int64)

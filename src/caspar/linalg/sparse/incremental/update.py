@@ -1,48 +1,14 @@
 """One update of the forest: detach the fronts that a change reaches, and attach new ones in their place."""
 
-from __future__ import annotations
+from __future__ import annotations  # noqa: I001
 
 from caspar.backends.cpu.native import Indices, Indices32, filled, filled32, native
 from caspar.linalg.sparse.fronts import PANEL, cost, list_borders
 from caspar.linalg.sparse.incremental.analysis import adjacency, find_order, group_vertices
 from caspar.linalg.sparse.incremental.fields import (
-    BANDS,
-    BASE,
-    BORN,
-    CHANGED,
-    CHILDREN,
-    CLASS,
-    CLASSES,
-    COST,
-    DOF,
-    ELEMENT,
-    ELEMENTS,
-    END_SLOT,
-    FIRST_SLOT,
-    FREE,
-    FRONT,
-    HEAD,
-    HOME,
-    INVERSES,
-    KEPT,
-    LIST,
-    LIST_CLASS,
-    LISTED,
-    LIVE,
-    MADE,
-    NEXT,
-    NOTE,
-    OWNER,
-    PANELS,
-    PARENT,
-    PIVOTS,
-    PLACES,
-    RECORD,
-    ROWS,
-    SLOT,
-    STORED,
-    UPDATES,
-    VERTEX,
+    BANDS, BASE, BORN, CHANGED, CHILDREN, CLASS, CLASSES, COST, DOF, ELEMENT, ELEMENTS, END_SLOT, FIRST_SLOT, FREE,
+    FRONT, HEAD, HOME, INVERSES, JOINS, KEPT, LIST, LIST_CLASS, LISTED, LIVE, MADE, NEXT, NOTE, OWNER, PANELS, PARENT,
+    PIVOTS, PLACES, RECORD, ROWS, SLOT, STORED, UPDATES, VERTEX,
 )  # fmt: skip
 from caspar.linalg.sparse.tables import row_offset
 
@@ -342,12 +308,28 @@ def _place(
             at = _put_place(lists, at, vertices[VERTEX * column + NOTE])
         _put_place(lists, at, rows)
     first += fronts[RECORD * f + CHILDREN]
-    for e in lists[first : first + fronts[RECORD * f + ELEMENTS]]:
+    last = first + fronts[RECORD * f + ELEMENTS] - 1
+    for item in range(first, last + 1):
+        e = lists[item]
+        elements[ELEMENT * e + JOINS] = item < last and _are_alike(e, lists[item + 1], held, elements)
+        if elements[ELEMENT * e + JOINS]:
+            continue
         at = elements[ELEMENT * e + PLACES]
         for v in held[elements[ELEMENT * e + FIRST_SLOT] : elements[ELEMENT * e + END_SLOT]]:
             for k in range(vertices[VERTEX * v + DOF]):
                 at = _put_place(places, at, vertices[VERTEX * v + NOTE] + k)
         _put_place(places, at, rows)
+
+
+def _are_alike(a: int, b: int, held: Indices32, elements: Indices32) -> int:
+    """Whether two elements have the same vertices, in the same order."""
+    first, other = elements[ELEMENT * a + FIRST_SLOT], elements[ELEMENT * b + FIRST_SLOT]
+    count = elements[ELEMENT * a + END_SLOT] - first
+    if count != elements[ELEMENT * b + END_SLOT] - other:
+        return 0
+    while count > 0 and held[first + count - 1] == held[other + count - 1]:
+        count -= 1
+    return count == 0
 
 
 def _put_place(table: Indices32, at: int, row: int) -> int:

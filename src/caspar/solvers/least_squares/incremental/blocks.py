@@ -12,7 +12,6 @@ from caspar.compiler.bounds import Bounds
 from caspar.compiler.codegen.limits import BoundBuffers
 from caspar.compiler.structure.blocks import Blocks
 from caspar.execution.setup import found_size
-from caspar.execution.unknowns import Leading
 from caspar.ir.program.language import Buffer, Local, Var, as_long_as, lanes, parallel, when
 from caspar.ir.scalar.node import BOOL, F64, INT, Node, const, finite, select, total
 from caspar.linalg.sparse.incremental import fields

@@ -8,12 +8,12 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from caspar.execution.steps import CheckIndex
-from caspar.model.symbols import Symbol
 from caspar.ir.program.language import Buffer, Var
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Source, Stored
 from caspar.linalg.sparse.incremental.fields import FactorLayout, InverseLayout
 from caspar.linalg.sparse.incremental.forest import ElementShape
+from caspar.model.symbols import Symbol
 
 #: The first changed entry of an array that has not changed.
 UNCHANGED = 2**31 - 1
@@ -74,8 +74,9 @@ class KeptLayout:
     task: Var
     linearised: Var
     local: Var
-    #: After the intake: each slot's vertex, and whether an index is out of range.
+    #: After the intake: each slot's vertex; whether any is new; and whether an index is out of range.
     wanted: Buffer
+    rewired: Var
     fault: Var
     #: Its first entry says whether a column of J is zero, or rests on a bound with no gradient.
     flags: Buffer

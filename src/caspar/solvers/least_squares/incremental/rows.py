@@ -66,9 +66,7 @@ class KeptRows:
     def layout(self) -> TermLayout:
         loops = self.term.loops
         checks = [CheckIndex(x, [loop for loop in loops if loop.index in walk.nodes([x])]) for x in self._checked]
-        return TermLayout(
-            self.shape, row_count(loops), self.capacity, named_in(self.term.original), checks
-        )
+        return TermLayout(self.shape, row_count(loops), self.capacity, named_in(self.term.original), checks)
 
     def _counters(self, row: Node) -> Rows:
         counters = rows_at(self.term.loops, row) if self.term.loops else {}
@@ -77,7 +75,7 @@ class KeptRows:
     def _slot(self, row: Node, k: int) -> Node:
         return self._start.slot + row * len(self._blocks) + k
 
-    def intake(self, wanted: Buffer, fault: Var) -> None:
+    def intake(self, wanted: Buffer, rewired: Var, fault: Var) -> None:
         """Find each row's vertices, check its indices, and note whether it is new."""
         sources = self._sources
         with parallel(self.capacity, 1) as row:
@@ -98,7 +96,9 @@ class KeptRows:
                     self._stale[row] = 1.0
                     self._columns.moves.add(1)
             for k, vertex in enumerate(vertices):
-                wanted[self._slot(row, k)] = vertex
+                with when(~wanted[self._slot(row, k)].eq(vertex)):
+                    wanted[self._slot(row, k)] = vertex
+                    rewired.raise_to(1)
 
     @contextmanager
     def _in_teams(self, wanted: Buffer, busy: Var) -> Iterator[tuple[Node, Node, list[Node]]]:

@@ -29,7 +29,7 @@ class IncrementalRunner(Runner):
         with state.lock:
             if executable.bounds.written:
                 inputs.start = executable.bounds.inside(inputs.start, inputs.parameters | inputs.start)
-            bound = executable.begin(state.load(inputs.parameters, inputs.start), inputs, limits)
+            bound = executable.begin(state.load(inputs.parameters | inputs.start), inputs, limits)
             bound.space[state.layout.local] = state.edited and state.forest.counters[PANELS] > FEW_PANELS
             self.ready, reviews = perf_counter(), executable.review.count
             raw = self.latest = self.finish(bound, inputs, observer, verbose, [])

@@ -24,6 +24,8 @@ from caspar.solvers.least_squares.incremental.layout import UNCHANGED, FamilyLay
 
 #: Each capacity is twice its count, in whole multiples of this.
 GRAIN = 64
+#: So few rows are evaluated again sooner than their data is compared.
+FEW_ROWS = 200
 #: The most numbers that the fronts may hold, a gigabyte; and those of the elements, as offsets have 32 bits.
 MOST_STORED, MOST_NUMBERS = 2**27, 2**31 - 1
 
@@ -47,11 +49,12 @@ class KeptState:
         self._sizes: dict[Any, int] = {}
         #: The first column of each symbol.
         self.starts: dict[Any, int] = {}
+        self._open = [x for x in (*executable.problem.variables, *executable.problem.parameters) if None in x.shape]
+        self._limited = [family for family in self.layout.families if any(family.limits)]
 
-    def load(self, parameters: Mapping[Any, np.ndarray], point: Mapping[Any, np.ndarray]) -> Binding:
-        """Take in parameters, which must never change, and the point's shapes. The caller places the point."""
+    def load(self, values: dict[Any, np.ndarray]) -> Binding:
+        """Take in the parameters, which must never change, and the unknowns' shapes. The caller places the point."""
         bound, self.bound, self.linearised = self.bound, None, None  # a failure leaves nothing half loaded
-        values = {**parameters, **point}
         edited = self._update(bound, values) if bound else None
         bound, self.edited = None if edited is None else bound, bool(edited)
         while not bound:
@@ -65,41 +68,37 @@ class KeptState:
 
     def _update(self, bound: Binding, values: dict[Any, Any]) -> bool | None:
         """Whether anything has changed; or None, if there is no room for that."""
-        layout, space, loaded = self.layout, bound.space, bound.data.values
+        layout, space, flats = self.layout, bound.space, self._flat
+        loaded: Any = bound.data.values
         changed = {x for x, value in values.items() if value is not loaded[x]}
-        recounted = any(values[x].shape != loaded[x].shape for x in changed)
-        if recounted and not self._fits(values):
+        if (recounted := [values[x].shape for x in self._open] != self._shapes) and not self._fits(values):
             return None
-        changes, writes = [int(recounted)], []
-        for k, own in enumerate(layout.sources):
-            first = UNCHANGED
-            if not changed.isdisjoint(own.needs) or (recounted and own.counted):
-                old, new = self._flat[k], _flat(own, values)
-                if len(new) > len(space.arrays[own.buffer]):
-                    return None
-                if (at := first_difference(old, new)) < max(len(old), len(new)):
-                    writes.append((space.arrays[own.buffer][at : len(new)], new[at:]))
-                    first = at
-                self._flat[k] = new
-            changes.append(first)
-        loaded.update(values)  # type: ignore[attr-defined]
+        loaded.update(values)
+        changes, write = [recounted] + [UNCHANGED] * len(flats), space.memory.write
         with space.memory.active():
-            for array, new in writes:
-                space.memory.write(array, new)
-            for family in layout.families:
-                if any(family.limits) and (recounted or not changed.isdisjoint(family.needs)):
+            for k, own in enumerate(layout.sources):
+                if not changed.isdisjoint(own.needs) or (recounted and own.counted):
+                    old, array = flats[k], space.arrays[own.buffer]
+                    flats[k] = new = _flat(own, values)
+                    if len(new) > len(array):
+                        return None
+                    if (first := 0 if self._few else first_difference(old, new)) < len(new) or len(new) < len(old):
+                        write(array[first : len(new)], new[first:])
+                        changes[1 + k] = first
+            for family in self._limited:
+                if recounted or not changed.isdisjoint(family.needs):
                     self._load_limits(space, family, values)
-        return bool(recounted or writes) and (self._take_in(bound, changes) or None)
+            edited = recounted or changes.count(UNCHANGED) < len(flats)
+            return edited and (self._take_in(bound, changes) or None)
 
     def _fits(self, values: Mapping[Any, Any]) -> bool:
         """Count the rows."""
         data, layout = Data(values), self.layout
         data.check_sizes(layout.equal_sizes)
-        self._counts = np.array([data.size(size) for size in layout.sizes])
-        self._needed = {term.capacity: data.size(term.rows) for term in layout.terms}
-        self._needed |= {
-            x.capacity: sum(values[own].size for own in x.symbols) // x.size for x in layout.families
-        }
+        self._shapes, self._counts = [values[x].shape for x in self._open], [data.size(size) for size in layout.sizes]
+        self._needed = {term.capacity: self._counts[layout.sizes[term.rows]] for term in layout.terms}
+        self._few = sum(self._needed.values()) <= FEW_ROWS
+        self._needed |= {x.capacity: sum(values[own].size for own in x.symbols) // x.size for x in layout.families}
         return all(count <= self._sizes.get(size, -1) for size, count in self._needed.items())
 
     def _afresh(self, values: dict[Any, Any]) -> Binding | None:
@@ -117,7 +116,12 @@ class KeptState:
             raise TooLarge("The rows are too many to keep")
         guess = sum(n for _, n in families), 8 * columns + 2 * sum(n for _, n in terms), 64 * columns
         room, listed, stored = self._room = [max(pair) for pair in zip(self._room, guess)]
-        sizes |= {factor.columns: columns, factor.room: room, factor.storage: stored, factor.numbers.size: numbers}
+        sizes |= {
+            factor.columns: columns,
+            factor.room: room,
+            factor.storage: stored,
+            factor.numbers.size: numbers + GRAIN,
+        }
 
         data, memory = Data(values | sizes), executable.backend.memory()
         bound = Binding(data, Workspace(executable.code, memory, data.size), executable.backend.threads)
@@ -134,9 +138,9 @@ class KeptState:
             memory.write(space.arrays[layout.wanted], -1)
             for own, flat in zip(layout.sources, self._flat):
                 memory.write(space.arrays[own.buffer][: len(flat)], flat)
-            for family in layout.families:
+            for family in self._limited:
                 self._load_limits(space, family, values)
-        return bound if self._take_in(bound, [1] + [0] * len(layout.sources)) else None
+            return bound if self._take_in(bound, [1] + [0] * len(layout.sources)) else None
 
     def _load_limits(self, space: Workspace, family: FamilyLayout, values: Mapping[Any, Any]) -> None:
         (fixed, *ends), start = family.limits, 0
@@ -150,22 +154,22 @@ class KeptState:
     def _take_in(self, bound: Binding, changes: list[int]) -> bool:
         """Have the program find each row's vertices, and update the forest. Returns False if that has no room."""
         layout, space, forest = self.layout, bound.space, self.forest
-        memory, arrays = space.memory, space.arrays
-        with memory.active():
-            memory.write(arrays[layout.counts], self._counts)
-            memory.write(arrays[layout.changes], np.array(changes))
-            _run(space, {layout.task: Task.INTAKE})
-            if space[layout.fault]:
-                for check in (check for term in layout.terms for check in term.checks):
-                    check(bound)
-            on_host = memory.xp is np
-            fits = forest.update(arrays[layout.wanted] if on_host else space.get(layout.wanted))
-            counters = forest.counters
-            if not fits or counters[fields.STORED] > self._room[2]:
-                return self._make_room(fits)
-            memory.write(arrays[layout.factor.counters], counters[[fields.LIVE, fields.PANELS]])
-            for buffer, table in () if on_host else zip(layout.factor.tables, forest.tables):
-                memory.write(arrays[buffer], table)
+        memory, arrays, on_host = space.memory, space.arrays, space.memory.xp is np
+        if changes[0]:
+            memory.write(arrays[layout.counts], np.array(self._counts))
+        memory.write(arrays[layout.changes], np.array(changes))
+        _run(space, {layout.task: Task.INTAKE})
+        if space[layout.fault]:
+            for check in (check for term in layout.terms for check in term.checks):
+                check(bound)
+        if not space[layout.rewired]:
+            return True
+        fits, counters = forest.update(arrays[layout.wanted] if on_host else space.get(layout.wanted)), forest.counters
+        if not fits or counters[fields.STORED] > self._room[2]:
+            return self._make_room(fits)
+        memory.write(arrays[layout.factor.counters], counters[: fields.PANELS + 1])
+        for buffer, table in () if on_host else zip(layout.factor.tables, forest.tables):
+            memory.write(arrays[buffer], table)
         return True
 
     def _make_room(self, fits: bool) -> bool:

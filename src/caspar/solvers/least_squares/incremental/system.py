@@ -50,7 +50,7 @@ class IncrementalSystem(System):
         self._wanted, self._flags = Buffer("wanted", INT, offsets.slot), Buffer("flags", F64, 2)
         self.inverse = KeptInverse(self.factor, max(family.dof for family in structure.families))
         self.task, self._fault, self._linearised, self._local = Var(INT), Var(), Var(BOOL), Var(BOOL)
-        self._share, self._whole, self._busy = Var(), Var(BOOL), Var()
+        self._share, self._whole, self._busy, self._rewired = Var(), Var(BOOL), Var(), Var()
         self._linearize, self._try = Procedure(self._stage_linearize), Procedure(self._stage_trial)
 
     def layout(self) -> KeptLayout:
@@ -61,7 +61,7 @@ class IncrementalSystem(System):
             [x.layout() for x in self._rows],
             list(self._problem.model.lowering.equal_sizes),
             *(sources.sizes, sources.counts, sources.changes, self.task, self._linearised, self._local),
-            *(self._wanted, self._fault, self._flags, self.factor.layout(), self.inverse.layout()),
+            *(self._wanted, self._rewired, self._fault, self._flags, self.factor.layout(), self.inverse.layout()),
         )
 
     def stage_other_tasks(self) -> None:
@@ -80,7 +80,7 @@ class IncrementalSystem(System):
 
     def _intake(self) -> None:
         for rows in self._rows:
-            rows.intake(self._wanted, self._fault)
+            rows.intake(self._wanted, self._rewired, self._fault)
         self._flags[1] += self._columns.moves
 
     def _note_work(self, rows: Node) -> None:
