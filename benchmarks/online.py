@@ -7,6 +7,7 @@ form. Compiling is reported apart.
 
 import gc
 import os
+from itertools import chain
 from pathlib import Path
 from time import perf_counter
 
@@ -137,31 +138,38 @@ def replay(target):
         }
 
 
-def window_caspar(graph, target, steps=None):
-    """Yields each step's seconds, the newest pose's covariance with its seconds, and that pose."""
+def window_rows(graph):
+    """For each step, the parameters of the edges within the window."""
+    for k in range(REACH - 1, graph.count):
+        first = max(k - WINDOW, 0)
+        rows = np.arange(graph.ends[first], graph.ends[k])
+        rows = rows[graph.edges[rows, 0] >= first]
+        i, j = (graph.edges[rows].T - first).astype(float).copy()
+        yield graph.odometry[k], {"i": i, "j": j, "z": graph.measured[rows], "roots": graph.roots[rows]}
+
+
+def window_caspar(graph, target, laps=1):
+    """Yields each step's seconds, then those of the newest pose's covariance, and that covariance."""
     poses, cost = graph.model()
-    prior, dof = cp.Prior(poses[:REACH]), graph.group.dof
+    prior, dof, steps = cp.Prior(poses[:REACH]), graph.group.dof, list(window_rows(graph))
     solver, oldest, newest = cp.Problem(cost + prior).compile(target=target), poses[0], poses[-1]
-    arrival = {prior.root: np.diag(1e4 * (np.arange(REACH * dof) < dof))}
-    x, last = [graph.group._identity], None
+    arrival, x, last = (
+        {prior.root: np.diag(1e4 * (np.arange(REACH * dof) < dof))},
+        np.array([graph.group._identity]),
+        None,
+    )
     for k in range(1, REACH - 1):
-        x = np.concatenate([x, [compose(np.array(x[-1]), graph.odometry[k])]])
-    live = slice(0, graph.ends[REACH - 2])
-    edges, z, roots, first = graph.edges[live].astype(float), graph.measured[live], graph.roots[live], 0
-    for step in range(REACH - 1, steps or graph.count):
-        k = step if step < graph.count else REACH + step % (graph.count - REACH)  # a long run goes round again
-        began, new = perf_counter(), slice(graph.ends[k - 1], graph.ends[k])
         x = np.concatenate([x, [compose(x[-1], graph.odometry[k])]])
-        edges = np.concatenate([edges, graph.edges[new] + (step - k - first)])
-        z, roots = np.concatenate([z, graph.measured[new]]), np.concatenate([roots, graph.roots[new]])
-        params = {"i": edges[:, 0], "j": edges[:, 1], "z": z, "roots": roots, **arrival}
-        last = solver.solve({poses: x}, params=params, warm_start=last, max_iter=1)
-        x, solved = last[poses], perf_counter()
-        covariance, known = last.covariance(newest), perf_counter()
+    for odometry, edges in chain(steps, *[steps[WINDOW:]] * (laps - 1)):
+        began = perf_counter()
+        x = np.concatenate([x, [compose(x[-1], odometry)]])
+        last = solver.solve({poses: x}, params=edges | arrival, warm_start=last, max_iter=1)
+        x = last[poses]
         if len(x) > WINDOW:
-            arrival, kept = last.marginalize(prior, oldest), edges[:, 0] > 0
-            x, edges, z, roots, first = x[1:], edges[kept] - 1, z[kept], roots[kept], first + 1
-        yield perf_counter() - began - (known - solved), known - solved, covariance, x[-1]
+            x, arrival = x[1:], last.marginalize(prior, oldest)
+        stepped = perf_counter()
+        covariance = last.covariance(newest)
+        yield stepped - began, perf_counter() - stepped, covariance
 
 
 def window_gtsam(graph, kind):
@@ -177,7 +185,7 @@ def window_gtsam(graph, kind):
         smoother.update(new, start, {k: float(k)})
         newest, solved = read(k), perf_counter()
         covariance = smoother.marginalCovariance(k) if kind.startswith("Incremental") else np.eye(len(order))
-        yield solved - began, perf_counter() - solved, covariance[np.ix_(order, order)], newest.translation()
+        yield solved - began, perf_counter() - solved, covariance[np.ix_(order, order)]
 
 
 def window(target, count=1500):
@@ -204,7 +212,7 @@ def window(target, count=1500):
 
 def window_memory(target, steps=100_000):
     sizes = []
-    for step, _ in enumerate(window_caspar(Graph.corridor(cp.SE2, 1000), target, steps + 2000)):
+    for step, _ in enumerate(window_caspar(Graph.corridor(cp.SE2, 1000), target, laps=steps // 900)):
         if step in (1000, steps + 1000):
             gc.collect()
             sizes.append(megabytes(target)[0])

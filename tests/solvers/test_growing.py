@@ -233,6 +233,15 @@ def test_a_saddle_is_no_success():
         assert result.success and result.cost < 1e-20
 
 
+def test_a_new_row_at_its_maximum_is_no_success():
+    angle, goal = cp.Symbol("angle", (None,)), cp.Parameter("goal", (None, 2))
+    solver = cp.Problem(cp.least_squares(cp.stack([cp.cos(angle), cp.sin(angle)], -1) - goal)).compile(target="cpu")
+    first = solver.solve([1.0], params={goal: [[2, 0]]})
+    for warm_start in (first, None):
+        result = solver.solve([*first.x, 0.0], params={goal: [[2, 0], [-0.5, 0]]}, warm_start=warm_start)
+        assert result.success and result.cost == pytest.approx(0.625)
+
+
 def test_other_problems_are_compiled_for_each_size():
     x, y = cp.Symbol("x", (None,)), cp.Parameter("y", (None,))
     rising = x[1:] >= x[:-1]

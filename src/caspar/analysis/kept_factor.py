@@ -28,13 +28,13 @@ class FactorAt:
     """A context in which a state is loaded with a result's values. It gives None if the problem can have none."""
 
     def __init__(self, info: SolverInfo, raw: RawResult) -> None:
-        self._info, self._raw, self._point = info, raw, raw.point
+        self.info, self._raw, self._point = info, raw, raw.point
         self._lock: Any = None
 
     def __enter__(self) -> FactorAt | None:
-        state = self._info.kept and self._info.kept()
+        state = self.info.kept and self.info.kept()
         if not (state and state.lock.acquire(blocking=False)):  # the solver is gone, or is at work
-            if (state := _shared(self._info)) is None:
+            if (state := _shared(self.info)) is None:
                 return None
             state.lock.acquire()
         self._lock = state.lock
@@ -44,7 +44,7 @@ class FactorAt:
             self.__exit__()
             if not isinstance(error, TooLarge):
                 raise
-            self._info.derivatives[KeptState] = None
+            self.info.derivatives[KeptState] = None
             return None
         return self
 
@@ -55,7 +55,7 @@ class FactorAt:
 
     def _load(self, state: KeptState) -> None:
         self.state, self.layout, self.values = state, state.layout, {**self._raw.parameters, **self._point}
-        if self._info.target != "cpu":
+        if self.info.target != "cpu":
             self.values = {x: on_host(value) for x, value in self.values.items()}
         if state.linearised is not self._point:
             bound = state.load(self.values)

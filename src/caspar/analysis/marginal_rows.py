@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 class KeptElements:
     def __init__(self, factor: FactorAt) -> None:
         self._factor, self.values, self.starts = factor, factor.values, factor.state.starts
+        self.latest = factor.info.derivatives
 
     def fixed(self) -> list[int]:
         bounds, found = self._factor.state.executable.bounds, list[int]()
@@ -52,6 +53,7 @@ class WholeJacobian:
 
     def __init__(self, local: Linearised, info: SolverInfo) -> None:
         self._local, self._info, self.values = local, info, local.values
+        self.latest = info.derivatives
         self.starts = dict(zip(local.columns, accumulate((own.size for own in local.columns.values()), initial=0)))
 
     def fixed(self) -> list[int]:

@@ -6,6 +6,7 @@ JᵀJ, without squaring its condition number. There are few columns, so Python's
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -13,15 +14,19 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy.linalg import lapack, null_space, orth
 
+from caspar.backends.cpu.blas import qr_in_place
 from caspar.compiler.lower.picks import rows_picked
 from caspar.errors import ModelError
 from caspar.model.expr import Expr
 from caspar.model.geometry.group import GroupManifold
-from caspar.model.prior import Prior, picks
+from caspar.model.prior import Picks, Prior, picks
 from caspar.model.symbols import Manifold, Named, Parameter, Symbol, find
+from caspar.model.traversal import parts_of
 
 #: Less than this of a column's norm is rounding.
 DEPENDENT = 1e-13
+#: SciPy's LAPACK starts no threads for so few entries.
+UNTHREADED = 8000
 
 
 class Gathered(NamedTuple):
@@ -37,6 +42,8 @@ class LinearisedRows(Protocol):
     values: Mapping[Any, Any]
     #: The first column of each unknown.
     starts: Mapping[Any, int]
+    #: What the results of one solver share.
+    latest: dict[Any, Any]
 
     def fixed(self) -> list[int]: ...
 
@@ -44,49 +51,73 @@ class LinearisedRows(Protocol):
         """The rows that read a dropped column, and those of the prior with this `root`."""
 
 
+class Selection(NamedTuple):
+    """The columns that go and those that stay; and for each part of the prior, its unknown and its flat entries."""
+
+    dropped: list[int]
+    kept: list[int]
+    rows: list[tuple[Symbol, np.ndarray]]
+
+
 def marginalize(problem: LinearisedRows, prior: Any, drop: Any, onto: Any) -> dict[Parameter, np.ndarray]:
     if not isinstance(prior, Prior):
         raise ModelError(f"marginalize needs the problem's Prior first, and then what to drop; got {prior!r}")
-    values, starts = problem.values, problem.starts
+    values = problem.values
     root = prior.root if prior.root in values else next(filter(prior.root.stands_for, values), None)
     if root is None:
         raise ModelError("This Prior is not part of the problem. Add it to the objective")
-
-    gone: dict[Symbol, set[int]] = {}
-    for x, e in picks(drop, "`drop`"):
-        own, count = _own(x, problem)
-        gone.setdefault(own, set()).update(_rows(x, e, count, values, ""))
-    dropped = [column for x, rows in gone.items() for column in _columns(problem, x, sorted(rows))]
-    kept, centres = list[int](), list[np.ndarray]()
-    targets = prior.parts if onto is None else picks(onto, "`onto`")
-    for x, e in targets:
-        own, count = _own(x, problem)
-        before = sorted(gone.get(own, ())) if onto is None else []
-        rows = _rows(x, e, count - len(before), values, _LEFT * bool(before))
-        for skipped in before:
-            rows = [row + (row >= skipped) for row in rows]
-        kept += _columns(problem, own, rows)
-        centres.append(values[own].reshape(count, -1).take(rows, 0).ravel())
-    kinds = [(x.manifold, len(centre)) for (x, _), centre in zip(targets, centres)]
-    if onto is not None and kinds != [(x.manifold, e.size) for x, e in prior.parts]:
-        raise ModelError(f"`onto` must be like the Prior's own unknowns, {[e for _, e in prior.parts]}")
-    if both := set(kept).intersection(dropped):
-        raise ModelError(f"{_name(problem, min(both))} is dropped, so the Prior cannot be on it")
-
-    fixed = problem.fixed()
+    (dropped, kept, targets), fixed = _selection(problem, prior, drop, onto), problem.fixed()
     free = sorted(set(dropped).difference(fixed)) if fixed else dropped
-    rows_read = problem.gather(dropped, free + kept, fixed, root)
-    if rows_read.outside >= 0:
+    rows = problem.gather(dropped, free + kept, fixed, root)
+    if rows.outside >= 0:
         raise ModelError(
-            f"The rows that read the dropped unknowns, or the Prior's own, also read {_name(problem, rows_read.outside)}. "
+            f"The rows that read the dropped unknowns, or the Prior's own, also read {_name(problem, rows.outside)}. "
             "Put that in the Prior too, or drop it"
         )
-    triangle = _eliminated(rows_read, len(free))
+    triangle, centres = _eliminated(rows, len(free)), [values[x].take(places) for x, places in targets]
     return {
-        prior.centre: np.concatenate(centres),
-        prior.root: _by_differences(triangle[:, :-1], [manifold for manifold, _ in kinds], centres),
+        prior.centre: np.concatenate(centres) if centres[1:] else centres[0],
+        prior.root: _by_differences(triangle[:, :-1], [x.manifold for x, _ in targets], centres),
         prior.offset: triangle[:, -1],
     }
+
+
+def _selection(problem: LinearisedRows, prior: Prior, drop: Any, onto: Any) -> Selection:
+    """A window asks the same at each step, so the latest is kept, unless parameters have a say in it."""
+    asked = [
+        *(drop if isinstance(drop, list | tuple) else [drop]),
+        prior,
+        *(onto if isinstance(onto, list | tuple) else [onto]),
+    ]
+    key = [*map(id, asked), *((id(x), start, problem.values[x].shape) for x, start in problem.starts.items())]
+    if (latest := problem.latest.get(Selection)) and latest[0] == key:
+        return latest[1]
+    gone, targets = picks(drop, "`drop`"), prior.parts if onto is None else picks(onto, "`onto`")
+    found = _select(problem, gone, targets, renumbered=onto is None)
+    if [(x.manifold, len(places)) for x, places in found.rows] != [(x.manifold, e.size) for x, e in prior.parts]:
+        raise ModelError(f"`onto` must be like the Prior's own unknowns, {[e for _, e in prior.parts]}")
+    if both := set(found.kept).intersection(found.dropped):
+        raise ModelError(f"{_name(problem, min(both))} is dropped, so the Prior cannot be on it")
+    if not any(isinstance(x, Parameter) for x in parts_of(e for _, e in [*gone, *targets])):
+        problem.latest[Selection] = key, found, asked  # which keeps their identities theirs
+    return found
+
+
+def _select(problem: LinearisedRows, drop: Picks, targets: Picks, renumbered: bool) -> Selection:
+    values, gone = problem.values, dict[Symbol, set[int]]()
+    for x, e in drop:
+        own, count = _own(x, problem)
+        gone.setdefault(own, set()).update(_rows(x, e, count, values, ""))
+    found = Selection([column for x, rows in gone.items() for column in _columns(problem, x, sorted(rows))], [], [])
+    for x, e in targets:
+        own, count = _own(x, problem)
+        before = sorted(gone.get(own, ())) if renumbered else []
+        rows, size = _rows(x, e, count - len(before), values, _LEFT * bool(before)), values[own].size // max(count, 1)
+        for skipped in before:
+            rows = [row + (row >= skipped) for row in rows]
+        found.kept.extend(_columns(problem, own, rows))
+        found.rows.append((own, np.array([k for row in rows for k in range(row * size, (row + 1) * size)], int)))
+    return found
 
 
 _LEFT = " once the others are dropped. Say with onto=... which unknowns the Prior is to be on"
@@ -130,17 +161,25 @@ def _name(problem: LinearisedRows, column: int) -> str:
 def _eliminated(rows: Gathered, d: int) -> np.ndarray:
     """[R e] of what is left once the first d columns are free."""
     matrix, n = rows.residuals, rows.residuals.shape[1] - d - 1
-    if not (np.isfinite(matrix).all() and (rows.equalities is None or np.isfinite(rows.equalities).all())):
-        raise ModelError("Cannot marginalize here: a residual or its slope is not finite")
-    if rows.equalities is not None:
+    if rows.equalities is not None and np.isfinite(np.r_[matrix, rows.equalities]).all():
         matrix, d = _substituted(matrix, rows.equalities, d)
-    triangle = lapack.dgeqrf(matrix)[0]
-    own = triangle[:d, :d].tolist()
-    if any(abs(own[k][k]) <= DEPENDENT * max(abs(row[k]) for row in own[: k + 1]) for k in range(d)):
+    elif rows.equalities is not None or not np.isfinite(matrix).all():
+        raise ModelError("Cannot marginalize here: a residual or its slope is not finite")
+    triangle = _triangle(matrix)
+    columns = triangle[:d, :d].T.tolist()
+    if any([abs(own[k]) <= DEPENDENT * math.hypot(*own[: k + 1]) for k, own in enumerate(columns)]):  # noqa: C419
         norms = np.linalg.norm(matrix[:, :d], axis=0)  # a direction that nothing observes must take no row
         basis = orth(matrix[:, :d] / np.where(norms > 0, norms, 1), DEPENDENT)
-        triangle, d = lapack.dgeqrf(np.c_[basis, matrix[:, d:]])[0], basis.shape[1]
+        triangle, d = _triangle(np.c_[basis, matrix[:, d:]]), basis.shape[1]
     return triangle[d : d + n, d:] * _upper(n)
+
+
+def _triangle(matrix: np.ndarray) -> np.ndarray:
+    """R of its QR, above whatever is left below the diagonal."""
+    if matrix.size <= UNTHREADED:
+        return lapack.dgeqrf(matrix)[0]
+    qr_in_place(copy := matrix.copy("F"))
+    return copy
 
 
 @cache

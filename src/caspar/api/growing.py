@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from caspar.errors import ModelError, NotIncremental, TooLarge
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Algorithm
 from caspar.execution.progress import Reason
-from caspar.execution.snapshots import Snapshots, first_difference
+from caspar.execution.snapshots import SMALL, Snapshots, first_difference
 from caspar.model.constraints import Formulation
 from caspar.model.listing import Listing
 from caspar.model.symbols import FLOAT64, Named, Symbol
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 NOMINAL_ROWS = 40
 #: Up to so many unknowns, QR may take over where the normal equations lack the digits.
 FEW_UNKNOWNS = 1000
+_ILL_CONDITIONED = float(Reason.ILL_CONDITIONED)
 
 
 def solver_type(problem: Formulation) -> type[Solver]:
@@ -103,10 +105,13 @@ class GrowingSolver(Solver):
     def solve(self, x0: Any = None, **arguments: Any) -> Result:
         get, kept = arguments.get, self._kept
         if kept and (get("method") is get("options") is None or self._still_keeps(get("method"), get("options"))):
-            with suppress(TooLarge):
+            try:
                 result = kept.solve(x0, **arguments)
+            except TooLarge as error:
+                self._kept, self._reason = None, str(error)
+            else:
                 self._start = result._raw.point
-                if result._raw.outcome[0] != Reason.ILL_CONDITIONED or not self._affords_qr(result):
+                if result._raw.outcome[0] != _ILL_CONDITIONED or not self._affords_qr(result):
                     return result
         solver, start = self._for(x0, get("params"), get("warm_start"), batch=False)
         return solver.solve(start, **arguments)
@@ -155,46 +160,45 @@ class _KeptSolver(Solver):
         self._reader, self._info.kept = _Reader(), weakref.ref(self._runner.state)
 
     def _read(self, x0: Any, params: Any, warm_start: Any) -> Inputs:
-        reader, latest = self._reader, self._runner.latest
-        reader.begin(latest)
-        inputs = read_inputs(self._info.problem, x0, params, warm_start, None, False, reader)
-        if warm_start is None and reader.resumes and latest:
+        latest = self._runner.latest
+        self._reader.latest = latest.point if latest else {}
+        inputs = read_inputs(self._info.problem, x0, params, warm_start, None, False, self._reader)
+        if warm_start is None and latest:
             inputs.memory = latest.memory
         return inputs
 
 
 class _Reader(Reader):
-    """It copies and checks only the rows that are new."""
+    """Of large arrays, it copies and checks only the rows that are new."""
 
     def __init__(self) -> None:
         super().__init__(None, batch=False)
-        self._snapshots: dict[Named, Snapshots] = {}
-        self.begin(None)
-
-    def begin(self, latest: Any) -> None:
-        self._latest = latest.point if latest else {}
-        #: Whether the start is where the latest solve ended, but for new rows.
-        self.resumes = False
+        self._snapshots = defaultdict[Named, Snapshots](Snapshots)
+        #: Where the latest solve ended.
+        self.latest: Mapping[Any, np.ndarray] = {}
 
     def value(self, x: Named, value: Any) -> Any:
-        if x.shape[:1] != (None,):
-            return super().value(x, value)
-        if not (type(value) is np.ndarray and value.dtype is FLOAT64 and value.shape[1:] == x.shape[1:] and value.ndim):
+        shape = x.shape
+        if not shape or shape[0] is not None:
+            return x.checked(value)
+        if not (type(value) is np.ndarray and value.dtype is FLOAT64 and value.shape[1:] == shape[1:] and value.ndim):
             value = Named.checked(x, value)
         if isinstance(x, Symbol):
             return self._start(x, value)
-        return (self._snapshots.get(x) or self._snapshots.setdefault(x, Snapshots())).of(value)
+        return self._snapshots[x].of(value)
 
     def _start(self, x: Symbol, value: np.ndarray) -> np.ndarray:
-        old, start = self._latest.get(x), value.copy()
-        known = 0 if old is None or not value.size else first_difference(old.ravel(), start.ravel()) // start[0].size
-        self.resumes = old is not None and known == min(len(old), len(start))
-        if (missing := np.isnan(new := start[known:])).any():
-            raise ModelError(f"Row {known + np.argwhere(missing)[0, 0]} of {x.name!r} has no start: it holds NaN")
+        old, start, known = self.latest.get(x), value.copy(), 0
+        if old is not None and value.size > SMALL // 8:
+            known = first_difference(old.ravel(), start.ravel()) // (value.size // len(value))
+        if math.isnan(np.vdot(new := start[known:], new)):
+            raise ModelError(f"Row {known + np.argwhere(np.isnan(new))[0, 0]} of {x.name!r} has no start: it holds NaN")
         if x.manifold and len(new):
             try:
-                new[...] = x.manifold.project(new, x.name)
+                projected = x.manifold.project(new, x.name)
             except ModelError:
                 x.manifold.project(start, x.name)  # so that it names the right row
                 raise
+            if projected is not new:
+                new[...] = projected
         return start

@@ -21,9 +21,11 @@ from caspar.model.vectorize import vmap
 MOST_UNKNOWNS = 200
 #: Rows enough for any slice, and a multiple of any small step.
 MANY = 720_720_000
+#: Parts of unknowns, each with its symbol.
+Picks = list[tuple[Symbol, Expr]]
 
 
-def picks(given: Any, what: str) -> list[tuple[Symbol, Expr]]:
+def picks(given: Any, what: str) -> Picks:
     """One part of an unknown, or a list of some, each with its symbol. On a manifold they must be whole points."""
     parts = []
     for item in given if isinstance(given, list | tuple) else [given]:
@@ -35,7 +37,7 @@ def picks(given: Any, what: str) -> list[tuple[Symbol, Expr]]:
     return parts
 
 
-def counted(parts: list[tuple[Symbol, Expr]]) -> list[tuple[Symbol, Expr]]:
+def counted(parts: Picks) -> Picks:
     """Each with a fixed shape. Of a symbol that grows, a slice such as x[:2] or x[-2:] is to have all its rows."""
     return [(x, _by_indices(x, e) if None in e.shape else e) for x, e in parts]
 

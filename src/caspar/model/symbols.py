@@ -279,6 +279,9 @@ def keyed(given: Mapping[Any, Any] | None, known: Collection[Named], what: str) 
 
 def find(key: Any, known: Collection[Named], what: str) -> Named:
     key = key.data if isinstance(key, Wrapper) else key
+    for x in known if isinstance(key, Named) else ():
+        if x is key:
+            return x
     matches = [x for x in known if (x.name == key if isinstance(key, str) else x is key)]
     matches = matches or [x for x in known if x.stands_for(key)]
     if len(matches) > 1:

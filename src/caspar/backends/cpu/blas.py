@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from caspar.errors import CompileError
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.program.statements import Routine
@@ -36,12 +38,26 @@ def function(drivers: ctypes.CDLL, routine: Routine) -> Any:
     return drivers[f"run_{routine.name}"]
 
 
+def qr_in_place(matrix: np.ndarray) -> None:
+    """Leave R in the upper triangle of a matrix that is stored by columns. Threads would wait on a busy machine."""
+    (rows, columns), library = matrix.shape, _library()
+    block = min(32, rows, columns)
+    reflectors, work = np.empty((2, block * columns))
+    m, n, nb, status = (ctypes.byref(ctypes.c_int(x)) for x in (rows, columns, block, 0))
+    library.scipy_openblas_set_num_threads(1)
+    library.scipy_dgeqrt_(m, n, nb, matrix.ctypes, m, reflectors.ctypes, nb, work.ctypes, status)
+
+
 @functools.cache
-def _addresses() -> Any:
+def _library() -> ctypes.CDLL:
     """The package is not imported: that would make its symbols global, and SciPy's own copy has the same ones."""
     package = find_spec("scipy_openblas32")
     if not (package and package.origin):
         raise CompileError("Large matrices need OpenBLAS. Install it with `pip install scipy-openblas32`")
-    library = ctypes.CDLL(str(min((Path(package.origin).parent / "lib").glob("libscipy_openblas*"))))
-    addresses = [ctypes.cast(library[f"scipy_{name}"], ctypes.c_void_p) for name in FUNCTIONS.split()]
+    return ctypes.CDLL(str(min((Path(package.origin).parent / "lib").glob("libscipy_openblas*"))))
+
+
+@functools.cache
+def _addresses() -> Any:
+    addresses = [ctypes.cast(_library()[f"scipy_{name}"], ctypes.c_void_p) for name in FUNCTIONS.split()]
     return (ctypes.c_void_p * len(addresses))(*addresses)

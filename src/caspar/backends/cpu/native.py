@@ -49,16 +49,16 @@ def native(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if memoryview in map(type, arguments):  # from another native function, which is running as Python
-            return function(*arguments)
         words, numbers = list[int](), 0
         for x, dtype in zip(arguments, dtypes, strict=True):
-            if dtype:
+            if not dtype:
+                words.append(int(x))
+            elif type(x) is memoryview:  # from another native function, which is running as Python
+                return function(*arguments)
+            else:
                 assert x.dtype == dtype and x.flags.c_contiguous
                 words += address(x), len(x)
                 numbers += len(x)
-            else:
-                words.append(int(x))
         if package not in _libraries and numbers >= FEW:
             _libraries[package] = _load(package, folder)
         if library := _libraries.get(package):

@@ -173,10 +173,10 @@ class Group(Wrapper):
         if cls._quaternion_at is None:
             return value
         length = np.hypot.reduce(value[..., cls._quaternion_at], axis=-1)
+        if abs(length - 1).max(initial=0) <= UNIT_LENGTH:
+            return value
         require_positive(length, "quaternion's length", what)
         unit = abs(length - 1) <= UNIT_LENGTH
-        if unit.all():
-            return value
         value = value.copy()
         value[..., cls._quaternion_at] /= np.where(unit, 1, length)[..., None]
         value.flags.writeable = False

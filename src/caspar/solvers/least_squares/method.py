@@ -99,7 +99,7 @@ class LevenbergMarquardt(Method):
         iteration = Iteration(system, outer, coarse, bool(self._penalty))
         iteration.run()
         tests, descended = iteration.tests, self.memory["descended"]
-        descended[0] = (descended[0] > 0) | (tests.longest_step > 0)
+        descended[0] = self._has_descended(tests)
         self._enough.set(tests.measurable())
         self._dependent, regular = tests.dependent, Var(BOOL)
         regular.set(~system.degenerate & ~(tests.promised_more & system.direct))
@@ -122,6 +122,10 @@ class LevenbergMarquardt(Method):
             model = self.problem, self.model.bounds, progress, self.placements, not self.point
             evidence = left, self._enough, tests.dependent, regular
             self.review = Review(*model, *evidence, iteration.aside, outer.changed, descended, system.crawl)
+
+    def _has_descended(self, tests: Convergence) -> Node:
+        """Whether descent has led to the point, in this solve or in the one that it goes on from."""
+        return (self.memory["descended"][0] > 0) | (tests.longest_step > 0)
 
     def _doubts(self, tests: Convergence) -> dict[str, Callable[[], Node]]:
         """The checks that this model can need, and when. Most solves need neither."""

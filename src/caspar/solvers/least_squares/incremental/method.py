@@ -14,11 +14,12 @@ from caspar.execution.progress import Progress
 from caspar.execution.setup import Setup
 from caspar.execution.unknowns import Leading, Placements
 from caspar.ir.program.language import Buffer, Var, when
-from caspar.ir.scalar.node import F64, Type
+from caspar.ir.scalar.node import F64, Node, Type
 from caspar.ir.stages import Precomputed
 from caspar.model.constraints import Formulation
 from caspar.model.proximal import proximal_terms
 from caspar.solvers.common.outer_loop import OuterLoop
+from caspar.solvers.least_squares.convergence import Convergence
 from caspar.solvers.least_squares.incremental.layout import Task
 from caspar.solvers.least_squares.incremental.system import IncrementalSystem
 from caspar.solvers.least_squares.method import LevenbergMarquardt
@@ -52,17 +53,27 @@ class IncrementalLm(LevenbergMarquardt):
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self._setup, self.point, self._mixed, self._enough = setup, None, False, Var()
         self.system = system = IncrementalSystem(self.squares, self.structure, progress)
-        self._outer, self.memory = OuterLoop(progress), {"descended": Buffer("descended", F64, 1)}
+        self._outer, self.memory = OuterLoop(progress), {name: Buffer(name, F64, 1) for name in ("descended", "cost")}
         self.linear_solver, self.defaults = system.name, (10_000, 1e-9)
         constant = self.squares.constant
         self._constant = system.sources.load(Precomputed(constant.size, constant).read(0)) if constant.rules else 0.0
         system.stage_other_tasks()
-        with when(system.task.eq(Task.SOLVE)):
-            self._outer.run(self._minimise)
+        if self.problem.growing:  # or else another program solves, and this is for its covariances and marginals
+            with when(system.task.eq(Task.SOLVE)):
+                self._outer.run(self._minimise)
         self.kept = system.layout()
 
     def prepare(self) -> None:
         self._outer.progress.offset.set(self._constant)
+
+    def remember(self) -> None:
+        progress = self._outer.progress
+        self.memory["cost"][0] = progress.sign * progress.cost - progress.offset
+
+    def _has_descended(self, tests: Convergence) -> Node:
+        """An earlier descent says nothing of rows that have since added to the cost."""
+        same = tests.initial_cost <= self.memory["cost"][0] + tests.measurable()
+        return ((self.memory["descended"][0] > 0) & same) | (tests.longest_step > 0)
 
     @cached_property
     def placements(self) -> Placements:

@@ -113,7 +113,7 @@ class KeptState:
         terms = [(term.shape, sizes[term.capacity]) for term in layout.terms]
         columns, numbers = sum(dof * n for dof, n in families), sum(shape.numbers * n for shape, n in terms)
         if numbers > MOST_NUMBERS:
-            raise TooLarge("The rows are too many to keep")
+            raise TooLarge("its rows are too many to keep")
         guess = sum(n for _, n in families), 8 * columns + 2 * sum(n for _, n in terms), 64 * columns
         room, listed, stored = self._room = [max(pair) for pair in zip(self._room, guess)]
         sizes |= {
@@ -176,7 +176,7 @@ class KeptState:
         used = self.forest.counters[[fields.MADE, fields.LISTED, fields.STORED]].tolist()
         if used[2] > MOST_STORED and self.forest.is_fresh:
             self._room = [0, 0, 0]
-            raise TooLarge("The factor is too large to keep")
+            raise TooLarge("its factor is too large to keep")
         self._room = [max(room, (2 if fits else 4) * count) for room, count in zip(self._room, used)]
         self._room[2] = min(self._room[2], 4 * MOST_STORED)
         return False

@@ -19,7 +19,7 @@ from caspar.solvers.least_squares.incremental.sources import Sources
 from caspar.solvers.least_squares.systems.system import RowParts, RowSample, System
 
 #: A local step may leave this part of the cost that a whole one would gain.
-LEFT_OVER = 1e-3
+LEFT_OVER = 1e-2
 #: The last step of a solve is cut to a quarter so many times, while it raises the cost.
 CUTS = 6
 #: Threads start anew for each run, so a kernel must have so many times the usual work to be shared.
