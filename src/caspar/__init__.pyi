@@ -80,6 +80,7 @@ from caspar.model.interpolation import interpolate as interpolate, spline as spl
 from caspar.model.linalg import cholesky as cholesky, det as det, inv as inv, linsolve as linsolve, logdet as logdet
 from caspar.model.losses import (
     Cauchy as Cauchy,
+    Graduated as Graduated,
     Huber as Huber,
     SoftL1 as SoftL1,
     Tukey as Tukey,

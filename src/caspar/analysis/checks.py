@@ -18,10 +18,11 @@ from caspar.compiler.bounds import Bounds
 from caspar.compiler.lower.values import value_of
 from caspar.model.constraints import Formulation
 from caspar.model.expr import Constant
+from caspar.model.losses import graduated_in
 from caspar.model.places import Place
 from caspar.model.steps import columns_of, name_of
 from caspar.model.symbols import named
-from caspar.model.traversal import place_of
+from caspar.model.traversal import place_of, replace
 
 #: Slopes that are this far apart, or this far from one, are badly scaled.
 SPREAD = 1e6
@@ -56,12 +57,20 @@ def findings(problem: Formulation, values: Mapping[Any, Any] | None) -> list[Fin
     if values is not None:
         if not any(x.kind == "undefined" for x in found) and (culprit := blame(problem, values)):
             found.append(Finding("not_finite", f"At the start, {culprit}"))
-        local = Linearised(Linearisation(problem), _nearby(problem, values, DISTANCES[0]))
+        local = Linearised(Linearisation(_with_all_rows(problem)), _nearby(problem, values, DISTANCES[0]))
         found += _scaling(local)
         if np.sum(~(local.fixed() | unused)) <= LARGEST and (free := _always_free(local, values, unused)):
             advice = "If the answer should be unique, hold some entries with fixed=... or add a prior"
             found.append(Finding.at("rank_deficient", f"{free}. {advice}", place_of(next(iter(free[0])))))
     return found
+
+
+def _with_all_rows(problem: Formulation) -> Formulation:
+    """A graduated loss hears the rows that it rejects at the start, so they count as plain squares."""
+    if not (losses := graduated_in([problem.objective], problem.variables)):
+        return problem
+    (objective,) = replace([problem.objective], {loss: loss.args[0] for loss in losses})
+    return Formulation(objective, problem.variables, problem.constraints, problem.bounds)
 
 
 def _always_free(local: Linearised, values: Mapping[Any, Any], unused: np.ndarray) -> FreeDirections:

@@ -26,6 +26,7 @@ CULPABLE = 1e-4
 NEARLY_ZERO = 1e-3
 
 _BROKEN = Reason.INFEASIBLE, Reason.STALLED, Reason.MAX_ITERATIONS
+_CUT_SHORT = Reason.MAX_ITERATIONS, Reason.TIME_LIMIT, Reason.CANCELLED
 _STUCK = *_BROKEN, Reason.TIME_LIMIT, Reason.PLATEAU, Reason.ILL_CONDITIONED
 
 
@@ -43,6 +44,8 @@ def message(info: SolverInfo, raw: RawResult, limits: Limits) -> str:
         text = _verdict(reason, limits, optimality, violation, gradient, unknowns)
         if violation > limits.tol and reason in _BROKEN:
             text += f" Broken: {_broken(problem, values)}"
+    if "graduation" in raw.memory and reason in _CUT_SHORT:
+        text += " Which rows the Graduated loss rejects is not settled yet; a warm_start goes on from here."
     if reason in _STUCK:
         text += _kinks(problem, info.method, rewritten=info.smooth.variables[-1] in raw.point)
     if raw.algorithm.dtype == "float32" and reason in (Reason.STALLED, Reason.ILL_CONDITIONED, Reason.NOT_FINITE):

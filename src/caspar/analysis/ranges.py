@@ -131,7 +131,7 @@ class Ranges:
         if None in e.shape or e.size > LARGE:
             args = [_hull(x) for x in args]
         if e.op == "apply":
-            if e.attr in ("opaque", "freeze", "robust", "drift"):
+            if e.attr in ("opaque", "freeze", "robust", "graduated", "drift"):
                 return Interval.at(0) if e.attr == "drift" else args[-1]
             squared = (e.attr == "mul" and below[0][0] == below[1][0]) or (e.attr == "pow" and e.args[1].attr == 2)
             found = _apply("square", args[0]) if squared else _apply(e.attr, *args)

@@ -151,7 +151,7 @@ def _is_capped_size(e: Expr) -> bool:
 def _joins_smoothly(e: Expr) -> bool:
     """Whether it is one of our own formulas, such as a loss, or is not differentiated."""
     own = e.written and e.written[2] and e.attr in ("abs", "maximum", "minimum")
-    return bool(own) or e.attr in ("robust", "freeze") or e.boolean
+    return bool(own) or e.attr in ("robust", "graduated", "freeze") or e.boolean
 
 
 def _without_signed_squares(product: Expr) -> list[Expr] | None:

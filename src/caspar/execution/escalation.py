@@ -43,7 +43,8 @@ class EscalatingRunner(Runner):
             compiled = self._in_float64(executable.fallbacks[Reason(int(reason))])
             self._sturdier[reason] = EscalatingRunner(compiled, self.interrupt, self._in_float64)
         limits = Limits._make(bound.space[getattr(executable.progress, name)] for name in Limits._fields)
-        inputs = replace(inputs, start={x: first.point[x] for x in inputs.start})
+        schedule = {name: x for name, x in first.memory.items() if name.startswith("graduation")}  # it goes on too
+        inputs = replace(inputs, start={x: first.point[x] for x in inputs.start}, memory={**inputs.memory, **schedule})
         sturdier = self._sturdier[reason].executable
         bound.quick = False
         if not executable.code.timings:  # a profile has yet to read them

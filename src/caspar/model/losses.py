@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from caspar.model.complex import pairs
 from caspar.model.elementwise import log1p, sqrt, where
 from caspar.model.expr import Expr, Formula, apply, asexpr, is_symbolic, real_array
 from caspar.model.reductions import Sum, reduce
+from caspar.model.traversal import affected, parts_of, walk
 
 
 @dataclass(frozen=True)
@@ -62,20 +63,48 @@ class Tukey(Loss):
         return where(s > a**2, a**2 / 3, s * (1 - u + u**2 / 3))
 
 
+class Graduated(Loss):
+    """min(s, a²): rows past the scale are rejected. `solve` comes to it by smoother losses, so the start may be far."""
+
+    def rho(self, s: Expr, a: Expr) -> Expr:
+        limit = a**2
+        return apply("graduated", s, limit, where(s > limit, limit, s))
+
+    def rejects(self, r: Any) -> Expr:
+        """For each row of the residuals r, whether it lies past the scale. Read it as `result[loss.rejects(r)]`."""
+        return _row_sums(_squares(r)) > asexpr(self.scale) ** 2
+
+
+def graduated_in(formulas: Sequence[Expr], unknowns: Iterable[Expr]) -> list[Expr]:
+    """The graduated losses that the unknowns reach. Each has the arguments s, a² and ρ(s)."""
+    found = {e for e in parts_of(formulas) if e.op == "apply" and e.attr == "graduated"}
+    order = walk(formulas) if found else []
+    found &= affected(order, unknowns)
+    return [e for e in order if e in found]
+
+
 def least_squares(r: Any, loss: Callable[[Expr], Any] | None = None) -> Expr:
     """The scalar ½ Σ ρ(‖row‖²), over the leading axis of r (its entries, if it has one axis). r may be complex."""
+    squares = _squares(r)
+    if loss is None:
+        return 0.5 * Sum(squares)
+    if isinstance(loss, type) or not callable(loss):
+        raise ModelError(f"`loss` must be like caspar.Huber(1.0), or a function of the squared norm; got {loss!r}")
+    s = _row_sums(squares)
+    return 0.5 * Sum(loss(s) if isinstance(loss, Loss) else _marked(loss, s))
+
+
+def _squares(r: Any) -> Expr:
     r = pairs.asexpr(r)
     r = pairs.packed(r if r.ndim else r[None])
     rows = r.axes[0]
     if rows.role == AxisKind.DATA and not rows.parts and not rows.factors:
         rows = Axis(rows.size, AxisKind.ROWS)
-    squares = Formula("apply", [r], "opaque", (rows, *r.axes[1:])) ** 2
-    if loss is None:
-        return 0.5 * Sum(squares)
-    if isinstance(loss, type) or not callable(loss):
-        raise ModelError(f"`loss` must be like caspar.Huber(1.0), or a function of the squared norm; got {loss!r}")
-    s = reduce(squares, tuple(range(1, r.ndim)), "add", in_row=True)
-    return 0.5 * Sum(loss(s) if isinstance(loss, Loss) else _marked(loss, s))
+    return Formula("apply", [r], "opaque", (rows, *r.axes[1:])) ** 2
+
+
+def _row_sums(squares: Expr) -> Expr:
+    return reduce(squares, tuple(range(1, squares.ndim)), "add", in_row=True)
 
 
 def _marked(rho: Callable[[Expr], Any], s: Any) -> Expr:

@@ -54,7 +54,7 @@ _INFIX = {
     "pow": ("**", Precedence.POWER),
 }
 _NAMES = {"select": "where", "root": "sqrt"}
-_MARKERS = ("opaque", "robust", "freeze")
+_MARKERS = ("opaque", "robust", "graduated", "freeze")
 
 
 def show(e: Expr) -> str:

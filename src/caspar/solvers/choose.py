@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from caspar.errors import unknown_name
+from caspar.errors import ModelError, unknown_name
 from caspar.model.constraints import Formulation
 from caspar.model.factorisations import Factorised
+from caspar.model.losses import graduated_in
 from caspar.model.proximal import proximal_terms, refuse_proximal
 from caspar.solvers.sensitivity.question import Question
 
@@ -78,6 +79,8 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
         from caspar.solvers.sensitivity.partials import Partials
 
         return (Partials if name.mode in ("jacobian", "curvature") else Sensitivity)(problem, name)
+    if graduated_in(problem.rows, problem.variables):
+        return _graduating(problem, name, make)
     if given := proximal_terms(problem.formulas):
         if name not in ("auto", "admm"):
             refuse_proximal(given, f'needs method="admm". "{name}" cannot use its `prox`')
@@ -104,3 +107,24 @@ def method_for(problem: Formulation, name: str | Question, options: Mapping[str,
     n = sum(math.prod(axis.length or 0 for axis in x.tangent_axes) for x in problem.variables)
     dense = n >= MANY_UNKNOWNS and newton.operations() >= DENSE_COUPLING * n
     return make("lbfgs") if dense or newton.table else newton
+
+
+def _graduating(problem: Formulation, name: str, make: Callable[[str], Method]) -> Method:
+    """Only `lm` graduates a loss. Any other method would reject whatever the start does."""
+    from caspar.compiler.structure.squares import NotLeastSquares
+
+    if name not in ("auto", "lm"):
+        raise ModelError(f'A Graduated loss needs method="lm". "{name}" cannot graduate it, but takes Cauchy or Huber')
+    if problem.constraints:
+        raise ModelError(
+            f"A Graduated loss allows bounds, but not the constraint {problem.constraints[0]}. Give that a `weight`; "
+            "or find the outliers without it, and solve again without them"
+        )
+    refuse_proximal(problem.formulas, "cannot be in one problem with a Graduated loss")
+    try:
+        return make("lm")
+    except NotLeastSquares:
+        raise ModelError(
+            "A Graduated loss needs a scale that holds no unknown, and a cost that is a sum of squares and of "
+            "least_squares terms, with weights that are not negative"
+        ) from None

@@ -62,6 +62,8 @@ class LeastSquares:
         self._add((), objective, ONE)
         #: Those of the terms that stand for constraints.
         self.penalties = penalties
+        #: Whether an outer loop graduates some of the losses. The method sets it.
+        self.graduated = False
         self.terms = [*(self._term(loops, pieces) for loops, pieces in self._pieces.items()), *penalties]
         (self.constant,) = finish([Stage(runtime_size(1), self._constants)])
         #: Whether residuals are joined by stages, such as a long sum, so that a row's unknowns are not its own few.

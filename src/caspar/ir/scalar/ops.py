@@ -157,6 +157,8 @@ OPS.update(
     opaque=Op(tangent=lambda y, x, dx: dx, expand=lambda x: x),
     # robust(s, ρ(s)): a loss, with the squared norm that it is a function of.
     robust=Op(tangent=lambda y, s, rho, ds, drho: drho, expand=lambda s, rho: rho),
+    # graduated(s, a², ρ(s)): a loss that the solver is to come to by way of smoother ones.
+    graduated=Op(tangent=lambda y, s, limit, rho, ds, dlimit, drho: drho, expand=lambda s, limit, rho: rho),
     # slope · weight, and zero where the weight is zero even if the slope is not finite.
     gate=Op(tangent=_gate_tangent, expand=_gated),
 )

@@ -16,6 +16,7 @@ from caspar.ir.program.language import Buffer, Var, when
 from caspar.ir.scalar.node import BOOL, F64, FALSE, Node, Type, sqrt
 from caspar.ir.stages import Precomputed
 from caspar.model.constraints import Formulation
+from caspar.model.losses import graduated_in
 from caspar.solvers.common.lagrangian import AugmentedLagrangian, with_own_stages
 from caspar.solvers.common.method import Method
 from caspar.solvers.common.outer_loop import OuterLoop
@@ -29,8 +30,10 @@ from caspar.solvers.least_squares.checks import (
     SecondOrderCheck,
 )
 from caspar.solvers.least_squares.convergence import Convergence
+from caspar.solvers.least_squares.graduation import Graduation
 from caspar.solvers.least_squares.review import Review
 from caspar.solvers.least_squares.rows import is_flat
+from caspar.solvers.least_squares.surrogate import Surrogate
 from caspar.solvers.least_squares.systems.choose import affords_qr, system_for
 from caspar.solvers.least_squares.systems.direct import Cholesky
 
@@ -46,9 +49,12 @@ class LevenbergMarquardt(Method):
         self._linear_solver = options.get("linear_solver", "auto").replace("riccati", "auto")
         self._explicit = options.get("explicit_schur")
         self._inverts = options.get("inverse")
-        self._cost = self.model.scalar(problem.objective)
+        graduated = graduated_in([problem.objective], problem.variables)
+        self._surrogate = Surrogate(self.model, problem.objective) if graduated else None
+        self._cost = self.model.scalar((self._surrogate or problem).objective)
         self._penalty = Penalty(self.model, problem) if problem.constraints else None
         self.squares = LeastSquares(self.model, self._cost, self._penalty.terms() if self._penalty else ())
+        self.squares.graduated = bool(graduated)
 
     def prefers_gpu(self) -> bool:
         return self.squares.residual_count >= GPU_RESIDUALS
@@ -72,6 +78,8 @@ class LevenbergMarquardt(Method):
         self._outer = OuterLoop(progress)
         if point and self._penalty:
             self._outer = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
+        if point and self._surrogate:
+            self._outer = Graduation(progress, point, self._surrogate, self.squares.cost_stage(), setup)
         self.memory = self._outer.memory | {"descended": Buffer("descended", F64, 1)}
         self.linear_solver, self.defaults = self.system.name, (10_000, 1e-9) if self.system.direct else (1000, 1e-6)
         #: The least change of the cost that counts.

@@ -44,7 +44,7 @@ def iteration_times(problem: LeastSquares, n: int, structure: Structure | None, 
     if not problem.staged and n > FEW and in_code <= PRODUCTS_IN_CODE and in_all <= PRODUCTS_IN_ALL:
         from caspar.solvers.least_squares.systems.fill import affordable
 
-        if n > ANY_FILL and structure is not None and affordable(*structure):
+        if n > ANY_FILL and structure is not None and affordable(*structure, problem.graduated):
             return {"ldlt": 0}
         if n <= ANY_FILL:
             times["ldlt"] = 3 * SCATTERED * in_all + STEP * n + factorising

@@ -18,13 +18,15 @@ from caspar.linalg.sparse.ordering import ordered
 
 #: A factorisation may cost this many multiplications, and this many more for each unknown.
 BUDGET, BUDGET_EACH = 1e9, 2000
+#: Outliers fill the factor, yet leave a chain as hard as ever for conjugate gradients. They get so many budgets.
+OUTLIERS = 20
 #: With more blocks than this, a graph that has as many edges as a grid is not worth analysing.
 MANY_BLOCKS, MESH_EDGES = 100_000, 1.9
 #: Where the indices are not known yet, up to this many unknowns are assumed to be affordable.
 ON_TRUST = 20_000
 
 
-def affordable(families: Sequence[Blocks], terms: Sequence[BlockTerm]) -> bool:
+def affordable(families: Sequence[Blocks], terms: Sequence[BlockTerm], graduated: bool = False) -> bool:
     weights = np.repeat([family.dof for family in families], [family.blocks for family in families])
     starts = dict(zip(families, accumulate((family.blocks for family in families), initial=0)))
     data, pairs = Data({}), [(weights[:0], weights[:0])]
@@ -39,4 +41,4 @@ def affordable(families: Sequence[Blocks], terms: Sequence[BlockTerm]) -> bool:
     if graph.size > MANY_BLOCKS and graph.edges > MESH_EDGES * graph.size:
         return False
     fronts = find_fronts(graph, np.arange(graph.size), ordered(graph, minimum_degree))
-    return bool(fronts.costs.sum() <= BUDGET + BUDGET_EACH * weights.sum())
+    return bool(fronts.costs.sum() <= BUDGET * (OUTLIERS if graduated else 1) + BUDGET_EACH * weights.sum())
