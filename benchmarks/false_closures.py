@@ -1,7 +1,7 @@
 """Pose graphs with false loop closures: `Graduated` beside GTSAM's graduated non-convexity.
 
-Both start from the odometry, trust it, and truncate the closures' cost at the same scale. A false closure joins two
-poses at random, says that they are near each other, and has the information of a true one.
+Both start from the file's poses, trust the odometry, and truncate the closures' cost at the same scale. A false
+closure joins two poses at random, says that they are near each other, and has the information of a true one.
 """
 
 import os

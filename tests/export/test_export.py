@@ -48,6 +48,12 @@ def kinks():
     return cp.Problem(cp.least_squares(x - y) + cp.Sum(abs(x)), [cp.norm(x[2:]) <= 1, x.max() <= 1.5])
 
 
+def outliers():
+    t, b = np.linspace(0, 4, 60), cp.Symbol("b", value=[9.0, 0.1])
+    y = cp.Parameter("y", value=2.5 * np.exp(-1.3 * t) + 0.01 * np.sin(99 * t) + (np.arange(60) % 4 == 1))
+    return cp.Problem(cp.least_squares(b[0] * cp.exp(-b[1] * t) - y, cp.Graduated(0.05)))
+
+
 def kinetics():
     problem, k = robertson.model(*robertson.measurements())
     k.value = 3 * robertson.TRUE
@@ -56,8 +62,13 @@ def kinetics():
 
 @pytest.mark.parametrize(
     "model",
-    [bundle, lambda: quadrotor.on_arrays(100)[0], kinks, pytest.param(kinetics, marks=pytest.mark.slow)],
-    ids=["bundle", "quadrotor", "kinks", "kinetics"],
+    [
+        bundle,
+        lambda: quadrotor.on_arrays(100)[0],
+        kinks,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (kinetics, outliers)),
+    ],
+    ids=["bundle", "quadrotor", "kinks", "kinetics", "outliers"],
 )
 @pytest.mark.parametrize("target", TARGETS)
 def test_it_gives_pythons_answer(tmp_path, target, model):

@@ -150,6 +150,7 @@ def test_wrong_sightings_beside_trusted_odometry(target):
     np.testing.assert_allclose(result.x[1:], clean, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_false_closures_do_not_fold_a_supple_map(data):
     """Convex surrogates alone end tens of metres off."""
     clean = formats.read(data / "g2o/M3500.g2o.xz")
@@ -157,6 +158,20 @@ def test_false_closures_do_not_fold_a_supple_map(data):
     _, rejected, *_, result = false_closures.run_caspar(graph, false_closures.USUAL, "cpu")
     assert result.success and (rejected == graph.false[graph.closes]).all()
     assert result[clean.problem.objective] == pytest.approx(BEST["M3500"], rel=1e-7)
+
+
+@pytest.mark.slow
+def test_a_sturdier_program_does_not_graduate_again():
+    rng, t, w = np.random.default_rng(0), np.linspace(0, 1, 3000), cp.Symbol("w", 34)
+    design, wrong = np.c_[np.vander(t, 14), rng.normal(size=(3000, 20))], rng.random(3000) < 0.3
+    y = np.sin(9 * t) + rng.normal(0, 0.01, 3000) + wrong * rng.uniform(1, 5, 3000)
+    solver = cp.Problem(cp.least_squares(design @ w - y, cp.Graduated(0.06))).compile(target="cpu")
+    assert solver.solve(max_iter=0).linear_solver == "cholesky"
+    result = solver.solve()
+    assert result.success and result.linear_solver == "qr"
+    assert (np.diff(np.isfinite(result.history.optimality).astype(int)) >= 0).all()
+    squares = np.linalg.lstsq(design[~wrong], y[~wrong])[1][0]
+    assert result.cost == pytest.approx((squares + wrong.sum() * 0.06**2) / 2, rel=1e-8)
 
 
 def test_what_cannot_graduate_is_refused(fit):

@@ -1,23 +1,23 @@
 """Graduated non-convexity: minimise ever narrower surrogates of a loss, each from where the last one ended.
 
 No one family of surrogates serves all problems. A convex one forgets a bad start, but lets false loop closures fold a
-supple map; a local one keeps the map's shape, but cannot close a loop that has drifted far. So there is a descent
-through each, from the best point so far, and the loss itself judges between them. Only a final descent gives a verdict.
+supple map; a local one keeps the map's shape, but cannot close a loop that has drifted far. So there are several
+descents, each from the best point so far, and the loss itself judges between them. Only a final one gives a verdict.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from enum import IntEnum
 from itertools import accumulate
+from typing import NamedTuple
 
 from caspar.compiler.codegen.point import Point
 from caspar.compiler.codegen.prologue import move_inside
 from caspar.execution.progress import Progress, Reason
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Procedure, Var, clear, lanes, loop, otherwise, when
-from caspar.ir.scalar.node import BOOL, F64, ONE, ZERO, Node, Scalar, const, finite, maximum, minimum, select
+from caspar.ir.scalar.node import BOOL, F64, ONE, ZERO, Node, Scalar, const, finite, maximum, minimum, select, total
 from caspar.ir.stages import Stage
 from caspar.solvers.common.lagrangian import with_own_stages
 from caspar.solvers.common.outer_loop import OuterLoop
@@ -25,20 +25,26 @@ from caspar.solvers.least_squares.surrogate import Surrogate
 
 #: Each level divides the width by this. The first is no wider than can be squared.
 NARROWING, WIDEST = 2.0, 1e100
-#: The first width over the greatest s / a². The farthest row then pulls 1 - 1/√margin as hard as under a convex loss.
-LOCAL_MARGIN, CONVEX_MARGIN = 2.0, 256.0
-#: A level ends with a step that gains less than this part of its cost, or with so many steps.
-SETTLED, MOST_STEPS = 1e-3, 10
+#: A level ends with a step that gains less than this part of its cost.
+SETTLED = 1e-3
 #: Measurements that differ by less than this part are of the same point and data.
 SAME = 1e-9
 #: How the method may end a level by itself.
 _ENDS = Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED, Reason.PLATEAU, Reason.ILL_CONDITIONED
 
 
-class Descent(IntEnum):
-    LOCAL = 0
-    CONVEX = 1
-    FINAL = 2
+class Descent(NamedTuple):
+    #: The convex surrogate's share in the blend.
+    convexity: float
+    #: The first width over the greatest s / a². The convex part pulls the farthest row with 1 - 1/√margin of its most.
+    margin: float
+    #: The most steps in a level.
+    steps: int
+
+
+#: In turn. The final descent, of the loss itself, comes after them.
+DESCENTS = Descent(0, 2, 2), Descent(0.1, 2, 2), Descent(1, 256, 10)
+FINAL = len(DESCENTS)
 
 
 class Graduation(OuterLoop):
@@ -47,7 +53,7 @@ class Graduation(OuterLoop):
     def __init__(self, progress: Progress, point: Point, surrogate: Surrogate, cost: Stage, setup: Setup) -> None:
         super().__init__(progress)
         self._point, self._surrogate, self._cost_stage = with_own_stages(point, setup), surrogate, cost
-        self._shape = {source: Buffer("shape", F64, 1) for source in (surrogate.width, surrogate.convex)}
+        self._shape = {source: Buffer("shape", F64, 1) for source in (surrogate.width, surrogate.convexity)}
         setup.provide(self._shape)
         self._descent, self._width = Var(), Var()
         #: At the current point: the cost, the greatest s / a², and how many rows are rejected.
@@ -69,8 +75,8 @@ class Graduation(OuterLoop):
         self._measure()
         descent, width, examined, cost, worst = (self.memory["graduation"][k] for k in range(5))
         same = (abs(self._cost - cost) <= SAME * abs(cost)) & (abs(self._worst - worst) <= SAME * worst)
-        midway = same & (descent < Descent.FINAL) & finite(self._best[0])
-        self._descent.set(select(midway, descent, Descent.FINAL))
+        midway = same & (descent < FINAL) & finite(self._best[0])
+        self._descent.set(select(midway, descent, FINAL))
         self._width.set(select(midway, width, 1.0))
         self._examined.set(examined)
         self._best_cost.set(select(midway, self._cost, math.inf))
@@ -78,7 +84,7 @@ class Graduation(OuterLoop):
             self._swap()
         with when(~finite(self.memory["graduation"][0])):
             self._examined.set(0)
-            self._begin_descent(Descent.LOCAL)
+            self._begin_descent(0)
         clear(self._narrowed)
         self._begin_level()
 
@@ -100,7 +106,7 @@ class Graduation(OuterLoop):
             with when(self._due):  # not before a pause, at which the host reads the point that was recorded
                 self._next_level()
             self._shape[self._surrogate.width][0] = self._width
-            self._shape[self._surrogate.convex][0] = self._descent.eq(Descent.CONVEX)
+            self._shape[self._surrogate.convexity][0] = self._setting("convexity")
             minimise()
             self._due.set(super().ended(*_ENDS) & ~self._is_last())
             progress.reason.set(select(self._due, Reason.RUNNING, progress.reason))
@@ -125,13 +131,17 @@ class Graduation(OuterLoop):
             progress.record(**values | {"cost": shown, "optimality": optimality})
         gain = self._level_cost - cost
         self._steps.set(self._steps + select(gain > 0, 1, 0))
-        settled = (gain > 0) & ((gain < SETTLED * cost) | (self._steps >= MOST_STEPS))
+        settled = (gain > 0) & ((gain < SETTLED * cost) | (self._steps >= self._setting("steps")))
         progress.stop(settled & ~self._is_final(), Reason.STALLED)
         self._level_cost.set(cost)
         self._narrowed.set(False)
 
+    def _setting(self, name: str) -> Node:
+        """A field of the present descent, or 0 in the final one."""
+        return ZERO + total(select(self._descent.eq(k), float(getattr(x, name)), 0.0) for k, x in enumerate(DESCENTS))
+
     def _is_final(self) -> Node:
-        return self._descent.eq(Descent.FINAL)
+        return self._descent.eq(FINAL)
 
     def _is_last(self) -> Node:
         return self._is_final() & (self._rejected <= self._examined)
@@ -145,15 +155,15 @@ class Graduation(OuterLoop):
                 self._swap()
                 self._keep()
                 self._measure()
-            following = select(self._is_final(), Descent.LOCAL, self._descent + 1)
-            self._begin_descent(select(self._rejected > 0, following, Descent.FINAL))
+            following = select(self._is_final(), 0, self._descent + 1)
+            self._begin_descent(select(self._rejected > 0, following, FINAL))
         self._begin_level()
         self.begin_again()
 
     def _begin_descent(self, descent: Scalar) -> None:
         """At first, every row has some weight."""
         self._descent.set(descent)
-        width = self._worst * select(self._descent.eq(Descent.CONVEX), CONVEX_MARGIN, LOCAL_MARGIN)
+        width = self._worst * self._setting("margin")
         self._width.set(select(self._is_final(), 1.0, minimum(maximum(width, 1.0), WIDEST)))
         self._examined.set(select(self._is_final(), math.inf, self._examined))
 
@@ -180,7 +190,7 @@ class Graduation(OuterLoop):
 
     def _measure_point(self) -> None:
         surrogate = self._surrogate
-        unwidened = {surrogate.width: lambda _: ONE, surrogate.convex: lambda _: ZERO}
+        unwidened = {surrogate.width: lambda _: ONE, surrogate.convexity: lambda _: ZERO}
         cost, misfits = self._point.evaluate([self._cost_stage, surrogate.misfits], unwidened)
         self._cost.set(cost[0])
         clear(self._worst, self._rejected)
