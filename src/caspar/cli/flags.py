@@ -9,9 +9,9 @@ import typer
 from caspar.api.settings import Defaults, check_setting
 from caspar.backends.choose import TARGETS
 from caspar.errors import ModelError, unknown_name
-from caspar.model.losses import Cauchy, Huber, Loss, SoftL1, Tukey
+from caspar.model.losses import Cauchy, Graduated, Huber, Loss, SoftL1, Tukey
 
-LOSSES = {loss.__name__.lower(): loss for loss in (Huber, Cauchy, SoftL1, Tukey)}
+LOSSES = {loss.__name__.lower(): loss for loss in (Huber, Cauchy, SoftL1, Tukey, Graduated)}
 
 Target = Annotated[str | None, typer.Option(metavar="T", help=f"Where to solve: {', '.join(TARGETS)}.")]
 Dtype = Annotated[str | None, typer.Option(metavar="D", help="float64, or float32 for mixed precision.")]

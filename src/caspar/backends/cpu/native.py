@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -74,6 +75,13 @@ def native(function: Function) -> Function:
         return function(*(x.data if dtype else int(x) for x, dtype in zip(arguments, dtypes)))
 
     return cast(Function, call)
+
+
+def build_ahead(function: Callable[..., Any]) -> None:
+    """Have the library of a native function ready, so that no later call waits for the compiler."""
+    own = inspect.unwrap(function)
+    if (package := own.__module__.rpartition(".")[0]) not in _libraries:
+        _libraries[package] = _load(package, Path(own.__code__.co_filename).parent)
 
 
 def _load(package: str, folder: Path) -> ctypes.CDLL | None:

@@ -19,8 +19,9 @@ from caspar.formats.g2o.graph import Edges, Graph
 from caspar.formats.g2o.landmarks import located
 from caspar.formats.g2o.start import chordal, from_file
 from caspar.formats.g2o.tags import BETWEEN, POINT, POSE, VERTICES, WEIGHTS
+from caspar.model.elementwise import where
 from caspar.model.expr import Expr
-from caspar.model.losses import least_squares
+from caspar.model.losses import Graduated, Huber, SoftL1, least_squares
 from caspar.model.shaping import stack
 from caspar.model.symbols import Symbol
 from caspar.model.vectorize import vmap
@@ -30,6 +31,8 @@ log = logging.getLogger("caspar")
 STARTS = ("auto", "file", "chordal")
 #: A cost is half a χ², so it has no unit. Two that differ by less than this are as good as each other.
 NEGLIGIBLE = 1e-9
+#: A scale that no residual reaches.
+TRUSTED = 1e50
 
 
 class G2o:
@@ -46,7 +49,7 @@ class G2o:
         self.poses = graph.group.symbol("poses", value=poses, fixed=self._held[0][:, None])
         self.landmarks = Symbol("landmarks", value=points, fixed=self._held[1][:, None])
         self.residuals = {tag: self._residuals(edges) for tag, edges in graph.edges.items() if len(edges.ends)}
-        costs = [least_squares(residuals, loss) for residuals in self.residuals.values()]
+        costs = [least_squares(own, self._loss_of(graph.edges[tag])) for tag, own in self.residuals.items()]
         self.problem = Problem(sum(costs[1:], costs[0]))
 
         tag, plain = next(iter(graph.edges.items()))  # between poses, with no offsets
@@ -58,6 +61,12 @@ class G2o:
         counts += [f"{len(self.landmark_ids):,} landmarks"] * bool(len(self.landmark_ids))
         counts += [f"{sum(map(len, self.residuals.values())):,} edges"]
         return ", ".join(counts + ["from the chordal start"] * (self.start == "chordal"))
+
+    def _loss_of(self, edges: Edges) -> Callable[[Any], Any] | None:
+        """A graduated loss trusts the odometry, which joins each pose to the next."""
+        if not isinstance(self.loss, Graduated) or edges.kind.joins != (POSE, POSE):
+            return self.loss
+        return Graduated(where(abs(np.diff(edges.ends)[:, 0]) == 1, TRUSTED, self.loss.scale))
 
     def _residuals(self, edges: Edges) -> Expr:
         group, kind = self._graph.group, edges.kind
@@ -118,7 +127,8 @@ def read(
     lines = "".join(chunks).removesuffix("\n").split("\n")
     model = G2o(Graph(path, lines), lines, loss, weights)
     try:
-        if start != "file":
+        # Other losses expect false edges, which bend the chordal start, and they hardly tell two poor starts apart.
+        if start == "chordal" or (start == "auto" and (loss is None or isinstance(loss, Huber | SoftL1))):
             model._take_chordal_start(path, always=start == "chordal")
     except (ModelError, np.linalg.LinAlgError):
         if start == "chordal":

@@ -17,6 +17,7 @@ from caspar.ir.program.language import Buffer, Var, when
 from caspar.ir.scalar.node import F64, Node, Type
 from caspar.ir.stages import Precomputed
 from caspar.model.constraints import Formulation
+from caspar.model.losses import graduated_in
 from caspar.model.proximal import proximal_terms
 from caspar.solvers.common.outer_loop import OuterLoop
 from caspar.solvers.least_squares.convergence import Convergence
@@ -30,10 +31,13 @@ MOST_TERMS, MOST_SLOTS = 48, 256
 
 class IncrementalLm(LevenbergMarquardt):
     system: IncrementalSystem
+    graduates = False
 
     def __init__(self, problem: Formulation, options: Mapping[str, Any]) -> None:
         if problem.constraints:
             raise NotIncremental("it has constraints other than `lower`, `upper` and `fixed`")
+        if problem.growing and graduated_in(problem.rows, problem.variables):
+            raise NotIncremental("a Graduated loss changes every row as it narrows")
         if proximal_terms(problem.formulas):
             raise NotIncremental("it is no sum of squares")
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.backends.cpu.native import build_ahead
 from caspar.backends.memory import Memory
 from caspar.backends.workspace import Workspace
 from caspar.compiler.bounds import fixed_mask
@@ -20,6 +21,7 @@ from caspar.execution.unknowns import Adjoin
 from caspar.ir.program.language import Var
 from caspar.linalg.sparse.incremental import fields
 from caspar.linalg.sparse.incremental.forest import Forest
+from caspar.linalg.sparse.incremental.update import update
 from caspar.solvers.least_squares.incremental.layout import UNCHANGED, FamilyLayout, KeptLayout, SourceLayout, Task
 
 #: Each capacity is twice its count, in whole multiples of this.
@@ -40,6 +42,7 @@ class KeptState:
         self.executable = executable
         self.layout: KeptLayout = executable.kept
         self.lock = threading.Lock()
+        build_ahead(update)
         self.bound: Binding | None = None
         #: The point at which the rows were last evaluated, if that is known.
         self.linearised: Any = None
