@@ -289,3 +289,11 @@ def test_a_retreat_from_a_pole_and_a_singular_origin(data, name):
 
     result = constrained.load(data, "nl", name).problem.solve()
     assert result.success and result.cost < (2420 if name == "palmer3" else 1e-40)
+
+
+def test_a_slight_descent_elsewhere_does_not_vouch_for_a_maximum():
+    angle = cp.Symbol("angle", 2)
+    errors = cp.stack([cp.cos(angle), cp.sin(angle)], -1) - np.array([[2, 0], [-0.5, 0]])
+    solver = cp.Problem(cp.least_squares(errors)).compile(target="numpy")
+    for off in (1e-9, 1e-7, 3e-7):
+        assert solver.solve([off, 0]).cost == pytest.approx(0.625)

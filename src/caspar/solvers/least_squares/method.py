@@ -13,7 +13,7 @@ from caspar.execution.progress import Progress, Reason, Role
 from caspar.execution.setup import Setup
 from caspar.execution.unknowns import Placements
 from caspar.ir.program.language import Buffer, Var, when
-from caspar.ir.scalar.node import BOOL, F64, FALSE, Node, Type, sqrt
+from caspar.ir.scalar.node import BOOL, F64, FALSE, Node, Type, minimum, sqrt
 from caspar.ir.stages import Precomputed
 from caspar.model.constraints import Formulation
 from caspar.model.losses import graduated_in
@@ -21,7 +21,7 @@ from caspar.solvers.common.lagrangian import AugmentedLagrangian, with_own_stage
 from caspar.solvers.common.method import Method
 from caspar.solvers.common.outer_loop import OuterLoop
 from caspar.solvers.common.penalty import Penalty
-from caspar.solvers.least_squares.algorithm import Iteration
+from caspar.solvers.least_squares.algorithm import PERTURBATION, Iteration
 from caspar.solvers.least_squares.checks import (
     CHECKS,
     INSENSITIVE,
@@ -39,6 +39,8 @@ from caspar.solvers.least_squares.systems.direct import Cholesky
 
 #: From this many residuals on, a GPU is quicker.
 GPU_RESIDUALS = 50_000
+#: Descent that gains this part of the cost always counts.
+SLIGHT = 1e-6
 
 
 class LevenbergMarquardt(Method):
@@ -132,8 +134,15 @@ class LevenbergMarquardt(Method):
             self.review = Review(*model, *evidence, iteration.aside, outer.changed, descended, system.crawl)
 
     def _has_descended(self, tests: Convergence) -> Node:
-        """Whether descent has led to the point, in this solve or in the one that it goes on from."""
-        return (self.memory["descended"][0] > 0) | (tests.longest_step > 0)
+        """Whether descent has led to the point, in this solve or in the one that it goes on from.
+
+        A slight gain does not count: the first step has then broken a symmetry by less than rounding hides.
+        """
+        slight = minimum(10 / PERTURBATION**2 * self.system.unknowns * tests.resolution(), SLIGHT * abs(tests.cost))
+        return self._was_descended(tests) | ((tests.longest_step > 0) & (tests.change() > slight))
+
+    def _was_descended(self, tests: Convergence) -> Node:
+        return self.memory["descended"][0] > 0
 
     def _doubts(self, tests: Convergence) -> dict[str, Callable[[], Node]]:
         """The checks that this model can need, and when. Most solves need neither."""

@@ -74,10 +74,10 @@ class IncrementalLm(LevenbergMarquardt):
         progress = self._outer.progress
         self.memory["cost"][0] = progress.sign * progress.cost - progress.offset
 
-    def _has_descended(self, tests: Convergence) -> Node:
+    def _was_descended(self, tests: Convergence) -> Node:
         """An earlier descent says nothing of rows that have since added to the cost."""
         same = tests.initial_cost <= self.memory["cost"][0] + tests.measurable()
-        return ((self.memory["descended"][0] > 0) & same) | (tests.longest_step > 0)
+        return super()._was_descended(tests) & same
 
     @cached_property
     def placements(self) -> Placements:
