@@ -300,6 +300,108 @@ def test_derivatives_follow_jumps_that_move(stiff):
         assert_allclose(cp.evaluate(ours), cp.evaluate(theirs), rtol=1e-7)
 
 
+#: Pulses of u = (t - t0) / w, with their areas.
+PULSES = [
+    (lambda u: cp.exp(-(u**2)) * cp.cos(u), np.sqrt(np.pi) * np.exp(-0.25)),
+    (lambda u: cp.tanh(u) - cp.tanh(u - 1), 2),
+    (lambda u: 1 / (1 + cp.exp(-u)) - 1 / (1 + cp.exp(1 - u)), 1),
+    (lambda u: special.ndtr(u) * special.ndtr(-u), np.pi**-0.5),
+    (lambda u: (1 + u**2) ** -2, np.pi / 2),
+    (lambda u: cp.where((u > 0) & (u < 1), u * (1 - u), 0), 1 / 6),
+    (lambda u: cp.where(u > 0, u * cp.exp(-u), 0), 1),
+    (lambda u: cp.maximum(1 - u**2, 0), 4 / 3),
+    (lambda u: np.interp(u, [-1, 0, 2], [0, 1, 0]), 1.5),
+    (lambda u: cp.interpolate([0, 0, 0, 1, 0, 0, 0], u, method="cubic"), 1),
+    (lambda u: cp.root(lambda z: 2 * z - cp.exp(-(u**2)), 0.0), np.sqrt(np.pi) / 2),
+]
+
+
+@pytest.mark.parametrize("stiff", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_no_step_leaps_over_a_pulse(stiff):
+    def area(kind, t0, w, end):
+        def rate(y, t):
+            return sum(cp.where(kind == k, pulse((t - t0) / w), 0) for k, (pulse, _) in enumerate(PULSES)) / w
+
+        return cp.odeint(rate, 1.0, cp.stack([0, end]), stiff=stiff)[-1] - 1
+
+    rng, kinds = np.random.default_rng(0), np.arange(len(PULSES)).repeat(30)
+    way = rng.choice([-1.0, 1.0], len(kinds))
+    found = cp.vmap(area)(kinds, way * rng.uniform(1, 9, len(kinds)), 10 ** rng.uniform(-7, -2.5, len(kinds)), 10 * way)
+    assert_allclose(cp.evaluate(found), way * [PULSES[k][1] for k in kinds], rtol=2e-6)
+
+
+def test_no_step_leaps_over_one_of_a_train_of_pulses():
+    def area(kind, shift):
+        def rate(y, t):
+            wave = cp.cos(2 * np.pi * (t - shift))
+            trains = (t - shift) % 1 < w, wave > np.cos(np.pi * w), cp.exp((wave - 1) / w), ((1 + wave) / 2) ** (1 / w)
+            burst = cp.where((t > shift) & (t < shift + 1e-6), cp.sin(1e7 * (t - shift)), 0)  # and no wave elsewhere
+            return sum(cp.where(kind == k, x, 0) for k, x in enumerate([*trains, burst]))
+
+        return cp.odeint(rate, 0.0, [0, 5])[-1]
+
+    w, kinds = 1e-4, np.arange(5).repeat(10)
+    exact = np.r_[
+        5 * np.array([w, w, special.i0e(1 / w), special.beta(1 / w + 0.5, 0.5) / np.pi]), (1 - np.cos(10)) / 1e7
+    ]
+    found = cp.vmap(area)(kinds, np.random.default_rng(0).uniform(0.1, 0.9, len(kinds)))
+    assert_allclose(cp.evaluate(found), exact[kinds], rtol=1e-5)
+
+
+def test_slopes_by_a_pulse_and_by_moving_knots_are_those_of_the_values():
+    p, knots = cp.Symbol("p", 4), np.array([0, 1, 2.5, 4, 4.7, 6, 9])
+
+    def rates(y, t):
+        dose = cp.exp(-(((t - p[0]) / p[1]) ** 2)) / p[1]
+        return [dose - 0.3 * y[0], np.interp(t - p[2], knots, [0, 1, 0, 3, 0, 2, 1]) - y[1] ** 2]
+
+    # The slope by the last entry is the value, from the steps that a solver would get.
+    end = p[3] * cp.odeint(rates, [0.0, 1.0], [0, 8], rtol=1e-3)[-1]
+    slopes, at = cp.function(p, end.jacobian(p), target="cpu"), np.array([3.3, 1e-2, 0.377, 1])
+    assert_allclose(slopes(at)[0, 3], np.sqrt(np.pi) * np.exp((0.15 * at[1]) ** 2 - 0.3 * (8 - at[0])), rtol=3e-3)
+    assert_allclose(slopes(at), differences(lambda x: x[3] * slopes(x)[:, 3], at, 1e-8), rtol=1e-6, atol=1e-5)
+
+
+def test_a_fit_of_a_delayed_spike_converges_at_a_loose_tolerance():
+    p, t = cp.Symbol("p", value=[0.45, 0.8]), np.arange(9.0)
+    y = cp.odeint(lambda y, t: np.interp(t - p[0], [2, 2.001, 2.002], [0, 1e3, 0]) - p[1] * y, 1.0, t, rtol=1e-3)
+
+    def exact(t, delay, k):
+        return np.exp(-k * t) + (t > 2.5) * np.exp(-k * (t - 2.001 - delay))
+
+    data = exact(t, 0.3, 0.5) + 0.01 * np.sin(7 * t)
+    result = cp.Problem(cp.least_squares(y - data)).solve(target="cpu")
+    assert result.status == "converged"
+    assert_allclose(result.x, optimize.curve_fit(exact, t, data, p.value)[0], rtol=3e-3)
+
+
+def test_slopes_past_a_quotient_of_the_time_that_jumps():
+    at = cp.Symbol("at", value=0.7)
+    end = cp.odeint(lambda y, t: (t - at) / abs(t - at), 0.0, [0, 2])[-1]
+    assert_allclose(cp.evaluate([end, end.grad(at)]), [2 - 2 * 0.7, -2], rtol=1e-7)
+
+
+def test_a_state_may_rise_from_zero_at_a_switch():
+    def area(kind, t0, n):
+        def rate(y, t):
+            u = t - t0
+            pulses = u**n * cp.exp(-u), cp.sqrt(cp.maximum(u * (2 - u), 0)), -cp.expm1(-u) / u * cp.exp(-u)
+            return sum(cp.where((kind == k) & (u > 0), x, 0) for k, x in enumerate(pulses))
+
+        return cp.odeint(rate, 0.0, [0, 60])[-1]
+
+    kinds, (t0, n) = np.arange(3).repeat(10), np.random.default_rng(0).uniform(0, 6, (2, 30))
+    exact = np.choose(kinds, [special.gamma(n + 1), np.pi / 2, np.log(2)])
+    assert_allclose(cp.evaluate(cp.vmap(area)(kinds, t0, n)), exact, rtol=1e-6)
+
+
+def test_every_knot_of_a_long_table_counts_and_a_level_stretch_is_no_switch():
+    knots = np.linspace(0, 7, 3001)
+    values = np.minimum(np.random.default_rng(0).normal(size=len(knots)), 0.3)
+    y = cp.odeint(lambda y, t: cp.minimum(np.interp(t, knots, values), 0.3), 0.0, [0, 7], max_steps=100)
+    assert_allclose(cp.evaluate(y)[-1], np.trapezoid(values, knots), rtol=1e-10)
+
+
 def test_a_table_of_unknowns_a_solve_and_a_root_within_the_rates():
     knots, matrix = np.arange(4.0), np.random.default_rng(0).normal(size=(7, 7)) + 5 * np.eye(7)
 
@@ -433,3 +535,9 @@ def test_a_jump_of_a_quotient_on_each_target(target):
     c = cp.Symbol("c", ())
     end = cp.odeint(lambda y, t: cp.stack([-c, y[0] / abs(y[0])]), [1.0, 0], [0, 2], rtol=1e-3)[-1, 1]
     assert_allclose(cp.function([c], [end, end.jacobian(c)], target=target)(0.7), [2 / 0.7 - 2, -2 / 0.7**2], rtol=1e-6)
+
+
+def test_a_pulse_on_each_target(target):
+    at = cp.Parameter("at", ())
+    end = cp.odeint(lambda y, t: cp.maximum(1 - (1e3 * (t - at)) ** 2, 0), 1.0, [0, 2], rtol=1e-3)[-1]
+    assert_allclose(cp.function([at], end, target=target)(0.7), 1 + 4e-3 / 3, rtol=1e-12)

@@ -13,12 +13,13 @@ from functools import partial
 from caspar.compiler.implicit.dormand_prince import DormandPrince
 from caspar.compiler.implicit.equations import INSTANT
 from caspar.compiler.implicit.poles import ACROSS, ACROSS_SHORTEST, Poles
+from caspar.compiler.implicit.pulses import Pulses
 from caspar.compiler.implicit.radau import Radau
 from caspar.compiler.implicit.row import Row
 from caspar.compiler.implicit.switches import Switches
 from caspar.compiler.implicit.tolerances import Tolerances
 from caspar.ir.program.language import Local, as_long_as, serial, when
-from caspar.ir.scalar.node import BOOL, F64, INT, ONE, ZERO, Node, Scalar, const, finite, make, maximum, minimum, select
+from caspar.ir.scalar.node import BOOL, F64, INT, ONE, ZERO, Node, Scalar, finite, make, maximum, minimum, select, total
 from caspar.ir.stages import sources, upstream
 from caspar.model.implicit import Stepping
 
@@ -31,10 +32,12 @@ RESOLUTION, SHORTEST = 2.0**-50, 1e-280
 #: A jump cannot be located more closely than that, so such a step may have this many times the error; but no
 #: more than that relative error, lest it pass through a pole.
 UNRESOLVED, MOST_UNRESOLVED = 1e3, 1e-5
-#: Where the rates depend on the time, there are at least so many steps, lest one leap over a pulse.
+#: Rates that depend on the time take at least so many steps, for a pulse that the state has a part in.
 FEWEST_STEPS = 16
 #: The rates' rounding is measured once in so many steps.
 ROUNDING_PERIOD = 16
+#: Steps end at the knots of a table, so each of its entries allows so many beyond `max_steps`.
+STEPS_PER_ENTRY = 4
 MOST_PASSES = 6
 
 
@@ -43,7 +46,8 @@ def integrate(row: Row) -> None:
     out, which noise in a derivative may be to blame for."""
     settings = Stepping(*row.equations.settings)
     integration = _Integration(row, settings)
-    tolerances, limit = integration.tolerances, const(settings.max_steps)
+    entries = total(table.source.size for table in row.equations.tables[1:-1])  # between the times and the scalars
+    tolerances, limit = integration.tolerances, settings.max_steps + STEPS_PER_ENTRY * entries
     going, passes = Local(BOOL, True), Local(INT)
     with as_long_as(going):
         steps = integration.run(passes.eq(0), limit)
@@ -68,7 +72,9 @@ class _Integration:
         self._count = self._times.source.size
         self._first = row.input(self._times, 0)
         self._span = self._elapsed(self._count - 1)
+        self._pulses = Pulses(row, self._y, self._first, self._span)
         self._now, self._size, self._steps, self._sound = Local(F64), Local(F64), Local(INT), Local(BOOL)
+        self._measured_over = Local(F64, math.inf)
 
     def _elapsed(self, k: Node) -> Node:
         return select(k > 0, self._row.input(self._times, maximum(k, 0)), 0.0)
@@ -82,6 +88,8 @@ class _Integration:
         for events in (self._switches, self._poles):
             if events:
                 events.begin(self._y, self._nudged(ZERO, make("sign", self._span)))
+        if self._pulses:
+            self._pulses.forget()
         for variable, value in ((now, 0), (self._steps, 0), (self._size, math.inf), (sound, True)):
             variable.set(value)
         with serial(0, self._count) as k:
@@ -105,16 +113,17 @@ class _Integration:
         length = switches.limit(length, now, shortest) if switches else length
         arrives = abs(left) <= 1.05 * length
         then = select(arrives, end, now + select(abs(left) < 2 * length, left / 2, make("sign", left) * length))
+        if self._pulses:
+            then = self._pulses.limit(now, then)
+            arrives = then.eq(end)
         h, low, high = then - now, self._nudged(minimum(begin, end), 1), self._nudged(maximum(begin, end), -1)
         low, high = select(low < high, low, -math.inf), select(low < high, high, math.inf)
 
-        def time(part: Node) -> Node:
+        def within(part: Node) -> Node:
             return minimum(maximum(now + part * h, low), high)
 
-        rounding, response = self.tolerances.rounding, partial(self._method.response, h=h)
-        with when(((self._steps + 1) % ROUNDING_PERIOD).eq(0)):
-            rounding.measure(self._y, time(ZERO), response)
-        rounding.spread(response)
+        time = self._beyond_switch(h, within) if self._pulses else within
+        self._allow_for_rounding(h, time)
         ratio = Local(F64, math.nan)
         with when(self._method.attempt(h, time)):
             ratio.set(self.tolerances.ratio(range(self._row.order + 1), self._error, self._y, self._new))
@@ -133,6 +142,28 @@ class _Integration:
         self._sound.set(accurate | ~stuck)
         self._steps.set(self._steps + select(accepted & arrives, 0, 1))
         self._resize(abs(h), select(across > ratio, across, ratio), select(accurate, size, 0.0))
+        if self._pulses:  # a step up to a switch may be too short for its error to say anything
+            self._size.set(select(accurate & self._pulses.is_cut, maximum(self._size, size), self._size))
+
+    def _beyond_switch(self, h: Node, time: Callable[[Node], Node]) -> Callable[[Node], Node]:
+        """A step from a switch of the forcing takes all its rates from beyond; unless `Poles` needs to see the jump."""
+        least = Local(F64, maximum((self._pulses.beyond - self._now) / h, 0.0))
+        with when(least > 0):
+            if self._poles:
+                least.set(select(self._poles.are_passed(self._y, time(least.node())), 0.0, least))
+            if self._switches:
+                self._switches.leap(self._y, time(least.node()))
+            self._method.restart()
+        return lambda part: time(select(least > 0, maximum(part, least), part))
+
+    def _allow_for_rounding(self, h: Node, time: Callable[[Node], Node]) -> None:
+        """A steep pulse magnifies the time's rounding, which must not excuse the errors of the long steps after it."""
+        rounding, response = self.tolerances.rounding, partial(self._method.response, h=h)
+        is_stale = abs(h) > GROWTH * self._measured_over if self._pulses else False
+        with when(((self._steps + 1) % ROUNDING_PERIOD).eq(0) | is_stale):
+            rounding.measure(self._y, time(ONE / 2 if self._pulses else ZERO), response)
+            self._measured_over.set(abs(h))
+        rounding.spread(response)
 
     def _nudged(self, time: Node, way: Scalar) -> Node:
         """Times stay inside their interval, so that an input may jump at its ends."""

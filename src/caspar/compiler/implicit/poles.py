@@ -31,6 +31,11 @@ def has_pole(x: Node, argument: int) -> Scalar:
     return (x.op, argument) in (("div", 1), ("reciprocal", 0), ("tan", 0))
 
 
+def factors(x: Node) -> tuple[Node, ...]:
+    """The arguments at whose zeros it vanishes."""
+    return x.args if x.op == "mul" else x.args[:1] if x.op in _VANISHING else ()
+
+
 class Poles:
     """It is true if the rates have a divisor that varies."""
 
@@ -110,10 +115,6 @@ def _divisors(row: Row) -> list[tuple[Node, ...]]:
     """Each is a vector that is reversed as it passes through zero: one factor, or the entries of a norm."""
     order = walk.nodes(row.equations.formula)
     varying = row.varying(order)
-
-    def factors(x: Node) -> tuple[Node, ...]:
-        return x.args if x.op == "mul" else x.args[:1] if x.op in _VANISHING else ()
-
     found: list[tuple[Node, ...]] = []
     for x in order:
         for k, argument in enumerate(x.args):

@@ -39,7 +39,7 @@ class Switches:
 
     def __init__(self, row: Row, rtol: float) -> None:
         self._row, self._rtol = row, rtol
-        self._rates = walk.transform(row.equations.formula, _with_kinks if row.order > 1 else _with_jumps)
+        self._rates = walk.transform(row.equations.formula, with_kinks if row.order > 1 else _with_jumps)
         order = walk.nodes(self._rates)
         varying = row.varying(order)
         self._modes = [x for x in order if x.op in STEPS and x in varying and x.args[0].type >= REAL and row.order]
@@ -81,6 +81,11 @@ class Switches:
         behind = passes | ((then - self._ahead) * make("sign", h) >= 0)
         self._ahead.set(select(admitted, select(behind, math.inf, self._ahead), then))
         return admitted
+
+    def leap(self, y: Slice, time: Node) -> None:
+        """Cross the switches that lie within rounding of y's time."""
+        self._observe(self._found, y, time)
+        self.cross(y, time)
 
     def _observe(self, out: Slice, y: Slice, time: Node) -> None:
         for k, mode in enumerate(self._row.values([cast(x, F64) for x in self._modes], y, time)):
@@ -146,7 +151,7 @@ def _with_jumps(x: Node) -> Node:
     return whole if x.op == "floordiv" else x.args[0] - whole * x.args[1]
 
 
-def _with_kinks(x: Node) -> Node:
+def with_kinks(x: Node) -> Node:
     if x.op not in ("abs", "maximum", "minimum") or x.type < REAL:
         return _with_jumps(x)
     a, b = (x.args[0], -x.args[0]) if x.op == "abs" else x.args
