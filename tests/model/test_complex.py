@@ -1,6 +1,10 @@
 """Complex expressions against NumPy."""
 
+import math
+import operator
 import pickle
+import weakref
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -79,7 +83,7 @@ SPARSE = scipy.sparse.csr_array(M * (abs(M) > 1))
 ARRAYS = {
     "indexing": lambda z: z[::-1, [0, 2]][None].T.reshape(-1),
     "joining": lambda z: np.vstack([np.stack([z[0], V.real]), np.concatenate([z.real[0, :2], [1j]]), V]),
-    "lists": lambda z: [[z[0, 0], 1j], [2, z[1, 1].real]] @ z[0, :2] + np.asarray(z.real[0, :2]) * 1j @ z[:2, 0],
+    "lists": lambda z: [[z[0, 0], 1j], [2, z[1, 1].real]] @ z[0, :2] + np.asarray(z.real[0, :2]) @ z[:2, 0],
     "moving": lambda z: np.swapaxes(np.roll(np.flip(np.broadcast_to(z, (2, 3, 3)), 1), 1), 0, 1),
     "sums": lambda z: z.sum(0) + z.mean() + np.cumsum(z, 1) + np.trace(z) + np.diff(z).sum() + np.diag(z),
     "products": lambda z: z.prod(0) + np.cumprod(z, axis=1) + np.prod(z),
@@ -117,6 +121,76 @@ def test_numpy_may_not_take_entries_for_real_objects():
     for call in (lambda: np.array([z[0], 1]).imag, lambda: np.linalg.norm([z[0], z[1]])):
         with pytest.raises(cp.SymbolicValueError, match=r"caspar\.asexpr"):
             call()
+
+
+def filled(a):
+    out = np.empty(len(a), object)
+    for k, x in enumerate(a):
+        out[k] = 2 + 1j * x
+    return out
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: 1j * a,
+        lambda a: a[:2] + np.array([1j, 2j]),
+        lambda a: np.multiply(a, 1j),
+        lambda a: np.ones((1, 3), complex) @ a,
+        lambda a: np.outer(a, [1j]),
+        lambda a: np.polyval([1j, 1], a),
+        lambda a: [(1j * w * (2 * a)).imag for w in range(1, 3)],
+        lambda a: sum((a / (w + 1j)).imag for w in range(3)),
+        lambda a: np.linalg.norm(1j * a[:1]),
+        filled,
+    ],
+)
+@pytest.mark.lowest
+def test_an_array_of_objects_may_not_become_complex(call):
+    with pytest.raises(cp.SymbolicValueError, match=r"caspar\.asexpr"):
+        call(np.asarray(cp.Symbol("x", 3)))
+
+
+def turned(x):
+    return 1j * x
+
+
+def in_a_loop(a):
+    z, kept = 0, {}
+    for k, x in enumerate(a):
+        z = z * 1j + x
+        kept[k] = x / 2j
+    return [z, *kept.values()]
+
+
+def unpacked(a):
+    (p, q, r), (u, v, w) = (1j * x for x in a), map(turned, a)
+    return [p, q, r, u, v, w]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: [a[0] + 1j * a[1], turned(a[0]) + turned(a[1])],
+        lambda a: [x + 1j for x in a],
+        lambda a: [sum(1j * x for x in a), math.prod(map(turned, a)), reduce(operator.mul, map(turned, a))],
+        in_a_loop,
+        unpacked,
+    ],
+)
+def test_its_entries_may_become_complex_one_by_one(call):
+    x = cp.Symbol("x", value=[1.0, 2, 3])
+    z = pickle.loads(pickle.dumps(call(np.asarray(x))))
+    assert_allclose(cp.evaluate(cp.asexpr(z).imag), np.imag(call(x.value)))
+
+
+def test_a_complex_scalar_keeps_no_frame_alive():
+    def make():
+        data = np.zeros(3)
+        return weakref.ref(data), 1j * cp.Symbol("x")
+
+    data = make()[0]
+    assert data() is None
 
 
 def test_printing():

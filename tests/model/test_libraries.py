@@ -118,7 +118,7 @@ def test_booleans_and_integers(call):
 @pytest.mark.parametrize(
     "call",
     cases("""
-    np.invert(a); ~a; a + a; a @ a; np.cumsum(a); np.cumsum(list(a[0])); a.sum(0); np.trace(a); a.mean()
+    a ^ a[0]; a & a; a + a; a @ a; np.cumsum(a); np.cumsum(list(a[0])); a.sum(0); np.trace(a); a.mean()
     np.var(a); np.linalg.norm(a); np.diff(a); np.diff(a, 2); np.trapezoid(a); np.polyadd(a[0], a[2]); (1 * a).cumsum()
     a.dot(a); np.tensordot(a, a); np.convolve(a[0], a[2]); np.linalg.matrix_power(a, 2)
 """),
@@ -137,6 +137,17 @@ def test_conditions_as_objects(call):
 def test_conditions_that_may_be_counted_or_joined(call):
     with pytest.raises(cp.SymbolicValueError, match="a count or `or`"):
         eval(call, {"np": np, "a": np.asarray(expression(VALUES["conditions"]))})
+
+
+def test_an_array_of_objects_is_not_inverted():
+    """NumPy would make -2 of the True."""
+    x = cp.Symbol("x", value=[1.0, -1.0])
+    for mixed in (np.array([x[0] > 0, x[1] > 0, True]), np.append(np.asarray(x > 0), True)):
+        for call in (operator.invert, np.invert, lambda a: ~(a & a), lambda a: ~a[1:]):
+            with pytest.raises(cp.SymbolicValueError, match=r"~caspar\.asexpr"):
+                call(mixed)
+        assert cp.evaluate(~cp.asexpr(mixed)).tolist() == [False, True, False]
+        assert cp.evaluate(np.logical_not(mixed[1]))
 
 
 SERIES = {"polynomial": "poly", "chebyshev": "cheb", "legendre": "leg", "laguerre": "lag", "hermite": "herm"}

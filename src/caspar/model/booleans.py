@@ -11,6 +11,7 @@ import numpy as np
 
 from caspar.errors import ModelError, SymbolicValueError
 from caspar.ir.scalar.walk import postorder
+from caspar.model import object_arrays
 from caspar.model.expr import PICKING, Array, Constant, Expr, apply, asexpr
 
 #: The functions of NumPy's from which its sums, means, traces and norms add up an array of objects.
@@ -80,7 +81,7 @@ def bitwise(op: str, *operands: Any) -> Expr:
                 "& | ^ and ~ need conditions, not numbers. Compare first, as in `a != 0`, and put each comparison in "
                 "parentheses: `(a < x) & (x < b)`"
             )
-    return ~apply("eq", *args) if op == "xor" else apply(op, *args)
+    return object_arrays.check_logic(op, ~apply("eq", *args) if op == "xor" else apply(op, *args), args)
 
 
 def _holds_flags(e: Expr, op: str) -> bool:

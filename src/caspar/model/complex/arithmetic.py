@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from caspar.errors import NotReal
+from caspar.model.complex import boxing
 from caspar.model.complex.elementary import FUNCTIONS, argument
 from caspar.model.complex.pairs import Complex, as_complex, asexpr, is_zero
 from caspar.model.expr import Expr, apply, spelled
@@ -35,7 +37,10 @@ def apply_complex(op: str, *operands: Any) -> Any:
         raise NotReal(f"{fault}. Use the expression's .real, .imag, abs() or numpy.angle()")
     shown = apply(op, *(z.shown for z in args))  # first, so that an error names the shapes as written
     re, im = FUNCTIONS[op](*((z.re, z.im) for z in args))
-    return Complex(re, im, shown)
+    z, method = Complex(re, im, shown), sys._getframe(2)
+    if not shown.axes and method.f_code.co_name.startswith("__") and method.f_back:
+        boxing.check(z, operands, method.f_back)
+    return z
 
 
 def modulus(z: Complex) -> Expr:

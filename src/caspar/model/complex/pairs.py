@@ -13,6 +13,7 @@ from caspar.arrays import unwrapped
 from caspar.errors import NotReal, SymbolicValueError
 from caspar.model import expr, labels, object_arrays, shaping
 from caspar.model.axis import Axis
+from caspar.model.complex import boxing
 from caspar.model.expr import Array, Constant, Expr, Wrapper, apply, is_symbolic, real_array, spelled
 from caspar.model.traversal import shallow_state
 
@@ -32,6 +33,7 @@ class Complex(Wrapper):
     `shown` is the formula as the user wrote it. It has the right axes and prints well, and is never evaluated.
     """
 
+    __slots__ = ("origin",)  # for `boxing`, and apart from what is pickled
     boolean = False
 
     def __init__(self, re: Any, im: Any, shown: Expr | None = None) -> None:
@@ -100,10 +102,7 @@ class Complex(Wrapper):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         if object_arrays.in_sparse_product(sys._getframe(1)):
             return object_arrays.box(self)
-        raise SymbolicValueError(
-            "A complex expression cannot go into a NumPy array: NumPy takes objects to be real, so .imag and norms "
-            "would be wrong. Write caspar.asexpr([...]) for numpy.array([...]), and pass that on as it is"
-        )
+        raise SymbolicValueError(boxing.ADVICE)
 
     def __repr__(self) -> str:
         return repr(self.shown)
