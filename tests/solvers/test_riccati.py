@@ -123,6 +123,14 @@ def test_dynamics_that_are_singular_go_to_the_sparse_form(monkeypatch):
     assert_solves(method, space, matrix)
 
 
+@pytest.mark.parametrize("method", ["auto", "lm", "lbfgs"])
+def test_other_methods_refuse_it_before_they_compile(method, empty_cache):
+    problem = cp.Problem(cp.least_squares(cp.exp(cp.Symbol("x", 3)) - 2))
+    with pytest.raises(cp.ModelError, match='is for method="interior-point" or "sqp"'):
+        problem.compile("cpu", method=method, options={"linear_solver": "riccati"})
+    assert not any(path.is_file() for path in empty_cache.rglob("*"))
+
+
 def test_other_structures_take_the_sparse_form():
     with pytest.raises(cp.ModelError, match="no constraint on the whole horizon"):
         models.budget().compile(target="numpy", options={"linear_solver": "riccati"})

@@ -64,14 +64,19 @@ def refuse_unused(options: Mapping[str, Any], algorithm: Algorithm, on_gpu: bool
                 f'{name}={options[name]!r} is an option of method="{owner}", and this is "{algorithm.method}". '
                 "Name that method, or leave the option out"
             )
-    if options.get("linear_solver") == "riccati" != algorithm.linear_solver:
-        raise ModelError('linear_solver="riccati" is for method="interior-point" or "sqp"')
+    if options.get("linear_solver") == "riccati":
+        refuse_riccati(algorithm.method)
     if options.get("explicit_schur") and algorithm.linear_solver != "schur":
         raise ModelError(f'explicit_schur is for linear_solver="schur", and this is "{algorithm.linear_solver}"')
     if on_gpu and options.get("factorize_on") == "cpu" and algorithm.linear_solver != "ldlt":
         raise ModelError(
             f'factorize_on="cpu" is for the sparse "ldlt", and this solver uses "{algorithm.linear_solver}"'
         )
+
+
+def refuse_riccati(method: str) -> None:
+    if method not in ("interior-point", "sqp"):
+        raise ModelError(f'linear_solver="riccati" is for method="interior-point" or "sqp", and this is "{method}"')
 
 
 def whole_number(value: Any, name: str, least: float, most: float = math.inf) -> int:

@@ -18,7 +18,7 @@ from caspar.analysis import observers
 from caspar.api.arguments import on_a_gpu, read_inputs
 from caspar.api.handover import hand_over
 from caspar.api.result import Result, Step, WarmStart
-from caspar.api.settings import checked_options, precision, refuse_unused, threshold, whole_number
+from caspar.api.settings import checked_options, precision, refuse_riccati, refuse_unused, threshold, whole_number
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, gpu_type, has_gpu
 from caspar.errors import ModelError, naming_shortages, raise_if_shortage
@@ -34,7 +34,7 @@ from caspar.model.expr import asexpr
 from caspar.model.listing import Listing
 from caspar.model.symbols import Parameter, Symbol
 from caspar.solvers.build import Recipe, build
-from caspar.solvers.choose import check_method, patience
+from caspar.solvers.choose import check_method, method_for, patience
 from caspar.solvers.info import SolverInfo
 from caspar.solvers.runners import batch_runner, runner
 
@@ -77,7 +77,9 @@ class Solver:
         self.options, self._asked = checked_options(options), {"target": target, "method": method}
 
         recipe = Recipe(problem, method, self.options, precision(dtype))
-        executable = build(recipe, partial(backend_for, target, device, self.options), partial(_check_domains, problem))
+        executable = build(
+            recipe, partial(backend_for, target, device, self.options), partial(_check, recipe, demanded or {})
+        )
         refuse_unused(demanded or {}, executable.algorithm, executable.backend.gpu is not None)
         self.method, self.dtype, self.target = (
             executable.algorithm.method,
@@ -349,10 +351,13 @@ def _check_arrays(problem: Formulation) -> None:
             raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
 
 
-def _check_domains(problem: Formulation) -> bool:
+def _check(recipe: Recipe, demanded: Mapping[str, Any]) -> bool:
+    """What is refused before anything is compiled."""
     from caspar.analysis.domains import Domains
 
-    return Domains(problem).refuse_impossible()
+    if demanded.get("linear_solver") == "riccati":
+        refuse_riccati(method_for(*recipe[:3]).name if recipe.method == "auto" else recipe.method)
+    return Domains(recipe.problem).refuse_impossible()
 
 
 class _Turn:
