@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import optimize, special
 from scipy.optimize import minimize
 
 import caspar as cp
@@ -269,3 +270,28 @@ def test_a_weak_saddle_among_many_unknowns():
     hessian = np.diag(4 - 2 * load + 12 * x**2) - 2 * np.eye(300, k=1) - 2 * np.eye(300, k=-1)
     assert np.linalg.eigvalsh(hessian)[0] > 0
     assert solver.solve(time_limit=0).status == "time_limit"
+
+
+@pytest.mark.parametrize("method", SMOOTH)
+def test_a_very_flat_valley_or_saddle_among_many_unknowns(method):
+    x, p, rng = cp.Symbol("x", 200), cp.Parameter("p", 3), np.random.default_rng(0)
+    way = rng.normal(size=200)
+    way /= np.linalg.norm(way)
+    s, centre = way @ x, rng.normal(size=200)
+    across = (x - centre) - way * (way @ (x - centre))
+    cost = 1 + (np.geomspace(0.1, 10, 200) * across**2).sum() + p[0] * (s - p[1]) ** 2 + p[2] * s**4
+    solver = cp.Problem(cost).compile("cpu", method=method)
+    for gain in (1e-2, 1e-6):
+        valley, saddle = [1e-14, (gain / 1e-14) ** 0.5, 0], [-1e-12, 0, 1e-24 / (4 * gain)]
+        assert_allclose([solved(solver, params={p: own}).cost for own in (valley, saddle)], [1, 1 - gain], rtol=3e-8)
+
+
+@pytest.mark.parametrize("method", ["lm", "trust-region", "interior-point"])
+def test_a_fine_column_buckles_from_a_straight_start(method):
+    """Euler's elastica, at 1.2 times the critical load. Its energy is known in elliptic integrals."""
+    n, load = 2000, 1.2 * np.pi**2
+    angles = cp.concatenate([[0], cp.Symbol("angles", n - 1), [0]])
+    energy = n / 2 * (np.diff(angles) ** 2).sum() + 2 * load / n * (cp.cos(angles[1:] / 2) ** 2).sum()
+    m = optimize.brentq(lambda m: 2 * special.ellipk(m) - load**0.5, 0, 0.9)
+    exact = load * (4 * special.ellipe(m) / special.ellipk(m) - 2 + 2 * m)
+    assert_allclose(solved(cp.Problem(energy).compile("cpu", method=method)).cost, exact, rtol=1e-6)

@@ -259,15 +259,19 @@ def test_the_tails_of_a_peak_are_not_drowned_by_a_weight(linear_solver):
 
 @pytest.mark.parametrize("linear_solver", ["ldlt", "schur"])
 def test_a_start_at_a_minimum_needs_no_second_order_check(linear_solver, monkeypatch):
-    """The slope at zero vanishes and J is regular. That is the minimum if the tie is strong, and else a maximum."""
+    """The slope at zero vanishes and J is regular. That is the minimum if the tie is strong, and else a maximum,
+    so it is checked. A start that descent has led to is not."""
     x, tie = cp.Symbol("x", 120), cp.Parameter("tie")
     solver = compiled(cp.least_squares(x**2 - 1) + cp.least_squares(tie * x), linear_solver)
-    assert_allclose(abs(solved(solver.solve(params={tie: 1})).x), 0.5**0.5, atol=1e-5)
+    least = solved(solver.solve(params={tie: 1}))
+    assert_allclose(abs(least.x), 0.5**0.5, atol=1e-5)
     assert solved(solver.solve(params={tie: 1.41})).cost < 60 - 1e-4
+    result = solved(solver.solve(params={tie: 2}))
+    assert (result.nit, result.history.cost.tolist()) == (0, [60]) and not result.x.any()
     monkeypatch.setattr(checks.SeparateCheck, "run", lambda *_: pytest.fail("a check was run"))
     for _ in range(3):
-        result = solved(solver.solve(params={tie: 2}))
-        assert (result.nit, result.history.cost.tolist()) == (0, [60]) and not result.x.any()
+        result = solved(solver.solve(least.x, params={tie: 1}))
+        assert result.nit == 0 and (result.x == least.x).all()
 
 
 def test_a_data_term_spares_a_grid_the_last_digits():

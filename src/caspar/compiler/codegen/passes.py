@@ -45,13 +45,13 @@ class Pass(Stage):
     members: list[Member] = field(default_factory=list)
 
 
-def large_matrix(rule: Rule, least: int = 0) -> tuple[Node, Loop, Loop] | None:
-    """The read of one by rows, with the loops over its rows and its columns. Or of one with the `least` entries."""
+def large_matrix(rule: Rule) -> tuple[Node, Loop, Loop] | None:
+    """The read of one by rows, with the loops over its rows and its columns."""
     for read in reads(rule.values) if len(rule.loops) == 2 and not rule.direction else ():
         strides = linear(read.args[0])[0]
         for row, column in (rule.loops, rule.loops[::-1]):
             m, n = estimate(row.count), column.index.value or 0
-            large = n >= LEAST_COLUMNS and (m * n >= least if least else m >= LEAST_ROWS and m * n >= LEAST_ENTRIES)
+            large = n >= LEAST_COLUMNS and m >= LEAST_ROWS and m * n >= LEAST_ENTRIES
             if large and strides.get(column.index) == 1 and row.index in walk.nodes(read.args):
                 return read, row, column
     return None

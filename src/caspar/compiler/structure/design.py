@@ -6,7 +6,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from caspar.compiler.autodiff.convexity import is_composed
-from caspar.compiler.codegen.passes import LEAST_ENTRIES, large_matrices, large_matrix
+from caspar.compiler.codegen.passes import LEAST_ENTRIES, large_matrices
 from caspar.compiler.codegen.rows import count
 from caspar.ir.scalar import walk
 from caspar.ir.stages import Input, Loop, Precomputed, Source, Stage, reads, stages
@@ -25,13 +25,6 @@ class Table(NamedTuple):
     @property
     def entries(self) -> int:
         return count([self.rows]) * self.columns
-
-
-def has_a_column_each(cost: Stage, n: int) -> bool:
-    """Whether it reads a tall table of any size, with a column for most of the n unknowns."""
-    found = filter(None, (large_matrix(rule, least=1) for stage in stages([cost]) for rule in stage.rules))
-    data = [(count([i]), count([j])) for read, i, j in found if isinstance(read.value, Input | Precomputed)]
-    return any(rows > columns >= n / 2 for rows, columns in data)
 
 
 def table_of(cost: Stage, unknowns: Container[Source], n: int) -> Table | None:

@@ -49,7 +49,7 @@ class Newton:
         self._tolerance.set(residual)
         self._solve()
 
-    def minimise_curvature(self, limit: Scalar) -> None:
+    def minimise_curvature(self, limit: Scalar, forcing: float = TIGHT**1.5) -> None:
         """Lower sᵀHs from the present `step`, which removes its components of positive curvature. Zeros stay."""
         f = self.f
         clear(self._radius)
@@ -61,7 +61,7 @@ class Newton:
         with lanes(f.n) as j:
             self._residual[j] = f.product[j]
         self._radius.set(sqrt(self._radius))
-        self._forcing.set(TIGHT**1.5)
+        self._forcing.set(forcing)
         self._limit.set(limit)
         self._tolerance.set(math.inf)
         self._iterate()

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from caspar.compiler.autodiff.scales import curvature_and_magnitude
 from caspar.compiler.codegen.point import Point
-from caspar.compiler.structure.design import has_a_column_each
 from caspar.execution.progress import Progress
 from caspar.ir.program.language import Buffer, Procedure, Var, break_if, clear, lanes, loop, when
 from caspar.ir.program.vectors import Vector, irregular
@@ -128,8 +127,8 @@ class Objective:
         return FALSE
 
     def may_hide_a_valley(self) -> Node:
-        """Whether columns of data may be nearly dependent, which only equations solved to rounding error show."""
-        return TRUE if has_a_column_each(self.moved, self.point.columns) else FALSE
+        """Whether the Hessian may be nearly singular, which only equations solved to rounding error show."""
+        return TRUE
 
     def noise(self) -> Node:
         """How far rounding can move the cost."""

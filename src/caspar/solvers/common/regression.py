@@ -44,9 +44,7 @@ class RegressionObjective(Objective):
         return self._convex.node()
 
     def may_hide_a_valley(self) -> Node:
-        """Unless the sample shows that they are not. A network has too many flat directions to follow them all."""
-        if not self._wrong_signs and super().may_hide_a_valley() is FALSE:
-            return FALSE
+        """Unless the sample shows that it is not."""
         return ~self.preconditioner.is_well_conditioned() if self.preconditioner else TRUE
 
     def _move(self) -> None:

@@ -18,12 +18,11 @@ from caspar.solvers.common.termination import EPS, ROUNDING
 LEAST_CURVATURE = 1e-14, 1e-10
 #: Conjugate gradients cannot shrink the residual's part along negative curvature without finding it. That part is about
 #: 1/√n of an irregular vector, so on many unknowns it is enough to go well below that.
-SHARE, MOST_PRODUCTS = 1e-2, 300
-#: Minimising takes about 9·√κ products at condition number κ, and finding an eigenvalue of -λ_min about 2·√κ. So after
-#: LONG_DESCENT products the search gets this share of their number, unless some unknown's gradient is exactly zero.
-LONG_DESCENT, SHARE_OF_WORK = 100, 1 / 3
+SHARE = 1e-2
 #: CG stops at the first direction of negative curvature, however slight. This many more products find a better one.
 REFINEMENT = 20
+#: A flat step's residual shrinks by this more, to rounding error.
+SLIGHT = 1e-6
 #: Trial points: at least so many along a flat direction, where higher derivatives may lead down, and at most.
 LEAST_TRIALS, MOST_TRIALS = 8, 80
 #: Where an unknown has no curvature and little size to go by, trials begin this much further out.
@@ -137,21 +136,27 @@ class SecondOrderTest:
         self.newton.solve(radius, self._forcing, minimum(5 * self.f.n + 50, self._products), residual=self._residual)
 
     def _leave_saddle(self) -> None:
-        f, newton, unscaled, untouched, limit = self.f, self.newton, Var(), Var(), Var()
-        clear(unscaled, untouched)
+        f, newton, unscaled, limit = self.f, self.newton, Var(), Var()
+        clear(unscaled)
         with lanes(f.n) as j:
             unscaled.raise_to(f.is_free(j) & (f.curvature[j] < TINY) & (f.size[j] < 1))
-            untouched.raise_to(f.is_free(j) & f.gradient[j].eq(0))
-        forcing = select(f.n <= FEW, TIGHT, SHARE / sqrt(f.n))
-        explored = (f.n > FEW) & (f.work >= LONG_DESCENT) & untouched.eq(0)
-        budget = select(explored, SHARE_OF_WORK * f.work, MOST_PRODUCTS)
-        limit.set(minimum(budget, minimum(5 * f.n + 20, self._products)))
-        newton.solve(self._radius(), forcing, limit, perturbed=True)
+        limit.set(minimum(5 * f.n + 20, self._products))
+        newton.solve(self._radius(), select(f.n <= FEW, TIGHT, SHARE / sqrt(f.n)), limit, perturbed=True)
         with when(newton.on_boundary):
             with when(newton.curvature < 0):
                 newton.minimise_curvature(minimum(REFINEMENT, limit))
             wide = unscaled > 0
             self._search(0.0, newton.curvature, select(wide, WIDE, 1.0), select(wide, MOST_TRIALS, LEAST_TRIALS))
+            with when(~self.found):
+                self._follow_slight_curvature(limit)
+
+    def _follow_slight_curvature(self, limit: Var) -> None:
+        """The step is flat to 1e-9. Without what is left of positive curvature, it may lead down beyond the radius."""
+        newton = self.newton
+        newton.minimise_curvature(limit, SLIGHT)
+        with when(newton.curvature < -ROUNDING * newton.squared_length):
+            length = sqrt(8 * maximum(self._least_gain, self.noise) / -newton.curvature)
+            self._search(0.0, newton.curvature, length)
 
     def _radius(self) -> Scalar:
         scale = self.f.magnitude + self.f.extent + self.f.decrements

@@ -46,6 +46,8 @@ from caspar.solvers.least_squares.systems.costs import SMALL_JACOBIAN
 
 #: The second-order check may take so many Hessian products, and two more for each iteration of the solve.
 PRODUCTS = 20
+#: A start this stationary is so by symmetry, and as likely a saddle as not. Its check takes all the products it needs.
+SYMMETRIC = 1e-15
 #: An unknown is suspect if a move by its own size changes the residuals by less than this part of their norm.
 INSENSITIVE = 1e-6
 #: So many unknowns at most are moved, each as far as should raise the cost by RISE times what can be measured.
@@ -80,7 +82,8 @@ class SecondOrderCheck(Check):
     def __call__(self) -> None:
         self._f.attempt(0)
         self._f.advance()
-        self._search(self.enough, PRODUCTS + 2 * self._progress.nit)
+        symmetric = self._progress.nit.eq(0) & (self._f.decrement <= SYMMETRIC**2 * self._f.cost)
+        self._search(self.enough, select(symmetric, np.inf, PRODUCTS + 2 * self._progress.nit))
         self.improved.set(self._search.found)
 
 

@@ -25,6 +25,7 @@ from caspar.solvers.least_squares.checks import (
     CHECKS,
     INSENSITIVE,
     INTERPRETED_RESIDUALS,
+    SYMMETRIC,
     Check,
     SecondOrderCheck,
 )
@@ -102,7 +103,7 @@ class LevenbergMarquardt(Method):
         descended[0] = (descended[0] > 0) | (tests.longest_step > 0)
         self._enough.set(tests.measurable())
         self._dependent, regular = tests.dependent, Var(BOOL)
-        regular.set(~system.degenerate & ~(tests.promised_more & system.direct))
+        regular.set(~system.degenerate & ~(tests.promised_more & system.direct) & (tests.stationarity > SYMMETRIC))
         if isinstance(outer, AugmentedLagrangian):  # JᵀJ misses the constraints' curvature, whatever steps were taken
             stopped = outer.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
             self._check(SecondOrderCheck(outer.second_order, progress), stopped)

@@ -42,7 +42,8 @@ class InteriorPointLoop:
         self.start, self.barrier = Start(self.newton, self.scaling), BarrierUpdate(self.newton)
         self.line, self.slacks = LineSearch(self.newton), Slacks(epigraph, self.residuals)
         self.restoration, self.convergence = Restoration(self.line), KKTConvergence(self.line)
-        self.saddle, self.plateau = NegativeCurvature(self.newton), PlateauSearch(self.newton, self.slacks.memory.size)
+        self.saddle = NegativeCurvature(self.newton)
+        self.plateau = PlateauSearch(self.newton, self.saddle, self.slacks.memory.size)
         self.ray, self.farkas = RecessionDirection(self.newton), Farkas(self.newton)
         self.valley = ValleySearch(self.newton)
         #: Whether the next iteration starts afresh; and whether its step is Mehrotra's start.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 
 from caspar.ir.program.language import Local, Procedure, Var, break_if, clear, lanes, loop, parallel, when
@@ -20,6 +21,8 @@ FAR, FLAT = 1e3, 1e-5
 HALVINGS = 20
 #: Newton's steps shrink no faster than by SLOWLY near an inflection. Trials past it begin at BEYOND units, and grow so.
 SLOWLY, BEYOND, FURTHER = 0.3, 1e-3, 4.0
+#: The longest and the shortest trial along slight negative curvature, in units.
+SLIGHT = 16.0, 1e-3
 
 
 class NegativeCurvature:
@@ -30,6 +33,8 @@ class NegativeCurvature:
         #: Whether the step is now one of these.
         self.taken = Var(BOOL)
         self._visits, self._level, self._follow = Var(), Var(), Procedure(self._inverse_iteration)
+        #: In units, and its largest entry.
+        self._direction, self._largest = Vector.new("curved", self.it.size), Var()
 
     def is_exhausted(self) -> Node:
         """The wrong inertia is then attributed to rounding, or to multipliers that are not unique."""
@@ -46,21 +51,30 @@ class NegativeCurvature:
         with when(self.taken):
             self._follow()
 
-    def _inverse_iteration(self) -> None:
-        it, model, kkt, trips, growth, largest = self.it, self.model, self.newton.kkt, Var(), Var(), Var()
-        v = Vector.new("curved", it.size)  # in units
+    def point_along_slight(self) -> None:
+        """Set dw along the least curvature, by factors that were shifted so as to let some pass. Its length is 1."""
+        self._least_curved(self.newton.kkt.estimate)
+        self.it.dw.assign(self._direction * self.it.unit * Vector(self.it.size, lambda _: 1 / self._largest))
+
+    def _least_curved(self, solve: Callable[[], None]) -> None:
+        it, model, kkt, trips = self.it, self.model, self.newton.kkt, Var()
+        v, largest = self._direction, self._largest
         v.assign(Vector(it.size, lambda j: select(j < model.steps, make("sin", 1.0 + j), 0.0)))
         clear(trips)
         largest.set(1)
         with loop(lambda: trips < INVERSE_ITERATIONS):
             with lanes(it.size) as j:
                 kkt.set_rhs(j, select(j < model.steps, v[j] / largest * it.cost_unit / it.unit[j], 0.0))
-            kkt.solve(1e-6, 1.0)
+            solve()
             largest.set(1e-300)
             with lanes(it.size) as j:
                 v[j] = entry = select(j < model.n, kkt.solution(j) / it.unit[j], 0.0)
                 largest.raise_to(select(j < model.steps, abs(entry), 0.0))
             trips.set(trips + 1)
+
+    def _inverse_iteration(self) -> None:
+        it, v, largest, growth = self.it, self._direction, self._largest, Var()
+        self._least_curved(lambda: self.newton.kkt.solve(1e-6, 1.0))
         growth.set(largest * self.newton.regularisation)  # δw / (λ + δw), which is above one if λ is negative
         self.taken.set(growth > 1)
         self._visits.set(select(self.taken, self._visits, SIDES + 1))
@@ -75,11 +89,12 @@ class NegativeCurvature:
 
 class PlateauSearch:
     """Where the cost has saturated in an unknown, as exp(-x) does, derivatives cannot tell a minimum. So the cost
-    itself is evaluated at points on the way back to the start; and, as they cannot for x³ either, further on."""
+    itself is evaluated at points on the way back to the start; and, as they cannot for x³ either, further on. So it
+    is along negative curvature that was slight enough to pass for rounding error."""
 
-    def __init__(self, newton: NewtonStep, slacks: Node) -> None:
+    def __init__(self, newton: NewtonStep, saddle: NegativeCurvature, slacks: Node) -> None:
         self.newton, self.residuals, self.it, self.model = newton, newton.residuals, newton.it, newton.model
-        self._slacks = slacks
+        self._saddle, self._slacks = saddle, slacks
         #: To be set: the length of the step before the last one.
         self.earlier_length = Var()
         #: Whether the trial point is lower, and as feasible.
@@ -142,6 +157,13 @@ class PlateauSearch:
                 break_if(self.found)
                 share.set(select((trials % 2).eq(0), share, share / 2))
                 trials.set(trials + 1)
+        with when((self.newton.tolerance > 0) & ~it.convex & ~self.found & model.progress.succeeded()):
+            self._saddle.point_along_slight()
+            it.alpha.set(SLIGHT[0])
+            with loop(lambda: it.alpha >= SLIGHT[1]):
+                self._try()
+                break_if(self.found)
+                it.alpha.set(it.alpha / FURTHER)
 
     def _try(self) -> None:
         it, residuals = self.it, self.residuals

@@ -48,7 +48,9 @@ class NewtonStep:
         self.slope, self.decrement, self.length = Var(), Var(), Var()
         #: By how much the step exceeds the rounding of w; and its length over that to the nearest bound of w, and of z.
         self.resolved, self.to_boundary_w, self.to_boundary_z = Var(), Var(), Var()
-        self._mu, self._correction, self._tolerance = Var(), Var(), Var()
+        self._mu, self._correction = Var(), Var()
+        #: The negative curvature that the factors have let pass, as a share of a row's entries.
+        self.tolerance = Var()
         self._barrier_gradient = Vector.new("barrier_gradient", self.it.size)
         self._inverse_sigma = Vector.new("inverse_sigma", self.model.m)
         self._set_diagonal, self._set_rhs = Procedure(self._stage_diagonal), Procedure(self._stage_rhs)
@@ -61,7 +63,7 @@ class NewtonStep:
         `set_target` is staged once the matrix is factorised. It calls `set_target`, and may call `predict` before that.
         """
         it, kkt, delta, last = self.it, self.kkt, self.regularisation, self.last_regularisation
-        tolerance, accurate = self._tolerance, Var(BOOL)
+        tolerance, accurate = self.tolerance, Var(BOOL)
         clear(delta, tolerance, self.exact)
         with loop():
             self._set_diagonal()
