@@ -242,7 +242,7 @@ _FORMULAS: dict[str, Operator] = {
     "zeros_like": lambda x, **options: _filled(x.shape, 0.0, **options),
     "ones_like": lambda x, **options: _filled(x.shape, 1.0, **options),
     **dict.fromkeys(["tensor", "scalar_tensor"], lambda s, **options: _filled(np.shape(s), s, **options)),
-    "NumToTensor": np.asarray,
+    "NumToTensor": lambda x: np.asarray(x),  # which has no signature of its own before NumPy 2.4
     "item": lambda x: x.reshape(()),
 }
 #: Operators with the arguments of the functions that users call.

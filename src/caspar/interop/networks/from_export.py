@@ -60,9 +60,9 @@ class ExportedGraph:
         }
         values[self._input] = x
         for node in self._graph["nodes"]:
-            args, options = [], {}
+            args, options = [], dict[str, Any]()
             for k, given in enumerate(node["inputs"]):
-                if given.get("kind", int(k == 0 or given["name"] in _OPERANDS)) == 1:
+                if given.get("kind", int(k == 0 or (given["name"] in _OPERANDS and not options))) == 1:
                     args.append(_argument(given["arg"], values))
                 else:
                     options[given["name"]] = _argument(given["arg"], values)
