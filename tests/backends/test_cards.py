@@ -51,6 +51,7 @@ def test_auto_takes_only_a_gpu_that_can_run(card, newest, nvrtc, advice, monkeyp
         choose.backend_for("cuda", 0, {}, large=True)
 
 
+@pytest.mark.lowest
 def test_nvrtc_lists_its_architectures():
     pytest.importorskip("cuda.bindings.nvrtc")
     assert 90 in driver.architectures()

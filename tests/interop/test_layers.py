@@ -162,6 +162,7 @@ def library(request):
     return pytest.importorskip("caspar.jax").layer, jax, jax.numpy.array
 
 
+@pytest.mark.lowest
 def test_transforms(cubic, library):
     (solver, p, q, x), (make, func, array) = cubic, library
     layer, sides, one = make(solver, [p, q], [x]), array(SIDES), array(1.0)
@@ -178,6 +179,7 @@ def test_transforms(cubic, library):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.lowest
 def test_second_derivatives_are_refused(cubic, library):
     (solver, p, _, x), (make, func, array) = cubic, library
     layer = make(solver, [p], [x])
@@ -243,6 +245,7 @@ def test_a_gradient_is_at_the_parameters_of_its_own_solve(cubic, library):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.lowest
 def test_torch_compile(cubic, backend):
     solver, p, q, x = cubic
     layer = caspar.torch.Layer(solver, [p, q], [x])

@@ -43,3 +43,11 @@ def test_zig(monkeypatch):
     x = cp.Symbol("x", value=np.zeros(20))
     result = cp.Problem(cp.least_squares(cp.exp(x) - 2)).solve(target="cpu")
     np.testing.assert_allclose(result[x], np.log(2), 1e-6)
+
+
+@pytest.mark.parametrize("target", ["nvrtc"], indirect=True)
+def test_nvrtc(target):
+    x, goal = cp.Symbol("x", value=np.zeros(20)), cp.Parameter("goal", value=2.0)
+    solver = cp.Problem(cp.least_squares(cp.exp(x) - goal)).compile(target=target)
+    np.testing.assert_allclose(solver.solve()[x], np.log(2), 1e-6)
+    np.testing.assert_allclose(solver.solve_batch(params={goal: [2, 3]})[x][:, 0], np.log([2, 3]), 1e-6)

@@ -97,6 +97,7 @@ class Everything(nn.Module):
     [(how, torch.float32) for how in ("exported", "decomposed", "scripted", "traced")]
     + [(how, torch.float64) for how in ("dynamic", "traced", "frozen")],
 )
+@pytest.mark.lowest
 def test_values_and_slopes_are_those_of_pytorch(saved, how, dtype):
     module = trained(Everything().to(dtype))
     network, x = pickle.loads(pickle.dumps(cp.NNModel(saved(how, module, dtype=dtype)))), cp.Symbol("x", value=X[0])

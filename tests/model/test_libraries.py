@@ -46,7 +46,10 @@ COMMON = {
 def test_a_function_is_right_or_gives_advice(module):
     pytest.importorskip(module.partition(":")[0])
     names = COMMON[module].split()
-    assert not list(faults(module, names, options=[], values=["matrix", "vector", "scalar", "conditions"]))
+    found = list(faults(module, names, options=[], values=["matrix", "vector", "scalar", "conditions"]))
+    if module.startswith("torch") and pytest.importorskip("torch").__version__ < "2.13":
+        found = [x for x in found if "scalar: TypeError" not in x]  # it refuses an expression for a number by itself
+    assert not found
     if not module.startswith("scipy"):
         assert not list(faults(module, names, PATTERNS[:2], OPTIONS, ["matrix"]))
 

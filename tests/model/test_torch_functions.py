@@ -51,6 +51,7 @@ CALLS = """
     + [f"torch.{name}(T, x)" for name in BINARY.split()]
     + [call.strip() for line in CALLS.strip().splitlines() for call in line.split(";")],
 )
+@pytest.mark.lowest
 def test_same_values(call):
     e = eval(call, globals() | {"x": cp.Symbol("x", value=VALUE)})
     expected = eval(call, globals() | {"x": torch.tensor(VALUE)}).detach().numpy()
