@@ -1,5 +1,8 @@
 import os
+import shlex
+import shutil
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -35,12 +38,12 @@ class Rehearsal(Interpreter):
         bind_batch = module.bind_batch
 
         def build_and_bind(space, ports):
-            driver.build(source_for(code.units, space, ports)[1].text, "sm_90")
+            driver.build(source_for(code.units, space, ports)[1].text, "sm_90", quick=True)
             return bind_batch(space, ports)
 
         module.bind_batch = build_and_bind
         for unit in [] if self.teams else code.units:
-            driver.build(source_of(unit.kernels, BLOCK), "sm_90")
+            driver.build(source_of(unit.kernels, BLOCK), "sm_90", quick=True)
         return module
 
     def for_batches(self, member_bytes):
@@ -71,6 +74,15 @@ def private_cache(tmp_path_factory):
         base = tmp_path_factory.getbasetemp()
         fresh = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
         patch.setenv("CASPAR_CACHE_DIR", os.environ.get("CASPAR_TEST_CACHE", str(fresh)))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_compiler():
+    """Compiling C takes more of the tests' time than anything else. Set CC to test with the usual optimisation."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not os.environ.get("CC") and sys.platform == "linux" and shutil.which("gcc"):
+            patch.setenv("CC", shlex.quote(str(Path(__file__).parent / "helpers" / "quick-cc")))
         yield
 
 

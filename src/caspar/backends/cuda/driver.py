@@ -127,13 +127,14 @@ def nvrtc_version() -> tuple[int, ...]:
         raise CompileError(f"NVRTC was not found ({str(error).splitlines()[0]}). {INSTALL}") from None
 
 
-def build(source: str, architecture: str, max_registers: int | None = None) -> CachedBinary:
-    """Machine code for an architecture such as "sm_90". This needs no GPU."""
+def build(source: str, architecture: str, max_registers: int | None = None, quick: bool = False) -> CachedBinary:
+    """Machine code for an architecture such as "sm_90". This needs no GPU. A `quick` build need not be optimised."""
     version = nvrtc_version()
     from cuda.bindings import nvrtc
 
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--disable-warnings"]
     options += [f"-DREGISTERS={max_registers}"] if max_registers else []
+    options += ["--Ofast-compile=max"] if quick and version >= (13, 0) else []
 
     def compile_source() -> bytes:
         program = ok(nvrtc.nvrtcCreateProgram(source.encode(), b"program.cu", 0, [], []))
