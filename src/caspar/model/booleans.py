@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from opcode import opname
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from caspar.errors import ModelError, SymbolicValueError
 from caspar.ir.scalar.walk import postorder
-from caspar.model import object_arrays
 from caspar.model.expr import PICKING, Array, Constant, Expr, apply, asexpr
 
 #: The functions of NumPy's from which its sums, means, traces and norms add up an array of objects.
 _COUNTING = ["_sum", "_mean", "_var", "_wrapreduction", "_wrapfunc", "_wrapit", "_cumulative_func", "trace", "norm"]
+#: By their ids, the conditions that have gone into arrays, and what logic has made of them.
+_in_arrays: WeakValueDictionary[int, Expr] = WeakValueDictionary()
 
 
 def like(result: Expr, *operands: Expr) -> Expr:
@@ -81,7 +84,24 @@ def bitwise(op: str, *operands: Any) -> Expr:
                 "& | ^ and ~ need conditions, not numbers. Compare first, as in `a != 0`, and put each comparison in "
                 "parentheses: `(a < x) & (x < b)`"
             )
-    return object_arrays.check_logic(op, ~apply("eq", *args) if op == "xor" else apply(op, *args), args)
+    return _checked(op, ~apply("eq", *args) if op == "xor" else apply(op, *args), args)
+
+
+def note_in_array(items: list[Expr]) -> list[Expr]:
+    _in_arrays.update((id(e), e) for e in items if e.boolean)
+    return items
+
+
+def _checked(op: str, e: Expr, operands: Sequence[Expr]) -> Expr:
+    """The result of `&`, `|`, `^` or `~`. An array may hold Python's True beside conditions, and its `~` is -2."""
+    if not e.axes and any(id(x) in _in_arrays for x in operands):
+        if op == "not":
+            raise SymbolicValueError(
+                "~ would turn a True into -2 in a NumPy array of objects, and this condition is from one. Write "
+                "~caspar.asexpr(a), or numpy.logical_not(c) for a single condition"
+            )
+        note_in_array([e])
+    return e
 
 
 def _holds_flags(e: Expr, op: str) -> bool:

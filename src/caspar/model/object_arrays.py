@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from caspar.errors import SymbolicValueError
-from caspar.model import from_numpy
+from caspar.model import booleans, from_numpy
 from caspar.model.expr import Expr
 
 #: These go on to compiled code that takes no objects, but for the functions listed, which only move, add and multiply.
@@ -28,8 +27,6 @@ _OPERATOR_ADVICE = {
     "numpy.ma": "A masked array cannot be on the left of this operator. Leave out the masked rows, and use its `.data`",
     "scipy.sparse": "A sparse matrix can only meet an expression in `@`. For anything else, use its toarray()",
 }
-#: By their ids, the conditions that have gone into arrays, and what logic has made of them.
-_conditions: WeakValueDictionary[int, Expr] = WeakValueDictionary()
 
 
 def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
@@ -44,30 +41,13 @@ def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
     if numeric:
         float(e)
     if not e.axes:
-        return box(*_noted([e]))
+        return box(*booleans.note_in_array([e]))
     if None in e.shape:
         raise SymbolicValueError(
             f"An expression of shape {e.shape} cannot become an array. Use it as it is, or join some with caspar.stack"
         )
     items = list(e) if e.ndim == 1 else [e[k] for k in np.ndindex(e.shape)]
-    return np.fromiter(_noted(items), object, len(items)).reshape(e.shape)
-
-
-def _noted(items: list[Expr]) -> list[Expr]:
-    _conditions.update((id(e), e) for e in items if e.boolean)
-    return items
-
-
-def check_logic(op: str, e: Expr, operands: Sequence[Expr]) -> Expr:
-    """The result of `&`, `|`, `^` or `~`. An array may hold Python's True beside conditions, and its `~` is -2."""
-    if not e.axes and any(id(x) in _conditions for x in operands):
-        if op == "not":
-            raise SymbolicValueError(
-                "~ would turn a True into -2 in a NumPy array of objects, and this condition is from one. Write "
-                "~caspar.asexpr(a), or numpy.logical_not(c) for a single condition"
-            )
-        _noted([e])
-    return e
+    return np.fromiter(booleans.note_in_array(items), object, len(items)).reshape(e.shape)
 
 
 def in_sparse_product(caller: FrameType) -> bool:
