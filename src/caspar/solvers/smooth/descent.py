@@ -24,6 +24,8 @@ from caspar.solvers.common.termination import ROUNDING, VANISHED, Termination, r
 PATIENCE = 8
 #: An inconclusive second-order check is repeated once g²/D has shrunk by this.
 RECHECK = 1e-4
+#: Once the iterations are spent, each of its searches takes at most so many Hessian products.
+LAST_PRODUCTS = 300
 #: At a singular minimum at the origin, the cost counts as rounding error once it has shrunk by this factor.
 VANISHED_COST = 1e-27
 #: No success if the cost fell by this many times its initial rounding error, yet rounding now blurs that decrease.
@@ -94,7 +96,8 @@ class Descent(ABC):
             negligible.set(select(f.decrement <= self._negligible(), self._negligible(), vanished))
             least_gain = maximum(termination.tol * termination.scale(), negligible)
             clear_of_noise = termination.is_stationary() & (f.noise() <= least_gain) & ~self._out_of_range(f.noise())
-            check(least_gain, needs_noise=~clear_of_noise)
+            products = select(progress.nit >= progress.max_iter, LAST_PRODUCTS, math.inf)
+            check(least_gain, products, needs_noise=~clear_of_noise)
             self.found.set(check.found)
             with when(~self.found):
                 progress.stop_if_interrupted()
