@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import SymbolicValueError
-from caspar.model import from_numpy
+from caspar.model import booleans, from_numpy
 from caspar.model.expr import Expr
 
 #: These go on to compiled code that takes no objects, but for the functions listed, which only move, add and multiply.
@@ -41,13 +41,13 @@ def entries(e: Expr, dtype: Any, caller: FrameType) -> np.ndarray:
     if numeric:
         float(e)
     if not e.axes:
-        return box(e)
+        return box(*booleans.note_in_array([e]))
     if None in e.shape:
         raise SymbolicValueError(
             f"An expression of shape {e.shape} cannot become an array. Use it as it is, or join some with caspar.stack"
         )
     items = list(e) if e.ndim == 1 else [e[k] for k in np.ndindex(e.shape)]
-    return np.fromiter(items, object, len(items)).reshape(e.shape)
+    return np.fromiter(booleans.note_in_array(items), object, len(items)).reshape(e.shape)
 
 
 def in_sparse_product(caller: FrameType) -> bool:

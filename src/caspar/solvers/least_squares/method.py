@@ -26,6 +26,7 @@ from caspar.solvers.least_squares.checks import (
     CHECKS,
     INSENSITIVE,
     INTERPRETED_RESIDUALS,
+    SYMMETRIC,
     Check,
     SecondOrderCheck,
 )
@@ -112,7 +113,7 @@ class LevenbergMarquardt(Method):
         descended[0] = self._has_descended(tests)
         self._enough.set(tests.measurable())
         self._dependent, regular = tests.dependent, Var(BOOL)
-        regular.set(~system.degenerate & ~(tests.promised_more & system.direct))
+        regular.set(~system.degenerate & ~(tests.promised_more & system.direct) & (tests.stationarity > SYMMETRIC))
         if isinstance(outer, AugmentedLagrangian):  # JᵀJ misses the constraints' curvature, whatever steps were taken
             stopped = outer.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
             self._check(SecondOrderCheck(outer.second_order, progress), stopped)
