@@ -27,7 +27,7 @@ MOST_INFLATION = 1e12
 #: A covariance may be of so many entries. The others' path says so.
 MOST_ENTRIES = 20_000
 #: No kink may be nearer than this part of an unknown's size, or of its family's.
-NEAR = 1e-6
+NEAR = 1e-8
 
 
 def covariance(info: SolverInfo, raw: RawResult, asked: Sequence[Any], diagonal: bool) -> tuple[np.ndarray, Any] | None:

@@ -15,13 +15,16 @@ import numpy as np
 from scipy.linalg import lapack, null_space, orth
 
 from caspar.backends.cpu.blas import qr_in_place
+from caspar.compiler.lower.lowering import Lowering
 from caspar.compiler.lower.picks import rows_picked
 from caspar.errors import ModelError
+from caspar.ir.scalar.node import building
+from caspar.model.calculus import derivative
 from caspar.model.expr import Expr
 from caspar.model.geometry.group import GroupManifold
 from caspar.model.prior import Picks, Prior, picks
 from caspar.model.symbols import Manifold, Named, Parameter, Symbol, find
-from caspar.model.traversal import parts_of
+from caspar.model.traversal import parts_of, replace, walk
 
 #: Less than this of a column's norm is rounding.
 DEPENDENT = 1e-13
@@ -39,6 +42,7 @@ class Gathered(NamedTuple):
 
 
 class LinearisedRows(Protocol):
+    objective: Expr
     values: Mapping[Any, Any]
     #: The first column of each unknown.
     starts: Mapping[Any, int]
@@ -75,11 +79,35 @@ def marginalize(problem: LinearisedRows, prior: Any, drop: Any, onto: Any) -> di
             "Put that in the Prior too, or drop it"
         )
     triangle, centres = _eliminated(rows, len(free)), [values[x].take(places) for x, places in targets]
+    if (weight := _weight(problem, root)) != 1:
+        triangle /= math.sqrt(weight)
     return {
         prior.centre: np.concatenate(centres) if centres[1:] else centres[0],
         prior.root: _by_differences(triangle[:, :-1], [x.manifold for x, _ in targets], centres),
         prior.offset: triangle[:, -1],
     }
+
+
+def _weight(problem: LinearisedRows, root: Named) -> float:
+    """The prior's factor in the cost. The rows have theirs in them already, and must not get this one too."""
+    if (Prior, root) not in problem.latest:
+        problem.latest[Prior, root] = _weight_of(problem.objective, root)
+    if not 0 < (weight := problem.latest[Prior, root](problem.values)) < math.inf:
+        raise ModelError(f"The Prior has the weight {weight:g} in the cost, so it cannot stand for other rows")
+    return weight
+
+
+def _weight_of(objective: Expr, root: Named) -> Callable[[Mapping[Any, Any]], float]:
+    from caspar.compiler.lower.values import evaluator
+
+    squares = next(e for e in walk([objective]) if e.op == "reduce" and not e.ndim and root in parts_of([e]))
+    slope, own = 2 * derivative(replace([objective], {squares: (s := Parameter("s"))})[0], s, 1), {s: np.zeros(())}
+    with building():
+        node = Lowering().scalar(slope)
+    if node.op == "const":
+        return lambda _: node.value
+    evaluate = evaluator([slope])
+    return lambda values: float(evaluate({**values, **own})[0])
 
 
 def _selection(problem: LinearisedRows, prior: Prior, drop: Any, onto: Any) -> Selection:

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 NOMINAL_ROWS = 40
 #: Up to so many unknowns, QR may take over where the normal equations lack the digits.
 FEW_UNKNOWNS = 1000
-_ILL_CONDITIONED = float(Reason.ILL_CONDITIONED)
+_ILL_CONDITIONED, _MAX_ITERATIONS = float(Reason.ILL_CONDITIONED), float(Reason.MAX_ITERATIONS)
 
 
 def solver_type(problem: Formulation) -> type[Solver]:
@@ -111,7 +111,9 @@ class GrowingSolver(Solver):
                 self._kept, self._reason = None, str(error)
             else:
                 self._start = result._raw.point
-                if result._raw.outcome[0] != _ILL_CONDITIONED or not self._affords_qr(result):
+                reason = result._raw.outcome[0]
+                crawled = reason == _MAX_ITERATIONS and result.nit >= kept._staged.defaults[0]
+                if not ((reason == _ILL_CONDITIONED or crawled) and self._affords_qr(result)):
                     return result
         solver, start = self._for(x0, get("params"), get("warm_start"), batch=False)
         return solver.solve(start, **arguments)

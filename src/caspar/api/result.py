@@ -204,7 +204,7 @@ class Result(Step):
         then, with the later rows of a symbol moved up. Or `onto` names those that they are now.
         """
         marginalize, rows = _module("marginals").marginalize, _module("marginal_rows")
-        if not self._info.problem.constraints:
+        if not (self._info.problem.constraints or rows.is_concatenated(self._info)):
             with _module("kept_factor").FactorAt(self._info, self._raw) as factor:
                 if factor:
                     return marginalize(rows.KeptElements(factor), prior, drop, onto)

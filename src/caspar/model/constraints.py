@@ -134,6 +134,8 @@ def picked_entries(e: Expr) -> tuple[Symbol, np.ndarray] | None:
     while e.op in ("view", "reshape", "take") and e.args[0].axes and None not in e.shape:
         if not all(isinstance(index, Constant) or index.op == "number" for index in e.args[1:]):
             return None
+        if e.op == "take" and any(e.attr):  # it was written for an open size, so its indices are not checked yet
+            return None
         chain.append(e)
         e = e.args[0]
     if not isinstance(e, Symbol) or None in e.shape:
@@ -178,6 +180,14 @@ class Formulation:
 
     def __getstate__(self) -> dict[str, Any]:
         return shallow_state(vars(self), self.formulas)
+
+    def with_objective(self, objective: Expr) -> Formulation:
+        """With an equal cost, written otherwise."""
+        if objective is self.objective:
+            return self
+        problem = Formulation(objective, self.variables, self.constraints, self.bounds)
+        problem.sign, problem.guards, problem.sized = self.sign, self.guards, self.sized
+        return problem
 
     @cached_property
     def parameters(self) -> list[Named]:

@@ -12,7 +12,7 @@ from caspar.model.complex import pairs
 from caspar.model.elementwise import log1p, sqrt, where
 from caspar.model.expr import Expr, Formula, apply, asexpr, is_symbolic, real_array
 from caspar.model.reductions import Sum, reduce
-from caspar.model.traversal import affected, parts_of, walk
+from caspar.model.traversal import affected, parts_of, replace, walk
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,17 @@ def least_squares(r: Any, loss: Callable[[Expr], Any] | None = None) -> Expr:
         raise ModelError(f"`loss` must be like caspar.Huber(1.0), or a function of the squared norm; got {loss!r}")
     s = _row_sums(squares)
     return 0.5 * Sum(loss(s) if isinstance(loss, Loss) else _marked(loss, s))
+
+
+def with_whole_rows(objective: Expr) -> Expr:
+    """The same cost. A short sum is written out entry by entry, and only a loss tells which of those share a row."""
+    marked = {}
+    for e in walk([objective]):
+        if e.op == "reduce" and e.attr[1:] == ("add", True) and not (e.ndim or e.free):
+            squares = e.args[0]
+            if squares.ndim > 1 and squares.args and (squares.args[0].op, squares.args[0].attr) == ("apply", "opaque"):
+                marked[e] = Sum(_marked(lambda s: s, _row_sums(squares)))
+    return replace([objective], marked)[0]
 
 
 def _squares(r: Any) -> Expr:

@@ -20,7 +20,7 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.squares import LeastSquares, NotLeastSquares
 from caspar.execution.data import Data
 from caspar.execution.progress import Progress
-from caspar.execution.setup import Setup, named_in
+from caspar.execution.setup import Setup
 from caspar.ir.scalar import derive
 from caspar.ir.scalar.node import ONE, ZERO, Node, Type, building, const, select
 from caspar.ir.stages import Loop, Rule, Source, Stage, factorising, finish, stages
@@ -62,6 +62,8 @@ class Partials(Method):
         step = Offset("step", (Axis(sum(own.size for own in columns.values())),))
         self._derivatives, self._moved = Derivatives(self.model.step(step), step.size), moved_by(step, columns)
         self._losses: dict[str, Stage] = {}
+        #: The cost, if its curvature is asked for and it is a sum of squares.
+        self.squares: LeastSquares | None = None
         if question.mode == "jacobian":
             target = self.model.stage(replace(question.outputs, self._moved))
             parts = self._parts(target, "first") | {"values": target}
@@ -83,8 +85,7 @@ class Partials(Method):
             squares = LeastSquares(self.model, self.model.scalar(objective))
         except NotLeastSquares:
             return None
-        #: For each term of the residuals: its loops, the residuals of a row, and the parameters that it reads.
-        self.terms = [(term.loops, len(term.residuals), named_in(term.residuals)) for term in squares.terms]
+        self.squares = squares
         self._losses = _losses(squares) if squares.losses else {}
         return listed((term.loops, term.residuals) for term in squares.terms) if squares.terms else None
 

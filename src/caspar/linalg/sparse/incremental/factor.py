@@ -286,6 +286,8 @@ class _KeptPanel(Panel):
         return pivot < self._floors[k]
 
     def _replace_pivot(self, k: Node, at: Node) -> None:
+        """One that rounding has made negative shows how large the rounding is. A lesser one would magnify that."""
+        pivot = Local(F64, maximum(self._floors[k], -self.values[at]))
         barrier()
-        self.values[at], self._raised[self._number] = self._floors[k], 1.0
+        self.values[at], self._raised[self._number] = pivot, 1.0
         barrier()

@@ -17,7 +17,7 @@ from caspar.ir.program.language import Buffer, Var, when
 from caspar.ir.scalar.node import F64, Node, Type
 from caspar.ir.stages import Precomputed
 from caspar.model.constraints import Formulation
-from caspar.model.losses import graduated_in
+from caspar.model.losses import graduated_in, with_whole_rows
 from caspar.model.proximal import proximal_terms
 from caspar.solvers.common.outer_loop import OuterLoop
 from caspar.solvers.least_squares.convergence import Convergence
@@ -41,7 +41,7 @@ class IncrementalLm(LevenbergMarquardt):
         if proximal_terms(problem.formulas):
             raise NotIncremental("it is no sum of squares")
         try:
-            super().__init__(problem, options)
+            super().__init__(problem.with_objective(with_whole_rows(problem.objective)), options)
         except NotLeastSquares:
             raise NotIncremental("it is no sum of squares") from None
         if (found := blocks_of(self.squares, by_rows=True)) is None:

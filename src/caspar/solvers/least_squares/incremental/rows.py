@@ -34,6 +34,14 @@ class Offsets(NamedTuple):
     numbers: Node
 
 
+class Sums(NamedTuple):
+    """Over the rows. In `limited`, each one's cost has an upper limit."""
+
+    cost: Var
+    magnitude: Var
+    limited: Var
+
+
 class KeptRows:
     def __init__(
         self,
@@ -118,7 +126,7 @@ class KeptRows:
     def _any_moved(self, vertices: Sequence[Node]) -> Node:
         return reduce(or_, (self._columns.moved[vertex] > 0 for vertex in vertices))
 
-    def linearize(self, wanted: Buffer, busy: Var, cost: Var, magnitude: Var) -> None:
+    def linearize(self, wanted: Buffer, busy: Var, sums: Sums, most: Var) -> None:
         """A team evaluates all its rows if one is due. The others get the same bits again."""
         factor = self._columns.factor
         with self._in_teams(wanted, busy) as (own, row, vertices):
@@ -137,8 +145,9 @@ class KeptRows:
                     for vertex in vertices:
                         self._columns.summed[vertex] = 0
             with when(own < self.count):
-                cost.add(self._cost[own])
-                magnitude.add(self._magnitude[own])
+                sums.cost.add(self._cost[own])
+                sums.magnitude.add(self._magnitude[own])
+                sums.limited.add(minimum(self._cost[own], most))
 
     def _numbers(self, evaluated: LinearisedRow, vertices: Sequence[Node]) -> list[Node]:
         """As `ElementShape` lists them. Where two slots have one vertex, the first gets the slopes of both."""

@@ -60,8 +60,12 @@ class KeptState:
         bound, self.bound, self.linearised = self.bound, None, None  # a failure leaves nothing half loaded
         edited = self._update(bound, values) if bound else None
         bound, self.edited = None if edited is None else bound, bool(edited)
-        while not bound:
-            bound = self._afresh(values)
+        try:
+            while not bound:
+                bound = self._afresh(values)
+        except BaseException:
+            self._room = [0, 0, 0]  # a smaller problem must not ask for what this one was refused
+            raise
         self.bound = self.executable.setup.binding = bound
         return bound
 
@@ -178,7 +182,6 @@ class KeptState:
     def _make_room(self, fits: bool) -> bool:
         used = self.forest.counters[[fields.MADE, fields.LISTED, fields.STORED]].tolist()
         if used[2] > MOST_STORED and self.forest.is_fresh:
-            self._room = [0, 0, 0]
             raise TooLarge("its factor is too large to keep")
         self._room = [max(room, (2 if fits else 4) * count) for room, count in zip(self._room, used)]
         self._room[2] = min(self._room[2], 4 * MOST_STORED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from caspar.compiler.structure.blocks import Structure
@@ -14,12 +15,14 @@ from caspar.linalg.sparse.incremental.factor import LEAST_DAMPING, KeptFactor
 from caspar.linalg.sparse.incremental.inverse import KeptInverse
 from caspar.solvers.least_squares.incremental.blocks import KeptBlocks, KeptColumns
 from caspar.solvers.least_squares.incremental.layout import KeptLayout, Task
-from caspar.solvers.least_squares.incremental.rows import KeptRows, Offsets
+from caspar.solvers.least_squares.incremental.rows import KeptRows, Offsets, Sums
 from caspar.solvers.least_squares.incremental.sources import Sources
 from caspar.solvers.least_squares.systems.system import RowParts, RowSample, System
 
 #: A local step may leave this part of the cost that a whole one would gain.
 LEFT_OVER = 1e-2
+#: In that cost a row counts for at most so many times the mean, or one outlier would hold everything still.
+OUTLYING = 4
 #: The last step of a solve is cut to a quarter so many times, while it raises the cost.
 CUTS = 6
 #: Threads start anew for each run, so a kernel must have so many times the usual work to be shared.
@@ -51,6 +54,8 @@ class IncrementalSystem(System):
         self.inverse = KeptInverse(self.factor, max(family.dof for family in structure.families))
         self.task, self._fault, self._linearised, self._local = Var(INT), Var(), Var(BOOL), Var(BOOL)
         self._share, self._whole, self._busy, self._rewired = Var(), Var(BOOL), Var(), Var()
+        #: The mean of the rows' limited costs, which limits them the next time; and their sum.
+        self._typical, self._limited = Buffer("typical", F64, 1), Var()
         self._linearize, self._try = Procedure(self._stage_linearize), Procedure(self._stage_trial)
 
     def layout(self) -> KeptLayout:
@@ -96,8 +101,11 @@ class IncrementalSystem(System):
         for blocks in self.blocks.values():
             blocks.find_moves()
         self._note_work(self._flags[1])
+        self._limited.set(0)
+        (most := Var()).set(select(self._typical[0] > 0, OUTLYING * self._typical[0], math.inf))
         for rows in self._rows:
-            rows.linearize(self._wanted, self._busy, self.cost, self.magnitude)
+            rows.linearize(self._wanted, self._busy, Sums(self.cost, self.magnitude, self._limited), most)
+        self._typical[0] = self._limited / maximum(total(rows.count for rows in self._rows), 1)
         for blocks in self.blocks.values():
             blocks.add_up()
             blocks.measure(self)
@@ -109,7 +117,7 @@ class IncrementalSystem(System):
         self._whole.set(~(last & self._local))
         factor.damping.set(self.damping)
         factor.of_residuals.set(1)
-        factor.negligible.set(select(self._whole, -1.0, 2 * LEFT_OVER * self.cost / maximum(factor.panels, 1)))
+        factor.negligible.set(select(self._whole, -1.0, 2 * LEFT_OVER * self._limited / maximum(factor.panels, 1)))
         factor.factorise()
         factor.substitute()
         self._share.set(1)
