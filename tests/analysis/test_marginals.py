@@ -98,7 +98,9 @@ def test_a_linear_window_equals_the_full_solve(form):
     if form == "constraints":
         w = cp.Symbol("w", (5, 2))
         constraints, noise, drop = [x[1:] == x[:-1] @ A.T + 0.1 * w], w, [x[0], w[0]]
-    problem = cp.Problem(prior + cp.least_squares(noise) + cp.least_squares((x @ C.T - y) / 0.3), constraints)
+    weight = {"growing": 1, "fixed size": 2, "constraints": cp.Parameter("weight", value=0.1)}[form]
+    cost = weight * (prior + cp.least_squares(noise) + cp.least_squares((x @ C.T - y) / 0.3))
+    problem = cp.Problem(cost, constraints)
     solver, data = problem.compile(target="cpu"), np.random.default_rng(0).normal(size=30)
     arrival = {prior.root: np.eye(2)}
     for k in range(6, 31):
@@ -107,7 +109,7 @@ def test_a_linear_window_equals_the_full_solve(form):
         arrival = result.marginalize(prior, drop)
     states, last = smoothed(data)
     assert_allclose(result[x], states[-6:], atol=1e-9)
-    assert_allclose(result.covariance(x[-1]), last, rtol=1e-9)
+    assert_allclose(result[weight * cp.asexpr(1)] * result.covariance(x[-1]), last, rtol=1e-9)
 
 
 @pytest.mark.parametrize("target", ["cpu", "numpy"])
@@ -136,6 +138,17 @@ def test_dropping_poses_and_landmarks_keeps_the_minimum_and_the_covariance(model
     assert_allclose(part.x, np.r_[whole["poses"][1:].ravel(), whole["marks"][1]], atol=1e-9)
     expected = solver.solve(world.start() | {"poses": whole["poses"]}, params=params).covariance(model.poses[1:])
     assert_allclose(part.covariance(model.poses), expected, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize(("size", "target"), [(None, "numpy"), (4, "numpy"), (50, "numpy"), (4, "cpu")])
+def test_whole_rows_are_taken_whatever_the_size_and_the_slopes(size, target):
+    """Only one entry of a row reads the dropped unknown; or that with a slope of zero; or rows are concatenated."""
+    u, c, start = cp.Symbol("u", (size,)), cp.Parameter("c", value=0.0), np.zeros(size or 4)
+    prior, rows = cp.Prior(u[0]), [u[1:] - 1, u[1:] - u[:-1]]
+    cases = [(cp.stack(rows, 1), 1.5), (u[1:] - c * u[:-1], 1), (cp.concatenate(rows), 0.5)]
+    for r, information in cases[: 1 if target == "cpu" else 3]:
+        result = cp.Problem(cp.least_squares(r) + prior).solve(start, params={prior.root: [[1]]}, target=target)
+        assert result.marginalize(prior, u[0])[prior.root] ** 2 == pytest.approx(information)
 
 
 def test_a_prior_on_a_sphere_and_an_unobserved_direction():

@@ -122,6 +122,38 @@ def test_a_capped_step_moves_only_what_matters_and_more_of_them_converge(model, 
     assert last.success and last.cost == pytest.approx(best.cost, rel=1e-9)
 
 
+@pytest.fixture(scope="module")
+def track():
+    x, y, w = cp.Symbol("x", (None,)), cp.Parameter("y", (None,)), cp.Parameter("w", value=1.0)
+    return x, cp.Problem(cp.least_squares(w * (x - y)) + cp.least_squares(10 * cp.diff(x)))
+
+
+def test_an_old_outlier_holds_no_new_unknown_still(track):
+    (x, problem), y = track, np.random.default_rng(0).normal(size=2050)
+    y[100], solver = 1e6, problem.compile(target="cpu")
+    last = solver.solve({x: np.zeros(2000)}, params={"y": y[:2000]})
+    for n in range(2001, 2051):
+        last = solver.solve({x: np.r_[last[x], last[x][-1]]}, params={"y": y[:n]}, warm_start=last, max_iter=1)
+        steps = 10 * np.diff(np.eye(300), axis=0)  # what is older has no say
+        inverse = np.linalg.inv(np.eye(300) + steps.T @ steps)[-1]
+        assert abs(last[x][-1] - inverse @ y[n - 300 : n]) < 0.1 * inverse[-1] ** 0.5
+
+
+def test_a_refusal_for_memory_leaves_it_usable(track):
+    solver = track[1].compile(target="cpu", options={"memory_limit": 1_000_000})
+    with pytest.raises(cp.CasparError, match="memory_limit"):
+        solver.solve({"x": np.zeros(100_000)}, params={"y": np.ones(100_000)})
+    result = solver.solve({"x": np.zeros(5)}, params={"y": np.ones(5)})
+    assert_allclose(result.x, 1)
+    assert pickle.loads(pickle.dumps(result)).covariance(track[0][-1]) == pytest.approx(result.covariance(track[0][4]))
+
+
+def test_a_prior_too_weak_for_the_normal_equations_is_left_to_qr(track):
+    y = np.random.default_rng(0).normal(size=10)
+    result = track[1].solve({"x": np.full(10, 5.0)}, params={"y": y, "w": 1e-8}, target="cpu")
+    assert result.success and result.x == pytest.approx(y.mean(), abs=1e-4)
+
+
 def test_a_capped_step_that_overshoots_is_shortened():
     x, y = cp.Symbol("x", (None,)), cp.Parameter("y", (None,))
     solver, last = cp.Problem(cp.least_squares(cp.asinh(x) - y)).compile(target="cpu"), None

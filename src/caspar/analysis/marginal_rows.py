@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def is_concatenated(info: SolverInfo) -> bool:
-    """Whether rows choose among parts that move. Each then reads all the parts, and only its slopes tell which counts."""
+    """Whether rows choose among parts that move. Each then reads all parts, and only its slopes tell which counts."""
     if is_concatenated not in info.derivatives:
         moving = affected(walk([info.problem.objective]), info.problem.variables)
         axes = [(e.attr, e.axes[e.attr]) for e in moving if e.op == "concatenate"]

@@ -112,7 +112,7 @@ class GrowingSolver(Solver):
             else:
                 self._start = result._raw.point
                 reason = result._raw.outcome[0]
-                crawled = reason == _MAX_ITERATIONS and result.nit >= kept._staged.defaults[0]
+                crawled = reason == _MAX_ITERATIONS and result.nit >= kept._executable.defaults[0]
                 if not ((reason == _ILL_CONDITIONED or crawled) and self._affords_qr(result)):
                     return result
         solver, start = self._for(x0, get("params"), get("warm_start"), batch=False)

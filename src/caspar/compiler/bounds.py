@@ -42,6 +42,8 @@ def _spread(symbol: Symbol, what: str, array: Any, values: Mapping[Any, Any]) ->
     shape = [len(values[symbol]) if axis.length is None else axis.length for axis in symbol.tangent_axes]
     if None in given and (np.ndim(array) > len(shape) or len(array) != shape[-np.ndim(array)]):
         raise ModelError(f"`{what}` of {symbol.name!r} has shape {np.shape(array)}, which does not fit {tuple(shape)}")
+    if np.shape(array) == (*shape[:-1], 1):  # NumPy is slow to broadcast along a short last axis
+        return np.repeat(array, shape[-1], -1)
     (whole := np.empty(shape, np.result_type(array)))[...] = array
     return whole
 

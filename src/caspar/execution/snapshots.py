@@ -29,16 +29,17 @@ class Snapshots:
     """Copies that only add entries to an earlier one share its memory."""
 
     def __init__(self) -> None:
-        self._store, self._used = np.zeros(0), 0
+        self._bytes, self._store, self._used = bytearray(), np.zeros(0), 0
 
     def of(self, array: np.ndarray) -> np.ndarray:
         """A read-only copy of an array of float64."""
         if array.size <= SMALL:
             (copy := array.copy()).setflags(write=False)
             return copy
-        flat, n, used = array.reshape(-1), array.size, self._used
-        if n > len(self._store) or first_difference(self._store[:used], flat) < min(n, used):
-            self._store, used = np.empty(2 * n), 0
+        flat, n, used = array.ravel(), array.size, self._used
+        if n > len(self._store) or not self._bytes.startswith(flat[:used].data):  # which is memcmp
+            self._bytes, used = bytearray(2 * flat.nbytes), 0
+            self._store = np.frombuffer(self._bytes)
             _stores[id(self._store)] = self._store
         self._store[used:n], self._used = flat[used:], max(n, used)
         (copy := self._store[:n].reshape(array.shape)).setflags(write=False)

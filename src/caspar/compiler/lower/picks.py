@@ -47,6 +47,8 @@ def rows_picked(e: Expr, x: Named, count: int, values: Mapping[Any, Any]) -> lis
 
 
 def _view(e: Expr, array: np.ndarray, data: Data) -> np.ndarray | None:
+    if e.attr == ((0, 0, 1),) and e.axes[0] is e.args[0].axes[0] and e.shape[1:] == (1,):  # a limit for each row
+        return array[:, None]
     shape, key, stepping = [data.size(axis.size) for axis in e.axes], list[Any](), []
     for (k, start, step), n in zip(e.attr, array.shape):
         start = data.size(start)

@@ -36,6 +36,8 @@ from caspar.linalg.sparse.team import in_registers, rows_of, scattered
 
 #: A pivot is at least this part of its column's entry of D. Up to here, a damping acts only through that.
 LEAST_DAMPING = 1e-14
+#: The unknowns of the newest rows matter most. In their fronts, only this part as much is negligible.
+NEWEST = 1e-3
 
 
 class KeptFront:
@@ -217,10 +219,14 @@ class KeptFactor:
         with lanes(self.columns) as j:
             self.step[j] = 0.0
         self._visited[0] = 1.0
+        (latest := Var(INT)).set(KeptFront(self.tables, self.tables.sequence[maximum(self._live - 1, 0)]).born)
         with self.each_front(backward=True) as (front, lane):
             self._visited[front.number] = 0.0
             with when(self._visited[front.parent] > 0):
-                moved = Local(F64)
+                moved, negligible = Local(F64), Local(F64, self.negligible)
+                with serial(0, select(front.born.eq(latest), front.pivots, 0)) as k:
+                    changed = self.tables.vertices[fields.VERTEX * front.column(k) + fields.CHANGED]
+                    negligible.set(select(changed.eq(latest), NEWEST * self.negligible, negligible))
                 with scattered(lane, 0, PANEL * front.dense.bands) as i:
                     inside = (i >= front.pivots) & (i < front.rows)
                     known = select(inside, self.step[front.column(select(inside, i, 0))], 0.0)
@@ -231,15 +237,15 @@ class KeptFactor:
                 barrier()
                 with across(lane, front.pivots, front.rows) as i:
                     moved.set(moved + abs(self.work[i]))
-                with when(~lane_sum(moved).eq(0) | ~(self._peak[front.number] <= self.negligible)):
+                with when(~lane_sum(moved).eq(0) | ~(self._peak[front.number] <= negligible)):
                     self._visited[front.number] = 1.0
                     with serial(0, front.dense.panels) as panel:
-                        self._backward(front.dense, front.dense.panels - 1 - panel, lane)
+                        self._backward(front.dense, front.dense.panels - 1 - panel, negligible.node(), lane)
                     with scattered(lane, 0, front.pivots) as i:
                         self.step[front.column(i)] = self.work[i]
             barrier()
 
-    def _backward(self, front: Front, panel: Node, lane: Node) -> None:
+    def _backward(self, front: Front, panel: Node, negligible: Node, lane: Node) -> None:
         """The cost is ½ Σ s² / pivot, over the rows s of D Lᵀ (δ, 1). Solving for a panel makes its own zero."""
         columns, start, work = front.kept_columns(panel), PANEL * panel, self.work
         known = [Local(F64) for _ in columns]
@@ -256,7 +262,7 @@ class KeptFactor:
             lane_sum(part) + dot(below[k], entries[k + 1 :]) + self._by_pivot[start + k] for k, part in enumerate(known)
         ]
         sums = [select(inverse.eq(0), 0.0, x) for x, inverse in zip(sums, inverses)]
-        with when(~(total(x * x * inverse for x, inverse in zip(sums, inverses)) <= self.negligible)):
+        with when(~(total(x * x * inverse for x, inverse in zip(sums, inverses)) <= negligible)):
             steps = list[Node]()
             for k in reversed(range(PANEL)):
                 steps.insert(0, select(inverses[k].eq(0), 0.0, -inverses[k] * (sums[k] + dot(below[k], steps))))

@@ -19,12 +19,14 @@ from caspar.solvers.least_squares.incremental.rows import KeptRows, Offsets, Sum
 from caspar.solvers.least_squares.incremental.sources import Sources
 from caspar.solvers.least_squares.systems.system import RowParts, RowSample, System
 
-#: A local step may leave this part of the cost that a whole one would gain.
-LEFT_OVER = 1e-2
+#: A local step may leave this part of the cost that a whole one would gain. It is a bound, and seldom 1% is left.
+LEFT_OVER = 0.1
 #: In that cost a row counts for at most so many times the mean, or one outlier would hold everything still.
 OUTLYING = 4
 #: The last step of a solve is cut to a quarter so many times, while it raises the cost.
 CUTS = 6
+#: Before that a local one is widened so many times, each with this part of what was negligible.
+WIDENINGS, WIDER = 3, 0.1
 #: Threads start anew for each run, so a kernel must have so many times the usual work to be shared.
 SHARING = 8
 
@@ -119,14 +121,16 @@ class IncrementalSystem(System):
         factor.of_residuals.set(1)
         factor.negligible.set(select(self._whole, -1.0, 2 * LEFT_OVER * self._limited / maximum(factor.panels, 1)))
         factor.factorise()
-        factor.substitute()
         self._share.set(1)
-        cuts.set(0)
+        cuts.set(select(self._whole, 0, -WIDENINGS))
         with loop():
+            with when(cuts <= 0):
+                factor.substitute()
             self._try()
-            worth = self.predicted > progress.tol * self.cost
+            worth = self.predicted > progress.tol * self._limited
             break_if(~last | (self.trial_cost < self.cost) | ~worth | (cuts >= CUTS))
-            self._share.set(self._share / 4)
+            self._share.set(self._share / select(cuts < 0, 1, 4))
+            factor.negligible.set(WIDER * factor.negligible)
             cuts.set(cuts + 1)
 
     def _stage_trial(self) -> None:
