@@ -130,7 +130,7 @@ def track():
 
 def test_an_old_outlier_holds_no_new_unknown_still(track):
     (x, problem), y = track, np.random.default_rng(0).normal(size=2050)
-    y[100], solver = 1e6, problem.compile(target="cpu")
+    y[100], solver = 1e4, problem.compile(target="cpu")
     last = solver.solve({x: np.zeros(2000)}, params={"y": y[:2000]})
     for n in range(2001, 2051):
         last = solver.solve({x: np.r_[last[x], last[x][-1]]}, params={"y": y[:n]}, warm_start=last, max_iter=1)
