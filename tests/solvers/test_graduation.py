@@ -74,6 +74,34 @@ def test_units_change_no_step(fit, unit):
     np.testing.assert_allclose(result.x, usual.x * [unit, 1], rtol=1e-9)
 
 
+@pytest.fixture(scope="module")
+def line():
+    b, t, y = cp.Symbol("b", 2), cp.Parameter("t", 100), cp.Parameter("y", 100)
+    return cp.Problem(cp.least_squares(b[0] + b[1] * t - y, cp.Graduated(0.05))).compile(target="cpu")
+
+
+@pytest.mark.parametrize("zeros", [1, 20])
+@pytest.mark.parametrize(("offset", "epoch"), [(1e3, 0), (5e6, 0), (0, 1e6), (5e6, 1.7e9)])
+def test_a_line_is_found_at_any_offset(line, offset, epoch, zeros):
+    """Readings of 0 fit the default start exactly, which must not pin it."""
+    t = np.linspace(0, 1000, 100)
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        y = offset + 0.01 * t + rng.normal(0, 0.01, 100) + (rng.random(100) < 0.3) * rng.uniform(1, 50, 100)
+        y[rng.choice(100, zeros)] = 0
+        true = abs(y - offset - 0.01 * t) < 0.05
+        result = line.solve(params={"t": t + epoch, "y": y})
+        assert result.success
+        clean = np.polynomial.Polynomial.fit(t[true], y[true], 1)
+        np.testing.assert_allclose(result.x[0] + result.x[1] * (t + epoch), clean(t), rtol=0, atol=1e-5)
+
+
+def test_a_fill_value_is_one_more_outlier(fit):
+    result = fit.solver.solve(params={"y": np.r_[9.97e36, fit.y.value[1:]]})
+    assert result.success
+    np.testing.assert_allclose(result.x, clean_fit(fit.y.value)[0], rtol=1e-7)
+
+
 def test_history_and_callbacks_show_the_loss_itself(fit):
     steps = []
     result = fit.solver.solve(callback=steps.append)

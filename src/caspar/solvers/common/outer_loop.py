@@ -8,7 +8,7 @@ from operator import or_
 
 from caspar.execution.progress import Progress, Reason
 from caspar.ir.program.language import Buffer, Var, when
-from caspar.ir.scalar.node import BOOL, Node, Scalar
+from caspar.ir.scalar.node import BOOL, FALSE, Node, Scalar
 
 
 class OuterLoop:
@@ -32,6 +32,10 @@ class OuterLoop:
 
     def fresh(self) -> Node:
         return ~self.progress.started | self.changed
+
+    def continues(self) -> Node:
+        """Whether a fresh function is so like the last that the method should keep the length of its steps."""
+        return FALSE
 
     def ended(self, *reasons: Reason) -> Node:
         return reduce(or_, (self.progress.reason.eq(reason) for reason in reasons))

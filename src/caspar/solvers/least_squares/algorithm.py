@@ -114,8 +114,10 @@ class Iteration:
                 progress.reason.set(Reason.ILL_CONDITIONED)
 
     def _begin(self) -> None:
-        self.damping.set(self.system.first_damping)
-        self.system.caution.set(self._saturates * self.system.first_caution)
+        system, continues = self.system, self.outer.continues()  # a few steps in each would never ease the damping
+        eased = minimum(maximum(system.damping, system.least_damping), system.first_damping)
+        self.damping.set(select(continues, eased, system.first_damping))
+        system.caution.set(select(continues, system.caution, self._saturates * system.first_caution))
         clear(self.system.tight, self.system.undo, self._retreats, self._idle, self._missed, self._correcting)
         for flag in (self._moving, self._counted, self._gained, self.system.effort):
             flag.set(1)
@@ -143,7 +145,8 @@ class Iteration:
             tests.begin()
             if self._saturates and system.dense:
                 misfit = minimum(ratio(system.scaled_gradient**2, system.magnitude), 1.0)
-                self.damping.set(maximum(system.first_damping, misfit))
+                bounded = maximum(system.first_damping, misfit)
+                self.damping.set(select(self.outer.continues(), system.damping, bounded))
             self.outer.begun()
         tests.observe()
         with when(self._counted):

@@ -82,7 +82,7 @@ class LevenbergMarquardt(Method):
         if point and self._penalty:
             self._outer = AugmentedLagrangian(progress, point, self._cost, self._penalty, setup)
         if point and self._surrogate:
-            self._outer = Graduation(progress, point, self._surrogate, self.squares.cost_stage(), setup)
+            self._outer = Graduation(progress, self.system, self._surrogate, self.squares.cost_stage(), setup)
         self.memory = self._outer.memory | {"descended": Buffer("descended", F64, 1)}
         self.linear_solver, self.defaults = self.system.name, (10_000, 1e-9) if self.system.direct else (1000, 1e-6)
         #: The least change of the cost that counts.
