@@ -81,6 +81,17 @@ def test_a_long_graph_whose_relaxation_underflows():
     assert np.allclose(np.exp(1j * start.value[:, 0]), np.exp(0.01j * np.arange(n + 1)))
 
 
+@pytest.mark.parametrize(("group", "closed"), [(cp.SE2, False), (cp.SE3, True)])
+def test_a_long_chain_of_unequal_weights_stays_exact(group, closed):
+    rng, n = np.random.default_rng(0), 2000
+    first = np.arange(n - 1 + closed)
+    second, places = (first + 1) % n, np.eye(group.dof)[0] * np.arange(n)[:, None]
+    truth = group(cp.evaluate(group.exp(places) @ group.exp(rng.normal(0, 0.1, places.shape))))
+    measured = cp.evaluate(truth[first].inverse() @ truth[second])
+    start = cp.chordal_start(group, first, second, measured, 10 ** rng.uniform(0, 6, len(first)))
+    assert same(start, truth[0].inverse() @ truth, 1e-7)
+
+
 def test_no_edges_and_edges_that_cancel():
     assert cp.chordal_start(cp.SE3, [], [], []).shape == (0,)
     assert np.isfinite(cp.chordal_start(cp.SO3, [0, 0], [1, 1], [[0, 0, 0, 1], [0, 0, 1, 0]]).value).all()

@@ -14,6 +14,10 @@ from caspar.model.geometry.numeric import nearest_rotations
 
 #: Weights are kept within these multiples of their median, so that the normal equations can be factorised.
 LEAST_WEIGHT, GREATEST_WEIGHT = 1e-8, 1e6
+#: A solve takes so many steps at most, and ends with one that is this part of the solution.
+STEPS, SETTLED = 4, 1e-7
+#: The α of the augmented equations, over the median weight. At 1, their pivots would be those of the normal equations.
+ALPHA = 1e-2
 
 
 class Links(NamedTuple):
@@ -71,6 +75,8 @@ def corrected_rotations(
     kappa, tau = _isotropic(links.turn_weights) / 2, _isotropic(links.shift_weights)  # ‖R − I‖² ≈ 2θ²
     inner = ~held[pairs[:, 0]]
     tau /= max(1, _median((tau * np.vecdot(shifts, shifts))[inner]) / _median(kappa) / GREATEST_WEIGHT)
+    unit = _median(abs(shifts[inner]).max(axis=1))  # so that the user's units choose no pivot
+    shifts, translations, tau = shifts / unit, translations / unit, tau * unit * unit
     steps = np.zeros((len(pairs), d + 1, d + 1))  # [R t]ⱼ = [R t]ᵢ Z, transposed
     steps[:, :d, :d], steps[:, d, :d], steps[:, d, d] = turns.mT, shifts, 1
     weights = np.column_stack([kappa] * d + [tau])[:, None] * np.eye(d + 1)
@@ -112,17 +118,45 @@ class _Fit:
         self._held, self._free = held, np.flatnonzero(~held)
         self._gradient = weighted[:, self._free].T
         normal = (self._gradient @ self._jacobian[:, self._free]).tocsc()
+        #: Whether the factor is that of the augmented equations.
+        self._augmented = False
+        self._alpha = ALPHA * _median(abs(weights).max(axis=(1, 2)))
         try:
             self._factor = splu(normal, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-        except RuntimeError as error:
-            raise FloatingPointError from error
+        except RuntimeError:
+            self._augment()
 
     def solve(self, x: np.ndarray, b: np.ndarray | None = None) -> np.ndarray:
-        x, columns = np.where(self._held[..., None], x, 0), x.shape[2]
-        for _ in range(2):  # the second step wins back the digits that the normal equations lose
-            errors = self._jacobian @ x.reshape(-1, columns) - (0 if b is None else b.reshape(-1, columns))
-            x = x - self._spread(self._gradient @ errors)
+        start = np.where(self._held[..., None], x, 0)
+        x, settled = self._refined(start, b)
+        if not settled and not self._augmented:
+            self._augment()
+            x, _ = self._refined(start, b)
         return x
+
+    def _refined(self, x: np.ndarray, b: np.ndarray | None) -> tuple[np.ndarray, bool]:
+        """The solution, and whether its steps settled. Those after the first win back digits that the factor lost."""
+        columns = x.shape[2]
+        for _ in range(STEPS):
+            errors = self._jacobian @ x.reshape(-1, columns) - (0 if b is None else b.reshape(-1, columns))
+            step = self._spread(self._gradient @ errors)
+            x = x - step
+            if abs(step).max(initial=0) <= SETTLED * abs(x).max(initial=0):
+                return x, True
+        return x, False
+
+    def _augment(self) -> None:
+        """Factorise [I, J; JᵀW / α, 0] with pivoting. That is slower, but does not square the condition number, which
+        leaves no digits on a long chain of unequal weights."""
+        from scipy.sparse import block_array, eye_array
+        from scipy.sparse.linalg import splu
+
+        jacobian = self._jacobian[:, self._free]
+        blocks = [[eye_array(jacobian.shape[0]), jacobian], [self._gradient / self._alpha, None]]
+        try:
+            self._factor, self._augmented = splu(block_array(blocks, format="csc")), True
+        except RuntimeError as error:
+            raise FloatingPointError from error
 
     def response(self, force: np.ndarray) -> np.ndarray:
         """How the solution moves if 2⟨force, x⟩ is taken off the cost."""
@@ -131,7 +165,11 @@ class _Fit:
     def _spread(self, right: np.ndarray) -> np.ndarray:
         """The normal equations' solution, with zeros for the rows that are held."""
         x = np.zeros((self._held.size, right.shape[1]))
-        x[self._free] = self._factor.solve(right)
+        if self._augmented:
+            m = self._jacobian.shape[0]
+            x[self._free] = -self._factor.solve(np.pad(right / self._alpha, ((m, 0), (0, 0))))[m:]
+        else:
+            x[self._free] = self._factor.solve(right)
         if not np.isfinite(x).all():
             raise FloatingPointError
         return x.reshape(*self._held.shape, -1)
