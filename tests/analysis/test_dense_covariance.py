@@ -30,7 +30,8 @@ def solved(objective, constraints=(), target="numpy"):
 def curvature(objective, **options):
     """J or the Hessian, at the symbols' own values."""
     problem = cp.Problem(objective, **options)
-    root, hessian = Linearised(Linearisation(problem._formulation()), problem._point(None, None)).curvature()
+    formulation, values = problem._at_start(None, None)
+    root, hessian = Linearised(Linearisation(formulation), values).curvature()
     found = hessian if root is None else root
     return found if isinstance(found, np.ndarray) else found.toarray()
 

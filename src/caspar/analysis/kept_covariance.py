@@ -13,6 +13,7 @@ from caspar.execution.outcome import RawResult
 from caspar.execution.progress import Reason
 from caspar.linalg.sparse.incremental import fields
 from caspar.model.calculus import symbol_on_manifold
+from caspar.model.complex.pairs import Complex
 from caspar.model.expr import Expr, Wrapper
 from caspar.model.geometry.group import GroupManifold
 from caspar.model.kinks import Kinks, scattered
@@ -50,7 +51,7 @@ def covariance(info: SolverInfo, raw: RawResult, asked: Sequence[Any], diagonal:
 
 def _part(item: Any, point: Mapping[Any, Any]) -> tuple[Symbol, Expr] | None:
     """The `data` of a group's elements are plain numbers, and so a formula of the step."""
-    e = item.data if isinstance(item, Wrapper) else item
+    e = item.data if isinstance(item, Wrapper) and not isinstance(item, Complex) else item
     x: Any = picked_from(e) if isinstance(e, Expr) else None
     if isinstance(item, str):
         named = [own for own in point if own.name == item]

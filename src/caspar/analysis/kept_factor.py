@@ -10,7 +10,7 @@ import numpy as np
 
 from caspar.arrays import on_host
 from caspar.backends.choose import device_type
-from caspar.compiler.lower.picks import pick, rows_picked
+from caspar.compiler.picks import pick, rows_picked
 from caspar.errors import NotIncremental, TooLarge
 from caspar.execution.data import Data
 from caspar.execution.outcome import RawResult

@@ -16,7 +16,7 @@ from scipy.linalg import lapack, null_space, orth
 
 from caspar.backends.cpu.blas import qr_in_place
 from caspar.compiler.lower.lowering import Lowering
-from caspar.compiler.lower.picks import rows_picked
+from caspar.compiler.picks import rows_picked
 from caspar.errors import ModelError
 from caspar.ir.scalar.node import building
 from caspar.model.calculus import derivative

@@ -13,7 +13,7 @@ import numpy as np
 from caspar.api.settings import whole_number
 from caspar.arrays import on_host
 from caspar.backends.exchange import Kind, library_of
-from caspar.compiler.lower.picks import pick
+from caspar.compiler.picks import pick
 from caspar.errors import ModelError, naming_shortages, warn
 from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs
@@ -73,7 +73,7 @@ class Step:
         return self._raw.parameters | {x: self._raw.point[x] for x in self._info.problem.variables}
 
     def __getitem__(self, e: Any) -> Any:
-        own, point = e.data if isinstance(e, Wrapper) else e, self._raw.point
+        own, point = e.data if isinstance(e, Wrapper) and not isinstance(e, pairs.Complex) else e, self._raw.point
         if isinstance(own, Expr) and (x := picked_from(own)) is not None and x in point:
             if x is own:
                 return self._exported(point[x])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caspar.arrays import on_host
-from caspar.compiler.lower.picks import pick
+from caspar.compiler.picks import pick
 from caspar.errors import ModelError
 from caspar.execution.data import Data
 from caspar.model.constraints import Bound, Constraint, Formulation, as_bound

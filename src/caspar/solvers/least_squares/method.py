@@ -162,7 +162,8 @@ class LevenbergMarquardt(Method):
             outliers = system.nonlinearity.robust and self.squares.residual_count > INTERPRETED_RESIDUALS
             singular = (FALSE if outliers else system.degenerate) | (tests.promised_more & system.direct)
             unmoved = ~(self.memory["descended"][0] > 0)
-            return ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero() & (unmoved | singular)
+            stopped = ended(Reason.STATIONARY, Reason.ROUNDING) & (unmoved | singular)
+            return (stopped | (ended(Reason.STALLED) & unmoved & (not self._mixed))) & ~tests.is_zero()
 
         if system.nonlinearity.saturates:
             doubts["plateau"] = plateau

@@ -23,6 +23,8 @@ from caspar.solvers.least_squares.systems.system import RowParts, RowSample, Sys
 LEFT_OVER = 0.1
 #: In that cost a row counts for at most so many times the mean, or one outlier would hold everything still.
 OUTLYING = 4
+#: Outliers still weigh on that mean while it falls to less than this part of the last.
+SETTLED = 0.8
 #: The last step of a solve is cut to a quarter so many times, while it raises the cost.
 CUTS = 6
 #: Before that a local one is widened so many times, each with this part of what was negligible.
@@ -57,7 +59,7 @@ class IncrementalSystem(System):
         self.task, self._fault, self._linearised, self._local = Var(INT), Var(), Var(BOOL), Var(BOOL)
         self._share, self._whole, self._busy, self._rewired = Var(), Var(BOOL), Var(), Var()
         #: The mean of the rows' limited costs, which limits them the next time; and their sum.
-        self._typical, self._limited = Buffer("typical", F64, 1), Var()
+        self._typical, self._limited, self._settled = Buffer("typical", F64, 1), Var(), Var(BOOL)
         self._linearize, self._try = Procedure(self._stage_linearize), Procedure(self._stage_trial)
 
     def layout(self) -> KeptLayout:
@@ -107,7 +109,9 @@ class IncrementalSystem(System):
         (most := Var()).set(select(self._typical[0] > 0, OUTLYING * self._typical[0], math.inf))
         for rows in self._rows:
             rows.linearize(self._wanted, self._busy, Sums(self.cost, self.magnitude, self._limited), most)
-        self._typical[0] = self._limited / maximum(total(rows.count for rows in self._rows), 1)
+        typical = self._limited / maximum(total(rows.count for rows in self._rows), 1)
+        self._settled.set(OUTLYING * typical >= SETTLED * most)
+        self._typical[0] = typical
         for blocks in self.blocks.values():
             blocks.add_up()
             blocks.measure(self)
@@ -116,7 +120,7 @@ class IncrementalSystem(System):
     def try_step(self, interrupted: Callable[[], Node]) -> None:
         factor, progress, last, cuts = self.factor, self._progress, Var(BOOL), Var()
         last.set((progress.nit + 1 >= progress.max_iter) & ~self.tight)
-        self._whole.set(~(last & self._local))
+        self._whole.set(~(last & self._local & self._settled))
         factor.damping.set(self.damping)
         factor.of_residuals.set(1)
         factor.negligible.set(select(self._whole, -1.0, 2 * LEFT_OVER * self._limited / maximum(factor.panels, 1)))
