@@ -188,6 +188,20 @@ def window_gtsam(graph, kind):
         yield solved - began, perf_counter() - solved, covariance[np.ix_(order, order)]
 
 
+def whole_covariance(graph):
+    """GTSAM's, of the newest pose, with nothing dropped. Gauss-Newton's cost rises at first, so it gets no say."""
+    import gtsam
+
+    (newest, factors, odometry, order), whole, poses = graph.for_gtsam(), gtsam.NonlinearFactorGraph(), gtsam.Values()
+    for k in range(graph.count):
+        for factor in factors[k]:
+            whole.add(factor)
+        poses.insert(k, newest := newest.compose(odometry[k]))
+    for _ in range(12):
+        poses = poses.retract(whole.linearize(poses).optimize())
+    return gtsam.Marginals(whole, poses).marginalCovariance(graph.count - 1)[np.ix_(order, order)]
+
+
 def window(target, count=1500):
     for group in (cp.SE2, cp.SE3):
         graph = Graph.corridor(group, count)
@@ -198,7 +212,8 @@ def window(target, count=1500):
         ]
         rounds = [[[*zip(*list(side())[-(count - 100) :])] for side in sides] for _ in range(REPEATS)]
         ours, incremental, batch = (min(runs, key=lambda run: sum(run[0])) for runs in zip(*rounds))
-        scale = np.sqrt(np.diag(incremental[2][-1]))
+        scale = np.sqrt(np.diag(whole := whole_covariance(graph)))
+        errors = [abs((side[2][-1] - whole) / np.outer(scale, scale)).max() for side in (ours, incremental)]
         yield {
             "Poses": group.__name__,
             "Caspar's step, µs": 1e6 * np.mean(ours[0]),
@@ -206,7 +221,7 @@ def window(target, count=1500):
             "Batch smoother": 1e6 * np.mean(batch[0]),
             "Caspar's covariance, µs": 1e6 * np.mean(ours[1]),
             "GTSAM's": 1e6 * np.mean(incremental[1]),
-            "They differ by": f"{abs((ours[2][-1] - incremental[2][-1]) / np.outer(scale, scale)).max():.0e}",
+            "Their errors": " / ".join(f"{error:.0e}" for error in errors),
         }
 
 

@@ -36,7 +36,7 @@ from caspar.linalg.sparse.team import in_registers, rows_of, scattered
 
 #: A pivot is at least this part of its column's entry of D. Up to here, a damping acts only through that.
 LEAST_DAMPING = 1e-14
-#: The unknowns of the newest rows matter most. In their fronts, only this part as much is negligible.
+#: The unknowns of the newest rows matter most. From their panel on, only this part as much is negligible.
 NEWEST = 1e-3
 
 
@@ -223,10 +223,10 @@ class KeptFactor:
         with self.each_front(backward=True) as (front, lane):
             self._visited[front.number] = 0.0
             with when(self._visited[front.parent] > 0):
-                moved, negligible = Local(F64), Local(F64, self.negligible)
+                moved, newest = Local(F64), Local(INT, PANEL * front.dense.panels)
                 with serial(0, select(front.born.eq(latest), front.pivots, 0)) as k:
                     changed = self.tables.vertices[fields.VERTEX * front.column(k) + fields.CHANGED]
-                    negligible.set(select(changed.eq(latest), NEWEST * self.negligible, negligible))
+                    newest.set(select(changed.eq(latest), minimum(newest, k), newest))
                 with scattered(lane, 0, PANEL * front.dense.bands) as i:
                     inside = (i >= front.pivots) & (i < front.rows)
                     known = select(inside, self.step[front.column(select(inside, i, 0))], 0.0)
@@ -237,18 +237,19 @@ class KeptFactor:
                 barrier()
                 with across(lane, front.pivots, front.rows) as i:
                     moved.set(moved + abs(self.work[i]))
+                negligible = select(front.born.eq(latest), NEWEST, 1.0) * self.negligible
                 with when(~lane_sum(moved).eq(0) | ~(self._peak[front.number] <= negligible)):
                     self._visited[front.number] = 1.0
                     with serial(0, front.dense.panels) as panel:
-                        self._backward(front.dense, front.dense.panels - 1 - panel, negligible.node(), lane)
+                        self._backward(front.dense, front.dense.panels - 1 - panel, newest.node(), lane)
                     with scattered(lane, 0, front.pivots) as i:
                         self.step[front.column(i)] = self.work[i]
             barrier()
 
-    def _backward(self, front: Front, panel: Node, negligible: Node, lane: Node) -> None:
+    def _backward(self, front: Front, panel: Node, newest: Node, lane: Node) -> None:
         """The cost is ½ Σ s² / pivot, over the rows s of D Lᵀ (δ, 1). Solving for a panel makes its own zero."""
         columns, start, work = front.kept_columns(panel), PANEL * panel, self.work
-        known = [Local(F64) for _ in columns]
+        known, negligible = [Local(F64) for _ in columns], select(start + PANEL > newest, NEWEST, 1.0) * self.negligible
         with rows_of(front, lane, panel + 1, backward=True) as i:
             x = work[i.number]
             for column, part in zip(columns[::-1], known[::-1]):

@@ -13,7 +13,8 @@ from caspar.linalg.sparse.incremental.fields import (
 from caspar.linalg.sparse.tables import row_offset
 
 #: The vertices of changed elements are ordered last, as the next change is likely to be near, unless they are more.
-MOST_LAST = 16
+#: More would make the root dense.
+MOST_LAST = 4
 TILE = PANEL * PANEL
 #: What `update` returns, if not 0: that the tables have no room.
 FULL = 1
