@@ -97,7 +97,7 @@ def run_gtsam(graph, scale):
 
 def beside_gtsam(target):
     for name, scale, seeds in CASES:
-        clean = formats.read(Path(os.environ["CASPAR_DATA"], "g2o", f"{name}.g2o.xz"))
+        clean = formats.read(Path(os.environ["CASPAR_DATA"], "g2o", f"{name}.g2o.xz"), start="file")
         truth = clean.problem.solve(target=target)[clean.poses.translation]
         for seed in seeds:
             graph = spoilt(clean, seed)

@@ -181,7 +181,7 @@ def test_wrong_sightings_beside_trusted_odometry(target):
 @pytest.mark.slow
 def test_false_closures_do_not_fold_a_supple_map(data):
     """Convex surrogates alone end tens of metres off."""
-    clean = formats.read(data / "g2o/M3500.g2o.xz")
+    clean = formats.read(data / "g2o/M3500.g2o.xz", start="file")
     graph = false_closures.spoilt(clean, seed=1)
     _, rejected, *_, result = false_closures.run_caspar(graph, false_closures.USUAL, "cpu")
     assert result.success and (rejected == graph.false[graph.closes]).all()
