@@ -25,7 +25,7 @@ def test_a_stencil_agrees_with_a_factorisation(target, layout):
     theirs = problem.solve(target="cpu", options={"linear_solver": "ldlt"})
     assert ours.success or target == "numpy"
     assert ours.cost == pytest.approx(theirs.cost, rel=0.05 if target == "numpy" else 1e-6)
-    assert "int *__restrict__" not in solver.source()  # no table
+    assert "int *RESTRICT" not in solver.source()  # no table
 
 
 @pytest.mark.parametrize("target", ["numpy", pytest.param("cuda", marks=pytest.mark.cuda)])

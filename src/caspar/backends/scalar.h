@@ -1,4 +1,4 @@
-// Scalar functions with NumPy's values, for C and CUDA alike. The includer defines INLINE.
+// Scalar functions with NumPy's values, for C and CUDA alike. The includer defines INLINE and QUAD_ALIGNED.
 #ifndef INDEX  // a member of a batch is small enough for 32 bits, which a GPU prefers
 #define INDEX long long
 #endif
@@ -14,7 +14,7 @@ INLINE i64 floor_divide_i64(i64 a, i64 b) { return b == 0 ? 0 : a / b - (a % b !
 INLINE i64 modulo_i64(i64 a, i64 b) { return a - b * floor_divide_i64(a, b); }
 
 #define REAL_FUNCTIONS(T, F, TINY, HUGE_)                                      \
-  typedef struct __attribute__((aligned(QUAD_ALIGNMENT(T)))) { T v[4]; } quad_##T; \
+  typedef struct QUAD_ALIGNED { T v[4]; } quad_##T;                            \
   INLINE T modulo_##T(T a, T b) {                                              \
     T m = fmod##F(a, b);                                                       \
     return m == 0 ? copysign##F((T)0, b) : (m < 0) != (b < 0) ? m + b : m;     \

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -24,8 +25,9 @@ _WAVES, _type_of = ("sin", "cos"), attrgetter("type")
 
 @cache
 def header(*path: str) -> str:
-    """One of the hand-written files that generated code starts with."""
-    return Path(__file__).parent.joinpath(*path).read_text(encoding="utf-8")
+    """One of the hand-written files that generated code starts with, and in their places those that it includes."""
+    text = Path(__file__).parent.joinpath(*path).read_text(encoding="utf-8")
+    return re.sub(r'(?m)^#include "(.+)"$', lambda found: header(*path[:-1], found[1]), text)
 
 
 def element_of(buffer: Buffer) -> str:
@@ -111,7 +113,7 @@ class Writer:
             and any(isinstance(s, st.Barrier) for s in kernel.statements)
         ):
             return f"{element} *{name}"  # `restrict` would let a lane keep what it loaded before a barrier
-        return f"{'' if buffer in kernel.written else 'const '}{element} *__restrict__ {name}"
+        return f"{'' if buffer in kernel.written else 'const '}{element} *RESTRICT {name}"
 
     def value(self, node: Node, type: Type | None = None) -> str:
         type = node.type if type is None else type
@@ -193,7 +195,7 @@ class Writer:
             self.block(s.body)
 
     def prefetch(self, s: st.Prefetch) -> None:
-        self.line(f"__builtin_prefetch({self.names[s.buffer]} + {self.value(s.index)}, 0, 2);")
+        self.line(f"PREFETCH({self.names[s.buffer]} + {self.value(s.index)});")
 
     def barrier(self, s: st.Barrier) -> None:
         """The lanes of a register are never apart."""

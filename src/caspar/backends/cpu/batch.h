@@ -1,5 +1,5 @@
 // One thread's share of a batch: it takes the next few members for as long as there are any.
-#include <stdatomic.h>
+#include "platform.h"
 #include <string.h>
 
 typedef long long i64;
@@ -9,13 +9,13 @@ typedef struct {
   const char *first;  // what the arena holds when a member starts
   i64 bytes, done;    // `done` is a place in the arena, or negative
   i64 count, grab, threads, inputs, outputs;
-  atomic_llong *next;
+  i64 *next;
   Port port[];
 } Batch;
 
 void run_members(const Batch *batch, const i64 *frame, char *arena) {
   const Port *in = batch->port, *out = in + batch->inputs;
-  for (i64 member; (member = atomic_fetch_add(batch->next, batch->grab)) < batch->count;)
+  for (i64 member; (member = atomic_advance(batch->next, batch->grab)) < batch->count;)
     for (i64 last = member + batch->grab; member < last && member < batch->count; ++member) {
       memcpy(arena, batch->first, batch->bytes);
       for (i64 k = 0; k < batch->inputs; ++k) memcpy(arena + in[k].start, in[k].rows + member * in[k].bytes, in[k].bytes);

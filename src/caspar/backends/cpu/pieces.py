@@ -85,9 +85,9 @@ class PieceWriter(Writer):
 
     def _piece(self, run: _Run, passed: dict[str, str], slots: _Slots, pointers: list[str]) -> None:
         arrays = {slots.array(kind): kind for kind in passed.values()}
-        parameters = [*map(self._pointers.get, pointers), *(f"{kind} *__restrict__ {x}" for x, kind in arrays.items())]
+        parameters = [*map(self._pointers.get, pointers), *(f"{kind} *RESTRICT {x}" for x, kind in arrays.items())]
         name, waiting = self.new(object(), f"{self._prefix}_"), dict(passed)
-        self.functions.append(f"static __attribute__((noinline)) void {name}({', '.join(map(str, parameters))}) {{")
+        self.functions.append(f"static NOINLINE void {name}({', '.join(map(str, parameters))}) {{")
         for line, names in run.lines:
             first = {x: waiting.pop(x) for x in names if x in waiting}
             self.functions += [*(slots.load(x) for x in first if x in slots), line.lstrip()]
@@ -122,7 +122,7 @@ class _Slots(dict[str, tuple[str, int]]):
             self._free[kind].append(slot)
 
     def declarations(self) -> list[str]:
-        return [f"_Alignas(64) {kind} {self.array(kind)}[{size}];" for kind, size in self._sizes.items()]
+        return [f"ALIGNED(64) {kind} {self.array(kind)}[{size}];" for kind, size in self._sizes.items()]
 
 
 def _is_movable(s: st.Statement) -> bool:

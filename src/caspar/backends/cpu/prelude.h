@@ -1,10 +1,13 @@
 // What every unit starts with.
+#include "platform.h"
 #include <math.h>
-#include <time.h>
 
-#define INLINE static inline __attribute__((always_inline))
-#define QUAD_ALIGNMENT(T) sizeof(T)
+#define QUAD_ALIGNED
+#ifdef HAS_THREADS
 enum { MOST_TASKS = 256 };
+#else
+enum { MOST_TASKS = 1 };  // their partial results lie on the stack
+#endif
 
 typedef struct Run Run;
 typedef void Body(const long long *frame, long long first, long long last, double *totals);
@@ -13,14 +16,14 @@ struct Run {
   long long (*share)(Run *, Body *, const long long *frame, long long count, long long operations, double *totals, int width);
 };
 
-// A callee is its function's address, followed by its frame.
-INLINE void call(Run *run, const long long *callee) { ((void (*)(Run *, const long long *))callee[0])(run, callee + 1); }
+// A frame's words have 64 bits, whatever a pointer has. A callee is its function's address, followed by its frame.
+#define POINTER(word) ((void *)(size_t)(word))
+typedef void Unit(Run *, const long long *frame);
+INLINE void call(Run *run, const long long *callee) { ((Unit *)(size_t)callee[0])(run, callee + 1); }
 
-static double seconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec + 1e-9 * now.tv_nsec;
-}
+#ifndef seconds  // an export may have its user's clock
+#define seconds system_seconds
+#endif
 
 // The compiler makes one call of each pair.
 INLINE void sincos_f32(float x, float *s, float *c) { *s = sinf(x), *c = cosf(x); }
@@ -29,6 +32,7 @@ INLINE void sincos_f64(double x, double *s, double *c) { *s = sin(x), *c = cos(x
 #define reciprocal_f64(x) (1.0 / (x))
 
 #define USERS static
+// For `launch`, whose kernels are never exported.
 #define atomic_add(place, value) ({                                                                   \
   __typeof__(value) seen = *(place), sum;                                                             \
   do sum = seen + (value); while (!__atomic_compare_exchange((place), &seen, &sum, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); \

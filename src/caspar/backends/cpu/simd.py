@@ -180,4 +180,4 @@ def vector_function(op: str) -> str:
     out, body = SimdWriter(leaf(INT)), OPS[op].body
     assert body
     out.varying.update(body()[0])
-    return out.function(op, "static __attribute__((noinline))", "vf64", "_lanes")
+    return out.function(op, "static NOINLINE", "vf64", "_lanes")

@@ -12,7 +12,7 @@ from caspar.backends.cpu.pieces import PieceWriter
 from caspar.backends.cpu.simd import ELEMENTARY, SimdWriter, vector_function
 from caspar.backends.writer import IDENTITY, Writer, definitions, header
 from caspar.ir.program import statements as st
-from caspar.ir.program.language import Buffer, Program
+from caspar.ir.program.language import Buffer, Program, Var
 from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
 from caspar.ir.scalar.node import OPS, Node
 
@@ -26,9 +26,8 @@ class CSource:
         self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
         #: What it takes from outside: the addresses of buffers, of other units and of routines; and sizes.
         self.frame: list[Buffer | Node | Unit | st.Routine] = []
-        parts = [f"#define LANES {lanes}", header("cpu", "prelude.h"), header("scalar.h"), header("cpu", "simd.h")]
-        if isinstance(unit.owner, Program):
-            parts.append(header("cpu", "threads.h"))
+        first = header("cpu", "run.h" if isinstance(unit.owner, Program) else "prelude.h")
+        parts = [f"#define LANES {lanes}", first, header("scalar.h"), header("cpu", "simd.h")]
         ops = dict.fromkeys(op for kernel in unit.kernels for op in kernel.operations)
         special = [vector_function(op) for op in ops if op in OPS and OPS[op].body]
         if special or any(op in ops for op in ELEMENTARY):
@@ -47,9 +46,12 @@ class CSource:
         self.frame.append(thing)
         return f"frame[{len(self.frame) - 1}]"
 
+    def _variable(self, variable: Var) -> str:
+        return f"((f64 *)POINTER({self._take(variable.state)}))[{variable.slot}]"
+
     def _declare(self, out: Writer, kernel: Kernel) -> None:
         for buffer in kernel.buffers:
-            out.line(f"{out.pointer(buffer, kernel)} = (void *){self._take(buffer)};")
+            out.line(f"{out.pointer(buffer, kernel)} = POINTER({self._take(buffer)});")
         for size in kernel.sizes:
             out.line(f"const i64 {out.new(size, 'n')} = {self._take(size)};")
 
@@ -75,17 +77,15 @@ class CSource:
     def _kernel(self, kernel: Kernel) -> str:
         number, width = self._numbers[kernel], len(kernel.totals)
         out = PieceWriter(f"piece{number}")
-        with out.braces(f"static __attribute__((noinline)) int kernel{number}(Run *run, const i64 *frame)"):
+        with out.braces(f"static NOINLINE int kernel{number}(Run *run, const i64 *frame)"):
             out.line("int signal = 0;")
             for into, total in kernel.totals.items():
                 out.line(f"f64 {out.new(total, 'r')} = {IDENTITY[into.op]};")
             if loop := kernel.loop:
-                flags = [f"((f64 *){self._take(flag.state)})[{flag.slot}] != 0" for flag in kernel.guards]
+                flags = [f"{self._variable(flag)} != 0" for flag in kernel.guards]
                 with out.braces(f"if ({' && '.join(flags) or 1})"):
                     work = f"{self._take(loop.count)}, {self._take(loop.rows)} * {_cost(loop)}"
-                    work += (
-                        f" * ((f64 *){self._take(loop.busy.state)})[{loop.busy.slot}]" if loop.busy is not None else ""
-                    )
+                    work += f" * {self._variable(loop.busy)}" if loop.busy is not None else ""
                     out.line(f"f64 totals[MOST_TASKS * {max(width, 1)}];")
                     out.line(f"const i64 tasks = run->share(run, items{number}, frame, {work}, totals, {width});")
                     for k, (into, total) in enumerate(kernel.totals.items()):
@@ -104,7 +104,7 @@ class CSource:
                 with out.braces(f"{'if' if launch.once else 'while'} (signal)"):
                     self._sequence(out, launch.body)
             elif isinstance(launch, Unit | st.Routine):
-                out.line(f"call(run, (const i64 *){self._take(launch)});")
+                out.line(f"call(run, POINTER({self._take(launch)}));")
             else:
                 out.line(f"signal = kernel{self._numbers[launch]}(run, frame);")
 

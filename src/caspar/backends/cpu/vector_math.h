@@ -11,6 +11,9 @@
   _Pragma("GCC unroll 16") for (int k = sizeof c / sizeof *c - 1; k--;) sum = sum * (x) + c[k]; \
   sum; })
 
+#define OVER_LN2 0x1.71547652b82fep0
+#define OVER_HALF_PI 0x1.45f306dc9c883p-1
+#define ROOT_HALF 0x1.6a09e667f3bcdp-1
 // ln 2 and π/2 in pieces whose products with a small whole number are exact.
 #define LN2_HIGH 0x1.62e42feep-1
 #define LN2_LOW 0x1.a39ef35793c76p-33
@@ -20,7 +23,7 @@
 
 // exp x = scale (1 + result), where scale is the power of two that leaves |r| <= ln 2 / 2.
 INLINE vf64 exp_parts(vf64 x, vf64 *scale) {
-  const vf64 shifted = x * M_LOG2E + ROUNDER, n = shifted - ROUNDER, r = x - n * LN2_HIGH - n * LN2_LOW;
+  const vf64 shifted = x * OVER_LN2 + ROUNDER, n = shifted - ROUNDER, r = x - n * LN2_HIGH - n * LN2_LOW;
   *scale = (vf64)((((vi64)shifted + 1023) & 2047) << 52);
   return r + r * r * POLYNOMIAL(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
                                 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
@@ -42,7 +45,7 @@ static vf64 tanh_lanes(vf64 x) {
 
 // x = 2ⁿ (1 + f) with 1 + f within √2 of 1, and log(1 + f) = 2 atanh s with s = f / (2 + f).
 static vf64 log_lanes(vf64 x) {
-  const vi64 root_half = (vi64)splat_f64(M_SQRT1_2), above = ((vi64)x & 0x7fffffffffffffff) - root_half;
+  const vi64 root_half = (vi64)splat_f64(ROOT_HALF), above = ((vi64)x & 0x7fffffffffffffff) - root_half;
   const vf64 n = CONVERT(above >> 52, vf64), f = (vf64)((above & 0xfffffffffffff) + root_half) - 1;
   const vf64 s = f / (2 + f), z = s * s;
   const vf64 tail = z * POLYNOMIAL(z, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21);
@@ -59,7 +62,7 @@ static vf64 logaddexp_lanes(vf64 a, vf64 b) {
 
 // x = n π/2 + r with |r| <= π/4. The last two bits of n exchange and negate the sine and cosine of r.
 static void sincos_lanes(vf64 x, vf64 *sine, vf64 *cosine) {
-  const vf64 size = abs_f64(x), shifted = size * M_2_PI + ROUNDER, n = shifted - ROUNDER;
+  const vf64 size = abs_f64(x), shifted = size * OVER_HALF_PI + ROUNDER, n = shifted - ROUNDER;
   const vf64 r = size - n * HALF_PI_1 - n * HALF_PI_2 - n * HALF_PI_3, z = r * r;
   const vf64 s = r + r * z * POLYNOMIAL(z, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880, -1. / 39916800, 1. / 6227020800,
                                         -1. / 1307674368000, 1. / 355687428096000);

@@ -1,6 +1,7 @@
 // Sums over a warp, a block and a grid. All are in a fixed order, so every run gives the same bits.
 #define INLINE static __device__ __forceinline__
-#define QUAD_ALIGNMENT(T) 16
+#define RESTRICT __restrict__
+#define QUAD_ALIGNED __attribute__((aligned(16)))
 #ifdef __CUDACC_RTC__
 #define INFINITY __longlong_as_double(0x7ff0000000000000LL)
 #define NAN __longlong_as_double(0x7ff8000000000000LL)
