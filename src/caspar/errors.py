@@ -77,6 +77,10 @@ class CompileError(CasparError):
     """Generated code could not be built."""
 
 
+class NotCompiled(CompileError):
+    """Code is not in the cache, and compiling is forbidden."""
+
+
 class DeviceError(CasparError):
     """The requested device is missing or failed."""
 
@@ -142,4 +146,4 @@ def unknown_name(kind: str, name: Any, known: Iterable[str]) -> ModelError:
     names = list(known)
     nearest = get_close_matches(str(name), names, n=1)
     advice = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    return ModelError(f"Unknown {kind} {name!r}. {advice}Choose from: {', '.join(names[:20]) or '(none)'}")
+    return ModelError(f"Unknown {kind} {name!r}. {advice}Choose from: {', '.join(names[:25]) or '(none)'}")

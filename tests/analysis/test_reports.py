@@ -98,12 +98,33 @@ def test_arguments_override_the_environment_which_overrides_the_file(configure, 
     assert (problem.solve(max_iter=4).nit, problem.solve(method="auto").method) == (4, "lm")
 
 
+def test_settings_under_their_other_names(configure, monkeypatch):
+    configure(
+        "compiler:\n  max_kernel_size: 256\n  sparsity_threshold: 0.1\n"
+        "runtime:\n  memory_pool_size: 1024MB\n  max_iterations: 2\n"
+    )
+    x = cp.Symbol("x", 2)
+    problem = cp.Problem((x[0] - 1) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2)
+    solver = problem.compile(target="numpy")
+    assert solver.options == {"block_size": 256, "sparsity_threshold": 0.1, "memory_limit": 1024 * 10**6}
+    assert solver.solve().nit == 2
+    monkeypatch.setenv("CASPAR_MAX_ITER", "3")
+    assert problem.solve(target="numpy").nit == 3
+    monkeypatch.setenv("CASPAR_MAX_ITERATIONS", "3")
+    with pytest.raises(cp.ModelError, match="CASPAR_MAX_ITERATIONS: max_iter and max_iterations"):
+        problem.compile()
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("compiler:\n  targt: cpu", ":2: Unknown setting 'targt'. Did you mean 'target'"),
         ("runtime:\n  tol: 0,5", ":2: tol must be a number"),
         ("runtime:\n  tol: 1\n  tol: 2", ":3: tol must have one value"),
+        ("runtime:\n  max_iter: 1\n  max_iterations: 1", ":3: max_iter and max_iterations are one setting"),
+        ("compiler:\n  max_kernel_size: 100", ":2: max_kernel_size must be a multiple of 32"),
+        ("runtime:\n  memory_pool_size: 1024", ":2: memory_pool_size must be a size with its unit"),
+        ("compiler:\n  sparsity_threshold: 10", ":2: sparsity_threshold must be a density, from 0 to 1"),
         ("target: cpu", ":1: Unknown section"),
         ("runtime:\n\ttol: 1", ":2: this is not YAML"),
         ("compiler:\n  dtype: float16", ":2: Unknown dtype"),

@@ -28,6 +28,8 @@ def test_lists_that_are_copies_refuse_changes():
         (False, {"method": "lbfgs", "options": {"linear_solver": "ldlt"}}, 'method="lm"'),
         (False, {"options": {"history": 5}}, 'method="lbfgs"'),
         (False, {"options": {"use_tensor_cores": "banana"}}, "True or False"),
+        (False, {"options": {"sparsity_threshold": "0.1"}}, "from 0 to 1"),
+        (False, {"options": {"sparsity_threshold": 0.1, "linear_solver": "qr"}}, 'This is "lm" with "qr"'),
     ],
 )
 def test_an_option_that_would_not_act(constrained, settings, words):
@@ -45,6 +47,36 @@ def test_defaults_and_earlier_options_apply_where_they_can(monkeypatch):
     options = {"linear_solver": "cholesky", "block_size": 64, "use_tensor_cores": True}
     solver = cp.Problem(cp.least_squares(x - 1)).compile(target="numpy", options=options)
     assert solver.solve().linear_solver == "cholesky" and solver.solve(method="lbfgs").success
+
+
+@pytest.mark.parametrize(
+    ("n", "threshold", "taken", "words"),
+    [
+        (40, 0.01, "cholesky", "0.0373 is above sparsity_threshold = 0.01, so it is handled as dense"),
+        (40, 0.1, "ldlt", "0.0373 is not above"),
+        (4, None, "qr", "small enough"),
+        (4, 0.5, "ldlt", "handled as sparse"),
+    ],
+)
+def test_the_threshold_chooses_the_linear_solver(n, threshold, taken, words):
+    x, y = cp.Symbol("x", n), np.sin(np.arange(n))
+    problem = cp.Problem(cp.least_squares(x - y) + cp.least_squares(cp.diff(x)))
+    solver = problem.compile(target="numpy", options={"sparsity_threshold": threshold})
+    result, d = solver.solve(), np.diff(np.eye(n), axis=0)
+    assert result.linear_solver == taken and words in solver.explain()
+    np.testing.assert_allclose(result.x, np.linalg.solve(np.eye(n) + d.T @ d, y), atol=1e-7)
+
+
+def test_the_threshold_makes_a_kkt_matrix_dense():
+    x, y = cp.Symbol("x", 60), np.sin(np.arange(60))
+    problem, entries = cp.Problem(cp.least_squares(x - y), [x.sum() == 1]), []
+    for threshold, words in ((0.04, "as dense"), (0.05, "as sparse")):
+        solver = problem.compile(target="numpy", options={"sparsity_threshold": threshold})
+        np.testing.assert_allclose(solver.solve().x, y + (1 - y.sum()) / 60, atol=1e-7)
+        plan = solver.explain()
+        assert words in plan and plan.sparsity["matrix_density"] == (61 + 2 * 60) / 61**2
+        entries.append(plan.sparsity["matrix_factor_entries"])
+    assert entries[0] >= 61 * 62 / 2 > entries[1]
 
 
 def test_dtype_is_what_ran():

@@ -54,11 +54,14 @@ def test_stored_code_loads_for_as_long_as_its_binaries_are_whole(backend, empty_
 
 
 def test_the_fingerprint_has_the_compiler_and_the_processor_but_not_the_threads(monkeypatch):
-    prints = [Cpu(1).fingerprint()]
-    assert Cpu(2, memory_limit=10**6).fingerprint() == prints[0]
+    def key(device):
+        return device.fingerprint() + device.built_by()
+
+    prints = [key(Cpu(1))]
+    assert key(Cpu(2, memory_limit=10**6)) == prints[0]
     for name, value in {"find_compiler": ["cc", "-DX"], "simd_lanes": 2, "processor": "another"}.items():
         monkeypatch.setattr(toolchain, name, lambda value=value: value)
-        prints.append(Cpu().fingerprint())
+        prints.append(key(Cpu()))
     assert len(set(map(tuple, prints))) == 4
 
 

@@ -12,9 +12,12 @@ from caspar.backends.choose import has_gpu
 from caspar.execution.binding import Binding
 from caspar.execution.data import Data
 from caspar.execution.executable import Executable
+from caspar.ir.scalar.node import building
+from caspar.linalg.sparse.setup import MOST_DENSE_ROWS
 from caspar.solvers import choose as methods
 from caspar.solvers.info import SolverInfo
 from caspar.solvers.least_squares.incremental.state import KeptState
+from caspar.solvers.least_squares.method import LevenbergMarquardt
 from caspar.solvers.least_squares.systems import choose as linear
 from caspar.solvers.nlp.kkt import choose as kkt
 
@@ -39,12 +42,14 @@ def explain(compiled: Executable, info: SolverInfo, parameters: Any, asked: dict
     needed, available = bound.space.memory.peak, backend.memory_limit or backend.memory().capacity()
     size = "large enough" if method.prefers_gpu() else "too small"
     reasons = {"lm": linear.REASONS, "interior-point": kkt.REASONS, "sqp": kkt.REASONS}.get(algorithm.method, {})
+    threshold = info.options.get("sparsity_threshold")
     why = {
         "Method": (algorithm.method, asked["method"], methods.REASONS.get(algorithm.method)),
         "Linear solver": (
             algorithm.linear_solver,
             info.options.get("linear_solver", "auto") if reasons else "auto",
-            reasons.get(algorithm.linear_solver, "it is this method's own"),
+            (threshold is not None and _by_density(compiled, bound, threshold))
+            or reasons.get(algorithm.linear_solver, "it is this method's own"),
         ),
         "Target": (
             info.target,
@@ -62,6 +67,24 @@ def explain(compiled: Executable, info: SolverInfo, parameters: Any, asked: dict
         *(f"{name}: {got}, as {cause if wish == 'auto' else 'asked'}" for name, (got, wish, cause) in why.items()),
     ]
     return _report(lines, _placement(bound, backend.host is not None), compiled, terms, sparsity, needed, available)
+
+
+def _by_density(compiled: Executable, bound: Binding, threshold: float) -> str | None:
+    """What `sparsity_threshold` has decided, if anything."""
+    if isinstance(method := compiled.method, LevenbergMarquardt):
+        with building():
+            matrix, density, is_dense = "Jacobian", linear.density(method.squares), method.system.dense
+    elif "density" in bound.factorised and method.linear_solver == "ldlt":
+        matrix, density, is_dense = (
+            "KKT matrix",
+            bound.factorised["density"],
+            bound.factorised["rows"] <= MOST_DENSE_ROWS,
+        )
+    else:
+        return None
+    outcome = "so it is handled as dense" if is_dense else "but it is too large to be handled as dense"
+    side, outcome = ("above", outcome) if density > threshold else ("not above", "so it is handled as sparse")
+    return f"the {matrix}'s density of {density:.3g} is {side} sparsity_threshold = {threshold:g}, {outcome}"
 
 
 def _report(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from caspar.backends.choose import TARGETS
+from caspar.backends.jit import flag
 from caspar.errors import FormatError, ModelError, unknown_name
 from caspar.execution.outcome import Algorithm
 from caspar.ir.scalar.node import F32, F64, Type
@@ -27,7 +28,7 @@ COUNTS = {
     "history": (1, 1000),
 }
 FLAGS = ("use_tensor_cores", "explicit_schur")
-OPTIONS = (*COUNTS, *FLAGS, "stream", "linear_solver", "factorize_on", "hessian")
+OPTIONS = (*COUNTS, *FLAGS, "stream", "linear_solver", "factorize_on", "hessian", "sparsity_threshold")
 #: What an argument of `compile` is if nothing sets it.
 BUILT_IN = {"target": "auto", "device": 0, "dtype": "float64", "method": "auto"}
 FILE, SECTIONS, MOST_BYTES = "caspar.yaml", ("compiler", "runtime"), 1 << 20
@@ -50,6 +51,10 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise unknown_name("factorize_on", given["factorize_on"], ("cpu", "target"))
     if given.get("hessian", "exact") not in HESSIANS:
         raise unknown_name("hessian", given["hessian"], HESSIANS)
+    if "sparsity_threshold" in given:
+        if not isinstance(density := given["sparsity_threshold"], numbers.Real) or not 0 <= float(density) <= 1:
+            raise ModelError(f"sparsity_threshold must be a density, from 0 to 1; got {density!r}")
+        given["sparsity_threshold"] = float(density)
     for name in FLAGS:
         if not isinstance(given.get(name, False), bool | np.bool_):
             raise ModelError(f"{name} must be True or False; got {given[name]!r}")
@@ -68,6 +73,13 @@ def refuse_unused(options: Mapping[str, Any], algorithm: Algorithm, on_gpu: bool
         refuse_riccati(algorithm.method)
     if options.get("explicit_schur") and algorithm.linear_solver != "schur":
         raise ModelError(f'explicit_schur is for linear_solver="schur", and this is "{algorithm.linear_solver}"')
+    if "sparsity_threshold" in options:
+        chooses = algorithm.method == "lm" and options.get("linear_solver", "auto") == "auto"
+        if not chooses and not (algorithm.method in ("interior-point", "sqp") and algorithm.linear_solver == "ldlt"):
+            raise ModelError(
+                'sparsity_threshold is for "lm" with linear_solver="auto", and for "interior-point" or "sqp" with '
+                f'"ldlt". This is "{algorithm.method}" with "{algorithm.linear_solver}"'
+            )
     if on_gpu and options.get("factorize_on") == "cpu" and algorithm.linear_solver != "ldlt":
         raise ModelError(
             f'factorize_on="cpu" is for the sparse "ldlt", and this solver uses "{algorithm.linear_solver}"'
@@ -103,13 +115,6 @@ def precision(dtype: Any) -> Type:
     return types[name]
 
 
-def _flag(text: str) -> bool:
-    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    if text.lower() not in words:
-        raise ValueError("true or false")
-    return words[text.lower()]
-
-
 def _number(text: str) -> float:
     if not re.fullmatch(r"[-+]?([\d_]+\.?\d*|\.\d+)(e[-+]?\d+)?|\.?inf", text, re.IGNORECASE):
         raise ValueError("a number, with a point for decimals and no commas")
@@ -122,18 +127,28 @@ def _bytes(text: str) -> float:
     return round(_number(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower()))
 
 
+def _bytes_with_unit(text: str) -> float:
+    """A pool is often counted in MB, so a bare number could mean either."""
+    if not text[-1].isalpha():
+        raise ValueError("a size with its unit, such as 1024 MB")
+    return _bytes(text)
+
+
 _COMPILE: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("target", "dtype", "method"), str.lower),
     "device": lambda text: int(text) if text.isdecimal() else text,
 }
 _OPTIONS: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys(("threads", "block_size", "max_registers", "history"), _number),
-    **dict.fromkeys(FLAGS, _flag),
+    **dict.fromkeys(("threads", "block_size", "max_registers", "history", "sparsity_threshold"), _number),
+    **dict.fromkeys(FLAGS, flag),
     **dict.fromkeys(("linear_solver", "factorize_on", "hessian"), str.lower),
     "memory_limit": _bytes,
 }
 _SOLVE: dict[str, Callable[[str], Any]] = dict.fromkeys(("max_iter", "tol", "tol_grad", "time_limit"), _number)
-_READERS = _COMPILE | _OPTIONS | _SOLVE | {"debug": _flag}
+_READERS = _COMPILE | _OPTIONS | _SOLVE | {"debug": flag}
+#: Other names that the file and the environment may use.
+_SYNONYMS = {"max_kernel_size": "block_size", "memory_pool_size": "memory_limit", "max_iterations": "max_iter"}
+_READERS |= {"max_kernel_size": _number, "memory_pool_size": _bytes_with_unit, "max_iterations": _number}
 
 
 def check_setting(name: str, value: Any) -> None:
@@ -151,30 +166,37 @@ class Defaults:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         path = os.environ.get("CASPAR_CONFIG") or FILE
+        in_file, in_environment = dict[str, str](), dict[str, str]()
         for line, name, text in _entries(path) if path != FILE or os.path.exists(path) else ():
             try:
-                self._take(name, text)
+                self._take(name, text, in_file)
             except ModelError as error:
                 raise FormatError(path, line, error.message) from None
         for name in _READERS:
             try:
-                self._take(name, os.environ.get(variable := f"CASPAR_{name.upper()}", "").strip())
+                self._take(name, os.environ.get(variable := f"CASPAR_{name.upper()}", "").strip(), in_environment)
             except ModelError as error:
                 raise ModelError(f"{variable}: {error.message}") from None
 
-    def _take(self, name: str, text: str) -> None:
-        if name not in _READERS:
-            raise unknown_name("setting", name, _READERS)
+    def _take(self, spelling: str, text: str, spellings: dict[str, str]) -> None:
+        """`spellings` has those of the settings that came from the same place."""
+        if spelling not in _READERS:
+            raise unknown_name("setting", spelling, _READERS)
         if text.lower() in ("", "~", "null", "none"):
             return
+        name = _SYNONYMS.get(spelling, spelling)
+        if (other := spellings.setdefault(name, spelling)) != spelling:
+            raise ModelError(f"{other} and {spelling} are one setting. Give only one of them")
         try:
-            value = _READERS[name](text)
+            value = _READERS[spelling](text)
+            check_setting(name, value)
+            if name in _SOLVE:
+                value = whole_number(value, name, 0) if name == "max_iter" else threshold(value, name, 0)
+            self.values[name] = checked_options({name: value})[name] if name in _OPTIONS else value
+        except ModelError as error:
+            raise ModelError(error.message.replace(name, spelling, 1)) from None
         except (ValueError, OverflowError) as error:
-            raise ModelError(f"{name} must be {error}; got {text!r}") from None
-        check_setting(name, value)
-        if name in _SOLVE:
-            value = whole_number(value, name, 0) if name == "max_iter" else threshold(value, name, 0)
-        self.values[name] = checked_options({name: value})[name] if name in _OPTIONS else value
+            raise ModelError(f"{spelling} must be {error}; got {text!r}") from None
 
     def under(self, **arguments: Any) -> list[Any]:
         """Each argument, or its setting if the caller left it out."""

@@ -16,6 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from caspar.backends import jit
+
 log = logging.getLogger("caspar")
 
 _CHECKSUM = hashlib.sha256().digest_size
@@ -51,8 +53,13 @@ class CachedBinary:
         return read(self.name) if self._content is None else self._content
 
 
-def name_for(ingredients: Sequence[str], suffix: str) -> str:
-    return hashlib.sha256("\0".join(ingredients).encode()).hexdigest() + suffix
+def name_for(ingredients: Sequence[str], suffix: str, compiler: Sequence[str] = ()) -> str:
+    """Its last digits stand for the compiler. Where none may run, what any other has built will do."""
+    what, by = (hashlib.sha256("\0".join(words).encode()).hexdigest() for words in (ingredients, compiler))
+    name = what[:48] + by[:16] + suffix
+    if compiler and jit.is_disabled() and not os.path.exists(folder() / name):
+        return min((path.name for path in folder().glob(f"{what[:48]}*{suffix}")), default=name)
+    return name
 
 
 def read(name: str) -> bytes:
@@ -86,13 +93,12 @@ def remove(names: Sequence[str]) -> None:
             (folder() / name).unlink()
 
 
-def holds(ingredients: Sequence[str], suffix: str) -> bool:
+def holds(name: str) -> bool:
     """Whether there is such an entry. It may yet turn out damaged."""
-    return os.path.exists(folder() / name_for(ingredients, suffix))
+    return os.path.exists(folder() / name)
 
 
-def cached(ingredients: Sequence[str], suffix: str, build: Callable[[], bytes]) -> CachedBinary:
-    name = name_for(ingredients, suffix)
+def cached(name: str, build: Callable[[], bytes]) -> CachedBinary:
     with _locks[hash(name) % len(_locks)]:
         with suppress(LookupError):
             return CachedBinary(name, read(name))

@@ -94,6 +94,10 @@ class Device(ABC):
         """All about the device that can change a program or its binaries. None if its `Code` cannot be stored."""
         return None
 
+    def built_by(self) -> list[str]:
+        """The compiler, if stored code can run without it. It is then no part of the fingerprint."""
+        return []
+
     def for_batches(self, member_bytes: int) -> Device:
         """The device for a program that each member of a batch runs, in about so much memory of its own."""
         return self

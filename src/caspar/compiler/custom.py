@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from caspar.backends.cpu import toolchain
-from caspar.errors import CompileError, ModelError
+from caspar.errors import CompileError, ModelError, NotCompiled
 from caspar.ir.scalar.node import OPS, Node, Op, is_number, make, maximum, total
 from caspar.model.expr import Expr, apply, asexpr, spelled
 
@@ -108,6 +108,8 @@ class CustomKernel:
         try:
             text = "\n".join(["#include <math.h>\n#define USERS static", self._text, *loops])
             return toolchain.load(toolchain.build(toolchain.compiler(), text))
+        except NotCompiled:
+            raise
         except CompileError as error:
             raise CompileError(
                 f"The source of {self.name} does not build. {str(error).replace(self._prefix, '')}"

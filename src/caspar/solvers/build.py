@@ -64,7 +64,8 @@ def build(recipe: Recipe, place: Place, check: Callable[[], bool] = lambda: Fals
     index, guards, stored = cache.name_for([key.digest], _SUFFIX), set[int](), list[str]()
 
     def name(backend: Device) -> str:
-        return cache.name_for([key.digest, key.digest_of(guards), *(backend.fingerprint() or ())], _SUFFIX)
+        ingredients = [key.digest, key.digest_of(guards), *(backend.fingerprint() or ())]
+        return cache.name_for(ingredients, _SUFFIX, backend.built_by())
 
     with suppress(LookupError):
         large, guards, stored = marshal.loads(cache.read(index))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from caspar.backends import jit
 from caspar.backends.cache import build_all
 from caspar.backends.cpu import toolchain
 from caspar.backends.cpu.libraries import CpuCode, Libraries
@@ -36,10 +37,12 @@ class Cpu(Device):
 
     @classmethod
     def available(cls, card: int | str = 0) -> bool:
-        return bool(toolchain.find_compiler())
+        return bool(toolchain.usable_compiler())
 
     @classmethod
     def describe(cls) -> dict[str, str]:
+        if jit.is_disabled():
+            return {cls.name: f"only what is in the cache, as {jit.VARIABLE} is set"}
         command = toolchain.find_compiler()
         if command and shutil.which(command[0]):
             return {cls.name: f"{shlex.join(command)}, {toolchain.simd_lanes()} SIMD lanes"}
@@ -82,4 +85,7 @@ class Cpu(Device):
         return Libraries(code, self)
 
     def fingerprint(self) -> list[str]:
-        return [self.name, str(self.lanes), str(self.trips), *self.compiler, *toolchain.identity(self.compiler)]
+        return [self.name, str(self.lanes), str(self.trips), toolchain.processor()]
+
+    def built_by(self) -> list[str]:
+        return toolchain.identity(self.compiler)

@@ -16,10 +16,10 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from caspar.backends.cache import cached
+from caspar.backends.cache import cached, name_for
 from caspar.backends.cpu import toolchain
 from caspar.backends.memory import address
-from caspar.errors import CompileError, warn
+from caspar.errors import CompileError, NotCompiled, warn
 
 log = logging.getLogger("caspar")
 
@@ -85,7 +85,7 @@ def build_ahead(function: Callable[..., Any]) -> None:
 
 
 def _load(package: str, folder: Path) -> ctypes.CDLL | None:
-    if (compiler := toolchain.find_compiler()) is None:
+    if (compiler := toolchain.usable_compiler()) is None:
         return None
     files = sorted(folder.glob("*.py"))  # their functions may call those of the folder above
     others = [*sorted(folder.parent.glob("*.py")), Path(__file__).with_name("native_source.py")]
@@ -97,7 +97,9 @@ def _load(package: str, folder: Path) -> ctypes.CDLL | None:
         return c_source(f"{package}.{file.stem}" for file, text in zip(files, texts) if "\n@native" in text).encode()
 
     try:
-        return toolchain.load(toolchain.build(compiler, cached(texts, ".c", translate).content().decode()))
+        return toolchain.load(toolchain.build(compiler, cached(name_for(texts, ".c"), translate).content().decode()))
+    except NotCompiled:
+        raise
     except CompileError as error:
         log.warning("Set-up runs as Python: %s", error)
         return None

@@ -15,7 +15,8 @@ import weakref
 from contextlib import ExitStack
 from pathlib import Path
 
-from caspar.backends.cache import CachedBinary, cached, holds
+from caspar.backends import jit
+from caspar.backends.cache import CachedBinary, cached, holds, name_for
 from caspar.errors import CompileError, raise_if_shortage
 
 ADVICE = "Install gcc or clang, or `pip install ziglang`"
@@ -34,8 +35,13 @@ def find_compiler() -> list[str] | None:
     return [str(Path(zig.origin).with_name("zig")), "cc"] if zig and zig.origin else None
 
 
+def usable_compiler() -> list[str] | None:
+    """Where none may run, none need be there."""
+    return find_compiler() or (["none"] if jit.is_disabled() else None)
+
+
 def compiler() -> list[str]:
-    command = find_compiler()
+    command = usable_compiler()
     if command is None:
         raise CompileError(f"The cpu target needs a C compiler. {ADVICE}")
     return command
@@ -71,6 +77,7 @@ class Job:
     def __init__(self, command: list[str], library: Path, stack: ExitStack) -> None:
         from subprocess import PIPE, Popen
 
+        jit.check_allowed()
         self._name, self._library, command = command[0], library, [*command, "-o", library.name, "-lm", "-pthread"]
         try:
             self.process = Popen(command, cwd=library.parent, stdout=PIPE, stderr=PIPE, errors="replace")
@@ -102,19 +109,19 @@ def _start(compiler: list[str], source: str, stack: ExitStack) -> Job:
 
 
 def identity(compiler: list[str]) -> list[str]:
-    """What a binary depends on, beside the command and the source."""
+    """What tells a compiler from others, and from its own updates."""
     path = shutil.which(compiler[0])
-    return [str(os.stat(path).st_mtime_ns) if path else "", processor()]
+    return [*compiler, str(os.stat(path).st_mtime_ns) if path else ""]
 
 
-def _ingredients(compiler: list[str], source: str) -> list[str]:
-    return [*compiler, *flags(source), *identity(compiler), source]
+def _name(compiler: list[str], source: str) -> str:
+    return name_for([*flags(source), processor(), source], ".so", identity(compiler))
 
 
 def build(compiler: list[str], source: str, job: Job | None = None) -> CachedBinary:
     """`job` may have been started on it already."""
     with ExitStack() as stack:
-        return cached(_ingredients(compiler, source), ".so", lambda: (job or _start(compiler, source, stack)).result())
+        return cached(_name(compiler, source), lambda: (job or _start(compiler, source, stack)).result())
 
 
 class HeadStart(ExitStack):
@@ -127,9 +134,9 @@ class HeadStart(ExitStack):
     def offer(self, source: str) -> None:
         """Start on a source if it is not in the cache, unless the cores have more than enough to do."""
         running = sum(job.process.poll() is None for job in self._jobs.values())
-        if source in self._jobs or running > (os.cpu_count() or 1):
+        if source in self._jobs or running > (os.cpu_count() or 1) or jit.is_disabled():
             return
-        if not holds(_ingredients(self._compiler, source), ".so"):
+        if not holds(_name(self._compiler, source)):
             self._jobs[source] = _start(self._compiler, source, self)
 
     def build(self, source: str) -> CachedBinary:

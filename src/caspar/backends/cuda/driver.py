@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from caspar.backends.cache import CachedBinary, cached
+from caspar.backends import jit
+from caspar.backends.cache import CachedBinary, cached, name_for
 from caspar.errors import CompileError, DeviceError, OutOfMemory
 
 INSTALL = "Install Caspar's extra `cuda13`; or `cuda12` if `nvidia-smi` reports CUDA 12, or for a Pascal or Volta card"
@@ -137,6 +138,7 @@ def build(source: str, architecture: str, max_registers: int | None = None, quic
     options += ["--Ofast-compile=max"] if quick and version >= (13, 0) else []
 
     def compile_source() -> bytes:
+        jit.check_allowed()
         program = ok(nvrtc.nvrtcCreateProgram(source.encode(), b"program.cu", 0, [], []))
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -150,4 +152,4 @@ def build(source: str, architecture: str, max_registers: int | None = None, quic
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    return cached([str(version), *options, source], ".cubin", compile_source)
+    return cached(name_for([str(version), *options, source], ".cubin"), compile_source)

@@ -51,6 +51,18 @@ def analyse(
     return fronts
 
 
+def density(size: int, rows: Indices, columns: Indices, dense: range) -> float:
+    """The share of the entries that are listed, on the diagonal or in the dense block."""
+    outside = (np.minimum(rows, columns) < dense.start) | (np.maximum(rows, columns) >= dense.stop)
+    edges = Graph.of(rows[outside], columns[outside], np.arange(size)).edges
+    return (size + 2 * edges + len(dense) * (len(dense) - 1)) / max(size, 1) ** 2
+
+
+def as_one_front(size: int) -> Fronts:
+    blocks, none = np.zeros(size, np.int64), np.zeros(0, np.int32)
+    return find_fronts(Graph.of(none, none, blocks), blocks, np.arange(1))
+
+
 def _as_chain(graph: Graph, rows: Indices, columns: Indices, machine: Machine) -> Fronts | None:
     if (level := levels(graph, len(rows))) is None:
         return None

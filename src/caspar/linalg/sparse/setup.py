@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from caspar.execution.binding import Binding
-from caspar.linalg.sparse.analysis import analyse
+from caspar.linalg.sparse.analysis import analyse, as_one_front, density
 from caspar.linalg.sparse.plan import Machine, plans
 from caspar.linalg.sparse.tables import Jobs, Tables
+
+#: A larger matrix stays sparse, whatever its threshold.
+MOST_DENSE_ROWS = 10_000
 
 
 class Pattern(NamedTuple):
@@ -26,6 +29,8 @@ class Pattern(NamedTuple):
     blocks: np.ndarray | None = None
     #: The rows of the dense block, if the matrix has one. Its entries are not listed.
     dense: range = range(0)
+    #: Above this density the whole matrix is one dense front, and no order is sought.
+    threshold: float | None = None
 
 
 @dataclass
@@ -39,12 +44,20 @@ class LdlSetup:
     def __call__(self, bound: Binding) -> None:
         pattern = self.pattern(bound)
         rows, columns = (np.ascontiguousarray(x, np.int32) for x in (pattern.rows, pattern.columns))
-        fronts = analyse(pattern.size, rows, columns, pattern.blocks, self.machine, pattern.dense)
+        judged, is_dense = dict[str, Any](), False
+        if pattern.threshold is not None:
+            judged["density"] = density(pattern.size, rows, columns, pattern.dense)
+            is_dense = judged["density"] > pattern.threshold and pattern.size <= MOST_DENSE_ROWS
+        if is_dense:
+            fronts = as_one_front(pattern.size)
+        else:
+            fronts = analyse(pattern.size, rows, columns, pattern.blocks, self.machine, pattern.dense)
         entries = len(rows) + len(pattern.dense) * (len(pattern.dense) + 1) // 2
         bound.set_size(
             self.tables.dense_start, int(np.argmax(fronts.order == pattern.dense.start)) if pattern.dense else 0
         )
         bound.factorised = {"rows": pattern.size, "entries": entries, "factor_entries": int(fronts.entries.sum())}
+        bound.factorised |= judged
         factor, solve, forest = plans(fronts, self.machine.with_threads(bound.threads))
         self.factor_jobs.load(bound, factor)
         self.solve_jobs.load(bound, solve)

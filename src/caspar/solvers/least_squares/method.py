@@ -51,6 +51,7 @@ class LevenbergMarquardt(Method):
         self.model, self.problem = LoweredProblem(problem), problem
         self._linear_solver = options.get("linear_solver", "auto").replace("riccati", "auto")
         self._explicit = options.get("explicit_schur")
+        self._threshold = options.get("sparsity_threshold")
         self._inverts = options.get("inverse")
         graduated = self.graduates and graduated_in([problem.objective], problem.variables)
         self._surrogate = Surrogate(self.model, problem.objective) if graduated else None
@@ -65,7 +66,14 @@ class LevenbergMarquardt(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self._setup = setup
         self.system = system_for(
-            self.squares, self._linear_solver, real, backend.trips, setup, progress.role, self._explicit
+            self.squares,
+            self._linear_solver,
+            real,
+            backend.trips,
+            setup,
+            progress.role,
+            self._explicit,
+            self._threshold,
         )
         self.point = point = self.system.point
         self._mixed = self.system.real != F64

@@ -38,6 +38,7 @@ class InteriorPoint(Method):
         self.problem, self.model = self.epigraph.problem, lowered_for_lifting(self.epigraph.problem)
         on_host = options.get("factorize_on") == "cpu"
         self._asked = "ldlt" if on_host else options.get("linear_solver", "auto")
+        self._threshold = options.get("sparsity_threshold")
         self._kept = {name: True for name in ("keep_kinks", "keep_lifted") if options.get(name)}
         self.fallbacks = {Reason.NOT_FINITE: self._kept | {"keep_kinks": True}} if self.epigraph.has_guesses else {}
 
@@ -61,6 +62,7 @@ class InteriorPoint(Method):
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self.functions = self._functions(progress.role)
         model = Model(self.functions, self.problem.constraints, setup, progress, self.hessian)
+        model.structure.threshold = self._threshold
         if model.dense:
             with when(~progress.started):
                 Procedure(model.eval_dense_hessian)()

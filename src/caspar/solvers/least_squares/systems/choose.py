@@ -21,6 +21,7 @@ from caspar.solvers.least_squares.systems.costs import (
     FEW,
     QR_COLUMNS,
     can_store_jacobian,
+    dense_times,
     iteration_times,
     most_products,
 )
@@ -54,13 +55,19 @@ def system_for(
     setup: Setup,
     role: Role,
     explicit: bool | None,
+    threshold: float | None,
 ) -> System:
     """A member of a batch has data of its own, so set-up cannot sort its rows into blocks.
 
     `explicit` asks for a factorisation where there is the choice, as conjugate gradients have proved slow.
+    A `threshold` leaves only the dense solvers for a Jacobian of a greater density, and only the others for the rest.
     """
     n, automatic, constrained = unknown_count(problem.variables), name == "auto", bool(problem.penalties)
-    member = role is Role.MEMBER
+    member, attended, only_sparse = role is Role.MEMBER, role is Role.ATTENDED, False
+    if automatic and threshold is not None:
+        only_sparse = density(problem) <= threshold
+        if not only_sparse and (times := dense_times(problem, n, attended)):
+            name, automatic = min(times, key=times.__getitem__), False
     if name in ("auto", "pcg") and _is_grid(problem, GRID if automatic else 0):
         from caspar.solvers.least_squares.systems.stencil import Stencil
 
@@ -85,9 +92,9 @@ def system_for(
         explicit = beats_ldlt(structure, eliminated) or None
     if automatic and eliminated and (explicit or not chained):
         name = "schur"
-    times = iteration_times(problem, n, structure, role is Role.ATTENDED) if name == "auto" else {}
-    if name == "auto" and problem.staged and n > FEW and (pattern := pattern_of(problem)):
-        sparse = iteration_times(pattern, n, find_blocks(pattern) if large and not member else None, False)
+    times = iteration_times(problem, n, structure, attended, only_sparse) if name == "auto" else {}
+    if name == "auto" and problem.staged and (n > FEW or only_sparse) and (pattern := pattern_of(problem)):
+        sparse = iteration_times(pattern, n, find_blocks(pattern) if large and not member else None, False, only_sparse)
         if "ldlt" in sparse:
             times = {name: time for name, time in times.items() if name != "pcg"} | {"ldlt": sparse["ldlt"]}
     if name == "auto" and eliminated:
@@ -107,11 +114,22 @@ def system_for(
     if structure is None:
         from caspar.solvers.least_squares.systems.matrix_free import MatrixFree
 
-        may_change = automatic and role is Role.ATTENDED and not constrained
+        may_change = automatic and attended and not constrained
         return MatrixFree(problem, setup, most_products(times) if may_change else 0)
     from caspar.solvers.least_squares.systems.schur import Schur
 
     return Schur(problem, structure, eliminated, F64 if constrained else real, trips, setup, explicit)
+
+
+def density(problem: LeastSquares) -> float:
+    """Of the Jacobian. Rows that a product or a long sum joins count as full."""
+    if not (rows := pattern_of(problem) if problem.staged else problem):
+        return 1.0
+    entries = sum(
+        rows_of(term.loops) * sum(x.value in problem.unknown for r in term.residuals for x in reads([r]))
+        for term in rows.terms
+    )
+    return min(entries / max(problem.residual_count * unknown_count(problem.variables), 1), 1.0)
 
 
 def affords_qr(problem: LeastSquares) -> bool:

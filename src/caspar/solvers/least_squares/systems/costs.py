@@ -34,20 +34,36 @@ ANY_FILL = 1500
 PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
 
 
-def iteration_times(problem: LeastSquares, n: int, structure: Structure | None, attended: bool) -> dict[str, float]:
+def iteration_times(
+    problem: LeastSquares, n: int, structure: Structure | None, attended: bool, only_sparse: bool = False
+) -> dict[str, float]:
     """For those that are within reach. Unless the solve is `attended`, no host can turn to QR when digits run out."""
     m, times = problem.residual_count, dict[str, float]()
-    if n <= FEW and m * n <= SMALL_JACOBIAN:
-        return {"qr": 0}
     in_code, in_all = _products(problem)
-    factorising = PRODUCT * n**3 / 6
-    if not problem.staged and n > FEW and in_code <= PRODUCTS_IN_CODE and in_all <= PRODUCTS_IN_ALL:
+    if not problem.staged and (n > FEW or only_sparse) and in_code <= PRODUCTS_IN_CODE and in_all <= PRODUCTS_IN_ALL:
         from caspar.solvers.least_squares.systems.fill import affordable
 
         if n > ANY_FILL and structure is not None and affordable(*structure, problem.graduated):
             return {"ldlt": 0}
         if n <= ANY_FILL:
-            times["ldlt"] = 3 * SCATTERED * in_all + STEP * n + factorising
+            times["ldlt"] = 3 * SCATTERED * in_all + STEP * n + PRODUCT * n**3 / 6
+    if not only_sparse:
+        times |= dense_times(problem, n, attended)
+    may_change, operations = attended and not problem.penalties, _operations(problem)
+    bulky = may_change and m * n > max(BULKY_JACOBIAN, 2 * operations)
+    if not times or (n > DENSE and "ldlt" not in times and (bulky or min(times.values()) > QUICK)):
+        product = 2 * STREAMED * (operations + 5 * m + 5 * n) + 10 * STEP
+        times = {"pcg": product * (PRODUCTS if may_change else max(n, PRODUCTS))} | times
+        if bulky:  # they go first, whatever they may cost
+            times["pcg"] = min(times.values())
+    return times
+
+
+def dense_times(problem: LeastSquares, n: int, attended: bool) -> dict[str, float]:
+    m, times = problem.residual_count, dict[str, float]()
+    if n <= FEW and m * n <= SMALL_JACOBIAN:
+        return {"qr": 0}
+    _, in_all = _products(problem)
     if problem.width <= WIDEST and n <= DENSE:
         times["cholesky"] = (PRODUCT if n <= WIDEST else 4 * SCATTERED) * in_all + STEP * n + VECTOR * n**3 / 6
     if can_store_jacobian(problem, n):
@@ -56,14 +72,7 @@ def iteration_times(problem: LeastSquares, n: int, structure: Structure | None, 
         if n <= QR_COLUMNS:
             times["qr"] = (3 * stored + 2 * STEP * n + rate * (m + n) * n**2) / DIGITS
         if problem.width > WIDEST and (attended or n > DENSE or times["qr"] > SLOW_QR):
-            times["cholesky"] = stored + 10 * STEP * n + PRODUCT * m * n**2 / 2 + factorising
-    may_change, operations = attended and not problem.penalties, _operations(problem)
-    bulky = may_change and m * n > max(BULKY_JACOBIAN, 2 * operations)
-    if not times or (n > DENSE and "ldlt" not in times and (bulky or min(times.values()) > QUICK)):
-        product = 2 * STREAMED * (operations + 5 * m + 5 * n) + 10 * STEP
-        times = {"pcg": product * (PRODUCTS if may_change else max(n, PRODUCTS))} | times
-        if bulky:  # they go first, whatever they may cost
-            times["pcg"] = min(times.values())
+            times["cholesky"] = stored + 10 * STEP * n + PRODUCT * m * n**2 / 2 + PRODUCT * n**3 / 6
     return times
 
 

@@ -23,6 +23,8 @@ class KKTStructure:
     ) -> None:
         #: The columns of the Hessian's dense block, which has no entries here; and where the KKT matrix has the first.
         self.dense, self.dense_start = dense, found_size()
+        #: The density above which the matrix is factorised as a dense one.
+        self.threshold: float | None = None
         self._n, self._m, self.jacobian, self.hessian = n, m, jacobian, hessian
         #: The numbers of entries; and one if the objective depends on no unknown, else zero.
         self.hessian_count, self.jacobian_count, self.constant_cost = found_size(), found_size(), found_size()
@@ -66,4 +68,4 @@ class KKTStructure:
         diagonal = np.arange(n + m)
         rows = np.concatenate([diagonal, hessian[0], n + jacobian[0]])
         columns = np.concatenate([diagonal, hessian[1], jacobian[1]])
-        return Pattern(n + m, rows, columns, np.where(diagonal < n, 1, -1), dense=dense)
+        return Pattern(n + m, rows, columns, np.where(diagonal < n, 1, -1), dense=dense, threshold=self.threshold)
