@@ -41,7 +41,7 @@ def message(info: SolverInfo, raw: RawResult, limits: Limits) -> str:
         text = _faulty_term(reason, problem, values)
     else:
         unknowns = _unresponsive(problem, values) if reason == Reason.PLATEAU else ""
-        text = _verdict(reason, limits, optimality, violation, gradient, unknowns)
+        text = verdict(reason, limits, optimality, violation, gradient, unknowns)
         if violation > limits.tol and reason in _BROKEN:
             text += f" Broken: {_broken(problem, values)}"
     if "graduation" in raw.memory and reason in _CUT_SHORT:
@@ -53,7 +53,7 @@ def message(info: SolverInfo, raw: RawResult, limits: Limits) -> str:
     return text
 
 
-def _verdict(
+def verdict(
     reason: Reason, limits: Limits, optimality: float, violation: float, gradient: float, unknowns: str = ""
 ) -> str:
     """`unknowns` names those of a plateau."""

@@ -15,7 +15,6 @@ from caspar.compiler.bounds import Bounds, formulate
 from caspar.compiler.sizing import Sized, renamed
 from caspar.errors import ModelError, naming_shortages
 from caspar.model.constraints import Constraint, Formulation, comparisons
-from caspar.model.elementwise import maximum
 from caspar.model.expr import Expr, Wrapper, asexpr
 from caspar.model.listing import Listing
 from caspar.model.symbols import Auxiliary, Symbol, named
@@ -89,8 +88,7 @@ class Problem:
             if weight is None:
                 self._constraints.append(constraint)
             else:
-                violation = constraint.gap if constraint.equality else maximum(constraint.gap, 0)
-                penalty = asexpr(weight * violation**2).sum()
+                penalty = constraint.penalty(weight)
                 self._objective += -penalty if self.maximize else penalty
         self._latest = None
         return condition

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from caspar.api.growing import solver_type
-from caspar.api.settings import FLAGS, check_setting, checked_options, refuse_unused
+from caspar.api.settings import BUILT_IN, FLAGS, check_setting, checked_options, refuse_unused
 from caspar.api.solver import Solver
 from caspar.backends.choose import BACK_ENDS, device_type
 from caspar.compiler.bounds import formulate
 from caspar.compiler.custom import CustomKernel
 from caspar.errors import CompileError, DeviceError, FormatError, naming_shortages, raise_if_shortage
 from caspar.model.constraints import Constraint, Formulation, comparisons
+from caspar.model.expr import asexpr
 from caspar.model.saving import archive
 from caspar.model.saving.decoding import Decoder, require
 from caspar.model.symbols import Symbol
@@ -43,7 +44,8 @@ def load(
     if target is not None:
         check_setting("target", target)
     try:
-        problem, saved = _problem(index, Decoder(index["table"], arrays, custom)), index["settings"]
+        problem, saved = problem_in(index, Decoder(index["table"], arrays, custom)), index["settings"]
+        saved |= {name: BUILT_IN[name] for name in BUILT_IN if saved[name] is None}
         if target is None:
             missing = saved["target"] in BACK_ENDS and not device_type(saved["target"]).available()
             target = "auto" if missing else saved["target"]
@@ -61,8 +63,9 @@ def load(
     return solver
 
 
-def _problem(index: Mapping[str, Any], decoder: Decoder) -> Formulation:
+def problem_in(index: Mapping[str, Any], decoder: Decoder) -> Formulation:
     objective, variables, rows = (decoder.value(index[key]) for key in ("objective", "variables", "constraints"))
+    objective = asexpr(objective)
     require(objective.shape == () and not objective.free and index["sign"] in (1, -1), "the objective")
     require(all(isinstance(x, Symbol) for x in variables) and len(set(variables)) == len(variables), "a variable")
     constraints = [Constraint(next(comparisons(condition)), name) for condition, name, _ in rows]

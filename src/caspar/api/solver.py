@@ -71,14 +71,16 @@ class Solver:
         """The `demanded` options must act. Others are defaults, or were given for another method."""
         began = perf_counter()
         check_method(method)
-        _check_arrays(problem)
+        check_arrays(problem)
         self.variables = Listing(problem.variables, "Compile a new Problem")
         self.parameters = Listing(problem.parameters, "Compile a new Problem")
         self.options, self._asked = checked_options(options), {"target": target, "method": method}
 
         recipe = Recipe(problem, method, self.options, precision(dtype))
         executable = build(
-            recipe, partial(backend_for, target, device, self.options), partial(_check, recipe, demanded or {})
+            recipe,
+            partial(backend_for, target, device, self.options),
+            partial(check_beforehand, recipe, demanded or {}),
         )
         refuse_unused(demanded or {}, executable.algorithm, executable.backend.gpu is not None)
         self.method, self.dtype, self.target = (
@@ -349,7 +351,7 @@ class Solver:
         return variant
 
 
-def _check_arrays(problem: Formulation) -> None:
+def check_arrays(problem: Formulation) -> None:
     if not any(0 not in symbol.shape for symbol in problem.variables):
         raise ModelError("The problem has no unknowns: it needs a Symbol")
     for x in problem.parameters:
@@ -357,7 +359,7 @@ def _check_arrays(problem: Formulation) -> None:
             raise ModelError(f"{x.name!r} is not among the variables, so it acts as a parameter and needs a value")
 
 
-def _check(recipe: Recipe, demanded: Mapping[str, Any]) -> bool:
+def check_beforehand(recipe: Recipe, demanded: Mapping[str, Any]) -> bool:
     """What is refused before anything is compiled."""
     from caspar.analysis.domains import Domains
 

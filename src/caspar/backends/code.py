@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from enum import IntEnum
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,6 +12,12 @@ if TYPE_CHECKING:
     from caspar.backends.device import Device
     from caspar.backends.workspace import Workspace
     from caspar.ir.program.language import Program
+
+
+class Word(IntEnum):
+    """What a table says of an argument of generated code, or of a node of its graph. C and C++ have the same list."""
+
+    NUMBER, ADDRESS, FUNCTION, CALLEE, HANDLE, LAUNCH, ONCE, REPEAT = range(8)
 
 
 class Code:

@@ -9,10 +9,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caspar.backends.memory import Memory
-from caspar.ir.program.language import Program
+from caspar.ir.program.language import Buffer, Program
 
 if TYPE_CHECKING:
     from caspar.backends.code import Code, Module
+    from caspar.ir.scalar.node import Node
 
 
 class Device(ABC):
@@ -101,6 +102,14 @@ class Device(ABC):
     def for_batches(self, member_bytes: int) -> Device:
         """The device for a program that each member of a batch runs, in about so much memory of its own."""
         return self
+
+    def unattended(self) -> Device:
+        """The device for a program that runs with no Python beside it."""
+        return self
+
+    def tables(self, code: Any, places: Mapping[Buffer, int], size: Callable[[Node], int], end: int) -> dict[str, Any]:
+        """By name, the bytes and arrays by which C++ loads some code. Its buffers lie in one block, before `end`."""
+        raise NotImplementedError
 
     def check(self) -> None:  # noqa: B027
         """Raise if this process cannot run on the device."""

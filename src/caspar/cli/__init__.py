@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from caspar import __version__
-from caspar.cli import ampl, demo, machine, report, solve
+from caspar.cli import ampl, cpp, demo, machine, report, solve
 from caspar.errors import CasparError, ModelError
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -21,6 +21,8 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions
 app.command()(solve.solve)
 app.command()(demo.demo)
 app.command()(machine.info)
+app.command()(cpp.config)
+app.command(hidden=True)(cpp.artefact)
 cache = typer.Typer(help="Show or clear the compiled code on disk.", rich_markup_mode=None)
 cache.command("info")(machine.cache_info)
 cache.command("clear")(machine.cache_clear)

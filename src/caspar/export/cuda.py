@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from caspar.backends.batch import Arena, Ports
+from caspar.backends.code import Word
 from caspar.backends.cuda import Cuda
 from caspar.backends.cuda.batch import registers_for, source_for, threads_for
-from caspar.backends.cuda.launch_tree import BLOCK, WARP, ConditionalNode, GraphNode, KernelNode
+from caspar.backends.cuda.launch_tree import BLOCK, WARP
 from caspar.backends.cuda.source import launch_tree, source_of
 from caspar.execution.progress import Role
-from caspar.execution.unknowns import InRecords
+from caspar.execution.sorting import SortRows
 from caspar.export.image import Image, Unbuilt
 from caspar.export.origins import Moves
 from caspar.export.tables import TEMPLATES, Files, Header
+from caspar.solvers.staging import stage
 
 
 def device() -> Unbuilt:
@@ -29,29 +28,11 @@ def sources(tables: Header, image: Image, name: str) -> Files:
 
 
 def _kernels(tables: Header, image: Image) -> str:
-    """The kernels' source. The tree becomes steps: a kernel with its arguments, or a repeat with its length."""
+    """The kernels' source."""
     tree, size = launch_tree(image.units), image.space.size
-    steps, words = list[list[Any]](), list[tuple[Any, ...]]()
-
-    def add(nodes: Sequence[GraphNode]) -> None:
-        for node in nodes:
-            if isinstance(node, ConditionalNode):
-                at = len(steps)
-                steps.append(["ONCE" if node.once else "REPEAT", 0, 0, 0, node.handle])
-                add(node.body)
-                steps[at].append(len(steps) - at - 1)
-                continue
-            assert isinstance(node, KernelNode), "an export calls no library"
-            kernel, first = tree.kernels[node.kernel], len(words)
-            words.extend(("ADDRESS", image.starts[buffer]) for buffer in kernel.buffers)
-            words.extend(("NUMBER", number) for number in kernel.numbers(size))
-            words.extend(("ADDRESS", image.bytes + offset) for offset in (8, 0))
-            words.extend(("HANDLE", handle) for handle in node.handles)
-            function = f"(const void *)kernel{node.kernel}"
-            steps.append(["LAUNCH", function, *kernel.shape(size, BLOCK), first, len(words) - first])
-
-    add(tree.nodes)
-    tables.rows("Step", "steps", steps)
+    steps, words = tree.flattened(image.starts, size, BLOCK, image.bytes)
+    named = ([kind, f"(const void *)kernel{k}" if kind == Word.LAUNCH else 0, *rest] for kind, k, *rest in steps)
+    tables.rows("Step", "steps", named)
     tables.rows("Word", "words", words)
     tables.macros |= {"HANDLES": tree.handles, "SCRATCH_BYTES": 8 * tree.scratch_length(size, BLOCK)}
     return _private(source_of([kernel for unit in image.units for kernel in unit.kernels], BLOCK))
@@ -60,13 +41,13 @@ def _kernels(tables: Header, image: Image) -> str:
 def _members(tables: Header, single: Image) -> Files:
     """The one kernel of a batch, unless its members would run one after another."""
     executable = single.executable
-    laid_out = any(isinstance(part, InRecords) for part in executable.placements)
-    laid_out |= executable.algorithm.linear_solver == "schur"
+    laid_out = any(isinstance(step.run, SortRows) for step in executable.setup.steps)
     if executable.prefers_gpu or laid_out or not executable.setup.host_needs.isdisjoint(single.free):
         return {}
     threads = threads_for(Arena(single.space, Ports((), ()), 8).bytes)
     backend = Unbuilt(min(threads, WARP), max(threads // WARP, 1), Cuda.trips)
-    image = Image(single.recipe._replace(role=Role.MEMBER), backend, single.inputs, single.limits, single.free)
+    recipe = single.recipe._replace(role=Role.MEMBER)
+    image = Image(recipe, stage(recipe, backend), single.inputs, single.limits, single.free)
     if len(image.free) < len(single.free):
         return {}
     image.space[image.executable.progress.stepwise] = threads == 1

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from caspar.backends.numpy import Interpreter
+from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits
 from caspar.export.origins import Moves, Origins, moves
@@ -15,7 +17,6 @@ from caspar.ir.program.language import Buffer
 from caspar.ir.program.launches import Unit, units_of
 from caspar.ir.scalar.node import building
 from caspar.solvers.build import Recipe
-from caspar.solvers.staging import stage
 
 #: Buffers start at multiples of this, with as much to spare, since a SIMD load may reach past either end.
 ALIGNMENT = 256
@@ -36,13 +37,11 @@ class Image:
 
     @building()
     def __init__(
-        self, recipe: Recipe, device: Unbuilt, inputs: Inputs, limits: Limits, wanted: Collection[Any]
+        self, recipe: Recipe, executable: Executable, inputs: Inputs, limits: Limits, wanted: Collection[Any]
     ) -> None:
-        """Stage the solve and set it up. Those of the `wanted` parameters that set-up only copies stay inputs."""
-        self.recipe, self.inputs, self.limits = recipe, inputs, limits
-        executable = self.executable = stage(recipe, device)
+        """Set the solve up. Those of the `wanted` parameters that set-up only copies stay inputs."""
+        self.recipe, self.executable, self.inputs, self.limits = recipe, executable, inputs, limits
         bound = executable.load(inputs, limits)
-        self.units: list[Unit] = units_of(executable.program)
         self.space = bound.space
         fixed = Origins(bound, {x: inputs.parameters[x] for x in wanted}).computed_with(executable.setup)
         #: The first values of the inputs.
@@ -51,6 +50,10 @@ class Image:
         self.unknowns = moves(Origins(bound, self.start).of_unknowns(executable.placements))
         self.parameters = moves(Origins(bound, self.free).of_parameters(executable.setup))
         self._lay_out()
+
+    @cached_property
+    def units(self) -> list[Unit]:
+        return units_of(self.executable.program)
 
     def _lay_out(self) -> None:
         written = {self.space.code.state, *self.unknowns, *self.parameters} | self.space.code.written

@@ -19,7 +19,7 @@ from caspar.execution.data import Data
 from caspar.execution.setup import Setup, named_in
 from caspar.execution.sorting import CopyColumns
 from caspar.execution.steps import Compute
-from caspar.execution.unknowns import InRecords, Placements
+from caspar.execution.unknowns import Placements
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import F64, Node
 from caspar.ir.stages import Input, Precomputed, Source, Stage, finish, members_of
@@ -46,12 +46,7 @@ class Origins:
 
     def of_unknowns(self, placements: Placements) -> Iterator[tuple[Buffer, np.ndarray]]:
         for part in placements:
-            origins = own = self._joined(part.symbols, lambda x: x.size)
-            if isinstance(part, InRecords):
-                blocks = own.reshape(-1, part.field.width)
-                origins = np.full(len(self._bound.space.arrays[part.buffer]), NONE)
-                part.columns(origins)[self._bound.renumberings.get(part.family, slice(len(blocks)))] = blocks
-            yield part.buffer, origins
+            yield part.buffer, self._joined(part.symbols, lambda x: x.size)
 
     def computed_with(self, setup: Setup) -> set[Any]:
         """The parameters that set-up does more with than copy. An export cannot take them as inputs."""

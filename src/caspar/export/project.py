@@ -22,6 +22,7 @@ from caspar.export.tables import TEMPLATES, Files, literal, shared_tables
 from caspar.export.warm_start import add_warm_start
 from caspar.outputs import FileName, folder_aside
 from caspar.solvers.build import Recipe
+from caspar.solvers.staging import stage
 
 #: The targets of each format, the default first. Each is a module here, with `device` and `sources`.
 TARGETS = {"c": tuple(x for x in BACK_ENDS if find_spec(f"caspar.export.{x}")), "onnx": ("cpu",)}
@@ -57,7 +58,7 @@ class Project:
     def write(self, folder: FileName, inputs: Inputs, limits: Limits, solve: Callable[..., Any]) -> None:
         """`solve` gives the result that the project's example is to check."""
         target, parameters = import_module(f"caspar.export.{self.target}"), self.recipe.problem.parameters
-        image = Image(self.recipe, target.device(), inputs, limits, parameters)
+        image = Image(self.recipe, stage(self.recipe, target.device()), inputs, limits, parameters)
         if fixed := [x.name for x in parameters if x not in image.free]:
             warn(f"Set-up works on {', '.join(map(repr, fixed))}, so the export keeps the values that they have now")
         tables = shared_tables(image)

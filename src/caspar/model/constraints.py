@@ -43,6 +43,11 @@ class Constraint:
                 return apply("select", limit == infinity, -1.0, lesser - greater)
         return lesser - greater
 
+    def penalty(self, weight: Any) -> Expr:
+        """weight · Σ violation²"""
+        violation = self.gap if self.equality else apply("maximum", self.gap, 0)
+        return asexpr(weight * violation**2).sum()
+
     @property
     def rows(self) -> Any:
         """How many entries it has: a number, or a node if a parameter sets it."""

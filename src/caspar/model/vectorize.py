@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from caspar.errors import ModelError
-from caspar.model.axis import Axis, AxisKind
+from caspar.model.axis import Axis, AxisKind, Size
 from caspar.model.complex import pairs
 from caspar.model.expr import Expr, Formula, Wrapper
 
@@ -26,26 +26,33 @@ def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] | None = 0) 
             found = ", ".join(f"argument {k} has {e.shape[0]}" for k, e in rows.items()) or "none is mapped"
             raise ModelError(f"vmap needs arguments with one common number of rows, but {found}")
         size = lengths.pop() if lengths else next(iter(rows.values())).axes[0].size
-        row = Formula("row", (), Axis(size, AxisKind.ROWS), ())
-        inputs = list(args)
+        row, inputs = row_number(size), list(args)
         for k, e in rows.items():
-            inputs[k] = _like(args[k], e, lambda x: Formula("take", (x, row), (None,), x.axes[1:]))
-        return _over(row, f(*inputs, **shared))
+            inputs[k] = _like(args[k], e, partial(in_row, row))
+        return over_rows(row, f(*inputs, **shared))
 
     return mapped
+
+
+def row_number(size: Size) -> Expr:
+    return Formula("row", (), Axis(size, AxisKind.ROWS), ())
+
+
+def in_row(row: Expr, array: Expr) -> Expr:
+    return Formula("take", (array, row), (None,), array.axes[1:])
 
 
 def in_all_rows(e: Expr) -> Expr:
     """A part of a mapped function, with a leading axis for each `vmap` on which it depends."""
     for row in reversed(e.free):
-        e = _over(row, e)
+        e = over_rows(row, e)
     return e
 
 
 def in_rows_of(e: Expr, array: Expr) -> Expr:
     """The part of an array like `in_all_rows(e)` that corresponds to e."""
     for row in e.free:
-        array = Formula("take", (array, row), (None,), array.axes[1:])
+        array = in_row(row, array)
     return array
 
 
@@ -65,9 +72,9 @@ def _like(original: Any, e: Any, move: Callable[[Expr], Expr]) -> Any:
     return original.like(move(e)) if isinstance(original, Wrapper) else move(e)
 
 
-def _over(row: Expr, output: Any) -> Any:
+def over_rows(row: Expr, output: Any) -> Any:
     if isinstance(output, tuple):
-        return tuple(_over(row, part) for part in output)
+        return tuple(over_rows(row, part) for part in output)
     if output is None:
         raise ModelError("The function given to vmap returned None")
     return _like(output, pairs.asexpr(output), lambda body: Formula("map", (body,), row, (row.attr, *body.axes)))

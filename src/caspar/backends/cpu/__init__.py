@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from caspar.backends import jit
 from caspar.backends.cache import build_all
 from caspar.backends.cpu import toolchain
@@ -17,8 +19,9 @@ from caspar.backends.cpu.libraries import CpuCode, Libraries
 from caspar.backends.device import Device
 
 if TYPE_CHECKING:
-    from caspar.ir.program.language import Program
+    from caspar.ir.program.language import Buffer, Program
     from caspar.ir.program.launches import Unit
+    from caspar.ir.scalar.node import Node
 
 
 class Cpu(Device):
@@ -83,6 +86,11 @@ class Cpu(Device):
 
     def load(self, code: CpuCode) -> Libraries:
         return Libraries(code, self)
+
+    def tables(
+        self, code: CpuCode, places: Mapping[Buffer, int], size: Callable[[Node], int], end: int
+    ) -> dict[str, Any]:
+        return code.tables(places, size) | {"bytes": np.array(end, np.int64)}
 
     def fingerprint(self) -> list[str]:
         return [self.name, str(self.lanes), str(self.trips), toolchain.processor()]

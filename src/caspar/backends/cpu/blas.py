@@ -57,7 +57,12 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(str(min((Path(package.origin).parent / "lib").glob("libscipy_openblas*"))))
 
 
+def location() -> tuple[str, list[str]]:
+    """The library's file, and its names for the functions."""
+    return str(_library()._name), [f"scipy_{name}" for name in FUNCTIONS.split()]
+
+
 @functools.cache
 def _addresses() -> Any:
-    addresses = [ctypes.cast(_library()[f"scipy_{name}"], ctypes.c_void_p) for name in FUNCTIONS.split()]
+    addresses = [ctypes.cast(_library()[name], ctypes.c_void_p) for name in location()[1]]
     return (ctypes.c_void_p * len(addresses))(*addresses)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caspar.backends.code import Code, Module
+from caspar.backends.code import Code, Module, Word
 from caspar.backends.cpu import blas, toolchain
 from caspar.backends.memory import address
 from caspar.ir.program.language import Buffer
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from caspar.backends.workspace import Workspace
     from caspar.ir.program.language import Program
     from caspar.ir.program.launches import Unit
+    from caspar.ir.scalar.node import Node
 
 
 class CpuCode(Code):
@@ -39,6 +40,23 @@ class CpuCode(Code):
         self.starts = np.array([*accumulate((1 + len(frame) for frame in frames.values()), initial=0)][:-1])
         number = {x: k for k, x in enumerate([*frames, *self.arguments])}
         self.words = np.array([word for frame in frames.values() for word in (0, *map(number.__getitem__, frame))])
+
+    def tables(self, places: Mapping[Buffer, int], size: Callable[[Node], int]) -> dict[str, Any]:
+        """Each word as (kind, value); and each function as its binary, with its name."""
+        known = [(Word.CALLEE, start) for start in self.starts]
+        known += [
+            (Word.ADDRESS, places[x]) if isinstance(x, Buffer) else (Word.NUMBER, size(x)) for x in self.arguments
+        ]
+        words = np.array(known, np.int64)[self.words]
+        words[self.starts] = [(Word.FUNCTION, k) for k in range(len(self.starts))]
+        units = range(bool(self.routines), len(self.binaries))
+        names = [*(f"run_{routine.name}" for routine in self.routines), *["unit"] * len(units)]
+        tables = {f"binary {k}": binary.content() for k, binary in enumerate(self.binaries)}
+        if self.routines:
+            path, symbols = blas.location()
+            tables |= {"blas": path.encode(errors="surrogateescape"), "blas functions": " ".join(symbols).encode()}
+        owners = np.array([*[0] * len(self.routines), *units], np.int64)
+        return tables | {"words": words, "function owners": owners, "function names": " ".join(names).encode()}
 
 
 class Libraries(Module):

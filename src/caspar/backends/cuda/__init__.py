@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from caspar.backends.cache import CachedBinary, build_all
 from caspar.backends.code import Module, StagedCode
 from caspar.backends.cuda import driver
@@ -19,7 +21,8 @@ from caspar.backends.memory import Memory
 from caspar.errors import CasparError, DeviceError, warn
 
 if TYPE_CHECKING:
-    from caspar.ir.program.language import Program
+    from caspar.ir.program.language import Buffer, Program
+    from caspar.ir.scalar.node import Node
 
 
 class Cuda(Device):
@@ -141,7 +144,7 @@ class Cuda(Device):
         if self.teams or self.host:
             return None
         built_by = driver.nvrtc_version(), self.device.compute_capability, self.block, self.max_registers
-        return [self.name, *map(str, (self.lanes, self.trips, self.stepwise, *built_by))]
+        return [self.name, *map(str, (self.lanes, self.trips, self.stepwise, self.blas, *built_by))]
 
     def for_batches(self, member_bytes: int) -> Device:
         from caspar.backends.cuda.batch import threads_for
@@ -149,6 +152,22 @@ class Cuda(Device):
         backend, threads = copy.copy(self), self._asked_block or threads_for(member_bytes)
         backend.lanes, backend.teams, backend.stepwise = min(threads, WARP), max(threads // WARP, 1), threads == 1
         return backend
+
+    def unattended(self) -> Device:
+        backend = copy.copy(self)
+        backend.blas, backend.host = False, None
+        return backend
+
+    def tables(
+        self, code: CudaCode, places: Mapping[Buffer, int], size: Callable[[Node], int], end: int
+    ) -> dict[str, Any]:
+        tree = code.tree
+        steps, words = tree.flattened(places, size, self.block, end)
+        numbers = {"steps": steps, "words": words, "handles": tree.handles, "gpu": self.index}
+        numbers |= {"kernels": [(kernel.unit, kernel.number) for kernel in tree.kernels]}
+        numbers["bytes"] = end + 8 * tree.scratch_length(size, self.block)
+        binaries = {f"binary {k}": binary.content() for k, binary in enumerate(code.binaries)}
+        return binaries | {name: np.array(values, np.int64) for name, values in numbers.items()}
 
     def build(self, source: str, registers: int | None = None) -> CachedBinary:
         return driver.build(source, f"sm_{self.device.compute_capability}", self.max_registers or registers)

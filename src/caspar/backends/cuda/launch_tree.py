@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from caspar.backends.code import Word
 from caspar.ir.program.statements import Routine
 
 if TYPE_CHECKING:
@@ -69,3 +70,31 @@ class LaunchTree(NamedTuple):
     def scratch_length(self, size: Callable[[Node], int], block: int) -> int:
         """In float64: the ticket, then the partial results."""
         return 1 + max((kernel.totals * kernel.shape(size, block)[0] for kernel in self.kernels), default=0)
+
+    def flattened(
+        self, places: Mapping[Buffer, int], size: Callable[[Node], int], block: int, scratch: int
+    ) -> tuple[list[list[int]], list[tuple[int, int]]]:
+        """For a program with no Python: steps, and the words of their arguments. `scratch` is a place too.
+
+        A step is (LAUNCH, kernel, grid, block, first word, words), or (ONCE or REPEAT, 0, 0, 0, handle, inner steps).
+        """
+        steps, words = list[list[int]](), list[tuple[int, int]]()
+
+        def add(nodes: Sequence[GraphNode]) -> None:
+            for node in nodes:
+                if isinstance(node, ConditionalNode):
+                    at = len(steps)
+                    steps.append([Word.ONCE if node.once else Word.REPEAT, 0, 0, 0, node.handle])
+                    add(node.body)
+                    steps[at].append(len(steps) - at - 1)
+                    continue
+                assert isinstance(node, KernelNode), "such a program calls no library"
+                kernel, first = self.kernels[node.kernel], len(words)
+                words.extend((Word.ADDRESS, places[buffer]) for buffer in kernel.buffers)
+                words.extend((Word.NUMBER, number) for number in kernel.numbers(size))
+                words.extend((Word.ADDRESS, scratch + offset) for offset in (8, 0))
+                words.extend((Word.HANDLE, handle) for handle in node.handles)
+                steps.append([Word.LAUNCH, node.kernel, *kernel.shape(size, block), first, len(words) - first])
+
+        add(self.nodes)
+        return steps, words

@@ -150,12 +150,12 @@ def tails(model: Stage) -> Stage:
     """
     rules = []
     for rule in (rule for stage in stages([model]) for rule in stage.rules):
-        depths = [depth for x in walk.nodes(rule.values) if (depth := depth_in_tail(x)) is not None]
+        depths = [depth for x in walk.nodes(rule.values) if (depth := _depth_in_tail(x)) is not None]
         rules += [Rule(rule.loops, (const(0),), (select(d > TAIL, make("log", d), 0.0),)) for d in depths]
     return Stage(runtime_size(1), rules)
 
 
-def depth_in_tail(x: Node) -> Node | None:
+def _depth_in_tail(x: Node) -> Node | None:
     """The d for which an operation's slope, or that of its reciprocal, decays as exp(-d)."""
     match x.op, x.args:
         case (("exp" | "expm1" | "logistic" | "cosh"), (a,)):

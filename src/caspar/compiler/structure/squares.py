@@ -62,6 +62,8 @@ class LeastSquares:
         self._add((), objective, ONE)
         #: Those of the terms that stand for constraints.
         self.penalties = penalties
+        #: Whether an outer loop or a check in the same program reads the unknowns, which must then lie end to end too.
+        self.needs_point = bool(penalties)
         #: Whether an outer loop graduates some of the losses. The method sets it.
         self.graduated = False
         self.terms = [*(self._term(loops, pieces) for loops, pieces in self._pieces.items()), *penalties]

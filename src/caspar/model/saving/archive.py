@@ -14,14 +14,16 @@ import numpy as np
 from caspar.errors import FormatError
 from caspar.outputs import FileName, file_aside
 
-FORMAT, VERSION, INDEX = "caspar-solver", 1, "solver.json"
+FORMAT, INDEX = "caspar-solver", "solver.json"
+#: Python writes the first, which older releases read too. C++ writes the second.
+VERSIONS = 1, 2
 MAX_BYTES = 16 * 2**30
 _DTYPES = ("<f8", "<i4", "<i8", "|b1")
 
 
 def write(path: FileName, index: dict[str, Any], arrays: Sequence[np.ndarray]) -> None:
     with file_aside(path) as aside, zipfile.ZipFile(aside, "w") as archive:
-        text = json.dumps({"format": FORMAT, "version": VERSION} | index, allow_nan=False, separators=(",", ":"))
+        text = json.dumps({"format": FORMAT, "version": VERSIONS[0]} | index, allow_nan=False, separators=(",", ":"))
         archive.writestr(zipfile.ZipInfo(INDEX), text, zipfile.ZIP_DEFLATED)
         for k, array in enumerate(arrays):
             with archive.open(zipfile.ZipInfo(f"{k}.npy"), "w", force_zip64=True) as member:
@@ -33,10 +35,10 @@ def read(path: FileName, max_bytes: float) -> tuple[dict[str, Any], list[np.ndar
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > max_bytes:
                 raise FormatError(path, None, f"its contents pass the limit of {max_bytes:,.0f} bytes (max_bytes)")
-            index = json.loads(archive.read(INDEX))
+            index = json.loads(archive.read(INDEX).decode(errors="replace"))  # a C++ string may hold any bytes
             if index["format"] != FORMAT:
                 raise ValueError("another program wrote it")
-            if index["version"] != VERSION:
+            if index["version"] not in VERSIONS:
                 raise FormatError(path, None, f"it has format version {index['version']!r}, and needs a newer Caspar")
             return index, [_array(archive.read(f"{k}.npy")) for k in range(len(archive.namelist()) - 1)]
     except FormatError:

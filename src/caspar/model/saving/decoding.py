@@ -17,6 +17,7 @@ from caspar.model.expr import Array, AtLeast, Constant, Expr, Formula
 from caspar.model.geometry import Sphere, Stiefel
 from caspar.model.geometry.group import manifold_of
 from caspar.model.printing import form_of, operands
+from caspar.model.saving.calls import call
 from caspar.model.saving.encoding import GROUPS
 from caspar.model.symbols import Auxiliary, Manifold, Offset, Parameter, Retraction, Symbol
 from caspar.model.traversal import walk
@@ -32,7 +33,7 @@ def require(condition: Any, what: str) -> None:
 class Decoder:
     """`custom` makes the operation of a user's C, or refuses to."""
 
-    def __init__(self, table: Sequence[Any], arrays: Sequence[np.ndarray], custom: Callable[..., str]) -> None:
+    def __init__(self, table: Sequence[Any], arrays: Sequence[np.ndarray], custom: Any = None) -> None:
         self._arrays, self._custom, self._made = arrays, custom, list[Any]()
         for entry in table:
             kind, *fields = self.value(entry)
@@ -204,6 +205,7 @@ def _shape(e: Expr) -> tuple[Any, ...]:
 
 
 _MAKERS: dict[str, Callable[..., Any]] = {
+    "call": call,
     "formula": lambda *fields: _formula(Formula, *fields),
     "at_least": lambda *fields: _formula(AtLeast, *fields),
     "body": _body,

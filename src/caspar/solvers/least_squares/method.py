@@ -33,7 +33,6 @@ from caspar.solvers.least_squares.checks import (
 from caspar.solvers.least_squares.convergence import Convergence
 from caspar.solvers.least_squares.graduation import Graduation
 from caspar.solvers.least_squares.review import Review
-from caspar.solvers.least_squares.rows import is_flat
 from caspar.solvers.least_squares.surrogate import Surrogate
 from caspar.solvers.least_squares.systems.choose import affords_qr, system_for
 from caspar.solvers.least_squares.systems.direct import Cholesky
@@ -65,6 +64,7 @@ class LevenbergMarquardt(Method):
 
     def stage(self, progress: Progress, setup: Setup, backend: Device, real: Type) -> None:
         self._setup = setup
+        self.squares.needs_point |= self.squares.graduated or progress.role is not Role.ATTENDED
         self.system = system_for(
             self.squares,
             self._linear_solver,
@@ -126,10 +126,6 @@ class LevenbergMarquardt(Method):
             stopped = outer.ended(Reason.STATIONARY, Reason.ROUNDING, Reason.STALLED)
             self._check(SecondOrderCheck(outer.second_order, progress), stopped)
             return
-        if not (self.point or attended) and system.nonlinearity.saturates:
-            # An export that lays out blocks can run no check, so it refuses what is plainly a plateau.
-            with when(outer.ended(Reason.STATIONARY, Reason.ROUNDING) & ~tests.is_zero()), when(is_flat(tests)):
-                progress.reason.set(Reason.PLATEAU)
         left = dict[str, Var]()
         for doubt, due in self._doubts(tests).items():
             if self.point and not attended:

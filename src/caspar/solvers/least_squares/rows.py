@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from caspar.compiler.autodiff.scales import depth_in_tail
 from caspar.ir.program.language import Var, when
-from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import BOOL, ZERO, Node, finite, maximum, minimum, select, sqrt, total
+from caspar.ir.scalar.node import BOOL, Node, maximum, minimum, select, sqrt
 from caspar.solvers.common.termination import ratio
 from caspar.solvers.least_squares.convergence import Convergence
 from caspar.solvers.least_squares.systems.system import RowSample
@@ -24,10 +22,6 @@ HEAVY = 1e-14
 ROOM = 1e4
 #: The bound on rounding may be this part of the cost, unless the fit is exact: off by the second part of the data.
 VISIBLE, EXACT = 0.5, 2e-5
-#: A column is plainly flat if its unknown's whole size changes the residuals by less than this part of their norm.
-FLAT = 1e-12
-#: The square of exp(-d) underflows from about this d on.
-UNDERFLOWING = 350
 
 
 def rounding_hides_misfit(tests: Convergence) -> Node:
@@ -50,21 +44,6 @@ def rounding_hides_misfit(tests: Convergence) -> Node:
         unsettled = blurred & (inexact > 0) & (system.step_length > EXACT * system.largest)
         hides.set((in_doubt & (drowned > NEGLIGIBLE * real)) | (inaccurate & (misfit > EXACT**2 * data)) | unsettled)
     return hides.node()
-
-
-def is_flat(tests: Convergence) -> Node:
-    """Whether a column is tiny, or is zero where an exponential has underflowed. Else a zero one may be unread."""
-    system, flat = tests.system, Var(BOOL)
-    insensitivity = sqrt(2 * abs(tests.cost)) * system.insensitivity
-    flat.set(finite(insensitivity) & (FLAT * insensitivity > 1))
-    with when(~finite(insensitivity) & system.degenerate):
-        flat.set(system.sum_over_rows(_underflows, [])[0] > 0)
-    return flat.node()
-
-
-def _underflows(row: RowSample, _: Sequence[Node]) -> list[Node]:
-    depths = (depth for x in walk.nodes([row.residual]) if (depth := depth_in_tail(x)) is not None)
-    return [ZERO + total(select(depth > UNDERFLOWING, abs(row.residual), 0.0) for depth in depths)]
 
 
 def _parts(row: RowSample, levels: Sequence[Node]) -> list[Node]:

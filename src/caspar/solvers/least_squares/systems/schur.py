@@ -104,7 +104,7 @@ class Schur(System):
         lay_out(layouts, setup)
         bounds = problem.model.bounds
         self.stores = {x.family: BlockStore(x, real, x.family is not eliminated, bounds, setup) for x in layouts}
-        if problem.penalties or problem.graduated:
+        if problem.needs_point:
             self.point = Point(problem.model, setup)
         else:
             self.records = [store.placement for store in self.stores.values()]

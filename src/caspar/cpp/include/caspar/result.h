@@ -1,0 +1,107 @@
+// What a solve has found.
+#pragma once
+#include <cstdio>
+#include <ostream>
+
+#include "detail/program.h"
+
+namespace caspar {
+
+// Only `converged` is success.
+enum class Status { converged, max_iterations, time_limit, cancelled, stalled, infeasible, unbounded, not_finite };
+
+inline const char *ToString(Status status) {
+  static const char *const names[] = {"converged", "max_iterations", "time_limit", "cancelled", "stalled", "infeasible", "unbounded", "not_finite"};
+  return names[static_cast<int>(status)];
+}
+inline std::ostream &operator<<(std::ostream &out, Status status) { return out << ToString(status); }
+
+class Result {
+ public:
+  Status status;
+  bool success;
+  // Why it ended, and what to try.
+  std::string message;
+  double cost, initial_cost, optimality, violation;
+  long iterations;
+  // What has run, by Python's names.
+  std::string method, linear_solver, target;
+
+  double GetVariableValue(const Variable &x, Place place = Place::Here()) const { return *Entries(x, place); }
+  Array GetVariableValue(const Symbol &x, Place place = Place::Here()) const { return Array::From(Entries(x, place), x.leaf()->shape); }
+
+  // A warm start moved along the horizon, multipliers included, with the last stage repeated.
+  Result Shifted(long steps = 1, Place place = Place::Here()) const {
+    if (steps < 0) throw Error("The number of steps cannot be negative", place);
+    if (!state_.artefact->Has("point_shift")) throw Error("This problem has no horizon to shift along", place);
+    Result moved = *this;
+    Shift(moved.state_.point, state_.artefact->Rows<detail::Wide>("point_shift"), steps);
+    Shift(moved.state_.memory, state_.artefact->Rows<detail::Wide>("memory_shift"), steps);
+    return moved;
+  }
+
+ private:
+  friend class Solver;
+
+  Result(std::shared_ptr<const detail::Model> model, std::vector<detail::ArrayPtr> declared, const detail::Values &values, detail::State state)
+      : model_(std::move(model)), declared_(std::move(declared)), state_(std::move(state)) {
+    const detail::Artefact &artefact = *state_.artefact;
+    const double *outcome = state_.outcome;
+    status = static_cast<Status>(artefact.Rows<detail::Wide>("statuses")[state_.reason()]), success = status == Status::converged;
+    cost = outcome[detail::kCost], initial_cost = outcome[detail::kInitialCost];
+    optimality = outcome[detail::kOptimality], violation = outcome[detail::kViolation];
+    iterations = static_cast<long>(outcome[detail::kIterations]);
+    method = artefact.Text("method"), linear_solver = artefact.Text("linear_solver"), target = artefact.Text("target");
+    message = status == Status::not_finite ? NotFinite(values) : Verdict();
+  }
+
+  std::string Verdict() const {
+    std::string text(state_.artefact->Text("message " + std::to_string(state_.reason())));
+    const double *limits = state_.limits;
+    const std::tuple<std::string_view, int, double> fields[] = {
+        {"{max_iter}", 15, limits[detail::kMaxIter]}, {"{tol}", 2, limits[detail::kTol]}, {"{time_limit}", 6, limits[detail::kSeconds]},
+        {"{optimality}", 2, optimality}, {"{violation}", 3, violation}};
+    for (const auto &[name, digits, value] : fields)
+      for (std::size_t at; (at = text.find(name)) != text.npos;) {
+        char number[32];
+        std::snprintf(number, sizeof number, "%.*g", digits, value);
+        text.replace(at, name.size(), number);
+      }
+    return text;
+  }
+
+  std::string NotFinite(const detail::Values &values) const {
+    const std::string text = std::string("The cost, a constraint or a slope is not finite ") +
+                             (iterations ? "after " + std::to_string(iterations) + " iterations" : "at the start");
+    for (const auto &[leaves, arrays] : {std::tie(model_->inputs, values.inputs), std::tie(model_->variables, values.start)})
+      for (std::size_t k = 0; k < leaves.size(); ++k) {
+        const std::vector<double> &numbers = arrays[k]->values();
+        const auto bad = std::find_if_not(numbers.begin(), numbers.end(), detail::IsFinite);
+        if (bad != numbers.end())
+          return text + ": entry " + std::to_string(bad - numbers.begin()) + " of " + detail::Describe(*leaves[k]) + " is not. Mend or drop it.";
+      }
+    return text + ". Move the start, or add bounds. Python names the operation, if you Save the problem and solve it there.";
+  }
+
+  const double *Entries(const Symbol &x, Place place) const {
+    const std::size_t *number = model_->Find(x.leaf().get());
+    if (!number || x.leaf()->kind != detail::Kind::kVariable) throw Error("'" + x.name() + "' is no variable of this problem", place);
+    return state_.Variable(*number);
+  }
+
+  // Until nothing moves any more, each entry takes the value of its source.
+  static void Shift(std::vector<double> &numbers, detail::Table<detail::Wide> sources, long steps) {
+    for (long step = 0; step < steps && step < static_cast<long>(numbers.size()); ++step) {
+      const std::vector<double> before = numbers;
+      double *to = numbers.data();
+      for (detail::Wide source : sources) *to++ = before.data()[source];
+    }
+  }
+
+  std::shared_ptr<const detail::Model> model_;
+  // The variables' own values when it was solved. A warm start leaves one that has been given a new value since.
+  std::vector<detail::ArrayPtr> declared_;
+  detail::State state_;
+};
+
+}  // namespace caspar
