@@ -70,8 +70,10 @@ class Program {
     scratch_[kIterations] = state.outcome[kIterations];
     device_->Write(place, scratch_.data(), Bytes(first.count));
     Put(point_, state.point.data()), Put(memory_, state.memory.data());
-    device_->Launch();
-    device_->Read(place, state.outcome, sizeof state.outcome);
+    do {  // it returns with no reason where it has left a saddle
+      device_->Launch();
+      device_->Read(place, state.outcome, sizeof state.outcome);
+    } while (!state.reason());
     Get(point_, state.point.data()), Get(memory_, state.memory.data());
   }
 
