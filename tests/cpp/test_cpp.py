@@ -1,6 +1,7 @@
 """Models written in C++, under AddressSanitizer and UBSan, against the same in Python and against known answers."""
 
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -18,6 +19,7 @@ from benchmarks.cpp import models
 from caspar import cpp
 
 ROOT, EIGEN = Path(__file__).parents[2], Path(os.environ.get("EIGEN3_INCLUDE_DIR", "/usr/include/eigen3"))
+VERSION_2 = ROOT / "tests/saved/version2.caspar"
 INCLUDE = cpp.PKG_CONFIG_PATH.parents[1] / "include"
 COMPILER = shutil.which("caspar", path=sysconfig.get_path("scripts")) or shutil.which("caspar")
 pytestmark = pytest.mark.skipif(not (shutil.which("g++") and EIGEN.exists() and COMPILER), reason="needs g++ and Eigen")
@@ -32,7 +34,6 @@ def program(tmp_path_factory):
     path = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cases"
     flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     flags += [f"-I{INCLUDE}", f"-I{ROOT / 'examples/cpp'}", "-isystem", EIGEN]
-    if os.environ.get("QUICK"): return Path("/tmp/b/cases")
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
@@ -87,7 +88,10 @@ def expected_formulas():
     yield "powers", [*powers, np.hypot(v, 2), np.atan2(v, -1)]
     yield "kinks", np.c_[abs(v), np.sign(v), np.floor(v), np.ceil(v), v.clip(max=0), v.clip(0), [0.3, -1, -1]]
     yield "chosen", [1, 1, 2]
-    yield "reductions", join([m.sum(), m.sum(0), p.mean(1), norm(v), norm(p, axis=1), m.max(1), -0.2, special.logsumexp(v)])
+    yield (
+        "reductions",
+        join([m.sum(), m.sum(0), p.mean(1), norm(v), norm(p, axis=1), m.max(1), -0.2, special.logsumexp(v)]),
+    )
     yield "products", join([m @ v, v @ p, m @ p[:, 1], v @ v, np.cross(v, m[0]), v[1] * p[0], m[2] * v])
     inverse, determinant = np.linalg.inv(m), np.linalg.det(m)
     yield "algebra", join([inverse @ v, inverse[0], determinant, 2 * np.log(determinant), 9, [2, 3, 4], [0, -0.2, 0]])
@@ -116,10 +120,11 @@ def formulas_in(path):
     return [decoder.value(condition).args[0] for condition, *_ in index["constraints"]]
 
 
-def test_formulas_have_numpys_shapes_and_values(run, tmp_path):
+@pytest.mark.parametrize("path", ["saved.caspar", VERSION_2], ids=["written now", "stored"])
+def test_formulas_have_numpys_shapes_and_values(run, tmp_path, path):
     shapes = run("formulas", "saved.caspar")
-    assert zipfile.ZipFile(tmp_path / "saved.caspar").testzip() is None
-    for formula, (name, expected) in zip(formulas_in(tmp_path / "saved.caspar"), expected_formulas(), strict=True):
+    assert zipfile.ZipFile(tmp_path / path).testzip() is None
+    for formula, (name, expected) in zip(formulas_in(tmp_path / path), expected_formulas(), strict=True):
         assert tuple(shapes[name]) == formula.shape == np.shape(expected), name
         np.testing.assert_allclose(cp.evaluate(formula), expected, rtol=1e-13, atol=1e-15, err_msg=name)
 
@@ -154,7 +159,9 @@ def test_bundle_adjustment_gives_pythons_answer_and_new_data_need_no_compiler(ru
             length = np.linalg.norm(errors, axis=1, keepdims=True)
             return (errors * np.sqrt(np.where(length > 1, 2 * length - 1, length**2)) / length).ravel()
 
-        assert found["result.cost"] == pytest.approx(least_squares(residuals, np.r_[points.ravel(), cameras[free]]).cost)
+        assert found["result.cost"] == pytest.approx(
+            least_squares(residuals, np.r_[points.ravel(), cameras[free]]).cost
+        )
 
 
 def test_a_controller_gives_pythons_forces(run, native):
@@ -166,7 +173,9 @@ def test_a_controller_gives_pythons_forces(run, native):
         state = models.step(state, forces[-1])
         plan = solver.solve(params={"now": state}, warm_start=plan.shifted(), max_iter=1)
     np.testing.assert_allclose(found["forces"], forces, atol=1e-5)
-    assert found["last.target"] == native and found["last.message"].startswith(("Stopped at max_iter = 1;", "Converged"))
+    assert found["last.target"] == native and found["last.message"].startswith(
+        ("Stopped at max_iter = 1;", "Converged")
+    )
 
 
 def test_two_threads_model_and_solve_at_once(run, native):
@@ -179,7 +188,9 @@ def test_the_cache(run, tmp_path, monkeypatch):
     run("decay", 1)
     cache = shutil.copytree(os.environ["CASPAR_CACHE_DIR"], tmp_path / "a cache", ignore=only_binaries)
     monkeypatch.setenv("CASPAR_CACHE_DIR", str(cache))
-    (counter := tmp_path / "it's a; $compiler").write_text(f'#!/bin/sh\necho >> "{tmp_path}/runs"\nexec "{COMPILER}" "$@"\n')
+    (counter := tmp_path / "it's a; $compiler").write_text(
+        f'#!/bin/sh\necho >> "{tmp_path}/runs"\nexec "{COMPILER}" "$@"\n'
+    )
     counter.chmod(0o755)
 
     def compiles(rate, **environment):
@@ -251,6 +262,28 @@ def test_names_stay_text(output, tmp_path):
 
 def test_a_long_chain_needs_no_deep_stack(run):
     assert run("deep")["entries"] == 100_001
+
+
+def test_the_format_lists_every_call():
+    from caspar.model.saving.calls import CALLS
+
+    listed = re.findall(r"`([\w.]+)`", (ROOT / "docs/saved-format.md").read_text(encoding="utf-8"))
+    assert {re.sub(r"\w+\.", "G.", name) for name in CALLS} <= set(listed)
+
+
+@pytest.mark.parametrize("action", ["compile", pytest.param("run", marks=pytest.mark.slow)])
+def test_the_manual_and_the_examples(action, tmp_path):
+    """The first block is a program, and each other is the body of a function."""
+    first, *bodies = re.findall(r"^```cpp\n(.*?)^```", (ROOT / "docs/cpp.md").read_text(encoding="utf-8"), re.M | re.S)
+    programs = [first, *((ROOT / f"examples/cpp/{name}.cpp").read_text() for name in ("bundle_adjustment", "mpc"))]
+    parts = ["#include <Eigen/Core>", *(text.replace("int main(", f"int main{k}(") for k, text in enumerate(programs))]
+    blocks = "".join(f"{{\n{body}}}" for body in bodies)
+    parts.append(f"int main() {{ using namespace caspar; {blocks} return main0() || main1(1, nullptr) || main2(); }}")
+    (tmp_path / "all.cpp").write_text("\n".join(parts), encoding="utf-8")
+    flags = ["-std=c++17", f"-I{INCLUDE}", f"-I{ROOT / 'examples/cpp'}", "-isystem", EIGEN]
+    subprocess.run(["g++", *flags, *["-fsyntax-only"] * (action == "compile"), "all.cpp"], cwd=tmp_path, check=True)
+    if action == "run":
+        subprocess.run(["./a.out"], cwd=tmp_path, env=os.environ | {"CASPAR_COMPILER": COMPILER}, check=True)
 
 
 def test_the_package_files_have_the_version():

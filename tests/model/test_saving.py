@@ -90,7 +90,7 @@ def test_damaged_and_foreign_files_are_refused(tmp_path):
     for foreign, cause in [
         (lambda: tmp_path / "b.npz", "no saved solver"),
         (lambda: tmp_path / "missing", "No such file"),
-        (lambda: rewritten(path, lambda index: index | {"version": 2}), "newer Caspar"),
+        (lambda: rewritten(path, lambda index: index | {"version": 3}), "newer Caspar"),
         (lambda: rewritten(path, lambda index: index | {"table": index["table"][1:]}), "damaged"),
     ]:
         with pytest.raises(cp.FormatError, match=cause):
