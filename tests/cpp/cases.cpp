@@ -121,6 +121,29 @@ static void Threads() {
   Show("rates", found);
 }
 
+// On a stream of the caller's, which is made here through the driver so that no toolkit is needed.
+static void Gpu() {
+  const detail::Driver &driver = *detail::Driver::Find();
+  void *context = nullptr;
+  GpuSolverConfig gpu;
+  driver.Call("cuDevicePrimaryCtxRetain", &context, 0), driver.Call("cuCtxSetCurrent", context), driver.Call("cuStreamCreate", &gpu.cuda_stream, 0u);
+  gpu.algorithm = GpuSolverConfig::ALGORITHM_LBFGS, gpu.lbfgs_history_size = 7;
+  gpu.max_kernel_registers = 64, gpu.memory_pool_size_mb = 1, gpu.device_id = 0;
+  const ArrayVariable x("x", {-1.2, 1}), many("many", Array::Zeros({100000}));
+  const Problem problem = Minimising(square(1 - x[0]) + 100 * square(x[1] - x[0] * x[0]));
+  const Result result = Optimize(problem, gpu);
+  Show("result", result), Show("x", result.GetVariableValue(x));
+  const auto refused = [&](const char *name, const Problem &tried) {
+    try {
+      Optimize(tried, gpu);
+    } catch (const Error &error) {
+      std::printf("%s %s\n", name, error.what());
+    }
+  };
+  refused("small", Minimising(sum(cosh(many - 1))));
+  gpu.device_id = 99, refused("missing", problem);
+}
+
 static void Values() {
   const ArrayVariable x("x", {0, 0, 0});
   const Parameter goal("goal", {1, 2, 3}), order("order", {0, 1, 2});
@@ -216,7 +239,8 @@ static void Deep() {
 int main(int count, char **arguments) try {
   const std::map<std::string, void (*)()> cases{{"formulas", Formulas}, {"adjust", Adjust}, {"control", Control}, {"decay", Decay},
                                                 {"threads", Threads},   {"values", Values}, {"signs", Signs},     {"saddle", Saddle},
-                                                {"escalate", Escalate}, {"errors", Errors}, {"text", Text},       {"deep", Deep}};
+                                                {"escalate", Escalate}, {"errors", Errors}, {"text", Text},       {"deep", Deep},
+                                                {"gpu", Gpu}};
   words.assign(arguments + 2, arguments + count);
   cases.at(arguments[1])();
 } catch (const Error &error) {

@@ -183,6 +183,13 @@ def test_two_threads_model_and_solve_at_once(run, native):
     np.testing.assert_allclose(run("threads")["rates"], rates.ravel(), rtol=1e-7)
 
 
+@pytest.mark.cuda
+def test_the_settings_of_a_gpu(run, tmp_path):
+    found = run("gpu")
+    assert found["result.target"] == "cuda" and found["x"] == pytest.approx([1, 1], abs=1e-6)
+    assert "memory_limit" in found["small"] and "no GPU 99" in found["missing"]
+
+
 def test_the_cache(run, tmp_path, monkeypatch):
     """A folder of its own, with the binaries that other tests have left."""
     run("decay", 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def call(name: str, arguments: tuple[Any, ...], written: tuple[str, int]) -> Any
 def caller_at(file: str, line: int) -> Callable[[Callable[..., Any], tuple[Any, ...]], Any]:
     """A function that calls from a frame with that file and line, so that errors and warnings point there."""
     code = (lambda function, arguments: function(*arguments)).__code__
-    return type(call)(code.replace(co_filename=file, co_firstlineno=line), {})
+    return FunctionType(code.replace(co_filename=file, co_firstlineno=line), {})
 
 
 def _variable(lower: Any, upper: Any, name: str, start: Any, fixed: Any, group: str | None) -> Symbol:
