@@ -160,6 +160,17 @@ static void Values() {
   Show("nan", solver.Solve({{goal, {1, std::nan(""), 3}}}));
 }
 
+// With no iterations, a solve returns its start.
+static void Shift() {
+  const ArrayVariable x("x", Array::Zeros({12}));
+  std::vector<double> seen;
+  for (int k = 0; k < 12; ++k) seen.push_back(k);
+  Solver solver(Minimising(least_squares(x - seen) + least_squares(x.tail(11) - x.head(11) - 1)), config);
+  const Result result = solver.Solve();
+  solver.limits.max_iter = 0;
+  Show("x", solver.Solve({}, result.Shifted(2)).GetVariableValue(x));
+}
+
 static void Signs() {
   const ArrayVariable x("x", {0.5, 0.5}, -1, 2);
   Show("result", Optimize(Minimising(sum(std::vector<double>{1, -1} * square(x))), config));
@@ -240,7 +251,7 @@ int main(int count, char **arguments) try {
   const std::map<std::string, void (*)()> cases{{"formulas", Formulas}, {"adjust", Adjust}, {"control", Control}, {"decay", Decay},
                                                 {"threads", Threads},   {"values", Values}, {"signs", Signs},     {"saddle", Saddle},
                                                 {"escalate", Escalate}, {"errors", Errors}, {"text", Text},       {"deep", Deep},
-                                                {"gpu", Gpu}};
+                                                {"gpu", Gpu},           {"shift", Shift}};
   words.assign(arguments + 2, arguments + count);
   cases.at(arguments[1])();
 } catch (const Error &error) {

@@ -234,6 +234,10 @@ def test_values_hold_for_a_call_or_until_they_are_set(run):
     assert found["nan.status"] == "not_finite" and "entry 1 of 'goal'" in found["nan.message"]
 
 
+def test_a_shift_is_compiled_when_it_is_asked_for(run):
+    np.testing.assert_allclose(run("shift")["x"], [*range(2, 12), 11, 11], atol=1e-7)
+
+
 def test_negative_weights_in_data_choose_another_method(run):
     found = run("signs")
     assert found["result.status"] == "converged" and found["result.cost"] == pytest.approx(-4)

@@ -29,7 +29,6 @@ from caspar.execution.packing import FlatLayout
 from caspar.execution.progress import Reason
 from caspar.execution.unknowns import EndToEnd
 from caspar.export.image import Image
-from caspar.export.warm_start import MOST_READS
 from caspar.model.symbols import Parameter
 from caspar.solvers.build import Recipe
 
@@ -50,7 +49,7 @@ class Artefact:
         self.add_text("installation", caspar.__path__[0])
         self.add_numbers(layout=LAYOUT)
         self._add_progress(limits, bool(executable.problem.constraints))
-        self._add_warm_start()
+        self._add_point()
 
     def add_text(self, name: str, text: str) -> None:
         self._sections[name] = text.encode(errors="surrogateescape")
@@ -74,7 +73,7 @@ class Artefact:
             text = verdict(reason, fields._replace(tol_grad=np.inf), *measured, "some of the unknowns")
             self.add_text(f"message {int(reason)}", text)
 
-    def _add_warm_start(self) -> None:
+    def _add_point(self) -> None:
         """The point has the method's own unknowns too. It and the memory are each one flat vector."""
         executable, starts, arrays = self._executable, self._image.starts, self._image.space.arrays
         parts = [part for part in executable.placements if isinstance(part, EndToEnd)]
@@ -89,8 +88,13 @@ class Artefact:
             arrays[part.buffer][:] = 0
         for x in executable.memory.values():
             arrays[x][:] = 0
+        self._layouts = point, memory
+
+    def add_shift(self) -> None:
+        """Where each number of the point and of the memory comes from, one stage later; if there is a horizon."""
+        executable, (point, memory) = self._executable, self._layouts
         with suppress(ModelError):
-            shift = Shift(executable.problem, executable.algorithm.method, self._image.inputs.parameters, MOST_READS)
+            shift = Shift(executable.problem, executable.algorithm.method, self._image.inputs.parameters)
             self.add_numbers(point_shift=shift.of_point(point), memory_shift=shift.of_memory(memory))
 
     def add_inputs(self, inputs: Sequence[Any]) -> None:

@@ -74,6 +74,11 @@ def _compile(index: Mapping[str, Any], arrays: Any, variant: Variant) -> Artefac
     artefact = Artefact(recipe, executable, read_inputs(problem, None, None, None, None, batch=False), limits)
     artefact.add_inputs(decoder.value(index["inputs"]))
     artefact.add_numbers(wants_gpu=wanted[0], threads=options.get("threads", 0))
+    # The search for a horizon can take seconds, so only a controller has it before it is asked for.
+    if variant.get("shift") or executable.algorithm.linear_solver == "riccati":
+        artefact.add_shift()
+    else:
+        artefact.add_text("with shift", json.dumps(variant | {"shift": True}))
     has_data = any(entry[1] == "data" for entry in table)
     for name, successor in _successors(recipe, executable, variant, has_data).items():
         artefact.add_text(name, json.dumps(successor))

@@ -16,6 +16,8 @@ inline const char *ToString(Status status) {
 }
 inline std::ostream &operator<<(std::ostream &out, Status status) { return out << ToString(status); }
 
+class WarmStart;
+
 class Result {
  public:
   Status status;
@@ -31,17 +33,11 @@ class Result {
   Array GetVariableValue(const Symbol &x, Place place = Place::Here()) const { return Array::From(Entries(x, place), x.leaf()->shape); }
 
   // A warm start moved along the horizon, multipliers included, with the last stage repeated.
-  Result Shifted(long steps = 1, Place place = Place::Here()) const {
-    if (steps < 0) throw Error("The number of steps cannot be negative", place);
-    if (!state_.artefact->Has("point_shift")) throw Error("This problem has no horizon to shift along", place);
-    Result moved = *this;
-    Shift(moved.state_.point, state_.artefact->Rows<detail::Wide>("point_shift"), steps);
-    Shift(moved.state_.memory, state_.artefact->Rows<detail::Wide>("memory_shift"), steps);
-    return moved;
-  }
+  WarmStart Shifted(long steps = 1, Place place = Place::Here()) const;
 
  private:
   friend class Solver;
+  friend class WarmStart;
 
   Result(std::shared_ptr<const detail::Model> model, std::vector<detail::ArrayPtr> declared, const detail::Values &values, detail::State state)
       : model_(std::move(model)), declared_(std::move(declared)), state_(std::move(state)) {
@@ -89,19 +85,41 @@ class Result {
     return state_.Variable(*number);
   }
 
-  // Until nothing moves any more, each entry takes the value of its source.
-  static void Shift(std::vector<double> &numbers, detail::Table<detail::Wide> sources, long steps) {
-    for (long step = 0; step < steps && step < static_cast<long>(numbers.size()); ++step) {
-      const std::vector<double> before = numbers;
-      double *to = numbers.data();
-      for (detail::Wide source : sources) *to++ = before.data()[source];
-    }
-  }
-
   std::shared_ptr<const detail::Model> model_;
-  // The variables' own values when it was solved. A warm start leaves one that has been given a new value since.
   std::vector<detail::ArrayPtr> declared_;
   detail::State state_;
 };
+
+// An earlier result to start from.
+class WarmStart {
+ public:
+  WarmStart(const Result &result) : model_(result.model_), declared_(result.declared_), state_(result.state_) {}
+
+ private:
+  friend class Result;
+  friend class Solver;
+
+  // Each entry takes the value of its source. After as many steps as there are entries, nothing moves any more.
+  void Shift(const detail::Artefact &tables) {
+    for (const auto &[numbers, name] : {std::pair(&state_.point, "point_shift"), std::pair(&state_.memory, "memory_shift")})
+      for (long step = 0; step < steps_ && step < static_cast<long>(numbers->size()); ++step) {
+        const std::vector<double> before = *numbers;
+        double *to = numbers->data();
+        for (detail::Wide source : tables.Rows<detail::Wide>(name)) *to++ = before.data()[source];
+      }
+  }
+
+  std::shared_ptr<const detail::Model> model_;
+  // The variables' own values when it was solved. One that has been given a new value since starts from that.
+  std::vector<detail::ArrayPtr> declared_;
+  detail::State state_;
+  long steps_ = 0;
+};
+
+inline WarmStart Result::Shifted(long steps, Place place) const {
+  if (steps < 0) throw Error("The number of steps cannot be negative", place);
+  WarmStart start(*this);
+  return start.steps_ = steps, start;
+}
 
 }  // namespace caspar

@@ -32,7 +32,7 @@ class Solver {
   }
 
   // From an earlier result's point and multipliers.
-  Result Solve(const std::vector<Assignment> &given, const Result &warm_start, Place place = Place::Here()) {
+  Result Solve(const std::vector<Assignment> &given, WarmStart warm_start, Place place = Place::Here()) {
     return Reporting(place, [&] { return Solved(given, &warm_start, place); });
   }
 
@@ -58,7 +58,7 @@ class Solver {
     return program.get();
   }
 
-  Result Solved(const std::vector<Assignment> &given, const Result *warm, Place place) {
+  Result Solved(const std::vector<Assignment> &given, WarmStart *warm, Place place) {
     for (const std::optional<double> &limit : {std::optional<double>(limits.max_iter), limits.tol, limits.tol_grad, limits.time_limit})
       if (limit && (detail::IsNan(*limit) || *limit < 0)) throw Error("max_iter, tol, tol_grad and time_limit cannot be negative or NaN", place);
     detail::Values values = model_->Current();
@@ -68,11 +68,25 @@ class Solver {
       if (!number) throw Error(detail::Describe(*assignment.leaf) + " is not in this problem", place);
       (assignment.leaf->kind == detail::Kind::kVariable ? values.start : values.inputs)[*number] = assignment.value;
     }
+    if (warm && warm->steps_) warm->Shift(ShiftTables(*warm, values, place));
     detail::State state = Finished(*ProgramFor("", values, place), values, warm, place);
     return Result(model_, std::move(declared), values, std::move(state));
   }
 
-  detail::State Start(const detail::Program &program, const detail::Values &values, const Result *warm, Place place) const {
+  const detail::Artefact &ShiftTables(const WarmStart &warm, const detail::Values &values, Place place) {
+    const detail::ArtefactPtr &own = warm.state_.artefact;
+    if (own->Has("with shift") && shifting_.first != own) {
+      if (warm.model_->structure.Hex() != model_->structure.Hex()) throw Error("Only a result of the same problem can be shifted", place);
+      shifting_ = {own, detail::Cache::Obtain({*model_, values, settings_, std::string(own->Text("with shift")), place}, false)};
+    }
+    const detail::Artefact &tables = own->Has("with shift") ? *shifting_.second : *own;
+    if (!tables.Has("point_shift")) throw Error("This problem has no horizon to shift along", place);
+    if (tables.Rows<detail::Wide>("point_shift").count != warm.state_.point.size() || tables.Rows<detail::Wide>("memory_shift").count != warm.state_.memory.size())
+      throw Error("Only a result with the same settings can be shifted", place);
+    return tables;
+  }
+
+  detail::State Start(const detail::Program &program, const detail::Values &values, const WarmStart *warm, Place place) const {
     detail::State state = program.Fresh(limits);
     if (warm && warm->state_.artefact == state.artefact) state.point = warm->state_.point, state.memory = warm->state_.memory;
     bool related = !warm;
@@ -89,7 +103,7 @@ class Solver {
   static double *Own(detail::State &state, std::size_t k) { return state.point.data() + (state.Variable(k) - state.point.data()); }
 
   // Run a program, and then any that its artefact names for the reason for which it has stopped.
-  detail::State Finished(detail::Program &first, const detail::Values &values, const Result *warm, Place place) {
+  detail::State Finished(detail::Program &first, const detail::Values &values, const WarmStart *warm, Place place) {
     using namespace detail;
     State state = Start(first, values, warm, place);
     const double patience = static_cast<double>(state.artefact->Number("patience")), most = state.limits[kMaxIter];
@@ -138,6 +152,8 @@ class Solver {
   std::string settings_;
   void *stream_;
   std::map<std::string, std::unique_ptr<detail::Program>> programs_;
+  // An artefact, and its twin that has the tables for a shift.
+  std::pair<detail::ArtefactPtr, detail::ArtefactPtr> shifting_;
 };
 
 // Compile, or find in the cache, and solve.
