@@ -16,14 +16,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from caspar.backends import jit
+from caspar.backends import jit, system
 
 log = logging.getLogger("caspar")
 
 _CHECKSUM = hashlib.sha256().digest_size
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(c|so|cubin|executable|artefact)")
 _locks = [threading.Lock() for _ in range(16)]  # threads that want one entry wait for the first to build it
-os.register_at_fork(after_in_child=lambda: _locks.__setitem__(slice(None), [threading.Lock() for _ in _locks]))
+system.after_fork(lambda: _locks.__setitem__(slice(None), [threading.Lock() for _ in _locks]))
 
 
 def folder() -> Path:

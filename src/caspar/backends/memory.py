@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
@@ -13,6 +12,7 @@ from weakref import WeakSet
 import numpy as np
 
 from caspar.arrays import MARGIN, has_margins
+from caspar.backends import system
 from caspar.errors import OutOfMemory
 
 #: Small host arrays are cut from slabs of this many bytes, since a program has hundreds of them.
@@ -74,7 +74,7 @@ class Memory:
 
     def capacity(self) -> int:
         """How much the machine could give this memory, with what it already has."""
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return system.memory_bytes()
 
     def expect(self, more: int) -> None:
         """Refuse at once what will not fit."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from caspar.arrays import MARGIN
+from caspar.backends import system
 
 if TYPE_CHECKING:
     from caspar.backends.code import Code, Module
@@ -26,7 +26,7 @@ def _serve_during(run: Callable[[], None], serve: Callable[[], None]) -> None:
     def work() -> None:
         while not done.is_set():
             serve()
-            os.sched_yield()
+            system.yield_thread()
 
     done = threading.Event()
     with ThreadPoolExecutor(1) as pool:

@@ -101,8 +101,8 @@ class CustomKernel:
         """For `evaluate` and the interpreter."""
         arguments = ", ".join(f"x[{k} * n + i]" for k in range(self.arity))
         loops = (
-            f"void each_{f}(long n, const double *x, double *y) "
-            f"{{ for (long i = 0; i < n; ++i) y[i] = {self._prefix}{f}({arguments}); }}"
+            f"void each_{f}(long long n, const double *x, double *y) "
+            f"{{ for (long long i = 0; i < n; ++i) y[i] = {self._prefix}{f}({arguments}); }}"
             for f in self._functions
         )
         try:
@@ -119,7 +119,7 @@ class CustomKernel:
         def each(*args: Any) -> Any:
             x = np.array(np.broadcast_arrays(*args), float)
             y = np.empty(x.shape[1:])
-            getattr(self._library, f"each_{function}")(ctypes.c_long(y.size), x.ctypes, y.ctypes)
+            getattr(self._library, f"each_{function}")(ctypes.c_longlong(y.size), x.ctypes, y.ctypes)
             return y[()]
 
         return each

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caspar.backends import jit
+from caspar.backends import jit, system
 from caspar.backends.cache import build_all
 from caspar.backends.cpu import toolchain
 from caspar.backends.cpu.libraries import CpuCode, Libraries
@@ -31,8 +30,7 @@ class Cpu(Device):
         super().__init__(memory_limit)
         self.compiler = toolchain.compiler()
         self.lanes = toolchain.simd_lanes()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.threads = threads or cores or 1
+        self.threads = threads or system.cores()
 
     @classmethod
     def from_options(cls, card: int | str, options: Mapping[str, Any]) -> Cpu:

@@ -2,37 +2,50 @@
 
 from __future__ import annotations
 
-import _ctypes
 import ctypes
 import functools
 import importlib.util
 import os
-import platform
-import shlex
 import shutil
+import sys
 import tempfile
-import weakref
 from contextlib import ExitStack
 from pathlib import Path
 
-from caspar.backends import jit
+from numpy._core._multiarray_umath import __cpu_features__ as FEATURES
+
+from caspar.backends import jit, system
 from caspar.backends.cache import CachedBinary, cached, holds, name_for
 from caspar.errors import CompileError, raise_if_shortage
 
 ADVICE = "Install gcc or clang, or `pip install ziglang`"
 #: So many libraries stay loaded after their solvers have gone. A method has up to 40, and each takes 0.3 ms to load.
 LOADED = 128
+#: The status of a process that SIGKILL has ended.
+KILLED = -9
 
 
 def find_compiler() -> list[str] | None:
-    """$CC, else the system's compiler, else the one in the `ziglang` wheel."""
+    """$CC, else the system's compiler or the one in the `ziglang` wheel.
+
+    Off Linux the wheel comes first: a Mac has a `cc` even with no compiler, and MinGW's gcc misaligns AVX registers.
+    """
     if os.environ.get("CC"):
-        return shlex.split(os.environ["CC"])
-    for name in ("cc", "gcc", "clang"):
-        if path := shutil.which(name):
-            return [path]
+        return system.split_command(os.environ["CC"])
+    return (_installed() or _zig()) if sys.platform == "linux" else (_zig() or _installed())
+
+
+def _installed() -> list[str] | None:
+    """A conda environment has its own, which is not on the PATH unless the environment is active."""
+    folders = os.pathsep.join([*os.get_exec_path(), os.path.join(sys.prefix, "bin")])
+    return next(([path] for name in ("cc", "gcc", "clang") if (path := shutil.which(name, path=folders))), None)
+
+
+def _zig() -> list[str] | None:
+    """Left to itself, it adds debugging tables, and traps to what it does not optimise."""
     zig = importlib.util.find_spec("ziglang")
-    return [str(Path(zig.origin).with_name("zig")), "cc"] if zig and zig.origin else None
+    path = zig and zig.origin and shutil.which("zig", path=os.path.dirname(zig.origin))
+    return [path, "cc", "-g0", "-fno-sanitize=undefined"] if path else None
 
 
 def usable_compiler() -> list[str] | None:
@@ -50,25 +63,22 @@ def compiler() -> list[str]:
 @functools.cache
 def processor() -> str:
     """This processor's instruction sets: code is built for them, and a cache may be shared among machines."""
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8") as info:
-            return next((line for line in info if line.startswith(("flags", "Features"))), platform.machine())
-    except OSError:
-        return platform.machine()
+    return " ".join([sys.platform, system.processor_model(), *(name for name in FEATURES if FEATURES[name])])
 
 
 def simd_lanes() -> int:
-    return 8 if "avx512dq" in processor() else 4
+    return 8 if FEATURES["AVX512DQ"] else 4
 
 
 def flags(source: str) -> list[str]:
     lengths = [function.count("\n") for function in source.split("\n}\n")]
     lines = max(*lengths, sum(lengths) // 3)  # optimising takes more than linear time in a function's length
     level = "-O2" if lines < 20_000 else "-O1" if lines < 60_000 else "-O0"
-    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    # Every Apple chip has what its compiler assumes, and some versions of that know no `native`.
+    native = ["-march=native"] if FEATURES["SSE2"] else [] if sys.platform == "darwin" else ["-mcpu=native"]
     # No fast-math: only errno and floating-point traps are given up.
     arithmetic = ["-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
-    return [level, native, *arithmetic, "-fPIC", "-shared", "-pipe", "-w"]
+    return [level, *native, *arithmetic, "-fPIC", "-shared", "-pipe", "-w"]
 
 
 class Job:
@@ -88,11 +98,9 @@ class Job:
         stack.callback(self.process.terminate)
 
     def result(self) -> bytes:
-        import signal
-
         (_, errors), status = self.process.communicate(), self.process.returncode
         if status or not self._library.exists():
-            killed = ", probably as it ran out of memory" * (status == -signal.SIGKILL or "Killed" in errors)
+            killed = ", probably as it ran out of memory" * (status == KILLED or "Killed" in errors)
             raise CompileError(f"{self._name} failed with status {status}{killed}:\n{errors[:4000]}")
         return self._library.read_bytes()
 
@@ -103,7 +111,7 @@ def run(command: list[str], library: str, folder: Path) -> None:
 
 
 def _start(compiler: list[str], source: str, stack: ExitStack) -> Job:
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="caspar-")))
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="caspar-", ignore_cleanup_errors=True)))
     (folder / "program.c").write_text(source, encoding="utf-8")
     return Job([*compiler, *flags(source), "program.c"], folder / "program.so", stack)
 
@@ -146,12 +154,8 @@ class HeadStart(ExitStack):
 @functools.lru_cache(LOADED)
 def load(binary: CachedBinary) -> ctypes.CDLL:
     """From a private copy: a mapped library that someone truncates in the cache would crash this process."""
-    with tempfile.NamedTemporaryFile(prefix="caspar-", suffix=".so") as copy:
-        copy.write(binary.content())
-        copy.flush()
-        try:
-            library = ctypes.CDLL(copy.name)
-        except OSError as error:
-            raise CompileError(f"Could not load what the C compiler built: {error}") from None
-    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
-    return library
+    try:
+        return system.load_library(binary.content())
+    except OSError as error:
+        raise_if_shortage(error)
+        raise CompileError(f"Could not load what the C compiler built: {error}") from None

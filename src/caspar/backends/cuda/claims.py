@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import os
 import socket
-import tempfile
 import threading
-from pathlib import Path
 
+from caspar.backends import system
 from caspar.backends.cuda import driver
 from caspar.errors import DeviceError
 
@@ -31,16 +29,7 @@ def claimed_gpu(device: int | str) -> int | str:
 
 def turn() -> int:
     """The lock goes with the thread, however that ends."""
-    import fcntl
-
     if not hasattr(_held, "turn"):
-        for number in itertools.count():
-            name = f"caspar-{socket.gethostname()}-{os.getuid()}-{number}.lock"
-            _held.file = Path(tempfile.gettempdir(), name).open("a")  # noqa: SIM115
-            try:
-                fcntl.flock(_held.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                _held.file.close()
-        _held.turn = number
+        locks = ((k, system.try_lock(f"caspar-{socket.gethostname()}-{k}")) for k in itertools.count())
+        _held.turn, _held.file = next((k, file) for k, file in locks if file)
     return _held.turn

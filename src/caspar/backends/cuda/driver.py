@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from caspar.errors import CompileError, DeviceError, OutOfMemory
 
 INSTALL = "Install Caspar's extra `cuda13`; or `cuda12` if `nvidia-smi` reports CUDA 12, or for a Pascal or Volta card"
 GET_DRIVER = "With an NVIDIA GPU, install its driver for CUDA 12.4 or later; in a container, pass `--gpus all`"
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 #: Conditional graph nodes came with CUDA 12.4.
 OLDEST_DRIVER = 12040
 #: Compute capabilities. Atomic sums in float64 came with Pascal, and CUDA 13 has dropped all before Turing.
@@ -113,7 +115,7 @@ def architectures() -> list[int]:
 def version() -> str:
     """The CUDA version that the driver supports. This needs no package."""
     try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number := ctypes.c_int()))
+        ctypes.CDLL(LIBRARY).cuDriverGetVersion(ctypes.byref(number := ctypes.c_int()))
     except OSError:
         raise DeviceError(f"no NVIDIA driver was found. {GET_DRIVER}") from None
     return f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"

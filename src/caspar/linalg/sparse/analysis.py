@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -46,7 +47,8 @@ def analyse(
 
     fronts = by(minimum_degree)
     deep = len(fronts.parent) > machine.deep and depth(fronts, machine) > machine.deep
-    if deep or fronts.costs.sum() > DISSECTION_COST * (graph.edges + graph.size):
+    costly = fronts.costs.sum() > DISSECTION_COST * (graph.edges + graph.size)
+    if (deep or costly) and find_spec("pymetis"):  # it has no wheels for Windows, or for Linux on Arm
         return min(fronts, by(nested_dissection), key=lambda f: depth(f, machine) if deep else f.costs.sum())
     return fronts
 
