@@ -143,7 +143,7 @@ class GrowingSolver(Solver):
     def source(self) -> str:
         return (self._kept or self._at(self._start)).source()
 
-    def export(self, folder: FileName, format: str = "c", *, name: str = "solver", target: str | None = None) -> None:
+    def export(self, folder: FileName, format: str = "c", **settings: Any) -> None:
         raise ModelError(f"An export has fixed sizes, and {self._problem.growing[0].name!r} grows. Give it a size")
 
 

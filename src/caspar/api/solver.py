@@ -127,14 +127,23 @@ class Solver:
         write(path, self._info.problem, self._settings())
 
     @naming_shortages
-    def export(self, folder: FileName, format: str = "c", *, name: str = "solver", target: str | None = None) -> None:
+    def export(
+        self,
+        folder: FileName,
+        format: str = "c",
+        *,
+        name: str = "solver",
+        target: str | None = None,
+        lanes: int | None = None,
+    ) -> None:
         """Write a project that needs no Python: for CMake, or with "onnx" for ONNX Runtime. `name` prefixes its API.
 
-        `target` is "cpu" or "cuda", by default this solver's. Exporting for a GPU needs none.
+        `target` is "cpu" or "cuda", by default this solver's. Exporting for a GPU needs none. `lanes` is the width of
+        a CPU's SIMD code: 4 by default, 8 for AVX-512, or 1 for a microcontroller.
         """
         from caspar.export.project import Project
 
-        project = Project(self._recipe, format, name, target, self.target)
+        project = Project(self._recipe, format, name, target, self.target, lanes)
         inputs = read_inputs(self._info.problem, None, project.unset, None, None, batch=False)
         project.write(folder, inputs, self._defaults, partial(self.solve, method=self.method))
 

@@ -58,7 +58,8 @@ class Progress:
         self.nfev, self.njev, self.nhev = Var(), Var(), Var()
         #: Zero, or the reason for which the host asks the program to stop.
         self.request = Buffer("request", F64, 1, mapped=True)
-        self.trace = Buffer("trace", F64, 1 + TRACE_LENGTH * len(TRACED), mapped=True)
+        rows = 1 if role is Role.EXPORTED else TRACE_LENGTH
+        self.trace = Buffer("trace", F64, 1 + rows * len(TRACED), mapped=True)
 
     def resume(self) -> None:
         with when(~self.started & (self.room > 0)):

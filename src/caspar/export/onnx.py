@@ -62,5 +62,5 @@ def write(
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid(f"caspar.{name}", 1)]
     save(helper.make_model(graph, opset_imports=opsets, ir_version=8, producer_name="caspar"), folder / f"{name}.onnx")
     sources = sorted(f"src/{path.name}" for path in folder.glob("src/*.c"))
-    command = [*toolchain.compiler(), *toolchain.flags(""), "-Iinclude", '-DDATA="src/data.bin"', *sources]
+    command = [*toolchain.compiler(), *toolchain.flags(""), "-Iinclude", *sources]
     toolchain.run(command, f"lib{name}_onnx.so", folder)

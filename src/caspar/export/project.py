@@ -16,9 +16,9 @@ from caspar.errors import ModelError, unknown_name, warn
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits
 from caspar.execution.progress import Role
-from caspar.export import onnx
+from caspar.export import cpu, onnx
 from caspar.export.image import Image
-from caspar.export.tables import TEMPLATES, Files, literal, shared_tables
+from caspar.export.tables import HEADERS, ROW, TEMPLATES, Files, literal, shared_tables
 from caspar.export.warm_start import add_warm_start
 from caspar.outputs import FileName, folder_aside
 from caspar.solvers.build import Recipe
@@ -38,7 +38,9 @@ _EVERYWHERE = {
 
 
 class Project:
-    def __init__(self, recipe: Recipe, format: str, name: str, target: str | None, solver_target: str) -> None:
+    def __init__(
+        self, recipe: Recipe, format: str, name: str, target: str | None, solver_target: str, lanes: int | None = None
+    ) -> None:
         if not isinstance(format, str) or format not in TARGETS:
             raise unknown_name("format", format, tuple(TARGETS))
         targets = TARGETS[format]
@@ -47,9 +49,12 @@ class Project:
             raise unknown_name("target", target, targets)
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,40}", name):
             raise ModelError(f"`name` must be a short identifier of C; got {name!r}")
+        if lanes is not None and (target != "cpu" or type(lanes) is not int or lanes not in cpu.LANES):
+            raise ModelError(f'`lanes` must be 1, 4 or 8, and is only for the target "cpu"; got {lanes!r}')
         if recipe.runs_in_python:
             raise ModelError(f'method="{recipe.method}" runs in Python, so it cannot be exported')
         self.recipe, self.format, self.name, self.target = recipe._replace(role=Role.EXPORTED), format, name, target
+        self.device = cpu.device(lanes) if lanes else import_module(f"caspar.export.{target}").device()
         #: Values for the parameters that have none.
         self.unset = {
             x: np.zeros(x.shape) for x in recipe.problem.parameters if x.value is None and None not in x.shape
@@ -58,18 +63,22 @@ class Project:
     def write(self, folder: FileName, inputs: Inputs, limits: Limits, solve: Callable[..., Any]) -> None:
         """`solve` gives the result that the project's example is to check."""
         target, parameters = import_module(f"caspar.export.{self.target}"), self.recipe.problem.parameters
-        image = Image(self.recipe, stage(self.recipe, target.device()), inputs, limits, parameters)
+        image = Image(self.recipe, stage(self.recipe, self.device), inputs, limits, parameters)
         if fixed := [x.name for x in parameters if x not in image.free]:
             warn(f"Set-up works on {', '.join(map(repr, fixed))}, so the export keeps the values that they have now")
         tables = shared_tables(image)
         add_warm_start(tables, image)
         files: Files = {path: TEMPLATES / template for template, path in _EVERYWHERE.items()}
+        files["src/platform.h"] = HEADERS / "cpu/platform.h"
         files |= target.sources(tables, image, self.name)
         files["src/tables.h"], expected = tables.text(), solve(params=self.unset)
         words = {"name": self.name, "NAME": self.name.upper(), "target": self.target}
         words |= {"expected_status": str(expected.status), "expected_cost": literal(expected.cost)}
         words |= {"unknowns": str(tables.macros["FIRST_X_COUNT"]), "parameters": str(tables.macros["FIRST_P_COUNT"])}
         words["multipliers"] = literal(tables.macros["MULTIPLIERS"])
+        words |= {"on_cpu": f"{self.target == 'cpu':d}", "lanes": str(self.device.lanes)}
+        words["bytes"], strings = str(tables.macros.get("STATIC_SIZE", 0)), tables.strings()
+        words |= {"shape": f"[{len(strings)}][{ROW}]", "strings": ",\n".join(strings)}
         words["sources"] = " ".join(path for path in files if path.endswith((".c", ".cu")))
         if self.format == "onnx":
             files["src/onnx_operator.c"] = TEMPLATES / "onnx_operator.c"
@@ -82,6 +91,5 @@ class Project:
                 text = filled(content.read_text(encoding="utf-8")) if isinstance(content, Path) else content
                 (file := aside / filled(path)).parent.mkdir(exist_ok=True)
                 file.write_text(text, encoding="utf-8")
-            (aside / "src/data.bin").write_bytes(tables.data)
             if self.format == "onnx":
                 onnx.write(aside, self.name, image.start, image.free, self.unset)

@@ -10,23 +10,34 @@ from typing import Any
 
 import numpy as np
 
+from caspar import backends
 from caspar.execution.outcome import STATUS, Status
 from caspar.execution.progress import Reason
 from caspar.export.image import Image
 
 TEMPLATES = Path(__file__).with_name("templates")
+#: The back ends' own, some of which an export takes along.
+HEADERS = Path(backends.__file__).parent
+#: The data's bytes on one line: C99 promises lines of 4,095 characters, and a byte takes up to four.
+ROW = 1000
+#: No digit stands for itself, so an escape needs no leading zeros. A question mark could begin a trigraph.
+_ESCAPES = [chr(c) if 32 <= c < 127 and chr(c) not in '"\\?01234567' else f"\\{c:o}" for c in range(256)]
 #: A project's files by their paths: generated text, or a template to fill in.
 Files = dict[str, str | Path]
 
 
 class Header:
-    """`data` is one file that is linked in. The header has where things lie in it."""
+    """`data` is one array of bytes. The header has where things lie in it."""
 
     def __init__(self) -> None:
         self.data, self.lines, self.macros = bytearray(), list[str](), dict[str, Any]()
 
     def text(self) -> str:
         return "\n".join([*self.lines, *(f"#define {name} {literal(x)}" for name, x in self.macros.items()), ""])
+
+    def strings(self) -> list[str]:
+        """`data` in rows. C fills each up with zeros."""
+        return [_string(self.data[k : k + ROW].rstrip(b"\0")) for k in range(0, len(self.data), ROW)]
 
     def stored(self, array: np.ndarray) -> int:
         start = len(self.data)
@@ -42,10 +53,17 @@ class Header:
         self.macros[f"{name.upper()}_COUNT"] = len(texts)
 
     def image(self, prefix: str, image: Image) -> None:
-        arrays = image.space.arrays
-        filled = ((start, arrays[x]) for x, start in image.starts.items() if arrays[x].any())
-        self.rows("Piece", f"{prefix}pieces", ((start, self.stored(array), array.nbytes) for start, array in filled))
-        self.macros[f"{prefix.upper()}BYTES"] = image.bytes
+        """The part that no solve writes is the first piece, and whole, so that it can be read where it is stored."""
+        shared = np.zeros(image.own, np.uint8)
+        pieces = [(0, shared)]
+        for buffer, start in image.starts.items():
+            array = np.ascontiguousarray(image.space.arrays[buffer]).view(np.uint8)
+            if start < image.own:
+                shared[start : start + len(array)] = array
+            elif array.any():
+                pieces.append((start, array))
+        self.macros |= {f"{prefix.upper()}SHARED_AT": len(self.data), f"{prefix.upper()}BYTES": image.bytes}
+        self.rows("Piece", f"{prefix}pieces", ((start, self.stored(array), len(array)) for start, array in pieces))
 
 
 def literal(x: Any) -> str:
@@ -54,9 +72,8 @@ def literal(x: Any) -> str:
     return x if isinstance(x, str) else f"{int(x)}LL"
 
 
-def _string(text: str) -> str:
-    safe = (chr(c) if chr(c).isalnum() and c < 128 else f"\\{c:03o}" for c in text.encode(errors="replace"))
-    return f'"{"".join(safe)}"'
+def _string(text: bytes | bytearray) -> str:
+    return f'"{text.decode("latin-1").translate(_ESCAPES)}"'
 
 
 def shared_tables(image: Image) -> Header:
@@ -70,7 +87,8 @@ def shared_tables(image: Image) -> Header:
     tables.array("STATE", space.state)
     for letter, kind, values in (("X", "unknowns", image.start), ("P", "parameters", image.free)):
         tables.array(f"FIRST_{letter}", np.concatenate([[], *(value.ravel() for value in values.values())]))
-        names, sizes = [_string(x.name) for x in values], [value.size for value in values.values()]
+        names = [_string(x.name.encode(errors="replace")) for x in values]
+        sizes = [value.size for value in values.values()]
         tables.rows("Named", f"{kind}_by_name", zip(names, accumulate(sizes, initial=0), sizes))
     tables.macros |= {"OWN": image.own, "STATE_PLACE": image.starts[space.code.state] - image.own}
     for name, value in image.limits._asdict().items():

@@ -1,5 +1,5 @@
 // All that differs between compilers and between systems. The rest is C99, or has a twin that is.
-// Define CASPAR_BARE to use no operating system even where there is one. This comes before any other header.
+// It comes before any other header. CASPAR_BARE turns off the operating system, and CASPAR_NO_VECTORS the SIMD.
 #ifndef CASPAR_PLATFORM_H
 #define CASPAR_PLATFORM_H
 #ifndef _DEFAULT_SOURCE  // for the clock under -std=c99
@@ -9,6 +9,28 @@
 #define _USE_MATH_DEFINES
 #endif
 #include <stddef.h>
+
+// A freestanding compiler may have no headers for the C library. Its functions are then the linker's to find.
+#if !__STDC_HOSTED__ && defined(__has_include)
+#if !__has_include(<math.h>)
+#define FREESTANDING 1
+#endif
+#endif
+#ifdef FREESTANDING
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#define MATHS(T, F)                                                                                               \
+  T fabs##F(T), sqrt##F(T), floor##F(T), ceil##F(T), rint##F(T), exp##F(T), expm1##F(T), log##F(T), log1p##F(T),  \
+      log10##F(T), sin##F(T), cos##F(T), tan##F(T), asin##F(T), acos##F(T), atan##F(T), sinh##F(T), cosh##F(T),   \
+      tanh##F(T), asinh##F(T), acosh##F(T), atanh##F(T), erf##F(T), pow##F(T, T), atan2##F(T, T), hypot##F(T, T), \
+      fmod##F(T, T), copysign##F(T, T);
+MATHS(float, f)
+MATHS(double, )
+void *memcpy(void *, const void *, size_t), *memset(void *, int, size_t);
+int strcmp(const char *, const char *);
+#else
+#include <math.h>
+#endif
 
 // The compiler. `Atomic` is a long, as a processor of 32 bits may have no wider atomics.
 typedef volatile long Atomic;
@@ -31,6 +53,13 @@ typedef volatile long Atomic;
 #define ALIGNED(bytes)  // only speed depends on it
 #define RESTRICT restrict
 #define PREFETCH(place)
+#endif
+
+// Where a processor has no SIMD registers for doubles, GNU C's vectors only make the code longer.
+#if (defined(__clang__) || __GNUC__ >= 9) && (defined(__SSE2__) || defined(__aarch64__) || defined(__wasm_simd128__))
+#ifndef CASPAR_NO_VECTORS
+#define HAS_VECTORS 1
+#endif
 #endif
 
 // The system, which has a heap and a clock. Threads also need a compiler with atomics.
@@ -90,7 +119,7 @@ static inline int start_thread(Thread *thread, Job *job, void *argument) { retur
 static inline void join_thread(Thread *thread) {}
 static inline void yield_thread(void) {}
 static inline int count_cores(void) { return 1; }
-static inline int open_semaphore(Semaphore *s) { return 0; }
+static inline int open_semaphore(Semaphore *s) { return 1; }
 static inline void close_semaphore(Semaphore *s) {}
 static inline void post(Semaphore *s) {}
 static inline void await(Semaphore *s) {}

@@ -1,6 +1,5 @@
 // What every unit starts with.
 #include "platform.h"
-#include <math.h>
 
 #define QUAD_ALIGNED
 #ifdef HAS_THREADS

@@ -1,4 +1,5 @@
 // A team as one SIMD register of LANES (4 or 8) lanes. A condition is a vi64 of zeros and minus ones.
+// Generated code uses no operator on a team, so that lanes.h can stand in for this.
 #define VECTOR(name, T, n) typedef T name __attribute__((vector_size(n * sizeof(T)), aligned(sizeof(T))))
 VECTOR(vi64, i64, LANES);
 VECTOR(vint, int, LANES);
@@ -14,7 +15,24 @@ typedef int packed;
 #endif
 #define SAME(l) x
 #define AT(l) from[index[l]]
-#define LANE(l) l
+#define OWN_NUMBER(l) l
+
+#define LANE(x, l) (x)[l]
+#define ADD(T, a, b) ((a) + (b))
+#define SUB(T, a, b) ((a) - (b))
+#define MUL(T, a, b) ((a) * (b))
+#define DIV(T, a, b) ((a) / (b))
+#define NEG(T, x) (-(x))
+#define AND(a, b) ((a) & (b))
+#define OR(a, b) ((a) | (b))
+#define NOT(x) (~(x))
+#define LT(T, a, b) CONVERT((a) < (b), vi64)
+#define LE(T, a, b) CONVERT((a) <= (b), vi64)
+#define EQ(T, a, b) CONVERT((a) == (b), vi64)
+#define MAXIMUM(T, a, b) select_##T(CONVERT(((a) >= (b)) | ((a) != (a)), vi64), a, b)
+#define MINIMUM(T, a, b) select_##T(CONVERT(((a) <= (b)) | ((a) != (a)), vi64), a, b)
+#define CAST(From, To, x) CONVERT(x, v##To)
+#define lane_numbers() ((vi64)LIST(OWN_NUMBER))
 
 #if LANES == 4 && defined(__AVX__)  // one instruction, where narrowing takes several
 VECTOR(vsigns, f64, LANES);
@@ -93,4 +111,4 @@ INLINE void store_f64(f64 *to, vf64 x, vi64 mask) {
 }
 
 INLINE vf64 add_lanes(vf64 a, vf64 b) { return a + b; }
-INLINE vf64 maximum_lanes(vf64 a, vf64 b) { return select_f64((vi64)((a >= b) | (a != a)), a, b); }
+INLINE vf64 maximum_lanes(vf64 a, vf64 b) { return MAXIMUM(f64, a, b); }

@@ -10,30 +10,21 @@ from caspar.ir.program import statements as st
 from caspar.ir.scalar.integers import bounds, linear
 from caspar.ir.scalar.node import BOOL, F64, INT, OPS, Node, Type, leaf
 
-#: Operations that have a vector form. The others are applied lane by lane.
+#: Operations that have a vector form, for operands of the type `t`. The others are applied lane by lane.
 VECTOR_FORMS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "neg": "-{0}",
-    "square": "{0} * {0}",
-    "reciprocal": "1 / {0}",
+    **{op: op.upper() + "({t}, {0}, {1})" for op in ("add", "sub", "mul", "div", "maximum", "minimum")},
+    **{op: op.upper() + "({t}, {0}, {1})" for op in ("lt", "le", "eq")},
+    "neg": "NEG({t}, {0})",
+    "square": "MUL({t}, {0}, {0})",
+    "reciprocal": "DIV({t}, splat_{t}(1), {0})",
     "abs": "abs_{t}({0})",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
-    "not": "~{0}",
-    "lt": "CONVERT({0} < {1}, vi64)",
-    "le": "CONVERT({0} <= {1}, vi64)",
-    "eq": "CONVERT({0} == {1}, vi64)",
+    "and": "AND({0}, {1})",
+    "or": "OR({0}, {1})",
+    "not": "NOT({0})",
     "select": "select_{t}({0}, {1}, {2})",
-    "maximum": "select_{t}(CONVERT(({0} >= {1}) | ({0} != {0}), vi64), {0}, {1})",
-    "minimum": "select_{t}(CONVERT(({0} <= {1}) | ({0} != {0}), vi64), {0}, {1})",
 }
 #: Those that `vector_math.h` has, in float64.
 ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "tan", "logistic", "logaddexp")
-VECTOR_FORMS |= {name: f"CONVERT({name}_lanes(CONVERT({{0}}, vf64)), v{{t}})" for name in ELEMENTARY}
-VECTOR_FORMS["logaddexp"] = "CONVERT(logaddexp_lanes(CONVERT({0}, vf64), CONVERT({1}, vf64)), v{t})"
 #: A whole store is quicker than a masked one, but a branch for each of hundreds takes seconds to compile.
 BRANCHED_STORES = 4
 #: What each lane holds. A condition is an integer.
@@ -58,11 +49,11 @@ class SimdWriter(PieceWriter):
         type = node.type if type is None else type
         if node not in self.varying:
             return f"splat_{_ELEMENT[type]}({'-' if type == BOOL else ''}{self.value(node, type)})"
-        name = f"(-{self.names[node]})" if node.type == BOOL != type else self.names[node]
-        return name if _ELEMENT[node.type] == _ELEMENT[type] else f"CONVERT({name}, v{_ELEMENT[type]})"
+        name = f"NEG(i64, {self.names[node]})" if node.type == BOOL != type else self.names[node]
+        return _converted(name, node.type, type)
 
     def in_lane(self, node: Node, type: Type) -> str:
-        return f"(({TYPES[type]}){self.names[node]}[l])" if node in self.varying else self.value(node, type)
+        return f"(({TYPES[type]}){_lane(self.names[node])})" if node in self.varying else self.value(node, type)
 
     def consecutive(self, index: Node) -> bool:
         atoms, _ = linear(index)
@@ -70,7 +61,7 @@ class SimdWriter(PieceWriter):
 
     def masked(self, index: Node) -> str:
         """Lanes that are switched off read entry zero."""
-        return self.vector(index) if self.mask is None else f"{self.vector(index)} & {self.mask}"
+        return self.vector(index) if self.mask is None else f"AND({self.vector(index)}, {self.mask})"
 
     def field(self, index: Node) -> tuple[Node, int] | None:
         """A record's start and an offset into it. The loads of one record can then share their lanes' addresses."""
@@ -90,7 +81,7 @@ class SimdWriter(PieceWriter):
         else:
             scalar = self.spell(node, self.in_lane)
             name = self.new(node)
-            self.line(f"v{kind} {name}; EACH_LANE {name}[l] = {scalar};")
+            self.line(f"v{kind} {name}; EACH_LANE {_lane(name)} = {scalar};")
             self.varying.add(node)
 
     def vector_expression(self, node: Node) -> str | None:
@@ -107,12 +98,14 @@ class SimdWriter(PieceWriter):
                 return self.expression(node)
             case "cast":
                 return self.vector(node.args[0], node.type)
-        if node.op in OPS and OPS[node.op].body:
+        if node.op in ELEMENTARY or (node.op in OPS and OPS[node.op].body):
+            function = node.op if node.op in ELEMENTARY else function_name(node.op)
             operands = ", ".join(self.vector(x, F64) for x in node.args)
-            return f"CONVERT({function_name(node.op)}_lanes({operands}), v{kind})"
+            return _converted(f"{function}_lanes({operands})", F64, node.type)
         if node.op not in VECTOR_FORMS:
             return None
-        return VECTOR_FORMS[node.op].format(*map(self.vector, node.args, operand_types(node)), t=kind)
+        types = operand_types(node)
+        return VECTOR_FORMS[node.op].format(*map(self.vector, node.args, types), t=_ELEMENT[types[-1]])
 
     def first(self, index: Node) -> str:
         """Lane zero of a consecutive index, in scalar arithmetic."""
@@ -126,7 +119,8 @@ class SimdWriter(PieceWriter):
             return super().sincos(sine, cosine)
         kind, s, c = TYPES[sine.type], self.new(sine), self.new(cosine)
         self.line(f"vf64 {s}_, {c}_; sincos_lanes({self.vector(sine.args[0], F64)}, &{s}_, &{c}_);")
-        self.line(f"const v{kind} {s} = CONVERT({s}_, v{kind}), {c} = CONVERT({c}_, v{kind});")
+        for name in (s, c):
+            self.line(f"const v{kind} {name} = {_converted(f'{name}_', F64, sine.type)};")
         self.varying |= {sine, cosine}
 
     def update(self, name: str, value: str, type: Type) -> None:
@@ -149,7 +143,7 @@ class SimdWriter(PieceWriter):
         if self.varying.isdisjoint(s.operands):
             return super().store(s)
         put = self.put(s.buffer, self.in_lane(s.index, INT), [self.in_lane(x, s.buffer.type) for x in s.values])
-        by_lane = f"EACH_LANE {put}" if self.mask is None else f"EACH_LANE if ({self.mask}[l]) {put}"
+        by_lane = f"EACH_LANE {put}" if self.mask is None else f"EACH_LANE if ({_lane(self.mask)}) {put}"
         if len(s.values) > 1 or s.buffer.type == INT or not self.consecutive(s.index):
             return self.line(by_lane)
         kind, to = TYPES[s.buffer.type], f"{self.names[s.buffer]} + {self.first(s.index)}"
@@ -168,11 +162,30 @@ class SimdWriter(PieceWriter):
     def when(self, s: st.When) -> None:
         if s.condition not in self.varying:
             return super().when(s)
-        outer, self.mask = self.mask, self.new(s, "m")
-        self.line(f"const vi64 {self.mask} = {self.vector(s.condition)}{f' & {outer}' if outer else ''};")
+        outer, condition, self.mask = self.mask, self.masked(s.condition), self.new(s, "m")
+        self.line(f"const vi64 {self.mask} = {condition};")
         with self.braces(f"if (any({self.mask}))"):
             self.block(s.body)
         self.mask = outer
+
+
+class OneLaneWriter(PieceWriter):
+    """A team of one is scalar code."""
+
+    def expression(self, node: Node) -> str:
+        return self.value(node.args[0]) if node.op == "lane_sum" else super().expression(node)
+
+    def storesums(self, s: st.StoreSums) -> None:
+        for k, x in enumerate(s.values):
+            self.line(self.put(s.buffer, f"{self.value(s.index)} + {k}", [self.value(x, s.buffer.type)]))
+
+
+def _lane(name: str) -> str:
+    return f"LANE({name}, l)"
+
+
+def _converted(vector: str, old: Type, new: Type) -> str:
+    return vector if _ELEMENT[old] == _ELEMENT[new] else f"CAST({_ELEMENT[old]}, {_ELEMENT[new]}, {vector})"
 
 
 def vector_function(op: str) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from caspar.backends.cpu.pieces import PieceWriter
-from caspar.backends.cpu.simd import ELEMENTARY, SimdWriter, vector_function
+from caspar.backends.cpu.simd import ELEMENTARY, OneLaneWriter, SimdWriter, vector_function
 from caspar.backends.writer import IDENTITY, Writer, definitions, header
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Buffer, Program, Var
@@ -22,25 +22,31 @@ SIMPLE = "add sub mul div reciprocal neg square abs maximum minimum select lt le
 
 
 class CSource:
-    def __init__(self, unit: Unit, lanes: int) -> None:
+    def __init__(self, unit: Unit, lanes: int, prefix: str = "") -> None:
+        """`prefix` begins the names of its functions, so that several units can share a file."""
         self._numbers = {kernel: k for k, kernel in enumerate(unit.kernels)}
+        self._lanes, self._prefix = lanes, prefix
         #: What it takes from outside: the addresses of buffers, of other units and of routines; and sizes.
         self.frame: list[Buffer | Node | Unit | st.Routine] = []
         first = header("cpu", "run.h" if isinstance(unit.owner, Program) else "prelude.h")
-        parts = [f"#define LANES {lanes}", first, header("scalar.h"), header("cpu", "simd.h")]
+        headers = [f"#define LANES {lanes}", first, header("scalar.h"), header("cpu", "simd.h")]
         ops = dict.fromkeys(op for kernel in unit.kernels for op in kernel.operations)
-        special = [vector_function(op) for op in ops if op in OPS and OPS[op].body]
+        special = [vector_function(op) for op in ops if op in OPS and OPS[op].body and lanes > 1]
         if special or any(op in ops for op in ELEMENTARY):
-            parts.append(header("cpu", "vector_math.h"))
-        parts += [*definitions(unit.kernels), *special]
+            headers.append(header("cpu", "vector_math.h"))
+        #: Users' and special functions, which other units may have too.
+        self.definitions, parts = [*definitions(unit.kernels), *special], list[str]()
         for kernel in self._numbers:
             parts += [self._items(kernel, kernel.loop)] if kernel.loop else []
             parts.append(self._kernel(kernel))
         out = Writer()
-        with out.braces("static void sequence(Run *run, const i64 *frame)"):
+        with out.braces(f"static void {prefix}sequence(Run *run, const i64 *frame)"):
             out.line("int signal = 0;")
             self._sequence(out, unit.launches)
-        self.text = "\n".join([*parts, *out.lines, "void unit(Run *run, const i64 *frame) { sequence(run, frame); }\n"])
+        out.line(f"void {prefix}unit(Run *run, const i64 *frame) {{ {prefix}sequence(run, frame); }}\n")
+        self.functions = "\n".join([*parts, *out.lines])
+        #: A whole file. An export has the headers as files of their own.
+        self.text = "\n".join([*headers, *self.definitions, self.functions])
 
     def _take(self, thing: Buffer | Node | Unit | st.Routine) -> str:
         self.frame.append(thing)
@@ -56,28 +62,29 @@ class CSource:
             out.line(f"const i64 {out.new(size, 'n')} = {self._take(size)};")
 
     def _items(self, kernel: Kernel, loop: st.Parallel) -> str:
-        prefix = f"items{self._numbers[kernel]}"
-        out = PieceWriter(prefix) if loop.lane is None else SimdWriter(loop.lane, prefix)
+        prefix, lane = f"{self._prefix}items{self._numbers[kernel]}", loop.lane if self._lanes > 1 else None
+        out = OneLaneWriter(prefix) if lane is None else SimdWriter(lane, prefix)
         with out.braces(f"static void {prefix}(const i64 *frame, i64 first, i64 last, f64 *totals)"):
             self._declare(out, kernel)
             if loop.lane is not None:
-                out.line(f"const vi64 {out.new(loop.lane, 'lane')} = LIST(LANE);")
+                name = out.new(loop.lane, "lane")
+                out.line(f"const i64 {name} = 0;" if lane is None else f"const vi64 {name} = lane_numbers();")
             for into in kernel.totals:
                 name, start = out.new(into, "r"), IDENTITY[into.op]
-                out.line(f"f64 {name} = {start};" if loop.lane is None else f"vf64 {name} = splat_f64({start});")
+                out.line(f"f64 {name} = {start};" if lane is None else f"vf64 {name} = splat_f64({start});")
             i = out.new(loop.index, "k")
             with out.braces(f"for (i64 {i} = first; {i} < last; ++{i})"):
                 out.block(loop.body)
             for k, into in enumerate(kernel.totals):
                 name, total = out.names[into], f"totals[{k}]"
-                lanes = f"{total} = {IDENTITY[into.op]}; EACH_LANE {total} = {into.op}({total}, {name}[l]);"
-                out.line(f"{total} = {name};" if loop.lane is None else lanes)
+                lanes = f"{total} = {IDENTITY[into.op]}; EACH_LANE {total} = {into.op}({total}, LANE({name}, l));"
+                out.line(f"{total} = {name};" if lane is None else lanes)
         return "\n".join([*out.functions, *out.lines])
 
     def _kernel(self, kernel: Kernel) -> str:
         number, width = self._numbers[kernel], len(kernel.totals)
-        out = PieceWriter(f"piece{number}")
-        with out.braces(f"static NOINLINE int kernel{number}(Run *run, const i64 *frame)"):
+        out = PieceWriter(f"{self._prefix}piece{number}")
+        with out.braces(f"static NOINLINE int {self._prefix}kernel{number}(Run *run, const i64 *frame)"):
             out.line("int signal = 0;")
             for into, total in kernel.totals.items():
                 out.line(f"f64 {out.new(total, 'r')} = {IDENTITY[into.op]};")
@@ -87,7 +94,8 @@ class CSource:
                     work = f"{self._take(loop.count)}, {self._take(loop.rows)} * {_cost(loop)}"
                     work += f" * {self._variable(loop.busy)}" if loop.busy is not None else ""
                     out.line(f"f64 totals[MOST_TASKS * {max(width, 1)}];")
-                    out.line(f"const i64 tasks = run->share(run, items{number}, frame, {work}, totals, {width});")
+                    items = f"{self._prefix}items{number}"
+                    out.line(f"const i64 tasks = run->share(run, {items}, frame, {work}, totals, {width});")
                     for k, (into, total) in enumerate(kernel.totals.items()):
                         name, part = out.names[total], f"totals[t * {width} + {k}]"
                         out.line(f"for (i64 t = 0; t < tasks; ++t) {name} = {into.op}({name}, {part});")
@@ -106,7 +114,7 @@ class CSource:
             elif isinstance(launch, Unit | st.Routine):
                 out.line(f"call(run, POINTER({self._take(launch)}));")
             else:
-                out.line(f"signal = kernel{self._numbers[launch]}(run, frame);")
+                out.line(f"signal = {self._prefix}kernel{self._numbers[launch]}(run, frame);")
 
 
 def source_of(program: Program) -> str:

@@ -5,7 +5,7 @@
 #define ROUNDER 0x1.8p52  // adding it leaves the nearest whole number in the low bits
 
 // c[0] + c[1] x + ...
-#define POLYNOMIAL(x, ...) ({                                                              \
+#define POLYNOMIAL(x, ...) __extension__({                                                 \
   const f64 c[] = {__VA_ARGS__};                                                           \
   vf64 sum = splat_f64(c[sizeof c / sizeof *c - 1]);                                       \
   _Pragma("GCC unroll 16") for (int k = sizeof c / sizeof *c - 1; k--;) sum = sum * (x) + c[k]; \

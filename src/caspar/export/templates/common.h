@@ -1,8 +1,9 @@
 // What the runtimes for the CPU and the GPU share. tables.h describes the solve in these terms.
-#pragma once
+#ifndef FREESTANDING
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#endif
 
 #include "@name@.h"
 
@@ -10,18 +11,16 @@ typedef long long wide;
 typedef struct { wide place, at, bytes; } Piece;         // of the memory, and where the data has it
 typedef struct { wide place, count; } Span;
 typedef struct { unsigned place, entry; } Move;          // `place` counts doubles within a worker's own memory
-typedef struct { wide place, length, entry; } Run;
 typedef struct { const char *name; wide first, size; } Named;
 enum { NUMBER, ADDRESS, FUNCTION, CALLEE, HANDLE, LAUNCH, ONCE, REPEAT };
 typedef struct { int kind; wide value; } Word;           // an argument of generated code
-typedef struct { int kind; const void *kernel; wide grid, block, first, count; } Step;
 
 #ifdef __cplusplus
 extern "C"
 #else
 extern
 #endif
-const char @name@_data[];
+const char *const @name@_data;
 #define STORED(Type, name) ((const Type *)(@name@_data + name##_AT))
 
 #include "tables.h"
@@ -62,8 +61,8 @@ long @name@_find(const char *name, long *size) {
 
 const char *@name@_status_name(@name@_status status) {
   static const char *const names[] = {"converged", "max_iterations", "time_limit", "cancelled", "stalled", "infeasible",
-                                      "unbounded", "not_finite", "device_error"};
-  return (unsigned)status <= @NAME@_DEVICE_ERROR ? names[status] : "unknown";
+                                      "unbounded", "not_finite", "device_error", "no_clock"};
+  return (unsigned)status <= @NAME@_NO_CLOCK ? names[status] : "unknown";
 }
 
 // Copy what a solve leaves for the next to one array on the host, or back. Returns that array, or NULL after an error.

@@ -5,6 +5,10 @@
 #include <vector>
 
 #include "kernels.cuh"
+
+// The rows of tables.h that only a GPU has.
+struct Run { long long place, length, entry; };
+struct Step { int kind; const void *kernel; long long grid, block, first, count; };
 #include "common.h"
 
 // Shared by all exports in a program: graphs with conditional nodes can fail if they run at once.

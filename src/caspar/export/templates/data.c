@@ -1,2 +1,11 @@
-// The tables and constants of the solve, linked in.
-__asm__(".pushsection .rodata\n.balign 64\n.globl @name@_data\n.hidden @name@_data\n@name@_data:\n.incbin \"" DATA "\"\n.popsection");
+// The tables and constants of the solve. Compilers read strings far more quickly than lists of numbers.
+#include "platform.h"
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The data are little-endian"
+#endif
+
+static const ALIGNED(64) union { char rows@shape@; double aligned; } data = {{
+@strings@
+}};
+const char *const @name@_data = (const char *)&data;

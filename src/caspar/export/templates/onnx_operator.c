@@ -2,7 +2,9 @@
 // Several rows of each are solved in turn.
 //
 // ONNX Runtime's C interface is a table of functions that only ever grows, so this needs their numbers and no header.
-#include <pthread.h>
+#define WANTS_THREADS
+#include "platform.h"
+
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,15 +22,16 @@ static const Function *api;
 #define API(number, ...) ((Status(*)(__VA_ARGS__))api[number])
 #define TRY(call) do { const Status status = call; if (status) return status; } while (0)
 
-typedef struct { @name@_solver *solver; pthread_mutex_t turn; } Kernel;
+typedef struct { @name@_solver *solver; Semaphore turn; } Kernel;
 
 static Status create(const void *op, const void *unused, const void *info, void **out) {
   Kernel *kernel = *out = calloc(1, sizeof(Kernel));
-  if (!kernel || !(kernel->solver = @name@_create(0, 0))) return API(CREATE_STATUS, int, const char *)(FAIL, "out of memory");
-  return pthread_mutex_init(&kernel->turn, 0), NULL;
+  if (!kernel || !open_semaphore(&kernel->turn) || !(kernel->solver = @name@_create(0, 0)))
+    return API(CREATE_STATUS, int, const char *)(FAIL, "out of memory");
+  return post(&kernel->turn), NULL;
 }
 
-static void destroy(Kernel *kernel) { @name@_destroy(kernel->solver), free(kernel); }
+static void destroy(Kernel *kernel) { @name@_destroy(kernel->solver), close_semaphore(&kernel->turn), free(kernel); }
 
 static Status input(void *context, size_t k, double **data, size_t *count) {
   void *value, *shape;
@@ -56,12 +59,12 @@ static Status compute(Kernel *kernel, void *context) {
   TRY(output(context, 0, unknowns, &x));
   TRY(output(context, 1, 3 * count, &outcome));
   memcpy(x, start, 8 * unknowns);
-  pthread_mutex_lock(&kernel->turn);
+  await(&kernel->turn);
   for (size_t k = 0; k < count; ++k) {
     const @name@_result result = @name@_solve(kernel->solver, x + k * @NAME@_UNKNOWNS, parameters + k * @NAME@_PARAMETERS, 0);
     outcome[3 * k] = result.status, outcome[3 * k + 1] = result.iterations, outcome[3 * k + 2] = result.cost;
   }
-  return pthread_mutex_unlock(&kernel->turn), NULL;
+  return post(&kernel->turn), NULL;
 }
 
 static const char *name(const void *op) { return "Solve"; }

@@ -4,6 +4,7 @@
  * Only `@name@_create` allocates. One solver takes one call at a time. */
 #ifndef @NAME@_H
 #define @NAME@_H
+#include <stddef.h>
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -21,7 +22,8 @@ typedef enum {
   @NAME@_INFEASIBLE,
   @NAME@_UNBOUNDED,
   @NAME@_NOT_FINITE,
-  @NAME@_DEVICE_ERROR
+  @NAME@_DEVICE_ERROR,
+  @NAME@_NO_CLOCK /* there is a time limit but no clock, so nothing was done */
 } @name@_status;
 
 typedef struct {
@@ -38,9 +40,20 @@ typedef struct {
 typedef struct @name@_solver @name@_solver;
 
 /* `threads` is for the CPU, and 0 takes all cores. `batch` is the most members to hold at once, or 0; a larger batch
- * takes turns. Returns NULL if there is no memory, or no GPU. */
+ * takes turns. Returns NULL if there is no memory, or no GPU. With no operating system, these two do not exist. */
 @name@_solver *@name@_create(int threads, long batch);
 void @name@_destroy(@name@_solver *solver);
+
+#if @on_cpu@ /* for a CPU */
+#define @NAME@_BYTES @bytes@
+
+/* A solver with one thread, in a block of at least @NAME@_BYTES bytes at any address. It uses no other memory but the
+ * stack, and need not be destroyed. The block must not move. Returns NULL if it is too small. */
+@name@_solver *@name@_create_in(void *block, size_t bytes);
+
+/* Have all solvers of this export read the time, in seconds from any origin, from `now`. NULL is the system's clock. */
+void @name@_set_clock(double (*now)(void));
+#endif
 
 /* The start, the parameters and the options at export. Either pointer may be NULL. */
 void @name@_initial(double *x, double *parameters);

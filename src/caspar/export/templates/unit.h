@@ -1,6 +1,14 @@
-// Generated code starts threads when it needs them. Here it is lent those of its solver, so that it allocates nothing.
-#include <pthread.h>
-int @name@_lend(pthread_t *thread, const void *attributes, void *(*work)(void *), void *argument);
-int @name@_await(pthread_t thread, void **result);
-#define pthread_create @name@_lend
-#define pthread_join @name@_await
+// What every unit starts with.
+#define LANES @lanes@
+double @name@_read_clock(void);
+#define seconds @name@_read_clock
+
+#include "prelude.h"
+#include "scalar.h"
+#if LANES > 1 && defined(HAS_VECTORS)
+#pragma GCC diagnostic ignored "-Wpsabi"  // no vector leaves its file
+#include "simd.h"
+#include "vector_math.h"
+#elif LANES > 1
+#include "lanes.h"
+#endif
