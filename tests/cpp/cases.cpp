@@ -71,6 +71,21 @@ static void Formulas() {
   Save(problem, words[0]);
 }
 
+// Each should be what Eigen makes of the same numbers.
+static void Products() {
+  const Eigen::Matrix3d m = Eigen::Matrix3d::Random();
+  const Eigen::Vector3d a = Eigen::Vector3d::Random(), b = Eigen::Vector3d::Random();
+  const ArrayVariable x("x", b), square("square", m);
+  const Eigen::Matrix<Expr, 3, 1> entries(x[0], x[1], x[2]);
+  Problem problem;
+  const auto same = [&](const Expr &formula, const auto &expected) { problem.AddConstraint(formula == Constant(expected)); };
+  same(a.transpose() * x, a.dot(b)), same(m.row(1) * x, m.row(1).dot(b)), same(square.row(1) * x, m.row(1).dot(b));
+  same(-2 * x.transpose() * m * x, -2 * b.dot(m * b)), same(x * a.transpose(), b * a.transpose());
+  same(m.array() * square, m.array() * m.array()), same(x.dot(a) + x.squaredNorm() + x[{0, 2}].sum(), b.dot(a) + b.dot(b) + b[0] + b[2]);
+  same(Expr(m.cast<Expr>() * entries), m * b), same(Expr(entries.transpose()) * x, b.dot(b)), same(SE3::identity() * x, b);
+  Save(problem, words[0]);
+}
+
 static void Adjust() {
   Scene scene = ReadScene(words[0].c_str());
   Adjustment model(scene);
@@ -100,7 +115,12 @@ static void Control() {
 static Result Fit(double rate, double *found = nullptr) {
   const Variable a("a", 1), b("b", 1, 0, 10);
   std::vector<Expr> residuals;
-  for (int k = 0; k < 20; ++k) residuals.push_back(a * exp(-b * (0.1 * k)) - 3 * std::exp(-rate * 0.1 * k));
+  Expr drift = 0;
+  for (int k = 0; k < 20; ++k) {
+    const std::array<double, 1> seen{3 * std::exp(-rate * 0.1 * std::min(k, rate > 2.5 ? 17 : 19))};  // the last may repeat
+    drift = drift + rate * k;
+    residuals.push_back(a * exp(-b * (0.1 * std::min(k, rate > 2.5 ? 17 : 19))) - seen + drift - rate * k * (k + 1) / 2);
+  }
   const Result result = Optimize(Minimising(least_squares(residuals)), config);
   if (found) *found = result.GetVariableValue(b);
   return result;
@@ -151,7 +171,7 @@ static void Values() {
   problem.Fix(x[2]), problem.AddConstraint(x[0] <= 0, 1.5);
   Solver solver(problem, config);
   const Result first = solver.Solve();
-  Show("first", first.GetVariableValue(x));
+  Show("first", first.GetVariableValue(std::vector<Expr>{x[0], x[1], x[-1]}));
   Show("given", solver.Solve({{goal, {4, 5, 6}}, {x, 7}}).GetVariableValue(x));
   Show("again", solver.Solve().GetVariableValue(x));
   goal.SetValue({8, 9, 10}), x.SetValue({0, 0, -1});
@@ -214,6 +234,7 @@ static void Errors() {
   show(__LINE__, [&] { x + x.head(2); });
   show(__LINE__, [&] { Expr cost = x; cost += std::vector<double>{1, 2}; });
   show(__LINE__, [&] { x[3]; });
+  show(__LINE__, [&] { Eigen::Quaterniond::Identity() * concatenate({x, y}); });
   show(__LINE__, [&] { x[std::vector<int>{0, -1}]; });
   show(__LINE__, [&] { x - Eigen::MatrixXd::Zero(3, 1); });
   show(__LINE__, [&] { Eigen::Matrix2d::Identity() * x; });
@@ -251,7 +272,7 @@ int main(int count, char **arguments) try {
   const std::map<std::string, void (*)()> cases{{"formulas", Formulas}, {"adjust", Adjust}, {"control", Control}, {"decay", Decay},
                                                 {"threads", Threads},   {"values", Values}, {"signs", Signs},     {"saddle", Saddle},
                                                 {"escalate", Escalate}, {"errors", Errors}, {"text", Text},       {"deep", Deep},
-                                                {"gpu", Gpu},           {"shift", Shift}};
+                                                {"gpu", Gpu}, {"products", Products},         {"shift", Shift}};
   words.assign(arguments + 2, arguments + count);
   cases.at(arguments[1])();
 } catch (const Error &error) {

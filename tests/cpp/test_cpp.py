@@ -110,14 +110,14 @@ def expected_formulas():
     yield "looped", ((np.tile(v, 4) - 0.5 * np.arange(12)) ** 2).sum()
 
 
-def formulas_in(path):
+def formulas_in(path, side=0):
     """Without compiling them."""
     from caspar.model.saving import archive
     from caspar.model.saving.decoding import Decoder
 
     index, arrays = archive.read(path, np.inf)
     decoder = Decoder(index["table"], arrays)
-    return [decoder.value(condition).args[0] for condition, *_ in index["constraints"]]
+    return [decoder.value(condition).args[side] for condition, *_ in index["constraints"]]
 
 
 @pytest.mark.parametrize("path", ["saved.caspar", VERSION_2], ids=["written now", "stored"])
@@ -127,6 +127,12 @@ def test_formulas_have_numpys_shapes_and_values(run, tmp_path, path):
     for formula, (name, expected) in zip(formulas_in(tmp_path / path), expected_formulas(), strict=True):
         assert tuple(shapes[name]) == formula.shape == np.shape(expected), name
         np.testing.assert_allclose(cp.evaluate(formula), expected, rtol=1e-13, atol=1e-15, err_msg=name)
+
+
+def test_products_are_eigens(run, tmp_path):
+    run("products", path := tmp_path / "saved.caspar")
+    for formula, expected in zip(formulas_in(path), formulas_in(path, 1), strict=True):
+        np.testing.assert_allclose(cp.evaluate(formula), cp.evaluate(expected), atol=1e-14, strict=True)
 
 
 def scene(seed, noise=0.5):
@@ -257,7 +263,7 @@ def test_float64_takes_over_where_float32_stalls(run):
 
 def test_errors_point_at_the_users_line(output):
     lines = output("errors").splitlines()
-    assert len(lines) == 18 and [line for line in lines if not line.startswith("here ")] == []
+    assert len(lines) == 19 and [line for line in lines if not line.startswith("here ")] == []
 
 
 def test_names_stay_text(output, tmp_path):

@@ -1,6 +1,7 @@
 // Numbers with a shape, row by row. Values go in and come out as these.
 #pragma once
 #include <initializer_list>
+#include <ostream>
 
 #include "detail/containers.h"
 
@@ -62,6 +63,13 @@ class Array {
     T container{};
     CopyTo(container, place);
     return container;
+  }
+
+  friend std::ostream &operator<<(std::ostream &out, const Array &array) {
+    if (array.shape_.empty()) return out << array.values_[0];
+    out << '[';
+    for (Size i = 0; i < array.shape_[0]; ++i) out << (i ? ", " : "") << array.row(i);
+    return out << ']';
   }
 
  private:

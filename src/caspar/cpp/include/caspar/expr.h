@@ -21,14 +21,17 @@ namespace detail {
 template <class T> constexpr bool kHoldsExprs = std::is_base_of_v<Expr, LeafOf<T>>;
 template <class T> constexpr bool kIsOperand = kHoldsNumbers<T> || kHoldsExprs<T> || std::is_same_v<T, Array>;
 
-inline NodePtr Data(Array value, const void *origin, Place place) {
+inline NodePtr Data(Array value, const void *origin, Place place, Form form = Form::kPlain) {
   if (value.shape().empty()) return Number(*value.data());
-  // An infinite entry switches a constraint off, which the compiler must see.
-  bool infinite = false;
-  for (const double *x = value.data(), *end = x + value.size(); x != end; ++x) infinite |= !IsFinite(*x) && !IsNan(*x);
-  auto node = Leaf(infinite ? Kind::kConstant : Kind::kData, "", std::move(value), place);
-  node->stored->origin = reinterpret_cast<std::uintptr_t>(origin);
+  auto node = Leaf(Kind::kData, "", std::move(value), place);
+  node->stored->origin = reinterpret_cast<std::uintptr_t>(origin), node->form = form;
   return node;
+}
+
+template <class T>
+constexpr Form FormOf() {
+  if constexpr (kIsMatrix<T>) return Has<Squaring, T>::value ? Form::kEntrywise : T::RowsAtCompileTime == 1 ? Form::kRow : Form::kPlain;
+  else return kIsQuaternion<T> ? Form::kQuaternion : Form::kPlain;
 }
 
 template <class T>
@@ -57,6 +60,7 @@ struct Subscript {
   Subscript(Slice entries, Place at = Place::Here()) : slice(entries), place(at) {}
   template <class T, std::enable_if_t<Nest<T>::kRank && std::is_integral_v<LeafOf<T>> && !std::is_same_v<LeafOf<T>, bool>, int> = 0>
   Subscript(const T &container, Place at = Place::Here()) : indices(Leaf(Kind::kIndices, "", container, at)), place(at) {}
+  Subscript(std::initializer_list<int> list, Place at = Place::Here()) : Subscript(std::vector<int>(list), at) {}
   template <class T, std::enable_if_t<std::is_base_of_v<Expr, T>, int> = 0>
   Subscript(const T &e, Place at = Place::Here()) : indices(e.node()), place(at) {}
 
@@ -130,8 +134,11 @@ class Expr {
 
  public:
   Expr(double number = 0) : node_(detail::Number(number)) {}
-  template <class T, std::enable_if_t<(detail::Nest<T>::kRank && detail::kIsOperand<T>) || std::is_same_v<T, Array>, int> = 0>
+  template <class T, std::enable_if_t<(detail::kIsRange<T> && detail::kIsOperand<T>) || std::is_same_v<T, Array>, int> = 0>
   Expr(const T &container, Place place = Place::Here()) : node_(detail::NodeOf(container, place)) {}
+  // Eigen would take a matrix that converts by itself for one of its scalars.
+  template <class T, std::enable_if_t<(detail::kIsMatrix<T> || detail::kIsQuaternion<T>) && detail::kIsOperand<T>, int> = 0>
+  explicit Expr(const T &matrix, Place place = Place::Here()) : node_(detail::NodeOf(matrix, place)) {}
   explicit Expr(detail::NodePtr node) : node_(std::move(node)) {}
   // Copying is cheap, and leaves no expression empty.
   Expr(const Expr &) = default;
@@ -145,7 +152,10 @@ class Expr {
   const Expr operator[](const Subscript &rows) const { return Expr(detail::Subscripted(node_, {rows})); }
   const Expr operator()(const Subscript &rows) const { return (*this)[rows]; }
   const Expr operator()(const Subscript &rows, const Subscript &columns) const { return Expr(detail::Subscripted(node_, {rows, columns})); }
-  const Expr row(Size i, Place place = Place::Here()) const { return (*this)[{i, place}]; }
+  const Expr row(Size i, Place place = Place::Here()) const {
+    const Expr picked = (*this)[{i, place}];
+    return shape().size() == 2 ? picked.transpose(place) : picked;
+  }
   const Expr col(Size j, Place place = Place::Here()) const { return (*this)({Slice(), place}, {j, place}); }
   const Expr segment(Size start, Size count, Place place = Place::Here()) const {
     if (start < 0 || count < 0) throw Error("A segment's start and length cannot be negative", place);
@@ -154,9 +164,7 @@ class Expr {
   const Expr head(Size count, Place place = Place::Here()) const { return segment(0, count, place); }
   const Expr tail(Size count, Place place = Place::Here()) const { return segment((shape().empty() ? count : shape()[0]) - count, count, place); }
 
-  Expr transpose(Place place = Place::Here()) const {
-    return Expr(detail::NodePtr(detail::Call("transpose", {node_}, Shape(shape().rbegin(), shape().rend()), place)));
-  }
+  Expr transpose(Place place = Place::Here()) const { return Expr(detail::Transposed(node_, place)); }
   Expr reshape(const Shape &to, Place place = Place::Here()) const {
     if (detail::Count(to) != size() || std::any_of(to.begin(), to.end(), [](Size length) { return length < 0; }))
       throw Error("Cannot reshape " + detail::Text(shape()) + " to " + detail::Text(to), place);
@@ -164,16 +172,18 @@ class Expr {
     return Expr(detail::NodePtr(detail::Call("reshape", {node_}, to, place, "[" + lengths.substr(1, lengths.size() - 2) + "]")));
   }
 
+  // Eigen's spellings of the functions of these names.
+  Expr dot(const Operand &other) const;
+  Expr sum(Place place = Place::Here()) const;
+  Expr norm(Place place = Place::Here()) const;
+  Expr squaredNorm(Place place = Place::Here()) const;
+
   friend Expr operator+(const Operand &a) { return Expr(a.node); }
   friend Expr operator-(const Operand &a) { return Expr(detail::Elementwise("neg", {a.node}, a.place)); }
   friend Expr operator+(const Operand &a, const Operand &b) { return Expr(detail::Elementwise("add", {a.node, b.node}, b.place)); }
   friend Expr operator-(const Operand &a, const Operand &b) { return Expr(detail::Elementwise("sub", {a.node, b.node}, b.place)); }
   friend Expr operator/(const Operand &a, const Operand &b) { return Expr(detail::Elementwise("div", {a.node, b.node}, b.place)); }
-  // The matrix product, if one is a matrix and the other is no scalar. Else it is elementwise.
-  friend Expr operator*(const Operand &a, const Operand &b) {
-    const bool product = a.node->shape.size() * b.node->shape.size() > 1;
-    return Expr(product ? detail::Product(a.node, b.node, b.place) : detail::Elementwise("mul", {a.node, b.node}, b.place));
-  }
+  friend Expr operator*(const Operand &a, const Operand &b) { return Expr(detail::Times(a.node, b.node, b.place)); }
   Expr &operator+=(const Operand &b) { return *this = *this + b; }
   Expr &operator-=(const Operand &b) { return *this = *this - b; }
   Expr &operator*=(const Operand &b) { return *this = *this * b; }
@@ -199,19 +209,23 @@ detail::NodePtr detail::NodeOf(const T &x, Place place) {
   } else if constexpr (std::is_same_v<T, Array>) {
     return Data(x, &x, place);
   } else if constexpr (kHoldsNumbers<T>) {
-    return Data(Array(x, place), &x, place);
+    return Data(Array(x, place), &x, place, FormOf<T>());
   } else {
     std::vector<Expr> leaves;
     const Shape shape = Flatten(x, leaves, place);
     if (leaves.empty()) return Data(Array::Zeros(shape), &x, place);
     std::vector<NodePtr> nodes;
-    for (const Expr &leaf : leaves) nodes.push_back(leaf.node());
+    for (const Expr &leaf : leaves) {
+      if (kIsMatrix<T> && !leaf.shape().empty())
+        throw Error("An entry of an Eigen matrix has the shape " + Text(leaf.shape()) + ". Convert the matrix first, with Expr(m)", place);
+      nodes.push_back(leaf.node());
+    }
     for (auto length = shape.rbegin(); length != shape.rend(); ++length) {
       std::vector<NodePtr> rows;
       for (auto first = nodes.begin(); first != nodes.end(); first += *length) rows.push_back(Stack({first, first + *length}, 0, place));
       nodes = std::move(rows);
     }
-    return nodes[0];
+    return FormOf<T>() == Form::kRow ? Transposed(nodes[0], place) : nodes[0];
   }
 }
 

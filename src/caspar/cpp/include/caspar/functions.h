@@ -101,9 +101,10 @@ CASPAR_UNARY(erf) CASPAR_UNARY(abs) CASPAR_UNARY(sign) CASPAR_UNARY(floor) CASPA
 #define CASPAR_BINARY(name, op) \
   inline Expr name(const detail::Operand &a, const detail::Operand &b) { return Expr(detail::Elementwise(op, {a.node, b.node}, b.place)); }
 CASPAR_BINARY(pow, "pow") CASPAR_BINARY(atan2, "atan2") CASPAR_BINARY(hypot, "hypot") CASPAR_BINARY(multiply, "mul")
-CASPAR_BINARY(minimum, "minimum") CASPAR_BINARY(maximum, "maximum")
+CASPAR_BINARY(minimum, "minimum") CASPAR_BINARY(maximum, "maximum") CASPAR_BINARY(fmin, "minimum") CASPAR_BINARY(fmax, "maximum")
 #undef CASPAR_BINARY
 
+inline Expr fabs(const detail::Operand &x) { return abs(x); }
 inline Expr square(const detail::Operand &x) { return pow(x, {2.0, x.place}); }
 inline Expr where(const Condition &condition, const detail::Operand &a, const detail::Operand &b) {
   return Expr(detail::Elementwise("where", {condition.node(), a.node, b.node}, b.place));
@@ -120,6 +121,11 @@ inline Expr dot(const detail::Operand &a, const detail::Operand &b) {
   detail::Require(a.node->shape.size() == 1 && a.node->shape == b.node->shape, "dot needs two vectors of one length", a, &b);
   return Expr(detail::Product(a.node, b.node, b.place));
 }
+inline Expr Expr::dot(const Operand &other) const { return caspar::dot({*this, other.place}, other); }
+inline Expr Expr::sum(Place place) const { return caspar::sum({*this, place}); }
+inline Expr Expr::norm(Place place) const { return caspar::norm({*this, place}); }
+inline Expr Expr::squaredNorm(Place place) const { return square({*this, place}).sum(place); }
+
 inline Expr cross(const detail::Operand &a, const detail::Operand &b) {
   const Shape &left = a.node->shape, &right = b.node->shape;
   detail::Require(!left.empty() && !right.empty() && left.back() == 3 && right.back() == 3, "cross needs vectors of 3 entries", a, &b);

@@ -39,6 +39,7 @@ class Group {
     }
   }
 
+  static Group identity(Place place = Place::Here()) { return exp({Constant(Array::Zeros({layout.dof}), place), place}); }
   // A tangent lists translation, then rotation, then log-scale.
   static Group exp(const Operand &tangent) {
     return Made("exp", {tangent.node}, detail::Leading(tangent.node, layout.dof, "A tangent", tangent.place), tangent.place);

@@ -15,6 +15,13 @@ struct View {
   NodePtr variable;
   Size first;
   Shape strides;
+
+  // Of entry k of the expression, which has this shape.
+  Size Position(Size k, const Shape &shape) const {
+    Size at = first;
+    for (std::size_t axis = shape.size(); axis--; k /= shape[axis]) at += k % shape[axis] * strides[axis];
+    return at;
+  }
 };
 
 inline View ViewOf(const NodePtr &e, Place place) {
@@ -23,7 +30,7 @@ inline View ViewOf(const NodePtr &e, Place place) {
     for (std::size_t k = strides.size(); k-- > 1;) strides[k - 1] = strides[k] * e->shape[k];
     return {e, 0, strides};
   }
-  if (e->picks.empty()) throw Error("Fix takes a variable, or entries or slices of one", place);
+  if (e->picks.empty()) throw Error("A variable is needed here, or entries or slices of one", place);
   const View inner = ViewOf(e->args[0], place);
   View view{inner.variable, inner.first, {}};
   for (std::size_t k = 0; k < inner.strides.size(); ++k) {
@@ -44,6 +51,11 @@ class Problem {
   void AddVariable(detail::Placed<Symbol> x) {
     if (x.value.leaf()->kind != detail::Kind::kVariable) throw Error("'" + x.value.name() + "' is a parameter, not a variable", x.place);
     added_.push_back(x.value.leaf());
+  }
+
+  template <class Range, class = detail::ItemOf<Range>>
+  void AddVariable(const Range &variables, Place place = Place::Here()) {
+    for (const Symbol &x : variables) AddVariable({x, place});
   }
 
   void SetObjective(const Operand &cost) { objective_ = Scalar(cost), sign_ = 1; }
@@ -73,11 +85,7 @@ class Problem {
       throw Error("An element of a group is fixed whole", entries.place);
     std::vector<bool> &mask = fixed_[view.variable];
     mask.resize(static_cast<std::size_t>(detail::Count(view.variable->shape)));
-    for (Size k = 0, count = detail::Count(shape); k < count; ++k) {
-      Size at = view.first, rest = k;
-      for (std::size_t axis = shape.size(); axis--; rest /= shape[axis]) at += rest % shape[axis] * view.strides[axis];
-      mask[static_cast<std::size_t>(at)] = true;
-    }
+    for (Size k = 0, count = detail::Count(shape); k < count; ++k) mask[static_cast<std::size_t>(view.Position(k, shape))] = true;
   }
   template <class G, class = detail::LayoutOf<G>>
   void Fix(const G &elements, Place place = Place::Here()) { Fix({elements.data(), place}); }

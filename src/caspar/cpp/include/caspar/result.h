@@ -29,8 +29,17 @@ class Result {
   // What has run, by Python's names.
   std::string method, linear_solver, target;
 
-  double GetVariableValue(const Variable &x, Place place = Place::Here()) const { return *Entries(x, place); }
-  Array GetVariableValue(const Symbol &x, Place place = Place::Here()) const { return Array::From(Entries(x, place), x.leaf()->shape); }
+  double GetVariableValue(const Variable &x, Place place = Place::Here()) const { return *Entries(*x.leaf(), place); }
+
+  // Of a variable, of entries or slices of one, or of a container of those.
+  template <class T>
+  Array GetVariableValue(const T &x, Place place = Place::Here()) const {
+    const detail::NodePtr e = detail::Mapped<T>::Unwrap(x, place);
+    Array values = Array::Zeros(e->shape);
+    double *next = values.data();
+    Copy(e, next, place);
+    return values;
+  }
 
   // A warm start moved along the horizon, multipliers included, with the last stage repeated.
   WarmStart Shifted(long steps = 1, Place place = Place::Here()) const;
@@ -49,6 +58,7 @@ class Result {
     iterations = static_cast<long>(outcome[detail::kIterations]);
     method = artefact.Text("method"), linear_solver = artefact.Text("linear_solver"), target = artefact.Text("target");
     message = status == Status::not_finite ? NotFinite(values) : Verdict();
+    if (state_.lacks_successor) message += " Another solver would take over here, but it is not in the cache and cannot be compiled.";
   }
 
   std::string Verdict() const {
@@ -72,17 +82,28 @@ class Result {
     for (const auto &[leaves, arrays] : {std::tie(model_->inputs, values.inputs), std::tie(model_->variables, values.start)})
       for (std::size_t k = 0; k < leaves.size(); ++k) {
         const std::vector<double> &numbers = arrays[k]->values();
-        const auto bad = std::find_if_not(numbers.begin(), numbers.end(), detail::IsFinite);
+        const auto bad = std::find_if(numbers.begin(), numbers.end(), detail::IsNan);
         if (bad != numbers.end())
-          return text + ": entry " + std::to_string(bad - numbers.begin()) + " of " + detail::Describe(*leaves[k]) + " is not. Mend or drop it.";
+          return text + ": entry " + std::to_string(bad - numbers.begin()) + " of " + detail::Describe(*leaves[k]) + " is NaN. Mend or drop it.";
       }
-    return text + ". Move the start, or add bounds. Python names the operation, if you Save the problem and solve it there.";
+    return text + ". Look for a negative weight, move the start, or add bounds. Python names the operation, if you Save the problem and solve it there.";
   }
 
-  const double *Entries(const Symbol &x, Place place) const {
-    const std::size_t *number = model_->Find(x.leaf().get());
-    if (!number || x.leaf()->kind != detail::Kind::kVariable) throw Error("'" + x.name() + "' is no variable of this problem", place);
+  const double *Entries(const detail::Node &leaf, Place place) const {
+    const std::size_t *number = model_->Find(&leaf);
+    if (!number) throw Error(detail::Describe(leaf) + " is no variable of this problem", place);
     return state_.Variable(*number);
+  }
+
+  void Copy(const detail::NodePtr &e, double *&to, Place place) const {
+    if (e->op == "stack" && e->literals == "0") {
+      for (const detail::NodePtr &item : e->args) Copy(item, to, place);
+      return;
+    }
+    const detail::View view = detail::ViewOf(e, place);
+    const double *entries = Entries(*view.variable, place);
+    if (e == view.variable) to = std::copy_n(entries, detail::Count(e->shape), to);
+    else for (Size k = 0, count = detail::Count(e->shape); k < count; ++k) *to++ = entries[view.Position(k, e->shape)];
   }
 
   std::shared_ptr<const detail::Model> model_;

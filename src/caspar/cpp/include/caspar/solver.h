@@ -115,7 +115,8 @@ class Solver {
       spent += std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     };
     const auto successor = [&](const std::string &name) {
-      return state.artefact->Has(name) ? ProgramFor(std::string(state.artefact->Text(name)), values, place) : nullptr;
+      Program *program = state.artefact->Has(name) ? ProgramFor(std::string(state.artefact->Text(name)), values, place) : nullptr;
+      return state.lacks_successor |= state.artefact->Has(name) && !program, program;
     };
     const auto afresh = [&](Program &program) { state = Start(program, values, warm, place), run(program); };
 

@@ -85,6 +85,7 @@ class NamedExpr : public Expr, public Symbol {
 // One unknown. A bound is a number, or a formula of parameters.
 class Variable : public detail::NamedExpr {
  public:
+  Variable() : Variable("x") {}
   explicit Variable(std::string name, double start = 0, const detail::Operand &lower = -kInfinity,
                     const detail::Operand &upper = kInfinity, Place place = Place::Here())
       : NamedExpr(detail::Unknowns(std::move(name), start, lower, upper, place)) {}

@@ -32,8 +32,10 @@ class Cache {
   }
 
  private:
-  // So many artefacts are kept for one structure; and so many bytes of them stay loaded after their solvers have gone.
-  static constexpr std::size_t kMostVariants = 8, kMostLoaded = 16, kLoadedBytes = 1 << 26;
+  // The artefacts of one structure that are kept: the latest few, and more while they fit in so many bytes.
+  static constexpr std::size_t kAlwaysKept = 8, kKeptBytes = 1 << 28;
+  // Those that stay loaded after their solvers have gone.
+  static constexpr std::size_t kMostLoaded = 16, kLoadedBytes = 1 << 26;
 
   explicit Cache(const Request &request) : request_(request), folder_(Environment("CASPAR_CACHE_DIR")) {
     static const std::string processor = Processor();
@@ -108,7 +110,7 @@ class Cache {
     for (std::size_t input : built_in_) index += " " + std::to_string(input);
     try {
       fs::create_directories(folder_);
-      for (; names_.size() > kMostVariants; names_.pop_back()) fs::remove(Path(names_.back()));
+      for (const std::size_t most = std::max(kAlwaysKept, kKeptBytes / artefact->bytes().size()); names_.size() > most; names_.pop_back()) fs::remove(Path(names_.back()));
       for (const std::string &name : names_) index += " " + name;
       Write(stored.name, artefact->bytes() + stored.stamp), Write(index_, index);
     } catch (const std::runtime_error &error) {

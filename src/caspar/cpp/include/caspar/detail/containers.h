@@ -36,6 +36,7 @@ template <class T> using Plain = std::remove_cv_t<std::remove_reference_t<T>>;
 template <class T> using ItemOf = Plain<decltype(*std::begin(std::declval<const T &>()))>;
 template <class T> using EntryOf = Plain<decltype(T::IsVectorAtCompileTime, std::declval<const T &>().eval()(0, 0))>;
 template <class T> using CoefficientsOf = Plain<decltype(std::declval<const T &>().w(), std::declval<const T &>().coeffs())>;
+template <class T> using Squaring = decltype(std::declval<const T &>().square());  // Eigen's arrays have it, and its matrices do not
 template <class T> using Resizing = decltype(std::declval<T &>().resize(0));
 
 template <class T> constexpr bool kIsMatrix = Has<EntryOf, T>::value;

@@ -37,7 +37,9 @@ class Model {
     std::sort(roots_.end() - static_cast<Size>(fixed_.size()), roots_.end(), [](auto &a, auto &b) { return a->stored->serial < b->stored->serial; });
 
     List();
-    if (TakeLoopsNumbersAsData()) List();
+    TakeLoopsNumbersAsData();
+    MergeRepeatedData();
+    if (!replaced_.empty()) List();
     objective = ArgumentFor(*cost);
     for (const NodePtr &constraint : problem.constraints_) constraints.push_back(places_.at(constraint.get()));
     OrderVariables(problem.added_);
@@ -81,7 +83,7 @@ class Model {
   }
 
  private:
-  // As in Python's re-rolling, so many equal formulas count as a loop.
+  // As in Python's re-rolling, so many passes count as a loop.
   static constexpr std::size_t kLoop = 8;
 
   Argument ArgumentFor(const Node &node) const {
@@ -89,13 +91,12 @@ class Model {
   }
 
   const Node &Arg(const NodePtr &slot) const {
-    const auto found = slot->kind == Kind::kNumber ? replaced_.find(&slot) : replaced_.end();
+    const auto found = slot->kind == Kind::kCall ? replaced_.end() : replaced_.find(&slot);
     return found == replaced_.end() ? *slot : *found->second;
   }
 
   void List() {
     entries.clear(), places_.clear(), inputs.clear();
-    std::unordered_map<std::uintptr_t, const Node *> latest_from;
     std::vector<std::pair<const Node *, std::size_t>> path;
     const auto visit = [&](const Node &node) {
       if (node.kind != Kind::kNumber && !places_.count(&node)) path.emplace_back(&node, 0);
@@ -108,14 +109,6 @@ class Model {
           continue;
         }
         path.pop_back();
-        if (node.kind == Kind::kData) {
-          const Node *&earlier = latest_from[node.stored->origin];
-          if (earlier && earlier->shape == node.shape && earlier->stored->Get()->values() == node.stored->Get()->values()) {
-            places_[&node] = places_.at(earlier);
-            continue;
-          }
-          earlier = &node;
-        }
         if (node.kind == Kind::kData || node.kind == Kind::kParameter) inputs.push_back(&node);
         Entry entry{&node, {}};
         for (const NodePtr &slot : node.args) entry.args.push_back(ArgumentFor(Arg(slot)));
@@ -124,31 +117,44 @@ class Model {
     }
   }
 
+  // The arguments of one kind, by the operation and the line that take them. So the passes of a loop come together.
+  std::vector<std::pair<Place, std::vector<const NodePtr *>>> Sites(Kind kind) const {
+    std::unordered_map<std::uint64_t, std::size_t> numbers;
+    std::vector<std::pair<Place, std::vector<const NodePtr *>>> sites;
+    for (const auto &[node, args] : entries)
+      for (std::size_t k = 0; k < args.size() && !node->stored; ++k) {
+        const Node &arg = *node->args[k];
+        if (arg.kind != kind || (node->op == "pow" && k == 1) || (!IsFinite(arg.number) && !IsNan(arg.number))) continue;
+        std::uint64_t site = Hash::Mix(std::hash<std::string>()(node->op), std::hash<std::string_view>()(node->place.file));
+        for (std::uint64_t word : {std::uint64_t(node->place.line), std::uint64_t(k), std::uint64_t(arg.stored ? arg.stored->origin : 0)})
+          site = Hash::Mix(site, word);
+        if (numbers.emplace(site, sites.size()).second) sites.push_back({node->place, {}});
+        sites[numbers[site]].second.push_back(&node->args[k]);
+      }
+    return sites;
+  }
+
   // Numbers that differ among the passes of a loop are measurements, and new ones should need no compiler.
-  // A pass is known by its formula's signature, which leaves out numbers, indices, and which arrays are read.
-  bool TakeLoopsNumbersAsData() {
-    std::vector<std::uint64_t> signatures;
-    std::unordered_map<std::uint64_t, std::vector<const NodePtr *>> slots;
-    std::unordered_map<std::uint64_t, Place> written;
-    for (const auto &[node, args] : entries) {
-      std::uint64_t signature = std::hash<std::string>()(node->op);
-      for (Size length : node->shape) signature = Hash::Mix(signature, static_cast<std::uint64_t>(length));
-      for (const Argument &arg : args) signature = Hash::Mix(signature, arg.number || node->stored ? 0 : signatures[arg.entry]);
-      signatures.push_back(signature);
-      for (std::size_t k = 0; k < args.size() && !node->stored; ++k)
-        if (args[k].number && IsFinite(args[k].number->number) && !(node->op == "pow" && k == 1)) {
-          slots[Hash::Mix(signature, k)].push_back(&node->args[k]);
-          written.emplace(Hash::Mix(signature, k), node->place);
-        }
-    }
-    for (const auto &[site, uses] : slots) {
+  void TakeLoopsNumbersAsData() {
+    for (const auto &[place, uses] : Sites(Kind::kNumber)) {
       std::vector<double> numbers;
       for (const NodePtr *slot : uses) numbers.push_back((*slot)->number);
       if (uses.size() < kLoop || std::equal(numbers.begin() + 1, numbers.end(), numbers.begin())) continue;
-      const NodePtr data = Data(numbers, &uses, written.at(site));
-      for (std::size_t k = 0; k < uses.size(); ++k) replaced_[uses[k]] = Index(data, {{static_cast<Size>(k), 1, -1}}, data->place);
+      const NodePtr data = Data(numbers, nullptr, place);
+      for (std::size_t k = 0; k < uses.size(); ++k) replaced_[uses[k]] = Index(data, {{static_cast<Size>(k), 1, -1}}, place);
     }
-    return !replaced_.empty();
+  }
+
+  // A container that all passes share is one array. Where only some agree, that is chance, and must not change the model.
+  void MergeRepeatedData() {
+    for (const auto &[place, uses] : Sites(Kind::kData)) {
+      const NodePtr &first = *uses[0];
+      const auto agrees = [&](const NodePtr *slot) {
+        return *slot == first || ((*slot)->shape == first->shape && (*slot)->stored->Get()->values() == first->stored->Get()->values());
+      };
+      if (uses.size() >= kLoop && std::all_of(uses.begin(), uses.end(), agrees))
+        for (const NodePtr *slot : uses) replaced_[slot] = first;
+    }
   }
 
   void OrderVariables(const std::vector<NodePtr> &added) {

@@ -1,5 +1,6 @@
 // What an expression records: a call of the saved format, with the shape of its result. No formula is in C++.
 #pragma once
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstring>
@@ -23,6 +24,9 @@ enum class Kind {
   kConstant,  // compiled in
   kIndices,   // likewise, and whole
 };
+
+// What `*` takes an operand for, where Eigen would go by its type.
+enum class Form { kPlain, kRow, kEntrywise, kQuaternion };
 
 // How a group's elements are stored. A place is negative if there is no such part.
 struct GroupLayout {
@@ -72,6 +76,7 @@ struct Pick {
 
 struct Node {
   Kind kind = Kind::kCall;
+  Form form = Form::kPlain;
   std::string op;
   Shape shape;
   Place place{"", 0};
@@ -139,7 +144,17 @@ inline Shape Broadcast(const Shape &a, const Shape &b, Place place) {
 inline NodePtr Elementwise(const char *op, std::vector<NodePtr> args, Place place) {
   Shape shape;
   for (const NodePtr &arg : args) shape = Broadcast(shape, arg->shape, place);
-  return Call(op, std::move(args), std::move(shape), place);
+  const auto is_row = [](const NodePtr &arg) { return arg->shape.empty() || arg->form == Form::kRow; };
+  const bool row = shape.size() == 1 && std::all_of(args.begin(), args.end(), is_row);
+  auto node = Call(op, std::move(args), std::move(shape), place);
+  node->form = row ? Form::kRow : Form::kPlain;
+  return node;
+}
+
+inline NodePtr Transposed(const NodePtr &e, Place place) {
+  auto node = Call("transpose", {e}, Shape(e->shape.rbegin(), e->shape.rend()), place);
+  node->form = e->shape.size() == 1 && e->form != Form::kRow ? Form::kRow : Form::kPlain;
+  return node;
 }
 
 inline Size Axis(Size axis, std::size_t rank, Place place) {
@@ -164,7 +179,20 @@ inline NodePtr Product(const NodePtr &a, const NodePtr &b, Place place) {
     throw Error("Shapes " + Text(left) + " and " + Text(right) + " do not fit a matrix product. `multiply` is elementwise", place);
   Shape shape(left.begin(), left.end() - 1);
   shape.insert(shape.end(), right.begin() + 1, right.end());
-  return Call("matmul", {a, b}, std::move(shape), place);
+  auto node = Call("matmul", {a, b}, std::move(shape), place);
+  node->form = left.size() < right.size() ? Form::kRow : Form::kPlain;
+  return node;
+}
+
+// As in Eigen wherever that has a meaning. Two plain vectors, for which it has none, multiply entry by entry.
+inline NodePtr Times(const NodePtr &a, const NodePtr &b, Place place) {
+  const auto either = [&](Form form) { return a->form == form || b->form == form; };
+  const std::size_t ranks = a->shape.size() * b->shape.size();
+  if (ranks && either(Form::kQuaternion)) throw Error("To turn by a quaternion q, write SO3(q) * point", place);
+  if (!ranks || either(Form::kEntrywise) || (ranks == 1 && !either(Form::kRow))) return Elementwise("mul", {a, b}, place);
+  if (b->form != Form::kRow) return Product(a, b, place);
+  if (ranks > 1 || a->form == Form::kRow) throw Error("Only a column can multiply a row. `multiply` is elementwise", place);
+  return Call("outer", {a, b}, {a->shape[0], b->shape[0]}, place);
 }
 
 inline NodePtr Index(const NodePtr &e, std::vector<Pick> picks, Place place) {

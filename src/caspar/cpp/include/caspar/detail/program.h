@@ -17,6 +17,7 @@ struct State {
   ArtefactPtr artefact;
   std::vector<double> point, memory;
   double outcome[kOutcomes] = {}, limits[kLimits] = {};
+  bool lacks_successor = false;
 
   int reason() const { return static_cast<int>(outcome[kReason]); }
   const double *Variable(std::size_t k) const { return point.data() + artefact->Rows<Wide>("variables").first[k]; }
