@@ -3,6 +3,10 @@
 double @name@_read_clock(void);
 #define seconds @name@_read_clock
 
+#ifdef __clang__  // `maximum` tests for NaN, even of integers
+#pragma clang diagnostic ignored "-Wtautological-compare"
+#endif
+
 #include "prelude.h"
 #include "scalar.h"
 #if LANES > 1 && defined(HAS_VECTORS)
