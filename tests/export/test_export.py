@@ -93,6 +93,19 @@ def test_blocks_on_a_plateau_are_no_success(tmp_path, linear_solver):
     assert run(build(tmp_path) / "solver_example").split() == ["converged", "stalled", "stalled"]
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_it_goes_on_from_a_saddle(tmp_path, target):
+    x = cp.Symbol("x", 2)
+    solver = cp.Problem(cp.least_squares(cp.stack([x[0] * x[1] - 1, x[0] - x[1]]))).compile(target)
+    solver.export(tmp_path)
+    run(
+        build(tmp_path, *["-DCMAKE_CUDA_ARCHITECTURES=native"] * (target == "cuda")) / "solver_example",
+        1,
+        tmp_path / "x",
+    )
+    np.testing.assert_allclose(abs(np.loadtxt(tmp_path / "x")), 1)
+
+
 def test_only_parameters_that_set_up_copies_stay_inputs(tmp_path):
     """A limit that shares an entry with another is no copy, even while it is the tighter one."""
     names = "top", "tighter", "head", "tail", "summed"

@@ -116,7 +116,8 @@ static @name@_result solve(Worker *worker, double *x, const double *parameters, 
   for (wide k = 0; k < UNKNOWNS_COUNT; ++k) own[unknown[k].place] = x[unknown[k].entry];
   for (wide k = 0; k < PARAMETERS_COUNT; ++k) own[parameter[k].place] = parameters[parameter[k].entry];
   for (wide k = 0; k < MEMORY_COUNT && !warm; ++k) memset(worker->own + memory[k].place, 0xff, 8 * memory[k].count);  // NaN
-  run_in_pool(MAIN_UNIT, worker->frames + MAIN_FRAME, threads, worker->solver->helper);
+  do run_in_pool(MAIN_UNIT, worker->frames + MAIN_FRAME, threads, worker->solver->helper);
+  while (!state[0]);  // it returns with no reason where it has left a saddle
   for (wide k = 0; k < UNKNOWNS_COUNT; ++k) x[unknown[k].entry] = own[unknown[k].place];
   return result_of(state);
 }

@@ -156,10 +156,13 @@ static const @name@_result FAILED = {@NAME@_DEVICE_ERROR, 0, NAN, NAN, NAN, NAN}
   for (wide k = 0; k < MEMORY_COUNT && !(options && options->warm); ++k)
     cudaMemsetAsync(s->memory + OWN + memory[k].place, 0xff, 8 * memory[k].count, s->stream);  // NaN
   const std::lock_guard<std::mutex> turn(caspar_turn);
-  cudaGraphLaunch(s->graph, s->stream);
-  exchange<<<UNKNOWNS_COUNT / 256 + 1, 256, 0, s->stream>>>(own, s->x, s->unknowns, UNKNOWNS_COUNT, false);
-  copy(s, s->state, state, OUTCOME), copy(s, x, s->x, @NAME@_UNKNOWNS);
-  return sound(s) ? result_of(s->state) : FAILED;
+  do {  // it returns with no reason where it has left a saddle
+    cudaGraphLaunch(s->graph, s->stream);
+    exchange<<<UNKNOWNS_COUNT / 256 + 1, 256, 0, s->stream>>>(own, s->x, s->unknowns, UNKNOWNS_COUNT, false);
+    copy(s, s->state, state, OUTCOME), copy(s, x, s->x, @NAME@_UNKNOWNS);
+    if (!sound(s)) return FAILED;
+  } while (!s->state[0]);
+  return result_of(s->state);
 }
 
 long @name@_solve_batch(@name@_solver *s, long count, double *x, const double *parameters, const @name@_options *options,
