@@ -191,6 +191,13 @@ static void Shift() {
   Show("x", solver.Solve({}, result.Shifted(2)).GetVariableValue(x));
 }
 
+// Large enough for BLAS.
+static void Regression() {
+  const Eigen::MatrixXd a = Eigen::MatrixXd::Random(600, 80);
+  const ArrayVariable x("x", Array::Zeros({80}));
+  Show("x", Optimize(Minimising(least_squares(a * x - a.rowwise().sum())), config).GetVariableValue(x));
+}
+
 static void Signs() {
   const ArrayVariable x("x", {0.5, 0.5}, -1, 2);
   Show("result", Optimize(Minimising(sum(std::vector<double>{1, -1} * square(x))), config));
@@ -272,7 +279,7 @@ int main(int count, char **arguments) try {
   const std::map<std::string, void (*)()> cases{{"formulas", Formulas}, {"adjust", Adjust}, {"control", Control}, {"decay", Decay},
                                                 {"threads", Threads},   {"values", Values}, {"signs", Signs},     {"saddle", Saddle},
                                                 {"escalate", Escalate}, {"errors", Errors}, {"text", Text},       {"deep", Deep},
-                                                {"gpu", Gpu}, {"products", Products},         {"shift", Shift}};
+                                                {"gpu", Gpu}, {"products", Products}, {"regression", Regression},         {"shift", Shift}};
   words.assign(arguments + 2, arguments + count);
   cases.at(arguments[1])();
 } catch (const Error &error) {

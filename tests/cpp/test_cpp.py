@@ -244,6 +244,10 @@ def test_a_shift_is_compiled_when_it_is_asked_for(run):
     np.testing.assert_allclose(run("shift")["x"], [*range(2, 12), 11, 11], atol=1e-7)
 
 
+def test_a_dense_regression(run, native):
+    np.testing.assert_allclose(run("regression")["x"], np.ones(80), atol=1e-8)
+
+
 def test_negative_weights_in_data_choose_another_method(run):
     found = run("signs")
     assert found["result.status"] == "converged" and found["result.cost"] == pytest.approx(-4)

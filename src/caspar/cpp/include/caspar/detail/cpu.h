@@ -6,6 +6,39 @@
 
 namespace caspar::detail {
 
+// OpenBLAS has threads of its own, so it is never unloaded.
+class Blas {
+ public:
+  static Blas &Of(const Artefact &artefact) {
+    static Blas *const blas = new Blas(artefact);
+    return *blas;
+  }
+
+  // Generated code sets it to one thread. Under conda the program may use the same library, so that is undone.
+  void lock() {
+    const std::lock_guard<std::mutex> turn(mutex_);
+    if (!solves_++) threads_ = get_threads_();
+  }
+  void unlock() {
+    const std::lock_guard<std::mutex> turn(mutex_);
+    if (!--solves_) reinterpret_cast<void (*)(int)>(addresses[0])(threads_);
+  }
+
+  std::vector<void *> addresses;
+
+ private:
+  explicit Blas(const Artefact &artefact) : library_(fs::path(artefact.Text("blas"))) {
+    std::vector<std::string> names = artefact.Words("blas functions");
+    for (const std::string &name : names) addresses.push_back(library_.Get(name));
+    get_threads_ = library_.Get<int()>(names[0].replace(names[0].find("_set_"), 5, "_get_"));
+  }
+
+  Library library_;
+  int (*get_threads_)();
+  std::mutex mutex_;
+  int solves_ = 0, threads_ = 1;
+};
+
 class CpuCode : public Code {
  public:
   // From private copies, as a mapped library that someone truncates in the cache would crash the process.
@@ -19,17 +52,12 @@ class CpuCode : public Code {
     const Wide *owner = artefact.Rows<Wide>("function owners").begin();
     for (const std::string &name : artefact.Words("function names")) functions.push_back(libraries_[static_cast<std::size_t>(*owner++)].Get(name));
     run = libraries_.back().Get<void(const Wide *, int)>("run");
-    if (artefact.Has("blas")) {
-      // It has threads of its own, so it is never unloaded.
-      static const Library *const blas = new Library(fs::path(artefact.Text("blas")));
-      std::vector<void *> addresses;
-      for (const std::string &name : artefact.Words("blas functions")) addresses.push_back(blas->Get(name));
-      libraries_.front().Get<void(const void *)>("use_library")(addresses.data());
-    }
+    if (artefact.Has("blas")) blas = &Blas::Of(artefact), libraries_.front().Get<void(const void *)>("use_library")(blas->addresses.data());
   }
 
   std::vector<void *> functions;
   void (*run)(const Wide *frame, int threads);
+  Blas *blas = nullptr;
 
  private:
   ScratchFolder folder_;
@@ -57,7 +85,10 @@ class Cpu : public Device {
 
   void Write(Wide place, const void *from, Wide bytes) override { std::memcpy(memory_ + place, from, static_cast<std::size_t>(bytes)); }
   void Read(Wide place, void *to, Wide bytes) override { std::memcpy(to, memory_ + place, static_cast<std::size_t>(bytes)); }
-  void Launch() override { code_.run(main_, threads_); }
+  void Launch() override {
+    const auto in_use = code_.blas ? std::unique_lock<Blas>(*code_.blas) : std::unique_lock<Blas>();
+    code_.run(main_, threads_);
+  }
 
  private:
   static constexpr std::size_t kAlignment = 256;
