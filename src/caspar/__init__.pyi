@@ -26,8 +26,18 @@ from caspar.errors import (
     SymbolicValueError as SymbolicValueError,
 )
 from caspar.execution.outcome import Status as Status
-from caspar.interop.kernels.intrinsics import atomic_add as atomic_add, tid as tid
-from caspar.interop.kernels.launching import kernel as kernel, launch as launch
+from caspar.interop.kernels.intrinsics import (
+    atomic_add as atomic_add,
+    atomic_max as atomic_max,
+    atomic_min as atomic_min,
+    tid as tid,
+    tile_load as tile_load,
+    tile_matmul as tile_matmul,
+    tile_store as tile_store,
+    tile_sum as tile_sum,
+)
+from caspar.interop.kernels.launching import kernel as kernel, launch as launch, launch_tiled as launch_tiled
+from caspar.interop.kernels.randomness import random_stream as random_stream
 from caspar.interop.networks import NNModel as NNModel
 from caspar.model.complex.pairs import asexpr as asexpr
 from caspar.model.constraints import UnitQuaternionConstraint as UnitQuaternionConstraint
@@ -109,5 +119,6 @@ from caspar.model.reductions import (
 from caspar.model.shaping import concatenate as concatenate, diff as diff, stack as stack, transpose as transpose
 from caspar.model.symbols import Manifold as Manifold, Parameter as Parameter, Symbol as Symbol
 from caspar.model.vectorize import vmap as vmap
+from caspar.model.volume import Volume as Volume
 
 __version__: str

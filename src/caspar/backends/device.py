@@ -28,6 +28,8 @@ class Device(ABC):
     trips: tuple[int, int] = (64, 64)
     #: Whether the members of a batch should pause after each step, so that those in lockstep can be replaced.
     stepwise = False
+    #: Whether a program may ask for teams of any multiple of 32 lanes, with arrays that a team shares.
+    wide_teams = False
     #: Whether a call to a procedure costs next to nothing.
     cheap_calls = False
     #: Whether it has a library for large matrices. A program within one kernel cannot call that.

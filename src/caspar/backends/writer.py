@@ -115,6 +115,9 @@ class Writer:
             return f"{element} *{name}"  # `restrict` would let a lane keep what it loaded before a barrier
         return f"{'' if buffer in kernel.written else 'const '}{element} *RESTRICT {name}"
 
+    def local_array(self, array: Buffer) -> str:
+        return f"{element_of(array)} {self.new(array, 'local')}[{array.size.value}];"
+
     def value(self, node: Node, type: Type | None = None) -> str:
         type = node.type if type is None else type
         if node.op == "const":
@@ -183,9 +186,9 @@ class Writer:
         name = self.names[s.into]
         self.line(f"{name} = {s.into.op}({name}, {self.value(s.value, F64)});")
 
-    def atomicadd(self, s: st.AtomicAdd) -> None:
+    def atomic(self, s: st.Atomic) -> None:
         place = f"{self.names[s.buffer]} + {self.value(s.index)}"
-        self.line(f"{self.names[s.before]} = atomic_add({place}, ({element_of(s.buffer)}){self.value(s.value)});")
+        self.line(f"{self.names[s.before]} = atomic_{s.op}({place}, ({element_of(s.buffer)}){self.value(s.value)});")
 
     def signal(self, s: st.Signal) -> None:
         self.line(f"signal = {self.value(s.value)};")

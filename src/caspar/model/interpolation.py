@@ -119,6 +119,16 @@ def _polyline(knots: Expr, values: Expr, x: Expr, level: bool) -> Expr:
     return weighted(values, [[(cell, 1 - t), (cell + 1, t)]])
 
 
+def catmull_rom(t: Expr) -> list[Expr]:
+    """The weights of the entries -1, 0, 1 and 2, at t between 0 and 1."""
+    return [
+        ((2 - t) * t - 1) * t / 2,
+        ((3 * t - 5) * t * t + 2) / 2,
+        ((4 - 3 * t) * t + 1) * t / 2,
+        (t - 1) * t * t / 2,
+    ]
+
+
 def _stencil(x: Expr, n: int, method: str) -> list[tuple[Expr, Expr]]:
     """Indices that are always in range, even for NaN, with their weights."""
     inside = clip(x, 0, n - 1)
@@ -126,7 +136,7 @@ def _stencil(x: Expr, n: int, method: str) -> list[tuple[Expr, Expr]]:
     t = inside - cell
     if method == "linear" or n < 3:
         return [(cell, 1 - t), (clip(cell + 1, None, n - 1), t)]
-    w = [((2 - t) * t - 1) * t / 2, ((3 * t - 5) * t * t + 2) / 2, ((4 - 3 * t) * t + 1) * t / 2, (t - 1) * t * t / 2]
+    w = catmull_rom(t)
     # Past an edge, the grid goes on in a straight line.
     first, last = where(cell == 0, w[0], 0), where(cell == n - 2, w[3], 0)
     w = [w[0] - first, w[1] + 2 * first - last, w[2] - first + 2 * last, w[3] - last]

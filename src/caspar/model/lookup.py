@@ -20,7 +20,7 @@ def weighted(table: Expr, stencils: Sequence[Stencil]) -> Expr:
     """The sum of entries times weights, with a stencil for each leading axis of the table. Further axes are kept."""
     indices = [stencil[0][0] for stencil in stencils]
     axes, rest = broadcast(*(x.axes for x in indices)), table.axes[len(stencils) :]
-    kept, checked = (..., *[None] * len(rest)), _has_unknowns([table])
+    checked = _has_unknowns([table])
     if checked and _has_unknowns(indices):  # no table of indices could follow the point, so every entry takes part
         value = table
         for k, stencil in enumerate(stencils):
@@ -32,8 +32,13 @@ def weighted(table: Expr, stencils: Sequence[Stencil]) -> Expr:
     terms: list[Expr] = [
         Formula("take", [table, *(index for index, _ in corner)], checks, (*axes, *rest)) for corner in corners
     ]
+    return blended(terms, stencils, len(rest))
+
+
+def blended(terms: list[Expr], stencils: Sequence[Stencil], kept: int) -> Expr:
+    """The weighted sum of the entries at all corners, which have so many axes of their own."""
     for stencil in stencils[::-1]:  # one axis at a time, which shares the products
-        weights_of = [weight[kept] for _, weight in stencil]
+        weights_of = [weight[(..., *[None] * kept)] for _, weight in stencil]
         terms = [_blend(weights_of, terms[k : k + len(stencil)]) for k in range(0, len(terms), len(stencil))]
     return terms[0]
 

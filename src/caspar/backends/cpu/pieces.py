@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from caspar.backends.writer import TYPES, Writer
+from caspar.backends.writer import TYPES, Writer, element_of
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.launches import Kernel
@@ -42,6 +42,11 @@ class PieceWriter(Writer):
         declaration = super().pointer(buffer, kernel)
         self._pointers[self.names[buffer]] = declaration
         return declaration
+
+    def local_array(self, array: Buffer) -> str:
+        declaration = super().local_array(array)
+        self._pointers[self.names[array]] = f"{element_of(array)} *{self.names[array]}"
+        return f"ALIGNED(64) {declaration}"
 
     def c_type(self, value: Any) -> str:
         return ("quad_" if value.op == "quad" else "") + TYPES[value.type]

@@ -32,7 +32,10 @@ INLINE void sincos_f64(double x, double *s, double *c) { *s = sin(x), *c = cos(x
 
 #define USERS static
 // For `launch`, whose kernels are never exported.
-#define atomic_add(place, value) ({                                                                   \
-  __typeof__(value) seen = *(place), sum;                                                             \
-  do sum = seen + (value); while (!__atomic_compare_exchange((place), &seen, &sum, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); \
+#define ATOMICALLY(place, value, update) ({                                                           \
+  __typeof__(value) given = (value), seen = *(place), next;                                           \
+  do next = (update); while (!__atomic_compare_exchange((place), &seen, &next, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); \
   seen; })
+#define atomic_add(place, value) ATOMICALLY(place, value, seen + given)
+#define atomic_minimum(place, value) ATOMICALLY(place, value, seen <= given || seen != seen ? seen : given)
+#define atomic_maximum(place, value) ATOMICALLY(place, value, seen >= given || seen != seen ? seen : given)

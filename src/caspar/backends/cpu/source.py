@@ -66,6 +66,8 @@ class CSource:
         out = OneLaneWriter(prefix) if lane is None else SimdWriter(lane, prefix)
         with out.braces(f"static void {prefix}(const i64 *frame, i64 first, i64 last, f64 *totals)"):
             self._declare(out, kernel)
+            for array in kernel.local_arrays:
+                out.line(out.local_array(array))
             if loop.lane is not None:
                 name = out.new(loop.lane, "lane")
                 out.line(f"const i64 {name} = 0;" if lane is None else f"const vi64 {name} = lane_numbers();")

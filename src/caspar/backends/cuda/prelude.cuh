@@ -22,6 +22,19 @@ INLINE double reciprocal_f64(double x) { return 1.0 / x; }
 #define USERS static __device__
 template <class T> INLINE T atomic_add(T *place, T value) { return atomicAdd(place, value); }
 INLINE long long atomic_add(long long *place, long long value) { return atomicAdd((unsigned long long *)place, value); }
+// A NaN wins, as in NumPy.
+#define ATOMIC_EXTREME(name, Native, beats)                                                        \
+  template <class T> INLINE T name(T *place, T value) { return Native(place, value); }             \
+  INLINE float name(float *place, float value) { EXCHANGE(int, __float_as_int, __int_as_float, beats) } \
+  INLINE double name(double *place, double value) { EXCHANGE(unsigned long long, __double_as_longlong, __longlong_as_double, beats) }
+#define EXCHANGE(Bits, to_bits, from_bits, beats)                                                  \
+  for (Bits seen = *(volatile Bits *)place, before;; seen = before) {                              \
+    const auto old = from_bits(seen);                                                              \
+    if (old != old || !(value beats old || value != value)) return old;                            \
+    if ((before = atomicCAS((Bits *)place, seen, (Bits)to_bits(value))) == seen) return old;       \
+  }
+ATOMIC_EXTREME(atomic_minimum, atomicMin, <)
+ATOMIC_EXTREME(atomic_maximum, atomicMax, >)
 
 INLINE double seconds() {
   unsigned long long now;

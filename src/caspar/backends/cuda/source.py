@@ -13,6 +13,8 @@ from caspar.ir.program.launches import Kernel, Launch, Repeat, Unit, units_of
 
 class CudaWriter(Writer):
     lanes_diverge = True
+    #: Whether a team is a whole block.
+    wide = False
 
     def name_totals(self, kernel: Kernel) -> tuple[str, str]:
         """They are one array, with the sums first. Returns its declaration, and the template arguments N and Sums."""
@@ -26,7 +28,7 @@ class CudaWriter(Writer):
         self.line(f"cudaGraphSetConditional(signal{s.loop}, {self.value(s.value)});")
 
     def barrier(self, s: st.Barrier) -> None:
-        self.line("__syncwarp();")
+        self.line("__syncthreads();" if self.wide else "__syncwarp();")
 
     def storesums(self, s: st.StoreSums) -> None:
         values = ", ".join(self.value(x, s.buffer.type) for x in s.values)
@@ -73,7 +75,7 @@ def launch_tree(units: Sequence[Unit]) -> LaunchTree:
 
 def _signature(kernel: Kernel, unit: int, number: int) -> KernelSignature:
     loop = kernel.loop
-    items, threads = (loop.count, 1 if loop.lane is None else WARP) if loop else (None, 1)
+    items, threads = (loop.count, 1 if loop.lane is None else loop.lane.value) if loop else (None, 1)
     return KernelSignature(
         unit, number, kernel.buffers, kernel.sizes, items, threads, bool(kernel.epilogue), len(kernel.totals)
     )
@@ -91,9 +93,12 @@ def _kernel(kernel: Kernel, name: str) -> str:
         if loop:
             declaration, counts = out.name_totals(kernel)
             out.line(declaration)
+            threads = 1 if loop.lane is None else loop.lane.value
+            for array in kernel.local_arrays:
+                out.line("__shared__ __align__(16) " * (array.scope == "team") + out.local_array(array))
             if loop.lane is not None:
-                out.line(f"const i64 {out.new(loop.lane, 'lane')} = threadIdx.x % {WARP};")
-            i, threads = out.new(loop.index, "k"), 1 if loop.lane is None else WARP
+                out.line(f"const i64 {out.new(loop.lane, 'lane')} = threadIdx.x % {threads};")
+            i, out.wide = out.new(loop.index, "k"), threads > WARP
             first, stride = f"(i64)blockIdx.x * (BLOCK / {threads}) + threadIdx.x / {threads}", f"BLOCK / {threads}"
             out.line(f"if ({out.guard(kernel)})")
             out.line("#pragma unroll 1")

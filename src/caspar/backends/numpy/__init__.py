@@ -22,7 +22,7 @@ from caspar.ir.scalar.walk import compute
 
 
 class Interpreter(Device):
-    name, lanes, trips, blas = "numpy", 64, (1, 1), True
+    name, lanes, trips, blas, wide_teams = "numpy", 64, (1, 1), True, True
 
     @classmethod
     def describe(cls) -> dict[str, str]:
@@ -87,10 +87,10 @@ class _Values(dict[Any, Any]):
         return compute(constant, ())
 
 
-def _add_in_turn(array: np.ndarray, index: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _in_turn(combine: Any, array: np.ndarray, index: np.ndarray, values: np.ndarray) -> np.ndarray:
     before = np.empty(len(index), array.dtype)
     for k, (i, value) in enumerate(zip(index, values.astype(array.dtype))):
-        before[k], array[i] = array[i], array[i] + value
+        before[k], array[i] = array[i], combine(array[i], value)
     return before
 
 
@@ -123,7 +123,11 @@ class _Machine:
         loop = kernel.loop
         if loop and self.counts[kernel] and all(self.arrays[flag.state][flag.slot] for flag in kernel.guards):
             values[loop.index], values[loop.lane] = np.arange(self.counts[kernel])[:, None], np.arange(self.lanes)
-            self.block(loop.body, np.ones((self.counts[kernel], 1 if loop.lane is None else self.lanes), bool))
+            active = np.ones((self.counts[kernel], 1 if loop.lane is None else self.lanes), bool)
+            for x in kernel.local_arrays:  # those of all threads, one after another
+                owners = np.arange(active.size).reshape(active.shape) if x.scope == "thread" else values[loop.index]
+                values[x], self.arrays[x] = owners * x.size.value, np.zeros(owners.size * x.size.value, x.dtype)
+            self.block(loop.body, active)
         values.update({total: values[into] for into, total in kernel.totals.items()})
         self.block(kernel.epilogue, np.ones((1, 1), bool))
 
@@ -140,7 +144,7 @@ class _Machine:
                 value = DTYPES[s.local.type](values[s.value])
                 values[s.local] = value if s.declares else np.where(active, value, values[s.local])
             elif isinstance(s, st.Store):
-                index = taken(values[s.index]) * len(s.values)
+                index = taken(values[s.index] + values.get(s.buffer, 0)) * len(s.values)
                 for k, node in enumerate(s.values):
                     self.arrays[s.buffer][index + k] = taken(values[node])
             elif isinstance(s, st.StoreSums):
@@ -158,9 +162,10 @@ class _Machine:
             elif isinstance(s, st.AsLongAs):
                 while (going := active & values[s.going]).any():
                     self.block(s.body, going)
-            elif isinstance(s, st.AtomicAdd):
+            elif isinstance(s, st.Atomic):
                 values[s.before] = before = np.zeros(active.shape, DTYPES[s.buffer.type])
-                before[active] = _add_in_turn(self.arrays[s.buffer], taken(values[s.index]), taken(values[s.value]))
+                index, value = taken(values[s.index]), taken(values[s.value])
+                before[active] = _in_turn(OPS[s.op].numpy, self.arrays[s.buffer], index, value)
             elif isinstance(s, st.Serial):
                 values[s.index] = values[s.start]
                 while (going := active & (values[s.index] < values[s.stop])).any():
@@ -170,7 +175,7 @@ class _Machine:
     def value(self, node: Node, args: list[Any], active: np.ndarray) -> Any:
         match node.op:
             case "load":
-                return self.load(node, args[0])
+                return self.load(node, args[0] + self.values.get(node.value, 0))
             case "quad":
                 return [self.load(node, 4 * args[0] + k) for k in range(4)]
             case "field":

@@ -15,6 +15,7 @@ from caspar.backends.exchange import address_of, library_of
 from caspar.errors import ModelError
 from caspar.interop.kernels.values import type_of
 from caspar.ir.scalar.node import BOOL, F32, INT, REAL
+from caspar.model.volume import Volume
 
 #: An axis but the first that is no longer than this is a constant of the code.
 SHORT = 16
@@ -34,8 +35,10 @@ class Given:
         self.writable &= self.gpu is not None or value.flags.writeable
         if type_of(self.dtype) is None:
             raise ModelError(
-                f"{name!r} holds {self.dtype}; a kernel takes floats of 32 or 64 bits, integers and booleans"
+                f"{name!r} holds {self.dtype}; a kernel takes floats of up to 64 bits, integers, booleans and structs"
             )
+        #: What its buffer holds. Generated code has no float16, and converts the bits.
+        self.stored = np.dtype(np.uint16) if self.dtype == np.float16 else self.dtype
         self.form = self.dtype, tuple(n if k and n <= SHORT else None for k, n in enumerate(self.shape))
         self.identity = self.gpu, address_of(value), self.shape, value.strides, self.dtype
 
@@ -67,14 +70,16 @@ class Arguments:
             if kind == INT and not -(2**63) <= value < 2**63:
                 raise ModelError(f"{name!r} is {value}, which does not fit in 64 bits")
             self.numbers.append(value)
-            return "number", F32 if isinstance(value, np.float32) else kind
+            return "number", F32 if isinstance(value, np.float16 | np.float32) else kind
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             fields = (field.name for field in dataclasses.fields(value))
             return "record", type(value), tuple((x, self._tree(getattr(value, x), f"{name}.{x}")) for x in fields)
         if isinstance(value, tuple):
             return "tuple", tuple(self._tree(item, name) for item in value)
-        if value is None or isinstance(value, str) or callable(value):
+        if value is None or isinstance(value, str | Volume) or callable(value):
             return "constant", value
+        if isinstance(value, np.ndarray | np.void) and value.dtype.names:  # each field is an array of its own
+            return "struct", value.ndim, tuple((x, self._tree(value[x], f"{name}.{x}")) for x in value.dtype.names)
         given = Given(value, name)
         if not given.shape:
             return self._tree(given.array.item(), name)
@@ -98,7 +103,8 @@ class Arguments:
                         )
         with library_of(gpu) as xp:
             own = [xp.ascontiguousarray(x.array if x.gpu == gpu else xp.asarray(on_host(x.array))) for x in self.arrays]
-            yield [array.reshape(-1) if array.size else xp.zeros(1, array.dtype) for array in own]
+            flat = (array.reshape(-1) if array.size else xp.zeros(1, array.dtype) for array in own)
+            yield [array.view(x.stored) for x, array in zip(self.arrays, flat)]
         for x, array in zip(self.arrays, own):
             if x in changed and array is not x.array:
                 with library_of(x.gpu) as xp:

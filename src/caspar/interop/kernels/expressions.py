@@ -5,76 +5,64 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from caspar.arrays import as_numpy
+from caspar.interop.kernels import modelling, tile_operations, tiles, vectors
 from caspar.interop.kernels.arithmetic import binary
-from caspar.interop.kernels.intrinsics import atomic_add, intrinsics, items_of, tid
-from caspar.interop.kernels.values import ArrayView, Cell, Kind, Unsupported, describe, is_number, number, whole
-from caspar.ir.program.language import Local, when
+from caspar.interop.kernels.cells import Cell
+from caspar.interop.kernels.intrinsics import items_of
+from caspar.interop.kernels.printing import Formatted
+from caspar.interop.kernels.randomness import Stream
+from caspar.interop.kernels.thread import Thread
+from caspar.interop.kernels.tiles import Stored, Tile
+from caspar.interop.kernels.values import (
+    ArrayView,
+    Record,
+    Unsupported,
+    Vector,
+    describe,
+    frozen,
+    is_number,
+    like,
+    number,
+    pick,
+    whole,
+)
+from caspar.ir.program.language import when
 from caspar.ir.scalar.integers import bounds, product
-from caspar.ir.scalar.node import BOOL, INT, Node, cast, is_number as is_constant, select
-
-#: An array of a module with up to so many entries can serve as a constant.
-SMALL_TABLE = 256
+from caspar.ir.scalar.node import BOOL, Node, cast
 
 
-@dataclass
-class Thread:
-    """What all the functions of one translation share."""
-
-    index: Any
-    #: The number of the thread's first error, from one on.
-    fault: Local
-    #: The guessed kind of each `Cell`.
-    kinds: dict[Any, Kind]
-    loops: bool = False
-    errors: list[tuple[type[Exception], str, str, int]] = field(default_factory=list)
-    #: How to read each constant from outside again, and what it was.
-    constants: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
-    #: For the index of each open loop, what it stays below.
-    limits: dict[Node, Node] = field(default_factory=dict)
-    calls: list[Any] = field(default_factory=list)
-
-
-@dataclass
-class Record:
-    """A dataclass that was passed in."""
-
-    cls: type
-    fields: dict[str, Any]
-
-
-def frozen(value: Any) -> Any:
-    """A constant as the kernel sees it."""
-    if isinstance(value, np.ndarray | np.generic) and value.size <= SMALL_TABLE:
-        value = as_numpy(value, "A kernel's constant").tolist()
-    return tuple(map(frozen, value)) if type(value) in (list, tuple) else value
+class Builtin(partial[Any]):
+    """A method of one of the kernel's values."""
 
 
 class Expressions(ABC):
     def __init__(self, thread: Thread, function: Any) -> None:
-        self.thread, self.function, self.line = thread, function, function.__code__.co_firstlineno
+        self.thread, self.function, self.fail = thread, function, thread.fail
+        self.at_line(function.__code__.co_firstlineno)
         #: The variables that are surely set here.
         self.names: dict[str, Any] = {}
 
     @abstractmethod
     def inline(self, function: Any, args: list[Any], keywords: dict[str, Any], site: ast.AST) -> Any: ...
 
-    def cell(self, *key: Any) -> Cell:
-        return Cell(self.thread.kinds, (*self.thread.calls, *key))
+    def at_line(self, line: int) -> None:
+        self.thread.place = self.function.__code__.co_filename, line
 
-    def fail(self, condition: Node, kind: type[Exception], text: str) -> None:
-        if not is_constant(condition, 0):
-            errors, fault = self.thread.errors, self.thread.fault
-            errors.append((kind, text, self.function.__code__.co_filename, self.line))
-            fault.set(select(condition & (before := fault.node()).eq(0), len(errors), before))
+    def cell(self, *key: Any) -> Cell:
+        return Cell(self.thread.guesses, (*self.thread.calls, *key), partial(Stored, self.thread))
+
+    def carried(self, value: Any) -> Any:
+        """As a cell takes it."""
+        return tiles.kept(vectors.as_value(self.thread, value))
 
     def value(self, node: ast.expr) -> Any:
         if (method := getattr(self, f"_{type(node).__name__.lower()}", None)) is None:
@@ -106,12 +94,10 @@ class Expressions(ABC):
 
     def _attribute(self, node: ast.Attribute) -> Any:
         owner, name = self.value(node.value), node.attr
-        if isinstance(owner, ArrayView):
-            if name not in (known := {"shape": owner.shape, "ndim": len(owner.shape), "size": product(owner.shape)}):
-                raise Unsupported(f"In a kernel, an array has shape, ndim and size, but not {name}")
-            return known[name]
         if isinstance(owner, Record) and name in owner.fields:
-            return owner.fields[name]
+            return loaded(owner.fields[name])
+        if isinstance(owner, ArrayView | Vector | Tile | Stream) or (isinstance(owner, Record) and not owner.cls):
+            return self._of_array(owner, name)
         if isinstance(owner, Node) or not hasattr(source := owner.cls if isinstance(owner, Record) else owner, name):
             raise Unsupported(f"`{ast.unparse(node.value)}` has no attribute {name!r} in a kernel")
         found = self._outside(lambda: getattr(source, name))
@@ -120,42 +106,124 @@ class Expressions(ABC):
         is_method = isinstance(owner, Record) and isinstance(inspect.getattr_static(source, name), FunctionType)
         return MethodType(found, owner) if is_method else found
 
+    def _of_array(self, owner: Any, name: str) -> Any:
+        thread = self.thread
+        if name in ("shape", "ndim", "size") and not isinstance(owner, Stream) and not getattr(owner, "group", None):
+            shape = self.shape_of(owner)
+            return {"shape": shape, "ndim": len(shape), "size": product(shape)}[name]
+        if isinstance(owner, Stream) and name in Stream.METHODS:
+            return Builtin(getattr(owner, name))
+        if isinstance(owner, Tile) and name in ("T", "sum"):
+            return owner.transposed() if name == "T" else Builtin(tile_operations.total, thread, owner)
+        if not isinstance(owner, ArrayView | Vector):
+            raise Unsupported(f"In a kernel, {describe(owner)} has no {name!r}")
+        if name == "copy":
+            return Builtin(vectors.copied, thread, owner)
+        found = modelling.call(thread, getattr, owner, name)
+        return Builtin(modelling.call, thread, found) if callable(found) else found
+
+    def shape_of(self, x: Any) -> tuple[Any, ...]:
+        if isinstance(x, Record):
+            return self.shape_of(next(iter(x.fields.values())))[: x.ndim]
+        return x.shape if isinstance(x, ArrayView | Tile) else vectors.entries_of(self.thread, x).shape
+
+    def _joinedstr(self, node: ast.JoinedStr) -> Formatted:
+        def part(x: ast.expr) -> tuple[Any, str]:
+            if not isinstance(x, ast.FormattedValue):
+                return self.value(x), ""
+            spec = [self.value(piece) for piece in getattr(x.format_spec, "values", [])]
+            return self.value(x.value), "".join(spec)
+
+        return Formatted([*map(part, node.values)])
+
+    def _slice(self, node: ast.Slice) -> slice:
+        ends = (x and self.thread.length(self.value(x), "A slice's end") for x in (node.lower, node.upper, node.step))
+        if (result := slice(*ends)).step == 0:
+            raise Unsupported("A slice's step cannot be zero")
+        return result
+
     def _tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
         return tuple(map(self.value, node.elts))
 
     _list = _tuple
 
-    def entry(self, array: Any, key: Any) -> ArrayView:
-        def known(index: Node, length: Node) -> bool:
-            low, high = bounds(index)
-            return self.thread.limits.get(index) is length or (length.op == "const" and 0 <= low <= high < length.value)
+    def _is_inside(self, index: Node, length: Node) -> bool:
+        low, high = bounds(index)
+        return self.thread.limits.get(index) is length or (length.op == "const" and 0 <= low <= high < length.value)
 
-        if not isinstance(array, ArrayView):
-            raise Unsupported(f"Only an array that is an argument can be indexed so, not {describe(array)}")
-        return array.at(key if isinstance(key, tuple) else (key,), self.fail, known)
+    def part(self, array: Any, key: Any) -> Any:
+        """What can be assigned to: a view; for slices, an array with a view of each entry; or a struct of views."""
+        key = key if isinstance(key, tuple) else (key,)
+        if isinstance(array, Record) and not array.cls:
+            if isinstance(key[0], str) and key[0] in array.fields:
+                return array.fields[key[0]]
+            if len(key) > array.ndim or not all(map(is_number, key)):
+                raise Unsupported(
+                    f"The index must be a whole number for each axis, or one of {', '.join(array.fields)}"
+                )
+            return array.each(lambda field: self.part(field, key), array.ndim - len(key))
+        lead = next((k for k, x in enumerate(key) if x is None or x is ... or isinstance(x, slice)), len(key))
+        view = vectors.need_array(array).at(key[:lead], self.fail, self._is_inside)
+        if all(x is ... or x == slice(None) for x in key[lead:]) and len(key) - lead <= len(view.shape):
+            return view
+        return vectors.sliced(self.thread, vectors.places_of(self.thread, view), key[lead:])
 
     def _subscript(self, node: ast.Subscript) -> Any:
         owner, key = self.value(node.value), self.value(node.slice)
+        keys = key if isinstance(key, tuple) else (key,)
+        if isinstance(owner, Tile):
+            return owner.subscript(keys, self._is_inside)
         if not isinstance(owner, tuple):
-            return self.entry(owner, key).load()
-        for index in (whole(i, "An index") for i in (key if isinstance(key, tuple) else (key,))):
+            return loaded(self.part(owner, key))
+        if getattr(owner, "group", None):
+            return modelling.call(self.thread, operator.getitem, owner, key)
+        if isinstance(key, slice):
+            return like(owner, owner[key])
+        if isinstance(owner, Vector) and not all(map(is_number, keys)):
+            return Vector.of(vectors.sliced(self.thread, vectors.entries_of(self.thread, owner), keys))
+        for index in (whole(i, "An index") for i in keys):
             items = items_of(owner)
             if not items or (index.op == "const" and not -len(items) <= index.value < len(items)):
                 raise Unsupported(f"The index is out of range for `{ast.unparse(node.value)}`")
             self.fail((index < -len(items)) | (index >= len(items)), IndexError, "An index is out of range for a tuple")
-            owner = items[index.value] if index.op == "const" else pick(index % len(items), items)
+            owner = pick(index % len(items), items)
         return owner
 
+    def entrywise(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A function of numbers, on numbers, vectors or tiles."""
+        if any(getattr(x, "group", None) for x in args):
+            raise Unsupported("An element of a group has no entrywise arithmetic. Compose with @, or take its `data`")
+        if any(isinstance(x, Tile) for x in args):
+            return tiles.entrywise(self.thread, function, *args)
+        if any(isinstance(x, Vector | ArrayView) for x in args):
+            return vectors.entrywise(self.thread, function, *args)
+        return function(*args)
+
+    def operate(self, op: type, left: Any, right: Any) -> Any:
+        in_tile = isinstance(left, Tile) or isinstance(right, Tile)
+        if op is ast.MatMult and in_tile:
+            return tile_operations.product(self.thread, *(tiles.as_tile(self.thread, x) for x in (left, right)))
+        if op is ast.MatMult:
+            return modelling.call(self.thread, operator.matmul, left, right)
+        function = partial(binary, op, fail=partial(self.fail, in_tile=in_tile))
+        return function(left, right) if op in (ast.Is, ast.IsNot) else self.entrywise(function, left, right)
+
     def _binop(self, node: ast.BinOp) -> Any:
-        return binary(type(node.op), self.value(node.left), self.value(node.right), self.fail)
+        return self.operate(type(node.op), self.value(node.left), self.value(node.right))
 
     def _unaryop(self, node: ast.UnaryOp) -> Any:
         x = self.value(node.operand)
         if isinstance(node.op, ast.Not):
             return ~truth if isinstance(truth := _truth(x), Node) else not truth
-        if isinstance(node.op, ast.Invert):
-            return -1 - whole(x, "The operand of ~")
-        return x if isinstance(node.op, ast.UAdd) else -x if isinstance(x, int | float) else -number(x)
+        if isinstance(node.op, ast.Invert):  # of conditions in an array, NumPy's
+            return self.entrywise(
+                lambda a: ~a if a is not x and number(a).type == BOOL else -1 - whole(a, "The operand of ~"), x
+            )
+        return (
+            x
+            if isinstance(node.op, ast.UAdd)
+            else self.entrywise(lambda a: -(a if isinstance(a, int | float) else number(a)), x)
+        )
 
     def _either(self, key: Any, truth: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
         """Only the side that is taken is worked out, so a test can guard an index."""
@@ -164,7 +232,7 @@ class Expressions(ABC):
         result = self.cell(key)
         for condition, side in ((truth, yes), (~truth, no)):
             with when(condition):
-                result.set(x if isinstance(x := side(), tuple) else number(x))
+                result.set(x if isinstance(x := self.carried(side()), tuple | Tile) else number(x))
         return result.get()
 
     def _ifexp(self, node: ast.IfExp) -> Any:
@@ -179,56 +247,21 @@ class Expressions(ABC):
 
     def _compare(self, node: ast.Compare, k: int = 0, left: Any = None) -> Any:
         left, right = left if k else self.value(node.left), self.value(node.comparators[k])
-        holds = binary(type(node.ops[k]), left, right, self.fail)
+        holds = self.operate(type(node.ops[k]), left, right)
         if k + 1 == len(node.ops):
             return holds
         return self._either((node, k), _truth(holds), lambda: self._compare(node, k + 1, right), lambda: False)
 
-    def _call(self, node: ast.Call) -> Any:
-        function, args = self.value(node.func), [self.value(arg) for arg in node.args]
-        keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
-        if isinstance(method := function, MethodType):
-            function, args = method.__func__, [method.__self__, *args]
-        own: dict[Any, Any] = {
-            tid: lambda: self.thread.index,
-            atomic_add: self._atomic_add,
-            pow: lambda a, b: binary(ast.Pow, a, b, self.fail),
-            divmod: lambda a, b: tuple(binary(op, a, b, self.fail) for op in (ast.FloorDiv, ast.Mod)),
-        }
-        if callable(function) and (known := own.get(function) or intrinsics().get(function)):
-            try:
-                return known(*args, **keywords)
-            except TypeError:
-                raise Unsupported(f"`{ast.unparse(node)}` has other arguments than a kernel supports") from None
-        if hasattr(function, "on_nodes"):  # a CustomKernel
-            return function.on_nodes(*map(number, args))
-        function = getattr(function, "__wrapped__", function)
-        if not isinstance(function, FunctionType) or function.__module__.partition(".")[0] in ("numpy", "caspar"):
-            raise Unsupported(f"`{ast.unparse(node.func)}` cannot be called in a kernel")
-        return self.inline(function, args, keywords, node)
 
-    def _atomic_add(self, array: Any, *rest: Any) -> Node:
-        *index, value = rest
-        entry = self.entry(array, index[0] if len(index) == 1 else tuple(index))
-        if entry.shape or np.dtype(entry.buffer.dtype).itemsize < 4:
-            raise Unsupported("atomic_add needs one entry of an array of 32 or 64 bits, and then a value")
-        if entry.buffer.type == INT:
-            value = whole(value, "What is added to an array of integers")
-        return entry.buffer.atomic_add(select(entry.valid, entry.offset, 0), select(entry.valid, number(value), 0))
+def loaded(part: Any) -> Any:
+    if isinstance(part, np.ndarray) and part.dtype == object:
+        return Vector.of(vectors.each(ArrayView.load, part))
+    return part.load() if isinstance(part, ArrayView) else part
 
 
 def _truth(x: Any) -> Any:
-    if isinstance(x, ArrayView):
-        raise Unsupported(f"The array {x.name!r} is neither true nor false")
+    if isinstance(x, ArrayView | Vector | Tile):
+        raise Unsupported(f"A single condition is needed here, and {describe(x)} is neither true nor false")
     if not is_number(x):
         return bool(x)
     return bool(node.value) if (node := cast(number(x), BOOL)).op == "const" else node
-
-
-def pick(index: Node, items: tuple[Any, ...]) -> Any:
-    if isinstance(items[0], tuple):
-        return tuple(pick(index, column) for column in zip(*items))
-    chosen = number(items[-1])
-    for k, item in enumerate(items[:-1]):
-        chosen = select(index.eq(k), number(item), chosen)
-    return chosen

@@ -25,6 +25,36 @@ def atomic_add(array: Any, *index_and_value: Any) -> Any:
     raise ModelError("atomic_add works only in a kernel that is run by launch")
 
 
+def atomic_min(array: Any, *index_and_value: Any) -> Any:
+    """In a kernel: as `atomic_add`, but the entry becomes the lesser of itself and the value."""
+    raise ModelError("atomic_min works only in a kernel that is run by launch")
+
+
+def atomic_max(array: Any, *index_and_value: Any) -> Any:
+    """In a kernel: as `atomic_add`, but the entry becomes the greater of itself and the value."""
+    raise ModelError("atomic_max works only in a kernel that is run by launch")
+
+
+def tile_load(array: Any, shape: Any, offset: Any = 0) -> Any:
+    """Under `launch_tiled`: a tile of a constant shape, from `offset` on. What lies outside the array is zero."""
+    raise ModelError("tile_load works only in a kernel that is run by launch_tiled")
+
+
+def tile_store(array: Any, tile: Any, offset: Any = 0) -> None:
+    """Under `launch_tiled`: write a tile from `offset` on. What falls outside the array is left out."""
+    raise ModelError("tile_store works only in a kernel that is run by launch_tiled")
+
+
+def tile_sum(tile: Any, axis: int | None = None) -> Any:
+    """Under `launch_tiled`: the sum of a tile's entries, or a tile of the sums along an axis. Structs add by field."""
+    raise ModelError("tile_sum works only in a kernel that is run by launch_tiled")
+
+
+def tile_matmul(a: Any, b: Any, start: Any = 0) -> Any:
+    """Under `launch_tiled`: the tile start + a @ b."""
+    raise ModelError("tile_matmul works only in a kernel that is run by launch_tiled")
+
+
 def items_of(x: Any) -> tuple[Any, ...]:
     """Of a tuple, or of a short row."""
     if isinstance(x, ArrayView) and x.shape[0].op == "const":
@@ -51,8 +81,18 @@ def _abs(x: Any) -> Node:
     return maximum(x, -x) if (x := number(x)).type <= INT else abs(x)
 
 
+#: Those that take a tuple or a row whole.
+OF_ITEMS: dict[Any, Callable[..., Any]] = {
+    min: partial(_extreme, Node.__lt__),
+    max: partial(_extreme, Node.__gt__),
+    sum: lambda items, start=0: sum(map(number, items_of(items)), number(start)),
+    len: lambda x: x.shape[0] if isinstance(x, ArrayView) else len(items_of(x)),
+}
+
+
 @cache
-def intrinsics() -> dict[Any, Callable[..., Any]]:
+def entrywise() -> dict[Any, Callable[..., Any]]:
+    """Those of numbers, which are applied to each entry of a vector or a tile."""
     table: dict[Any, Callable[..., Any]] = {}
     names = "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh exp expm1 log log10 log1p sqrt hypot erf"
     for name in names.split():
@@ -73,8 +113,5 @@ def intrinsics() -> dict[Any, Callable[..., Any]]:
     table[math.log] = lambda x, base=None: _real("log", True, x) / (1 if base is None else _real("log", True, base))
     table |= {math.floor: partial(_whole, "floor"), math.ceil: partial(_whole, "ceil"), round: partial(_whole, "round")}
     table |= {math.pow: partial(_real, "pow", True), math.fabs: partial(_real, "abs", True), abs: _abs}
-    table |= {min: partial(_extreme, Node.__lt__), max: partial(_extreme, Node.__gt__)}
-    table[sum] = lambda items, start=0: sum(map(number, items_of(items)), number(start))
-    table[len] = lambda x: x.shape[0] if isinstance(x, ArrayView) else len(items_of(x))
     casts = {int: INT, math.trunc: INT, np.int64: INT, float: REAL, np.float64: REAL, np.float32: F32, bool: BOOL}
     return table | {name: lambda x, to=to: cast(number(x), to) for name, to in casts.items()}

@@ -10,16 +10,21 @@ import ast
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from caspar.errors import ModelError
-from caspar.interop.kernels.arithmetic import binary
-from caspar.interop.kernels.expressions import Expressions, Thread, frozen, pick
+from caspar.interop.kernels import tiles, vectors
+from caspar.interop.kernels.calls import Calls
+from caspar.interop.kernels.cells import Cell, kind_of
+from caspar.interop.kernels.expressions import loaded
 from caspar.interop.kernels.intrinsics import items_of
-from caspar.interop.kernels.values import ArrayView, Cell, Unsupported, kind_of, whole
-from caspar.ir.program.language import Local, as_long_as, serial, when
+from caspar.interop.kernels.thread import Thread
+from caspar.interop.kernels.values import ArrayView, Record, Unsupported, frozen, pick, whole
+from caspar.ir.program.language import Local, as_long_as, serial, tentatively, when
 from caspar.ir.scalar.integers import bounds
 from caspar.ir.scalar.node import BOOL, INT, Node, is_number, maximum, select
 
@@ -42,7 +47,7 @@ def _holds(statements: Sequence[ast.AST], *kinds: type) -> bool:
     return any(isinstance(node, kinds) for statement in statements for node in ast.walk(statement))
 
 
-class Translator(Expressions):
+class Translator(Calls):
     def __init__(self, thread: Thread, function: Any) -> None:
         super().__init__(thread, function)
         self._tree = _tree(function.__code__, function.__code__.co_filename)
@@ -67,20 +72,22 @@ class Translator(Expressions):
                 raise Unsupported(f"{self.function.__name__} returns a value on some paths and none on others")
             return self._plain if self._plain is not None or self._returns != {True} else self._result.get()
         except Unsupported as error:
-            raise ModelError(str(error), (self.function.__code__.co_filename, self.line)) from None
+            raise ModelError(str(error), self.thread.place) from None
 
     def inline(self, function: Any, args: list[Any], keywords: dict[str, Any], site: ast.AST) -> Any:
         if site in self.thread.calls:
             raise Unsupported(f"{function.__name__} calls itself, which a kernel cannot do")
         self.thread.calls.append(site)
+        place = self.thread.place
         result = Translator(self.thread, function).run(args, keywords)
         self.thread.calls.pop()
+        self.thread.place = place
         return result
 
     def block(self, body: Sequence[ast.stmt]) -> bool:
         """Whether its end can be reached."""
         for k, statement in enumerate(body):
-            self.line = statement.lineno
+            self.at_line(statement.lineno)
             if (method := getattr(self, f"_do_{type(statement).__name__.lower()}", None)) is None:
                 raise Unsupported(f"`{ast.unparse(statement).splitlines()[0]}` is not supported in a kernel")
             jumps: tuple[type, ...] = ast.Return, ast.Break, ast.Continue
@@ -101,31 +108,52 @@ class Translator(Expressions):
         if isinstance(target, ast.Name):
             self.names[target.id] = value
             if target.id in self._cells:
-                self._cells[target.id].set(value)
+                self._cells[target.id].set(vectors.as_value(self.thread, value))
         elif isinstance(target, ast.Tuple | ast.List):
             if len(items := items_of(value)) != len(target.elts):
                 raise Unsupported(f"{len(items)} values cannot be unpacked into {len(target.elts)} names")
             for inner, item in zip(target.elts, items):
                 self._store(inner, item)
-        elif isinstance(target, ast.Subscript):
-            self.entry(self.value(target.value), self.value(target.slice)).store(value)
         else:
-            raise Unsupported(f"A kernel cannot assign to `{ast.unparse(target)}`")
+            self._write(self._target(target), value)
+
+    def _target(self, target: ast.expr) -> Any:
+        if isinstance(target, ast.Subscript):
+            return self.part(self.value(target.value), self.value(target.slice))
+        owner = self.value(target.value) if isinstance(target, ast.Attribute) else None
+        if isinstance(target, ast.Attribute) and isinstance(owner, Record) and not owner.cls:
+            return self.part(owner, target.attr)
+        raise Unsupported(f"A kernel cannot assign to `{ast.unparse(target)}`")
+
+    def _write(self, part: Any, value: Any) -> None:
+        """All values are read before any is written."""
+        stores: list[tuple[ArrayView, Any]] = []
+        for view, x in part.pairs(value) if isinstance(part, Record) else [(part, value)]:
+            if isinstance(x, tiles.Tile) or isinstance(view, tiles.Tile):
+                raise Unsupported("A tile is written by tile_store, and is not changed in place")
+            places = view if isinstance(view, np.ndarray) else vectors.places_of(self.thread, vectors.need_array(view))
+            stores += np.broadcast(places, vectors.fitted(vectors.entries_of(self.thread, x), places.shape))
+        with nullcontext() if all(place.buffer.scope for place, _ in stores) else self.thread.once():
+            for place, x in stores:
+                place.store(x)
 
     def _do_assign(self, node: ast.Assign) -> None:
-        value = self.value(node.value)
+        value = tiles.kept(self.value(node.value))
         for target in node.targets:
             self._store(target, value)
 
     def _do_annassign(self, node: ast.AnnAssign) -> None:
         if node.value:
-            self._store(node.target, self.value(node.value))
+            self._store(node.target, tiles.kept(self.value(node.value)))
 
     def _do_augassign(self, node: ast.AugAssign) -> None:
-        if isinstance(node.target, ast.Subscript):
-            entry = self.entry(self.value(node.target.value), self.value(node.target.slice))
-            return entry.store(binary(type(node.op), entry.load(), self.value(node.value), self.fail))
-        self._store(node.target, binary(type(node.op), self.value(node.target), self.value(node.value), self.fail))
+        """As in NumPy, an array changes in place."""
+        is_name = isinstance(node.target, ast.Name)
+        part = self.value(node.target) if is_name else self._target(node.target)
+        value = self.operate(type(node.op), loaded(part), self.value(node.value))
+        if is_name and not isinstance(part, ArrayView):
+            return self._store(node.target, tiles.kept(value))
+        self._write(part, value)
 
     def _do_expr(self, node: ast.Expr) -> None:
         self.value(node.value)
@@ -150,8 +178,9 @@ class Translator(Expressions):
 
     def _do_return(self, node: ast.Return) -> bool:
         value = None if node.value is None else self.value(node.value)
-        if value is not None and kind_of(value) is None and (self._returns or node not in self._tree.body):
-            raise Unsupported("From a branch or a loop, a function can return only numbers and tuples of them")
+        by_cell = value is not None and (self._returns or node not in self._tree.body)
+        if by_cell and kind_of(value := self.carried(value)) is None:
+            raise Unsupported("From a branch or a loop, a function can return only numbers, vectors, tiles and tuples")
         self._plain = value if node in self._tree.body and not self._returns else None
         self._returns.add(value is not None)
         if value is not None and self._plain is None:
@@ -162,18 +191,25 @@ class Translator(Expressions):
     # Branches and loops
 
     def _numbers(self) -> set[str]:
-        return {name for name, value in self.names.items() if kind_of(value) is not None}
+        with tentatively():
+            return {name for name, x in self.names.items() if kind_of(vectors.as_value(self.thread, x)) is not None}
 
     @contextmanager
     def _varying(self, node: ast.stmt) -> Iterator[Callable[[set[str]], None]]:
         """Gives cells to what a statement assigns. Yields how to go on with those of them that are surely set."""
-        stores = (x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store))
+        updates = {x.target for x in ast.walk(node) if isinstance(x, ast.AugAssign)}
+        stores = (
+            x.id
+            for x in ast.walk(node)
+            if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)
+            if x not in updates or not isinstance(self.names.get(x.id), ArrayView)  # that changes in place
+        )
         assigned, outer, before = list(dict.fromkeys(stores)), self._cells, dict(self.names)
         self._cells = dict(outer)
         for name in (name for name in assigned if name not in outer):
             self._cells[name] = self.cell(node, name)
             if name in before:
-                self._cells[name].set(before[name])
+                self._cells[name].set(vectors.as_value(self.thread, before[name]))
 
         def resume(surely: set[str]) -> None:
             self.names = {name: value for name, value in before.items() if name not in assigned}
@@ -199,6 +235,7 @@ class Translator(Expressions):
         before, outer, mode, fault, self._breaks = self._numbers(), self._breaks, self._mode, self.thread.fault, []
         with self._varying(node) as resume:
             going = Local(BOOL, first := test())
+            self.thread.places[going] = self.thread.place
             with as_long_as(going):
                 resume(before)
                 begin()
@@ -207,7 +244,7 @@ class Translator(Expressions):
                 mode.set(select(mode.eq(RETURNING), RETURNING, RUNNING))
                 with when(going):
                     resume(before)
-                    self.line = node.lineno
+                    self.at_line(node.lineno)
                     going.set(last := test())
             endless, breaks, self._breaks = first is True and last is True, self._breaks, outer
             resume(set.intersection(*breaks) if endless and breaks else before)
@@ -230,6 +267,7 @@ class Translator(Expressions):
         with self._varying(node) as resume:
             with serial(0, count) as trip:
                 resume(before)
+                self.thread.places[trip] = self.thread.place
                 self.thread.limits |= {} if limit is None else {limit[0](trip): limit[1]}
                 self._store(node.target, item(trip))
                 reaches_end = self.block(node.body) and not _holds(node.body, ast.Continue)
@@ -257,4 +295,6 @@ class Translator(Expressions):
             return count, index, (index, stop) if bounds(start)[0] >= 0 and bounds(step)[0] > 0 else None
         if isinstance(items := self.value(node), ArrayView):
             return items.shape[0], items.item, None
+        if isinstance(items, Record) and items.ndim:
+            return self.shape_of(items)[0], lambda k: self.part(items, k), None
         return whole(len(items_of(items)), ""), lambda k: pick(k, items) if items else 0, None

@@ -2,24 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from caspar.ir.program.language import Buffer, Local, when
+from caspar.arrays import as_numpy
+from caspar.interop.kernels import halves
+from caspar.ir.program.language import Buffer, when
 from caspar.ir.scalar.integers import product
 from caspar.ir.scalar.node import BOOL, F32, F64, INT, Node, Type, cast, const, select
 
 #: Given a condition under which a thread must fail, the kind of error, and its text.
 Fail = Callable[[Node, type[Exception], str], None]
-#: The type of a number, or those of a tuple's items.
-Kind = Any
+#: The most entries of an array that is written out entry by entry.
+SMALL = 256
 
 
 class Unsupported(Exception):
     """The translator adds the line."""
+
+
+class Vector(tuple[Any, ...]):
+    """A small array as a value: its rows are numbers, or vectors again. With a `group`, it is an element of that."""
+
+    group: Any = None
+
+    @classmethod
+    def of(cls, entries: np.ndarray, group: Any = None) -> Any:
+        if not entries.ndim:
+            return entries.item()
+        vector = cls(cls.of(entries[k, ...]) for k in range(len(entries)))
+        vector.group = group
+        return vector
+
+
+def like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    """A tuple, or a vector if the original is one."""
+    if not isinstance(original, Vector):
+        return tuple(items)
+    (vector := Vector(items)).group = original.group
+    return vector
+
+
+@dataclass
+class Record:
+    """A dataclass that was passed in. With no class, it is one or many entries of a structured array."""
+
+    cls: type | None
+    fields: dict[str, Any]
+    #: How many leading axes the fields of a structured array share.
+    ndim: int = 0
+
+    def each(self, function: Callable[[Any], Any], ndim: int) -> Record:
+        """With a function of each array in it."""
+        changed = (
+            x.each(function, x.ndim - self.ndim + ndim) if isinstance(x, Record) else function(x)
+            for x in self.fields.values()
+        )
+        return Record(None, dict(zip(self.fields, changed)), ndim)
+
+    def pairs(self, other: Any) -> Iterable[tuple[Any, Any]]:
+        """Each array in it, with that of the same name in another."""
+        if not isinstance(other, Record) or other.fields.keys() != self.fields.keys():
+            raise Unsupported(f"A struct with the fields {', '.join(self.fields)} is needed here")
+        for name, x in self.fields.items():
+            yield from x.pairs(other.fields[name]) if isinstance(x, Record) else [(x, other.fields[name])]
+
+
+def frozen(value: Any) -> Any:
+    """A constant as the kernel sees it."""
+    if isinstance(value, np.ndarray | np.generic) and value.size <= SMALL:
+        return Vector.of(as_numpy(value, "A kernel's constant"))
+    return tuple(map(frozen, value)) if type(value) in (list, tuple) else value
 
 
 def is_number(x: Any) -> bool:
@@ -28,7 +84,7 @@ def is_number(x: Any) -> bool:
 
 def number(x: Any) -> Node:
     if not is_number(x):
-        advice = ". Work entry by entry" if isinstance(x, ArrayView | tuple) else ""
+        advice = ". Work entry by entry, or make it a vector with numpy.array" if type(x) is tuple else ""
         raise Unsupported(f"A number is needed here, not {describe(x)}{advice}")
     if isinstance(x, int | np.integer) and not -(2**63) <= x < 2**63:
         raise Unsupported(f"{x} does not fit in 64 bits")
@@ -45,11 +101,23 @@ def describe(x: Any) -> str:
     return f"the array {x.name!r}" if isinstance(x, ArrayView) else "None" if x is None else f"a {type(x).__name__}"
 
 
+def pick(index: Node, items: tuple[Any, ...]) -> Any:
+    """For an index that is in range."""
+    if index.op == "const":
+        return items[index.value]
+    if isinstance(items[0], tuple):
+        return like(items[0], (pick(index, column) for column in zip(*items)))
+    chosen = number(items[-1])
+    for k, item in enumerate(items[:-1]):
+        chosen = select(index.eq(k), number(item), chosen)
+    return chosen
+
+
 def type_of(dtype: np.dtype[Any]) -> Type | None:
     """None for one that a kernel cannot hold."""
     if dtype.kind in "iub" and dtype != np.uint64 and dtype.isnative:
         return BOOL if dtype.kind == "b" else INT
-    return F32 if dtype == np.float32 else F64 if dtype == np.float64 else None
+    return F32 if dtype in (np.float16, np.float32) else F64 if dtype == np.float64 else None
 
 
 @dataclass(eq=False)
@@ -61,6 +129,8 @@ class ArrayView:
     shape: tuple[Node, ...]
     offset: Node
     valid: Node
+    #: Whether the buffer has the bits of float16.
+    half: bool = False
 
     def at(self, indices: tuple[Any, ...], fail: Fail, known: Callable[[Node, Node], bool]) -> ArrayView:
         """`known(index, length)` says whether an index is surely in range."""
@@ -74,58 +144,24 @@ class ArrayView:
                 fail(~inside, IndexError, f"An index is out of range for {self.name!r}")
                 index, valid = select(inside, index, 0), valid & inside
             offset += index * product(self.shape[k + 1 :])
-        return ArrayView(self.name, self.buffer, self.shape[len(indices) :], offset, valid)
+        return replace(self, shape=self.shape[len(indices) :], offset=offset, valid=valid)
+
+    def inside(self, *indices: Any) -> ArrayView:
+        """For indices that are surely in range."""
+        return self.at(indices, lambda *_: None, lambda *_: True)
 
     def item(self, index: Node) -> Any:
-        """For an index that is surely in range."""
-        return self.at((index,), lambda *_: None, lambda *_: True).load()
+        return self.inside(index).load()
+
+    def flat(self, position: Node) -> ArrayView:
+        return replace(self, shape=(), offset=self.offset + position)
 
     def load(self) -> Any:
-        return self if self.shape else self.buffer[select(self.valid, self.offset, 0)]
+        if self.shape:
+            return self
+        loaded = self.buffer[select(self.valid, self.offset, 0)]
+        return halves.widened(loaded) if self.half else loaded
 
     def store(self, value: Any) -> None:
-        if self.shape:
-            raise Unsupported(f"Assign to single entries of {self.name!r}")
         with when(self.valid):
-            self.buffer[self.offset] = number(value)
-
-
-def kind_of(x: Any) -> Kind:
-    """None for what no variable can carry across a branch or round a loop."""
-    if isinstance(x, tuple):
-        return None if None in (kinds := tuple(map(kind_of, x))) else kinds
-    return number(x).type if is_number(x) else None
-
-
-def joined(a: Kind, b: Kind) -> Kind:
-    if isinstance(a, Type) and isinstance(b, Type):
-        return max(a, b)
-    if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
-        raise Unsupported("A value must be a number on every path, or a tuple of one length on every path")
-    return tuple(map(joined, a, b))
-
-
-class Cell:
-    """A variable that differs by the path taken. Its kind is a guess in `kinds`, widened there for the next attempt."""
-
-    def __init__(self, kinds: dict[Any, Kind], key: Any) -> None:
-        self._kinds, self._key, self._kind, self._last = kinds, key, kinds.get(key), None
-        self._locals = None if self._kind is None else _each(Local, self._kind)
-
-    def set(self, value: Any) -> None:
-        self._last, kind = value, kind_of(value)
-        if kind is not None and (wider := kind if self._kind is None else joined(self._kind, kind)) != self._kind:
-            self._kind, self._kinds[self._key], self._locals = wider, wider, None
-        elif kind is not None and self._locals is not None:
-            _each(lambda local, x: local.set(number(x)), self._locals, value)
-
-    def get(self) -> Any:
-        if self._locals is None:  # this attempt is lost, but it goes on, to learn all that it can
-            return _each(lambda type: Local(type).node(), self._kind) if self._kind is not None else self._last
-        return _each(Local.node, self._locals)
-
-
-def _each(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    if isinstance(first, tuple):
-        return tuple(_each(function, *items) for items in zip(first, *others))
-    return function(first, *others)
+            self.buffer[self.offset] = halves.narrowed(number(value)) if self.half else number(value)

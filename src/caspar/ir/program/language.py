@@ -185,6 +185,9 @@ class Buffer:
     be read and written by the host while the program runs.
     """
 
+    #: For a `local_array`: "thread" or "team".
+    scope: str | None = None
+
     def __init__(
         self, name: str, type: Type, size: Scalar = 0, *, given: bool = False, mapped: bool = False, dtype: Any = None
     ) -> None:
@@ -212,15 +215,22 @@ class Buffer:
     def set_lane_sums(self, index: Node, values: Sequence[Node]) -> None:
         _emit(st.StoreSums(self, index, tuple(cast(value, self.type) for value in values)))
 
-    def atomic_add(self, index: Scalar, value: Scalar) -> Node:
+    def atomic(self, op: str, index: Scalar, value: Scalar) -> Node:
         before = Local(self.type)
-        _emit(st.AtomicAdd(self, node_of(index), cast(value, self.type), before))
+        _emit(st.Atomic(op, self, node_of(index), cast(value, self.type), before))
         return before.node()
 
     def reduce(self, index: Scalar, op: str, value: Scalar) -> None:
         """Combine a value into an entry that is the same for the whole parallel loop. It arrives when the loop ends."""
         key = (self, node_of(index), op)
         _emit(st.Reduce(current()._reductions.setdefault(key, st.Reduction(*key)), cast(value, F64)))
+
+
+def local_array(type: Type, size: int, dtype: Any, shared: bool = False) -> Buffer:
+    """One for each thread of a parallel loop, or for each team if it is `shared`. It starts with any values."""
+    buffer = Buffer("local", type, size, dtype=dtype)
+    buffer.scope = "team" if shared else "thread"
+    return current().buffers.pop()
 
 
 class Var(Arithmetic):
@@ -285,6 +295,27 @@ def lane_sum(value: Scalar) -> Node:
 def barrier() -> None:
     """Let each lane of a team see what the others have stored. All of them must be active."""
     _emit(st.Barrier())
+
+
+def take_back_barrier() -> bool:
+    """Remove the barrier after the latest stores to a team's array, if threads have kept to themselves since."""
+    body = current()._open[-1]
+    for k in reversed(range(len(body))):
+        if isinstance(body[k], st.Barrier):
+            return bool(body.pop(k)) if _stores_to_team(body[k - 1 : k]) else False
+        for s in st.nested(body[k : k + 1]):
+            loads_shared = isinstance(s, st.Let) and s.node.op == "load" and s.node.value.scope == "team"
+            if (
+                loads_shared
+                or isinstance(s, st.Barrier | st.Atomic)
+                or (isinstance(s, st.Store) and s.buffer.scope != "thread")
+            ):
+                return False
+    return False
+
+
+def _stores_to_team(statements: Sequence[st.Statement]) -> bool:
+    return any(isinstance(s, st.Store) and s.buffer.scope == "team" for s in st.nested(statements))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from functools import cached_property
 from caspar.ir.program.language import Buffer, Procedure, Program, Var
 from caspar.ir.program.schedule import schedule
 from caspar.ir.program.statements import (
-    AtomicAdd,
+    Atomic,
     Call,
     Let,
     Parallel,
@@ -53,16 +53,25 @@ class Kernel:
 
     @cached_property
     def _stores(self) -> list[Buffer]:
-        return [s.buffer for s in self.statements if isinstance(s, (Store, StoreSums, AtomicAdd))]
+        return [s.buffer for s in self.statements if isinstance(s, (Store, StoreSums, Atomic))]
 
     @cached_property
     def written(self) -> set[Buffer]:
         return set(self._stores)
 
     @cached_property
-    def buffers(self) -> list[Buffer]:
+    def _arrays(self) -> list[Buffer]:
         loaded = [s.node.value for s in self.statements if isinstance(s, Let) and s.node.op in ("load", "quad")]
         return list(dict.fromkeys([*(guard.state for guard in self.guards), *loaded, *self._stores]))
+
+    @cached_property
+    def local_arrays(self) -> list[Buffer]:
+        return [buffer for buffer in self._arrays if buffer.scope]
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """Those that it is given."""
+        return [buffer for buffer in self._arrays if not buffer.scope]
 
     @cached_property
     def signals(self) -> list[int]:

@@ -47,9 +47,13 @@ class StoreSums(Statement):
 
 
 @dataclass(eq=False)
-class AtomicAdd(Statement):
-    """`before` gets what the entry held. Only users' kernels have these: the order, and so the rounding, may vary."""
+class Atomic(Statement):
+    """Combine a value into an entry by "add", "minimum" or "maximum". `before` gets what the entry held.
 
+    Only users' kernels have these: the order, and so the rounding, may vary.
+    """
+
+    op: str
     buffer: Buffer
     index: Node
     value: Node

@@ -274,7 +274,7 @@ def make(name: str, *operands: Scalar) -> Node:
         if op.numpy is None and op.expand:
             return op.expand(*parts)
         with np.errstate(all="ignore"):
-            return const(op.value(*[DTYPES[x.type](x.value) for x in parts]))
+            return const(np.asarray(op.value(*[DTYPES[x.type](x.value) for x in parts]))[()])
     for rule in [INTEGER_RULES[name]] if kind == INT and name in INTEGER_RULES else RULES[name]:
         simpler = rule(*parts)
         if simpler is not None:

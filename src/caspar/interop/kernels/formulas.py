@@ -1,0 +1,262 @@
+"""A kernel's function as part of a model. Its statements are run on symbols: a branch becomes a choice between its two
+ends, and a loop is written out. What is left is a formula, with all derivatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from caspar.errors import ModelError
+from caspar.interop.kernels.statements import Translator
+from caspar.interop.kernels.thread import Thread
+from caspar.interop.kernels.values import ArrayView, Record, Unsupported, Vector, frozen, is_number, pick
+from caspar.interop.kernels.vectors import entries_of
+from caspar.ir.program import statements as st
+from caspar.ir.program.language import Buffer, Program
+from caspar.ir.scalar import walk
+from caspar.ir.scalar.node import (
+    BOOL,
+    F64,
+    FALSE,
+    INT,
+    TRUE,
+    Node,
+    building,
+    cast,
+    const,
+    intern,
+    leaf,
+    node_of,
+    remake,
+    select,
+)
+from caspar.model import shaping
+from caspar.model.elementwise import ceil, floor, where
+from caspar.model.expr import Expr, Wrapper, apply, asexpr, is_symbolic
+from caspar.model.lookup import entry
+
+#: The most trips of a loop that may end early; and of all loops together.
+MOST_TRIPS, MOST_IN_ALL = 1000, 100_000
+#: A counter stays a constant past so many `break`s and `return`s in one trip.
+NESTED_EXITS = 10
+State = dict[Any, Node]
+
+
+def has_expressions(args: Sequence[Any]) -> bool:
+    parts = (
+        [getattr(x, f.name) for f in fields(x)] if is_dataclass(x) and not isinstance(x, type) else [x] for x in args
+    )
+    return any(is_symbolic(x) for values in parts for x in values)
+
+
+@building()
+def formula(function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    guesses, before = dict[Any, Any](), None
+    while guesses != before:
+        before = dict(guesses)
+        with Program(1) as program:
+            thread = Thread(None, guesses)
+            given, named = [_argument(thread, x) for x in args], {k: _argument(thread, x) for k, x in keywords.items()}
+            result = _loaded(thread, Translator(thread, function).run(given, named), function)
+            fault = thread.fault.node()
+    (run := _Run(thread)).block(program.body)
+    expressions = _Expressions({buffer: array for array, buffer in thread.tables.items()}, function)
+    (failed,) = run.values([fault > 0])
+
+    def expression(x: Any) -> Any:
+        if isinstance(x, Vector):
+            stacked = shaping.stack([*map(expression, x)])
+            return x.group(stacked) if x.group else stacked
+        if isinstance(x, tuple):
+            return tuple(map(expression, x))
+        return expressions.of(select(failed, math.nan, run.values([node_of(x)])[0]))
+
+    return expression(result)
+
+
+def _argument(thread: Thread, x: Any) -> Any:
+    if isinstance(x, Wrapper):
+        return Vector.of(entries_of(thread, _argument(thread, x.data)), type(x))
+    if is_dataclass(x) and not isinstance(x, type):
+        return Record(type(x), {field.name: _argument(thread, getattr(x, field.name)) for field in fields(x)})
+    if isinstance(x, tuple):
+        return tuple(_argument(thread, item) for item in x)
+    if isinstance(x, np.ndarray | list) and not is_symbolic(x) and isinstance(small := frozen(np.asarray(x)), Vector):
+        return small
+    if not isinstance(x, Expr | np.ndarray | list):
+        return x
+    if not (e := asexpr(x)).ndim:
+        return cast(leaf(F64, e), BOOL) if e.boolean else leaf(F64, e)
+    if None in e.shape:
+        raise ModelError("A kernel's function takes arrays of known length. To go over rows, use vmap")
+    return ArrayView("an argument", thread.table(e), tuple(map(const, e.shape)), const(0), TRUE)
+
+
+def _loaded(thread: Thread, x: Any, function: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(_loaded(thread, item, function) for item in x)
+    try:
+        return x if is_number(x) or isinstance(x, Vector) else Vector.of(entries_of(thread, x))
+    except Unsupported as error:
+        raise ModelError(f"{function.__name__} must return numbers. {error}", _place(function)) from None
+
+
+def _place(function: Any) -> tuple[str, int]:
+    return function.__code__.co_filename, function.__code__.co_firstlineno
+
+
+class _Run:
+    """The state has a formula for each variable and each entry of a local array."""
+
+    def __init__(self, thread: Thread) -> None:
+        self._places, self._trips = thread.places, 0
+        self._state: State = {}
+        #: What each load, each variable's value and each loop's index were when they were last taken.
+        self._taken: dict[Node, Node] = {}
+
+    def values(self, nodes: Sequence[Node]) -> list[Node]:
+        return _with(nodes, self._taken)
+
+    def block(self, body: Sequence[st.Statement]) -> None:
+        for s in body:
+            match s:
+                case st.Let(node):
+                    self._taken[node] = self._state[node.value] if node.op == "get" else self._load(node)
+                case st.Assign(local, value):
+                    self._state[local] = self.values([value])[0]
+                case st.Store(buffer, index, (value,)):
+                    index, value = self.values([index, value])
+                    for k in [index.value] if index.op == "const" else range(buffer.size.value):
+                        self._state[buffer, k] = select(index.eq(k), value, self._state.get((buffer, k), value))
+                case st.When():
+                    if (condition := self.values([s.condition])[0]).op != "const" or condition.value:
+                        before = {} if condition.op == "const" else dict(self._state)
+                        self.block(s.body)
+                        self._merge(condition, before)
+                case st.Serial():
+                    self._count(s)
+                case st.AsLongAs():
+                    self._repeat(s)
+
+    def _load(self, node: Node) -> Node:
+        buffer, (index,) = node.value, self.values(node.args)
+        if not buffer.scope:
+            return intern("load", (index,), node.type, buffer)
+        if index.op == "const":
+            return self._state[buffer, index.value]
+        return pick(index, tuple(self._state[buffer, k] for k in range(buffer.size.value)))
+
+    def _merge(self, condition: Node, otherwise: State) -> None:
+        for key, old in otherwise.items():
+            if self._state[key] is not old:
+                self._state[key] = _choice(condition, self._state[key], old)
+
+    def _count(self, s: st.Serial) -> None:
+        start, stop = self.values([s.start, s.stop])
+        if start.op != "const" or stop.op != "const":
+            self._refuse(s.index, "The number of this loop's trips depends on the model")
+        for k in range(start.value, stop.value):
+            self._taken[s.index] = const(k)
+            self._trip(s, s.index)
+
+    def _repeat(self, s: st.AsLongAs) -> None:
+        """Each trip is taken as if all before it had been, so that a counter stays a constant."""
+        exits, began = list[tuple[Node, State]](), 0
+        while (going := self._state[s.going]).op != "const" or going.value:
+            if going.op != "const":
+                exits.append((going, dict(self._state)))
+                whole = [key for key, value in self._state.items() if value.type <= INT]
+                self._state |= zip(whole, _with([self._state[key] for key in whole], _implied(going, True), began))
+            began = leaf().serial
+            if len(exits) > MOST_TRIPS:
+                self._refuse(s.going, f"This loop may go on for over {MOST_TRIPS:,} trips")
+            self._trip(s, s.going)
+        for going, before in reversed(exits):
+            self._merge(going, before)
+
+    def _trip(self, s: st.Block, key: Any) -> None:
+        self._trips += 1
+        if self._trips > MOST_IN_ALL:
+            self._refuse(key, f"The loops have over {MOST_IN_ALL:,} trips in all")
+        self.block(s.body)
+
+    def _refuse(self, key: Any, cause: str) -> None:
+        advice = "so it cannot be written out and differentiated. Loop over a constant range, and `break` from that"
+        raise ModelError(f"{cause}, {advice}", self._places.get(key))
+
+
+def _with(roots: Sequence[Node], known: Mapping[Node, Node], since: int = 0) -> list[Node]:
+    """With some nodes replaced, in what has been made `since` a serial number."""
+
+    def below(x: Node) -> Sequence[Node]:
+        return () if x in known or x.serial < since else x.args
+
+    new: dict[Node, Node] = {}
+    for x in walk.postorder(roots, below):
+        new[x] = _decided(remake(x, [new[arg] for arg in x.args])) if below(x) else known.get(x, x)
+    return [new[root] for root in roots]
+
+
+def _decided(x: Node) -> Node:
+    """A test of which whole number was chosen, as of how a branch was left, is a test of what chose it."""
+    if x.op not in ("eq", "le", "lt") or {arg.op for arg in x.args} != {"const", "select"} or x.args[0].type != INT:
+        return x
+    choice = next(arg for arg in x.args if arg.op == "select")
+    if not _is_among_constants(choice, NESTED_EXITS):
+        return x
+    tests = (remake(x, [side if arg is choice else arg for arg in x.args]) for side in choice.args[1:])
+    return _choice(choice.args[0], *map(_decided, tests))
+
+
+def _is_among_constants(x: Node, depth: int) -> bool:
+    if x.op != "select" or not depth:
+        return x.op == "const"
+    return all(_is_among_constants(side, depth - 1) for side in x.args[1:])
+
+
+def _choice(condition: Node, a: Node, b: Node) -> Node:
+    """Conditions are joined by `and` where they can be, so that `_implied` can take them apart."""
+    b = FALSE if b is condition else b
+    if a.type == b.type == BOOL and a is not b and FALSE in (a, b):
+        return condition & a if b is FALSE else ~condition & b
+    return select(condition, a, b)
+
+
+def _implied(condition: Node, truth: bool) -> dict[Node, Node]:
+    known = {condition: const(truth)}
+    for arg in condition.args if condition.op in ("not", "and" if truth else "or") else ():
+        known |= _implied(arg, truth != (condition.op == "not"))
+    return known
+
+
+class _Expressions:
+    def __init__(self, arrays: dict[Buffer, Expr], function: Any) -> None:
+        self._arrays, self._function, self._made = arrays, function, dict[Node, Any]()
+
+    def of(self, root: Node) -> Expr:
+        for node in walk.nodes([root], self._made):
+            if node not in self._made:
+                self._made[node] = self._one(node, [self._made[arg] for arg in node.args])
+        return asexpr(self._made[root])
+
+    def _one(self, node: Node, args: list[Any]) -> Any:
+        if node.op in ("const", "leaf"):
+            return asexpr(node.value)
+        if node.op == "load":
+            array = self._arrays[node.value]
+            flat = array if array.ndim == 1 else array.ravel()
+            return flat[node.args[0].value] if node.args[0].op == "const" else entry(flat, args[0])
+        if node.op == "cast" and node.type == INT and node.args[0].type > INT:
+            # A NaN counts as 0, so that no index is out of range.
+            return where(args[0] > 0, floor(args[0]), where(args[0] < 0, ceil(args[0]), 0))
+        if node.op == "cast":
+            return where(args[0], 1, 0) if node.args[0].type == BOOL else args[0]
+        if node.op in ("square", "reciprocal"):
+            return args[0] ** 2 if node.op == "square" else 1 / args[0]
+        if node.op.startswith("bitwise") or node.op.endswith("shift"):
+            raise ModelError("A function of a model cannot work on the bits of its arguments", _place(self._function))
+        return apply(node.op, *args)
