@@ -4,19 +4,20 @@ ends, and a loop is written out. What is left is a formula, with all derivatives
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 
 from caspar.errors import ModelError
-from caspar.interop.kernels.statements import Translator
+from caspar.interop.kernels.statements import BREAKING, Translator
 from caspar.interop.kernels.thread import Thread
 from caspar.interop.kernels.values import ArrayView, Record, Unsupported, Vector, frozen, is_number, pick
 from caspar.interop.kernels.vectors import entries_of
 from caspar.ir.program import statements as st
-from caspar.ir.program.language import Buffer, Program
+from caspar.ir.program.language import Buffer, Local, Program
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import (
     BOOL,
@@ -31,7 +32,6 @@ from caspar.ir.scalar.node import (
     intern,
     leaf,
     node_of,
-    remake,
     select,
 )
 from caspar.model import shaping
@@ -41,8 +41,6 @@ from caspar.model.lookup import entry
 
 #: The most trips of a loop that may end early; and of all loops together.
 MOST_TRIPS, MOST_IN_ALL = 1000, 100_000
-#: A counter stays a constant past so many `break`s and `return`s in one trip.
-NESTED_EXITS = 10
 State = dict[Any, Node]
 
 
@@ -113,15 +111,16 @@ class _Run:
     """The state has a formula for each variable and each entry of a local array."""
 
     def __init__(self, thread: Thread) -> None:
-        self._places, self._trips = thread.places, 0
+        self._places, self._modes, self._trips = thread.places, thread.modes, 0
         self._state: State = {}
         #: What each load, each variable's value and each loop's index were when they were last taken.
         self._taken: dict[Node, Node] = {}
 
     def values(self, nodes: Sequence[Node]) -> list[Node]:
-        return _with(nodes, self._taken)
+        return walk.substitute(nodes, {x: self._taken[x] for x in walk.nodes(nodes, self._taken) if x in self._taken})
 
-    def block(self, body: Sequence[st.Statement]) -> None:
+    def block(self, body: Sequence[st.Statement], staying: Local | None = None) -> None:
+        """With the mode of a loop as `staying`, a branch that leaves the loop counts as not taken."""
         for s in body:
             match s:
                 case st.Let(node):
@@ -135,7 +134,11 @@ class _Run:
                 case st.When():
                     if (condition := self.values([s.condition])[0]).op != "const" or condition.value:
                         before = {} if condition.op == "const" else dict(self._state)
-                        self.block(s.body)
+                        self._assume(s.condition)
+                        self.block(s.body, staying)
+                        mode = self._state.get(staying)
+                        if before and mode is not None and mode.op == "const" and mode.value >= BREAKING:
+                            self._state = before
                         self._merge(condition, before)
                 case st.Serial():
                     self._count(s)
@@ -150,10 +153,17 @@ class _Run:
             return self._state[buffer, index.value]
         return pick(index, tuple(self._state[buffer, k] for k in range(buffer.size.value)))
 
+    def _assume(self, condition: Node) -> None:
+        """Under `mode == RUNNING`, the mode is known again."""
+        for variable, value in permutations(condition.args) if condition.op == "eq" else ():
+            is_whole = variable.op == "get" and variable.type == INT and value.op == "const"
+            if is_whole and self._state[variable.value] is self._taken[variable]:
+                self._state[variable.value] = value
+
     def _merge(self, condition: Node, otherwise: State) -> None:
         for key, old in otherwise.items():
             if self._state[key] is not old:
-                self._state[key] = _choice(condition, self._state[key], old)
+                self._state[key] = select(condition, self._state[key], old)
 
     def _count(self, s: st.Serial) -> None:
         start, stop = self.values([s.start, s.stop])
@@ -164,73 +174,29 @@ class _Run:
             self._trip(s, s.index)
 
     def _repeat(self, s: st.AsLongAs) -> None:
-        """Each trip is taken as if all before it had been, so that a counter stays a constant."""
-        exits, began = list[tuple[Node, State]](), 0
-        while (going := self._state[s.going]).op != "const" or going.value:
-            if going.op != "const":
-                exits.append((going, dict(self._state)))
-                whole = [key for key, value in self._state.items() if value.type <= INT]
-                self._state |= zip(whole, _with([self._state[key] for key in whole], _implied(going, True), began))
-            began = leaf().serial
+        """Each trip starts from what the last would leave if the loop went on. So a counter stays a constant."""
+        exits, onward = list[tuple[Node, State]](), self._state
+        while FALSE not in (going := self._state[s.going], onward[s.going]):
+            if going is not TRUE:
+                exits.append((going, self._state))
             if len(exits) > MOST_TRIPS:
                 self._refuse(s.going, f"This loop may go on for over {MOST_TRIPS:,} trips")
+            self._state = dict(start := onward)
+            self._trip(s, s.going, self._modes.get(s.going))
+            onward, self._state = self._state, dict(start)
             self._trip(s, s.going)
         for going, before in reversed(exits):
             self._merge(going, before)
 
-    def _trip(self, s: st.Block, key: Any) -> None:
+    def _trip(self, s: st.Block, key: Any, staying: Local | None = None) -> None:
         self._trips += 1
         if self._trips > MOST_IN_ALL:
             self._refuse(key, f"The loops have over {MOST_IN_ALL:,} trips in all")
-        self.block(s.body)
+        self.block(s.body, staying)
 
     def _refuse(self, key: Any, cause: str) -> None:
         advice = "so it cannot be written out and differentiated. Loop over a constant range, and `break` from that"
         raise ModelError(f"{cause}, {advice}", self._places.get(key))
-
-
-def _with(roots: Sequence[Node], known: Mapping[Node, Node], since: int = 0) -> list[Node]:
-    """With some nodes replaced, in what has been made `since` a serial number."""
-
-    def below(x: Node) -> Sequence[Node]:
-        return () if x in known or x.serial < since else x.args
-
-    new: dict[Node, Node] = {}
-    for x in walk.postorder(roots, below):
-        new[x] = _decided(remake(x, [new[arg] for arg in x.args])) if below(x) else known.get(x, x)
-    return [new[root] for root in roots]
-
-
-def _decided(x: Node) -> Node:
-    """A test of which whole number was chosen, as of how a branch was left, is a test of what chose it."""
-    if x.op not in ("eq", "le", "lt") or {arg.op for arg in x.args} != {"const", "select"} or x.args[0].type != INT:
-        return x
-    choice = next(arg for arg in x.args if arg.op == "select")
-    if not _is_among_constants(choice, NESTED_EXITS):
-        return x
-    tests = (remake(x, [side if arg is choice else arg for arg in x.args]) for side in choice.args[1:])
-    return _choice(choice.args[0], *map(_decided, tests))
-
-
-def _is_among_constants(x: Node, depth: int) -> bool:
-    if x.op != "select" or not depth:
-        return x.op == "const"
-    return all(_is_among_constants(side, depth - 1) for side in x.args[1:])
-
-
-def _choice(condition: Node, a: Node, b: Node) -> Node:
-    """Conditions are joined by `and` where they can be, so that `_implied` can take them apart."""
-    b = FALSE if b is condition else b
-    if a.type == b.type == BOOL and a is not b and FALSE in (a, b):
-        return condition & a if b is FALSE else ~condition & b
-    return select(condition, a, b)
-
-
-def _implied(condition: Node, truth: bool) -> dict[Node, Node]:
-    known = {condition: const(truth)}
-    for arg in condition.args if condition.op in ("not", "and" if truth else "or") else ():
-        known |= _implied(arg, truth != (condition.op == "not"))
-    return known
 
 
 class _Expressions:

@@ -235,7 +235,7 @@ class Translator(Calls):
         before, outer, mode, fault, self._breaks = self._numbers(), self._breaks, self._mode, self.thread.fault, []
         with self._varying(node) as resume:
             going = Local(BOOL, first := test())
-            self.thread.places[going] = self.thread.place
+            self.thread.places[going], self.thread.modes[going] = self.thread.place, mode
             with as_long_as(going):
                 resume(before)
                 begin()

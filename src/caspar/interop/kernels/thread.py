@@ -47,6 +47,8 @@ class Thread:
     #: The file and line that are being translated; and those of each loop, by its index or its flag.
     place: tuple[str, int] = ("", 0)
     places: dict[Any, tuple[str, int]] = field(default_factory=dict)
+    #: By the flag of each loop that may end anywhere, the variable that says how it was left.
+    modes: dict[Local, Local] = field(default_factory=dict)
     _made: Counter[Any] = field(default_factory=Counter)
     _bytes: Counter[bool] = field(default_factory=Counter)
 
