@@ -84,7 +84,7 @@ def draw(path, moving, still, matrix):
 
     figure = Figure(figsize=(11, 5.5), layout="constrained")
     low, high = np.quantile(still, [0.1, 0.9], axis=0) + np.array([[-3], [3]])
-    for axes, title, points in zip(figure.subplots(1, 2), ("Before", "After ICP"), (moving, moved(matrix, moving))):
+    for axes, title, points in zip(figure.subplots(1, 2), ("Before", "After"), (moving, moved(matrix, moving))):
         axes.scatter(*still.T[:2], s=3, linewidths=0, color="C0", label="still scan")
         axes.scatter(*points.T[:2], s=3, linewidths=0, color="C1", label="moving scan")
         axes.set(title=title, xlim=(low[0], high[0]), ylim=(low[1], high[1]), xlabel="x (m)", ylabel="y (m)", aspect=1)

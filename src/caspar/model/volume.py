@@ -92,26 +92,35 @@ class Volume:
         if point.shape[-1:] != (3,):
             raise ModelError(f"A volume is sampled at points with a last axis of 3; got shape {point.shape}")
         before, in_float64 = int(method == "cubic"), floor(1 / (self._hash[12] + 1))  # that is zero
-        key, stencils = [], []
-        for x in (point[..., k] for k in range(3)):
+        key, stencils = [], list[Any]()
+        for axis, x in enumerate(point[..., k] for k in range(3)):
             first = where(abs(x) < REACH, floor(x), 2 * REACH) + in_float64 - before
             t = where(abs(x) >= REACH, 0, x - floor(x))
             key.append(floor(first / BRICK))
             offset, weights = first - BRICK * key[-1], catmull_rom(t) if before else [1 - t, t]
-            stencils.append([(offset + k, weight) for k, weight in enumerate(weights)])
+            stencils.append([(_place(offset, k, 2 - axis), weight) for k, weight in enumerate(weights)])
         h = [self._hash[k] for k in range(14)]
         bucket, fraction = _hashed(key, h[:12], h[12], floor)
         slot = _slot(fraction, _take(self._multipliers, bucket), h[13], floor)
         found = [_take(self._slots, slot, asexpr(k)) == key[k] for k in range(3)]
         is_found = found[0] & found[1] & found[2]
 
-        def value(*offsets: Expr) -> Expr:
-            (a, i), (b, j), (c, k) = ((over := where(x >= BRICK, 1, 0), x - BRICK * over) for x in offsets)
-            start = _take(self._slots, slot, 3 + 4 * a + 2 * b + c)
-            return _take(self._values, where(is_found, start, 0) + (i * BRICK + j) * BRICK + k)
+        def value(*places: tuple[Any, Any]) -> Expr:
+            corner, cell = (asexpr(sum(parts)) for parts in zip(*places))
+            return _take(self._values, where(is_found, _take(self._slots, slot, 3 + corner), 0) + cell)
 
-        terms = [value(*(offset for offset, _ in corner)) for corner in itertools.product(*stencils)]
+        terms = [value(*(place for place, _ in corner)) for corner in itertools.product(*stencils)]
         return spelled(blended(terms, stencils, len(self._rest)), "Volume.sample", point)
+
+
+def _place(offset: Expr, step: int, power: int) -> tuple[Any, Any]:
+    """What one axis adds to the number of the brick among the eight, and to that of the cell within it."""
+    if not step:
+        return 0, offset * BRICK**power
+    over = offset >= BRICK - step
+    return where(over, 2**power, 0), offset * BRICK**power + where(
+        over, (step - BRICK) * BRICK**power, step * BRICK**power
+    )
 
 
 def _take(table: Expr, *indices: Expr) -> Expr:

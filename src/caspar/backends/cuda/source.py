@@ -30,6 +30,14 @@ class CudaWriter(Writer):
     def barrier(self, s: st.Barrier) -> None:
         self.line("__syncthreads();" if self.wide else "__syncwarp();")
 
+    def serial(self, s: st.Serial) -> None:
+        if not (self.wide and s.start.op == s.stop.op == "const" and 0 <= s.start.value <= s.stop.value < 2**31):
+            return super().serial(s)
+        i = self.new(s.index, "k")  # a tile's loops are tight enough for a counter of 64 bits to show
+        with self.braces(f"for (int {i}_ = {s.start.value}; {i}_ < {s.stop.value}; ++{i}_)"):
+            self.line(f"const i64 {i} = {i}_;")
+            self.block(s.body)
+
     def storesums(self, s: st.StoreSums) -> None:
         values = ", ".join(self.value(x, s.buffer.type) for x in s.values)
         to = f"{self.names[s.buffer]} + {self.value(s.index)}"

@@ -7,9 +7,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from caspar.interop.kernels.values import Fail, Unsupported, number, whole
 from caspar.ir.program.language import Local, as_long_as
-from caspar.ir.scalar.node import BOOL, INT, REAL, Node, cast, const, make, minimum, select
+from caspar.ir.scalar.node import BOOL, F32, INT, OPS, REAL, Node, Op, cast, const, is_number, make, minimum, select
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     getattr(ast, node): getattr(operator, name)
@@ -18,6 +20,15 @@ OPERATORS: dict[type, Callable[..., Any]] = {
         "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne is_ is_not".split(),  # noqa: SIM905
     )
 }
+_RSQRT = """
+#ifdef __CUDA_ARCH__
+#define inverse_root(x) rsqrtf(x)
+#else
+#define inverse_root(x) (1.0f / sqrtf(x))
+#endif
+"""
+#: In float32. A GPU has an instruction for it, which is good to 2 units in the last place and many times quicker.
+OPS["rsqrt"] = Op(lambda x: 1 / np.sqrt(x), "inverse_root({0})", source=_RSQRT)
 _BITS = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}
 
 
@@ -41,6 +52,8 @@ def binary(op: type, left: Any, right: Any, fail: Fail) -> Any:
         fail(b < 0, ValueError, "A shift is negative")
         shifted = make("left_shift" if op is ast.LShift else "right_shift", a, minimum(b, 63))
         return select(b > 63, 0, shifted) if op is ast.LShift else shifted
+    if op is ast.Div and is_number(a, 1) and b.op == "sqrt" and b.type == F32:
+        return make("rsqrt", *b.args)
     if integers and op in (ast.FloorDiv, ast.Mod):
         fail(b.eq(0), ZeroDivisionError, "An integer is divided by zero")
     return power(cast(a, INT), cast(b, INT), fail) if integers and op is ast.Pow else OPERATORS[op](a, b)

@@ -41,6 +41,7 @@ from caspar.model.lookup import entry
 
 #: The most trips of a loop that may end early; and of all loops together.
 MOST_TRIPS, MOST_IN_ALL = 1000, 100_000
+_POWERS = {"square": 2, "reciprocal": -1, "rsqrt": -0.5}
 State = dict[Any, Node]
 
 
@@ -221,8 +222,8 @@ class _Expressions:
             return where(args[0] > 0, floor(args[0]), where(args[0] < 0, ceil(args[0]), 0))
         if node.op == "cast":
             return where(args[0], 1, 0) if node.args[0].type == BOOL else args[0]
-        if node.op in ("square", "reciprocal"):
-            return args[0] ** 2 if node.op == "square" else 1 / args[0]
+        if node.op in _POWERS:
+            return args[0] ** _POWERS[node.op]
         if node.op.startswith("bitwise") or node.op.endswith("shift"):
             raise ModelError("A function of a model cannot work on the bits of its arguments", _place(self._function))
         return apply(node.op, *args)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial, reduce
+from operator import add, and_
 from typing import Any
 
 import numpy as np
@@ -14,11 +17,13 @@ from caspar.interop.kernels.values import ArrayView, Record, Unsupported, Vector
 from caspar.interop.kernels.vectors import each, need_array, shape_of
 from caspar.ir.program.language import Local, barrier, serial, when
 from caspar.ir.scalar.integers import flatten
-from caspar.ir.scalar.node import DTYPES, INT, TRUE, Node, const, minimum, select
+from caspar.ir.scalar.node import DTYPES, F32, INT, TRUE, Node, const, minimum, select
 from caspar.linalg.dense.tiles import accumulate
 
 #: The most rows and columns of a product that a thread adds up at once, in its registers.
 REGISTERS = 8, 8
+#: Where one thread has the whole tile: the rows and the terms that it takes in each pass along the columns.
+PASS = 2, 4
 
 
 def load(thread: Thread, array: Any, shape: Any, offset: Any = 0) -> Any:
@@ -32,13 +37,13 @@ def load(thread: Thread, array: Any, shape: Any, offset: Any = 0) -> Any:
         return array.each(lambda field: load(thread, field, lengths, offset), len(lengths))
     view = need_array(array)
     whole_axes = shape_of(thread, replace(view, shape=view.shape[len(lengths) :]))
-    first = _corner(view, lengths + whole_axes, offset)
-
-    def entry(index: Index, _: Node | None) -> Node:
-        place = _place(view, first, index)
-        return select(place.valid, loaded := place.load(), False if loaded.type < INT else 0)
-
-    return Tile(thread, lengths + whole_axes, entry).kept()
+    first, type = _corner(view, lengths + whole_axes, offset), F32 if view.half else view.buffer.type
+    tile = Stored(thread, TileKind(lengths + whole_axes, type), thread.key(), is_variable=False)
+    for place_of in _ways(view, first, tile.shape):
+        with tile.layout.own() as (index, place):
+            tile.own[place] = select((source := place_of(index)).valid, source.load(), 0)
+    tile.publish()
+    return tile
 
 
 def store(thread: Thread, array: Any, tile: Any, offset: Any = 0) -> None:
@@ -51,8 +56,11 @@ def store(thread: Thread, array: Any, tile: Any, offset: Any = 0) -> None:
     tile = tile if isinstance(tile, Tile) else as_tile(thread, (tile,))
     leading = (const(0),) * (len(view.shape) - len(tile.shape))
     first = _corner(view, (1,) * len(leading) + tile.shape, offset)
-    with thread.writing(), tile.layout.own() as (index, place):
-        _place(view, first, leading + index).store(tile.entry(index, place))
+    tile = tile.kept()
+    with thread.writing():
+        for place_of in _ways(view, first, (1,) * len(leading) + tile.shape):
+            with tile.layout.own() as (index, place):
+                place_of(leading + index).store(tile.entry(index, place))
 
 
 def _corner(view: ArrayView, shape: Shape, offset: Any) -> list[Node]:
@@ -62,11 +70,21 @@ def _corner(view: ArrayView, shape: Shape, offset: Any) -> list[Node]:
     return given + [const(0)] * (len(shape) - len(given))
 
 
-def _place(view: ArrayView, first: list[Node], index: Index) -> ArrayView:
-    at, inside = [start + i for start, i in zip(first, index)], TRUE
-    for i, length in zip(at, view.shape):
-        inside &= (i >= 0) & (i < length)
-    return replace(view.inside(*at), valid=view.valid & inside)
+def _ways(view: ArrayView, first: list[Node], shape: Shape) -> Iterator[Callable[[Index], ArrayView]]:
+    """Two branches, each with where an entry lies: for a tile that is wholly inside, and with a test of each entry."""
+
+    def is_inside(index: Iterable[Any]) -> Node:
+        tests = ((start + i >= 0) & (start + i < length) for start, i, length in zip(first, index, view.shape))
+        return reduce(and_, tests, view.valid)
+
+    def place(tested: bool, index: Index) -> ArrayView:
+        return replace(view.inside(*map(add, first, index)), valid=is_inside(index) if tested else TRUE)
+
+    wholly = is_inside([0] * len(shape)) & is_inside(n - 1 for n in shape)
+    with when(wholly):
+        yield partial(place, False)
+    with when(~wholly):
+        yield partial(place, True)
 
 
 def total(thread: Thread, tile: Any, axis: Any = None) -> Any:
@@ -117,7 +135,7 @@ def _over_block(thread: Thread, value: Node) -> Node:
 
 
 def product(thread: Thread, a: Any, b: Any, start: Any = 0) -> Tile:
-    """start + a @ b. Each thread has a register tile of its own rows and columns."""
+    """start + a @ b"""
     a, b = _need_tile(a).kept(), _need_tile(b).kept()
     if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
         raise Unsupported(f"Tiles of shapes {a.shape} and {b.shape} do not fit a matrix product")
@@ -126,9 +144,16 @@ def product(thread: Thread, a: Any, b: Any, start: Any = 0) -> Tile:
         raise Unsupported(f"A tile of shape {first.shape} cannot be added to a product of shape {shape}")
     type = max(a.kind.type, b.kind.type, first.kind.type, INT)
     result = Stored(thread, TileKind(shape, type), thread.key(), is_variable=False)
-    layout = result.layout
-    with layout.own() as (index, place):
+    with result.layout.own() as (index, place):
         result.own[place] = first.entry(index, place)
+    (_add_in_registers if thread.width > 1 else _add_along_rows)(result, a, b)
+    result.publish()
+    return result
+
+
+def _add_in_registers(result: Stored, a: Tile, b: Tile) -> None:
+    """Each thread has a register tile of its own rows and columns."""
+    layout, shape, type = result.layout, result.shape, result.kind.type
     height, width = (_greatest_divisor(n, most) for n, most in zip((layout.rows, layout.columns), REGISTERS))
     with serial(0, layout.rows // height) as band, serial(0, layout.columns // width) as panel:
         rows, columns = [band * height + i for i in range(height)], [panel * width + j for j in range(width)]
@@ -149,8 +174,19 @@ def product(thread: Thread, a: Any, b: Any, start: Any = 0) -> Tile:
         for i, row in zip(rows, sums):
             for j, so_far in zip(columns, row):
                 result.own[i * layout.columns + j] = so_far
-    result.publish()
-    return result
+
+
+def _add_along_rows(result: Stored, a: Tile, b: Tile) -> None:
+    """The columns are the innermost loop, which a C compiler makes SIMD."""
+    (m, n), depth = result.shape, a.shape[1]
+    height, terms = (_greatest_divisor(count, most) for count, most in zip((m, depth), PASS))
+    with serial(0, m // height) as band, serial(0, depth // terms) as part:
+        rows, inner = [band * height + i for i in range(height)], [part * terms + k for k in range(terms)]
+        left = [[a.entry((i, k), None) for k in inner] for i in rows]
+        with serial(0, n) as j:
+            right = [b.entry((k, j), None) for k in inner]
+            for i, factors in zip(rows, left):
+                result.own[i * n + j] = sum((x * y for x, y in zip(factors, right)), result.own[i * n + j])
 
 
 def _greatest_divisor(n: int, most: int) -> int:

@@ -16,7 +16,7 @@ from typing import Any
 from caspar.interop.kernels.thread import Thread
 from caspar.interop.kernels.values import Unsupported, number, pick, whole
 from caspar.interop.kernels.vectors import broadcast, entries_of
-from caspar.ir.program.language import barrier, serial, take_back_barrier, tentatively, when
+from caspar.ir.program.language import serial, sharing, tentatively, when
 from caspar.ir.scalar.integers import flatten, unflatten
 from caspar.ir.scalar.node import DTYPES, TRUE, Node, Type, const, leaf, select
 
@@ -26,6 +26,8 @@ Index = tuple[Node, ...]
 Entry = Callable[[Index, Node | None], Node]
 #: So many threads side by side read whole lines of memory.
 SIDE_BY_SIDE = 16
+#: A thread's columns come in runs of up to so many, which it reads from shared memory at once.
+RUN = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class Layout:
 
     def line(self, axis: int, k: Node) -> tuple[Node, Node]:
         """The number of the thread's row or column k, and whether the tile has it."""
-        line, count = self._first[axis] + k * self._steps[axis], (self.rows, self.columns)[axis]
+        count, run = ((self.rows, 1), (self.columns, math.gcd(self.columns, RUN)))[axis]
+        line = (self._first[axis] + k // run * self._steps[axis]) * run + k % run if self._steps[axis] > 1 else k
         return line, TRUE if count * self._steps[axis] == self._ends[axis] else line < self._ends[axis]
 
     @contextmanager
@@ -150,11 +153,8 @@ class Stored(Tile):
     def publish(self) -> None:
         """After its own entries have been written."""
         if self._shared:
-            if not take_back_barrier():  # tiles that are loaded one after another share their barriers
-                barrier()
-            with self.layout.own() as (index, place):
+            with sharing(), self.layout.own() as (index, place):
                 self._shared[flatten(index, self.shape)] = self.own[place]
-            barrier()
 
 
 def as_tile(thread: Thread, x: Any) -> Any:

@@ -64,7 +64,7 @@ class Program:
         #: What `launches` has made of it; and a call for each procedure that is complete, while staging goes on.
         self.unit: Any = None
         self.on_staged: Callable[[Procedure], object] = lambda procedure: None
-        self._open = [self.body]
+        self._open, self._shared = [self.body], list[st.Statement]()
         self._reductions: dict[tuple[Any, ...], st.Reduction] = {}
         with self:
             self.state = Buffer("state", F64, 0)  # every `Var` that is not a procedure's own
@@ -297,25 +297,26 @@ def barrier() -> None:
     _emit(st.Barrier())
 
 
-def take_back_barrier() -> bool:
-    """Remove the barrier after the latest stores to a team's array, if threads have kept to themselves since."""
-    body = current()._open[-1]
-    for k in reversed(range(len(body))):
-        if isinstance(body[k], st.Barrier):
-            return bool(body.pop(k)) if _stores_to_team(body[k - 1 : k]) else False
-        for s in st.nested(body[k : k + 1]):
-            loads_shared = isinstance(s, st.Let) and s.node.op == "load" and s.node.value.scope == "team"
-            if (
-                loads_shared
-                or isinstance(s, st.Barrier | st.Atomic)
-                or (isinstance(s, st.Store) and s.buffer.scope != "thread")
-            ):
-                return False
-    return False
+@contextmanager
+def sharing() -> Iterator[None]:
+    """Copies from a thread's arrays to its team's, between two barriers.
+
+    If threads have kept to themselves since the last such copies, those move here. All loads are then under way at once.
+    """
+    program, copies = current(), list[st.Statement]()
+    body, last = program._open[-1], program._shared
+    if last and last[0] in body and all(map(_is_own, st.nested(body[(at := body.index(last[0])) + len(last) :]))):
+        copies, body[at : at + len(last)] = last[1:-1], []
+    program._open.append(copies)
+    yield
+    program._shared = [st.Barrier(), *program._open.pop(), st.Barrier()]
+    body += program._shared
 
 
-def _stores_to_team(statements: Sequence[st.Statement]) -> bool:
-    return any(isinstance(s, st.Store) and s.buffer.scope == "team" for s in st.nested(statements))
+def _is_own(s: st.Statement) -> bool:
+    if isinstance(s, st.Let) and s.node.op == "load":
+        return s.node.value.scope != "team"
+    return s.buffer.scope == "thread" if isinstance(s, st.Store) else not isinstance(s, st.Barrier | st.Atomic)
 
 
 @contextmanager
