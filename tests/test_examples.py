@@ -36,6 +36,7 @@ def test_on_data_of_its_own(run, monkeypatch, name):
         ("curve_fitting.py Nelson", "NIST Nelson"),  # two predictors
         ("pose_graph.py", "GTSAM reaches 22.5021"),
         ("power_flow.py 14", "The published optimum is 2.1781e+03"),
+        ("distance_field.py", "from the reference transform"),
         ("registration.py", "from the reference transform"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The kernels of `benchmarks.kernels` in CUDA C, with shared memory. Each returns a launch, and the array that it fills.
+"""The kernels of `benchmarks.kernels` in CUDA C. Each returns a launch, and the array that it fills.
 
 They take only sizes that their tiles divide. The volume is bricks of 8³ behind a dense table over its bounding box.
 """
@@ -20,7 +20,8 @@ extern "C" __global__ void __launch_bounds__(256) forces(const float4 *__restric
     for (int k = 0; k < 256; ++k) {
       const float4 other = others[k];
       const float dx = other.x - own.x, dy = other.y - own.y, dz = other.z - own.z;
-      const float inverse = rsqrtf(dx * dx + dy * dy + dz * dz + 0.01f), strength = other.w * inverse * inverse * inverse;
+      const float inverse = rsqrtf(dx * dx + dy * dy + dz * dz + 0.01f);
+      const float strength = other.w * inverse * inverse * inverse;
       ax += strength * dx, ay += strength * dy, az += strength * dz;
     }
     __syncthreads();
@@ -28,9 +29,11 @@ extern "C" __global__ void __launch_bounds__(256) forces(const float4 *__restric
   pull[i] = ax, pull[n + i] = ay, pull[2 * n + i] = az;
 }
 
-extern "C" __global__ void __launch_bounds__(256) product(const float *__restrict__ a, const float *__restrict__ b, float *c, int n) {
+extern "C" __global__ void __launch_bounds__(256)
+product(const float *__restrict__ a, const float *__restrict__ b, float *c, int n) {
   __shared__ __align__(16) float left[64][16], right[16][64];
-  const int x = threadIdx.x % 16, y = threadIdx.x / 16, top = blockIdx.x / (n / 64) * 64, side = blockIdx.x % (n / 64) * 64;
+  const int x = threadIdx.x % 16, y = threadIdx.x / 16;
+  const int top = blockIdx.x / (n / 64) * 64, side = blockIdx.x % (n / 64) * 64;
   float sums[4][4] = {};
   for (int start = 0; start < n; start += 16) {
     ((float4 *)left)[threadIdx.x] = *(const float4 *)(a + (top + threadIdx.x / 4) * n + start + threadIdx.x % 4 * 4);
@@ -52,12 +55,14 @@ extern "C" __global__ void sample(const int *__restrict__ starts, const float *_
   if (i >= n) return;
   int first[3];
   float t[3], total = 0;
-  for (int k = 0; k < 3; ++k) t[k] = points[3 * i + k] - floorf(points[3 * i + k]), first[k] = (int)floorf(points[3 * i + k]) - low;
+  for (int k = 0; k < 3; ++k)
+    t[k] = points[3 * i + k] - floorf(points[3 * i + k]), first[k] = (int)floorf(points[3 * i + k]) - low;
 #pragma unroll
   for (int corner = 0; corner < 8; ++corner) {
     const unsigned x = first[0] + corner / 4, y = first[1] + corner / 2 % 2, z = first[2] + corner % 2;
     const int start = max(x, max(y, z)) < 8 * side ? starts[(x / 8 * side + y / 8) * side + z / 8] : 0;
-    const float weight = (corner / 4 ? t[0] : 1 - t[0]) * (corner / 2 % 2 ? t[1] : 1 - t[1]) * (corner % 2 ? t[2] : 1 - t[2]);
+    const float weight = (corner / 4 ? t[0] : 1 - t[0]) * (corner / 2 % 2 ? t[1] : 1 - t[1])
+                       * (corner % 2 ? t[2] : 1 - t[2]);
     total += weight * bricks[start + x % 8 * 64 + y % 8 * 8 + z % 8];
   }
   values[i] = total;

@@ -1,4 +1,4 @@
-"""The kernels of `benchmarks.kernels` in Warp, for its CPU device. Each returns a launch, and the array that it fills."""
+"""The kernels of `benchmarks.kernels` in Warp, on a CPU. Each returns a launch, and the array that it fills."""
 
 import tempfile
 

@@ -301,7 +301,7 @@ def barrier() -> None:
 def sharing() -> Iterator[None]:
     """Copies from a thread's arrays to its team's, between two barriers.
 
-    If threads have kept to themselves since the last such copies, those move here. All loads are then under way at once.
+    If threads have kept to themselves since the last such copies, those move here. Their loads then overlap.
     """
     program, copies = current(), list[st.Statement]()
     body, last = program._open[-1], program._shared
