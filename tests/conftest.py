@@ -17,8 +17,32 @@ from caspar.backends.numpy import Interpreter
 from caspar.errors import DeviceError
 from caspar.solvers import build
 
+#: The modules whose tests of each target run on WebGPU too, which has only some methods. The tests that are named are
+#: quick on a software adapter, and the rest are `slow`.
+ON_WEBGPU = {
+    "test_backends": {
+        "test_reductions_keep_nan_and_infinity",
+        "test_float32_has_float32_error_and_float64_sums",
+        "test_updates_and_givens",
+        "test_an_integer_parameter_may_be_given_other_numbers",
+        "test_large_integer_constants",
+        "test_indices_are_checked_on_each_call",
+        "test_functions_with_little_to_do",
+    },
+    "test_kernels": {"test_branches_loops_and_helpers", "test_errors_at_run_time_name_their_line"},
+    "test_language": {"test_break_and_otherwise", "test_a_pause_resumes_where_it_was", "test_vector_operations"},
+    **dict.fromkeys(("test_special", "test_overflow", "test_solver", "test_solver_geometry", "test_graduation"), ()),
+    **dict.fromkeys(("test_sparse_least_squares", "test_dense_least_squares", "test_least_squares_verdicts"), ()),
+}
 
+
+@pytest.hookimpl(tryfirst=True)  # before tests are picked by their marks
 def pytest_collection_modifyitems(items):
+    for item in [x for x in items if x.get_closest_marker("webgpu") and "target" in x.fixturenames]:
+        if item.path.stem not in ON_WEBGPU:
+            items.remove(item)
+        elif item.originalname not in ON_WEBGPU[item.path.stem]:
+            item.add_marker(pytest.mark.slow)
     on_gpu = [item for item in items if item.get_closest_marker("cuda")]
     try:
         if on_gpu:
@@ -26,6 +50,15 @@ def pytest_collection_modifyitems(items):
     except DeviceError as error:
         for item in on_gpu:
             item.add_marker(pytest.mark.skip(reason=str(error)))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("webgpu"):
+        os.environ.setdefault("GALLIVM_PERF", "nopt")  # Mesa's software driver then builds shaders sooner
+        try:
+            choose.device_type("webgpu")()
+        except DeviceError as error:
+            pytest.skip(str(error))
 
 
 class Rehearsal(Interpreter):
@@ -52,7 +85,9 @@ class Rehearsal(Interpreter):
         return backend
 
 
-@pytest.fixture(params=["numpy", "cpu", "nvrtc", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(
+    params=["numpy", "cpu", "nvrtc", *(pytest.param(x, marks=getattr(pytest.mark, x)) for x in ("cuda", "webgpu"))]
+)
 def target(request, monkeypatch):
     """Each target's name. For "nvrtc" it is "numpy", which then rehearses the CUDA target."""
     if request.param != "nvrtc":

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends.choose import backend_for
+from caspar.backends.choose import backend_for, device_type
 from caspar.execution.batch import Rows
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits
@@ -24,7 +24,8 @@ from caspar.solvers.runners import batch_runner
 class Program:
     def __init__(self, info: SolverInfo, problem: Formulation, method: Any) -> None:
         options = {name: value for name, value in info.options.items() if name != "linear_solver"}
-        recipe, backend = Recipe(problem, method, options), backend_for(info.target, info.device, options, False)
+        target = "auto" if device_type(info.target).methods else info.target  # these are methods of their own
+        recipe, backend = Recipe(problem, method, options), backend_for(target, info.device, options, False)
         self._runner, self._lock = Runner(build(recipe, backend), Interrupt()), threading.Lock()
         self._batches = batch_runner(recipe, self._runner, replace(info, derivatives={}))
         #: As the method takes it.

@@ -15,6 +15,7 @@ from caspar.api.arguments import Reader, read_inputs
 from caspar.api.result import Result
 from caspar.api.settings import checked_options
 from caspar.api.solver import Solver
+from caspar.backends.choose import BACK_ENDS, device_type
 from caspar.compiler.sizing import Sized, renamed
 from caspar.errors import ModelError, NotIncremental, TooLarge
 from caspar.execution.inputs import Inputs
@@ -67,7 +68,9 @@ class GrowingSolver(Solver):
         self._sized: Solver | None = None
         #: Why no factor is kept, if none is.
         self._reason = "another method or linear solver was asked for"
-        if _keeps_factor(method, self.options):
+        if target in BACK_ENDS and device_type(target).methods:  # the kept factor is a method of its own
+            self._reason = f'target="{target}" keeps none'
+        elif _keeps_factor(method, self.options):
             try:
                 self._kept = _KeptSolver(problem, options=self.options, demanded=demanded, **self._given)
             except NotIncremental as error:

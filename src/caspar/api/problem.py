@@ -101,7 +101,7 @@ class Problem:
         method: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Solver:
-        """A solver for this problem, on "cpu", "cuda", "numpy" or, by hardware and size, "auto".
+        """A solver for this problem, on "cpu", "cuda", "webgpu", "numpy" or, by hardware and size, "auto".
 
         What is left out comes from the environment or `caspar.yaml`, or else is "auto", 0, "float64" and "auto".
         """

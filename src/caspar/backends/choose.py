@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from caspar.backends.device import Device
 
 #: Each target is a folder here, with this subclass of `Device` in it.
-BACK_ENDS = {"numpy": "Interpreter", "cpu": "Cpu", "cuda": "Cuda"}
+BACK_ENDS = {"numpy": "Interpreter", "cpu": "Cpu", "cuda": "Cuda", "webgpu": "WebGpu"}
 TARGETS = ("auto", *sorted(BACK_ENDS))
 
 

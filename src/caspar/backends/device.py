@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caspar.backends.memory import Memory
+from caspar.errors import CompileError
 from caspar.ir.program.language import Buffer, Program
 
 if TYPE_CHECKING:
@@ -34,7 +35,9 @@ class Device(ABC):
     cheap_calls = False
     #: Whether it has a library for large matrices. A program within one kernel cannot call that.
     blas = False
-    #: The number of the GPU, if it is one.
+    #: The only methods that it runs, if it does not run all.
+    methods: tuple[str, ...] | None = None
+    #: The number of the GPU, if it is one whose arrays other libraries can share.
     gpu: int | None = None
     #: The unit in which it hands out memory, in bytes.
     grain = 1
@@ -67,6 +70,14 @@ class Device(ABC):
     def describe(cls) -> dict[str, str]:
         """What is found on this machine, or missing, for `caspar info`."""
         return {}
+
+    def admit(self, method: str) -> None:
+        """Raise if it does not run this method."""
+        if self.methods and method not in self.methods:
+            raise CompileError(
+                f'target="{self.name}" runs only method="{self.methods[0]}", and this problem takes "{method}". '
+                "Use another target"
+            )
 
     def memory(self) -> Memory:
         """A new pool, for one workspace."""

@@ -55,7 +55,7 @@ def _compile(index: Mapping[str, Any], arrays: Any, variant: Variant) -> Artefac
     target, card, dtype, method = defaults.under(**asked)
     options = defaults.options() | demanded | variant.get("options", {})
     recipe = Recipe(problem, method, options, precision(dtype), Role.EXPORTED)
-    if recipe.runs_in_python or target == "numpy":
+    if recipe.runs_in_python or target in ("numpy", "webgpu"):
         raise ModelError(f'"{method if recipe.runs_in_python else target}" runs in Python, so C++ cannot use it')
 
     # As in `load`, a GPU that was asked for and is missing leaves the work to the CPU.

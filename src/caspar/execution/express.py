@@ -25,7 +25,7 @@ class Express:
         """Whether the host can write all that the program reads, and has nothing to work out from it."""
         parts = executable.placements
         plain = len(parts) == 1 and isinstance(parts[0], EndToEnd)
-        return plain and executable.backend.gpu is None and not executable.setup.host_needs
+        return plain and executable.backend.memory().place == "host" and not executable.setup.host_needs
 
     def __init__(self, executable: Executable, parameters: Mapping[Any, np.ndarray]) -> None:
         bound = executable.setup.afresh(executable.module, parameters)

@@ -81,7 +81,8 @@ class InRecords(NamedTuple):
         xp, stored, rows = bound.space.memory.xp, bound.space.arrays[self.buffer], bound.renumberings.get(self.family)
         parts = [start[x].reshape(-1, self.field.width) for x in self.symbols]
         blocks = np.concatenate([*map(on_host, parts)]) if parts[1:] else parts[0]
-        if xp is not np and bound.data.xp is np and isinstance(blocks, np.ndarray):  # too small to be worth kernels
+        apart = bound.space.memory.place != "host"
+        if apart and bound.data.xp is np and isinstance(blocks, np.ndarray):  # set-up is the host's, so this is too
             self.columns(table := np.zeros(len(stored)))[slice(len(blocks)) if rows is None else rows] = blocks
             return bound.space.put(self.buffer, table)
         for span in pieces(len(blocks), xp):
@@ -89,7 +90,7 @@ class InRecords(NamedTuple):
 
     def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
         stored, rows = bound.space.arrays[self.buffer], bound.renumberings.get(self.family)
-        if bound.data.xp is not np and rows is not None:
+        if rows is not None and bound.data.xp is bound.space.memory.xp:
             blocks = read(self.columns(stored), rows)
         else:
             blocks = self.columns(read(stored))[slice(bound.data.size(self.family)) if rows is None else rows]

@@ -26,6 +26,7 @@ def stage(recipe: Recipe, place: Place) -> Executable:
     """Choose the method and then the back end, stage the solve, and build its code."""
     method = method_for(recipe.problem, recipe.method, recipe.options)
     backend = place(method.prefers_gpu()) if callable(place) else place
+    backend.admit(method.name)
     setup, program = Setup(method.model.lowering.equal_sizes), backend.program()
     with program, backend.compiling(program) as compiled:
         progress = Progress(recipe.role)
