@@ -136,10 +136,10 @@ class Solver:
         target: str | None = None,
         lanes: int | None = None,
     ) -> None:
-        """Write a project that needs no Python: for CMake, or with "onnx" for ONNX Runtime. `name` prefixes its API.
+        """Write a project that needs no Python: for CMake, "onnx" for ONNX Runtime, or "webgpu" for a browser.
 
-        `target` is "cpu" or "cuda", by default this solver's. Exporting for a GPU needs none. `lanes` is the width of
-        a CPU's SIMD code: 4 by default, 8 for AVX-512, or 1 for a microcontroller.
+        `name` prefixes its API. `target` is "cpu" or "cuda", by default this solver's. Exporting for a GPU needs none.
+        `lanes` is the width of a CPU's SIMD code: 4 by default, 8 for AVX-512, or 1 for a microcontroller.
         """
         from caspar.export.project import Project
 

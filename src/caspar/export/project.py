@@ -24,8 +24,9 @@ from caspar.outputs import FileName, folder_aside
 from caspar.solvers.build import Recipe
 from caspar.solvers.staging import stage
 
-#: The targets of each format, the default first. Each is a module here, with `device` and `sources`.
-TARGETS = {"c": tuple(x for x in BACK_ENDS if find_spec(f"caspar.export.{x}")), "onnx": ("cpu",)}
+_IN_C = tuple(x for x in BACK_ENDS if x != "webgpu" and find_spec(f"caspar.export.{x}"))
+#: The targets of each format, the default first. Each is a module here, with `device`, and `sources` or else `write`.
+TARGETS = {"c": _IN_C, "onnx": ("cpu",), "webgpu": ("webgpu",)}
 _EVERYWHERE = {
     "CMakeLists.txt": "CMakeLists.txt",
     "solver.pc.in": "@name@.pc.in",
@@ -66,6 +67,8 @@ class Project:
         image = Image(self.recipe, stage(self.recipe, self.device), inputs, limits, parameters)
         if fixed := [x.name for x in parameters if x not in image.free]:
             warn(f"Set-up works on {', '.join(map(repr, fixed))}, so the export keeps the values that they have now")
+        if self.format == "webgpu":
+            return target.write(folder, self.name, image)
         tables = shared_tables(image)
         add_warm_start(tables, image)
         files: Files = {path: TEMPLATES / template for template, path in _EVERYWHERE.items()}
