@@ -30,6 +30,8 @@ ON_WEBGPU = {
         "test_functions_with_little_to_do",
     },
     "test_kernels": {"test_branches_loops_and_helpers", "test_errors_at_run_time_name_their_line"},
+    "test_kernel_language": {"test_local_arrays_and_structs", "test_float16_has_numpys_bits", "test_atomic_extremes"},
+    **dict.fromkeys(("test_tiles", "test_volume"), ()),
     "test_language": {"test_break_and_otherwise", "test_a_pause_resumes_where_it_was", "test_vector_operations"},
     **dict.fromkeys(("test_special", "test_overflow", "test_solver", "test_solver_geometry", "test_graduation"), ()),
     **dict.fromkeys(("test_sparse_least_squares", "test_dense_least_squares", "test_least_squares_verdicts"), ()),

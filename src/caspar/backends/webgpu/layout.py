@@ -180,7 +180,13 @@ class Layout:
         return "\n".join([*lines, shader.text])
 
 
-def _accessors(k: int, buffer: Buffer, uses: set[str], bank: str, kind: str, place: str) -> list[str]:
+def private_array(name: str, array: Buffer) -> str:
+    """One that each thread has to itself, with its accessors."""
+    entries = f"array<{'u32' if stored_as(array).itemsize == 4 else 'Bits'}, {max(array.size.value, 1)}>"
+    return "\n".join([f"var<private> {name}: {entries};", *_accessors(name, array, {"load", "store"}, name, "", "i")])
+
+
+def _accessors(k: int | str, buffer: Buffer, uses: set[str], bank: str, kind: str, place: str) -> list[str]:
     """`place` is that of entry i in the bank."""
     type, decoded, encoded = _ENTRIES[np.dtype(buffer.dtype).name]
     bits, at, quad = (

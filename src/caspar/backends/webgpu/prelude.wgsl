@@ -110,3 +110,43 @@ fn past_quadrant_f64(x: Real) -> Real {
   let leading = f64_of_i64(int(u32(i32(turns.x << 2u) >> 2u), turns.y));
   return add_f64(leading, mul_f64(f64_of_i64(int(turns.z >> 1u, (turns.z << 31u) | (turns.w >> 1u))), real(0x3c000000u, 0u)));
 }
+
+// And this is for users' kernels: float16 as its bits, and random numbers.
+
+fn from_half_i64(x: Int) -> f32 {
+  let bits = word(x);
+  let size = bits & 0x7fffu;
+  let normal = (size << 13u) + select(112u << 23u, 224u << 23u, size >= 0x7c00u);
+  return float(select(normal, bitcast<u32>(f32(size) * 0x1p-24f), size < 0x400u) | ((bits & 0x8000u) << 16u));
+}
+
+// Adding 2^42 times its unit leaves the nearest float16's significand in the lowest bits.
+fn to_half_f64(x: Real) -> Int {
+  let e = max((high(bits_of_f64(x)) >> 20u) & 0x7ffu, 1009u);
+  let finite = low(bits_of_f64(add_f64(abs_f64(x), real((e + 42u) << 20u, 0u)))) + ((e - 1009u) << 10u);
+  let size = select(select(finite, 0x7c00u, e > 1038u), 0x7e00u, isnan_f64(x));
+  return int(0u, size | select(0u, 0x8000u, signbit_f64(x)));
+}
+
+fn high_product_i64(a: Int, b: Int) -> Int {
+  let x = bits_of_i64(a);
+  let y = bits_of_i64(b);
+  let left = bits_of_i64(add_i64(mul_i64(int(0u, high(x)), int(0u, low(y))), int(0u, high_product(low(x), low(y)))));
+  let right = bits_of_i64(add_i64(mul_i64(int(0u, low(x)), int(0u, high(y))), int(0u, low(left))));
+  return add_i64(add_i64(mul_i64(int(0u, high(x)), int(0u, high(y))), int(0u, high(left))), int(0u, high(right)));
+}
+
+// The leading 53 bits of word n of a stream of Philox 4 × 64.
+fn philox_i64(seed: Int, stream: Int, n: Int) -> Int {
+  let multipliers = array(int(0xd2e7470eu, 0xe14c6c93u), int(0xca5a8263u, 0x95121157u));
+  var key = array(seed, stream);
+  var x = array(add_i64(right_shift_i64(n, int(0u, 2u)), int(0u, 1u)), Int(), Int(), Int());
+  for (var k = zero(); k < 10u; k++) {
+    x = array(
+      high_product_i64(multipliers[1], x[2]) ^ x[1] ^ key[0], mul_i64(multipliers[1], x[2]),
+      high_product_i64(multipliers[0], x[0]) ^ x[3] ^ key[1], mul_i64(multipliers[0], x[0]),
+    );
+    key = array(add_i64(key[0], int(0x9e3779b9u, 0x7f4a7c15u)), add_i64(key[1], int(0xbb67ae85u, 0x84caa73bu)));
+  }
+  return right_shift_i64(x[word(n) & 3u], int(0u, 11u)) & int(0x1fffffu, ~0u);
+}

@@ -79,9 +79,9 @@ class _Flow:
 
 class _Shader:
     def __init__(self, kernel: Kernel, lanes: int, control: Control) -> None:
-        self._kernel, self._control, self._out = kernel, control, WgslWriter(lanes)
-        self._out.clock = control.clock
         self._each = lanes if kernel.loop and kernel.loop.lane is not None else 1
+        self._kernel, self._control, self._out = kernel, control, WgslWriter(self._each)
+        self._out.clock = control.clock
         meets = "lane_sum" in kernel.operations or any(
             isinstance(s, st.Barrier | st.StoreSums) for s in kernel.statements
         )

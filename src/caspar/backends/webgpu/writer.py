@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from caspar.backends.webgpu.functions import IN_ANY_TYPE, IN_FLOAT64, PRIMITIVES
+from caspar.backends.webgpu.layout import private_array
 from caspar.backends.writer import TYPES, Writer, header, operand_types
 from caspar.errors import CompileError
 from caspar.ir.program import statements as st
@@ -21,7 +22,7 @@ from caspar.ir.scalar.walk import expand, nodes
 
 WGSL = {BOOL: "bool", INT: "Int", REAL: "Real", F32: "f32", F64: "Real"}
 _LOGIC = {"and": "{0} & {1}", "or": "{0} | {1}", "not": "!{0}", "select": "select({2}, {1}, {0})"}
-_STATEMENTS = (st.Let, st.Assign, st.Store, st.StoreSums, st.AtomicAdd, st.Reduce, st.Signal, st.Barrier)
+_STATEMENTS = (st.Let, st.Assign, st.Store, st.StoreSums, st.Atomic, st.Reduce, st.Signal, st.Barrier)
 _BLOCKS = (st.When, st.Serial, st.AsLongAs)
 
 
@@ -90,8 +91,18 @@ class WgslWriter(Writer):
         dtype = np.dtype(buffer.dtype)
         if dtype.kind not in "biuf" or dtype == np.float16 or dtype.itemsize > 8:
             raise refusal(f"arrays of {dtype}")
+        if buffer.scope:
+            return f"{kind}_{self._local(buffer, kind)}({', '.join(arguments)})"
         self.buffers.setdefault(buffer, set()).add(kind)
         return f"{kind}_{list(self.buffers).index(buffer)}({', '.join(arguments)})"
+
+    def _local(self, array: Buffer, kind: str) -> str:
+        if kind == "swap" or (array.scope == "team" and self.lanes > 1):
+            raise refusal("an array that threads share, unless it is an argument")
+        if array not in self.names:
+            name = self.new(array, "local")
+            self.functions[name] = private_array(name, array)
+        return self.names[array]
 
     def index(self, node: Node) -> str:
         return f"{node.value % 2**32}u" if node.op == "const" else f"word({self.value(node, INT)})"
@@ -198,12 +209,12 @@ class WgslWriter(Writer):
         name = self.names[s.into]
         self.line(f"{name} = {s.into.op}_f64({name}, {self.value(s.value, F64)});")
 
-    def atomicadd(self, s: st.AtomicAdd) -> None:
+    def atomic(self, s: st.Atomic) -> None:
         """`swap` stores the new value if the entry still has the old one."""
         before, index, type = self.names[s.before], self.index(s.index), s.buffer.type
         with self.braces("loop"):
             self.line(f"{before} = {self.access(s.buffer, 'load', index)};")
-            new = self.call("add", type, before, self.value(s.value, type))
+            new = self.call(s.op, type, before, self.value(s.value, type))
             self.line(f"if {self.access(s.buffer, 'swap', index, before, new)} {{ break; }}")
 
     def barrier(self, s: st.Barrier) -> None:
