@@ -174,8 +174,9 @@ class _Translation:
         backend, written = self.backend, [buffer in self._module.code.written for buffer in self._buffers]
         backend.check()
         with given.placed(backend.gpu, written) as arrays:
+            arrays += map(self._table, self._thread.tables)
             backend.await_caller()
-            space = self._workspace([*arrays, *map(self._table, self._thread.tables)], given, sizes)
+            space = self._workspace(arrays, given, sizes)
             for halves, value in zip(self._scalars, given.numbers):
                 for variable, part in zip(halves, divmod(int(value), 2**32) if len(halves) > 1 else [value]):
                     space[variable] = part

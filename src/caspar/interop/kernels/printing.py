@@ -67,13 +67,15 @@ class Log:
 
     def clear(self, space: Workspace) -> None:
         for buffer in self.buffers[:2]:
-            space.memory.write(space.arrays[buffer], 0)
+            with space.memory.active():
+                space.memory.write(space.arrays[buffer], 0)
 
     def write(self, space: Workspace) -> None:
         """In the order of the threads."""
         if not self.buffers:
             return
-        (used,), wholes, reals = (space.get(buffer).tolist() for buffer in self.buffers)
+        with space.memory.active():
+            (used,), wholes, reals = (space.get(buffer).tolist() for buffer in self.buffers)
         places, lines = zip(wholes, reals), []
         while call := next(places, (0,))[0]:
             lines.append((next(places)[0], self._line(call - 1, places)))
