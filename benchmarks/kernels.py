@@ -73,7 +73,7 @@ def beside_peers(target):
         ),
         (
             f"Product, {side:,}²",
-            lambda: cp.launch_tiled(product, (side // SIDE,) * 2, a, b, c, block_dim=256),
+            lambda: cp.launch_tiled(product, (side // SIDE,) * 2, a, b, c),
             c,
             peer.product(a, b),
         ),

@@ -222,3 +222,15 @@ def test_what_has_no_derivative_is_refused_with_its_line(function):
     with pytest.raises(cp.ModelError) as caught:
         cp.kernel(function)(cp.Symbol("x"))
     assert (caught.value.file, caught.value.line) == (__file__, function.__code__.co_firstlineno + 1)
+
+
+def test_inverse_roots_in_float32_hold_down_to_the_least_number(target):
+    @cp.kernel
+    def kernel(x, out):
+        i = cp.tid()
+        out[i] = 1 / np.sqrt(x[i]), 1 / np.sqrt(x[i] + 0.25)
+
+    x = np.float32([0, 1e-30, 0.3, 7e37, np.inf, -0.25, -1] + [1e-42] * (target != "webgpu"))
+    cp.launch(kernel, len(x), x, out := np.zeros((len(x), 2), np.float32), target=target)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(out, 1 / np.sqrt(np.stack([x, x + 0.25], 1)), rtol=3e-7)

@@ -12,6 +12,8 @@ extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, un
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK)
 #endif
+// With no second bound the compiler saves registers, and runs an unrolled loop's trips one after another.
+#define OVERLAPPING_KERNEL extern "C" __global__ void __launch_bounds__(BLOCK, 1)
 #define UNROLLED(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
 
 INLINE void sincos_f32(float x, float *s, float *c) { sincosf(x, s, c); }
@@ -20,6 +22,16 @@ INLINE float reciprocal_f32(float x) { return __fdividef(1.0f, x); }
 INLINE double reciprocal_f64(double x) { return 1.0 / x; }
 
 #define USERS static __device__
+// Instructions, in place of the portable forms of `interop.kernels`.
+#define INSTRUCTION(name, Out, out, In, in, text) INLINE Out name(In x) { Out y; asm(text " %0, %1;" : out(y) : in(x)); return y; }
+INSTRUCTION(widen_half, float, "=f", unsigned short, "h", "cvt.f32.f16")
+INSTRUCTION(round_to_half, unsigned short, "=h", double, "d", "cvt.rn.f16.f64")
+INSTRUCTION(flushing_rsqrt, float, "=f", float, "f", "rsqrt.approx.ftz.f32")
+#define from_half widen_half
+#define to_half round_to_half
+#define rsqrt_f32 rsqrtf
+#define rsqrt_of_normal_f32 flushing_rsqrt
+#define multiply_high __umul64hi
 template <class T> INLINE T atomic_add(T *place, T value) { return atomicAdd(place, value); }
 INLINE long long atomic_add(long long *place, long long value) { return atomicAdd((unsigned long long *)place, value); }
 // A NaN wins, as in NumPy.

@@ -15,6 +15,8 @@ class CudaWriter(Writer):
     lanes_diverge = True
     #: Whether a team is a whole block.
     wide = False
+    #: Whether a loop has been unrolled so that several of its trips are under way at once.
+    overlaps = False
 
     def name_totals(self, kernel: Kernel) -> tuple[str, str]:
         """They are one array, with the sums first. Returns its declaration, and the template arguments N and Sums."""
@@ -34,6 +36,9 @@ class CudaWriter(Writer):
         if not (self.wide and s.start.op == s.stop.op == "const" and 0 <= s.start.value <= s.stop.value < 2**31):
             return super().serial(s)
         i = self.new(s.index, "k")  # a tile's loops are tight enough for a counter of 64 bits to show
+        if s.stop.value - s.start.value >= 64 and sum(1 for _ in st.nested(s.body)) < 256:
+            self.line("#pragma unroll 8")
+            self.overlaps = True
         with self.braces(f"for (int {i}_ = {s.start.value}; {i}_ < {s.stop.value}; ++{i}_)"):
             self.line(f"const i64 {i} = {i}_;")
             self.block(s.body)
@@ -97,7 +102,7 @@ def _kernel(kernel: Kernel, name: str) -> str:
         "i64 count, f64 *partial, unsigned *ticket",
         *(f"unsigned long long signal{number}" for number in kernel.signals),
     ]
-    with out.braces(f"KERNEL {name}({', '.join(parameters)})"):
+    with out.braces(f"{name}({', '.join(parameters)})"):
         if loop:
             declaration, counts = out.name_totals(kernel)
             out.line(declaration)
@@ -115,4 +120,4 @@ def _kernel(kernel: Kernel, name: str) -> str:
             if kernel.epilogue:
                 out.line(f"if (!last_to_finish<{counts}>(totals, partial, ticket)) return;")
         out.block(kernel.epilogue)
-    return "\n".join(out.lines)
+    return ("OVERLAPPING_KERNEL " if out.overlaps else "KERNEL ") + "\n".join(out.lines)

@@ -185,7 +185,7 @@ IN_ANY_TYPE: dict[str, Callable[..., Node]] = {
     "square": lambda x: intern("mul", (x, x), x.type),
     "reciprocal": lambda x: 1 / x,
     "root": sqrt,
-    "rsqrt": lambda x: 1 / sqrt(x),
+    **dict.fromkeys(("rsqrt", "rsqrt_of_normal"), lambda x: 1 / sqrt(x)),
     "maximum": lambda a, b: select((a >= b) | _isnan(a), a, b),
     "minimum": lambda a, b: select((a <= b) | _isnan(a), a, b),
     "sign": lambda x: select(x > 0, 1.0, select(x < 0, -1.0, x)),

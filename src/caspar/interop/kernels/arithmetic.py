@@ -20,15 +20,11 @@ OPERATORS: dict[type, Callable[..., Any]] = {
         "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne is_ is_not".split(),  # noqa: SIM905
     )
 }
-_RSQRT = """
-#ifdef __CUDA_ARCH__
-#define inverse_root(x) rsqrtf(x)
-#else
-#define inverse_root(x) (1.0f / sqrtf(x))
-#endif
-"""
 #: In float32. A GPU has an instruction for it, which is good to 2 units in the last place and many times quicker.
-OPS["rsqrt"] = Op(lambda x: 1 / np.sqrt(x), "inverse_root({0})", source=_RSQRT)
+#: It takes no subnormal number, so the second is for arguments that cannot be one.
+for _name in ("rsqrt", "rsqrt_of_normal"):
+    _source = f"#ifndef {_name}_f32\n#define {_name}_f32(x) (1.0f / sqrtf(x))\n#endif\n"
+    OPS[_name] = Op(lambda x: 1 / np.sqrt(x), _name + "_f32({0})", source=_source)
 _BITS = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}
 
 
@@ -53,10 +49,15 @@ def binary(op: type, left: Any, right: Any, fail: Fail) -> Any:
         shifted = make("left_shift" if op is ast.LShift else "right_shift", a, minimum(b, 63))
         return select(b > 63, 0, shifted) if op is ast.LShift else shifted
     if op is ast.Div and is_number(a, 1) and b.op == "sqrt" and b.type == F32:
-        return make("rsqrt", *b.args)
+        return make("rsqrt_of_normal" if _is_softened(*b.args) else "rsqrt", *b.args)
     if integers and op in (ast.FloorDiv, ast.Mod):
         fail(b.eq(0), ZeroDivisionError, "An integer is divided by zero")
     return power(cast(a, INT), cast(b, INT), fail) if integers and op is ast.Pow else OPERATORS[op](a, b)
+
+
+def _is_softened(x: Node) -> bool:
+    """A sum with a constant c is zero, or at least half a unit in the last place of c."""
+    return x.op == "add" and any(term.op == "const" and abs(term.value) > 2**-100 for term in x.args)
 
 
 def power(base: Node, exponent: Node, fail: Fail) -> Node:

@@ -7,10 +7,7 @@ import numpy as np
 from caspar.ir.scalar.node import F32, F64, INT, OPS, REAL, Node, Op, cast, make
 
 _SOURCE = """
-#ifdef __CUDA_ARCH__
-USERS float from_half(unsigned short bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
-USERS int to_half(double x) { unsigned short bits; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x)); return bits; }
-#else
+#ifndef from_half  // a GPU has instructions
 typedef union { unsigned long long bits; double value; } Double;
 // The exponents of the two types lie 1008 apart, and their last bits 42.
 USERS float from_half(unsigned short bits) {

@@ -14,19 +14,15 @@ from caspar.ir.scalar.node import INT, OPS, REAL, Node, Op, cast, make, minimum,
 MULTIPLIERS, BUMPS = (0xD2E7470EE14C6C93, 0xCA5A826395121157), (0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B)
 
 _SOURCE = f"""
-USERS unsigned long long philox_high(unsigned long long a, unsigned long long b) {{
-#ifdef __CUDA_ARCH__
-  return __umul64hi(a, b);
-#else
-  return (unsigned __int128)a * b >> 64;
+#ifndef multiply_high
+#define multiply_high(a, b) (unsigned long long)((unsigned __int128)(a) * (b) >> 64)
 #endif
-}}
 USERS long long philox(unsigned long long seed, unsigned long long stream, unsigned long long n) {{
   unsigned long long a = n / 4 + 1, b = 0, c = 0, d = 0;
   for (int round = 0; round < 10; ++round, seed += {BUMPS[0]}ull, stream += {BUMPS[1]}ull) {{
     const unsigned long long first = a, third = c;
-    a = philox_high({MULTIPLIERS[1]}ull, third) ^ b ^ seed, b = {MULTIPLIERS[1]}ull * third;
-    c = philox_high({MULTIPLIERS[0]}ull, first) ^ d ^ stream, d = {MULTIPLIERS[0]}ull * first;
+    a = multiply_high({MULTIPLIERS[1]}ull, third) ^ b ^ seed, b = {MULTIPLIERS[1]}ull * third;
+    c = multiply_high({MULTIPLIERS[0]}ull, first) ^ d ^ stream, d = {MULTIPLIERS[0]}ull * first;
   }}
   return (n % 4 == 0 ? a : n % 4 == 1 ? b : n % 4 == 2 ? c : d) >> 11;
 }}

@@ -80,7 +80,8 @@ def _ways(view: ArrayView, first: list[Node], shape: Shape) -> Iterator[Callable
     def place(tested: bool, index: Index) -> ArrayView:
         return replace(view.inside(*map(add, first, index)), valid=is_inside(index) if tested else TRUE)
 
-    wholly = is_inside([0] * len(shape)) & is_inside(n - 1 for n in shape)
+    fits = ((start >= 0) & (start <= length - n) for start, n, length in zip(first, shape, view.shape))
+    wholly = reduce(and_, fits, view.valid)
     with when(wholly):
         yield partial(place, False)
     with when(~wholly):
