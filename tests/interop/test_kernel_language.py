@@ -234,3 +234,86 @@ def test_inverse_roots_in_float32_hold_down_to_the_least_number(target):
     cp.launch(kernel, len(x), x, out := np.zeros((len(x), 2), np.float32), target=target)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(out, 1 / np.sqrt(np.stack([x, x + 0.25], 1)), rtol=3e-7)
+
+
+def through_views(x, out):
+    position, velocity = x[0, :3], x[0, 3:]
+    velocity += 1
+    position += 0.1 * velocity
+    column = x.T[4]
+    column *= 2
+    x[1, ::-2][1:] = x[..., None][0, 1:3, 0]
+    out[0] = position
+
+
+def by_lists(x, out):
+    order = [1, 0]
+    out[:] = x[order][:, 1:4]
+    out[0] = x[0][np.array([4, 0, 2])] + x[1, np.argmax(x[0])] * (x[0] > 2).any() + ((x[0] > 1) + (x[0] > 0))[3]
+
+
+def across_branches(x, out):
+    best, speed = x[0], np.zeros(6)
+    for k in range(2):
+        speed += x[k]
+        speed = speed / 2
+        if x[k, 0] > best[0]:
+            best = x[k]
+    if best[0] > 0:
+        fresh = np.zeros_like(best)
+        fresh[1] = 5
+    else:
+        fresh = np.ones(6)
+    out[0], out[1] = best[:3] + speed[3:], (fresh if best[1] else x[0])[:3]
+
+
+def in_integers(x, out):
+    stamps = x[0].astype(int) + 1767225600123456789
+    out[0] = np.diff(stamps)[0], stamps[:2] @ np.array([-3, 3]), np.max(stamps) - stamps.min()
+    out[1, np.sum(x[0] > 3)] = np.linalg.norm(stamps) / 1e18
+
+
+@pytest.mark.parametrize("function", [through_views, by_lists, across_branches, in_integers])
+def test_views_and_integers_keep_numpys_meaning(function):
+    found, expected = ([np.arange(12.0).reshape(2, 6), np.zeros((2, 3))] for _ in range(2))
+    cp.launch(cp.kernel(function), 1, *found, target="numpy")
+    function(*expected)
+    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), rtol=1e-14)
+
+
+def bump(v):
+    v += 1
+
+
+def in_a_helper(x):
+    twice = 2 * x[0]
+    bump(twice)
+
+
+def in_a_reshape(x):
+    bump(x[0].reshape(2, 3))
+
+
+def in_a_later_trip(x):
+    v, last = 2 * x[0], 3 * x[0]
+    for _ in range(2):
+        v += last
+        last = v
+
+
+@pytest.mark.parametrize("function", [in_a_helper, in_a_reshape, in_a_later_trip])
+def test_a_change_in_place_that_would_be_lost_is_refused(function):
+    with pytest.raises(cp.ModelError, match="would also change another array"):
+        cp.launch(cp.kernel(function), 1, np.ones((2, 6)), target="numpy")
+
+
+def test_a_models_loop_sees_its_counter_anywhere_in_the_test():
+    @cp.kernel
+    def root(x):
+        y, k = x, 0
+        while abs(y * y - x) > 1e-13 and k < 8:
+            y, k = (y + x / y) / 2, k + 1
+        return y
+
+    x = cp.Symbol("x")
+    assert cp.function([x], root(x).grad(x), target="numpy")(4.0) == pytest.approx(0.25)

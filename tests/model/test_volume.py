@@ -79,3 +79,8 @@ def test_a_rebuild_that_is_refused_changes_nothing(cells, cause):
     with pytest.raises(cp.ModelError, match=cause) as caught:
         volume.rebuild(cells, np.ones(len(cells)))
     assert caught.value.file == __file__ and cp.evaluate(volume.sample([5, 5, 5])) == 2
+
+
+def test_an_infinite_background_is_refused():
+    with pytest.raises(cp.ModelError, match="finite"):
+        cp.Volume([[0, 0, 0]], [1.0], background=np.inf)

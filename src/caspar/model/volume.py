@@ -35,6 +35,11 @@ class Volume:
         self._background = real_array(background, "A volume's background")
         if self._background.shape not in ((), self._rest):
             raise ModelError(f"The background has shape {self._background.shape}, and each value {self._rest}")
+        if not np.isfinite(self._background).all():
+            raise ModelError(
+                "A volume's background must be finite, as it is blended with the cells beside it. "
+                "For a distance field, take the greatest distance that it holds"
+            )
         if capacity is not None and (not hasattr(capacity, "__index__") or capacity < 0):
             raise ModelError(f"A volume's capacity must be a whole number of cells; got {capacity!r}")
         self.capacity = len(np.atleast_1d(real_array(cells, "A volume's cells"))) if capacity is None else int(capacity)

@@ -28,7 +28,7 @@ for _name in ("rsqrt", "rsqrt_of_normal"):
 _BITS = {ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"}
 
 
-def binary(op: type, left: Any, right: Any, fail: Fail) -> Any:
+def binary(op: type, left: Any, right: Any, fail: Fail, in_array: bool = False) -> Any:
     if op not in OPERATORS:
         raise Unsupported(f"The operator {op.__name__} is not supported in a kernel")
     if op in (ast.Is, ast.IsNot) or all(isinstance(x, int | float | str) for x in (left, right)):
@@ -40,6 +40,8 @@ def binary(op: type, left: Any, right: Any, fail: Fail) -> Any:
     integers = max(a.type, b.type) <= INT
     if op in (ast.Eq, ast.NotEq):
         return a.eq(b) if op is ast.Eq else ~a.eq(b)
+    if in_array and a.type == b.type == BOOL and op in (ast.Add, ast.Mult):  # NumPy's meaning
+        return a | b if op is ast.Add else a & b
     if op in _BITS:
         bits = make(_BITS[op], whole(a, "An operand of & | ^"), whole(b, "An operand of & | ^"))
         return cast(bits, BOOL) if a.type == b.type == BOOL else bits

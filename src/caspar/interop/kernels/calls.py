@@ -18,6 +18,8 @@ from caspar.interop.kernels.values import ArrayView, Record, Unsupported, Vector
 from caspar.ir.program.language import Local, when
 from caspar.ir.scalar.node import INT, Node
 
+_LIKE = np.zeros_like, np.ones_like, np.empty_like
+
 
 class Calls(Expressions):
     @cached_property
@@ -52,6 +54,8 @@ class Calls(Expressions):
             divmod: lambda a, b: tuple(self.operate(op, a, b) for op in (ast.FloorDiv, ast.Mod)),
             **{np.zeros: partial(filled, 0), np.empty: partial(filled, 0), np.ones: partial(filled, 1)},
             **{np.full: partial(vectors.full, thread), np.array: partial(vectors.copied, thread)},
+            **{x: partial(vectors.filled_like, x is np.ones_like, thread) for x in _LIKE},
+            **{getattr(np, name): partial(function, thread) for name, function in vectors.REDUCTIONS.items()},
             np.eye: lambda n: vectors.copied(thread, Vector.of(np.eye(thread.length(n, "The size of `eye`")))),
         }
 

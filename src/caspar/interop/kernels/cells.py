@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from caspar.interop.kernels.tiles import Tile, TileKind
-from caspar.interop.kernels.values import Unsupported, Vector, is_number, like, number
+from caspar.interop.kernels.values import Unsupported, Vector, is_number, like, number, shared, sharers_of
 from caspar.ir.program.language import Local
 from caspar.ir.scalar.node import Type
 
@@ -50,6 +50,7 @@ class Cell:
     def __init__(self, kinds: dict[Any, Kind], key: Any, tile: Callable[[TileKind, Any], Any]) -> None:
         self._kinds, self._key, self._kind, self._last, self._tile = kinds, key, kinds.get(key), None, tile
         self._variables = None if self._kind is None else self._new_variables()
+        self._sharers = kinds.get((key, "sharers"), frozenset())
 
     def _new_variables(self) -> Any:
         k = count()
@@ -57,6 +58,8 @@ class Cell:
 
     def set(self, value: Any) -> None:
         self._last, kind = value, kind_of(value)
+        if sharers := sharers_of(value):
+            self._sharers = self._kinds[self._key, "sharers"] = self._sharers | sharers
         if kind is not None and (wider := kind if self._kind is None else joined(self._kind, kind)) != self._kind:
             self._kind, self._kinds[self._key], self._variables = wider, wider, None
         elif kind is not None and self._variables is not None:
@@ -67,7 +70,7 @@ class Cell:
             return self._last
         # With no variables this attempt is lost, but it goes on, to learn all that it can.
         variables = self._new_variables() if self._variables is None else self._variables
-        return _each(lambda x: x.node() if isinstance(x, Local) else x, variables)
+        return shared(_each(lambda x: x.node() if isinstance(x, Local) else x, variables), self._sharers)
 
 
 def _each(function: Callable[..., Any], first: Any, *others: Any) -> Any:

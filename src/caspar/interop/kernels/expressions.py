@@ -12,8 +12,6 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
 from caspar.interop.kernels import modelling, tile_operations, tiles, vectors
 from caspar.interop.kernels.arithmetic import binary
 from caspar.interop.kernels.cells import Cell
@@ -24,6 +22,7 @@ from caspar.interop.kernels.thread import Thread
 from caspar.interop.kernels.tiles import Stored, Tile
 from caspar.interop.kernels.values import (
     ArrayView,
+    Listed,
     Record,
     Unsupported,
     Vector,
@@ -33,6 +32,8 @@ from caspar.interop.kernels.values import (
     like,
     number,
     pick,
+    shared,
+    sharers_of,
     whole,
 )
 from caspar.ir.program.language import when
@@ -85,7 +86,7 @@ class Expressions(ABC):
         if name in self.names:
             return self.names[name]
         if name in function.__code__.co_varnames:
-            raise Unsupported(f"{name!r} may be unset here. Give it a number on every path, before any `if` or loop")
+            raise Unsupported(f"{name!r} may be unset here. Give it a number or a vector before any `if` or loop")
         if name in function.__code__.co_freevars:
             return self._outside(lambda: function.__closure__[function.__code__.co_freevars.index(name)].cell_contents)
         if name not in function.__globals__ and not hasattr(builtins, name):
@@ -117,10 +118,15 @@ class Expressions(ABC):
             return owner.transposed() if name == "T" else Builtin(tile_operations.total, thread, owner)
         if not isinstance(owner, ArrayView | Vector):
             raise Unsupported(f"In a kernel, {describe(owner)} has no {name!r}")
-        if name == "copy":
+        if name in ("copy", "astype"):
             return Builtin(vectors.copied, thread, owner)
-        found = modelling.call(thread, getattr, owner, name)
-        return Builtin(modelling.call, thread, found) if callable(found) else found
+        if name == "T" and isinstance(owner, ArrayView):
+            return owner.transposed()
+        if name in vectors.REDUCTIONS:
+            return Builtin(vectors.REDUCTIONS[name], thread, owner)
+        if not callable(found := modelling.call(thread, getattr, owner, name)):
+            return found
+        return Builtin(modelling.call, thread, lambda x, *args, **named: getattr(x, name)(*args, **named), owner)
 
     def shape_of(self, x: Any) -> tuple[Any, ...]:
         if isinstance(x, Record):
@@ -142,18 +148,19 @@ class Expressions(ABC):
             raise Unsupported("A slice's step cannot be zero")
         return result
 
-    def _tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
+    def _tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
         return tuple(map(self.value, node.elts))
 
-    _list = _tuple
+    def _list(self, node: ast.List) -> Listed:
+        return Listed(map(self.value, node.elts))
 
     def _is_inside(self, index: Node, length: Node) -> bool:
         low, high = bounds(index)
         return self.thread.limits.get(index) is length or (length.op == "const" and 0 <= low <= high < length.value)
 
     def part(self, array: Any, key: Any) -> Any:
-        """What can be assigned to: a view; for slices, an array with a view of each entry; or a struct of views."""
-        key = key if isinstance(key, tuple) else (key,)
+        """What can be assigned to: a view, or a struct of views."""
+        key = _indices(key)
         if isinstance(array, Record) and not array.cls:
             if isinstance(key[0], str) and key[0] in array.fields:
                 return array.fields[key[0]]
@@ -162,15 +169,22 @@ class Expressions(ABC):
                     f"The index must be a whole number for each axis, or one of {', '.join(array.fields)}"
                 )
             return array.each(lambda field: self.part(field, key), array.ndim - len(key))
-        lead = next((k for k, x in enumerate(key) if x is None or x is ... or isinstance(x, slice)), len(key))
-        view = vectors.need_array(array).at(key[:lead], self.fail, self._is_inside)
-        if all(x is ... or x == slice(None) for x in key[lead:]) and len(key) - lead <= len(view.shape):
-            return view
-        return vectors.sliced(self.thread, vectors.places_of(self.thread, view), key[lead:])
+        view = vectors.need_array(array)
+        return view.at(vectors.viewed(self.thread, view, key), self.fail, self._is_inside)
 
     def _subscript(self, node: ast.Subscript) -> Any:
         owner, key = self.value(node.value), self.value(node.slice)
-        keys = key if isinstance(key, tuple) else (key,)
+        if not isinstance(key, Vector | Listed | ArrayView) or not isinstance(owner, Vector | ArrayView):
+            return self._item(node, owner, key)
+        indices = vectors.entries_of(self.thread, key)
+        if any(number(index).type == BOOL for index in indices.flat):
+            raise Unsupported("A kernel cannot index by a mask, as the result has no constant shape. Use numpy.where")
+        rows = tuple(self._item(node, owner, index) for index in indices.flat)
+        entries = vectors.entries_of(self.thread, rows)
+        return Vector.of(entries.reshape(indices.shape + entries.shape[1:]))
+
+    def _item(self, node: ast.Subscript, owner: Any, key: Any) -> Any:
+        keys = _indices(key)
         if isinstance(owner, Tile):
             return owner.subscript(keys, self._is_inside)
         if not isinstance(owner, tuple):
@@ -178,15 +192,16 @@ class Expressions(ABC):
         if getattr(owner, "group", None):
             return modelling.call(self.thread, operator.getitem, owner, key)
         if isinstance(key, slice):
-            return like(owner, owner[key])
+            return shared(like(owner, owner[key]), owner.sharers if isinstance(owner, Vector) else ())
         if isinstance(owner, Vector) and not all(map(is_number, keys)):
-            return Vector.of(vectors.sliced(self.thread, vectors.entries_of(self.thread, owner), keys))
+            entries = vectors.entries_of(self.thread, owner)
+            return shared(Vector.of(vectors.sliced(self.thread, entries, keys)), owner.sharers)
         for index in (whole(i, "An index") for i in keys):
             items = items_of(owner)
             if not items or (index.op == "const" and not -len(items) <= index.value < len(items)):
                 raise Unsupported(f"The index is out of range for `{ast.unparse(node.value)}`")
             self.fail((index < -len(items)) | (index >= len(items)), IndexError, "An index is out of range for a tuple")
-            owner = pick(index % len(items), items)
+            owner = shared(pick(index % len(items), items), sharers_of(items[0]))
         return owner
 
     def entrywise(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -205,7 +220,8 @@ class Expressions(ABC):
             return tile_operations.product(self.thread, *(tiles.as_tile(self.thread, x) for x in (left, right)))
         if op is ast.MatMult:
             return modelling.call(self.thread, operator.matmul, left, right)
-        function = partial(binary, op, fail=partial(self.fail, in_tile=in_tile))
+        in_array = in_tile or any(isinstance(x, Vector | ArrayView) for x in (left, right))
+        function = partial(binary, op, fail=partial(self.fail, in_tile=in_tile), in_array=in_array)
         return function(left, right) if op in (ast.Is, ast.IsNot) else self.entrywise(function, left, right)
 
     def _binop(self, node: ast.BinOp) -> Any:
@@ -242,6 +258,12 @@ class Expressions(ABC):
         first = self.value(node.values[k])
         if k + 1 == len(node.values):
             return first
+        if isinstance(first, Node) and first.type == BOOL and isinstance(_truth(first), Node):
+            # From a constant, so that the whole is one if the rest is: a model's loop then sees its counter.
+            (result := self.cell((node, k))).set(is_or := isinstance(node.op, ast.Or))
+            with when(~first if is_or else first):
+                result.set(number(self._boolop(node, k + 1)))
+            return result.get()
         sides = (lambda: self._boolop(node, k + 1), lambda: first)
         return self._either((node, k), _truth(first), *(sides if isinstance(node.op, ast.And) else sides[::-1]))
 
@@ -254,9 +276,14 @@ class Expressions(ABC):
 
 
 def loaded(part: Any) -> Any:
-    if isinstance(part, np.ndarray) and part.dtype == object:
-        return Vector.of(vectors.each(ArrayView.load, part))
     return part.load() if isinstance(part, ArrayView) else part
+
+
+def _indices(key: Any) -> tuple[Any, ...]:
+    keys = key if type(key) is tuple else (key,)
+    if any(isinstance(x, tuple | ArrayView) for x in keys):
+        raise Unsupported("A list or an array of indices can only be read by, and as the only index. Use a loop")
+    return keys
 
 
 def _truth(x: Any) -> Any:

@@ -6,7 +6,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
+from functools import reduce
 from itertools import permutations
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ import numpy as np
 from caspar.errors import ModelError
 from caspar.interop.kernels.statements import BREAKING, Translator
 from caspar.interop.kernels.thread import Thread
-from caspar.interop.kernels.values import ArrayView, Record, Unsupported, Vector, frozen, is_number, pick
+from caspar.interop.kernels.values import ArrayView, Record, Unsupported, Vector, frozen, is_number, is_sequence, pick
 from caspar.interop.kernels.vectors import entries_of
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Buffer, Local, Program
@@ -66,13 +68,18 @@ def formula(function: Callable[..., Any], args: Sequence[Any], keywords: dict[st
     expressions = _Expressions({buffer: array for array, buffer in thread.tables.items()}, function)
     (failed,) = run.values([fault > 0])
 
+    def checked(x: Node) -> Node:
+        """A model holds integers as floats, whose last digits a remainder would bring out."""
+        sizes = [abs(y.args[0] + 0.0) for y in walk.nodes([x]) if y.op == "mod" and y.type == INT]
+        return select(reduce(or_, ((size > 2**53) & (size < math.inf) for size in sizes), failed), math.nan, x)
+
     def expression(x: Any) -> Any:
         if isinstance(x, Vector):
             stacked = shaping.stack([*map(expression, x)])
             return x.group(stacked) if x.group else stacked
         if isinstance(x, tuple):
             return tuple(map(expression, x))
-        return expressions.of(select(failed, math.nan, run.values([node_of(x)])[0]))
+        return expressions.of(checked(run.values([node_of(x)])[0]))
 
     return expression(result)
 
@@ -96,7 +103,7 @@ def _argument(thread: Thread, x: Any) -> Any:
 
 
 def _loaded(thread: Thread, x: Any, function: Any) -> Any:
-    if type(x) is tuple:
+    if is_sequence(x):
         return tuple(_loaded(thread, item, function) for item in x)
     try:
         return x if is_number(x) or isinstance(x, Vector) else Vector.of(entries_of(thread, x))

@@ -23,7 +23,18 @@ from caspar.interop.kernels.cells import Cell, kind_of
 from caspar.interop.kernels.expressions import loaded
 from caspar.interop.kernels.intrinsics import items_of
 from caspar.interop.kernels.thread import Thread
-from caspar.interop.kernels.values import ArrayView, Record, Unsupported, frozen, pick, whole
+from caspar.interop.kernels.values import (
+    ArrayView,
+    Record,
+    Unsupported,
+    Vector,
+    frozen,
+    is_sequence,
+    pick,
+    shared,
+    sharers_of,
+    whole,
+)
 from caspar.ir.program.language import Local, as_long_as, serial, tentatively, when
 from caspar.ir.scalar.integers import bounds
 from caspar.ir.scalar.node import BOOL, INT, Node, is_number, maximum, select
@@ -47,6 +58,10 @@ def _holds(statements: Sequence[ast.AST], *kinds: type) -> bool:
     return any(isinstance(node, kinds) for statement in statements for node in ast.walk(statement))
 
 
+def _has_array(x: Any) -> bool:
+    return isinstance(x, ArrayView) or (is_sequence(x) and any(map(_has_array, x)))
+
+
 class Translator(Calls):
     def __init__(self, thread: Thread, function: Any) -> None:
         super().__init__(thread, function)
@@ -65,7 +80,7 @@ class Translator(Calls):
             except TypeError as error:
                 raise Unsupported(f"{self.function.__name__} was given the wrong arguments: {error}") from None
             given.apply_defaults()
-            self.names = {name: frozen(value) for name, value in given.arguments.items()}
+            self.names = {name: self._named(name, frozen(value)) for name, value in given.arguments.items()}
             if self.block(self._tree.body):
                 self._returns.add(False)
             if len(self._returns) > 1:
@@ -95,8 +110,12 @@ class Translator(Calls):
                 self.thread.loops, jumps = True, (ast.Return,)
                 if statement.orelse:
                     raise Unsupported("A loop's `else` is not supported in a kernel")
+            writes = self.thread.writes
             if method(statement) is False:
                 return False
+            for name, cell in self._cells.items() if self.thread.writes > writes else ():
+                if _has_array(value := self.names.get(name)):  # which may have changed
+                    cell.set(vectors.as_value(self.thread, value))
             if body[k + 1 :] and _holds([statement], *jumps):
                 with when(self._mode.eq(RUNNING)):
                     return self.block(body[k + 1 :])
@@ -104,9 +123,21 @@ class Translator(Calls):
 
     # Assignments
 
+    def _named(self, name: str, value: Any) -> Any:
+        """A variable that another of this call has been given is noted, for the next attempt too."""
+        own = (calls := tuple(self.thread.calls)), name
+        self.thread.guesses |= {("aliased", other): True for other in sharers_of(value) - {own} if other[0] == calls}
+        return shared(value, [own])
+
+    def _is_shared(self, name: str) -> bool:
+        """Whether in NumPy a variable of an open call, or the caller, would see a change to it."""
+        own = (calls := tuple(self.thread.calls)), name
+        others = (other for other, _ in sharers_of(self.names[name]) - {own})
+        return ("aliased", own) in self.thread.guesses or any(other == calls[: len(other)] for other in others)
+
     def _store(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
-            self.names[target.id] = value
+            self.names[target.id] = value = self._named(target.id, value)
             if target.id in self._cells:
                 self._cells[target.id].set(vectors.as_value(self.thread, value))
         elif isinstance(target, ast.Tuple | ast.List):
@@ -131,11 +162,12 @@ class Translator(Calls):
         for view, x in part.pairs(value) if isinstance(part, Record) else [(part, value)]:
             if isinstance(x, tiles.Tile) or isinstance(view, tiles.Tile):
                 raise Unsupported("A tile is written by tile_store, and is not changed in place")
-            places = view if isinstance(view, np.ndarray) else vectors.places_of(self.thread, vectors.need_array(view))
+            places = vectors.places_of(self.thread, vectors.need_array(view))
             stores += np.broadcast(places, vectors.fitted(vectors.entries_of(self.thread, x), places.shape))
         with nullcontext() if all(place.buffer.scope for place, _ in stores) else self.thread.once():
             for place, x in stores:
                 place.store(x)
+        self.thread.writes += 1
 
     def _do_assign(self, node: ast.Assign) -> None:
         value = tiles.kept(self.value(node.value))
@@ -151,9 +183,15 @@ class Translator(Calls):
         is_name = isinstance(node.target, ast.Name)
         part = self.value(node.target) if is_name else self._target(node.target)
         value = self.operate(type(node.op), loaded(part), self.value(node.value))
-        if is_name and not isinstance(part, ArrayView):
-            return self._store(node.target, tiles.kept(value))
-        self._write(part, value)
+        if not isinstance(node.target, ast.Name) or isinstance(part, ArrayView):
+            return self._write(part, value)
+        if isinstance(part, Vector) and self._is_shared(node.target.id):
+            plainly = ast.unparse(ast.BinOp(node.target, node.op, node.value))
+            raise Unsupported(
+                f"In NumPy this would also change another array, which shares {node.target.id!r}. In a kernel it is a "
+                f"vector, and cannot. Write `{node.target.id} = {plainly}`, or make that array with numpy.array"
+            )
+        self._store(node.target, tiles.kept(value))
 
     def _do_expr(self, node: ast.Expr) -> None:
         self.value(node.value)
@@ -192,7 +230,11 @@ class Translator(Calls):
 
     def _numbers(self) -> set[str]:
         with tentatively():
-            return {name for name, x in self.names.items() if kind_of(vectors.as_value(self.thread, x)) is not None}
+            return {
+                name
+                for name, x in self.names.items()
+                if vectors.is_small(x) or kind_of(vectors.as_value(self.thread, x)) is not None
+            }
 
     @contextmanager
     def _varying(self, node: ast.stmt) -> Iterator[Callable[[set[str]], None]]:
@@ -213,7 +255,7 @@ class Translator(Calls):
 
         def resume(surely: set[str]) -> None:
             self.names = {name: value for name, value in before.items() if name not in assigned}
-            self.names |= {name: self._cells[name].get() for name in assigned if name in surely}
+            self.names |= {name: self._named(name, self._cells[name].get()) for name in assigned if name in surely}
 
         yield resume
         self._cells = outer

@@ -22,7 +22,7 @@ LOCAL_BYTES, SHARED_BYTES = 1 << 18, 48 << 10
 class Thread:
     #: What `tid` returns. A function of a model has none.
     index: Any
-    #: What each attempt at the translation guesses: the kind of each `Cell`, and which tiles must be shared.
+    #: What each attempt at the translation guesses: the kind of each `Cell`, and what is shared.
     guesses: dict[Any, Any]
     #: The lengths of the arrays' axes in the launch at hand.
     lengths: Mapping[Node, int] = field(default_factory=dict)
@@ -31,6 +31,8 @@ class Thread:
     width: int = 1
     lane: Node = field(default_factory=lambda: const(0))
     loops: bool = False
+    #: How many statements so far have written to an array.
+    writes: int = 0
     #: The number of the thread's first error, from one on. That in a tile is apart, as it must not part the block.
     fault: Local = field(default_factory=lambda: Local(INT))
     tile_fault: Local = field(default_factory=lambda: Local(INT))
@@ -91,6 +93,7 @@ class Thread:
     def writing(self) -> Iterator[None]:
         """Around stores to an argument, so that the threads of a block all see the same before and after."""
         self.refuse_in_model("Writing to an argument")
+        self.writes += 1
         if self.width > 1:
             barrier()
         yield

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from caspar.interop.kernels.thread import Thread
-from caspar.interop.kernels.values import Unsupported, number, pick, whole
+from caspar.interop.kernels.values import Unsupported, is_sequence, number, pick, whole
 from caspar.interop.kernels.vectors import broadcast, entries_of
 from caspar.ir.program.language import serial, sharing, tentatively, when
 from caspar.ir.scalar.integers import flatten, unflatten
@@ -183,4 +183,4 @@ def entrywise(thread: Thread, function: Callable[..., Any], *args: Any) -> Tile:
 
 
 def kept(x: Any) -> Any:
-    return x.kept() if isinstance(x, Tile) else tuple(map(kept, x)) if type(x) is tuple else x
+    return x.kept() if isinstance(x, Tile) else type(x)(map(kept, x)) if is_sequence(x) else x

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +11,15 @@ import numpy as np
 from caspar.arrays import as_numpy
 from caspar.interop.kernels import halves
 from caspar.ir.program.language import Buffer, when
-from caspar.ir.scalar.integers import product
+from caspar.ir.scalar.integers import product, unflatten
 from caspar.ir.scalar.node import BOOL, F32, F64, INT, Node, Type, cast, const, select
 
 #: Given a condition under which a thread must fail, the kind of error, and its text.
 Fail = Callable[[Node, type[Exception], str], None]
 #: The most entries of an array that is written out entry by entry.
 SMALL = 256
+#: Among an array's `sharers`, it stands for the caller.
+CALLER = (), "the caller"
 
 
 class Unsupported(Exception):
@@ -28,6 +30,8 @@ class Vector(tuple[Any, ...]):
     """A small array as a value: its rows are numbers, or vectors again. With a `group`, it is an element of that."""
 
     group: Any = None
+    #: The variables, and perhaps CALLER, that would share these numbers in NumPy.
+    sharers: frozenset[Any] = frozenset()
 
     @classmethod
     def of(cls, entries: np.ndarray, group: Any = None) -> Any:
@@ -36,6 +40,28 @@ class Vector(tuple[Any, ...]):
         vector = cls(cls.of(entries[k, ...]) for k in range(len(entries)))
         vector.group = group
         return vector
+
+
+class Listed(tuple[Any, ...]):
+    """A list. It differs from a tuple only as an index."""
+
+
+def is_sequence(x: Any) -> bool:
+    return type(x) in (tuple, Listed)
+
+
+def sharers_of(x: Any) -> frozenset[Any]:
+    return frozenset().union(*map(sharers_of, x)) if is_sequence(x) else getattr(x, "sharers", frozenset())
+
+
+def shared(x: Any, sharers: Collection[Any]) -> Any:
+    """With more sharers for each array in it."""
+    if isinstance(x, ArrayView):
+        return replace(x, sharers=x.sharers.union(sharers))
+    if not isinstance(x, Vector):
+        return type(x)(shared(item, sharers) for item in x) if is_sequence(x) else x
+    (vector := Vector(shared(row, sharers) for row in x)).group, vector.sharers = x.group, x.sharers.union(sharers)
+    return vector
 
 
 def like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
@@ -65,8 +91,8 @@ class Record:
 
     def pairs(self, other: Any) -> Iterable[tuple[Any, Any]]:
         """Each array in it, with that of the same name in another."""
-        if not isinstance(other, Record) or other.fields.keys() != self.fields.keys():
-            raise Unsupported(f"A struct with the fields {', '.join(self.fields)} is needed here")
+        if not isinstance(other, Record) or [*other.fields] != [*self.fields]:
+            raise Unsupported(f"A struct with the fields {', '.join(self.fields)}, in that order, is needed here")
         for name, x in self.fields.items():
             yield from x.pairs(other.fields[name]) if isinstance(x, Record) else [(x, other.fields[name])]
 
@@ -75,7 +101,9 @@ def frozen(value: Any) -> Any:
     """A constant as the kernel sees it."""
     if isinstance(value, np.ndarray | np.generic) and value.size <= SMALL:
         return Vector.of(as_numpy(value, "A kernel's constant"))
-    return tuple(map(frozen, value)) if type(value) in (list, tuple) else value
+    if type(value) is list:
+        return Listed(map(frozen, value))
+    return tuple(map(frozen, value)) if type(value) is tuple else value
 
 
 def is_number(x: Any) -> bool:
@@ -84,7 +112,7 @@ def is_number(x: Any) -> bool:
 
 def number(x: Any) -> Node:
     if not is_number(x):
-        advice = ". Work entry by entry, or make it a vector with numpy.array" if type(x) is tuple else ""
+        advice = ". Work entry by entry, or make it a vector with numpy.array" * is_sequence(x)
         raise Unsupported(f"A number is needed here, not {describe(x)}{advice}")
     if isinstance(x, int | np.integer) and not -(2**63) <= x < 2**63:
         raise Unsupported(f"{x} does not fit in 64 bits")
@@ -98,7 +126,8 @@ def whole(x: Any, what: str) -> Node:
 
 
 def describe(x: Any) -> str:
-    return f"the array {x.name!r}" if isinstance(x, ArrayView) else "None" if x is None else f"a {type(x).__name__}"
+    kind = {"Listed": "list", "Stored": "Tile"}.get(type(x).__name__, type(x).__name__)
+    return f"the array {x.name!r}" if isinstance(x, ArrayView) else "None" if x is None else f"a {kind}"
 
 
 def pick(index: Node, items: tuple[Any, ...]) -> Any:
@@ -122,7 +151,7 @@ def type_of(dtype: np.dtype[Any]) -> Type | None:
 
 @dataclass(eq=False)
 class ArrayView:
-    """An array, or the part of it that some leading indices pick. `valid` says that those were in range."""
+    """An array, or the part of it that some indices and slices pick. `valid` says that those were in range."""
 
     name: str
     buffer: Buffer
@@ -131,20 +160,43 @@ class ArrayView:
     valid: Node
     #: Whether the buffer has the bits of float16.
     half: bool = False
+    #: The step along each axis, if it is not row-major.
+    strides: tuple[Node, ...] | None = None
+    #: As for a `Vector`.
+    sharers: frozenset[Any] = frozenset([CALLER])
+
+    @property
+    def steps(self) -> tuple[Node, ...]:
+        return self.strides or tuple(product(self.shape[k + 1 :]) for k in range(len(self.shape)))
 
     def at(self, indices: tuple[Any, ...], fail: Fail, known: Callable[[Node, Node], bool]) -> ArrayView:
-        """`known(index, length)` says whether an index is surely in range."""
-        if len(indices) > len(self.shape):
+        """An index is a number, a range, None for a new axis, or ... for the whole of one axis.
+
+        `known(index, length)` says whether an index is surely in range.
+        """
+        if sum(index is not None for index in indices) > len(self.shape):
             raise Unsupported(f"Too many indices for {self.name!r}")
-        offset, valid = self.offset, self.valid
-        for k, (index, length) in enumerate(zip((whole(i, "An index") for i in indices), self.shape)):
-            if not known(index, length):
-                index = select(index < 0, index + length, index)
-                inside = (index >= 0) & (index < length)
-                fail(~inside, IndexError, f"An index is out of range for {self.name!r}")
-                index, valid = select(inside, index, 0), valid & inside
-            offset += index * product(self.shape[k + 1 :])
-        return replace(self, shape=self.shape[len(indices) :], offset=offset, valid=valid)
+        offset, valid, axes, kept = self.offset, self.valid, zip(self.shape, self.steps), list[tuple[Node, Node]]()
+        for index in indices:
+            length, step = (const(1), const(0)) if index is None else next(axes)
+            if index is None or index is ...:
+                kept.append((length, step))
+            elif isinstance(index, range):
+                offset += index.start * step
+                kept.append((const(len(index)), index.step * step))
+            else:
+                if not known(index := whole(index, "An index"), length):
+                    index = select(index < 0, index + length, index)
+                    inside = (index >= 0) & (index < length)
+                    fail(~inside, IndexError, f"An index is out of range for {self.name!r}")
+                    index, valid = select(inside, index, 0), valid & inside
+                offset += index * step
+        is_strided, kept = self.strides or kept, [*kept, *axes]
+        strides = tuple(step for _, step in kept) if is_strided else None
+        return replace(self, shape=tuple(n for n, _ in kept), offset=offset, valid=valid, strides=strides)
+
+    def transposed(self) -> ArrayView:
+        return replace(self, shape=self.shape[::-1], strides=self.steps[::-1])
 
     def inside(self, *indices: Any) -> ArrayView:
         """For indices that are surely in range."""
@@ -154,6 +206,8 @@ class ArrayView:
         return self.inside(index).load()
 
     def flat(self, position: Node) -> ArrayView:
+        if self.strides:
+            return self.inside(*unflatten(position, self.shape))
         return replace(self, shape=(), offset=self.offset + position)
 
     def load(self) -> Any:
