@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 from weakref import WeakSet
@@ -44,6 +44,21 @@ def address(array: Any) -> int:
 def pieces(count: int, xp: Any) -> Iterator[slice]:
     length = HOST_ROWS if xp is np else DEVICE_ROWS
     return (slice(start, min(start + length, count)) for start in range(0, count, length))
+
+
+def on_all_cores(work: Callable[[slice], None], count: int) -> None:
+    """For moving rows in a scattered order, which waits on memory. NumPy lets go of the interpreter meanwhile."""
+    if (threads := min(system.cores(), 8, count >> 16)) < 2:
+        return work(slice(count))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, (slice(count * k // threads, count * (k + 1) // threads) for k in range(threads))))
+
+
+def whole_rows(array: np.ndarray) -> np.ndarray:
+    """A view with one entry for each row, which NumPy moves twice as fast."""
+    return array.view(f"V{array.itemsize * array.shape[1]}")[:, 0]
 
 
 class Memory:

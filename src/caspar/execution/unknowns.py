@@ -14,7 +14,7 @@ import numpy as np
 
 from caspar.arrays import on_host
 from caspar.backends.exchange import placed_on
-from caspar.backends.memory import pieces
+from caspar.backends.memory import on_all_cores, pieces, whole_rows
 from caspar.execution.binding import Binding
 from caspar.execution.packing import FlatArrays, FlatLayout, split
 from caspar.ir.program.language import Buffer
@@ -83,7 +83,12 @@ class InRecords(NamedTuple):
         blocks = np.concatenate([*map(on_host, parts)]) if parts[1:] else parts[0]
         apart = bound.space.memory.place != "host"
         if apart and bound.data.xp is np and isinstance(blocks, np.ndarray):  # set-up is the host's, so this is too
-            self.columns(table := np.zeros(len(stored)))[slice(len(blocks)) if rows is None else rows] = blocks
+            to, given = self.columns(table := np.zeros(len(stored))), whole_rows(np.ascontiguousarray(blocks, float))
+
+            def scatter(span: slice) -> None:
+                whole_rows(to)[span if rows is None else rows[span]] = given[span]
+
+            on_all_cores(scatter, len(given))
             return bound.space.put(self.buffer, table)
         for span in pieces(len(blocks), xp):
             self.columns(stored)[span if rows is None else xp.asarray(rows[span])] = placed_on(xp, blocks[span])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caspar.backends.memory import Memory, address
+from caspar.backends.memory import Memory, address, on_all_cores, whole_rows
 
 if TYPE_CHECKING:
     from caspar.backends.webgpu.machine import Machine
@@ -72,8 +72,13 @@ class MirroredMemory(Memory):
         self._refresh(array)
         if rows is None:
             return array.copy()
-        whole_rows = array.view(f"V{array.itemsize * array.shape[1]}")[:, 0]  # which NumPy gathers twice as fast
-        return whole_rows[rows].view(array.dtype).reshape(-1, array.shape[1])
+        here = np.empty((len(rows), array.shape[1]), array.dtype)
+
+        def gather(span: slice) -> None:
+            whole_rows(here)[span] = whole_rows(array)[rows[span]]
+
+        on_all_cores(gather, len(rows))
+        return here
 
     def trim(self) -> None:
         """An attached memory is trimmed only when its workspace is released."""
