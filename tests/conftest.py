@@ -58,7 +58,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("webgpu"):
         os.environ.setdefault("GALLIVM_PERF", "nopt")  # Mesa's software driver then builds shaders sooner
         try:
-            choose.device_type("webgpu")()
+            choose.device_type("webgpu")().adapter.is_software = False  # so that it runs the code of a card
         except DeviceError as error:
             pytest.skip(str(error))
 

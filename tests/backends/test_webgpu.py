@@ -205,11 +205,21 @@ def alike(problem, *, x0=None, max_iter=None, rtol=1e-9, reference="cpu", **sett
 
 
 @on_adapter
+def test_a_small_fit_on_a_software_adapter_has_teams_of_one_lane(monkeypatch):
+    monkeypatch.setattr(WebGpu().adapter, "is_software", True)
+    b = cp.Symbol("b", value=[2.0, 2.0])
+    result = cp.Problem(cp.least_squares(cp.stack([b[0] * b[1] - 1, b[1] - 3]))).solve(target="webgpu")
+    assert result.success and WebGpu().lanes == 1
+    assert_allclose(result[b], [1 / 3, 3])
+
+
+@on_adapter
 def test_a_grid_in_map_coordinates_with_bounds_and_a_loss():
     north, rng = 5.4e6, np.random.default_rng(0)
     heights = north + 1e-3 * rng.standard_t(2, (33, 34))
     x = cp.Symbol("x", value=np.full(heights.shape, north))
-    cost = cp.least_squares(x - heights, loss=cp.Huber(2e-3)) + sum(cp.Sum(cp.diff(x, axis=k) ** 2) for k in (0, 1))
+    measured = cp.Parameter("measured", value=heights)
+    cost = cp.least_squares(x - measured, loss=cp.Huber(2e-3)) + sum(cp.Sum(cp.diff(x, axis=k) ** 2) for k in (0, 1))
     problem = cp.Problem(cost, [x <= north + 5e-4])
     ours, theirs = alike(problem, options={"linear_solver": "pcg"}, rtol=1e-6, reference="numpy")
     assert ours.success and ours[x].max() == north + 5e-4
@@ -217,6 +227,8 @@ def test_a_grid_in_map_coordinates_with_bounds_and_a_loss():
     solver = problem.compile(target="webgpu", options={"linear_solver": "pcg"})
     early = solver.solve(callback=lambda step: step.nit == 2)
     assert (early.status, early.nit) == ("cancelled", 2) and solver.solve(warm_start=early).success
+    lower = solver.solve(params={measured: heights - 1})
+    assert lower.success and lower[x].mean() == pytest.approx(north - 1, abs=1e-3, rel=0)
     assert solver.solve(time_limit=0).status == "time_limit"
     assert solver.solve({x: np.full(x.shape, np.nan)}).status == "not_finite"
 

@@ -53,11 +53,17 @@ def test_the_page_and_the_module_solve_a_fit_in_map_coordinates(tmp_path):
         ours, theirs = solve(json.dumps({"params": {"y": steeper.tolist()}})), solver.solve(params={y: steeper})
         assert ours["success"] and ours["x"][1] == 0.003
         assert_allclose(ours["x"], theirs.x, rtol=0, atol=1e-7)
+        first, second = page.run(f"""
+            const y = Float64Array.from({steeper.tolist()}), params = new Map([["y", y]]);
+            const pending = [solver.solve({{ params }}), (y.fill(NaN), solver.solve({{ params }}))];
+            return (await Promise.all(pending)).map((result) => [result.status, result.nit]);""")
+        assert (first, second[0]) == (["converged", ours["nit"]], "not_finite")
+        assert "must be flat" in solve(json.dumps({"params": {"y": steeper.reshape(2, 20).tolist()}}))
         assert solve("{ maxIter: 0 }")["status"] == "max_iterations"
         assert solve("{ signal: AbortSignal.abort() }")["status"] == "cancelled"
         assert solve("{ params: { y: new Float64Array(40).fill(NaN) } }")["status"] == "not_finite"
         assert solve("{ params: { y: [1, 2] } }") == 'RangeError: "y" has 40 entries, and was given 2'
-        assert solve("{ params: { z: 1 } }") == 'TypeError: There is no parameter named "z"'
+        assert solve("{ params: { z: 1 } }") == 'TypeError: There is no free parameter named "z"'
         assert solve("{ max_iter: 1 }") == 'TypeError: solve has no option "max_iter"'
 
 
@@ -101,6 +107,16 @@ def test_it_goes_on_from_a_saddle(tmp_path):
         skip_without_adapter(page)
         assert page.run(f"return {STATUS}.textContent").startswith("converged")
         assert abs(float(page.run("return document.querySelector('dd').textContent"))) == pytest.approx(2)
+
+
+def test_a_page_that_is_there_stays_and_names_must_differ(tmp_path):
+    (page := tmp_path / "index.html").write_text("mine")
+    x, namesake, options = cp.Symbol("x"), cp.Symbol("x"), {"linear_solver": "cholesky"}
+    cp.Problem(cp.least_squares(x - 1)).compile(target="numpy", options=options).export(tmp_path, format="webgpu")
+    assert page.read_text() == "mine" and (tmp_path / "solver.js").exists()
+    solver = cp.Problem(cp.least_squares(x - namesake)).compile(target="numpy", options=options)
+    with pytest.raises(cp.ModelError, match="named 'x'"):
+        solver.export(tmp_path, format="webgpu")
 
 
 def test_only_least_squares_is_exported(tmp_path):

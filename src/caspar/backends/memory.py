@@ -154,6 +154,10 @@ class Memory:
     def trim(self) -> None:
         """Give back what temporaries have left behind."""
 
+    def release(self) -> None:
+        """Give back everything, as no array of it is left."""
+        self.trim()
+
     def foresee_gaps(self, size: int) -> None:
         """Say that a GPU's pool will be left with gaps of about this size. Only a rehearsal needs telling."""
 

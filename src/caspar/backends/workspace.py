@@ -109,7 +109,7 @@ class Workspace:
         """Give back all memory now. The workspace cannot run again."""
         self.arrays.clear()
         self._run = None
-        self.memory.trim()
+        self.memory.release()
 
     def store_variables(self) -> None:
         self.memory.write(self.arrays[self.code.state], self.state)

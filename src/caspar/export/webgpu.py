@@ -6,7 +6,10 @@ It asks for no more than every adapter has, so float64 is emulated.
 from __future__ import annotations
 
 import json
+import os
+from collections import Counter
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from caspar.backends.webgpu import WebGpu, machine
 from caspar.backends.webgpu.code import TRIPS
 from caspar.backends.webgpu.layout import Capabilities, Layout, check_atomics, prelude, stored_as, writes
 from caspar.backends.webgpu.source import shader_code
+from caspar.errors import ModelError
 from caspar.execution.outcome import STATUS
 from caspar.execution.progress import OUTCOME, Reason
 from caspar.export.image import Image, Unbuilt
@@ -105,10 +109,14 @@ class _Module:
 
 
 def write(folder: FileName, name: str, image: Image) -> None:
-    module = _Module(image)
+    if twice := [text for text, count in Counter(x.name for x in image.start).items() if count > 1]:
+        raise ModelError(f"Several unknowns are named {twice[0]!r}, and a browser knows them by their names")
+    module, files = _Module(image), {"webgpu.js": f"{name}.js"}
+    if not os.path.lexists(Path(folder, "index.html")):  # one that is there may be the user's
+        files["webgpu.html"] = "index.html"
     words = {"@name@": name, "@program@": json.dumps(module.program(), separators=(",", ":"), allow_nan=False)}
     with folder_aside(folder) as aside:
-        for template, path in {"webgpu.js": f"{name}.js", "webgpu.html": "index.html"}.items():
+        for template, path in files.items():
             text = (TEMPLATES / template).read_text(encoding="utf-8")
             for word, value in words.items():  # the user's names come last, so nothing in them is replaced
                 text = text.replace(word, value)

@@ -30,6 +30,8 @@ class WebGpu(Device):
         super().__init__(memory_limit)
         self.adapter = open_adapter(card)
         self.capabilities = self.adapter.capabilities
+        if self.adapter.is_software:  # where a barrier in a loop takes a tenth of a second
+            self.lanes = 1
 
     @classmethod
     def from_options(cls, card: int | str, options: Mapping[str, Any]) -> WebGpu:

@@ -67,7 +67,7 @@ class Adapter:
         self.capabilities = Capabilities(native, native and _WIDE_ATOMICS in features, bindings, most_bytes)
         with self.guarded():
             self._device = found.request_device_sync(required_features=sorted(features))
-        self._queue = self._device.queue
+        self._queue, self.is_software = self._device.queue, found.info["adapter_type"] == "CPU"
         self._cached_pipeline = functools.lru_cache(KEPT_PIPELINES)(self._pipeline)
 
     def check(self) -> None:

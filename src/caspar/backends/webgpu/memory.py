@@ -80,7 +80,5 @@ class MirroredMemory(Memory):
         on_all_cores(gather, len(rows))
         return here
 
-    def trim(self) -> None:
-        """An attached memory is trimmed only when its workspace is released."""
-        if self._machine:
-            self._machine, self._mirrors, self._allocated = None, {}, {}
+    def release(self) -> None:
+        self._machine, self._mirrors, self._allocated = None, {}, {}

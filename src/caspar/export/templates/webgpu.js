@@ -53,6 +53,10 @@ function* expectedPath(at, reached) {
   }
 }
 
+function fits(value, [length, ...rest]) {
+  return Array.isArray(value) ? value.length === length && value.every((row) => fits(row, rest)) : length === undefined;
+}
+
 class Solver {
   /** The shape of each unknown and each parameter, by name. Values are flat, with the last axis running fastest. */
   unknowns = Object.fromEntries(PROGRAM.unknowns.arrays.map(({ name, shape }) => [name, shape]));
@@ -64,6 +68,7 @@ class Solver {
   #pipelines = [];
   #dispatches = [];
   #reached = new Set();
+  #destroyed = false;
   #latest = Promise.resolve();
   /** The start of the clock, in milliseconds. It stops while shaders are built. */
   #epoch = performance.now();
@@ -80,18 +85,7 @@ class Solver {
    * `x0` and `params` give values by name, for this call; the rest keep those that they had at the export.
    * `maxIter`, `tol`, `tolGrad` and `timeLimit` are as in Python, and an AbortSignal `signal` cancels.
    */
-  solve(options = {}) {
-    const result = this.#latest.then(() => checked(this.#device, () => this.#solve(options)));
-    this.#latest = result.catch(() => {}); // calls take turns, and each caller hears of its own failure
-    return result;
-  }
-
-  /** Give back the GPU's memory. */
-  destroy() {
-    this.#device.destroy();
-  }
-
-  async #solve({ x0 = {}, params = {}, signal, ...limits }) {
+  async solve({ x0 = {}, params = {}, signal, ...limits } = {}) {
     const state = this.#stored(Float64Array, PROGRAM.state.data).slice();
     for (const [name, value] of Object.entries(limits)) {
       if (!Object.hasOwn(LIMITS, name)) throw new TypeError(`solve has no option "${name}"`);
@@ -99,8 +93,25 @@ class Solver {
       if (typeof value !== "number" || !(value >= 0)) throw new RangeError(`${name} must be a number from 0 on`);
       state[PROGRAM.limits[LIMITS[name]]] = value;
     }
-    const x = this.#place(PROGRAM.unknowns, x0, "unknown");
-    this.#place(PROGRAM.parameters, params, "parameter");
+    // They are copied now, since the caller may change them before this call has its turn.
+    const given = [this.#flat(PROGRAM.unknowns, x0, "unknown"), this.#flat(PROGRAM.parameters, params, "free parameter")];
+    const result = this.#latest.then(() => {
+      if (this.#destroyed) throw new Error("The solver has been destroyed.");
+      return checked(this.#device, () => this.#solve(state, ...given, signal));
+    });
+    this.#latest = result.catch(() => {}); // calls take turns, and each caller hears of its own failure
+    return result;
+  }
+
+  /** Give back the GPU's memory. */
+  destroy() {
+    this.#destroyed = true;
+    this.#device.destroy();
+  }
+
+  async #solve(state, x, params, signal) {
+    this.#place(PROGRAM.unknowns, x);
+    this.#place(PROGRAM.parameters, params);
     for (const place of PROGRAM.filled) if (place.changes) this.#write(place, this.#stored(Uint8Array, place.data));
     this.#write(PROGRAM.state, state);
 
@@ -127,10 +138,11 @@ class Solver {
     };
   }
 
-  /** Load the unknowns or the parameters, and return them end to end. */
-  #place({ arrays, first, holders }, given, kind) {
+  /** The unknowns or the parameters, end to end. */
+  #flat({ arrays, first }, given, kind) {
+    if (typeof given !== "object" || given === null) throw new TypeError(`Give each ${kind} by its name`);
     const flat = this.#stored(Float64Array, first).slice();
-    for (const [name, value] of Object.entries(given)) {
+    for (const [name, value] of given instanceof Map ? given : Object.entries(given)) {
       const [array, another] = arrays.filter((x) => x.name === name);
       if (!array || another) throw new TypeError(`There is ${array ? "more than one" : "no"} ${kind} named "${name}"`);
       const values = Array.isArray(value) ? value.flat(Infinity) : ArrayBuffer.isView(value) ? value : [value];
@@ -140,15 +152,21 @@ class Solver {
       if (values.length !== array.size) {
         throw new RangeError(`"${name}" has ${array.size} entries, and was given ${values.length}`);
       }
+      if (Array.isArray(value) && value.some(Array.isArray) && !fits(value, array.shape)) {
+        throw new RangeError(`"${name}" must be flat, or have the shape [${array.shape}]`);
+      }
       flat.set(values, array.start);
     }
+    return flat;
+  }
+
+  #place({ holders }, flat) {
     for (const holder of holders) {
       const values = new Float64Array(holder.size / 8);
       values.set(this.#stored(Float64Array, holder.around));
       for (const [place, length, entry] of this.#runs(holder)) values.set(flat.subarray(entry, entry + length), place);
       this.#write(holder, values);
     }
-    return flat;
   }
 
   *#runs(holder) {
