@@ -205,6 +205,21 @@ def alike(problem, *, x0=None, max_iter=None, rtol=1e-9, reference="cpu", **sett
 
 
 @on_adapter
+def test_large_local_arrays_lie_in_buffers_that_threads_use_in_turn():
+    @cp.kernel
+    def kernel(out):
+        i, own = cp.tid(), np.zeros(4000)
+        own[i % 4000] = i
+        own[7] += 1
+        out[i] = own[i % 4000] + own[7] + own[(i + 1024) % 4000]
+
+    out, expected = np.zeros((2, 3000))
+    cp.launch(kernel, 3000, out, target="webgpu")
+    cp.launch(kernel, 3000, expected, target="cpu")
+    assert_array_equal(out, expected)
+
+
+@on_adapter
 def test_a_small_fit_on_a_software_adapter_has_teams_of_one_lane(monkeypatch):
     monkeypatch.setattr(WebGpu().adapter, "is_software", True)
     b = cp.Symbol("b", value=[2.0, 2.0])

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 #: The threads of a workgroup, unless it is one team; and the most threads in a dispatch, which then stride.
 GROUP, MOST_THREADS = 128, 1 << 18
+#: The bytes of local arrays that every adapter gives a thread. More go to buffers, of up to so many bytes together.
+PRIVATE_BYTES, SPILLED_BYTES = 1 << 13, 1 << 25
 #: So many trips of an inner loop are submitted at a time.
 TRIPS = 13
 
@@ -36,6 +38,7 @@ class Shader(NamedTuple):
     threads: int
     #: Whether it has a workgroup for those items. Otherwise one workgroup does.
     parallel: bool
+    most_threads: int
 
 
 class Block(NamedTuple):

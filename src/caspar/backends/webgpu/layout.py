@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caspar.backends.webgpu.code import GROUP, MOST_THREADS, Shader, ShaderCode
+from caspar.backends.webgpu.code import GROUP, Shader, ShaderCode
 from caspar.backends.writer import header
 from caspar.errors import CompileError, TooLarge
 from caspar.ir.program.language import Buffer
@@ -139,7 +139,8 @@ class Layout:
         if self._own:
             return -(-self.members // GROUP)
         groups = 1 if shader.items is None else -(-self._size(shader.items) // shader.items_in_group)
-        return max(1, min(groups, MOST_THREADS // (shader.threads if shader.parallel else self._loop_threads(shader))))
+        threads = shader.threads if shader.parallel else self._loop_threads(shader)
+        return max(1, min(groups, shader.most_threads // threads))
 
     def _loop_threads(self, epilogue: Shader) -> int:
         return self.code.lanes if epilogue.items_in_group == 1 else GROUP

@@ -8,7 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from caspar.backends.webgpu.code import GROUP, MOST_THREADS, Block, Control, Shader, ShaderCode
+from caspar.backends.webgpu.code import (
+    GROUP,
+    MOST_THREADS,
+    PRIVATE_BYTES,
+    SPILLED_BYTES,
+    Block,
+    Control,
+    Shader,
+    ShaderCode,
+)
+from caspar.backends.webgpu.layout import stored_as
 from caspar.backends.webgpu.writer import WgslWriter, literal, refusal
 from caspar.ir.program import statements as st
 from caspar.ir.program.language import Buffer, Program
@@ -61,6 +71,16 @@ class _Flow:
         if self._open:
             self._kernel(self._jump)
 
+    def _spill(self, kernel: Kernel) -> tuple[int, dict[Buffer, Buffer]]:
+        """The most threads that run it; and for local arrays that they cannot keep, buffers that interleave them."""
+        if (size := sum(x.size.value * stored_as(x).itemsize for x in kernel.local_arrays)) <= PRIVATE_BYTES:
+            return MOST_THREADS, {}
+        threads = max(SPILLED_BYTES // size // GROUP, 1) * GROUP
+        with Program(1):
+            buffers = {x: Buffer("spilled", x.type, threads * x.size.value, dtype=x.dtype) for x in kernel.local_arrays}
+        self._program.buffers += buffers.values()
+        return threads, buffers
+
     def _kernel(self, kernel: Kernel) -> None:
         ends = bool(kernel.epilogue) or kernel is self._jump or bool(self._program.teams)
         if kernel not in self._numbers:
@@ -70,7 +90,8 @@ class _Flow:
                 else [_Shader.loop] * bool(kernel.loop) + [_Shader.epilogue] * ends
             )
             self._numbers[kernel] = [len(self.shaders) + k for k in range(len(parts))]
-            self.shaders += [part(_Shader(kernel, self._program.lanes, self._control)) for part in parts]
+            spill = self._spill(kernel)
+            self.shaders += [part(_Shader(kernel, self._program.lanes, self._control, *spill)) for part in parts]
         self._open += self._numbers[kernel]
         if ends:
             self.blocks.append(Block(self._open, len(self.blocks) + 1, len(self.blocks) + 1))
@@ -78,10 +99,13 @@ class _Flow:
 
 
 class _Shader:
-    def __init__(self, kernel: Kernel, lanes: int, control: Control) -> None:
+    def __init__(self, kernel: Kernel, lanes: int, control: Control, most: int, spilled: dict[Buffer, Buffer]) -> None:
         self._each = lanes if kernel.loop and kernel.loop.lane is not None else 1
         self._kernel, self._control, self._out = kernel, control, WgslWriter(self._each)
-        self._out.clock = control.clock
+        self._out.clock, self._most_threads = control.clock, most
+        self._out.spilled = {
+            x: (buffer, f"({{}}) * {most}u + group * {GROUP}u + thread") for x, buffer in spilled.items()
+        }
         meets = "lane_sum" in kernel.operations or any(
             isinstance(s, st.Barrier | st.StoreSums) for s in kernel.statements
         )
@@ -164,6 +188,5 @@ class _Shader:
         head = "fn main(@builtin(local_invocation_index) local: u32, @builtin(workgroup_id) place: vec3u) {"
         lines = [f"@compute @workgroup_size({threads})", head, "  thread = local;", "  let group = place.x;"]
         text = "\n".join([*out.functions.values(), *lines, *(f"  {line}" for line in out.lines), "}", ""])
-        return Shader(
-            text, out.buffers, out.sizes, loop.count if loop else None, self._threads // self._each, threads, parallel
-        )
+        items, in_group = loop.count if loop else None, self._threads // self._each
+        return Shader(text, out.buffers, out.sizes, items, in_group, threads, parallel, self._most_threads)

@@ -69,6 +69,8 @@ class WgslWriter(Writer):
         self.buffers: dict[Buffer, set[str]] = {}
         self.sizes: list[Node] = []
         self.clock: Buffer | None = None
+        #: For a local array that lies in a buffer: that, and the place there of the entry `{}`.
+        self.spilled: dict[Buffer, tuple[Buffer, str]] = {}
         #: The variables that stand for slots of the state; and the name of each expression that is in scope.
         self._held: dict[tuple[Buffer, Node], str] = {}
         self._known: dict[str, str] = {}
@@ -91,6 +93,9 @@ class WgslWriter(Writer):
         dtype = np.dtype(buffer.dtype)
         if dtype.kind not in "biuf" or dtype == np.float16 or dtype.itemsize > 8:
             raise refusal(f"arrays of {dtype}")
+        if buffer in self.spilled:
+            buffer, place = self.spilled[buffer]
+            arguments = (place.format(arguments[0]), *arguments[1:])
         if buffer.scope:
             return f"{kind}_{self._local(buffer, kind)}({', '.join(arguments)})"
         self.buffers.setdefault(buffer, set()).add(kind)
