@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 import threading
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -38,8 +39,32 @@ ON_WEBGPU = {
 }
 
 
+#: In these folders, each case of a test compiles whole solvers.
+COMPILING = {"analysis", "api", "execution", "solvers"}
+#: These keep all their cases in CI.
+OF_VERDICTS = {"test_false_success", "test_metamorphic", "test_least_squares_verdicts"}
+
+
+def mark_slow(items):
+    """For CI's time: those of `slow.txt`; and of those that compile, the rehearsals and every other of many cases."""
+    listed, cases = set(Path(__file__).with_name("slow.txt").read_text("utf-8").splitlines()), defaultdict(list)
+    for item in items:
+        if item.nodeid in listed:
+            item.add_marker(pytest.mark.slow)
+        stays = item.path.stem in OF_VERDICTS or any(map(item.get_closest_marker, ("cuda", "webgpu", "lowest")))
+        if item.path.parent.name in COMPILING and not stays:
+            if "[nvrtc" in item.name and item.path.parent.name == "solvers":
+                item.add_marker(pytest.mark.slow)
+            else:
+                cases[item.path, item.originalname].append(item)
+    for many in cases.values():
+        for item in many[1::2] if len(many) > 3 else ():
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(tryfirst=True)  # before tests are picked by their marks
 def pytest_collection_modifyitems(items):
+    mark_slow(items)
     for item in [x for x in items if x.get_closest_marker("webgpu") and "target" in x.fixturenames]:
         if item.path.stem not in ON_WEBGPU:
             items.remove(item)

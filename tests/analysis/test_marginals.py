@@ -151,6 +151,14 @@ def test_whole_rows_are_taken_whatever_the_size_and_the_slopes(size, target):
         assert result.marginalize(prior, u[0])[prior.root] ** 2 == pytest.approx(information)
 
 
+def test_entries_that_a_mapped_function_joins_are_one_row_of_the_kept_factor(monkeypatch):
+    monkeypatch.delattr("caspar.analysis.marginal_rows.WholeJacobian")
+    u = cp.Symbol("u", (None, 1))
+    prior, rows = cp.Prior(u[0]), cp.vmap(lambda a, b: cp.concatenate([np.eye(1) @ (b - 1), b - a]))(u[:-1], u[1:])
+    result = cp.Problem(cp.least_squares(rows) + prior).solve(np.zeros((4, 1)), params={prior.root: [[1]]})
+    assert result.marginalize(prior, u[0])[prior.root] ** 2 == pytest.approx(1.5)
+
+
 def test_a_prior_on_a_sphere_and_an_unobserved_direction():
     """The dropped unknown's second entry is read by nothing."""
     up, bias = cp.Symbol("up", value=[0.3, 0, 1], manifold=cp.Sphere(3)), cp.Symbol("bias", (1, 2))

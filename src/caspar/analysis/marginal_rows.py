@@ -29,9 +29,10 @@ def is_concatenated(info: SolverInfo) -> bool:
     """Whether rows choose among parts that move. Each then reads all parts, and only its slopes tell which counts."""
     if is_concatenated not in info.derivatives:
         moving = affected(walk([info.problem.objective]), info.problem.variables)
-        axes = [(e.attr, e.axes[e.attr]) for e in moving if e.op == "concatenate"]
+        axes = [(not e.attr and not e.free, e.axes[e.attr]) for e in moving if e.op == "concatenate"]
         info.derivatives[is_concatenated] = any(
-            axis.length is None or axis.length > SHORT or (k == 0 and axis.role != AxisKind.ENTRIES) for k, axis in axes
+            axis.length is None or axis.length > SHORT or (leads and axis.role != AxisKind.ENTRIES)
+            for leads, axis in axes
         )
     return info.derivatives[is_concatenated]
 
