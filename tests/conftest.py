@@ -18,27 +18,12 @@ from caspar.backends.numpy import Interpreter
 from caspar.errors import DeviceError
 from caspar.solvers import build
 
-#: The modules whose tests of each target run on WebGPU too, which has only some methods. The tests that are named are
-#: quick on a software adapter, and the rest are `slow`.
-ON_WEBGPU = {
-    "test_backends": {
-        "test_reductions_keep_nan_and_infinity",
-        "test_float32_has_float32_error_and_float64_sums",
-        "test_updates_and_givens",
-        "test_an_integer_parameter_may_be_given_other_numbers",
-        "test_large_integer_constants",
-        "test_indices_are_checked_on_each_call",
-        "test_functions_with_little_to_do",
-    },
-    "test_kernels": {"test_branches_loops_and_helpers", "test_errors_at_run_time_name_their_line"},
-    "test_kernel_language": {"test_local_arrays_and_structs", "test_float16_has_numpys_bits", "test_atomic_extremes"},
-    **dict.fromkeys(("test_tiles", "test_volume"), ()),
-    "test_language": {"test_break_and_otherwise", "test_a_pause_resumes_where_it_was", "test_vector_operations"},
-    **dict.fromkeys(("test_special", "test_overflow", "test_solver", "test_solver_geometry", "test_graduation"), ()),
-    **dict.fromkeys(("test_sparse_least_squares", "test_dense_least_squares", "test_least_squares_verdicts"), ()),
+#: The modules whose tests of each target run on WebGPU too, which has only some methods. The second are `slow` there.
+ON_WEBGPU = {"test_backends", "test_language", "test_kernels", "test_kernel_language", "test_tiles", "test_volume"}
+SLOW_ON_WEBGPU = {
+    *("test_special", "test_overflow", "test_solver", "test_solver_geometry", "test_graduation"),
+    *("test_sparse_least_squares", "test_dense_least_squares", "test_least_squares_verdicts"),
 }
-
-
 #: In these folders, each case of a test compiles whole solvers.
 COMPILING = {"analysis", "api", "execution", "solvers"}
 #: These keep all their cases in CI.
@@ -66,10 +51,10 @@ def mark_slow(items):
 def pytest_collection_modifyitems(items):
     mark_slow(items)
     for item in [x for x in items if x.get_closest_marker("webgpu") and "target" in x.fixturenames]:
-        if item.path.stem not in ON_WEBGPU:
-            items.remove(item)
-        elif item.originalname not in ON_WEBGPU[item.path.stem]:
+        if item.path.stem in SLOW_ON_WEBGPU:
             item.add_marker(pytest.mark.slow)
+        elif item.path.stem not in ON_WEBGPU:
+            items.remove(item)
     on_gpu = [item for item in items if item.get_closest_marker("cuda")]
     try:
         if on_gpu:
