@@ -5,8 +5,6 @@
 The scans are those of registration.py.
 """
 
-import argparse
-import os
 import runpy
 from pathlib import Path
 
@@ -48,17 +46,10 @@ def register(moving, still, target, sizes=(0.8, 0.3)):
 
 
 def main():
-    root = os.environ.get("CASPAR_DATA")
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=root and Path(root, "clouds"), help="the folder of the scans")
-    parser.add_argument("--target", default="auto")
-    parser.add_argument("--plot", metavar="PNG")
-    args = parser.parse_args()
-
+    args = scans["arguments"](__doc__)
     moving, still, reference = scans["read"](args.data) if args.data else scans["make"](np.random.default_rng(0))
     matrix = register(moving, still, args.target)
-    error = cp.evaluate(cp.SE3.from_matrix(np.linalg.solve(reference, matrix)).log())
-    metres, degrees = np.linalg.norm(error[:3]), np.degrees(np.linalg.norm(error[3:]))
+    metres, degrees = scans["distance"](matrix, reference)
     print(f"{100 * metres:.1f} cm and {degrees:.2f} degrees from the reference transform")
     if args.plot:
         scans["draw"](args.plot, moving, still, matrix)

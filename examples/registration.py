@@ -92,14 +92,23 @@ def draw(path, moving, still, matrix):
     figure.savefig(path, dpi=120, bbox_inches="tight")
 
 
-def main():
+def arguments(description):
     root = os.environ.get("CASPAR_DATA")
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=root and Path(root, "clouds"), help="the folder of the scans")
     parser.add_argument("--target", default="auto")
     parser.add_argument("--plot", metavar="PNG")
-    args = parser.parse_args()
-    rng = np.random.default_rng(0)
+    return parser.parse_args()
+
+
+def distance(matrix, reference):
+    """In metres and in degrees."""
+    error = cp.evaluate(cp.SE3.from_matrix(np.linalg.solve(reference, matrix)).log())
+    return np.linalg.norm(error[:3]), np.degrees(np.linalg.norm(error[3:]))
+
+
+def main():
+    args, rng = arguments(__doc__), np.random.default_rng(0)
 
     p = rng.normal(size=(1000, 3))
     q = cp.evaluate(MOTION @ p) + rng.normal(0, 0.05, p.shape)
@@ -108,8 +117,7 @@ def main():
 
     moving, still, reference = read(args.data) if args.data else make(rng)
     matrix = icp(moving, still, args.target)
-    error = cp.evaluate(cp.SE3.from_matrix(np.linalg.solve(reference, matrix)).log())
-    metres, degrees = np.linalg.norm(error[:3]), np.degrees(np.linalg.norm(error[3:]))
+    metres, degrees = distance(matrix, reference)
     print(f"ICP: {100 * metres:.1f} cm and {degrees:.2f} degrees from the reference transform")
     if args.plot:
         draw(args.plot, moving, still, matrix)

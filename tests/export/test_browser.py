@@ -17,6 +17,11 @@ STATUS = "document.getElementById('status')"
 NO_WEBGPU = "delete Navigator.prototype.gpu"
 
 
+def check_message_without_webgpu(page):
+    page.open("index.html", NO_WEBGPU)
+    page.until(f"{STATUS}.textContent.startsWith('This browser has no WebGPU')")
+
+
 def skip_without_adapter(page):
     if "has no WebGPU" in (text := page.run(f"return {STATUS}.textContent")):
         pytest.skip(text)
@@ -32,9 +37,7 @@ def test_the_page_and_the_module_solve_a_fit_in_map_coordinates(tmp_path):
     assert {path.name for path in (tmp_path / "site").iterdir()} == {"fit.js", "fit.bin", "index.html"}
     steeper = y.value + 0.01 * t
     with browser(tmp_path / "site") as page:
-        page.open("index.html", NO_WEBGPU)
-        page.until(f"{STATUS}.textContent.startsWith('This browser has no WebGPU')")
-
+        check_message_without_webgpu(page)
         page.open("index.html")
         page.until(f"{STATUS}.textContent != 'Solving…'")
         skip_without_adapter(page)
@@ -75,9 +78,7 @@ def test_the_example_aligns_two_pictures_on_a_phones_screen(tmp_path):
     problem, flow = image_alignment.model(first, second)
     expected = problem.solve(target="cpu", max_iter=3, options={"linear_solver": "pcg"})
     with browser(tmp_path / "site") as page:
-        page.open("index.html", NO_WEBGPU)
-        page.until(f"{STATUS}.textContent.startsWith('This browser has no WebGPU')")
-
+        check_message_without_webgpu(page)
         page.open("index.html")
         page.until(f"['done', 'failed'].includes({STATUS}.dataset.state)")
         skip_without_adapter(page)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.backends import system
 from caspar.backends.webgpu.layout import Capabilities
 from caspar.errors import CompileError, DeviceError, OutOfMemory
 
@@ -95,7 +96,7 @@ class Adapter:
 
     def pipelines(self, wanted: Sequence[tuple[str, tuple[bool, ...]]]) -> list[tuple[Any, Any]]:
         """Built side by side."""
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(system.cores()) as pool:
             return list(pool.map(self._cached_pipeline, *zip(*wanted)))
 
     def _pipeline(self, source: str, writes: tuple[bool, ...]) -> tuple[Any, Any]:

@@ -31,6 +31,8 @@ from caspar.model.axis import entries
 from caspar.model.expr import Array, Expr, Wrapper
 from caspar.model.symbols import Symbol
 
+_OUR_MODULES = "caspar.model.", "caspar.interop.networks"
+
 
 class _Held(Array):
     """Stands for numbers of the kernel. `read` gives the one at a position."""
@@ -53,7 +55,7 @@ def is_modelled(function: Any) -> bool:
     module = getattr(function, "__module__", None) or ""
     if module.startswith("numpy"):
         return not module.startswith("numpy.random")
-    return isinstance(function, np.ufunc) or module.startswith(("caspar.model.", "caspar.interop.networks"))
+    return isinstance(function, np.ufunc) or module.startswith(_OUR_MODULES)
 
 
 def call(thread: Thread, function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
@@ -61,7 +63,7 @@ def call(thread: Thread, function: Callable[..., Any], *args: Any, **keywords: A
     named: Mapping[str, Any] = {name: _expression(thread, x) for name, x in keywords.items()}
     try:
         result, module = function(*given, **named), getattr(function, "__module__", None) or ""
-        is_ours = module.startswith(("caspar.model", "caspar.interop.networks")) or any(map(_is_ours, args))
+        is_ours = module.startswith(_OUR_MODULES) or any(map(_is_ours, args))
         first, numpys = (None, None) if is_ours else _in_numpy(thread, function, args, keywords)
         value = _value(thread, result, isinstance(numpys, np.ndarray | np.generic) and numpys.dtype.kind in "iub")
         if isinstance(numpys, np.ndarray) and isinstance(first, np.ndarray) and np.may_share_memory(first, numpys):
