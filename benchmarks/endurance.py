@@ -55,6 +55,6 @@ def different_models(target, count=200):
 
 
 def leaks(target):
-    title = "Growth on the host / the GPU, MB" if target == "cuda" else "Growth, MB"
-    yield {"After": "10,000 solves", title: repeated_solves(target)}
-    yield {"After": "200 different models", title: different_models(target)}
+    titles = "Growth on the host, MB", "On the GPU, MB"
+    yield {"After": "10,000 solves"} | dict(zip(titles, repeated_solves(target)))
+    yield {"After": "200 different models"} | dict(zip(titles, different_models(target)))

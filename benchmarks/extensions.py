@@ -40,7 +40,10 @@ def image(target, size=(3000, 4000)):
     yield {
         "Pixels aligned": first.size,
         "Mean error, pixels": np.linalg.norm(flow - truth, axis=-1).mean(),
-        f"Compile / set-up / solve of {len(levels)} levels, s": tuple(sum(x[k] for x in levels) for k in levels[0]),
+        "Levels": len(levels),
+        "Compile, s": sum(x.compile for x in levels),
+        "Set-up, s": sum(x.setup for x in levels),
+        "Solve, s": sum(x.solve for x in levels),
         "A PCG step, ms": 1e3 * step,
         "Over its bandwidth floor": step / floor,
     }

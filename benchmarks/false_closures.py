@@ -19,7 +19,7 @@ SHARE = 0.3
 #: GTSAM's default, the 99% quantile of χ² with three degrees of freedom.
 USUAL = 11.345**0.5
 #: The graph, the scale and the seeds. M3500 overstates its noise: no true closure is off by more than 0.5.
-CASES = [("M3500", USUAL, (0, 1)), ("M3500", 1.0, (0, 1)), ("intel", USUAL, (0, 1)), ("kitti_00", USUAL, (0,))]
+CASES = [("M3500", USUAL, (0,)), ("M3500", 1.0, (0,)), ("intel", USUAL, (0, 1)), ("kitti_00", USUAL, (0,))]
 #: For GTSAM: the factor on μ, and the most iterations for each value of it. With less work it ends further off.
 STEP, ITERATIONS = 2.0, 5
 
@@ -102,18 +102,16 @@ def beside_gtsam(target):
         for seed in seeds:
             graph = spoilt(clean, seed)
             *ours, result = run_caspar(graph, scale, target)
-            positions, rejected, wall, cpu = zip(ours, run_gtsam(graph, scale))
             false = graph.false[graph.closes]
-            yield {
-                "Graph": name,
-                "Scale": scale,
-                "Seed": seed,
-                "Error, m": tuple(f"{np.sqrt(((x - truth) ** 2).sum(1).mean()):.2f}" for x in positions),
-                "False kept": tuple(int((false & ~x).sum()) for x in rejected),
-                "True rejected": tuple(int((~false & x).sum()) for x in rejected),
-                "Time, s": wall,
-                "CPU time, s": cpu,
-                "Set-up, s": result.seconds.setup,
-                "Iterations": result.nit,
-                "Compile, s": result.seconds.compile,
-            }
+            for solver, (positions, rejected, wall, cpu) in {"Caspar": ours, "GTSAM": run_gtsam(graph, scale)}.items():
+                yield {
+                    "Graph": name,
+                    "Scale": scale,
+                    "Seed": seed,
+                    "Solver": solver,
+                    "Error, m": f"{np.sqrt(((positions - truth) ** 2).sum(1).mean()):.2f}",
+                    "False kept": int((false & ~rejected).sum()),
+                    "True rejected": int((~false & rejected).sum()),
+                    "Time, s": wall,
+                    "CPU time, s": cpu,
+                } | ({"Compile, s": result.seconds.compile} if solver == "Caspar" else {})

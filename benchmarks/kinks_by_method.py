@@ -5,7 +5,7 @@ import numpy as np
 import caspar as cp
 from benchmarks.measuring import timed
 
-PATIENCE = 40.0
+PATIENCE = 10.0
 
 
 def regressions(rng):
@@ -48,12 +48,15 @@ def signals(rng, sides):
             yield f"Isotropic total variation, {side}²", fit + 0.1 * cp.Sum(cp.hypot(down[:, :-1], across[:-1]))
 
 
-def by_method(target, sides=(64, 128, 256, 512)):
+def by_method(target, sides=(64, 128, 256)):
     rng = np.random.default_rng(0)
     for name, cost in (*regressions(rng), *signals(rng, sides)):
         row = {"Problem": name, "auto": cp.Problem(cost).compile(target=target).method}
         for method in ("admm", "interior-point"):
             solver = cp.Problem(cost).compile(target=target, method=method)
             seconds, result = timed(lambda solver=solver: solver.solve(time_limit=PATIENCE))
-            row |= {f"{method}, iterations": result.nit, f"{method}, ms": 1e3 * seconds if result.success else None}
+            row |= {
+                f"{method}, iterations": result.nit,
+                f"{method}, ms": 1e3 * seconds if result.success else result.status,
+            }
         yield row

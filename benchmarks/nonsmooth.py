@@ -13,7 +13,7 @@ import caspar as cp
 from benchmarks.measuring import timed
 
 #: A solver counts if its cost is this near to the least that any has found. Each has so many seconds.
-ACCURACY, PATIENCE = 1e-6, 5.0
+ACCURACY, PATIENCE = 1e-6, 2.0
 SOLVERS = {
     "CLARABEL": {"time_limit": PATIENCE},
     "HIGHS": {"time_limit": PATIENCE},
@@ -80,7 +80,7 @@ def by_cvxpy(shape, cost, constraints, solver):
 
 def best_of_three(call):
     seconds, answer = timed(call)
-    return min(seconds, timed(call, 2)[0]) if seconds < 1 else seconds, answer
+    return min(seconds, timed(call, 2)[0]) if seconds < 0.5 else seconds, answer
 
 
 def beside_cvxpy(target):

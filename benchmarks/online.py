@@ -7,6 +7,7 @@ form. Compiling is reported apart.
 
 import gc
 import os
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
@@ -20,7 +21,8 @@ from caspar import formats
 GRAPHS = ("intel", "M3500", "parking-garage", "sphere2500")
 #: A window has so many poses, and each has an edge to so many before it.
 WINDOW, REACH = 30, 3
-REPEATS = 3
+#: A replay is repeated unless it takes iSAM2 so many seconds.
+REPEATS, LONG = 2, 10
 
 
 def compose(a, b):
@@ -100,7 +102,7 @@ def replay_caspar(graph, target):
         last = solver.solve({poses: x}, params=params, warm_start=last, max_iter=1)
         x = last[poses]
         times.append(perf_counter() - began)
-    return np.array(times), last.cost, compiling
+    return np.array(times), last, compiling
 
 
 def replay_gtsam(graph):
@@ -120,20 +122,20 @@ def replay_gtsam(graph):
 
 
 def replay(target):
+    def row(name, solver, times):
+        steps = {"Median step, ms": 1e3 * np.median(times), "Worst step, ms": 1e3 * times.max()}
+        return {"Graph": name, "Solver": solver, "All steps, s": times.sum(), **steps}
+
     for name in GRAPHS:
         graph = Graph.read(name)
-        runs = [
-            (replay_caspar(graph, target), replay_gtsam(graph)) for _ in range(1 if name == "sphere2500" else REPEATS)
-        ]
+        runs = [(replay_caspar(graph, target), replay_gtsam(graph))]
+        if runs[0][1][0].sum() < LONG:
+            runs += [(replay_caspar(graph, target), replay_gtsam(graph)) for _ in range(REPEATS - 1)]
         ours, theirs = (min(own, key=lambda run: run[0].sum()) for own in zip(*runs))
-        yield {
-            "Graph": name,
-            "iSAM2, s": theirs[0].sum(),
-            "Caspar, s": ours[0].sum(),
-            "Ratio": theirs[0].sum() / ours[0].sum(),
-            "Median step, ms": (1e3 * np.median(ours[0]), 1e3 * np.median(theirs[0])),
-            "Worst step, ms": (1e3 * ours[0].max(), 1e3 * theirs[0].max()),
-            "Cost over iSAM2's": f"{ours[1] / theirs[1]:.5f}",
+        yield row(name, "iSAM2", theirs[0])
+        yield row(name, "Caspar", ours[0]) | {
+            "Times faster": theirs[0].sum() / ours[0].sum(),
+            "Cost over iSAM2's": f"{ours[1].cost / theirs[1]:.5f}",
             "Compile, s": runs[0][0][2],
         }
 
@@ -205,27 +207,21 @@ def whole_covariance(graph):
 def window(target, count=1500):
     for group in (cp.SE2, cp.SE3):
         graph = Graph.corridor(group, count)
-        sides = [lambda graph=graph: window_caspar(graph, target)]
-        sides += [
-            lambda graph=graph, kind=kind: window_gtsam(graph, f"{kind}FixedLagSmoother")
-            for kind in ("Incremental", "Batch")
-        ]
-        rounds = [[[*zip(*list(side())[-(count - 100) :])] for side in sides] for _ in range(REPEATS)]
-        ours, incremental, batch = (min(runs, key=lambda run: sum(run[0])) for runs in zip(*rounds))
+        sides = {"Caspar": partial(window_caspar, graph, target)}
+        for kind in ("Incremental", "Batch"):
+            sides[f"GTSAM, {kind.lower()}"] = partial(window_gtsam, graph, f"{kind}FixedLagSmoother")
+        rounds = [[[*zip(*list(side())[-(count - 100) :])] for side in sides.values()] for _ in range(REPEATS)]
         scale = np.sqrt(np.diag(whole := whole_covariance(graph)))
-        errors = [abs((side[2][-1] - whole) / np.outer(scale, scale)).max() for side in (ours, incremental)]
-        yield {
-            "Poses": group.__name__,
-            "Caspar's step, µs": 1e6 * np.mean(ours[0]),
-            "Incremental smoother": 1e6 * np.mean(incremental[0]),
-            "Batch smoother": 1e6 * np.mean(batch[0]),
-            "Caspar's covariance, µs": 1e6 * np.mean(ours[1]),
-            "GTSAM's": 1e6 * np.mean(incremental[1]),
-            "Their errors": " / ".join(f"{error:.0e}" for error in errors),
-        }
+        for name, runs in zip(sides, zip(*rounds)):
+            steps, covariances, found = min(runs, key=lambda run: sum(run[0]))
+            row = {"Poses": group.__name__, "Solver": name, "Step, µs": 1e6 * np.mean(steps)}
+            if "batch" not in name:  # which has no covariance
+                error = abs((found[-1] - whole) / np.outer(scale, scale)).max()
+                row |= {"Covariance, µs": 1e6 * np.mean(covariances), "Its error": f"{error:.0e}"}
+            yield row
 
 
-def window_memory(target, steps=100_000):
+def window_memory(target, steps=20_000):
     sizes = []
     for step, _ in enumerate(window_caspar(Graph.corridor(cp.SE2, 1000), target, laps=steps // 900)):
         if step in (1000, steps + 1000):

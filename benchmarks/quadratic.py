@@ -119,6 +119,15 @@ def run(data, name, target):
     return Run(name, sum(qp.A.shape), solved, (result.nit, iterations), (ours, theirs), compiling, setup)
 
 
+def outcomes(runs, solver):
+    k = ("Caspar", "PIQP").index(solver)
+    return {
+        "Solver": solver,
+        "Missed": ", ".join(x.name for x in runs if not x.solved[k]) or "none",
+        "Iterations": geometric_mean(max(x.iterations[k], 1) for x in runs),
+    }
+
+
 def beside_piqp(target, only=None):
     """Means are geometric, and over every problem, solved or not. Ratios are to PIQP's set-up plus solve."""
     data = os.environ["CASPAR_DATA"]
@@ -126,17 +135,13 @@ def beside_piqp(target, only=None):
     for title, (least, most) in SIZES.items():
         if not (own := [x for x in runs if least <= x.size < most]):
             continue
-        worst = max(own, key=lambda x: x.ratio)
-        missed = (", ".join(x.name for x in own if not x.solved[k]) or "none" for k in (0, 1))
-        yield {
-            "Unknowns and rows": title,
-            "Problems": len(own),
-            "Solved": tuple(sum(x.solved[k] for x in own) for k in (0, 1)),
-            "Missed": tuple(missed),
-            "Iterations": tuple(geometric_mean(max(x.iterations[k], 1) for x in own) for k in (0, 1)),
+        group = {"Unknowns and rows": title, "Problems": len(own)}
+        yield group | outcomes(own, "PIQP")
+        times = {
             "Time over PIQP's": geometric_mean(x.ratio for x in own),
-            "Worst": f"{worst.ratio:.3g}, {worst.name}",
+            "Worst": max(x.ratio for x in own),
             "With the first set-up": geometric_mean(x.ratio + x.setup / x.seconds[1] for x in own),
             "Median set-up, ms": 1e3 * median(x.setup for x in own),
             "Median compile, s": median(x.compile for x in own),
         }
+        yield group | outcomes(own, "Caspar") | times

@@ -20,16 +20,14 @@ def value_and_gradient(x):
     return 100 * (bend @ bend) + offset @ offset, gradient
 
 
-def beside_scipy(target, size=10_000):
+def beside_scipy(target, size=4000):
     x = cp.Symbol("x", value=(start := np.resize([-1.2, 1.0], size)))
     problem = cp.Problem(cp.Sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2))
     ours = problem.solve(method="lbfgs", target=target, max_iter=10**7)
     options = {"maxiter": 10**7, "maxfun": 10**7, "ftol": 0, "gtol": 1e-8}
     seconds, theirs = timed(lambda: minimize(value_and_gradient, start, jac=True, method="L-BFGS-B", options=options))
-    yield {
-        "Unknowns": size,
-        "Caspar / SciPy, s": (ours.seconds.setup + ours.seconds.solve, seconds),
-        "Iterations": (ours.nit, theirs.nit),
-        "Largest error": tuple(f"{abs(found.x - 1).max():.0e}" for found in (ours, theirs)),
-        "Compile, s": ours.seconds.compile,
-    }
+    times = {"Caspar": ours.seconds.setup + ours.seconds.solve, "SciPy": seconds}
+    for (name, time), found in zip(times.items(), (ours, theirs)):
+        row = {"Unknowns": size, "Solver": name, "Time, s": time, "Iterations": found.nit}
+        row["Largest error"] = f"{abs(found.x - 1).max():.0e}"
+        yield row | ({"Compile, s": ours.seconds.compile} if found is ours else {})

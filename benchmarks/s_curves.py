@@ -94,8 +94,10 @@ def beside_trf(target, families=FAMILIES, count=30, seed=0):
         return {
             "Model": name,
             "Cases": len(scores),
-            "Solved": (ours, theirs),
-            "False successes": (our_false, their_false),
+            "Caspar solved": ours,
+            "Caspar false": our_false,
+            "SciPy solved": theirs,
+            "SciPy false": their_false,
         }
 
     every = []

@@ -27,7 +27,8 @@ def beside_cuda(target, pixels=(3000, 4000), observations=(1778, 5_000_000)):
         ours, theirs = (quickest(problem, start, x) for x in ("webgpu", target))
         yield {
             "Problem": name,
-            "Solve, ms": (1e3 * ours.seconds.solve, 1e3 * theirs.seconds.solve),
+            "WebGPU, ms": 1e3 * ours.seconds.solve,
+            "CUDA, ms": 1e3 * theirs.seconds.solve,
             "Ratio": ours.seconds.solve / theirs.seconds.solve,
             "Costs differ by": f"{abs(ours.cost / theirs.cost - 1):.0e}",
         }

@@ -33,6 +33,6 @@ def arms(target, steps=64):
             assert torque <= arm.TORQUES.max() and (plans.nit == 1).all()
             times.append(1e3 * seconds)
         row = {"One SQP step of": f"{count} arms, N = {steps}", "Arrays of": library}
-        row |= {"Median / worst, ms": (np.median(times[1:]), max(times[1:])), "The first, ms": times[0]}
+        row |= {"Median, ms": np.median(times[1:]), "Worst, ms": max(times[1:]), "The first, ms": times[0]}
         yield row | {"Compile and plans, s": compiling + first}
         compiling = 0

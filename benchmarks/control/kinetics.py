@@ -82,7 +82,7 @@ def beside_scipy(target, count=10):
         errors = abs(np.array(fits) / best - 1).max(axis=1)
         return {
             "Fit": name,
-            "Starts that reach the optimum": f"{(errors < 1e-4).sum()} of {count}",
+            f"Starts of {count} that reach the optimum": int((errors < 1e-4).sum()),
             "Median error in the constants": f"{np.median(errors):.0e}",
             "Median, ms": 1e3 * np.median(seconds),
             "Slowest, ms": 1e3 * max(seconds),

@@ -54,7 +54,7 @@ def beside(target):
                 solver = problem.compile(target=target, options={"linear_solver": linear_solver})
             except cp.ModelError:
                 continue
-            if not (result := solver.solve(time_limit=5)).success:
+            if not (result := solver.solve(time_limit=3)).success:
                 row[f"{linear_solver}, ms"] = result.status
                 continue
             row.setdefault("auto takes", result.linear_solver)

@@ -20,7 +20,7 @@ class Reached(Exception):
 
 
 def until(value_and_gradient, start, least):
-    """The seconds and the evaluations that L-BFGS-B takes to reach a cost."""
+    """The seconds and the evaluations that L-BFGS-B takes to reach a cost. Infinite seconds if it stops short."""
     costs = []
 
     def counted(x):
@@ -31,13 +31,15 @@ def until(value_and_gradient, start, least):
         return cost, gradient
 
     def run():
+        costs.clear()
         try:
             scipy.optimize.minimize(counted, start, jac=True, method="L-BFGS-B", options={"ftol": 0, "gtol": 0})
         except Reached:
-            return len(costs)
-        return f"{len(costs)}, short"
+            return True
+        return False
 
-    return at_its_best(run)
+    seconds, reached = at_its_best(run)
+    return seconds if reached else np.inf, len(costs)
 
 
 def to_its_verdict(value_and_gradient, start):
@@ -136,30 +138,46 @@ class Precision:
         return (cost, slopes[self.triangle]) if np.isfinite(cost) else (1e4, 0 * entries)
 
 
-def beside_peers(model, form, target):
+def by_caspar(model, form, target):
+    """A row, and the least cost."""
     compiling, solver = timed(lambda: model.problem(form).compile(target=target))
-    first, result = timed(solver.solve)
-    seconds, result = timed(solver.solve, 3 if first < 1 else 1)
+    seconds, result = timed(solver.solve)
+    seconds = min(seconds, timed(solver.solve, 3)[0]) if seconds < 2 else seconds
     assert result.success
-    least = model.by_hand(result.x)[0]
-    row = {"Compile, s": compiling, "First solve, s": first, "Solve, s": seconds}
-    row["Gradients / Hessian products"] = tuple(map(int, result._raw.evaluations[1:]))
-    row["Memory, MB"] = result.memory_bytes / 1e6
-    row["SciPy to its verdict, s / gradients"] = to_its_verdict(model.by_hand, model.start)
-    row["SciPy, s / gradients"] = until(model.by_hand, model.start, least)
+    gradients, products = map(int, result._raw.evaluations[1:])
+    row = {
+        "Solver": f"Caspar, by `{form}`",
+        "Solve, s": seconds,
+        "Gradients": gradients,
+        "Hessian products": products,
+        "Memory, MB": result.memory_bytes / 1e6,
+        "Compile, s": compiling,
+    }
+    return row, model.by_hand(result.x)[0]
+
+
+def by_peers(model, least):
+    runs = {
+        "SciPy, to its verdict": to_its_verdict(model.by_hand, model.start),
+        "SciPy, stopped": until(model.by_hand, model.start, least),
+    }
     if hasattr(model, "in_torch"):
         by_torch(model.in_torch)(model.start)
-        row["PyTorch, s / gradients"] = until(by_torch(model.in_torch), model.start, least)
-    return row
+        runs["PyTorch, stopped"] = until(by_torch(model.in_torch), model.start, least)
+    for solver, (seconds, gradients) in runs.items():
+        yield {"Solver": solver, "Solve, s": seconds, "Gradients": gradients}
 
 
 def fits(target):
-    forms = [(1, "linsolve"), (1, "cholesky"), (1, "inv"), (8, "linsolve"), (8, "cholesky")]
-    for points, chosen in ((300, forms), (2000, forms[:1])):
-        for dimensions, form in chosen:
-            name = f"{points:,} points, {dimensions + 2} unknowns, by `{form}`"
-            yield {"Model": name} | beside_peers(GaussianProcess(points, dimensions), form, target)
-    yield {"Model": "A precision matrix of 200 × 200"} | beside_peers(Precision(200), "", target)
+    cases = {
+        "300 points, 3 unknowns": (GaussianProcess(300, 1), ["linsolve", "cholesky", "inv"]),
+        "300 points, 10 unknowns": (GaussianProcess(300, 8), ["linsolve", "cholesky"]),
+        "2,000 points, 3 unknowns": (GaussianProcess(2000, 1), ["linsolve"]),
+        "A precision matrix of 200 × 200": (Precision(200), ["logdet"]),
+    }
+    for name, (model, forms) in cases.items():
+        rows, costs = zip(*(by_caspar(model, form, target) for form in forms))
+        yield from ({"Model": name} | row for row in (*rows, *by_peers(model, max(costs))))
 
 
 def solves_in_residuals(target):

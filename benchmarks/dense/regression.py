@@ -13,7 +13,7 @@ import caspar as cp
 from benchmarks.measuring import at_its_best, timed
 
 #: A peer's tolerance is tightened until its cost is within this share of the least, but for no more seconds than this.
-ACCURACY, PATIENCE = 1e-12, 5.0
+ACCURACY, PATIENCE = 1e-12, 2.5
 
 
 def measured(run):

@@ -91,7 +91,7 @@ def measured(problem, target):
     with empty_cache():
         solver = problem.compile(target=target)
         first = solver.solve()
-        seconds, result = timed(solver.solve, 7)
+        seconds, result = timed(solver.solve, 3)
     assert result.success
     times = {"Compile, s": first.seconds.compile, "Set-up, ms": 1e3 * first.seconds.setup, "Solve, ms": 1e3 * seconds}
     return times | {"Iterations": result.nit}, result.cost

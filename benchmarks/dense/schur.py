@@ -57,16 +57,15 @@ def beside_ceres(target):
         runs = [run for _ in range(repeats) for run in ceres_bal.run(bal, os.cpu_count(), solvers=solvers)]
         goal = (1 + ACCURACY) * min(run["trace"][-1][1] for run in runs)
         theirs = min(reached(*zip(*run["trace"]), goal) for run in runs)
-        (ours, result, compiling), *forced = (run_caspar(bal, target, goal, x) for x in (None, True, False))
-        yield {
-            "Problem": name,
-            "Observations": len(bal.pixels),
-            "Caspar, ms": ours,
-            "Of that set-up": 1e3 * result.seconds.setup,
-            "With / without the factor": tuple(run[0] for run in forced),
-            "MB with / without": tuple(run[1].memory_bytes / 1e6 for run in forced),
-            "Ceres, ms": theirs,
-            "Ratio": theirs / ours,
-            "Compile, s": compiling,
-            "Status": str(result.status),
-        }
+        yield {"Problem": name, "Observations": len(bal.pixels), "Solver": "Ceres", "Time, ms": theirs}
+        for explicit in (None, True, False):
+            ours, result, compiling = run_caspar(bal, target, goal, explicit)
+            yield {
+                "Problem": name,
+                "Solver": "Caspar" if explicit is None else f"`explicit_schur={explicit}`",
+                "Time, ms": ours if np.isfinite(ours) else result.status,
+                "Of that set-up": 1e3 * result.seconds.setup,
+                "Times faster": theirs / ours if np.isfinite(ours) else "",
+                "MB": result.memory_bytes / 1e6,
+                "Compile, s": compiling,
+            }

@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks.measuring import empty_cache, timed, with_bytecode
 
-REPEATS, FOLDER = 5, Path(__file__).parent
+REPEATS, FOLDER = 3, Path(__file__).parent
 #: Ours, and the peer's with each of its settings.
 SCRIPTS = {
     "A four-parameter fit": ("fit_caspar", "SciPy", [("fit_scipy",)]),
@@ -34,7 +34,7 @@ def beside_peers(target):
         with empty_cache():
             cold, cost = run(0.0, ours)
             cached = median(run(0.0, ours)[0] for _ in range(REPEATS))
-            edited = median(run(1e-6 * (k + 1), ours)[0] for k in range(REPEATS + 1))
+            edited = median(run(1e-6 * (k + 1), ours)[0] for k in range(REPEATS))
         runs = [[run(0.0, *choice) for _ in range(REPEATS)] for choice in choices]
         assert all(abs(own[0][1] / cost - 1) < 1e-4 for own in runs)
         theirs = min(median(seconds for seconds, _ in own) for own in runs)

@@ -38,8 +38,8 @@ def test_a_late_s_curve_from_all_ones(linear_solver):
 def test_poor_starts_are_solved_as_often_as_by_trf():
     names = ["Logistic, by midpoint", "erf step", "Gaussian peak"]
     *_, total = s_curves.beside_trf("cpu", {name: s_curves.FAMILIES[name] for name in names}, 30)
-    assert total["Solved"][0] >= total["Solved"][1] > 60
-    assert total["False successes"][0] == 0
+    assert total["Caspar solved"] >= total["SciPy solved"] > 60
+    assert total["Caspar false"] == 0
 
 
 @pytest.mark.parametrize("linear_solver", LINEAR_SOLVERS)
