@@ -4,12 +4,12 @@ import json
 import random
 
 import pytest
-from fuzzing import attempt, mutated, places, samples
+from fuzzing import KINDS, attempt, mutated, places, samples
 
 import caspar as cp
 
 
-@pytest.mark.parametrize("kind", ["bal", "g2o", "nl", "binary-nl", "colmap", "saved"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_seeded_mutations(kind, tmp_path):
     if kind == "colmap":
         pytest.importorskip("pycolmap")

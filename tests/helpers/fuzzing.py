@@ -1,16 +1,23 @@
 """Fuzzing the readers and `load`. Any outcome but a problem or a refusal is a finding.
 
-    python tests/helpers/fuzzing.py bal|g2o|nl|binary-nl|colmap|saved [libFuzzer's flags]
+    python tests/helpers/fuzzing.py [--seconds N] [--guided] [bal g2o nl binary-nl colmap saved]
 
-runs atheris for ten minutes, with 3 GB and 20 s for each input. `test_fuzzing` runs the same mutations from a seed.
+Each kind has a process and a core of its own, with 20 s for each input. An input that fails is kept, and its folder
+named. `--guided` lets atheris steer the mutations by coverage, within 3 GB. `colmap` needs pycolmap, as its reader
+does. `test_fuzzing` runs the same mutations from a seed.
 """
 
+import argparse
+import faulthandler
+import multiprocessing
+import os
 import random
 import re
 import shutil
 import struct
 import sys
 import tempfile
+import time
 import warnings
 import zipfile
 from functools import cache
@@ -18,6 +25,7 @@ from pathlib import Path
 
 import numpy as np
 
+KINDS = "bal", "g2o", "nl", "binary-nl", "colmap", "saved"
 NUMBERS = "0 -1 1 2 3 0.5 -0.0 65536 2147483647 4294967296 18446744073709551616 1e308 1e-320 1e999 nan 1_0 \u0663"
 WORDS = [*NUMBERS.split(), "", "9" * 5000, "null", "true", "[]", "{}", '""', "\n", "#"]
 BAL = "2 2 3\n0 0 1.5 -2\n1 0 0.5 1\n1 1 3 4\n" + "0.1 0.2 0 0 0 -5 800 0 0\n" * 2 + "1 2 1\n0 1 0.5\n"
@@ -134,7 +142,24 @@ def attempt(kind, files, folder):
     return True
 
 
-def main(kind, *flags):
+def unguided(kind, seconds):
+    """Mutations pile up on an input for as long as it is accepted, and now and then beyond that."""
+    rng, scratch, verdicts = random.Random(), Path(tempfile.mkdtemp(prefix=f"fuzz-{kind}-")), []
+    print(f"{kind}: if it fails, the input is in {scratch}", flush=True)
+    files, end = None, time.monotonic() + seconds
+    while time.monotonic() < end:
+        if not files or rng.random() < (0.1 if verdicts[-1] else 0.8):
+            files = rng.choice(samples(kind))
+        name = rng.choice(list(files))
+        files = files | {name: mutated(files[name], rng)}
+        faulthandler.dump_traceback_later(20, exit=True)
+        verdicts.append(attempt(kind, files, scratch / "input"))
+    faulthandler.cancel_dump_traceback_later()
+    shutil.rmtree(scratch)
+    print(f"{kind}: clean after {len(verdicts):,} inputs, of which {sum(verdicts):,} were accepted")
+
+
+def guided(kind, seconds):
     import atheris
 
     with atheris.instrument_imports(include=["caspar.formats", "caspar.model.saving", "caspar.api.saved"]):
@@ -154,10 +179,29 @@ def main(kind, *flags):
         (corpus := scratch / "corpus").mkdir()
         for k, (sample, name) in enumerate(known):
             (corpus / str(k)).write_bytes(bytes([k]) + sample[name])
-        limits = ["-max_total_time=600", "-rss_limit_mb=3000", "-timeout=20", "-max_len=100000"]
-        atheris.Setup([sys.argv[0], *limits, *flags, str(corpus)], one, custom_mutator=mutate)
+        limits = [f"-max_total_time={seconds}", "-rss_limit_mb=3000", "-timeout=20", "-max_len=100000"]
+        atheris.Setup([sys.argv[0], *limits, str(corpus)], one, custom_mutator=mutate)
         atheris.Fuzz()
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help="default: all")
+    parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--guided", action="store_true")
+    args, start = parser.parse_args(), multiprocessing.get_context("spawn").Process
+    if unknown := set(args.kinds) - set(KINDS):
+        parser.error(f"{unknown.pop()} is none of {', '.join(KINDS)}")
+    os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    fuzz = guided if args.guided else unguided
+    processes = [start(name=kind, target=fuzz, args=(kind, args.seconds)) for kind in args.kinds or KINDS]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    failed = [process.name for process in processes if process.exitcode]
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
