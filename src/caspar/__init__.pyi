@@ -11,9 +11,10 @@ from caspar.api.problem import (
     OptimizationProblem as OptimizationProblem,
     Problem as Problem,
 )
-from caspar.api.result import Result as Result, Step as Step, WarmStart as WarmStart
+from caspar.api.result import Result as Result, Step as Step
 from caspar.api.saved import load as load
 from caspar.api.solver import Solver as Solver
+from caspar.api.warm_start import WarmStart as WarmStart
 from caspar.compiler.custom import CustomKernel as CustomKernel
 from caspar.compiler.lower.values import evaluate as evaluate
 from caspar.errors import (

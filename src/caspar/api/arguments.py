@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from caspar.api.result import Result, Step, WarmStart
+from caspar.api.result import Result, Step
+from caspar.api.warm_start import WarmStart
 from caspar.arrays import gpu_of, on_host
 from caspar.backends.exchange import Kind, imported
 from caspar.compiler.bounds import fixed_mask

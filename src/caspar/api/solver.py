@@ -17,8 +17,9 @@ import numpy as np
 from caspar.analysis import observers
 from caspar.api.arguments import on_a_gpu, read_inputs
 from caspar.api.handover import hand_over
-from caspar.api.result import Result, Step, WarmStart
+from caspar.api.result import Result, Step
 from caspar.api.settings import checked_options, precision, refuse_riccati, refuse_unused, threshold, whole_number
+from caspar.api.warm_start import WarmStart
 from caspar.arrays import on_host
 from caspar.backends.choose import backend_for, gpu_type, has_gpu
 from caspar.errors import ModelError, naming_shortages, raise_if_shortage

@@ -21,15 +21,21 @@ POINTS = {"radau": -1, "gauss": 0}
 MOST_POINTS = 9
 
 
+def points_of(scheme: str, degree: int) -> np.ndarray:
+    """In a step from 0 to 1, in rising order."""
+    roots = np.polynomial.legendre.legroots([0] * (degree - 1) + [POINTS[scheme], 1]).real
+    points = (np.sort(roots) + 1) / 2
+    points[degree + POINTS[scheme] :] = 1  # with no rounding
+    return points
+
+
 class Collocation:
     def __init__(self, scheme: str, degree: Any) -> None:
         if not isinstance(degree, Integral) or not 1 <= int(degree) <= MOST_POINTS:
             raise ModelError(f"`degree` must be a whole number from 1 to {MOST_POINTS}; got {degree!r}")
-        roots = np.polynomial.legendre.legroots([0] * (int(degree) - 1) + [POINTS[scheme], 1]).real
-        nodes = np.append(0, (roots + 1) / 2)
+        nodes = np.append(0, points_of(scheme, int(degree)))
         #: How many points lie before the step's end. Radau's last is the end itself.
         self.inner = int(degree) + POINTS[scheme]
-        nodes[1 + self.inner :] = 1
         gaps = nodes[:, None] - nodes + np.eye(len(nodes))
         products = gaps.prod(axis=1)
         slopes = products[:, None] / products / gaps - np.eye(len(nodes))

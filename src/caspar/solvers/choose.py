@@ -59,7 +59,7 @@ def check_method(name: str | None) -> None:
 def patience(problem: Formulation, asked: str, chosen: str) -> int:
     """The iterations after which `auto` turns from `admm` to the interior point; or 0, if there is no such turn.
 
-    `admm` takes most lassos in half the time or less, but a nearly singular one in thirty times as long.
+    `admm` takes most lassos in half the time or less, but a nearly singular one in over ten times as long.
     """
     if (asked, chosen) != ("auto", "admm") or proximal_terms(problem.formulas) or _is_too_large_to_lift(problem):
         return 0

@@ -13,7 +13,7 @@ from caspar.compiler.structure.known_values import is_negative
 from caspar.compiler.structure.squares import summands
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.like_terms import collect
-from caspar.ir.scalar.node import ONE, ZERO, Node, make, maximum, total
+from caspar.ir.scalar.node import ONE, Node, make, maximum, total
 from caspar.ir.stages import Rule, Source, reads
 
 
@@ -44,7 +44,7 @@ class GaussNewton:
                 continue
             if part.op == "robust":
                 s, rho = part.args
-                slope = make("freeze", derive.partials([rho], [s])[0].get(s, ZERO))
+                slope = make("freeze", derive.derivative(rho, s))
                 terms.append(self._approximate(s, factor * slope, is_cost))
             elif part.op == "square" and not is_negative(factor):
                 terms.append((factor if is_cost else maximum(factor, 0)) * self._linear(part.args[0]) ** 2)

@@ -20,6 +20,7 @@ from caspar.ir.program.language import Local, as_long_as, serial, when
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.scalar.node import BOOL, F64, INT, ZERO, Node, dot, finite, maximum, select
 from caspar.linalg.dense import lane_lu
+from caspar.model.collocation import points_of
 
 STAGES, ITERATIONS = 5, 10
 #: Newton's iteration may leave this part of the tolerance.
@@ -42,8 +43,7 @@ class Tableau(NamedTuple):
 @cache
 def tableau() -> Tableau:
     s, powers = STAGES, np.arange(STAGES)
-    nodes = (np.sort(np.polynomial.legendre.legroots([0] * (s - 1) + [-1, 1]).real) + 1) / 2
-    nodes[-1] = 1
+    nodes = points_of("radau", s)
     vandermonde = nodes[:, None] ** powers
     inverse = vandermonde @ np.linalg.inv(vandermonde * nodes[:, None] / (powers + 1))
     values, vectors = np.linalg.eig(inverse)

@@ -14,7 +14,7 @@ from caspar.errors import ModelError
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.like_terms import collect
-from caspar.ir.scalar.node import ONE, ZERO, Node, const, make, select, sqrt, total
+from caspar.ir.scalar.node import ONE, Node, const, make, select, sqrt, total
 from caspar.ir.stages import Loop, Rule, Stage, finish, is_single, reads, row_count, runtime_size, sources
 
 #: Rows assumed where a parameter sets their number.
@@ -131,7 +131,7 @@ class LeastSquares:
         s, rho = value.args
         if any(x.op == "read" and moves(x) for x in walk.nodes([rho], {s})):
             return None  # the loss has unknowns of its own
-        slope = make("freeze", derive.partials([rho], [s])[0].get(s, ZERO))
+        slope = make("freeze", derive.derivative(rho, s))
         squares = [(x, factor) for x, factor in summands(s, ONE, moves) if moves(x)]
         parts = [self._residuals(x, weight * factor * slope, moves) for x, factor in squares]
         for (x, factor), part in zip(squares, parts):

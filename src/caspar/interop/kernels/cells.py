@@ -6,8 +6,9 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+from caspar.interop.kernels.sharing import shared, sharers_of
 from caspar.interop.kernels.tiles import Tile, TileKind
-from caspar.interop.kernels.values import Unsupported, Vector, is_number, like, number, shared, sharers_of
+from caspar.interop.kernels.values import Unsupported, Vector, is_number, like, number
 from caspar.ir.program.language import Local
 from caspar.ir.scalar.node import Type
 

@@ -18,6 +18,7 @@ from caspar.interop.kernels.cells import Cell
 from caspar.interop.kernels.intrinsics import items_of
 from caspar.interop.kernels.printing import Formatted
 from caspar.interop.kernels.randomness import Stream
+from caspar.interop.kernels.sharing import shared, sharers_of
 from caspar.interop.kernels.thread import Thread
 from caspar.interop.kernels.tiles import Stored, Tile
 from caspar.interop.kernels.values import (
@@ -32,8 +33,6 @@ from caspar.interop.kernels.values import (
     like,
     number,
     pick,
-    shared,
-    sharers_of,
     whole,
 )
 from caspar.ir.program.language import when

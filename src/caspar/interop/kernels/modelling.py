@@ -13,17 +13,9 @@ import numpy as np
 from caspar.compiler.lower.inlining import Inlining
 from caspar.compiler.lower.lowering import Lowering
 from caspar.errors import CasparError
+from caspar.interop.kernels.sharing import shared, sharers_of
 from caspar.interop.kernels.thread import Thread
-from caspar.interop.kernels.values import (
-    SMALL,
-    ArrayView,
-    Unsupported,
-    Vector,
-    frozen,
-    pick,
-    shared,
-    sharers_of,
-)
+from caspar.interop.kernels.values import SMALL, ArrayView, Unsupported, Vector, frozen, pick
 from caspar.interop.kernels.vectors import each, entries_of, is_small, shape_of
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import BOOL, DTYPES, INT, REAL, Node, cast, const, maximum, node_of

@@ -22,19 +22,9 @@ from caspar.interop.kernels.calls import Calls
 from caspar.interop.kernels.cells import Cell, kind_of
 from caspar.interop.kernels.expressions import loaded
 from caspar.interop.kernels.intrinsics import items_of
+from caspar.interop.kernels.sharing import is_shared, named
 from caspar.interop.kernels.thread import Thread
-from caspar.interop.kernels.values import (
-    ArrayView,
-    Record,
-    Unsupported,
-    Vector,
-    frozen,
-    is_sequence,
-    pick,
-    shared,
-    sharers_of,
-    whole,
-)
+from caspar.interop.kernels.values import ArrayView, Record, Unsupported, Vector, frozen, is_sequence, pick, whole
 from caspar.ir.program.language import Local, as_long_as, serial, tentatively, when
 from caspar.ir.scalar.integers import bounds
 from caspar.ir.scalar.node import BOOL, INT, Node, is_number, maximum, select
@@ -80,7 +70,7 @@ class Translator(Calls):
             except TypeError as error:
                 raise Unsupported(f"{self.function.__name__} was given the wrong arguments: {error}") from None
             given.apply_defaults()
-            self.names = {name: self._named(name, frozen(value)) for name, value in given.arguments.items()}
+            self.names = {name: named(self.thread, name, frozen(value)) for name, value in given.arguments.items()}
             if self.block(self._tree.body):
                 self._returns.add(False)
             if len(self._returns) > 1:
@@ -123,21 +113,9 @@ class Translator(Calls):
 
     # Assignments
 
-    def _named(self, name: str, value: Any) -> Any:
-        """A variable that another of this call has been given is noted, for the next attempt too."""
-        own = (calls := tuple(self.thread.calls)), name
-        self.thread.guesses |= {("aliased", other): True for other in sharers_of(value) - {own} if other[0] == calls}
-        return shared(value, [own])
-
-    def _is_shared(self, name: str) -> bool:
-        """Whether in NumPy a variable of an open call, or the caller, would see a change to it."""
-        own = (calls := tuple(self.thread.calls)), name
-        others = (other for other, _ in sharers_of(self.names[name]) - {own})
-        return ("aliased", own) in self.thread.guesses or any(other == calls[: len(other)] for other in others)
-
     def _store(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
-            self.names[target.id] = value = self._named(target.id, value)
+            self.names[target.id] = value = named(self.thread, target.id, value)
             if target.id in self._cells:
                 self._cells[target.id].set(vectors.as_value(self.thread, value))
         elif isinstance(target, ast.Tuple | ast.List):
@@ -185,7 +163,7 @@ class Translator(Calls):
         value = self.operate(type(node.op), loaded(part), self.value(node.value))
         if not isinstance(node.target, ast.Name) or isinstance(part, ArrayView):
             return self._write(part, value)
-        if isinstance(part, Vector) and self._is_shared(node.target.id):
+        if isinstance(part, Vector) and is_shared(self.thread, node.target.id, part):
             plainly = ast.unparse(ast.BinOp(node.target, node.op, node.value))
             raise Unsupported(
                 f"In NumPy this would also change another array, which shares {node.target.id!r}. In a kernel it is a "
@@ -255,7 +233,9 @@ class Translator(Calls):
 
         def resume(surely: set[str]) -> None:
             self.names = {name: value for name, value in before.items() if name not in assigned}
-            self.names |= {name: self._named(name, self._cells[name].get()) for name in assigned if name in surely}
+            self.names |= {
+                name: named(self.thread, name, self._cells[name].get()) for name in assigned if name in surely
+            }
 
         yield resume
         self._cells = outer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,20 +48,6 @@ class Listed(tuple[Any, ...]):
 
 def is_sequence(x: Any) -> bool:
     return type(x) in (tuple, Listed)
-
-
-def sharers_of(x: Any) -> frozenset[Any]:
-    return frozenset().union(*map(sharers_of, x)) if is_sequence(x) else getattr(x, "sharers", frozenset())
-
-
-def shared(x: Any, sharers: Collection[Any]) -> Any:
-    """With more sharers for each array in it."""
-    if isinstance(x, ArrayView):
-        return replace(x, sharers=x.sharers.union(sharers))
-    if not isinstance(x, Vector):
-        return type(x)(shared(item, sharers) for item in x) if is_sequence(x) else x
-    (vector := Vector(shared(row, sharers) for row in x)).group, vector.sharers = x.group, x.sharers.union(sharers)
-    return vector
 
 
 def like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:

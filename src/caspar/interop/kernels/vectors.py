@@ -10,18 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from caspar.interop.kernels.sharing import shared
 from caspar.interop.kernels.thread import Thread
-from caspar.interop.kernels.values import (
-    SMALL,
-    ArrayView,
-    Unsupported,
-    Vector,
-    describe,
-    is_sequence,
-    number,
-    shared,
-    type_of,
-)
+from caspar.interop.kernels.values import SMALL, ArrayView, Unsupported, Vector, describe, is_sequence, number, type_of
 from caspar.ir.program.language import serial
 from caspar.ir.scalar.node import BOOL, DTYPES, INT, TRUE, Node, cast, const, select
 

@@ -134,3 +134,8 @@ def partials(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[dict[Node,
     input_of = {seed: x for x, seed in seeds.items()}
     tangents = Linear(forward(outputs, seeds), list(input_of))
     return [{input_of[seed]: slope for seed, slope in tangents.row(k).items()} for k in range(len(outputs))]
+
+
+def derivative(y: Node, x: Node) -> Node:
+    """dy/dx, where x may be any node within y."""
+    return partials([y], [x])[0].get(x, ZERO)

@@ -134,8 +134,8 @@ def _losses(squares: LeastSquares) -> dict[str, Stage]:
         if residual not in squares.losses:
             return ONE, ONE, ZERO
         s, rho, share = squares.losses[residual]
-        first = derive.partials([rho], [s])[0].get(s, ZERO) * ONE
-        second = derive.partials([first], [s])[0].get(s, ZERO)
+        first = derive.derivative(rho, s) * ONE
+        second = derive.derivative(first, s)
         return first, first + select(share > 0, 2 * second * share, 0.0), ONE * kinds.setdefault(rho, len(kinds) + 1)
 
     rows = [(term.loops, [facts(r) for r in term.residuals]) for term in squares.terms]
