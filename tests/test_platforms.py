@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 import caspar
-from caspar.backends import system
+from caspar import system
 from caspar.backends.cpu import toolchain
 from caspar.linalg.sparse import analysis, plan
 
@@ -32,7 +32,7 @@ int sysctlbyname(const char *name, char *value, size_t *size, void *next, size_t
 AS_IF = """if True:
     import _ctypes, ctypes, os, random, signal, subprocess, sys, types
     import concurrent.futures.thread, numpy as np
-    from caspar.backends import system
+    from caspar import system
 
     system.sys = pretence = types.SimpleNamespace(platform=sys.argv[1], prefix=sys.prefix)
     calls = ctypes.CDLL(sys.argv[2], ctypes.RTLD_GLOBAL)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from caspar.errors import ModelError, NotReal
+from caspar.threads import copy_into
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128
@@ -89,8 +90,8 @@ def _with_margins(array: np.ndarray) -> np.ndarray:
     room = np.empty(array.size + 3 * MARGIN // 8)
     start = (MARGIN + -room.ctypes.data % MARGIN) // 8
     copy = room[start : start + array.size].reshape(array.shape)
-    room[:start], copy[...], room[start + array.size :] = 0, array, 0
-    return copy
+    room[:start] = room[start + array.size :] = 0
+    return copy_into(copy, array)
 
 
 def has_margins(array: np.ndarray) -> bool:

@@ -11,7 +11,8 @@ import pytest
 from control_models import by_scheme
 
 import caspar as cp
-from caspar.backends import cache, system
+from caspar import system
+from caspar.backends import cache
 from caspar.backends.cpu import blas, native, toolchain
 from caspar.formats.bal import synthetic
 

@@ -26,6 +26,7 @@ from caspar.model.proximal import refuse_proximal
 from caspar.model.symbols import Named, Parameter, find, in_terms_of
 from caspar.model.traversal import picked_from
 from caspar.solvers.info import SolverInfo
+from caspar.threads import copied
 
 if TYPE_CHECKING:
     from caspar.analysis.covariance import Covariance
@@ -104,7 +105,7 @@ class Step:
         """A copy for the caller."""
         if self._kind:
             return self._kind.exported(array)
-        return array.copy("K") if type(array) is np.ndarray and array.ndim else np.array(array)[()]
+        return copied(array) if type(array) is np.ndarray and array.ndim else np.array(array)[()]
 
     @cached_property
     def x(self) -> Any:

@@ -16,7 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from caspar.backends import jit, system
+from caspar import system
+from caspar.backends import jit
 
 log = logging.getLogger("caspar")
 

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 from weakref import WeakSet
 
 import numpy as np
 
+from caspar import system
 from caspar.arrays import MARGIN, has_margins
-from caspar.backends import system
 from caspar.errors import OutOfMemory
+from caspar.threads import on_all_cores, take_into
 
 #: Small host arrays are cut from slabs of this many bytes, since a program has hundreds of them.
 SLAB = 1 << 15
 #: The machine is asked for its free memory only before so many bytes, as asking takes longer than a small solve.
 ASKED_ABOVE = 1 << 26
 #: Rows to work on at a time. On the host, temporaries then stay in the cache; on a GPU, they stay a small part.
-HOST_ROWS, DEVICE_ROWS = 1 << 13, 1 << 20
+HOST_ROWS, DEVICE_ROWS = 1 << 16, 1 << 22
 
 
 class _Anywhere:
@@ -46,19 +47,20 @@ def pieces(count: int, xp: Any) -> Iterator[slice]:
     return (slice(start, min(start + length, count)) for start in range(0, count, length))
 
 
-def on_all_cores(work: Callable[[slice], None], count: int) -> None:
-    """For moving rows in a scattered order, which waits on memory. NumPy lets go of the interpreter meanwhile."""
-    if (threads := min(system.cores(), 8, count >> 16)) < 2:
-        return work(slice(count))
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, (slice(count * k // threads, count * (k + 1) // threads) for k in range(threads))))
-
-
 def whole_rows(array: np.ndarray) -> np.ndarray:
     """A view with one entry for each row, which NumPy moves twice as fast."""
     return array.view(f"V{array.itemsize * array.shape[1]}")[:, 0]
+
+
+def taken(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Some rows of a table, which may be a few of another's columns."""
+    here = np.empty((len(rows), array.shape[1]), array.dtype)
+
+    def gather(span: slice) -> None:
+        whole_rows(here)[span] = whole_rows(array)[rows[span]]
+
+    on_all_cores(gather, len(rows), here.nbytes)
+    return here
 
 
 class Memory:
@@ -129,6 +131,17 @@ class Memory:
         self.write(array, values)
         return array
 
+    def gather(self, array: Any, values: Any, rows: Any) -> None:
+        """`write` the values of some rows, which are in range."""
+        if self.place == "host":
+            take_into(array, values, rows)
+        else:
+            self.write(array, take_into(np.empty(len(rows), array.dtype), values, rows))
+
+    def lasting(self, array: Any) -> Any:
+        """An array that set-up has computed, for keeping after the temporaries have been given back."""
+        return array
+
     def share(self, values: np.ndarray, dtype: Any) -> Any:
         """As `adopt`, for values that nobody will change. They count, but stay where they lie if they can."""
         if self.xp is not np or values.dtype != dtype or not has_margins(values):
@@ -141,7 +154,7 @@ class Memory:
 
     def read(self, array: Any, rows: Any = None) -> np.ndarray:
         """A copy on the host, of all of it or of some rows."""
-        return array.copy() if rows is None else array[rows]
+        return array.copy() if rows is None else taken(array, rows)
 
     def copy(self, array: Any, rows: Any = None) -> Any:
         """As `read`, but it stays on the device, and outside the memory that is counted."""
@@ -157,9 +170,6 @@ class Memory:
     def release(self) -> None:
         """Give back everything, as no array of it is left."""
         self.trim()
-
-    def foresee_gaps(self, size: int) -> None:
-        """Say that a GPU's pool will be left with gaps of about this size. Only a rehearsal needs telling."""
 
 
 class Tally(Memory):
@@ -178,11 +188,11 @@ class Tally(Memory):
     def share(self, values: np.ndarray, dtype: Any) -> Any:
         return self.adopt(values, dtype)
 
-    def foresee_gaps(self, size: int) -> None:
-        self.peak += size if self._grain > 1 else 0
-
     def mapped(self, count: int, dtype: Any) -> np.ndarray:
         return self.zeros(count if self._grain == 1 else 0, dtype)
 
     def write(self, array: Any, values: Any) -> None:
+        pass
+
+    def gather(self, array: Any, values: Any, rows: Any) -> None:
         pass

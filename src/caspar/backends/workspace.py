@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from caspar import system
 from caspar.arrays import MARGIN
-from caspar.backends import system
 
 if TYPE_CHECKING:
     from caspar.backends.code import Code, Module
@@ -59,6 +59,13 @@ class Workspace:
             self.memory.write(self.arrays[buffer], values.reshape(-1))
         else:
             self.arrays[buffer] = self.memory.adopt(values.reshape(-1), buffer.dtype)
+
+    def gather(self, buffer: Buffer, values: Any, rows: Any) -> None:
+        """`put` the values of some rows."""
+        if buffer not in self.arrays:
+            self.arrays[buffer] = self.memory.zeros(len(rows), buffer.dtype)
+        if len(rows):
+            self.memory.gather(self.arrays[buffer], values, rows)
 
     def fill(self, buffer: Buffer, parts: Sequence[Any]) -> list[Any]:
         """Copy some arrays into a buffer, one after another. Returns the view that holds each."""

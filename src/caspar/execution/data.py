@@ -11,9 +11,11 @@ import numpy as np
 
 from caspar.arrays import on_host
 from caspar.backends.exchange import placed_on
+from caspar.backends.memory import pieces
 from caspar.errors import ModelError, ModelIndexError
 from caspar.ir.implicit import Solved
 from caspar.ir.scalar import walk
+from caspar.ir.scalar.integers import linear
 from caspar.ir.scalar.node import INT, Node
 from caspar.ir.scalar.terms import products
 from caspar.ir.stages import MAX_ROWS, Input, Loop, Precomputed, Rule, Source, Stage, Stored, reads, stages
@@ -111,6 +113,19 @@ class Data:
         """Values of expanded nodes at the given row numbers."""
         results = map(self.xp.asarray, self.evaluate(roots, self.counters(loops, rows)))
         return [x if x.shape == rows.shape else self.xp.broadcast_to(x, rows.shape) for x in results]
+
+    def column(self, root: Node, loops: Sequence[Loop], dtype: Any) -> Any:
+        """The value of an expanded node in every row. That of a plain read is a view, in the type of the data."""
+        rows = self.rows(loops)
+        if root.op == "read" and len(loops) == 1:
+            steps, start = linear(root.args[0])
+            plain = steps.keys() == {loops[0].index} and (step := steps[loops[0].index]) > 0 and start >= 0
+            if plain and len(view := self.flat(root.value)[start::step][:rows]) == rows:
+                return view
+        column = self.xp.empty(rows, dtype)
+        for span in pieces(rows, self.xp):
+            (column[span],) = self.at_rows([root], loops, self.xp.arange(span.start, span.stop))
+        return column
 
     def indices(self, roots: Sequence[Node], loops: Sequence[Loop]) -> np.ndarray:
         """A table on the host, with a row for each integer node and a column for each row of the loops."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +23,6 @@ SMALL = 1_000_000
 MOST_CHUNKS = 4096
 #: About as many teams as keep a large GPU busy.
 ENOUGH_TEAMS = 8192
-#: For each row sorted on a GPU, as measured: tables that stay are cut from the blocks that held the keys.
-GAP_BYTES = 5
 
 
 @dataclass(eq=False)
@@ -42,6 +42,14 @@ class Gather:
 ByGather = dict[Gather, Any]
 
 
+class Groups(NamedTuple):
+    """The rows by block, how many each block has, and where its rows start."""
+
+    rows: Any
+    degree: Any
+    starts: Any
+
+
 class Slices(NamedTuple):
     """Renumbers the blocks, most rows first, and interleaves the rows of each `lanes` of them (sliced ELLPACK)."""
 
@@ -54,34 +62,44 @@ class Slices(NamedTuple):
         """Fill the tables, given each row's blocks. Returns the row for each place."""
         xp, n, lanes = bound.data.xp, bound.data.size(self.family), self.lanes
         groups = {gather: _by_block(bound, gather, blocks) for gather in self.tables}
-        # Blocks with the same first two neighbours go side by side, so that a team's gathers hit the same lines.
-        main = max(groups, key=lambda gather: len(groups[gather][0]))
-        key, (rows, degree) = -sum(degree.astype(np.int64) for _, degree in groups.values()), groups[main]
-        for other in list(main.others)[: min(len(rows), 1)]:
-            if other.family is not self.family and (count := bound.data.size(other.family)) ** 2 * len(rows) < 2**62:
-                for k in (0, 1):
-                    neighbour = blocks[other][rows[xp.minimum(_starts(degree, xp)[:-1] + k, len(rows) - 1)]]
-                    key = key * count + neighbour
-        order = _argsort(key, xp)
-        number = bound.renumberings[self.family] = xp.empty_like(order)
+        order = self._most_rows_first(bound, groups, blocks)
+        number = xp.empty_like(order)
         number[order] = xp.arange(n, dtype=np.int32)
+        bound.renumberings[self.family] = bound.space.memory.lasting(number)
         orders = {}
         for gather, buffers in self.tables.items():
-            rows, degree = groups.pop(gather)
+            rows, degree, starts = groups.pop(gather)
             padded = xp.zeros(-(-n // lanes) * lanes, np.int32)
-            padded[:n] = degree[order]
-            first = _starts(padded.reshape(-1, lanes).max(axis=1), xp)
+            padded[:n] = degree.take(order)
+            longest = padded[::lanes] if len(self.tables) == 1 else padded.reshape(-1, lanes).max(axis=1)
+            first = _starts(longest, xp)
             # Row k of block b goes to lane b of trip k of its slice.
-            base = (first[number // lanes] - _starts(degree, xp)[:-1]) * lanes + number % lanes
+            team = number // lanes
+            base = (first.take(team) - starts[:-1] - team) * lanes + number
             table = orders[gather] = xp.zeros(int(first[-1]) * lanes, np.int32)
             for span in pieces(len(rows), xp):
-                own = blocks[gather].take(rows[span])
-                table[base.take(own) + xp.arange(lanes * span.start, lanes * span.stop, lanes)] = rows[span]
+                places = base.take(blocks[gather].take(rows[span]))
+                places += xp.arange(lanes * span.start, lanes * span.stop, lanes)
+                table[places] = rows[span]
             bound.space.put(buffers[0], first)
             bound.space.put(buffers[1], padded)
         for gather in self.tables:
             blocks[gather] = number.take(blocks[gather])
         return orders
+
+    def _most_rows_first(self, bound: Binding, groups: Mapping[Gather, Groups], blocks: ByGather) -> Any:
+        """Blocks with the same first two neighbours go side by side, so that a team's gathers hit the same lines."""
+        xp, main = bound.data.xp, max(groups, key=lambda gather: len(groups[gather].rows))
+        degree, (rows, _, starts) = reduce(add, (x.degree for x in groups.values())), groups[main]
+        most = int(degree.max()) if len(degree) else 0
+        key, limit = (most - degree).astype(np.int64), most + 1
+        for other in list(main.others)[: min(len(rows), 1)]:
+            if other.family is not self.family and (count := bound.data.size(other.family)) ** 2 * limit < 2**62:
+                for k in (0, 1):
+                    key *= count
+                    key += blocks[other].take(rows.take(xp.minimum(starts[:-1] + k, len(rows) - 1)))
+                limit *= count**2
+        return _argsort(key, limit, xp)
 
 
 class Chunks(NamedTuple):
@@ -95,8 +113,8 @@ class Chunks(NamedTuple):
     def arrange(self, bound: Binding, blocks: ByGather) -> ByGather:
         orders = {}
         for gather, (count, owners, starts, firsts) in self.tables.items():
-            orders[gather], degree = _by_block(bound, gather, blocks)
-            rows, degree = len(orders[gather]), on_host(degree)
+            groups = _by_block(bound, gather, blocks)
+            orders[gather], rows, degree = groups.rows, len(groups.rows), on_host(groups.degree)
             longest = self.lanes * int(np.clip(rows // (self.lanes * ENOUGH_TEAMS), *self.trips))
             chunks = np.minimum(-(-degree // longest), MOST_CHUNKS)
             first, owner = _starts(chunks, np), np.repeat(np.arange(len(degree)), chunks)
@@ -113,23 +131,18 @@ class SortRows(NamedTuple):
     layouts: Sequence[Slices | Chunks]
 
     def __call__(self, bound: Binding) -> None:
-        counts = {gather: bound.data.rows(gather.loops) for layout in self.layouts for gather in layout.tables}
-        large = (rows := sum(counts.values())) > SMALL
-        bound.space.memory.foresee_gaps(GAP_BYTES * rows * large)
-        given_there = any(gpu_of(value) is not None for value in bound.data.values.values())
-        xp = bound.data.xp = bound.space.memory.xp if large or given_there else np
-        blocks = {}
-        for gather, count in counts.items():
-            (blocks[gather],) = _at_rows(
-                bound, [gather.index], gather.loops, xp.arange(count, dtype=np.int32), np.int32
-            )
-        bound.data.forget()
+        data, memory, gathers = bound.data, bound.space.memory, [x for layout in self.layouts for x in layout.tables]
+        large = sum(data.rows(gather.loops) for gather in gathers) > SMALL
+        data.xp = memory.xp if large or any(gpu_of(value) is not None for value in data.values.values()) else np
+        blocks = {x: data.xp.ascontiguousarray(data.column(x.index, x.loops, np.int32), np.int32) for x in gathers}
+        data.forget()
         for layout in sorted(self.layouts, key=lambda layout: isinstance(layout, Chunks)):  # renumbering comes first
-            bound.row_orders |= layout.arrange(bound, blocks)
-            bound.space.memory.trim()
-        for gather in counts:
+            bound.row_orders |= {x: memory.lasting(rows) for x, rows in layout.arrange(bound, blocks).items()}
+        for gather in gathers:
             for other, buffer in gather.others.items():
-                bound.space.put(buffer, blocks[other].take(bound.row_orders[gather]))
+                bound.space.gather(buffer, blocks[other], bound.row_orders[gather])
+        blocks.clear()
+        memory.trim()
 
 
 class CopyColumns(NamedTuple):
@@ -141,44 +154,43 @@ class CopyColumns(NamedTuple):
     kept: bool
 
     def __call__(self, bound: Binding) -> None:
-        bound.space.memory.trim()
         orders = bound.row_orders
         rows = orders[self.gather] if self.kept or self.gather.kept else orders.pop(self.gather)
-        for buffer, column in zip(self.buffers, _at_rows(bound, self.columns, self.gather.loops, rows, np.float64)):
-            bound.space.put(buffer, column)
+        for buffer, column in zip(self.buffers, self.columns):
+            bound.space.gather(buffer, bound.data.column(column, self.gather.loops, np.float64), rows)
 
 
-def _at_rows(bound: Binding, roots: Sequence[Node], loops: Sequence[Loop], rows: Any, dtype: Any) -> list[Any]:
-    """`Data.at_rows`, in pieces that keep the temporaries small."""
-    results = [bound.data.xp.empty(len(rows), dtype) for _ in roots]
-    for span in pieces(len(rows), bound.data.xp):
-        for result, values in zip(results, bound.data.at_rows(roots, loops, rows[span].astype(np.int64))):
-            result[span] = values
-    return results
-
-
-def _by_block(bound: Binding, gather: Gather, blocks: ByGather) -> tuple[Any, Any]:
-    """The rows by block, and within a block by their first other block; and how many each block has."""
-    xp, key = bound.data.xp, blocks[gather].astype(np.int64)
-    degree = xp.zeros(bound.data.size(gather.family), np.int32)
-    xp.add.at(degree, blocks[gather], np.int32(1))  # on a GPU, bincount would take gigabytes for as many bins
+def _by_block(bound: Binding, gather: Gather, blocks: ByGather) -> Groups:
+    """Within a block, the rows go by their first other block."""
+    xp, key, limit = bound.data.xp, blocks[gather].astype(np.int64), bound.data.size(gather.family)
+    if xp is np:
+        degree = np.bincount(key, minlength=limit)
+    else:  # there bincount would take gigabytes for as many bins
+        xp.add.at(degree := xp.zeros(limit, np.int32), blocks[gather], np.int32(1))
     for other in list(gather.others)[:1]:
-        key *= bound.data.size(other.family)
+        key *= (count := bound.data.size(other.family))
         key += blocks[other]
-    return _argsort(key, xp), degree
+        limit *= count
+    return Groups(_argsort(key, limit, xp), degree, _starts(degree, xp))
 
 
-def _argsort(key: Any, xp: Any) -> Any:
-    """Stable. Where they fit, the places ride in the keys' low bits, since a plain sort is many times quicker."""
-    bits = len(key).bit_length()
-    if not len(key) or max(-int(key.min()), int(key.max())).bit_length() + bits > 62:
+def _argsort(key: Any, limit: int, xp: Any) -> Any:
+    """Stable, for keys from 0 to below `limit`. Where they fit, the places ride in the keys' low bits, since a plain
+    sort is many times quicker."""
+    bits, places = len(key).bit_length(), xp.arange(len(key), dtype=np.int32)
+    if xp is np and (key[:-1] <= key[1:]).all():  # as files often have them
+        return places
+    if limit << bits > 2**63:
         return xp.argsort(key, kind="stable").astype(np.int32)
     key <<= bits
-    key |= xp.arange(len(key), dtype=np.int32)
+    key |= places
     key.sort()
-    key &= (1 << bits) - 1
-    return key.astype(np.int32)
+    places[:] = key  # the low 32 bits
+    places &= (1 << bits) - 1
+    return places
 
 
 def _starts(counts: Any, xp: Any) -> Any:
-    return xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(counts)])
+    starts = xp.zeros(len(counts) + 1, np.int64)
+    xp.cumsum(counts, dtype=np.int64, out=starts[1:])
+    return starts

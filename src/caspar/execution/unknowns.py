@@ -14,13 +14,14 @@ import numpy as np
 
 from caspar.arrays import on_host
 from caspar.backends.exchange import placed_on
-from caspar.backends.memory import on_all_cores, pieces, whole_rows
+from caspar.backends.memory import pieces, taken, whole_rows
 from caspar.execution.binding import Binding
 from caspar.execution.packing import FlatArrays, FlatLayout, split
 from caspar.ir.program.language import Buffer
 from caspar.ir.program.records import Field
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Stored
+from caspar.threads import on_all_cores
 
 
 class EndToEnd:
@@ -81,15 +82,15 @@ class InRecords(NamedTuple):
         xp, stored, rows = bound.space.memory.xp, bound.space.arrays[self.buffer], bound.renumberings.get(self.family)
         parts = [start[x].reshape(-1, self.field.width) for x in self.symbols]
         blocks = np.concatenate([*map(on_host, parts)]) if parts[1:] else parts[0]
-        apart = bound.space.memory.place != "host"
-        if apart and bound.data.xp is np and isinstance(blocks, np.ndarray):  # set-up is the host's, so this is too
-            to, given = self.columns(table := np.zeros(len(stored))), whole_rows(np.ascontiguousarray(blocks, float))
+        if bound.data.xp is np and isinstance(blocks, np.ndarray):  # set-up is the host's, so this is too
+            table = stored if bound.space.memory.place == "host" else np.zeros(len(stored))
+            to, given = self.columns(table), whole_rows(np.ascontiguousarray(blocks, float))
 
             def scatter(span: slice) -> None:
                 whole_rows(to)[span if rows is None else rows[span]] = given[span]
 
-            on_all_cores(scatter, len(given))
-            return bound.space.put(self.buffer, table)
+            on_all_cores(scatter, len(given), given.nbytes)
+            return None if table is stored else bound.space.put(self.buffer, table)
         for span in pieces(len(blocks), xp):
             self.columns(stored)[span if rows is None else xp.asarray(rows[span])] = placed_on(xp, blocks[span])
 
@@ -98,7 +99,8 @@ class InRecords(NamedTuple):
         if rows is not None and bound.data.xp is bound.space.memory.xp:
             blocks = read(self.columns(stored), rows)
         else:
-            blocks = self.columns(read(stored))[slice(bound.data.size(self.family)) if rows is None else rows]
+            blocks = self.columns(read(stored))
+            blocks = blocks[: bound.data.size(self.family)] if rows is None else taken(blocks, rows)
         return split(blocks.reshape(-1), self.symbols)
 
 

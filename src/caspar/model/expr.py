@@ -379,11 +379,11 @@ class Array(Expr):
 
 
 class Constant(Array):
-    """A copy of the user's numbers. Its name says where they came from."""
+    """A copy of the user's numbers. Its name says where they came from. If `narrow`, float32 holds them exactly."""
 
-    __slots__ = ("_value", "variable")
+    __slots__ = ("_value", "narrow", "variable")
 
-    def __init__(self, value: np.ndarray, original: Any = None) -> None:
+    def __init__(self, value: np.ndarray, original: Any = None, narrow: bool = False) -> None:
         frame = user_frame()
         names = [] if original is None else [name for name, x in frame.f_locals.items() if x is original]
         called = f"{names[0]!r}" if names else f"of shape {value.shape}"
@@ -391,6 +391,7 @@ class Constant(Array):
             f"the array {called} used at {frame.f_code.co_filename}:{frame.f_lineno}", tuple(map(Axis, value.shape))
         )
         self._value, self.variable = value, next(filter(str.isidentifier, names), None)
+        self.narrow = narrow
 
     @property
     def integer(self) -> bool:
@@ -440,7 +441,7 @@ def asexpr(x: Any) -> Expr:
     if not is_symbolic(x):
         numbers = as_numpy(x, what)
         value = real_array(numbers, what)
-        e = Constant(value, x) if value.ndim else asexpr(float(value))
+        e = Constant(value, x, np.can_cast(numbers.dtype, np.float32)) if value.ndim else asexpr(float(value))
         e = ~apply("eq", e, 0) if numbers.dtype == bool else e
     elif isinstance(x, list | tuple):
         return asexpr(shaping.stack(x))

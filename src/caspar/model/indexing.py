@@ -13,6 +13,7 @@ from caspar.ir.scalar.node import maximum, minimum
 from caspar.ir.stages import MAX_ROWS
 from caspar.model.axis import SHORT, UNIT, Axis, AxisKind, Size, as_size, broadcast, entries
 from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, is_symbolic, spelled
+from caspar.threads import copied, on_all_cores
 
 
 def subscript(e: Expr, key: Any) -> Expr:
@@ -132,16 +133,21 @@ def checked_index(item: Any, axis: Axis, where: str) -> tuple[Expr, str | None]:
         return asexpr(index), where
     if axis.length > MAX_ROWS:
         raise ModelError(f"An indexed axis may have at most {MAX_ROWS:,} rows")
-    low, high = (index.min(), index.max()) if index.size else (0, -1)
+    low, high = _extremes(index.reshape(-1)) if index.size else (0, -1)
     if low < -axis.length or high >= axis.length:
         row = np.argwhere(np.atleast_1d((index < -axis.length) | (index >= axis.length)))[0]
         raise ModelIndexError(
             f"Index {np.atleast_1d(index)[tuple(row)]} in row {row[0]} of {Constant(index, item).name} "
             f"is out of range for {where}"
         )
-    table = index.astype(np.int32, order="C")
+    table = copied(index, np.int32)
     table = table % axis.length if low < 0 else table
     return (Constant(table, item) if table.ndim else asexpr(int(table))), None
+
+
+def _extremes(index: np.ndarray) -> tuple[int, int]:
+    lows, highs = zip(*on_all_cores(lambda span: (index[span].min(), index[span].max()), len(index), index.nbytes))
+    return min(lows), max(highs)
 
 
 def _gather(e: Expr, indices: dict[int, tuple[Expr, str | None]], adjacent: bool) -> Expr:

@@ -21,8 +21,11 @@ from caspar.model.duplicates import EqualConstants
 from caspar.model.expr import Array, Constant, Expr
 from caspar.model.symbols import Manifold, Named, Parameter, Symbol
 from caspar.model.traversal import walk
+from caspar.threads import on_all_cores
 
 _PLAIN = (type(None), bool, int, float, str)
+#: An array is hashed in pieces of this size, which threads can share.
+HASHED_BYTES = 1 << 20
 
 
 class ModelKey:
@@ -95,7 +98,7 @@ class ModelKey:
             case Symbol():
                 return x.name, x.lower, x.upper, x.fixed if isinstance(x.fixed, Expr) else _digest(x.fixed), x.manifold
             case Constant():
-                return x.integer, None if (first := self._constants.first_like(x)) is x else first
+                return x.integer, x.narrow, None if (first := self._constants.first_like(x)) is x else first
             case Array():
                 return x.name
             case Node():  # a size, which may be that of the array whose axis it is
@@ -130,8 +133,12 @@ def _traced(manifold: Manifold) -> Any:
 
 
 def _digest(array: np.ndarray | None) -> str | None:
-    return (
-        None
-        if array is None
-        else f"{array.shape}{hashlib.sha256(np.ascontiguousarray(array).reshape(-1).data).hexdigest()}"
-    )
+    if array is None:
+        return None
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    starts = range(0, len(content), HASHED_BYTES)
+
+    def hashes(span: slice) -> bytes:
+        return b"".join(hashlib.sha256(content[k : k + HASHED_BYTES].data).digest() for k in starts[span])
+
+    return f"{array.shape}{b''.join(on_all_cores(hashes, len(starts), len(content))).hex()}"

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from caspar.arrays import as_numpy
 from caspar.errors import ModelError, unknown_name
 from caspar.ir.scalar.node import INT, leaf
 from caspar.model.axis import SHORT, Axis, AxisKind, entries, flattened, shape_of
@@ -19,6 +20,7 @@ from caspar.model.inspection import note
 from caspar.model.places import here
 from caspar.model.traversal import parts_of, replace
 from caspar.model.vectorize import vmap
+from caspar.threads import copied
 
 FLOAT64 = np.dtype(float)
 #: Serials give the order of creation. They start apart in each process, so that they also tell an array's copies.
@@ -84,7 +86,7 @@ class Named(Array):
         if not isinstance(name, str):
             raise ModelError(f"The first argument of {type(self).__name__} is its name; got {name!r}")
         if shape is None:
-            shape = () if value is None else real_array(value, f"The value of {name!r}").shape
+            shape = () if value is None else as_numpy(value, f"The value of {name!r}").shape
         sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         super().__init__(name, tuple(self._axis(name, sizes, k) for k in range(len(sizes))))
         self.shape, self.ndim = shape_of(self.axes), len(sizes)  # type: ignore[misc]
@@ -119,7 +121,7 @@ class Named(Array):
     def checked(self, value: Any) -> np.ndarray:
         """A private copy of a value for this array, or an error. A single number fills it."""
         if type(value) is np.ndarray and value.shape == self.shape and value.dtype is FLOAT64:
-            (array := value.copy()).setflags(write=False)
+            (array := copied(value)).setflags(write=False)
             return array
         array = real_array(value.numbers() if isinstance(value, Wrapper) else value, f"The value of {self.name!r}")
         if array.ndim == 0 and None not in self.shape:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caspar.backends import jit, system
+from caspar import system
+from caspar.backends import jit
 from caspar.backends.cache import build_all
 from caspar.backends.cpu import toolchain
 from caspar.backends.cpu.libraries import CpuCode, Libraries

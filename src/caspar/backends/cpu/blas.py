@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends import system
+from caspar import system
 from caspar.errors import CompileError
 from caspar.ir.program.matrices import Matrix
 from caspar.ir.program.statements import Routine

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__ as FEATURES
 
-from caspar.backends import jit, system
+from caspar import system
+from caspar.backends import jit
 from caspar.backends.cache import CachedBinary, cached, holds, name_for
 from caspar.errors import CompileError, raise_if_shortage
 

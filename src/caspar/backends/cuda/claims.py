@@ -6,7 +6,7 @@ import itertools
 import socket
 import threading
 
-from caspar.backends import system
+from caspar import system
 from caspar.backends.cuda import driver
 from caspar.errors import DeviceError
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,41 +20,53 @@ GRAIN = 512
 
 
 class DeviceMemory(Memory):
-    """Arrays on one GPU, from a pool of their own: it is freed with the solver, and its size is the true peak."""
+    """Arrays on one GPU, from pools of their own: they are freed with the solver, and their size is the true peak.
+
+    Temporaries have a pool apart, since an array that is cut from a block would keep all of it.
+    """
 
     def __init__(self, device: int, stream: Any, limit: int | None = None) -> None:
         import cupy
 
         super().__init__(limit)
         self.xp, self.device, self.stream = cupy, cupy.cuda.Device(device), stream
-        self._pool, self.place = cupy.cuda.MemoryPool(), f"GPU {device}"
+        self._lasting, self._temporary = cupy.cuda.MemoryPool(), cupy.cuda.MemoryPool()
+        self.place = f"GPU {device}"
 
     def used(self) -> int:
-        return self._pool.used_bytes()
+        return self._lasting.used_bytes() + self._temporary.used_bytes()
+
+    def _held(self) -> int:
+        return self._lasting.total_bytes() + self._temporary.total_bytes()
 
     def capacity(self) -> int:
-        return self.device.mem_info[0] + self._pool.total_bytes()
+        return self.device.mem_info[0] + self._held()
 
     def _copied(self, field: int, array: Any) -> None:
         self.transfers[field] += 1
         self.transfers[field + 1] += array.nbytes
 
-    def _allocate(self, size: int) -> Any:
-        self._count(self._pool.used_bytes() + size)
-        block = self._pool.malloc(size)
-        self.peak = max(self.peak, self._pool.total_bytes())
+    def _allocate(self, pool: Any, size: int) -> Any:
+        self._count(self.used() + size)
+        block = pool.malloc(size)
+        self.peak = max(self.peak, self._held())
         return block
+
+    def _empty(self, count: int, dtype: Any) -> Any:
+        return self.xp.ndarray(count, dtype, self._allocate(self._lasting, max(count, 1) * np.dtype(dtype).itemsize))
 
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            with self.device, self.stream, self.xp.cuda.using_allocator(self._allocate):
+            with self.device, self.stream, self.xp.cuda.using_allocator(partial(self._allocate, self._temporary)):
                 yield
         except self.xp.cuda.memory.OutOfMemoryError as error:
             raise OutOfMemory(f"The GPU is out of memory: {error}") from None
 
     def zeros(self, count: int, dtype: Any) -> Any:
-        return self.xp.zeros(max(count, 1), dtype)[:count]
+        array = self._empty(count, dtype)
+        array.data.memset_async(0, array.nbytes)
+        return array
 
     def all_zeros(self, arrays: Sequence[tuple[int, Any]]) -> list[Any]:
         """Cut from one block, since each allocation takes as long as a few kernels."""
@@ -66,12 +80,18 @@ class DeviceMemory(Memory):
         return array
 
     def adopt(self, values: Any, dtype: Any) -> Any:
-        if not len(values):
-            return self.zeros(0, dtype)
-        if not isinstance(values, np.ndarray):
-            return self.xp.ascontiguousarray(values, dtype)
-        self.write(array := self.xp.empty(len(values), dtype), values)
+        array = self._empty(len(values), dtype)
+        if len(values):
+            self.write(array, values)
         return array
+
+    def gather(self, array: Any, values: Any, rows: Any) -> None:
+        if isinstance(values, np.ndarray):
+            return super().gather(array, values, rows)
+        values.astype(array.dtype, copy=False).take(rows, out=array)
+
+    def lasting(self, array: Any) -> Any:
+        return array if isinstance(array, np.ndarray) else self.adopt(array, array.dtype)
 
     def write(self, array: Any, values: Any) -> None:
         if isinstance(values, np.ndarray) and values.size and not any(values.strides):
@@ -96,8 +116,8 @@ class DeviceMemory(Memory):
             return array.copy() if rows is None else array[rows]
 
     def free(self) -> float:
-        unused = self.device.mem_info[0] + self._pool.free_bytes()
-        return unused if self.limit is None else min(unused, self.limit - self._pool.used_bytes())
+        return min(self.capacity(), math.inf if self.limit is None else self.limit) - self.used()
 
     def trim(self) -> None:
-        self._pool.free_all_blocks()
+        self._lasting.free_all_blocks()
+        self._temporary.free_all_blocks()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from caspar.backends import system
+from caspar import system
 from caspar.backends.webgpu.layout import Capabilities
 from caspar.errors import CompileError, DeviceError, OutOfMemory
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from caspar.backends.memory import Memory, address, on_all_cores, whole_rows
+from caspar.backends.memory import Memory, address
 
 if TYPE_CHECKING:
     from caspar.backends.webgpu.machine import Machine
@@ -70,15 +70,7 @@ class MirroredMemory(Memory):
 
     def read(self, array: Any, rows: Any = None) -> np.ndarray:
         self._refresh(array)
-        if rows is None:
-            return array.copy()
-        here = np.empty((len(rows), array.shape[1]), array.dtype)
-
-        def gather(span: slice) -> None:
-            whole_rows(here)[span] = whole_rows(array)[rows[span]]
-
-        on_all_cores(gather, len(rows))
-        return here
+        return super().read(array, rows)
 
     def release(self) -> None:
         self._machine, self._mirrors, self._allocated = None, {}, {}

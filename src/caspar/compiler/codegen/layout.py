@@ -27,8 +27,8 @@ from caspar.ir.program.language import (
     when,
 )
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import F32, F64, INT, Node, Type, maximum, total
-from caspar.ir.stages import row_count
+from caspar.ir.scalar.node import F32, F64, INT, Node, Type, cast, maximum, total
+from caspar.ir.stages import Input, row_count
 
 #: Teams of this many lanes are a GPU's.
 WIDE = 32
@@ -41,7 +41,13 @@ class Visit:
         self.slot, self.term = slot, slot.term
         self.gather = Gather(slot.term.loops, slot.index, slot.family.count)
         self.others = {other: Buffer("block", INT, given=True) for other in self.term.slots if other is not slot}
-        self.columns = [Buffer("column", F64, given=True) for _ in self.term.columns]
+        self.columns = [Buffer("column", _exact_type(x), given=True) for x in self.term.columns]
+
+
+def _exact_type(column: Node) -> Type:
+    """Data that came in float32 lose nothing by staying so."""
+    given = column.value.array if column.op == "read" and isinstance(column.value, Input) else None
+    return F32 if getattr(given, "narrow", False) else F64
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +63,7 @@ class VisitedRow:
 
     @cached_property
     def data(self) -> list[Node]:
-        return [column[self.at] for column in self.visit.columns]
+        return [cast(column[self.at], F64) for column in self.visit.columns]
 
 
 #: Given a block, loads what its rows share, and returns what one row adds to the block's sums.

@@ -1,4 +1,4 @@
-"""All that Python does differently on Linux, macOS and Windows. `cpu/platform.h` has the same for C."""
+"""All that Python does differently on Linux, macOS and Windows. `backends/cpu/platform.h` has the same for C."""
 
 from __future__ import annotations
 
