@@ -56,7 +56,8 @@ def test_rows_in_any_order_and_indices_that_change(where):
         given = {i: arranged(rng.integers(7, size=999)), j: arranged(rng.integers(300, size=999))}
         for _ in range(2):
             given[data] = rng.normal(size=(999, 2))
-            np.testing.assert_allclose(solver.solve(params=given).x, exact(given[data], given[i], given[j]), atol=1e-5)
+            expected = exact(given[data], given[i], given[j])
+            np.testing.assert_allclose(solver.solve(params=given, tol=1e-10).x, expected, atol=1e-7)
 
 
 @pytest.mark.parametrize("limit", [1, 50, 2**40, 2**53, 2**54, 2**62])
