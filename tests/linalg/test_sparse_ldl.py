@@ -5,13 +5,14 @@ import pytest
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
+from caspar.backends import system
 from caspar.backends.cpu import Cpu, native, toolchain
 from caspar.backends.numpy import Interpreter
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, Program, Var
+from caspar.ir.program.language import Buffer, Var
 from caspar.ir.scalar.node import F64
 from caspar.ir.stages import runtime_size
-from caspar.linalg.sparse import analysis, fronts, ordering, plan, pre_elimination, tables
+from caspar.linalg.sparse import analysis, fronts, ordering, plan, pre_elimination, setup, tables
 from caspar.linalg.sparse.block import Block
 from caspar.linalg.sparse.graph import Graph
 from caspar.linalg.sparse.ldl import SparseLdl
@@ -23,15 +24,15 @@ class Factorisation:
     """A program that factorises one pattern, and solves with it."""
 
     def __init__(self, backend, pattern, looks=None, block=None):
-        setup = Setup([])
-        with Program(backend.lanes) as program:
+        steps = Setup([])
+        with backend.program() as program:
             sizes = runtime_size(pattern.size), runtime_size(len(pattern.rows))
             dense = None
             if block is not None:
                 stored, size = Buffer("block", F64, given=True), runtime_size(len(block))
-                setup.step(lambda bound: bound.space.put(stored, block))
+                steps.step(lambda bound: bound.space.put(stored, block))
                 dense = Block(runtime_size(pattern.dense.start), size, lambda i, k: stored[i * size + k])
-            ldl = self.ldl = SparseLdl(*sizes, setup, lambda bound: pattern, [], dense=dense)
+            ldl = self.ldl = SparseLdl(*sizes, steps, lambda bound: pattern, [], dense=dense)
             self.results = [Var(), Var(), Var()]
             if looks:
                 left = Var()
@@ -44,7 +45,7 @@ class Factorisation:
             for result, value in zip(self.results, (ldl.positive, ldl.negative, ldl.residual)):
                 result.set(value)
         self.source = lambda: backend.source(program)
-        self.space = setup.bind(backend.load(backend.compile(program)), {}).space
+        self.space = steps.bind(backend.load(backend.compile(program)), {}).space
 
     def solve(self, entries, rhs):
         with self.space.memory.active():
@@ -182,6 +183,32 @@ def test_the_bits_do_not_depend_on_how_the_work_is_shared(monkeypatch):
     assert np.array_equal(Factorisation(Cpu(3), pattern).solve(entries, signs), alone)
 
 
+@pytest.mark.parametrize("matrix", [grid(20, 3), kkt(300, 200, 0.01, dual=0.0)])
+def test_teams_that_wait_for_one_another_find_the_bits_of_those_that_go_level_by_level(backend, monkeypatch, matrix):
+    if not backend.waits:
+        pytest.skip("its teams cannot wait")
+    monkeypatch.setattr(plan, "LONG", 1e6)  # so that tasks span launches
+    (pattern, entries), signs = split(*matrix), matrix[1]
+    waiting = Factorisation(backend, pattern)
+    monkeypatch.setattr(backend, "waits", False)
+    by_levels = Factorisation(backend, pattern)
+    for scale in (1, 3):
+        found = waiting.solve(scale * entries, signs)
+        np.testing.assert_allclose(scale * matrix[0] @ found, signs)
+        assert np.array_equal(found, by_levels.solve(scale * entries, signs))
+
+
+def test_the_tables_do_not_depend_on_the_threads_that_find_them(monkeypatch):
+    def tables_of(cores):
+        monkeypatch.setattr(system, "cores", lambda: cores)
+        monkeypatch.setattr(setup, "SHARED_ENTRIES", 0 if cores > 1 else np.inf)
+        arrays = Factorisation(Interpreter(), pattern).space.arrays
+        return [array for buffer, array in arrays.items() if buffer.given]
+
+    pattern, _ = split(*arrow(100_000))
+    assert all(map(np.array_equal, tables_of(1), tables_of(3)))
+
+
 def test_one_thread_can_be_interrupted_in_the_middle_of_a_front(monkeypatch):
     monkeypatch.setattr(plan, "LONG", 1e5)
     monkeypatch.setattr(tables, "BRIEF", 1e5)
@@ -268,6 +295,6 @@ def test_a_network_is_ordered_by_its_core():
     matrix.eliminate_zeros()
     signs = np.r_[np.ones(jacobian.shape[1]), -np.ones(jacobian.shape[0])]
     pattern, entries = split(matrix, signs)
-    core, _ = pre_elimination.pre_eliminated(graph_of(pattern))
+    _, core, _ = pre_elimination.pre_eliminated(graph_of(pattern))
     assert core.size <= 1600
     np.testing.assert_allclose(matrix @ Factorisation(Cpu(), pattern).solve(entries, signs), signs)

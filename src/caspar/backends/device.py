@@ -31,6 +31,8 @@ class Device(ABC):
     stepwise = False
     #: Whether a program may ask for teams of any multiple of 32 lanes, with arrays that a team shares.
     wide_teams = False
+    #: Whether a team may wait for another that runs in the same launch.
+    waits = False
     #: Whether a call to a procedure costs next to nothing.
     cheap_calls = False
     #: Whether it has a library for large matrices. A program within one kernel cannot call that.
@@ -87,6 +89,7 @@ class Device(ABC):
         """An empty one, with this device's capabilities."""
         program = Program(self.lanes, self.teams)
         program.cheap_calls, program.blas = self.cheap_calls, self.blas and not self.teams
+        program.waits = self.waits and not self.teams
         return program
 
     @abstractmethod

@@ -19,7 +19,7 @@ from caspar.solvers.staging import stage
 
 
 def device() -> Unbuilt:
-    return Unbuilt(WARP, None, Cuda.trips)
+    return Unbuilt(WARP, None, Cuda.trips, Cuda.waits)
 
 
 def sources(tables: Header, image: Image, name: str) -> Files:

@@ -27,9 +27,9 @@ class Unbuilt(Interpreter):
 
     name, blas = "export", False
 
-    def __init__(self, lanes: int, teams: int | None, trips: tuple[int, int]) -> None:
+    def __init__(self, lanes: int, teams: int | None, trips: tuple[int, int], waits: bool = False) -> None:
         super().__init__()
-        self.lanes, self.teams, self.trips = lanes, teams, trips
+        self.lanes, self.teams, self.trips, self.waits = lanes, teams, trips, waits
 
 
 class Image:

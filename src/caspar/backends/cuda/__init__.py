@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Cuda(Device):
-    name, lanes, trips, grain, blas, wide_teams = "cuda", WARP, (2, 16), GRAIN, True, True
+    name, lanes, trips, grain, blas, wide_teams, waits = "cuda", WARP, (2, 16), GRAIN, True, True, True
 
     def __init__(
         self,

@@ -34,6 +34,11 @@ INSTRUCTION(flushing_rsqrt, float, "=f", float, "f", "rsqrt.approx.ftz.f32")
 #define multiply_high __umul64hi
 template <class T> INLINE T atomic_add(T *place, T value) { return atomicAdd(place, value); }
 INLINE long long atomic_add(long long *place, long long value) { return atomicAdd((unsigned long long *)place, value); }
+INLINE int atomic_release(int *place, int value) { return __threadfence(), atomicAdd(place, value); }
+INLINE int atomic_acquire(int *place, int value) {
+  while (*(volatile int *)place < value) {}
+  return __threadfence(), value;
+}
 // A NaN wins, as in NumPy.
 #define ATOMIC_EXTREME(name, Native, beats)                                                        \
   template <class T> INLINE T name(T *place, T value) { return Native(place, value); }             \

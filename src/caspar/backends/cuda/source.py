@@ -29,6 +29,10 @@ class CudaWriter(Writer):
     def signal(self, s: st.Signal) -> None:
         self.line(f"cudaGraphSetConditional(signal{s.loop}, {self.value(s.value)});")
 
+    def atomic(self, s: st.Atomic) -> None:
+        self.overlaps |= s.op == "acquire"  # teams wait for one another, so more of them would gain nothing
+        super().atomic(s)
+
     def barrier(self, s: st.Barrier) -> None:
         self.line("__syncthreads();" if self.wide else "__syncwarp();")
 

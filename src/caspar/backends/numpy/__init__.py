@@ -22,7 +22,7 @@ from caspar.ir.scalar.walk import compute
 
 
 class Interpreter(Device):
-    name, lanes, trips, blas, wide_teams = "numpy", 64, (1, 1), True, True
+    name, lanes, trips, blas, wide_teams, waits = "numpy", 64, (1, 1), True, True, True
 
     @classmethod
     def describe(cls) -> dict[str, str]:
@@ -162,10 +162,13 @@ class _Machine:
             elif isinstance(s, st.AsLongAs):
                 while (going := active & values[s.going]).any():
                     self.block(s.body, going)
+            elif isinstance(s, st.Atomic) and s.op == "acquire":
+                values[s.before] = self.arrays[s.buffer].take(values[s.index], mode="clip")
             elif isinstance(s, st.Atomic):
                 values[s.before] = before = np.zeros(active.shape, DTYPES[s.buffer.type])
                 index, value = taken(values[s.index]), taken(values[s.value])
-                before[active] = _in_turn(OPS[s.op].numpy, self.arrays[s.buffer], index, value)
+                combine = OPS["add" if s.op == "release" else s.op].numpy
+                before[active] = _in_turn(combine, self.arrays[s.buffer], index, value)
             elif isinstance(s, st.Serial):
                 values[s.index] = values[s.start]
                 while (going := active & (values[s.index] < values[s.stop])).any():

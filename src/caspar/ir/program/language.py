@@ -59,6 +59,8 @@ class Program:
         self.cheap_calls = False
         #: Whether it may hand large matrices to a library.
         self.blas = False
+        #: Whether a team may wait for another that runs in the same launch: see `Atomic`.
+        self.waits = False
         #: If it is set, the program times its own kernels: see `timing`.
         self.timings: Buffer | None = None
         #: What `launches` has made of it; and a call for each procedure that is complete, while staging goes on.

@@ -50,7 +50,8 @@ class StoreSums(Statement):
 class Atomic(Statement):
     """Combine a value into an entry by "add", "minimum" or "maximum". `before` gets what the entry held.
 
-    Only users' kernels have these: the order, and so the rounding, may vary.
+    The order may vary, so solvers only count with these. Where teams may wait, "release" adds once the team's stores
+    are done. "acquire" changes nothing, and may wait for the entry to reach the value; it sees what was released.
     """
 
     op: str

@@ -33,13 +33,12 @@ def analyse(
         star = np.flatnonzero(last)
         core = graph = Graph.of(np.append(rows, star), np.append(columns, np.full_like(star, star[0])), blocks)
     if blocks is None:
-        if fronts := _as_chain(graph, rows, columns, machine):
+        if fronts := _as_chain(graph, len(rows), machine):
             return fronts
         if pruned := pre_eliminated(graph):
-            core, blocks = pruned
-            graph = Graph.of(rows, columns, blocks)
+            graph, core, blocks = pruned
         elif (blocks := graph.supervariables()).max() + 1 < size:
-            core = graph = Graph.of(rows, columns, blocks)
+            core = graph = graph.merged(blocks)
 
     def by(method: Callable[[Graph], Indices]) -> Fronts:
         early = graph.size - core.size
@@ -65,11 +64,11 @@ def as_one_front(size: int) -> Fronts:
     return find_fronts(Graph.of(none, none, blocks), blocks, np.arange(1))
 
 
-def _as_chain(graph: Graph, rows: Indices, columns: Indices, machine: Machine) -> Fronts | None:
-    if (level := levels(graph, len(rows))) is None:
+def _as_chain(graph: Graph, entries: int, machine: Machine) -> Fronts | None:
+    if (level := levels(graph, entries)) is None:
         return None
-    path = Graph.of(rows, columns, level)
+    path = graph.merged(level)
     fronts = find_fronts(path, level, np.arange(path.size))
-    if fronts.costs.sum() > CHAIN_COST + CHAIN_COST_PER_ENTRY * len(rows):
+    if fronts.costs.sum() > CHAIN_COST + CHAIN_COST_PER_ENTRY * entries:
         return None
     return fronts if machine.threads else find_fronts(path, level, by_bisection(path.size))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from caspar.ir.program.language import Local, barrier, serial, when
-from caspar.ir.scalar.node import F64, Node, maximum, minimum, select
+from caspar.ir.scalar.node import F64, INT, Node, maximum, minimum, select
 from caspar.linalg.sparse.block import Block
-from caspar.linalg.sparse.fronts import PANEL
+from caspar.linalg.sparse.fronts import PANEL, row_offset
 from caspar.linalg.sparse.panel import Panel
-from caspar.linalg.sparse.tables import Jobs, Tables, row_offset
+from caspar.linalg.sparse.tables import Jobs, Tables
 from caspar.linalg.sparse.team import each_job, in_registers, is_simd, rows_of, scattered
 
 #: A pivot is raised to GROWTH · c², where c is its column's largest entry, taken between MIN_COLUMN and 1. That bounds
@@ -58,9 +58,16 @@ class _Panel(Panel):
         barrier()
         with scattered(self.lane, self.left, self.last_pivot) as k:  # a column has one lane, as entries may repeat
             row, diagonal = front.start + k, front.column(k) + self.rows[0] + k - self.left
-            values[diagonal] = (values[diagonal] if dense else 0) + shift(row)
+            values[diagonal] = first = (values[diagonal] if dense else 0) + shift(row)
+            last, total = Local(INT, diagonal), Local(F64, first)
             with serial(*tables.spans.span(2 * row + 1)) as e:
-                values[front.column(k) + tables.positions.at(e)] += entry(row, e)
+                at = front.column(k) + tables.positions.at(e)
+                if tables.mirrored and not dense:  # repeated entries are neighbours, so no load waits for a store
+                    total.set(select(at.eq(last), total, 0.0) + entry(row, e))
+                    values[at] = total
+                    last.set(at)
+                else:
+                    values[at] += entry(row, e)
         barrier()
         with serial(*tables.update_spans.span(self.number)) as update:
             (self._add_runs if is_simd() else self._add_entries)(*tables.updates[update])

@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from caspar.backends.cpu.native import Indices, Indices32, filled, native
+from caspar.ir.scalar.node import Node
 from caspar.linalg.sparse import tree
 from caspar.linalg.sparse.graph import Graph
 from caspar.linalg.sparse.indices import grouped, inverse, offsets
@@ -25,6 +26,16 @@ FRONT_COST, ENTRY_COST = 3000, 12
 SMALL_SUBTREE = 2 * PANEL
 
 Count = TypeVar("Count", int, Indices)
+Index = TypeVar("Index", Node, Indices, int)
+
+
+def band_offset(band: Index) -> Index:
+    """A front is stored in bands of PANEL rows: see `tables`."""
+    return band * (band + 1) * (PANEL * PANEL // 2)
+
+
+def row_offset(i: Index) -> Index:
+    return band_offset(i // PANEL) + i % PANEL
 
 
 def cost(pivots: Count, border: Count) -> Count:
@@ -67,6 +78,11 @@ class Fronts:
     @cached_property
     def costs(self) -> np.ndarray:
         return cost(self.pivots, self.border).astype(float)
+
+    @cached_property
+    def subtree_costs(self) -> np.ndarray:
+        before = np.append(0, self.costs.cumsum())
+        return before[1:] - before[self.first]
 
 
 def find_fronts(graph: Graph, vertex_of_row: Indices, place: Indices) -> Fronts:

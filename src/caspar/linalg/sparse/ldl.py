@@ -82,7 +82,7 @@ class SparseLdl:
         self._size, self._dense = self._tables.size, dense and dense._replace(start=self._tables.dense_start)
         self._scale = Buffer("scale", F64, self._size)
         self._matrix = Buffer("matrix", F64, 0 if definite else self._tables.entries)
-        machine = plan.machine_for(current().teams, in_registers())
+        machine = plan.machine_for(current().teams, in_registers(), current().waits)
         step = LdlSetup(pattern, machine, self._tables, self._factor_jobs, self._solve_jobs)
         setup.step(step, needs, structural=True)
 

@@ -34,7 +34,7 @@ def ordered(graph: Graph, method: Callable[[Graph], Indices], last: np.ndarray |
     sparse = ~(is_dense(graph) if last is None else last)
     rest = graph if sparse.all() else graph.within(sparse)
     place = np.empty(graph.size, np.int64)
-    place[sparse] = method(rest) if rest.edges > 1 else np.arange(rest.size)
+    place[sparse] = method(rest.sorted()) if rest.edges > 1 else np.arange(rest.size)
     place[~sparse] = np.arange(rest.size, graph.size)
     return place
 
@@ -47,9 +47,8 @@ def levels(graph: Graph, entries: int) -> Indices | None:
     """
     level = np.full(graph.size, -1)
     count = _search(graph.starts, graph.neighbours, level)
-    if count > LEVELS + entries // ENTRIES_PER_LEVEL or (level[graph.neighbours] < 0).any():
+    if count > LEVELS + entries // ENTRIES_PER_LEVEL or graph.degrees()[alone := np.flatnonzero(level < 0)].any():
         return None
-    alone = np.flatnonzero(level < 0)
     level[alone] = count + np.arange(len(alone))
     return level
 

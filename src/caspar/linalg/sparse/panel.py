@@ -11,11 +11,11 @@ from itertools import chain
 from typing import Protocol
 
 from caspar.ir.program.language import Buffer, Local, barrier, current, otherwise, serial, when
-from caspar.ir.scalar.node import F64, FALSE, Node, minimum, select
+from caspar.ir.scalar.node import F64, FALSE, Node, Scalar, minimum, select
 from caspar.linalg.dense.tiles import accumulate
-from caspar.linalg.sparse.fronts import PANEL
-from caspar.linalg.sparse.tables import Front, Row, band_offset
-from caspar.linalg.sparse.team import is_simd, rows_of
+from caspar.linalg.sparse.fronts import PANEL, band_offset
+from caspar.linalg.sparse.tables import Front, Row
+from caspar.linalg.sparse.team import in_registers, is_simd, rows_of
 
 #: A register tile spans so many bands; and by a register's lanes so many columns, for 24 sums in 32 or 12 in 16.
 TILE_BANDS, TILE_COLUMNS = 3, {8: 8, 4: 2}
@@ -63,24 +63,31 @@ class Panel(ABC):
             barrier()
 
     def _update_tile(self, rows: list[Row], columns: Sequence[Node | int], start: Node, stop: Node) -> None:
-        values, front = self.values, self.front
+        values, factors, front = self.values, self.storage.factors, self.front
         places = [[front.column(self.left + j) + i.offset for i in rows] for j in columns]
         sums = [[Local(F64, values[at]) for at in column] for column in places]
         with serial(start // PANEL, (stop + PANEL - 1) // PANEL) as panel:
-            kept = front.kept_columns(panel)[0] + PANEL * PANEL * self.band
-            accumulate(
-                sums,
-                0,
-                minimum(stop - PANEL * panel, PANEL),
-                lambda k: [-self.storage.factors[kept + PANEL * k + j] for j in columns],
-                lambda k: [values[front.column(PANEL * panel + k) + i.offset] for i in rows],
-            )
+            kept, pivots = front.kept_columns(panel)[0] + PANEL * PANEL * self.band, stop - PANEL * panel
+
+            def left(k: Scalar) -> list[Node]:
+                return [values[front.column(PANEL * panel + k) + i.offset] for i in rows]
+
+            def top(k: Scalar) -> list[Node]:
+                return [-factors[kept + PANEL * k + j] for j in columns]
+
+            if in_registers():
+                accumulate(sums, 0, minimum(pivots, PANEL), top, left)
+            else:  # written out, so that the loads overlap
+                for k, entries in enumerate([left(k) for k in range(PANEL)]):
+                    for column, x in zip(sums, top(k)):
+                        for total, y in zip(column, entries):
+                            total.set(total + x * select(k < pivots, y, 0.0))
         for at, entry in zip(chain(*places), chain(*sums)):
             values[at] = entry
 
     def eliminate(self) -> None:
-        """A CPU factorises the diagonal block, and passes once over the rows below; unless a pivot is too small."""
-        if not is_simd():
+        """Each lane factorises the diagonal block, and passes once over its rows; unless a pivot is too small."""
+        if current().lanes == 1:  # a GPU's thread that works alone has too few registers
             return self._eliminate_one_by_one()
         block, inverses, small = list[list[Node]](), list[Node](), FALSE
         for k, offset in enumerate(self.rows):
@@ -88,6 +95,7 @@ class Panel(ABC):
             block.append(row)
             inverses.append(select(self._is_pivot(k), 1 / row[k], 0.0))
             small |= self._is_pivot(k) & self._is_small(self.left + k, row[k])
+        barrier()  # every lane has read the block that is now overwritten
         with when(small):
             self._eliminate_one_by_one()
         with otherwise():

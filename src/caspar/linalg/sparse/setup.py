@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import copy_context
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from caspar.backends.cpu.native import build_ahead
 from caspar.execution.binding import Binding
 from caspar.linalg.sparse.analysis import analyse, as_one_front, density
+from caspar.linalg.sparse.entries import sorted_entries
+from caspar.linalg.sparse.minimum_degree import eliminate
 from caspar.linalg.sparse.plan import Machine, plans
 from caspar.linalg.sparse.tables import Jobs, Tables
 
 #: A larger matrix stays sparse, whatever its threshold.
 MOST_DENSE_ROWS = 10_000
+#: A matrix with so many entries is worth a second thread.
+SHARED_ENTRIES = 100_000
+
+T = TypeVar("T")
 
 
 class Pattern(NamedTuple):
@@ -31,6 +40,8 @@ class Pattern(NamedTuple):
     dense: range = range(0)
     #: Above this density the whole matrix is one dense front, and no order is sought.
     threshold: float | None = None
+    #: Loads the caller's own tables. It is called once, and perhaps while another thread analyses the pattern.
+    meanwhile: Callable[[], None] = lambda: None
 
 
 @dataclass
@@ -48,18 +59,37 @@ class LdlSetup:
         if pattern.threshold is not None:
             judged["density"] = density(pattern.size, rows, columns, pattern.dense)
             is_dense = judged["density"] > pattern.threshold and pattern.size <= MOST_DENSE_ROWS
-        if is_dense:
-            fronts = as_one_front(pattern.size)
-        else:
-            fronts = analyse(pattern.size, rows, columns, pattern.blocks, self.machine, pattern.dense)
+        beside = _side_by_side if bound.threads > 1 and len(rows) >= SHARED_ENTRIES else _in_turn
+        analysis = partial(analyse, pattern.size, rows, columns, pattern.blocks, self.machine, pattern.dense)
+        fronts = beside(partial(as_one_front, pattern.size) if is_dense else analysis, pattern.meanwhile)
         entries = len(rows) + len(pattern.dense) * (len(pattern.dense) + 1) // 2
         bound.set_size(
             self.tables.dense_start, int(np.argmax(fronts.order == pattern.dense.start)) if pattern.dense else 0
         )
         bound.factorised = {"rows": pattern.size, "entries": entries, "factor_entries": int(fronts.entries.sum())}
         bound.factorised |= judged
-        factor, solve, forest = plans(fronts, self.machine.with_threads(bound.threads))
-        self.factor_jobs.load(bound, factor)
-        self.solve_jobs.load(bound, solve)
-        self.tables.load_fronts(bound, fronts, forest)
-        self.tables.load_matrix(bound, fronts, rows, columns, np.asarray(pattern.signs))
+
+        def load_fronts() -> None:
+            factor, solve, forest = plans(fronts, self.machine.with_threads(bound.threads))
+            self.factor_jobs.load(bound, factor)
+            self.solve_jobs.load(bound, solve)
+            self.tables.load_fronts(bound, fronts, forest)
+
+        matrix = beside(partial(sorted_entries, fronts, rows, columns, self.tables.mirrored), load_fronts)
+        self.tables.load_matrix(bound, fronts, matrix, np.asarray(pattern.signs))
+
+
+def _in_turn(compute: Callable[[], T], load: Callable[[], None]) -> T:
+    load()
+    return compute()
+
+
+def _side_by_side(compute: Callable[[], T], load: Callable[[], None]) -> T:
+    """Native loops and NumPy let go of the interpreter. The workspace stays with this thread."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    build_ahead(eliminate)  # or both threads would build the library
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(copy_context().run, compute)
+        load()
+    return result.result()

@@ -7,13 +7,14 @@ share the rows below it. A column that is no pivot has 1/D = 0, so it changes no
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from caspar.ir.program.language import Buffer, Local, barrier, lane_sum, serial, when
-from caspar.ir.scalar.node import F64, Node, Scalar, dot, minimum, select
+from caspar.ir.scalar.node import F64, TRUE, Node, Scalar, dot, minimum, select
 from caspar.linalg.sparse.fronts import PANEL
 from caspar.linalg.sparse.panel import Storage
-from caspar.linalg.sparse.tables import Front, Jobs, Tables
-from caspar.linalg.sparse.team import each_job, in_registers, rows_of, scattered
+from caspar.linalg.sparse.tables import Front, Jobs, Row, Tables
+from caspar.linalg.sparse.team import each_job, in_groups, in_registers, scattered
 
 
 def substitute(tables: Tables, jobs: Jobs, rhs: Callable[[Node], Node], found: Callable[[Node, Node], None]) -> None:
@@ -66,18 +67,28 @@ def forward(storage: Storage, work: Buffer, slot: Scalar, front: Front, panel: N
         for j in range(k + 1, PANEL):
             entries[j] -= factors[column + PANEL * PANEL * panel + j] * divided[k]
     _store(work, start, entries)
-    with rows_of(front, lane, panel + 1) as i:
-        work[slot + i.number] -= dot([factors[column + i.kept] for column in columns], divided)
+
+    def subtract(rows: list[Row], count: list[Node]) -> None:
+        rests = [work[slot + i.number] - dot([factors[column + i.kept] for column in columns], divided) for i in rows]
+        for i, counts, rest in zip(rows, count, [Local(F64, rest) for rest in rests]):
+            with nullcontext() if counts is TRUE else when(counts):
+                work[slot + i.number] = rest
+
+    in_groups(front, lane, panel + 1, subtract)
     barrier()
 
 
 def _backward(tables: Tables, work: Buffer, front: Front, panel: Node, lane: Node) -> None:
     factors, columns, start = tables.factors, front.kept_columns(panel), front.slot + PANEL * panel
     known = [Local(F64) for _ in columns]
-    with rows_of(front, lane, panel + 1, backward=True) as i:
-        x = work[front.slot + i.number]
-        for column, part in zip(columns[::-1], known[::-1]):
-            part.set(part + factors[column + i.kept] * x)
+
+    def add(rows: list[Row], count: list[Node]) -> None:
+        for i, counts in zip(rows, count):
+            x = select(counts, work[front.slot + i.number], 0.0)
+            for column, part in zip(columns[::-1], known[::-1]):
+                part.set(part + factors[column + i.kept] * x)
+
+    in_groups(front, lane, panel + 1, add, backward=True)
     entries = [work[start + j] for j in range(PANEL)]
     for k in reversed(range(PANEL)):
         rest = entries[k] - lane_sum(known[k])

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,21 +18,12 @@ from caspar.backends.cpu.native import Indices, Indices32, filled, native
 from caspar.errors import ModelError
 from caspar.execution.binding import Binding
 from caspar.execution.setup import found_size
-from caspar.ir.program.language import Buffer, Local, serial
+from caspar.ir.program.language import Buffer, Local, current, serial
 from caspar.ir.scalar.node import F64, INT, Node
-from caspar.linalg.sparse.fronts import PANEL, Fronts
-from caspar.linalg.sparse.indices import grouped, inverse, offsets, ranges
+from caspar.linalg.sparse.entries import Entries
+from caspar.linalg.sparse.fronts import PANEL, Fronts, band_offset, row_offset
+from caspar.linalg.sparse.indices import grouped, offsets, ranges
 from caspar.linalg.sparse.plan import ALL, BRIEF, Plan
-
-Index = TypeVar("Index", Node, Indices, int)
-
-
-def band_offset(band: Index) -> Index:
-    return band * (band + 1) * (PANEL * PANEL // 2)
-
-
-def row_offset(i: Index) -> Index:
-    return band_offset(i // PANEL) + i % PANEL
 
 
 class Table:
@@ -60,12 +51,19 @@ class Compressed:
     def __init__(self) -> None:
         self.first, self.other, self.place = (Buffer(name, INT, given=True) for name in ("first", "other", "place"))
 
-    def load(self, bound: Binding, count: int, own: np.ndarray, other: np.ndarray, place: np.ndarray) -> np.ndarray:
-        """Returns the order in which it keeps the entries."""
-        order, first = grouped(own, count)
-        for buffer, table in ((self.first, first), (self.other, other.take(order)), (self.place, place.take(order))):
+    def load(self, bound: Binding, count: int, own: np.ndarray, other: np.ndarray, place: np.ndarray) -> None:
+        self.put(bound, *self.sorted(count, own, other, place))
+
+    @staticmethod
+    def sorted(count: int, *entries: np.ndarray) -> tuple[Indices32, Indices32, Indices32]:
+        own, other, place = (np.ascontiguousarray(x, np.int32) for x in entries)
+        first, (others, places) = np.zeros(count + 2, np.int32), np.empty((2, len(own)), np.int32)
+        _compress(own, other, place, first, others, places)
+        return first[:-1], others, places
+
+    def put(self, bound: Binding, *tables: Indices32) -> None:
+        for buffer, table in zip((self.first, self.other, self.place), tables):
             bound.space.put(buffer, table)
-        return order
 
     def width(self, i: Node) -> Node:
         return self.first[i + 1] - self.first[i]
@@ -81,6 +79,20 @@ class Compressed:
         with self.entries(i, values) as (_, value):
             total.set(total + value)
         return total.node()
+
+
+@native
+def _compress(
+    own: Indices32, other: Indices32, place: Indices32, first: Indices32, others: Indices32, places: Indices32
+) -> None:
+    """A counting sort, as in `grouped`."""
+    for i in own[0 : len(own)]:
+        first[i + 2] += 1
+    for i in range(1, len(first)):
+        first[i] += first[i - 1]
+    for e in range(len(own)):
+        k = first[own[e] + 1]
+        others[k], places[k], first[own[e] + 1] = other[e], place[e], k + 1
 
 
 class Row(NamedTuple):
@@ -131,7 +143,7 @@ class Front(NamedTuple):
 class Tables:
     def __init__(self, mirrored: bool, strip: int) -> None:
         """Schur complements are moved in runs of rows, each within one `strip` of so many rows of the parent."""
-        self._mirrored, self._strip = mirrored, strip
+        self.mirrored, self._strip = mirrored, strip
         self.size, self.slots, self._values, self._factors, self.entries = (found_size() for _ in range(5))
         #: Where the ordered matrix has the dense block, whose rows keep their order.
         self.dense_start = found_size()
@@ -139,6 +151,7 @@ class Tables:
         #: The columns of L·D, whose place in the fronts L takes; and 1/D, with zeros in the slots of borders.
         self.factors, self.inverses = Buffer("factors", F64, self._factors), Buffer("inverses", F64, self.slots)
         #: The ordered matrix by rows. Each has two spans: left of the diagonal, if `mirrored`, and then the rest.
+        #: If it is mirrored, the rest is sorted by column.
         self.spans = Table("spans")
         #: For each of its entries: the caller's entry, the column, and the offset of that row in this one's front.
         self.sources, self.columns, self.positions = Table("sources"), Table("columns"), Table("positions")
@@ -158,20 +171,16 @@ class Tables:
     def front(self, i: Node) -> Front:
         return Front(*self._fronts[i])
 
-    def load_matrix(self, bound: Binding, fronts: Fronts, rows: Indices, columns: Indices, signs: np.ndarray) -> None:
+    def load_matrix(self, bound: Binding, fronts: Fronts, entries: Entries, signs: np.ndarray) -> None:
         bound.set_size(self.size, len(fronts.order))
+        bound.set_size(self.entries, len(entries.sources))
         self.order.load(bound, fronts.order)
         self.signs.load(bound, signs[fronts.order])
-        count = len(rows) + (int(np.count_nonzero(rows != columns)) if self._mirrored else 0)
-        spans, (sources, others, positions) = np.zeros(2 * len(signs) + 1, np.int64), np.zeros((3, count), np.int32)
-        _sort_entries(rows, columns, inverse(fronts.order), self._mirrored, spans, sources, others)
-        _locate_entries(fronts.starts, fronts.border_starts, fronts.border_rows, spans, others, positions)
-        bound.set_size(self.entries, count)
-        self.spans.load(bound, spans)
-        self.sources.load(bound, sources)
-        self.positions.load(bound, positions)
-        if self._mirrored:
-            self.columns.load(bound, others)
+        self.spans.load(bound, entries.spans)
+        self.sources.load(bound, entries.sources)
+        self.positions.load(bound, entries.positions)
+        if self.mirrored:
+            self.columns.load(bound, entries.columns)
 
     def load_fronts(self, bound: Binding, fronts: Fronts, forest: Indices) -> None:
         count, pivots, bands = len(fronts.parent), fronts.pivots, fronts.panels
@@ -262,54 +271,6 @@ def _stack_fronts(parent: Indices, sizes: Indices, bases: Indices) -> int:
     return room[2 * n]
 
 
-@native
-def _sort_entries(
-    rows: Indices32,
-    columns: Indices32,
-    place: Indices,
-    mirrored: int,
-    spans: Indices,
-    sources: Indices32,
-    others: Indices32,
-) -> None:
-    """A counting sort into the spans of the ordered matrix. `spans` starts as zeros."""
-    free = filled(len(spans), 0)
-    for e in range(len(rows)):
-        i, j = place[rows[e]], place[columns[e]]
-        spans[2 * min(i, j) + 2] += 1
-        spans[2 * max(i, j) + 1] += mirrored and i != j
-    for k in range(1, len(spans)):
-        spans[k] += spans[k - 1]
-        free[k] = spans[k]
-    for e in range(len(rows)):
-        i, j = place[rows[e]], place[columns[e]]
-        k = 2 * min(i, j) + 1
-        sources[free[k]], others[free[k]], free[k] = e, max(i, j), free[k] + 1
-    for i in range(len(place) if mirrored else 0):
-        for e in range(spans[2 * i + 1], spans[2 * i + 2]):
-            k = 2 * others[e]
-            if k != 2 * i:
-                sources[free[k]], others[free[k]], free[k] = sources[e], i, free[k] + 1
-
-
-@native
-def _locate_entries(
-    starts: Indices, border_starts: Indices, border_rows: Indices, spans: Indices, others: Indices32,
-    positions: Indices32,
-) -> None:  # fmt: skip
-    """For each entry from the diagonal on, the offset of its column, as a row of its own row's front."""
-    offset = filled(len(spans) // 2, 0)
-    for front in range(len(starts) - 1):
-        first, stop = starts[front], starts[front + 1]
-        for i in range(first, stop):
-            offset[i] = row_offset(i - first)
-        for k in range(border_starts[front], border_starts[front + 1]):
-            offset[border_rows[k]] = row_offset(stop - first + k - border_starts[front])
-        for i in range(first, stop):
-            for e in range(spans[2 * i + 1], spans[2 * i + 2]):
-                positions[e] = offset[others[e]]
-
-
 class Jobs:
     """A plan, in a program."""
 
@@ -318,10 +279,15 @@ class Jobs:
         self.count, self.teams, self.work = found_size(), found_size(), found_size()
         #: The steps between two looks for an interruption.
         self.stride = found_size()
+        #: If teams wait for one another: the plan's links, and the number of its tasks.
+        self.links, self.tasks = Table("links", 3) if current().waits else None, found_size()
 
     def load(self, bound: Binding, plan: Plan) -> None:
         self.steps.load(bound, plan.steps)
         self.table.load(bound, *plan.jobs.T)
+        if self.links:
+            self.links.load(bound, *plan.links.T)
+            bound.set_size(self.tasks, int(plan.links[:, 0].max()) + 1)
         bound.set_size(self.count, len(plan.steps) - 1)
         bound.set_size(self.stride, min(math.ceil((len(plan.steps) - 1) * BRIEF / max(plan.cost, 1)), ALL))
         bound.set_size(self.teams, plan.teams)

@@ -27,11 +27,11 @@ from caspar.ir.program.language import (
 )  # fmt: skip
 from caspar.ir.scalar.node import BOOL, F64, INT, ZERO, Node, dot, finite, maximum, minimum, select, total
 from caspar.linalg.dense.tiles import accumulate
-from caspar.linalg.sparse.fronts import PANEL
+from caspar.linalg.sparse.fronts import PANEL, row_offset
 from caspar.linalg.sparse.incremental import fields
 from caspar.linalg.sparse.incremental.fields import FactorLayout, ForestTables
 from caspar.linalg.sparse.panel import Panel
-from caspar.linalg.sparse.tables import Front, row_offset
+from caspar.linalg.sparse.tables import Front
 from caspar.linalg.sparse.team import in_registers, rows_of, scattered
 
 #: A pivot is at least this part of its column's entry of D. Up to here, a damping acts only through that.

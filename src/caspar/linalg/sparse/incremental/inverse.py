@@ -18,11 +18,10 @@ from caspar.ir.program.language import (
 from caspar.ir.program.vectors import irregular
 from caspar.ir.scalar.node import F64, INT, Node, finite, minimum, select, sqrt
 from caspar.ir.stages import runtime_size
-from caspar.linalg.sparse.fronts import PANEL
+from caspar.linalg.sparse.fronts import PANEL, row_offset
 from caspar.linalg.sparse.incremental.factor import KeptFactor, KeptFront, entry_at
 from caspar.linalg.sparse.incremental.fields import InverseLayout
 from caspar.linalg.sparse.substitute import forward
-from caspar.linalg.sparse.tables import row_offset
 from caspar.linalg.sparse.team import rows_of, scattered
 
 

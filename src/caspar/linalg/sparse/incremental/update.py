@@ -3,14 +3,13 @@
 from __future__ import annotations  # noqa: I001
 
 from caspar.backends.cpu.native import Indices, Indices32, filled, filled32, native
-from caspar.linalg.sparse.fronts import PANEL, cost, list_borders
+from caspar.linalg.sparse.fronts import PANEL, cost, list_borders, row_offset
 from caspar.linalg.sparse.incremental.analysis import adjacency, find_order, group_vertices
 from caspar.linalg.sparse.incremental.fields import (
     BANDS, BASE, BORN, CHANGED, CHILDREN, CLASS, CLASSES, COST, DOF, ELEMENT, ELEMENTS, END_SLOT, FIRST_SLOT, FREE,
     FRONT, HEAD, HOME, INVERSES, JOINS, KEPT, LIST, LIST_CLASS, LISTED, LIVE, MADE, NEXT, NOTE, OWNER, PANELS, PARENT,
     PIVOTS, PLACES, RECORD, ROWS, SLOT, STORED, UPDATES, VERTEX,
 )  # fmt: skip
-from caspar.linalg.sparse.tables import row_offset
 
 #: The vertices of changed elements are ordered last, as the next change is likely to be near, unless they are more.
 #: More would make the root dense.

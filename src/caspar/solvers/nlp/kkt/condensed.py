@@ -20,7 +20,7 @@ from caspar.linalg.sparse.setup import Pattern
 from caspar.linalg.sparse.tables import Compressed, Table
 from caspar.solvers.nlp.kkt.augmented import AugmentedSystem
 from caspar.solvers.nlp.kkt.model import Model
-from caspar.solvers.nlp.kkt.structure import KKTStructure
+from caspar.solvers.nlp.kkt.structure import Derivatives, KKTStructure
 from caspar.solvers.nlp.kkt.system import KKTSystem
 
 
@@ -33,7 +33,7 @@ class Condensation:
         self.n, self.kept, self.gone = found_size(), Table("kept"), Compressed()
 
     def load(self, bound: Binding) -> Pattern:
-        n, m, hessian, jacobian = self._structure.load_derivatives(bound)
+        n, m, hessian, jacobian, load = self._structure.derivatives(bound)
         goes = np.zeros(n, bool)
         for columns in self._bounded:
             goes[columns.start : columns.stop] = True
@@ -44,9 +44,10 @@ class Condensation:
         self.gone.load(bound, m, *jacobian.compress(gone, axis=1))
         self.kept.load(bound, kept := np.flatnonzero(~goes))
         bound.set_size(self.n, len(kept))
-        jacobian = jacobian.compress(~gone, axis=1)
+        hessian, jacobian = hessian.copy(), jacobian.compress(~gone, axis=1)
         hessian[:2], jacobian[1] = number[hessian[:2]], number[jacobian[1]]
-        return self._structure.load_matrix(bound, len(kept), m, hessian, jacobian, int(goes[: dense.start].sum()))
+        rest = Derivatives(len(kept), m, hessian, jacobian, load)
+        return self._structure.matrix(bound, rest, int(goes[: dense.start].sum()))
 
 
 class CondensedSystem(KKTSystem):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,17 @@ from caspar.execution.sparsity import EntryGroup, coordinates
 from caspar.ir.scalar.node import Node
 from caspar.linalg.sparse.setup import Pattern
 from caspar.linalg.sparse.tables import Compressed, Table
+
+
+class Derivatives(NamedTuple):
+    """The entries of one half of the Hessian, and of the constraints' Jacobian by rows, as from `coordinates`."""
+
+    n: int
+    m: int
+    hessian: np.ndarray
+    jacobian: np.ndarray
+    #: Fills the tables that the KKT matrix does not depend on.
+    load: Callable[[], None]
 
 
 class KKTStructure:
@@ -37,35 +49,44 @@ class KKTStructure:
 
     def load(self, bound: Binding) -> Pattern:
         """Fill the tables. Returns the KKT matrix: its diagonal, then the Hessian's entries, then the Jacobian's."""
-        return self.load_matrix(bound, *self.load_derivatives(bound))
+        return self.matrix(bound, self.derivatives(bound))
 
-    def load_derivatives(self, bound: Binding) -> tuple[int, int, np.ndarray, np.ndarray]:
-        """Returns n, m, and the entries of one half of the Hessian and of the constraints' Jacobian."""
+    def derivatives(self, bound: Binding) -> Derivatives:
         data = Data(bound.data.values)
         n, m = data.size(self._n), data.size(self._m)
-        jacobian, hessian = coordinates(self.jacobian, data), coordinates(self.hessian, data)
-        self.jacobian_columns.load(bound, n, jacobian[1], jacobian[0], jacobian[2])
-        gradient = jacobian.compress(jacobian[0] == m, axis=1)
-        self.gradient.load(bound, n, gradient[1], gradient[0], gradient[2])
-        self.diagonal.load(bound, n, *hessian.compress(hessian[0] == hessian[1], axis=1))
-        bound.set_size(self.constant_cost, not gradient.size)
-        jacobian = jacobian.compress(jacobian[0] < m, axis=1)
-        jacobian = jacobian.take(self.jacobian_rows.load(bound, m, *jacobian), axis=1)
-        mirrored = hessian.compress(hessian[0] != hessian[1], axis=1).take([1, 0, 2], axis=0)
-        self.hessian_rows.load(bound, n, *np.concatenate([hessian, mirrored], axis=1))
-        return n, m, hessian, jacobian
+        whole, hessian = coordinates(self.jacobian, data), coordinates(self.hessian, data)
+        first, columns, places = Compressed.sorted(m + 1, *whole)
+        end = first[m]
+        jacobian = np.array(
+            [np.arange(m, dtype=np.int32).repeat(first[1:-1] - first[:-2]), columns[:end], places[:end]]
+        )
 
-    def load_matrix(
-        self, bound: Binding, n: int, m: int, hessian: np.ndarray, jacobian: np.ndarray, gone: int = 0
-    ) -> Pattern:
+        def load() -> None:
+            self.jacobian_rows.put(bound, first[:-1], *jacobian[1:])
+            self.jacobian_columns.load(bound, n, whole[1], whole[0], whole[2])
+            self.gradient.load(bound, n, columns[end:], np.full(len(columns) - end, m), places[end:])
+            bound.set_size(self.constant_cost, end == len(columns))
+            on_diagonal = hessian[0] == hessian[1]
+            self.diagonal.load(bound, n, *hessian.compress(on_diagonal, axis=1))
+            mirrored = hessian.compress(~on_diagonal, axis=1).take([1, 0, 2], axis=0)
+            self.hessian_rows.load(bound, n, *np.concatenate([hessian, mirrored], axis=1))
+
+        return Derivatives(n, m, hessian, jacobian, load)
+
+    def matrix(self, bound: Binding, derivatives: Derivatives, gone: int = 0) -> Pattern:
         """So many columns before the dense block may have `gone`."""
+        n, m, hessian, jacobian, load_derivatives = derivatives
         dense = range(self.dense.start - gone, self.dense.stop - gone)
         bound.set_size(self.dense_start, dense.start)
-        self.jacobian_entries.load(bound, *jacobian)
-        self.hessian_entries.load(bound, *hessian)
         bound.set_size(self.hessian_count, hessian.shape[1])
         bound.set_size(self.jacobian_count, jacobian.shape[1])
-        diagonal = np.arange(n + m)
+
+        def load() -> None:
+            load_derivatives()
+            self.jacobian_entries.load(bound, *jacobian)
+            self.hessian_entries.load(bound, *hessian)
+
+        diagonal = np.arange(n + m, dtype=np.int32)
         rows = np.concatenate([diagonal, hessian[0], n + jacobian[0]])
         columns = np.concatenate([diagonal, hessian[1], jacobian[1]])
-        return Pattern(n + m, rows, columns, np.where(diagonal < n, 1, -1), dense=dense, threshold=self.threshold)
+        return Pattern(n + m, rows, columns, np.where(diagonal < n, 1, -1), None, dense, self.threshold, load)
