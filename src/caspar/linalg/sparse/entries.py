@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from caspar.backends.cpu.native import Indices, Indices32, filled32, native
-from caspar.backends.memory import on_all_cores
 from caspar.linalg.sparse.fronts import Fronts, row_offset
 from caspar.linalg.sparse.indices import inverse
+from caspar.threads import on_all_cores
 
 
 class Entries(NamedTuple):
@@ -29,11 +29,11 @@ def sorted_entries(fronts: Fronts, rows: Indices32, columns: Indices32, mirrored
     free, (sources, others, positions) = spans.copy(), np.zeros((3, spans[-1]), np.int32)
 
     def scatter(part: slice) -> None:
-        _scatter(rows, columns, place, mirrored, part.start or 0, part.stop, free, sources, others)
+        _scatter(rows, columns, place, mirrored, part.start, part.stop, free, sources, others)
 
-    on_all_cores(scatter, count)
+    on_all_cores(scatter, count, sources.nbytes)
     if mirrored:
-        on_all_cores(lambda part: _mirror(spans, part.start or 0, part.stop, free, sources, others), count)
+        on_all_cores(lambda part: _mirror(spans, part.start, part.stop, free, sources, others), count, sources.nbytes)
     _locate(fronts.starts, fronts.border_starts, fronts.border_rows, spans, others, positions)
     return Entries(spans, sources, others, positions)
 
