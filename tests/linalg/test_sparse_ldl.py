@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
-from caspar.backends import system
+from caspar import system, threads
 from caspar.backends.cpu import Cpu, native, toolchain
 from caspar.backends.numpy import Interpreter
 from caspar.execution.setup import Setup
@@ -201,11 +201,12 @@ def test_teams_that_wait_for_one_another_find_the_bits_of_those_that_go_level_by
 def test_the_tables_do_not_depend_on_the_threads_that_find_them(monkeypatch):
     def tables_of(cores):
         monkeypatch.setattr(system, "cores", lambda: cores)
+        monkeypatch.setattr(threads, "LEAST_BYTES", 1000)
         monkeypatch.setattr(setup, "SHARED_ENTRIES", 0 if cores > 1 else np.inf)
         arrays = Factorisation(Interpreter(), pattern).space.arrays
         return [array for buffer, array in arrays.items() if buffer.given]
 
-    pattern, _ = split(*arrow(100_000))
+    pattern, _ = split(*grid(30, 2))
     assert all(map(np.array_equal, tables_of(1), tables_of(3)))
 
 
