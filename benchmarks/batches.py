@@ -37,7 +37,8 @@ def on_cpu(target, sample=200):
         for settings in ({}, {"gtol": 1e-10}, {"method": "dogbox"})
     )
     as_low = np.mean(result.cost[:sample] <= np.array(costs) * (1 + NEAR))
-    yield row | {"SciPy at its quickest, a second": sample / seconds, "Our cost is as low in": f"{as_low:.0%}"}
+    row["SciPy at its quickest, a second"] = theirs = sample / seconds
+    yield row | {"Times SciPy's rate": row["Caspar, a second"] / theirs, "Our cost is as low in": f"{as_low:.0%}"}
 
 
 def on_gpu(target):

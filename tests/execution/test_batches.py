@@ -118,6 +118,20 @@ def test_chunks_history_and_warm_starts(target):
     assert solver.solve_batch(params={"quotes": quotes}, warm_start=whole).nit.mean() < 0.5
 
 
+def test_a_member_depends_on_neither_its_place_nor_its_neighbours_nor_the_threads():
+    problem, (_, quotes) = smile_fitting.model()[0], smile_fitting.market(301)
+    solver, order = problem.compile(target="cpu"), np.random.default_rng(0).permutation(3 * len(quotes))
+    clean = solver.solve_batch(params={"quotes": quotes}, history=True)
+    assert_agree(solver, solver.solve_batch(params={"quotes": quotes[:9]}), quotes=quotes)
+    theirs = [smile_fitting.fit_by_scipy(row, gtol=1e-14).cost for row in quotes[:9]]
+    np.testing.assert_allclose(clean.cost[:9], theirs, rtol=1e-6)
+    mixed, places = np.vstack([quotes, quotes * np.nan, quotes * -1e150])[order], np.argsort(order)[: len(quotes)]
+    for threads in (1, 3):
+        result = solver.solve_batch(params={"quotes": mixed}, history=True, options={"threads": threads})
+        np.testing.assert_array_equal(result.x[places], clean.x)
+        np.testing.assert_array_equal(result.history.cost[places, : clean.nit.max() + 1], clean.history.cost)
+
+
 @pytest.mark.parametrize("target", COMPILED)
 def test_a_stop_reaches_every_member(target):
     x = cp.Symbol("x", 2)

@@ -39,6 +39,8 @@ class Arena:
         *starts, self.bytes = accumulate(sizes, initial=0)
         #: In bytes, the shortest buffer first.
         self.starts = dict(zip(self.lengths, starts))
+        #: How many of the first bytes a member may change.
+        self.own = self.bytes
 
     def views(self, raw: Any) -> dict[Buffer, Any]:
         """The buffers within an array of bytes."""

@@ -115,8 +115,8 @@ class Device(ABC):
         """The compiler, if stored code can run without it. It is then no part of the fingerprint."""
         return []
 
-    def for_batches(self, member_bytes: int) -> Device:
-        """The device for a program that each member of a batch runs, in about so much memory of its own."""
+    def for_batches(self, member_bytes: int, data_bytes: int) -> Device:
+        """The device for a program that each member of a batch runs, with about so much to write and to read."""
         return self
 
     def unattended(self) -> Device:

@@ -23,6 +23,7 @@ from caspar.execution.progress import OUTCOME, TRACE_LENGTH, TRACED
 from caspar.execution.runner import Runner
 from caspar.execution.watch import Interrupt, run_watched
 from caspar.ir.program.language import Buffer
+from caspar.ir.scalar.node import REAL
 
 #: The share of free memory that a chunk may take.
 HEADROOM = 0.8
@@ -44,7 +45,7 @@ class BatchRunner:
         self.runner, self.algorithm, self.peak = runner, runner.executable.algorithm, 0
         self._for_members = for_members
         self._programs: dict[Any, SideBySide] = {}
-        self._member_bytes: dict[Any, int] = {}
+        self._member_bytes: dict[Any, tuple[int, int]] = {}
 
     def plan(self, inputs: Inputs, limits: Limits, history: bool = False, watched: bool = False) -> Chunks:
         together = self._side_by_side(inputs)
@@ -71,8 +72,10 @@ class BatchRunner:
         shapes = tuple(value.shape[value.ndim - x.ndim :] for x, value in inputs.parameters.items())
         if shapes not in self._member_bytes:
             space = single.bind(template_of(inputs, single.setup.host_needs).parameters).space
-            self._member_bytes = {shapes: Arena(space, Ports((), ()), 8).bytes}
-        backend = single.backend.for_batches(self._member_bytes[shapes])
+            own = Arena(space, Ports((), ()), 8)
+            data = sum(array.nbytes for x, array in space.arrays.items() if x not in own.starts and x.type >= REAL)
+            self._member_bytes = {shapes: (own.bytes, data)}
+        backend = single.backend.for_batches(*self._member_bytes[shapes])
         if (key := (backend.lanes, backend.teams)) not in self._programs:
             self._programs[key] = SideBySide(self._for_members(backend), self.runner.interrupt)
         together = self._programs[key]

@@ -61,10 +61,14 @@ class Progress:
         rows = 1 if role is Role.EXPORTED else TRACE_LENGTH
         self.trace = Buffer("trace", F64, 1 + rows * len(TRACED), mapped=True)
 
-    def resume(self) -> None:
+    def resume(self, measured: Scalar = False) -> None:
+        """The host may have cancelled during a pause, which takes effect at once if the point is `measured`."""
         with when(~self.started & (self.room > 0)):
             self.began.set(clock())
         self.paused.set(False)
+        if measured is not False and self.role is not Role.MEMBER:
+            with when(measured):
+                self.stop_if_interrupted()
 
     def running(self) -> Node:
         return self.reason.eq(Reason.RUNNING)
@@ -91,7 +95,10 @@ class Progress:
         with when(recorded):
             self.stop_if_interrupted()
         break_if(~self.running())
-        pause_if(self.paused)
+        if self.role is Role.MEMBER:  # it ends the trip first, so that members in lockstep all make the same one
+            self.paused.set(self.stepwise & recorded)
+        else:
+            pause_if(self.paused)
 
     def count(self, *counters: Var) -> None:
         """One more of some evaluations, if there is a host to read them."""

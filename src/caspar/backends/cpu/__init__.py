@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -23,9 +24,14 @@ if TYPE_CHECKING:
     from caspar.ir.program.launches import Unit
     from caspar.ir.scalar.node import Node
 
+#: A member of a batch with up to so many bytes gets a SIMD lane. A larger one fills the lanes by itself.
+ABREAST_BYTES = 32 << 10
+
 
 class Cpu(Device):
     name, cheap_calls, blas = "cpu", True, True
+    #: How many members of a batch a thread runs at a time.
+    abreast = 1
 
     def __init__(self, threads: int | None = None, memory_limit: int | None = None) -> None:
         super().__init__(memory_limit)
@@ -63,13 +69,15 @@ class Cpu(Device):
     @contextmanager
     def compiling(self, program: Program) -> Iterator[Callable[[], CpuCode]]:
         """The compiler starts on a procedure as soon as it is staged, and runs while Python goes on with the rest."""
+        from caspar.backends.cpu.abreast import AbreastSource
         from caspar.backends.cpu.source import CSource
         from caspar.backends.writer import header
         from caspar.ir.program.launches import routines_of, unit_of, units_of
 
         @cache
         def written(unit: Unit) -> CSource:
-            ahead.offer((source := CSource(unit, program.lanes)).text)
+            source = AbreastSource(unit, self.abreast) if self.abreast > 1 else CSource(unit, program.lanes)
+            ahead.offer(source.text)
             return source
 
         def compiled() -> CpuCode:
@@ -92,7 +100,15 @@ class Cpu(Device):
         return code.tables(places, size) | {"bytes": np.array(end, np.int64)}
 
     def fingerprint(self) -> list[str]:
-        return [self.name, str(self.lanes), str(self.trips), toolchain.processor()]
+        return [self.name, *map(str, (self.lanes, self.abreast, self.trips)), toolchain.processor()]
+
+    def for_batches(self, member_bytes: int, data_bytes: int) -> Device:
+        """By size alone, so that a member's result does not depend on how many others there are."""
+        if member_bytes + data_bytes > ABREAST_BYTES:
+            return self
+        backend = copy.copy(self)
+        backend.lanes, backend.teams, backend.abreast, backend.stepwise = 1, 1, self.lanes, True
+        return backend
 
     def built_by(self) -> list[str]:
         return toolchain.identity(self.compiler)

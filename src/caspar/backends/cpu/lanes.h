@@ -55,6 +55,7 @@ static inline int all(vi64 x) { EACH_LANE if (!X) return 0; return 1; }
   NUMBERS(T, T)                                                                    \
   BINARY(T, div_##T, T, A / B)                                                     \
   LANEWISE(T, abs_##T(v##T x), fabs##F(X))                                         \
+  LANEWISE(T, sqrt_##T(v##T x), sqrt##F(X))                                        \
   typedef struct { v##T v[4]; } vquad_##T;                                         \
   static inline vquad_##T quads_##T(const T *from, vi64 x) {                       \
     vquad_##T q;                                                                   \
@@ -80,6 +81,7 @@ LANEWISE(f64, cos_lanes(vf64 x), cos(X))
 LANEWISE(f64, tan_lanes(vf64 x), tan(X))
 LANEWISE(f64, logistic_lanes(vf64 x), 1 / (1 + exp(-X)))
 BINARY(f64, logaddexp_lanes, f64, log_add_exp_f64(A, B))
+BINARY(f64, hypot_lanes, f64, hypot_f64(A, B))
 static inline void sincos_lanes(vf64 x, vf64 *sine, vf64 *cosine) { *sine = sin_lanes(x), *cosine = cos_lanes(x); }
 
 #undef A

@@ -88,5 +88,4 @@ class Libraries(Module):
     def bind_batch(self, space: Workspace, ports: Ports) -> Batch:
         from caspar.backends.cpu.batch import ThreadedBatch
 
-        frame, device = partial(self.frame, space), self.device
-        return ThreadedBatch(space, ports, self._libraries[-1].run, frame, device.compiler, device.threads)
+        return ThreadedBatch(space, ports, self._libraries[-1].run, partial(self.frame, space), self.device)

@@ -39,7 +39,9 @@ class PieceWriter(Writer):
         self._prefix, self._pointers = prefix, dict[str, str]()
 
     def pointer(self, buffer: Buffer, kernel: Kernel) -> str:
-        declaration = super().pointer(buffer, kernel)
+        return self.passed_as(super().pointer(buffer, kernel), buffer)
+
+    def passed_as(self, declaration: str, buffer: Buffer) -> str:
         self._pointers[self.names[buffer]] = declaration
         return declaration
 

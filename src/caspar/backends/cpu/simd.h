@@ -36,9 +36,11 @@ typedef int packed;
 
 #if LANES == 4 && defined(__AVX__)  // one instruction, where narrowing takes several
 VECTOR(vsigns, f64, LANES);
-INLINE int any(vi64 mask) { return __builtin_ia32_movmskpd256((vsigns)mask) != 0; }
-INLINE int all(vi64 mask) { return __builtin_ia32_movmskpd256((vsigns)mask) == 15; }
+INLINE int bits_of(vi64 mask) { return __builtin_ia32_movmskpd256((vsigns)mask); }
+INLINE int any(vi64 mask) { return bits_of(mask) != 0; }
+INLINE int all(vi64 mask) { return bits_of(mask) == 15; }
 #else
+INLINE int bits_of(vi64 mask) { int bits = 0; EACH_LANE bits |= mask[l] & 1 << l; return bits; }
 INLINE int any(vi64 mask) { return (packed)CONVERT(mask, vbyte) != 0; }
 INLINE int all(vi64 mask) { return (packed)CONVERT(mask, vbyte) == -1; }
 #endif
@@ -108,6 +110,17 @@ INLINE void store_f64(f64 *to, vf64 x, vi64 mask) {
 #else
   STORE_BY_LANE(f64);
 #endif
+}
+
+INLINE vf32 sqrt_f32(vf32 x) { vf32 y; EACH_LANE y[l] = sqrtf(x[l]); return y; }
+INLINE vf64 sqrt_f64(vf64 x) {
+  vf64 y;
+#if defined(__AVX512F__) || (LANES == 4 && defined(__AVX__))  // a compiler may split the loop in two, through memory
+  __asm__("vsqrtpd {%1, %0|%0, %1}" : "=v"(y) : "v"(x));
+#else
+  EACH_LANE y[l] = sqrt(x[l]);
+#endif
+  return y;
 }
 
 INLINE vf64 add_lanes(vf64 a, vf64 b) { return a + b; }

@@ -18,13 +18,14 @@ VECTOR_FORMS = {
     "square": "MUL({t}, {0}, {0})",
     "reciprocal": "DIV({t}, splat_{t}(1), {0})",
     "abs": "abs_{t}({0})",
+    **dict.fromkeys(("sqrt", "root"), "sqrt_{t}({0})"),
     "and": "AND({0}, {1})",
     "or": "OR({0}, {1})",
     "not": "NOT({0})",
     "select": "select_{t}({0}, {1}, {2})",
 }
 #: Those that `vector_math.h` has, in float64.
-ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "tan", "logistic", "logaddexp")
+ELEMENTARY = ("exp", "log", "tanh", "sin", "cos", "tan", "logistic", "logaddexp", "hypot")
 #: A whole store is quicker than a masked one, but a branch for each of hundreds takes seconds to compile.
 BRANCHED_STORES = 4
 #: What each lane holds. A condition is an integer.
@@ -80,9 +81,11 @@ class SimdWriter(PieceWriter):
             self.varying.add(node)
         else:
             scalar = self.spell(node, self.in_lane)
-            name = self.new(node)
-            self.line(f"v{kind} {name}; EACH_LANE {_lane(name)} = {scalar};")
+            self.by_lane(node, f"v{kind}", self.new(node), scalar)
             self.varying.add(node)
+
+    def by_lane(self, node: Node, kind: str, name: str, scalar: str) -> None:
+        self.line(f"{kind} {name}; EACH_LANE {_lane(name)} = {scalar};")
 
     def vector_expression(self, node: Node) -> str | None:
         kind = _ELEMENT[node.type]

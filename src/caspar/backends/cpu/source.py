@@ -28,14 +28,23 @@ class CSource:
         self._lanes, self._prefix = lanes, prefix
         #: What it takes from outside: the addresses of buffers, of other units and of routines; and sizes.
         self.frame: list[Buffer | Node | Unit | st.Routine] = []
-        first = header("cpu", "run.h" if isinstance(unit.owner, Program) else "prelude.h")
-        headers = [f"#define LANES {lanes}", first, header("scalar.h"), header("cpu", "simd.h")]
+        headers = [f"#define LANES {lanes}", *self._headers(unit)]
         ops = dict.fromkeys(op for kernel in unit.kernels for op in kernel.operations)
         special = [vector_function(op) for op in ops if op in OPS and OPS[op].body and lanes > 1]
         if special or any(op in ops for op in ELEMENTARY):
             headers.append(header("cpu", "vector_math.h"))
         #: Users' and special functions, which other units may have too.
-        self.definitions, parts = [*definitions(unit.kernels), *special], list[str]()
+        self.definitions = [*definitions(unit.kernels), *special]
+        self.functions = "\n".join(self._functions(unit))
+        #: A whole file. An export has the headers as files of their own.
+        self.text = "\n".join([*headers, *self.definitions, self.functions])
+
+    def _headers(self, unit: Unit) -> list[str]:
+        first = header("cpu", "run.h" if isinstance(unit.owner, Program) else "prelude.h")
+        return [first, header("scalar.h"), header("cpu", "simd.h")]
+
+    def _functions(self, unit: Unit) -> list[str]:
+        prefix, parts = self._prefix, list[str]()
         for kernel in self._numbers:
             parts += [self._items(kernel, kernel.loop)] if kernel.loop else []
             parts.append(self._kernel(kernel))
@@ -44,9 +53,7 @@ class CSource:
             out.line("int signal = 0;")
             self._sequence(out, unit.launches)
         out.line(f"void {prefix}unit(Run *run, const i64 *frame) {{ {prefix}sequence(run, frame); }}\n")
-        self.functions = "\n".join([*parts, *out.lines])
-        #: A whole file. An export has the headers as files of their own.
-        self.text = "\n".join([*headers, *self.definitions, self.functions])
+        return [*parts, *out.lines]
 
     def _take(self, thing: Buffer | Node | Unit | st.Routine) -> str:
         self.frame.append(thing)

@@ -60,6 +60,17 @@ static vf64 logaddexp_lanes(vf64 a, vf64 b) {
   return select_f64((vi64)(a > b), a, b) + (log_lanes(u) + (t - (u - 1)) / u);
 }
 
+static NOINLINE vf64 hypot_with_care(vf64 a, vf64 b, vf64 y, vi64 inside) {
+  EXCEPT(y, inside, hypot(a[l], b[l]));
+  return y;
+}
+
+INLINE vf64 hypot_lanes(vf64 a, vf64 b) {
+  const vf64 square = a * a + b * b, y = sqrt_f64(square);
+  const vi64 inside = (vi64)((square > 1e-290) & (square < 1e290));
+  return __builtin_expect(all(inside), 1) ? y : hypot_with_care(a, b, y, inside);
+}
+
 // x = n π/2 + r with |r| <= π/4. The last two bits of n exchange and negate the sine and cosine of r.
 static void sincos_lanes(vf64 x, vf64 *sine, vf64 *cosine) {
   const vf64 size = abs_f64(x), shifted = size * OVER_HALF_PI + ROUNDER, n = shifted - ROUNDER;

@@ -125,9 +125,8 @@ class Stages:
                 first = is_first(product.indices, product.placing)
                 Multiplier(self._at, self._borrow, self._spare.append).run(product, out, first, self.products, lower)
             if rule.values:
-                plain = (
-                    count(rule.loops) >= LARGE and not rule.direction and len(set(rule.indices)) == len(rule.indices)
-                )
+                worthwhile = count(rule.loops) >= LARGE or language.current().teams == 1
+                plain = worthwhile and not rule.direction and len(set(rule.indices)) == len(rule.indices)
                 self._rule(
                     replace(stage, tiled=True) if is_first(rule.indices, rule.loops, plain) else stage, rule, out
                 )

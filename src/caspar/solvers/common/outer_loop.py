@@ -26,9 +26,7 @@ class OuterLoop:
         minimise()
 
     def resume(self) -> None:
-        self.progress.resume()
-        with when(~self.fresh()):  # the host may have cancelled during a pause
-            self.progress.stop_if_interrupted()
+        self.progress.resume(~self.fresh())
 
     def fresh(self) -> Node:
         return ~self.progress.started | self.changed

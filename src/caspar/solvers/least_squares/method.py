@@ -118,7 +118,8 @@ class LevenbergMarquardt(Method):
         iteration = Iteration(system, outer, coarse, bool(self._penalty))
         iteration.run()
         tests, descended = iteration.tests, self.memory["descended"]
-        descended[0] = self._has_descended(tests)
+        with when(~progress.running() | attended):  # a member pauses after a step that may yet be taken back
+            descended[0] = self._has_descended(tests)
         self._enough.set(tests.measurable())
         self._dependent, regular = tests.dependent, Var(BOOL)
         regular.set(~system.degenerate & ~(tests.promised_more & system.direct) & (tests.stationarity > SYMMETRIC))

@@ -56,9 +56,7 @@ class InteriorPointLoop:
 
     def stage(self) -> None:
         progress = self.progress
-        progress.resume()
-        with when(progress.started):  # the host may have cancelled during a pause
-            progress.stop_if_interrupted()
+        progress.resume(progress.started)
         with loop(progress.going):
             with when(~progress.started | self._restarting):
                 self.begin()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, parallel, size_apart, teams, when
 from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, const, finite, make, maximum, select, sqrt
 from caspar.ir.stages import Rule, Source, Stage
-from caspar.linalg.dense.elimination import invert_definite, solve_by_cholesky, solve_by_qr
+from caspar.linalg.dense.elimination import invert_definite, solve_by_cholesky, solve_by_qr, suits_registers
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
 from caspar.solvers.least_squares.systems.system import Column
 
@@ -110,7 +111,10 @@ class Qr(Direct):
                 a[j * rows + i] = -self.r[i]
             with across(lane, 0, n) as i:
                 a[j * rows + m + i] = select(i.eq(j), select(self.unit[i].eq(0), 1.0, sqrt(self.damping)), 0.0)
-        weakest = solve_by_qr(a, rows, n, self.step, DEPENDENT**2, self.dependent)
+        narrow = suits_registers(self.columns)
+        with self._of_unknowns() if narrow else nullcontext():
+            columns = const(self.columns) if narrow else n
+            weakest = solve_by_qr(a, rows, columns, self.step, DEPENDENT**2, self.dependent)
         self.uncertain_rank.set((self.dependent > 0) & (GRADED**2 * weakest > 1))
         return self._entry
 

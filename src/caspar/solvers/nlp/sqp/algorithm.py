@@ -45,9 +45,7 @@ class SqpLoop:
         with when(progress.max_iter.eq(0)):
             self._handed_over.set(True)
         with when(~self._handed_over):
-            progress.resume()
-            with when(progress.started):  # the host may have cancelled during a pause
-                progress.stop_if_interrupted()
+            progress.resume(progress.started)
         with loop(lambda: progress.going() & ~self._handed_over):
             with when(~progress.started):
                 self.begin()
