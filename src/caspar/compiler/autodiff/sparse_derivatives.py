@@ -11,13 +11,13 @@ import numpy as np
 
 from caspar.compiler.autodiff.condensed_rows import Block
 from caspar.execution.setup import named_in
-from caspar.execution.sparsity import EntryGroup
 from caspar.ir.program.language import current
 from caspar.ir.scalar import derive, walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.like_terms import collect
 from caspar.ir.scalar.node import Node, const, has_tangent, is_number, leaf, select
 from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, at_zero, reads, reread, row_count
+from caspar.linalg.sparse.coordinates import EntryGroup
 
 #: A template whose derivatives would pass this many operations loops over directions instead. That repeats the values
 #: and knows no zeros, so it runs up to ten times as long; but it compiles sooner, and spills less on a GPU.

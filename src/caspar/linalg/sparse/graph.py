@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caspar.backends.cpu.native import Indices, Indices32, filled, filled32, native
-from caspar.linalg.sparse.indices import changes, grouped, inverse, offsets
+from caspar.linalg.sparse.indices import grouped, offsets
 
 
 class Graph(NamedTuple):
@@ -79,9 +79,23 @@ def hashes(start: int, count: int) -> Indices:
 
 def classes(sums: Indices) -> Indices:
     """A number for each distinct sum, in order of first appearance, by which minimum degree breaks ties."""
-    order = np.argsort(sums)
-    new = changes(sums[order])
-    return inverse(np.argsort(np.minimum.reduceat(order, np.flatnonzero(new))))[np.cumsum(new) - 1][inverse(order)]
+    numbers = np.empty(len(sums), np.int64)
+    _number(sums & 2**62 - 1, numbers)
+    return numbers
+
+
+@native
+def _number(keys: Indices, numbers: Indices) -> None:
+    """By a hash table, with linear probing. It has the first item with each key."""
+    table = filled32(2 * len(keys) + 1, -1)
+    count = 0
+    for i in range(len(keys)):
+        at = keys[i] % len(table)
+        while table[at] >= 0 and keys[table[at]] != keys[i]:
+            at = (at + 1) % len(table)
+        if table[at] < 0:
+            table[at], numbers[i], count = i, count, count + 1
+        numbers[i] = numbers[table[at]]
 
 
 @native

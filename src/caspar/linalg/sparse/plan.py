@@ -86,10 +86,14 @@ def plans(fronts: Fronts, machine: Machine) -> tuple[Plan, Plan, Indices]:
     count, total, grain = len(fronts.parent), fronts.costs.sum(), machine.grain
     if machine.threads:
         grain = max(grain, min(total / (JOBS * machine.teams), LONG))
-    if total > 2 * grain and (machine.teams > 1 or total > LONG):
-        factor = _by_panels(fronts, machine, grain)
-        if not machine.threads or total > min(4 * machine.grain * len(factor.steps), LONG):
-            first, last, level, task, above = _schedule(fronts, np.ones_like(fronts.parent), grain, machine.waits)
+
+    def is_shared(steps: int) -> bool:
+        return not machine.threads or total > min(4 * machine.grain * (steps + 1), LONG)
+
+    if total > 2 * grain and (machine.teams > 1 or total > LONG) and is_shared(1):
+        first, last, level, task, above = _schedule(fronts, np.ones_like(fronts.parent), grain, machine.waits)
+        # The factorisation has at least as many steps as that has levels, and takes longer to plan.
+        if is_shared(level.max() + 1) and is_shared(len((factor := _by_panels(fronts, machine, grain)).steps) - 1):
             forest, jobs = fronts.parent.copy(), np.stack([first, last + 1, 0 * last, 0 * last, task, above, level])
             forest[last] = count
             return factor, _plan(jobs, _between(fronts.entries, first, last), machine), forest

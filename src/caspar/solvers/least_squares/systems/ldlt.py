@@ -11,12 +11,12 @@ import numpy as np
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.errors import ModelError
 from caspar.execution.setup import Setup, named_in
-from caspar.execution.sparsity import EntryGroup
 from caspar.ir.program.language import Buffer, Local, lanes, parallel, serial, size_apart, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ZERO, Node, const, select, total
 from caspar.ir.stages import Loop, Rule, Stage, row_count
+from caspar.linalg.sparse.coordinates import EntryGroup
 from caspar.linalg.sparse.placement import sparse_ldl
 from caspar.solvers.least_squares.systems.condensed import condensed_residuals, linearised
 from caspar.solvers.least_squares.systems.direct import Direct

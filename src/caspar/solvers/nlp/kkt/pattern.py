@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caspar.execution.data import Data
-from caspar.execution.sparsity import coordinates
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import at_zero, reread
+from caspar.linalg.sparse.coordinates import coordinates
 from caspar.model.traversal import place_of
 from caspar.solvers.nlp.kkt.model import Model
 

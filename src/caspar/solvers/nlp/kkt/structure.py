@@ -10,8 +10,8 @@ import numpy as np
 from caspar.execution.binding import Binding
 from caspar.execution.data import Data
 from caspar.execution.setup import found_size
-from caspar.execution.sparsity import EntryGroup, coordinates
 from caspar.ir.scalar.node import Node
+from caspar.linalg.sparse.coordinates import EntryGroup, coordinates
 from caspar.linalg.sparse.setup import Pattern
 from caspar.linalg.sparse.tables import Compressed, Table
 
