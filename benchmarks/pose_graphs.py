@@ -5,6 +5,7 @@ reading the file, building the model and compiling it, which is reported apart.
 """
 
 import os
+import statistics
 import tempfile
 from pathlib import Path
 from time import perf_counter
@@ -59,6 +60,7 @@ def gtsam_runner(graph):
 
 
 def beside_gtsam(target):
+    ratios = []
     for name, best in BEST.items():
         graph = formats.read(Path(os.environ["CASPAR_DATA"], "g2o", f"{name}.g2o.xz"), start="file")
         compiling, run_gtsam = run_caspar(graph, target)["parts"]["compile"], gtsam_runner(graph)
@@ -66,14 +68,18 @@ def beside_gtsam(target):
         ours, theirs = (min(runs, key=lambda run: run["seconds"]) for runs in zip(*rounds))
         costs, seconds = ours["history"].cost, ours["history"].seconds
         equal = ours["parts"].setup + seconds[costs <= max(theirs["cost"], costs[-1]) * (1 + 1e-8)][0]
+        ratios.append(theirs["seconds"] / equal)
         yield {
             "Graph": name,
             "GTSAM, ms": 1e3 * theirs["seconds"],
             "Caspar to its cost, ms": 1e3 * equal,
-            "Ratio": theirs["seconds"] / equal,
+            "Ratio": ratios[-1],
             "To convergence": 1e3 * ours["seconds"],
             "Of that set-up": 1e3 * ours["parts"].setup,
-            "Iterations": (ours["iterations"], theirs["iterations"]),
-            "Above the best": tuple(f"{run['cost'] / best - 1:.0e}" for run in (ours, theirs)),
+            "Iterations": ours["iterations"],
+            "GTSAM's": theirs["iterations"],
+            "Above the best": f"{ours['cost'] / best - 1:.0e}",
+            "GTSAM above it": f"{theirs['cost'] / best - 1:.0e}",
             "Compile, s": compiling,
         }
+    yield {"Graph": "Geometric mean", "Ratio": statistics.geometric_mean(ratios)}

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.measuring import empty_cache, with_bytecode
 from benchmarks.peers import trajectory_models as models
 
-REPEATS = 5
+REPEATS, BARRIERS = 5, ("monotone", "adaptive")
 
 
 class Library:
@@ -72,8 +72,8 @@ def beside_casadi(target):
     cases = {"Quadrotor, N = 100": models.quadrotor, "Cart-pole": models.cart_pole}
     for name, model in (cases | {"Car among obstacles": models.car, "Goddard's rocket": models.rocket}).items():
         row, result = run_caspar(problem_of(model), target)
-        peers = (Peer.ipopt(*trajectory(model, "SX"), barrier) for barrier in ("monotone", "adaptive"))
-        row["Ipopt monotone / adaptive, ms"] = tuple(run_peer(peer, result.cost) for peer in peers)
+        for barrier in BARRIERS:
+            row[f"Ipopt {barrier}, ms"] = run_peer(Peer.ipopt(*trajectory(model, "SX"), barrier), result.cost)
         if model is models.quadrotor:
             row["Fatrop, ms"] = run_peer(Peer.fatrop(*trajectory(model, "MX"), "-O1"), result.cost)
         yield {"Problem": name} | row
@@ -87,7 +87,8 @@ def random_starts(target):
     yield {
         "Random starts of the quadrotor": len(results),
         "Converged to its optimum": sum(r.success and abs(r.cost / OPTIMA[100] - 1) < 1e-5 for r in results),
-        "Least / most iterations": (min(r.nit for r in results), max(r.nit for r in results)),
+        "Least iterations": min(r.nit for r in results),
+        "Most iterations": max(r.nit for r in results),
     }
 
 

@@ -13,8 +13,8 @@ from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.lifting import Functions
 from caspar.execution.progress import Progress, Role
 from caspar.execution.setup import Setup
-from caspar.linalg.sparse.coordinates import coordinates
 from caspar.ir.program.language import parallel
+from caspar.linalg.sparse.coordinates import coordinates
 from caspar.model.constraints import Constraint, Formulation
 from caspar.model.symbols import named
 from caspar.solvers.nlp.kkt.model import Model

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from caspar.ir.program.language import Local, barrier, serial, when
 from caspar.ir.scalar.node import F64, INT, Node, maximum, minimum, select
 from caspar.linalg.sparse.block import Block
-from caspar.linalg.sparse.fronts import PANEL, row_offset
+from caspar.linalg.sparse.fronts import PANEL, band_offset
 from caspar.linalg.sparse.panel import Panel
 from caspar.linalg.sparse.tables import Jobs, Tables
 from caspar.linalg.sparse.team import each_job, in_registers, is_simd, rows_of, scattered
@@ -99,8 +99,10 @@ class _Panel(Panel):
 
     def _replace_pivot(self, k: Node, at: Node) -> None:
         pivot, sign, largest = self.values[at], self.tables.signs.at(self.front.start + k), Local(F64)
-        with serial(k + 1, PANEL * self.front.bands) as i:
-            largest.set(maximum(largest, abs(self.values[self.front.column(k) + row_offset(i)])))
+        with serial(self.band, self.front.bands) as band:  # a band at a time, so that its loads overlap
+            for j in range(PANEL):
+                entry = abs(self.values[self.front.column(k) + band_offset(band) + j])
+                largest.set(maximum(largest, select(PANEL * band + j > k, entry, 0.0)))
         floor = GROWTH * minimum(maximum(largest, MIN_COLUMN), 1.0) ** 2
         barrier()
         with when(self.lane.eq(0)):
