@@ -11,6 +11,7 @@ from caspar.arrays import on_host
 from caspar.compiler.bounds import Bounds, Piece, fixed_mask, tightest
 from caspar.execution.binding import Binding
 from caspar.execution.steps import put_groups
+from caspar.execution.unknowns import Strip, blocks_in
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Node
 from caspar.model.symbols import Symbol
@@ -21,13 +22,17 @@ class Directions(NamedTuple):
 
     symbols: Sequence[Symbol]
     family: Node
+    #: How set-up makes blocks of them, if it does.
+    strips: Sequence[Strip] = ()
 
     def flatten(self, bound: Binding, arrays: Sequence[Any]) -> np.ndarray:
         """A number for each direction, in the program's order, given an array for each symbol."""
         shapes = ([axis.length or 0 for axis in symbol.tangent_axes] for symbol in self.symbols)
-        flat = np.concatenate([np.full(shape, x).ravel() for x, shape in zip(arrays, shapes)])
-        number = bound.renumberings.get(self.family)
-        return flat if number is None else flat.reshape(len(number), -1)[np.argsort(on_host(number))].ravel()
+        full = [np.full(shape, x).ravel() for x, shape in zip(arrays, shapes)]
+        if not self.strips:
+            return np.concatenate(full)
+        blocks, number = blocks_in(self.strips, dict(zip(self.symbols, full))), bound.renumberings.get(self.family)
+        return (blocks if number is None else blocks[np.argsort(on_host(number))]).ravel()
 
 
 class LoadFixed(NamedTuple):

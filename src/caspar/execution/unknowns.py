@@ -63,45 +63,80 @@ class Leading(NamedTuple):
         return values
 
 
+class Strip(NamedTuple):
+    """Of some symbols end to end, the entries from `start` to `stop`. Each block of a family has `width` of them."""
+
+    symbols: Sequence[Any]
+    start: int
+    stop: int
+    width: int
+
+
+def blocks_in(strips: Sequence[Strip], arrays: Mapping[Any, Any]) -> Any:
+    """A row for each block, given an array for each symbol."""
+    tables = []
+    for symbols, start, stop, width in strips:
+        parts = [arrays[x].reshape(-1) for x in symbols]
+        flat = np.concatenate([*map(on_host, parts)]) if parts[1:] else parts[0]
+        tables.append(flat[start:stop].reshape((stop - start) // width, -1))
+    return np.hstack([*map(on_host, tables)]) if tables[1:] else tables[0]
+
+
 class InRecords(NamedTuple):
     """The blocks of a family, each in one field of a record. Set-up may have renumbered them."""
 
     field: Field
-    symbols: Sequence[Stored]
+    strips: Sequence[Strip]
     family: Node
 
     @property
     def buffer(self) -> Buffer:
         return self.field.buffer
 
+    @property
+    def symbols(self) -> Sequence[Stored]:
+        return list(dict.fromkeys(x for strip in self.strips for x in strip.symbols))
+
     def columns(self, records: Any) -> Any:
         """Those of the field, in an array of records."""
         return records.reshape(-1, self.field.stride)[:, self.field.offset : self.field.offset + self.field.width]
 
     def place(self, bound: Binding, start: Mapping[Any, Any]) -> None:
-        xp, stored, rows = bound.space.memory.xp, bound.space.arrays[self.buffer], bound.renumberings.get(self.family)
-        parts = [start[x].reshape(-1, self.field.width) for x in self.symbols]
-        blocks = np.concatenate([*map(on_host, parts)]) if parts[1:] else parts[0]
+        memory, stored = bound.space.memory, bound.space.arrays[self.buffer]
+        xp, rows, blocks = memory.xp, bound.renumberings.get(self.family), blocks_in(self.strips, start)
         if bound.data.xp is np and isinstance(blocks, np.ndarray):  # set-up is the host's, so this is too
-            table = stored if bound.space.memory.place == "host" else np.zeros(len(stored))
+            table = stored if memory.place == "host" else np.zeros(len(stored))
             to, given = self.columns(table), whole_rows(np.ascontiguousarray(blocks, float))
 
             def scatter(span: slice) -> None:
                 whole_rows(to)[span if rows is None else rows[span]] = given[span]
 
             on_all_cores(scatter, len(given), given.nbytes)
-            return None if table is stored else bound.space.put(self.buffer, table)
+            return None if table is stored else memory.write(stored, table)
         for span in pieces(len(blocks), xp):
             self.columns(stored)[span if rows is None else xp.asarray(rows[span])] = placed_on(xp, blocks[span])
 
-    def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
+    def blocks(self, bound: Binding, read: Callable[..., Any]) -> Any:
         stored, rows = bound.space.arrays[self.buffer], bound.renumberings.get(self.family)
         if rows is not None and bound.data.xp is bound.space.memory.xp:
-            blocks = read(self.columns(stored), rows)
-        else:
-            blocks = self.columns(read(stored))
-            blocks = blocks[: bound.data.size(self.family)] if rows is None else taken(blocks, rows)
-        return split(blocks.reshape(-1), self.symbols)
+            return read(self.columns(stored), rows)
+        blocks = self.columns(read(stored))
+        if rows is None:
+            return blocks[: bound.data.size(self.family)]
+        return taken(blocks, rows) if isinstance(blocks, np.ndarray) else blocks[rows]
+
+
+def _assembled(families: Sequence[InRecords], bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
+    """The symbols whose entries are shared out among some families."""
+    parts: dict[tuple[Stored, ...], dict[int, Any]] = {}
+    for family in families:
+        blocks, end = family.blocks(bound, read), 0
+        for symbols, start, _, width in family.strips:
+            parts.setdefault(tuple(symbols), {})[start] = blocks[:, end : (end := end + width)].reshape(-1)
+    point: dict[Any, Any] = {}
+    for symbols, own in parts.items():
+        point |= split(np.concatenate([own[k] for k in sorted(own)]) if len(own) > 1 else own[0], symbols)
+    return point
 
 
 class Placements(list[EndToEnd | Leading | InRecords]):
@@ -112,9 +147,9 @@ class Placements(list[EndToEnd | Leading | InRecords]):
             part.place(bound, start)
 
     def fetch(self, bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:
-        point: dict[Any, Any] = {}
+        point = _assembled([part for part in self if isinstance(part, InRecords)], bound, read)
         for part in self:
-            point |= part.fetch(bound, read)
+            point |= {} if isinstance(part, InRecords) else part.fetch(bound, read)
         return point
 
 

@@ -379,11 +379,14 @@ class Array(Expr):
 
 
 class Constant(Array):
-    """A copy of the user's numbers. Its name says where they came from. If `narrow`, float32 holds them exactly."""
+    """A copy of the user's numbers. Its name says where they came from.
 
-    __slots__ = ("_value", "narrow", "variable")
+    If they are `narrow`, float32 holds them exactly. Indices have been checked to be below their `limit`.
+    """
 
-    def __init__(self, value: np.ndarray, original: Any = None, narrow: bool = False) -> None:
+    __slots__ = ("_value", "limit", "narrow", "variable")
+
+    def __init__(self, value: np.ndarray, original: Any = None, narrow: bool = False, limit: int | None = None) -> None:
         frame = user_frame()
         names = [] if original is None else [name for name, x in frame.f_locals.items() if x is original]
         called = f"{names[0]!r}" if names else f"of shape {value.shape}"
@@ -391,7 +394,7 @@ class Constant(Array):
             f"the array {called} used at {frame.f_code.co_filename}:{frame.f_lineno}", tuple(map(Axis, value.shape))
         )
         self._value, self.variable = value, next(filter(str.isidentifier, names), None)
-        self.narrow = narrow
+        self.narrow, self.limit = narrow, limit
 
     @property
     def integer(self) -> bool:

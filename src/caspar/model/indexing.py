@@ -142,7 +142,7 @@ def checked_index(item: Any, axis: Axis, where: str) -> tuple[Expr, str | None]:
         )
     table = copied(index, np.int32)
     table = table % axis.length if low < 0 else table
-    return (Constant(table, item) if table.ndim else asexpr(int(table))), None
+    return (Constant(table, item, limit=axis.length) if table.ndim else asexpr(int(table))), None
 
 
 def _extremes(index: np.ndarray) -> tuple[int, int]:

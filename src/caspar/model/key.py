@@ -98,7 +98,7 @@ class ModelKey:
             case Symbol():
                 return x.name, x.lower, x.upper, x.fixed if isinstance(x.fixed, Expr) else _digest(x.fixed), x.manifold
             case Constant():
-                return x.integer, x.narrow, None if (first := self._constants.first_like(x)) is x else first
+                return x.integer, x.narrow, x.limit, None if (first := self._constants.first_like(x)) is x else first
             case Array():
                 return x.name
             case Node():  # a size, which may be that of the array whose axis it is

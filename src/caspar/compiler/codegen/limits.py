@@ -11,6 +11,7 @@ from caspar.compiler.codegen.kernels import Stages
 from caspar.compiler.problem import LoweredProblem
 from caspar.compiler.structure.families import Family
 from caspar.execution.setup import Setup
+from caspar.execution.unknowns import Strip
 from caspar.ir.program.language import Buffer, Local, Var, parallel, serial, when
 from caspar.ir.scalar.node import F64, FALSE, INT, Node, maximum, minimum, select
 from caspar.ir.stages import finish
@@ -26,9 +27,9 @@ ROUNDED = 1e-12
 class BoundBuffers:
     """A family with neither costs nothing. The host loads the constant bounds, and `tighten` adds the others."""
 
-    def __init__(self, family: Family, bounds: Bounds, setup: Setup) -> None:
+    def __init__(self, family: Family, bounds: Bounds, setup: Setup, strips: Sequence[Strip] = ()) -> None:
         self.family, self.bounds, self._setup, symbols = family, bounds, setup, family.symbols
-        self._directions = Directions(symbols, family.count)
+        self._directions = Directions(symbols, family.count, strips)
         self.fixed = self.lower = self.upper = None
         if any(symbol.fixed is not None for symbol in symbols):
             self.fixed = Buffer("fixed", INT, given=True)

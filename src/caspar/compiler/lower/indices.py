@@ -57,8 +57,8 @@ class IndexLowering(ABC):
         self.equal_sizes: dict[tuple[Node, Node], None] = {}
         self._entries: dict[tuple[Any, ...], Node] = {}
         self._starts: dict[Expr, list[Size]] = {}
-        #: One limit for all indices into an axis, so that a block's entries are read by one node.
-        self._limits: dict[tuple[Size, str], tuple[Node, str]] = {}
+        #: An index is checked once for each length, so that a block's entries are read by one node.
+        self._limits: dict[tuple[Node, Size], tuple[Node, str]] = {}
 
     def source(self, array: Array) -> Source:
         if array not in self.sources:
@@ -112,7 +112,7 @@ class IndexLowering(ABC):
         """A number used as an index. Unless it was checked when written, it is checked when parameters are bound."""
         if unchecked is None:
             return cast(index, INT)
-        size, where = self._limits.setdefault((axis.size, unchecked), (runtime_size(axis.size), unchecked))
+        size, where = self._limits.setdefault((index, axis.size), (runtime_size(axis.size), unchecked))
         return intern("checked", (as_real(index), size), INT, where)
 
     def _apply(self, e: Expr, index: Index, rows: Rows) -> Step[Node]:

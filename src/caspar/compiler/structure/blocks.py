@@ -7,24 +7,24 @@ differentiate by those directions; the chain rule to the block's own step runs o
 
 from __future__ import annotations
 
-import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import NamedTuple
 
-from caspar.compiler.structure.families import Family, assumed_size
+from caspar.compiler.structure.families import Family
 from caspar.compiler.structure.squares import LeastSquares, Term, data_size
+from caspar.compiler.structure.strips import ReadStrip, joined, strips_of
 from caspar.execution.setup import Setup, unchecked
+from caspar.execution.unknowns import Strip
 from caspar.ir.scalar import derive, walk
-from caspar.ir.scalar.integers import linear
 from caspar.ir.scalar.like_terms import collect, share_divisors
 from caspar.ir.scalar.node import INT, REAL, ZERO, Node, Type, cast, leaf
-from caspar.ir.stages import Input, Precomputed, at_zero, reads, reread
-from caspar.model.symbols import Symbol
+from caspar.ir.stages import Input, Loop, Precomputed, Source, at_zero, members_of, reads, reread
 
 #: Past these, code that goes over each row once for each of its blocks is too long.
-LARGEST_BLOCK, MOST_SLOTS, MOST_SLOTS_IN_ALL, MOST_RESIDUALS = 20, 12, 48, 64
+MOST_SLOTS, MOST_SLOTS_IN_ALL, MOST_RESIDUALS = 12, 48, 64
 MOST_HOISTED = 48
 CHEAP = ("add", "sub", "mul", "neg", "square", "select", "lt", "le", "eq")
 
@@ -32,8 +32,9 @@ CHEAP = ("add", "sub", "mul", "neg", "square", "select", "lt", "le", "eq")
 class Blocks(Family):
     """A family, with what rows load from each block: `values` of its entries, and `directions`, linear in its step."""
 
-    def __init__(self, symbol: Symbol, size: int) -> None:
-        super().__init__([symbol], size)
+    def __init__(self, strips: Sequence[ReadStrip]) -> None:
+        super().__init__(list(dict.fromkeys(x.array for x in strips)), sum(x.width for x in strips), strips[0].rows)
+        self.strips = [Strip(members_of(x.array), x.start, x.stop, x.width) for x in strips]
         self.values: list[Node] = []
         self.directions: list[Node] = []
 
@@ -56,19 +57,25 @@ class Slot:
     directions: dict[Node, int] = field(default_factory=dict)
 
 
+class Place(NamedTuple):
+    """A read of an unknown takes an entry of the block with some index."""
+
+    read: Node
+    family: Blocks
+    block: Node
+    entry: int
+
+
 class BlockTerm:
-    def __init__(self, term: Term, families: Mapping[object, Blocks]) -> None:
+    def __init__(self, term: Term, places: Callable[[Sequence[Node], Sequence[Loop]], Iterable[Place]]) -> None:
         self.loops, self.original, self.residual_count = term.loops, term.roots, len(term.roots) - 2
         slots: dict[tuple[Blocks, Node], Slot] = {}
         entries: dict[Slot, list[Node]] = {}
         leaves: dict[Node, Node] = {}
         roots = collect(reread(term.roots, at_zero))
-        for read in reads(roots):
-            if family := families.get(read.value):
-                index = read.args[0] // family.size
-                slot = slots.setdefault((family, index), Slot(self, family, index))
-                block = entries.setdefault(slot, [leaf() for _ in range(family.size)])
-                leaves[read] = block[(read.args[0] % family.size).value]
+        for read, family, index, entry in places(roots, term.loops):
+            slot = slots.setdefault((family, index), Slot(self, family, index))
+            leaves[read] = entries.setdefault(slot, [leaf() for _ in range(family.size)])[entry]
         self.slots, self._entries = list(slots.values()), entries
         roots = walk.substitute(roots, leaves)
         # Whatever else varies from row to row is data, which set-up evaluates into columns.
@@ -136,49 +143,50 @@ class Structure(NamedTuple):
 
 
 def find_blocks(problem: LeastSquares) -> Structure | None:
-    """The families and terms of a problem, if its rows are sparse and of few kinds."""
+    """The families and terms of a problem, if its rows are sparse and of few kinds.
+
+    Arrays are cut into several families only where that leaves one to eliminate.
+    """
     if any(len(term.residuals) > MOST_RESIDUALS for term in problem.terms) or len(problem.terms) > MOST_SLOTS_IN_ALL:
         return None
-    if (structure := blocks_of(problem)) is None:
+    if problem.staged or not problem.terms or (arrays := strips_of(problem, by_rows=False, cut=False)) is None:
         return None
+    whole = _of_few_slots(_structure(problem, joined(arrays)))
+    if (whole and eliminable(*whole)) or len(parts := strips_of(problem, by_rows=False, cut=True) or ()) == len(arrays):
+        return whole
+    cut = _of_few_slots(_structure(problem, joined(parts)))
+    return cut if cut and eliminable(*cut) else whole
+
+
+def _of_few_slots(structure: Structure) -> Structure | None:
     slots = [len(term.slots) for term in structure.terms]
     return structure if 0 < min(slots) <= max(slots) <= MOST_SLOTS and sum(slots) <= MOST_SLOTS_IN_ALL else None
 
 
-def blocks_of(problem: LeastSquares, by_rows: bool = False) -> Structure | None:
-    """If each row reads whole blocks. With `by_rows` none spans rows of a symbol, and every symbol has some."""
-    if problem.staged or not problem.terms:
-        return None
-    indices: dict[object, list[Node]] = {source: [] for source in problem.unknown}
-    for read in reads(x for term in problem.terms for x in term.roots):
-        indices.get(read.value, []).append(read.args[0])
-    families: dict[object, Blocks] = {}
-    for source, symbol in problem.unknown.items():
-        if (indices[source] or by_rows) and assumed_size(symbol):
-            if (size := _block_size(symbol, indices[source], by_rows)) is None:
-                return None
-            families[source] = Blocks(symbol, size)
-    terms = [BlockTerm(part, families) for term in problem.terms for part in _by_blocks(problem, term, families)]
-    return Structure(list(families.values()), terms)
+def blocks_by_rows(problem: LeastSquares) -> Structure | None:
+    """If each row reads whole blocks. Each symbol is a family, in which no block spans rows."""
+    strips = None if problem.staged or not problem.terms else strips_of(problem, by_rows=True, cut=False)
+    return None if strips is None else _structure(problem, [[strip] for strip in strips])
 
 
-def _by_blocks(problem: LeastSquares, term: Term, families: Mapping[object, Blocks]) -> list[Term]:
-    """A lone row, cut where its squares read different blocks: priors on two points must not seem to join them."""
+def _structure(problem: LeastSquares, groups: Sequence[Sequence[ReadStrip]]) -> Structure:
+    families, homes = [*map(Blocks, groups)], dict[Source, list[tuple[ReadStrip, Blocks, int]]]()
+    for family, strips in zip(families, groups):
+        for strip, first in zip(strips, accumulate((x.width for x in strips), initial=0)):
+            homes.setdefault(strip.source, []).append((strip, family, first))
 
-    def blocks(roots: list[Node]) -> frozenset[tuple[object, Node]]:
-        return frozenset((x.value, x.args[0] // families[x.value].size) for x in reads(roots) if x.value in families)
+    def places(roots: Sequence[Node], loops: Sequence[Loop]) -> Iterator[Place]:
+        for read in (read for read in reads(roots) if read.value in homes):
+            strip, family, first = next(home for home in homes[read.value] if home[0].holds(read, loops))
+            index, entry = strip.place(read)
+            yield Place(read, family, index, first + entry)
 
-    return [term] if term.loops else problem.split(term, blocks)
+    def blocks(roots: list[Node]) -> frozenset[tuple[Blocks, Node]]:
+        return frozenset((place.family, place.block) for place in places(roots, ()))
 
-
-def _block_size(symbol: Symbol, indices: Sequence[Node], by_rows: bool) -> int | None:
-    """The most entries that are loaded together: each index must be size · (a block's number) + a constant."""
-    shape = [1, *symbol.shape[1:]] if by_rows and symbol.ndim > bool(symbol.manifold) else symbol.shape
-    stride = math.gcd(math.prod(shape), *(c for index in indices for c in linear(index)[0].values()))
-    if symbol.manifold:
-        return symbol.manifold.size if stride % symbol.manifold.size == 0 else None
-    rows = [math.prod(shape[k:]) for k in range(symbol.ndim)]
-    return max(size for size in (*rows, stride, 1) if size <= LARGEST_BLOCK and stride % size == 0)
+    # A lone row is cut where its squares read different blocks: priors on two points must not seem to join them.
+    parts = (part for term in problem.terms for part in ([term] if term.loops else problem.split(term, blocks)))
+    return Structure(families, [BlockTerm(part, places) for part in parts])
 
 
 def eliminable(families: Sequence[Blocks], terms: Sequence[BlockTerm]) -> Blocks | None:

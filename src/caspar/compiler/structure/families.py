@@ -30,11 +30,12 @@ class Family:
     are the `greatest` of its values.
     """
 
-    def __init__(self, symbols: Sequence[Symbol], size: int = 1) -> None:
+    def __init__(self, symbols: Sequence[Symbol], size: int = 1, blocks: int | None = None) -> None:
+        """By default the blocks take up all of the symbols."""
         self.symbols: list[Symbol] = [member for array in symbols for member in members_of(array)]
         self.manifold = symbols[0].manifold
         self.size, self.dof = (self.manifold.size, self.manifold.dof) if self.manifold else (size, size)
-        self.blocks = sum(map(assumed_size, symbols)) // self.size
+        self.blocks = sum(map(assumed_size, symbols)) // self.size if blocks is None else blocks
         self.count = runtime_size(self.blocks)
         self.entries, self.step = [leaf() for _ in range(self.size)], [leaf() for _ in range(self.dof)]
         if self.manifold:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from caspar.backends.device import Device
-from caspar.compiler.structure.blocks import blocks_of
+from caspar.compiler.structure.blocks import blocks_by_rows
 from caspar.compiler.structure.squares import NotLeastSquares
 from caspar.errors import NotIncremental
 from caspar.execution.progress import Progress
@@ -44,7 +44,7 @@ class IncrementalLm(LevenbergMarquardt):
             super().__init__(problem.with_objective(with_whole_rows(problem.objective)), options)
         except NotLeastSquares:
             raise NotIncremental("it is no sum of squares") from None
-        if (found := blocks_of(self.squares, by_rows=True)) is None:
+        if (found := blocks_by_rows(self.squares)) is None:
             raise NotIncremental("a residual has a long sum or product, or an iteration, of the unknowns")
         if len(found.terms) > MOST_TERMS or sum(len(term.slots) for term in found.terms) > MOST_SLOTS:
             raise NotIncremental("its rows are of too many kinds, or read too many unknowns")

@@ -23,13 +23,13 @@ class BlockStore:
     def __init__(self, layout: Layout, real: Type, has_trial: bool, bounds: Bounds, setup: Setup) -> None:
         family, count = layout.family, layout.capacity
         self.layout, self.family, self.setup = layout, family, setup
-        self.limits = HostBoundBuffers(family, bounds, setup)
+        self.limits = HostBoundBuffers(family, bounds, setup, family.strips)
         width = len(family.values)
         self.values, self.direction = records("block", real, count, width, len(family.directions))
         (self.exact,) = [self.values] if real == F64 else records("exact", F64, count, width)
         hoisted = width != family.size or any(a is not b for a, b in zip(family.values, family.entries))
         (self.x,) = records("point", F64, count, family.size) if hoisted else [self.exact]
-        self.placement = InRecords(self.x, family.symbols, family.count)
+        self.placement = InRecords(self.x, family.strips, family.count)
         self.fields: dict[str, Field | Columns] = {"exact": self.exact, "values": self.values}
         self.fields["direction"] = self.direction
         if has_trial:

@@ -6,8 +6,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from caspar.compiler.structure.blocks import LARGEST_BLOCK
 from caspar.compiler.structure.squares import LeastSquares
+from caspar.compiler.structure.strips import LARGEST_BLOCK
 from caspar.execution.setup import Setup
 from caspar.ir.program.language import Var, when
 from caspar.ir.scalar.integers import linear

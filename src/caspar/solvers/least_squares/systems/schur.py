@@ -340,13 +340,14 @@ class Schur(System):
 
     def _exchange(self, point: Point, family: Blocks, i: Node, x: Vector, stepped: Node) -> list[Node]:
         """Copy block i to the outer loop's point after a step, and else from it. Returns what both then hold."""
-        origins, first = Buffer("origins", INT, given=True), family.symbols[0]
+        origins, places = Buffer("origins", INT, given=True), list[tuple[Buffer, Node]]()
         self.setup.step(LoadOrigins(origins, family.count))
-        segment = next(segment for segment in point.segments if first in segment.offsets)
-        start = segment.offsets[first] + origins[i] * family.size
-        agreed = [select(stepped, own, segment.x[start + k]) for k, own in enumerate(x)]
-        for k, value in enumerate(agreed):
-            segment.x[start + k] = value
+        for (first, *_), start, _, width in family.strips:
+            segment = next(segment for segment in point.segments if first in segment.offsets)
+            places += [(segment.x, segment.offsets[first] + start + origins[i] * width + k) for k in range(width)]
+        agreed = [select(stepped, own, buffer[at]) for own, (buffer, at) in zip(x, places)]
+        for value, (buffer, at) in zip(agreed, places):
+            buffer[at] = value
         return agreed
 
 
