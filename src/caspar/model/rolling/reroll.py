@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from caspar.model.reductions import UNROLLED, Sum, reduce
 from caspar.model.rolling.bundles import FEWEST, Homes, bundled
 from caspar.model.rolling.chains import rolled_chain
 from caspar.model.rolling.pieces import pieces
+from caspar.model.rolling.ragged import ragged_sums
 from caspar.model.rolling.signatures import Signatures, is_sum
 from caspar.model.rolling.template import Places, Template
 from caspar.model.symbols import Named
@@ -166,15 +168,18 @@ class Rolling:
 
     def _summed(self, e: Expr, terms: list[tuple[Expr, int]], fewest: int) -> Expr:
         """e, which is the sum of the terms."""
+        opened = [] if e.axes or e.free else [_as_sum(x, sign) for x, sign in terms]
+        ragged = list(ragged_sums(opened, self._signs.homes))
+        joined, sums = {k for places, _ in ragged for k in places}, [(total, 1) for _, total in ragged]
+        terms = [term for k, term in enumerate(terms) if k not in joined]
         groups, rest = self._grouped([x for x, _ in terms], [sign for _, sign in terms], fewest)
-        if not groups:
+        if not groups and not ragged:
             return e
         rows: dict[Template, list[tuple[Expr, int]]] = {}
-        sums = []
         for positions, template, formula in groups:
             sign = terms[positions[0]][1]
-            if (inner := _long_sum(formula)) is not None:
-                sums.append((Sum(template.over(inner)), sign))
+            if (inner := _as_sum(formula, 1, long=True)) is not None:
+                sums.append((Sum(template.over(inner[0] * inner[1])), sign))
             else:
                 rows.setdefault(template, []).append((formula, sign))
         for template, formulas in rows.items():
@@ -244,9 +249,12 @@ def _by_trip(positions: list[int]) -> Iterator[list[int]]:
     return (positions[k::period] for k in range(period))
 
 
-def _long_sum(e: Expr) -> Expr | None:
-    """The terms of e, if it is a multiple of a sum over rows: they and the loop around them then make one sum."""
-    factor = asexpr(1)
+def _as_sum(e: Expr, sign: int, long: bool = False) -> tuple[Expr, Expr] | None:
+    """A factor and the terms, if e is a multiple of a whole sum. A `long` one is over rows, not written out."""
+    factors = []
     while e.op == "apply" and e.attr == "mul" and e.args[0].depth <= 1 and not e.axes:
-        factor, e = factor * e.args[0], e.args[1]
-    return factor * e.args[0] if e.op == "reduce" and e.attr[1:] == ("add", False) and not e.axes else None
+        factors.append(e.args[0])
+        e = e.args[1]
+    if e.op != "reduce" or e.attr[1] != "add" or e.axes or (long and e.attr[2]):
+        return None
+    return math.prod(factors, start=asexpr(sign)), e.args[0]

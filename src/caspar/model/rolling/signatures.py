@@ -67,6 +67,8 @@ class Signatures:
                 return e.integer if isinstance(e, Constant) else id(self.homes[e][0] if e in self.homes else e)
             case "apply" if e.attr == "pow" and e.args[1].op == "number":  # a square must still be seen as one
                 return e.attr, e.args[1].attr
+            case "rows":
+                return e.attr[0].integer
             case "map":
                 return None
             case "derivative" | "iterate" | "buffer":

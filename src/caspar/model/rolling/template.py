@@ -39,6 +39,8 @@ class Template:
 
     def __init__(self, count: int, homes: Homes) -> None:
         self.row, self._homes = Formula("row", (), Axis(count, AxisKind.ROWS), ()), homes
+        #: The number of the member that a row stands for.
+        self.member: Expr = self.row
         self.formulas: dict[Members, Expr] = {}
         self._tables: dict[tuple[Any, ...], Expr] = {}
 
@@ -98,7 +100,7 @@ class Template:
     def _shifted(self, array: Expr, axis: int, starts: Sequence[int]) -> tuple[Expr, int]:
         """An array and one start in it, which stand for each row's own start."""
         first, stride, table = Places.of(starts)
-        number = self.row if table is None else self._lookup(table, ())
+        number = self.member if table is None else self._lookup(table, ())
         return Formula("shift", [array, number], (axis, stride), array.axes), first
 
     def _data(self, values: np.ndarray, first: Expr) -> Expr:
@@ -107,7 +109,7 @@ class Template:
     def _lookup(self, table: np.ndarray, axes: tuple[Axis, ...]) -> Expr:
         key = (table.dtype, axes, table.tobytes())
         if key not in self._tables:
-            self._tables[key] = Formula("take", [Constant(table), self.row], (None,), axes)
+            self._tables[key] = Formula("take", [Constant(table), self.member], (None,), axes)
         return self._tables[key]
 
 
