@@ -1,18 +1,22 @@
 # Shared by scripts/demo and scripts/test, which set $root. POSIX sh.
 
-# set_up [EXTRA]: make .venv and put Caspar in it, with what this machine's compiler and GPU call for.
+# set_up [EXTRA,...]: make .venv and put Caspar in it, with what this machine's compiler and GPU call for.
 # It prints to standard error only, and does nothing if nothing has changed.
 set_up() {
     python=$root/.venv/bin/python
     extras=$(echo ${1:-} $(machine_extras) | tr ' ' ,)
-    stamp=$root/.venv/installed-$extras
+    parts=$(echo caspar "$extras" | tr , ' ')
     "$python" -c 'import pip' 2>/dev/null || make_venv
-    if ! cmp -s "$root/pyproject.toml" "$stamp"; then
+    if ! installed $parts; then
         echo "Installing Caspar${extras:+ [$extras]} in $root/.venv"
         "$python" -m pip install --quiet --editable "$root${extras:+[$extras]}"
-        cp "$root/pyproject.toml" "$stamp"
+        for part in $parts; do cp "$root/pyproject.toml" "$root/.venv/installed-$part"; done
     fi
 } >&2
+
+installed() {
+    for part; do cmp -s "$root/pyproject.toml" "$root/.venv/installed-$part" || return; done
+}
 
 machine_extras() {
     [ -n "${CC:-}" ] || command -v cc >/dev/null || command -v gcc >/dev/null || command -v clang >/dev/null || echo zig

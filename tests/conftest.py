@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import shutil
@@ -62,6 +63,11 @@ def pytest_collection_modifyitems(items):
     except DeviceError as error:
         for item in on_gpu:
             item.add_marker(pytest.mark.skip(reason=str(error)))
+
+
+def pytest_collection_finish():
+    """By now PyTorch and JAX have made half a million objects, which each full collection would walk."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -153,8 +153,8 @@ def test_terms_are_ranked_by_gradient():
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_verify_gradient(target, monkeypatch):
-    pose, x = cp.SO3.symbol("pose"), cp.Symbol("x", 2, value=[0.3, 200])
-    problem = cp.Problem(cp.Sum(cp.sinh(pose @ np.ones(3))) * x[0] + cp.log(x[1]), [x[0] * x[1] ** 2 <= 1])
+    pose, x = cp.SO2.symbol("pose"), cp.Symbol("x", 2, value=[0.3, 200])
+    problem = cp.Problem(cp.Sum(cp.sinh(pose @ [1.0, 2.0])) * x[0] + cp.log(x[1]), [x[0] * x[1] ** 2 <= 1])
     assert problem.verify_gradient(target=target).passed
     monkeypatch.setitem(OPS, "sinh", OPS["sinh"].__class__(np.sinh, OPS["sinh"].c, lambda y, x, dx: 1.001 * y * dx))
     report = problem.verify_gradient(target=target)

@@ -15,7 +15,7 @@ def test_seeded_mutations(kind, tmp_path):
         pytest.importorskip("pycolmap")
     rng, folder = random.Random(0), tmp_path / "input"
     assert all(attempt(kind, sample, folder) for sample in samples(kind))
-    chosen = rng.choices(places(kind), k=150)
+    chosen = rng.choices(places(kind), k=60 if kind == "g2o" else 150)  # the chordal start takes time
     assert {attempt(kind, sample | {name: mutated(sample[name], rng)}, folder) for sample, name in chosen} == {
         True,
         False,
