@@ -27,15 +27,18 @@ SLOW_ON_WEBGPU = {
 }
 #: In these folders, each case of a test compiles whole solvers.
 COMPILING = {"analysis", "api", "execution", "solvers"}
+#: CI runs so many of each test's random programs through the compiler.
+SEEDS = 20
 #: These keep all their cases in CI.
 OF_VERDICTS = {"test_false_success", "test_metamorphic", "test_least_squares_verdicts"}
 
 
 def mark_slow(items):
-    """For CI's time: those of `slow.txt`; and of those that compile, the rehearsals and every other of many cases."""
+    """For CI's time: `slow.txt` and late seeds; of those that compile, rehearsals and every other of many cases."""
     listed, cases = set(Path(__file__).with_name("slow.txt").read_text("utf-8").splitlines()), defaultdict(list)
     for item in items:
-        if item.nodeid in listed:
+        seeded = item.path.parent.name == "compiler" and "seed" in item.fixturenames
+        if item.nodeid in listed or (seeded and item.callspec.params["seed"] >= SEEDS):
             item.add_marker(pytest.mark.slow)
         stays = item.path.stem in OF_VERDICTS or any(map(item.get_closest_marker, ("cuda", "webgpu", "lowest")))
         if item.path.parent.name in COMPILING and not stays:

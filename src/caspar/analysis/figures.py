@@ -44,7 +44,7 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def convergence(result: Any, path: FileName | None) -> Any:
+def convergence(result: Any, path: FileName | None = None) -> Any:
     """The cost, the optimality and the violation at each iteration."""
     if not result.history:
         raise ModelError("This batch has no history to plot. Solve it with history=True")

@@ -84,7 +84,7 @@ class BatchResult(Result):
 
     @cached_property
     def status(self) -> Any:  # type: ignore[override]
-        """Always an array of NumPy, as no other library holds words."""
+        """Always an array of NumPy, as the other libraries hold no strings."""
         return np.array([STATUS.get(reason) for reason in Reason], object)[on_host(self._outcome[:, 0]).astype(int)]
 
     @cached_property

@@ -44,7 +44,7 @@ class WarmStart:
         )
 
     def shifted(self, steps: int = 1) -> WarmStart:
-        """Still further along."""
+        """Moved by so many more stages."""
         return WarmStart(self._source, self._point, self._memory, steps)
 
     def __getitem__(self, e: Any) -> Any:

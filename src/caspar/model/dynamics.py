@@ -31,7 +31,7 @@ def FiniteDifference(
 
     `dt` is one step, or one for each; it may be unknown. "radau" and "gauss" collocate at `degree` points of each step.
     `time` is that of the first state, or of each. `data` has a row for each step. With `algebraic` states z, a row for
-    the end of each step, f returns dx/dt and what must be zero. f takes (x, u, z, t, row of data), less any that
+    the end of each step, f returns dx/dt and what must be zero. f takes (x, u, z, t, row of data), without any that
     is None. The scheme "trapezoid" also takes N + 1 controls or rows of data, one for each state.
     """
     x, h = asexpr(states), asexpr(dt)

@@ -56,7 +56,7 @@ class SoftL1(Loss):
 
 
 class Tukey(Loss):
-    """a²/3 · (1 - (1 - s/a²)³), and constant past the scale: outliers have no pull at all."""
+    """a²/3 · (1 - (1 - s/a²)³), and constant past the scale: outliers have no gradient."""
 
     def rho(self, s: Expr, a: Expr) -> Expr:
         u = s / a**2
@@ -64,7 +64,7 @@ class Tukey(Loss):
 
 
 class Graduated(Loss):
-    """min(s, a²): rows past the scale are rejected. `solve` comes to it by smoother losses, so the start may be far."""
+    """min(s, a²): rows past the scale are rejected. `solve` reaches it by smoother losses, so the start may be far."""
 
     def rho(self, s: Expr, a: Expr) -> Expr:
         limit = a**2
