@@ -31,5 +31,6 @@ def pglib(target):
             host, _ = run_checked(path, grid, "cpu")
             ours, theirs = (run["Solve, ms"] + run["Set-up, ms"] for run in (row, host))
             row |= {"Host's iterations": host["Iterations"], "Host's solve, ms": host["Solve, ms"]}
-            row |= {"Host's set-up, ms": host["Set-up, ms"], "Ratio with set-up": theirs / ours}
+            row |= {"Host's set-up, ms": host["Set-up, ms"], "Ratio": host["Solve, ms"] / row["Solve, ms"]}
+            row["With set-up"] = theirs / ours
         yield {"Buses": buses} | row

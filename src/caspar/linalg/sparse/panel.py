@@ -15,7 +15,7 @@ from caspar.ir.scalar.node import F64, FALSE, Node, Scalar, minimum, select
 from caspar.linalg.dense.tiles import accumulate
 from caspar.linalg.sparse.fronts import PANEL, band_offset
 from caspar.linalg.sparse.tables import Front, Row
-from caspar.linalg.sparse.team import in_registers, is_simd, rows_of
+from caspar.linalg.sparse.team import is_simd, overlaps, rows_of
 
 #: A register tile spans so many bands; and by a register's lanes so many columns, for 24 sums in 32 or 12 in 16.
 TILE_BANDS, TILE_COLUMNS = 3, {8: 8, 4: 2}
@@ -75,19 +75,19 @@ class Panel(ABC):
             def top(k: Scalar) -> list[Node]:
                 return [-factors[kept + PANEL * k + j] for j in columns]
 
-            if in_registers():
-                accumulate(sums, 0, minimum(pivots, PANEL), top, left)
-            else:  # written out, so that the loads overlap
+            if overlaps():
                 for k, entries in enumerate([left(k) for k in range(PANEL)]):
                     for column, x in zip(sums, top(k)):
                         for total, y in zip(column, entries):
                             total.set(total + x * select(k < pivots, y, 0.0))
+            else:
+                accumulate(sums, 0, minimum(pivots, PANEL), top, left)
         for at, entry in zip(chain(*places), chain(*sums)):
             values[at] = entry
 
     def eliminate(self) -> None:
         """Each lane factorises the diagonal block, and passes once over its rows; unless a pivot is too small."""
-        if current().lanes == 1:  # a GPU's thread that works alone has too few registers
+        if not (is_simd() or overlaps()):
             return self._eliminate_one_by_one()
         block, inverses, small = list[list[Node]](), list[Node](), FALSE
         for k, offset in enumerate(self.rows):

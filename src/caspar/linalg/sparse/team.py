@@ -39,6 +39,11 @@ def is_simd() -> bool:
     return 1 < current().lanes <= PANEL
 
 
+def overlaps() -> bool:
+    """Whether it is a warp with registers for many loads at once. In a batch's one kernel they are rationed."""
+    return not in_registers() and current().teams is None
+
+
 @contextmanager
 def rows_of(front: Front, lane: Node, band: Scalar = 0, backward: bool = False) -> Iterator[Row]:
     """`across` a front's rows from some band on, for which a register needs no mask.
@@ -62,7 +67,7 @@ def in_groups(
 
     `work` is given each lane's rows, and whether they count. Those that do not may be loaded, but not stored.
     """
-    if not in_registers():
+    if overlaps():
         height = current().lanes // PANEL
         groups = (team_count(PANEL * (front.bands - band)) + TRIPS - 2) // TRIPS  # a single trip is left over
         with serial(0, groups) as group:

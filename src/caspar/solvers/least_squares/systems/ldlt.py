@@ -11,7 +11,7 @@ import numpy as np
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.errors import ModelError
 from caspar.execution.setup import Setup, named_in
-from caspar.ir.program.language import Buffer, Local, current, lanes, parallel, serial, size_apart, when
+from caspar.ir.program.language import Buffer, Local, lanes, parallel, serial, size_apart, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ZERO, Node, const, select, total
@@ -22,9 +22,6 @@ from caspar.solvers.least_squares.systems.condensed import condensed_residuals, 
 from caspar.solvers.least_squares.systems.direct import Direct
 from caspar.solvers.least_squares.systems.normal_equations import StepEntry
 from caspar.solvers.least_squares.systems.pattern import NormalPattern
-
-#: Products are fetched so many rows ahead.
-AHEAD = 16
 
 
 class _Part(NamedTuple):
@@ -105,10 +102,8 @@ class Ldlt(Direct):
         ldl, count, units = self.ldl, self._pattern.count, Buffer("units", F64, self.n)
         ldl.interrupted = interrupted
         with when(~self.closing_in | self.tight | self._afresh):  # or else the last factor will do, in its own units
-            with parallel(count) as e:
+            with lanes(count) as e:
                 a, b, place = self._pattern.products[e]
-                if current().cheap_calls:  # a row's products lie in more streams than a CPU follows by itself
-                    self._values.prefetch(place + AHEAD)
                 ldl.entries[e] = self._scaled(a, self._scaled(b, self._values[place]))
             with lanes(self.n) as j:
                 scaled, units[j] = self._scaled(j, self._scaled(j, self._diagonal[j])), self.unit[j]
