@@ -30,8 +30,9 @@ static int *filled32(Int count, Int value) {
     for (Int i = 0; array && i < count; i++) array[i] = value;
     return array;
 }
-static Int min(Int a, Int b) { return a < b ? a : b; }
-static Int max(Int a, Int b) { return a > b ? a : b; }
+#define INLINE static inline __attribute__((always_inline))
+INLINE Int min(Int a, Int b) { return a < b ? a : b; }
+INLINE Int max(Int a, Int b) { return a > b ? a : b; }
 #define len(array) array##_length
 """
 ELEMENTS = {"Indices": "Int", "Indices32": "int"}

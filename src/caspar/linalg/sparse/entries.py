@@ -26,7 +26,7 @@ def sorted_entries(fronts: Fronts, rows: Indices32, columns: Indices32, mirrored
     place, count = inverse(fronts.order).astype(np.int32), 2 * len(fronts.order)
     spans = np.zeros(count + 1, np.int32)
     _count(rows, columns, place, mirrored, spans)
-    free, (sources, others, positions) = spans.copy(), np.zeros((3, spans[-1]), np.int32)
+    free, (sources, others) = spans.copy(), np.empty((2, spans[-1]), np.int32)
 
     def scatter(part: slice) -> None:
         _scatter(rows, columns, place, mirrored, part.start, part.stop, free, sources, others)
@@ -34,6 +34,7 @@ def sorted_entries(fronts: Fronts, rows: Indices32, columns: Indices32, mirrored
     on_all_cores(scatter, count, sources.nbytes)
     if mirrored:
         on_all_cores(lambda part: _mirror(spans, part.start, part.stop, free, sources, others), count, sources.nbytes)
+    positions = np.zeros_like(others) if mirrored else others  # nothing else needs the columns then
     _locate(fronts.starts, fronts.border_starts, fronts.border_rows, spans, others, positions)
     return Entries(spans, sources, others, positions)
 
@@ -61,7 +62,8 @@ def _scatter(
         if mirrored and i != j:
             k, other = 2 * other, min(i, j)
         if first <= k and k < stop:
-            sources[free[k]], others[free[k]], free[k] = e, other, free[k] + 1
+            at = free[k]
+            sources[at], others[at], free[k] = e, other, at + 1
 
 
 @native
@@ -71,7 +73,8 @@ def _mirror(spans: Indices32, first: int, stop: int, free: Indices32, sources: I
         for e in range(spans[2 * i], spans[2 * i + 1]):
             k = 2 * others[e] + 1
             if first <= k and k < stop:
-                sources[free[k]], others[free[k]], free[k] = sources[e], i, free[k] + 1
+                at = free[k]
+                sources[at], others[at], free[k] = sources[e], i, at + 1
 
 
 @native
