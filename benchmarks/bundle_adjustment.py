@@ -3,6 +3,7 @@
 Times are to within 1% of the best known cost, and are medians. Solutions are scored again by `bal_data`.
 """
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import caspar as cp
+from benchmarks.measuring import timed
 from benchmarks.peers import bal_by_hand, bal_data, ceres_bal, shared, symforce_bal
 
 FILES = {"Ladybug-49": "problem-49-7776-pre.txt.xz", "Trafalgar-21": "problem-21-11315-pre.txt.xz"}
@@ -56,19 +58,39 @@ class Run:
     megabytes: float = 0.0
 
     def near(self, best):
-        return next((float(t) for t, cost in zip(self.seconds, self.costs) if cost <= 1.01 * best), np.inf)
+        return float([*self.seconds, np.inf][self.iterations(best)])
+
+    def iterations(self, best):
+        return next((k for k, cost in enumerate(self.costs) if cost <= 1.01 * best), len(self.seconds))
 
 
 def run_caspar(bal, target, dtype):
-    """A new solver each time, so that every run pays for set-up. Also the first compile, and the last true cost."""
-    problem, cameras, points = model(bal)
-    first = problem.compile(target=target, dtype=dtype).solve()
-    results = (problem.compile(target=target, dtype=dtype).solve(max_iter=12) for _ in range(REPEATS))
-    runs = [Run(r.seconds.setup, r.history.seconds, r.history.cost, r.memory_bytes / 1e6) for r in results]
+    """A new solver each time, so that every run pays for set-up. Also the first compile, and the last true cost.
+
+    The pixels are given in `dtype`, as they are to the peers on a GPU.
+    """
+    problem, cameras, points = model(bal._replace(pixels=bal.pixels.astype(dtype)))
+    first, runs = problem.compile(target=target, dtype=dtype).solve(), []
+    for _ in range(REPEATS):
+        gc.collect()  # the solver before
+        result = problem.compile(target=target, dtype=dtype).solve(max_iter=12)
+        runs.append(Run(result.seconds.setup, result.history.seconds, result.history.cost, result.memory_bytes / 1e6))
     middle = Run(
         median(r.setup for r in runs), np.median([r.seconds for r in runs], 0), runs[0].costs, runs[0].megabytes
     )
     return middle, first.seconds.compile, bal_data().cost(bal._replace(cameras=first[cameras], points=first[points]))
+
+
+def whole_call(bal, target, dtype, iterations):
+    """From the user's arrays to those of the solution, with the executable in the cache."""
+
+    def call():
+        problem, cameras, points = model(given)
+        result = problem.compile(target=target, dtype=dtype).solve(max_iter=iterations)
+        return result[cameras], result[points]
+
+    given = bal._replace(pixels=bal.pixels.astype(dtype))
+    return median(timed(call)[0] for _ in range(3))
 
 
 def run_ceres(bal, best):
@@ -108,6 +130,7 @@ def beside_ceres(target):
                 "Of that set-up": 1e3 * ours.setup,
                 "Ceres, ms": 1e3 * runs["Ceres"].near(best),
                 "Ratio": runs["Ceres"].near(best) / total,
+                "Whole call, ms": 1e3 * whole_call(bal, target, dtype, ours.iterations(best)),
                 "Compile, s": compiling,
                 "Ends above the best": f"{cost / best - 1:.4%}",
             }
@@ -120,20 +143,24 @@ def beside_gpu_peers(target):
     for name, (file, size, best) in PROBLEMS.items():
         bal = read(file, size)
         curves[name] = runs = {"SymForce": (theirs := run_symforce(builds, bal, best))}
+        yield _row(name, "SymForce", theirs, best) | {"Compile, s": builds[0].seconds}
         for dtype in DTYPES:
             (ours, compiling, cost), hand = run_caspar(bal, target, dtype), run_by_hand(bal, dtype)
             runs[f"Caspar, {dtype}"], runs[f"By hand, {dtype}"] = ours, hand
-            yield {
-                "Problem": name,
-                "dtype": dtype,
-                "Solve, ms": tuple(1e3 * run.near(best) for run in (ours, hand, theirs)),
-                "Set-up, ms": tuple(1e3 * run.setup for run in (ours, hand, theirs)),
+            yield _row(name, f"By hand, {dtype}", hand, best)
+            yield _row(name, f"Caspar, {dtype}", ours, best) | {
+                "Compile, s": compiling,
+                "Whole call, ms": 1e3 * whole_call(bal, target, dtype, ours.iterations(best)),
+                "Solve by hand over ours": hand.near(best) / ours.near(best),
                 "SymForce's total over ours": (theirs.setup + theirs.near(best)) / (ours.setup + ours.near(best)),
-                "MB": tuple(run.megabytes for run in (ours, hand, theirs)),
-                "Compile, s": (compiling, "-", builds[0].seconds),
                 "Ends above the best": f"{cost / best - 1:.4%}",
             }
     plot(curves, target)
+
+
+def _row(problem, solver, run, best):
+    times = {"Set-up, ms": 1e3 * run.setup, "Solve, ms": 1e3 * run.near(best)}
+    return {"Problem": problem, "Solver": solver} | times | {"MB": run.megabytes}
 
 
 def plot(curves, target):

@@ -51,6 +51,7 @@ def bundle_kernels(target):
                 "Kernels": row.name,
                 "dtype": dtype,
                 "A call, ms": 1e3 * row.seconds / calls,
-                "Bandwidth / arithmetic floor, ms": tuple(1e3 * floor for floor in floors),
+                "Bandwidth floor, ms": 1e3 * floors[0],
+                "Arithmetic floor, ms": 1e3 * floors[1],
                 "Over the higher": row.seconds / calls / max(floors),
             }

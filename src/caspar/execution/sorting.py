@@ -138,6 +138,7 @@ class SortRows(NamedTuple):
         data.forget()
         for layout in sorted(self.layouts, key=lambda layout: isinstance(layout, Chunks)):  # renumbering comes first
             bound.row_orders |= {x: memory.lasting(rows) for x, rows in layout.arrange(bound, blocks).items()}
+            memory.trim()
         for gather in gathers:
             for other, buffer in gather.others.items():
                 bound.space.gather(buffer, blocks[other], bound.row_orders[gather])

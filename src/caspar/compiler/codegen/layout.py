@@ -6,8 +6,8 @@ Blocks with few rows get a lane each (`Sliced`). Blocks with many get teams, one
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -27,7 +27,7 @@ from caspar.ir.program.language import (
     when,
 )
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import F32, F64, INT, Node, Type, cast, maximum, total
+from caspar.ir.scalar.node import F32, F64, INT, Node, Type, cast, maximum, minimum, total
 from caspar.ir.stages import Input, row_count
 
 #: Teams of this many lanes are a GPU's.
@@ -57,9 +57,13 @@ class VisitedRow:
     visit: Visit
     own: Node
     at: Node
+    #: The row's other blocks, if they have been loaded ahead.
+    others: Mapping[Slot, Node] | None = None
 
     def block(self, slot: Slot) -> Node:
-        return self.own if slot is self.visit.slot else self.visit.others[slot][self.at]
+        if slot is self.visit.slot:
+            return self.own
+        return self.others[slot] if self.others else self.visit.others[slot][self.at]
 
     @cached_property
     def data(self) -> list[Node]:
@@ -152,8 +156,8 @@ class Chunked(Layout):
             with teams(self.count[visit], row_count(visit.term.loops)) as (chunk, lane):
                 own = self.owner[visit][chunk]
                 row, sums = summand(own), [Local(type) for type in types]
-                with across(lane, self.start[visit][chunk], self.start[visit][chunk + 1]) as at:
-                    _accumulate(sums, row(VisitedRow(visit, own, at)))
+                with self._rows_of(visit, own, chunk, lane) as place:
+                    _accumulate(sums, row(place))
                 for type, group in groups.items():
                     parts = self.partial[visit, type]
                     parts.size = maximum(parts.size, self.count[visit] * len(group))
@@ -178,6 +182,18 @@ class Chunked(Layout):
                 totals = [lane_sum(x) for x in add_chunks(own, partial(across, lane))]
                 with when(lane.eq(0)):
                     finish(own, totals)
+
+    @contextmanager
+    def _rows_of(self, visit: Visit, own: Node, chunk: Node, lane: Node) -> Iterator[VisitedRow]:
+        """A GPU loads the indices a trip ahead. Otherwise it would wait for them, and then again for their blocks."""
+        start, stop = self.start[visit][chunk], self.start[visit][chunk + 1]
+        tables = visit.others if self.lanes >= WIDE else {}
+        ahead = {slot: Local(INT, table[minimum(start + lane, stop - 1)]) for slot, table in tables.items()}
+        with across(lane, start, stop) as at:
+            others = {slot: x.node() for slot, x in ahead.items()}
+            for slot, x in ahead.items():
+                x.set(tables[slot][minimum(at + self.lanes, stop - 1)])
+            yield VisitedRow(visit, own, at, others)
 
     def tables(self) -> Chunks:
         tables = {x.gather: (self.count[x], self.owner[x], self.start[x], self.first[x]) for x in self.visits}
