@@ -16,6 +16,7 @@ import numpy as np
 
 from caspar.analysis import observers
 from caspar.api.arguments import on_a_gpu, read_inputs
+from caspar.api.guards import into_domain
 from caspar.api.handover import hand_over
 from caspar.api.result import Result, Step
 from caspar.api.settings import checked_options, precision, refuse_riccati, refuse_unused, threshold, whole_number
@@ -31,9 +32,8 @@ from caspar.execution.runner import Runner
 from caspar.execution.watch import Interrupt
 from caspar.ir.scalar.node import F32
 from caspar.model.constraints import Formulation
-from caspar.model.expr import asexpr
 from caspar.model.listing import Listing
-from caspar.model.symbols import Parameter, Symbol
+from caspar.model.symbols import Symbol
 from caspar.solvers.build import Recipe, build
 from caspar.solvers.choose import check_method, method_for, patience
 from caspar.solvers.info import SolverInfo
@@ -228,7 +228,7 @@ class Solver:
             if raw.outcome[0] == _CROSSED and not raw.trace.size:  # this says how
                 run.executable.bounds.inside(inputs.start, inputs.parameters)
             if info.problem.guards and raw.outcome[:2] == [Reason.NOT_FINITE, 0] and not inputs.has_nan():
-                inputs.start = solver._into_domain(inputs)
+                inputs.start = into_domain(info.problem, inputs, Solver)
                 raw = run.solve(inputs, limits, observer, verbose)
             result = Result(info, raw, inputs.kind, limits, (run.ready - began, perf_counter() - run.ready))
             if profile:
@@ -244,25 +244,6 @@ class Solver:
 
             callback = checking(self._info.problem, run.executable, callback)
         return lambda raw: callback(Step(self._info, raw, inputs.kind))
-
-    def _into_domain(self, inputs: Inputs, outside: Any = True) -> dict[Any, Any]:
-        """A point near the start at which the guards hold, so that the cost is defined. A loose solve stays inside.
-
-        In a batch, `outside` says which members to move.
-        """
-        problem, rows = self._info.problem, np.shape(outside)
-        start = {x: np.broadcast_to(on_host(inputs.start[x]), rows + x.shape) for x in problem.variables}
-        centres = {x: Parameter(f"start of {x.name}", x.shape) for x in problem.variables}
-        distance = asexpr(sum(((x - centre) ** 2).sum() for x, centre in centres.items()))
-        guards = [c for c in problem.constraints if c in problem.guards]
-        nearest = Formulation(distance, problem.variables, guards, problem.bounds)
-        given = inputs.parameters | {centres[x]: value for x, value in start.items()}
-        solver, params = (
-            Solver(nearest, "auto", 0, "float64", "interior-point", None, {}),
-            {x: on_host(given[x]) for x in nearest.parameters},
-        )
-        inside = (solver.solve_batch if rows else solver.solve)(start, params=params, tol=1e-2)
-        return {x: np.where(np.reshape(outside, rows + (1,) * x.ndim), inside[x], own) for x, own in start.items()}
 
     @naming_shortages
     def solve_batch(
@@ -318,7 +299,7 @@ class Solver:
                 self._info.problem.guards
                 and (outside := (result.status == "not_finite") & (on_host(result.nit) == 0)).any()
             ):
-                inputs.start = solver._into_domain(inputs, outside)
+                inputs.start = into_domain(solver._info.problem, inputs, Solver, outside)
                 result = run()
             if profile := observers.profile.get():
                 profile.add_whole("a batch, as a whole", result.seconds.solve)
