@@ -7,9 +7,21 @@ from contextlib import nullcontext
 
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Buffer, Local, Var, across, lane_sum, parallel, size_apart, teams, when
+from caspar.ir.program.language import (
+    Buffer,
+    Local,
+    Var,
+    across,
+    current,
+    lane_sum,
+    lanes,
+    parallel,
+    size_apart,
+    teams,
+    when,
+)
 from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, const, finite, make, maximum, select, sqrt
-from caspar.ir.stages import Rule, Source, Stage
+from caspar.ir.stages import Loop, Rule, Source, Stage
 from caspar.linalg.dense.elimination import invert_definite, solve_by_cholesky, solve_by_qr, suits_registers
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
 from caspar.solvers.least_squares.systems.system import Column
@@ -89,7 +101,8 @@ class Qr(Direct):
 
     def linearize(self) -> None:
         targets = [self.totals, self.residuals, self.derivatives.jacobian(self.residuals)]
-        totals, self.r, self.jacobian = self.evaluate(targets)
+        together = current().teams == 1 and not self.problem.staged
+        totals, self.r, self.jacobian = self._in_one_pass(*targets) if together else self.evaluate(targets)
         m, sums = size_apart(self.m), Buffer("sums", F64, 2 * self.n)
         with teams(self.n, m * self.n) as (j, lane):
             gradient, diagonal = Local(F64), Local(F64)
@@ -99,6 +112,20 @@ class Qr(Direct):
                 diagonal.set(diagonal + partial * partial)
             sums[2 * j], sums[2 * j + 1] = lane_sum(gradient), lane_sum(diagonal)
         self.measure(totals, lambda j: (sums[2 * j], sums[2 * j + 1]), self._keep)
+
+    def _in_one_pass(self, totals: Stage, residuals: Stage, jacobian: Stage) -> list[Buffer]:
+        """Like `evaluate`, but each row works out the model once for all three."""
+        entries, first, last = dict[tuple[Loop, ...], list[tuple[Node, Node]]](), jacobian.size, jacobian.size + self.m
+        for stage, start in ((jacobian, 0), (residuals, first), (totals, last)):
+            for rule in stage.rules:
+                entries.setdefault(rule.loops, []).extend((start + i, x) for i, x in zip(rule.indices, rule.values))
+        with self._of_model():
+            sums, r = Buffer("stage", F64, 2), Buffer("stage", F64, self.m)  # so that the code around has one text
+            (whole,) = self.point.evaluate([Stage(last + 2, [Rule.of(x, own, x) for x, own in entries.items()])])
+            sums[0], sums[1] = whole[last], whole[last + 1]
+            with lanes(self.m) as i:
+                r[i] = whole[first + i]
+        return [sums, r, whole]
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
         m, n = size_apart(self.m), self.n
