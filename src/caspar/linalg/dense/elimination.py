@@ -11,7 +11,6 @@ from caspar.ir.program.language import (
     Var,
     across,
     call,
-    current,
     lane_sum,
     lanes,
     loop,
@@ -22,22 +21,14 @@ from caspar.ir.program.language import (
     when,
 )
 from caspar.ir.program.matrices import Geqrf, Matrix
-from caspar.ir.scalar.node import F64, INT, Node, Scalar, dot, maximum, minimum, select
+from caspar.ir.scalar.node import F64, INT, Node, Scalar, maximum, minimum, select
 from caspar.linalg.dense import estimate, suits_library
 from caspar.linalg.dense.cholesky import potrf, potri
 from caspar.linalg.dense.products import each_entry
 from caspar.linalg.dense.triangular import trsm
-from caspar.linalg.small_matrices import minus, scaled
 
 #: From so many columns on, blocks pay.
 BLOCKED = 32
-#: A row of up to so many fits in registers, beside its sums.
-NARROW = 8
-
-
-def suits_registers(columns: int) -> bool:
-    """Whether to give `solve_by_qr` a constant for their number: they are few, and one team has them all."""
-    return columns <= NARROW and current().teams == 1
 
 
 def _inverse(pivot: Node, negligible: Scalar = 0.0) -> Node:
@@ -52,9 +43,6 @@ def solve_by_qr(a: Buffer, rows: Node, n: Node, x: Buffer, negligible: float, de
     """
     inverse_pivot = Var()
     inverse_pivot.set(0)
-    if n.op == "const" and suits_registers(n.value):
-        _gram_schmidt_in_registers(a, rows, n.value, x, negligible, dependent, inverse_pivot)
-        return inverse_pivot
     if estimate(n) < BLOCKED or not suits_library(rows, n, n):
         _gram_schmidt(a, rows, rows, n, x, negligible, dependent, inverse_pivot)
         return inverse_pivot
@@ -95,32 +83,6 @@ def _gram_schmidt(
                 a[j * rows + i] -= multiplier * a[pivot + i]
         k.set(k + 1)
     _substitute(upper, n, x)
-
-
-def _gram_schmidt_in_registers(
-    a: Buffer, rows: Node, n: int, x: Buffer, negligible: float, dependent: Var, inverse_pivot: Var
-) -> None:
-    """The same, in one pass over the rows for each column: it takes the last pivot out, and sums for the next."""
-    with teams(1, rows * n * n) as (_, lane):
-        upper: list[list[Node]] = []
-        for k in range(n):
-            sums = [Local(F64) for _ in range(k, n + 1)]
-            with across(lane, 0, rows) as i:
-                row = [a[j * rows + i] for j in range(k, n + 1)]
-                if upper:
-                    row = minus(row, scaled(a[(k - 1) * rows + i], upper[-1]))
-                for j, (entry, total) in enumerate(zip(row, sums), k):
-                    total.set(total + row[0] * entry)
-                    if 0 < k < n - 1:
-                        a[j * rows + i] = entry
-            norm2, *products = map(lane_sum, sums)
-            dependent.add(lane.eq(0) & (norm2 <= negligible))
-            inverse_pivot.raise_to(inverse := _inverse(norm2, negligible))
-            upper.append(scaled(inverse, products))
-        known: list[Node] = []
-        for k in reversed(range(n)):
-            known.insert(0, upper[k][-1] - dot(upper[k][:-1], known))
-            x[k] = known[0]
 
 
 def solve_by_cholesky(a: Buffer, n: Node, x: Buffer, floor: Scalar = 0.0) -> None:

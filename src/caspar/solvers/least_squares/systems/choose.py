@@ -26,6 +26,7 @@ from caspar.solvers.least_squares.systems.costs import (
     most_products,
 )
 from caspar.solvers.least_squares.systems.direct import WIDEST, Cholesky, Qr
+from caspar.solvers.least_squares.systems.narrow_qr import NarrowQr, is_narrow
 from caspar.solvers.least_squares.systems.system import System
 
 DIRECT = ("qr", "cholesky", "ldlt")
@@ -109,6 +110,8 @@ def system_for(
         from caspar.solvers.least_squares.systems.dense import DenseCholesky
 
         return DenseCholesky(problem, setup, F64 if constrained else real)
+    if name == "qr" and is_narrow(n):
+        return NarrowQr(problem, setup)
     if name in DIRECT:
         return (Qr if name == "qr" else Cholesky)(problem, setup)
     if structure is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.execution.setup import Setup
@@ -22,7 +21,7 @@ from caspar.ir.program.language import (
 )
 from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, const, finite, make, maximum, select, sqrt
 from caspar.ir.stages import Loop, Rule, Source, Stage
-from caspar.linalg.dense.elimination import invert_definite, solve_by_cholesky, solve_by_qr, suits_registers
+from caspar.linalg.dense.elimination import invert_definite, solve_by_cholesky, solve_by_qr
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
 from caspar.solvers.least_squares.systems.system import Column
 
@@ -101,9 +100,14 @@ class Qr(Direct):
 
     def linearize(self) -> None:
         targets = [self.totals, self.residuals, self.derivatives.jacobian(self.residuals)]
-        together = current().teams == 1 and not self.problem.staged
+        together = current().lanes == current().teams == 1 and not self.problem.staged
         totals, self.r, self.jacobian = self._in_one_pass(*targets) if together else self.evaluate(targets)
-        m, sums = size_apart(self.m), Buffer("sums", F64, 2 * self.n)
+        self._sum_columns(sums := Buffer("sums", F64, 2 * self.n))
+        self.measure(totals, lambda j: (sums[2 * j], sums[2 * j + 1]), self._keep)
+
+    def _sum_columns(self, sums: Buffer) -> None:
+        """For each, its entry of the gradient and its squared norm."""
+        m = size_apart(self.m)
         with teams(self.n, m * self.n) as (j, lane):
             gradient, diagonal = Local(F64), Local(F64)
             with across(lane, 0, m) as i:
@@ -111,7 +115,6 @@ class Qr(Direct):
                 gradient.set(gradient + partial * self.r[i])
                 diagonal.set(diagonal + partial * partial)
             sums[2 * j], sums[2 * j + 1] = lane_sum(gradient), lane_sum(diagonal)
-        self.measure(totals, lambda j: (sums[2 * j], sums[2 * j + 1]), self._keep)
 
     def _in_one_pass(self, totals: Stage, residuals: Stage, jacobian: Stage) -> list[Buffer]:
         """Like `evaluate`, but each row works out the model once for all three."""
@@ -128,6 +131,15 @@ class Qr(Direct):
         return [sums, r, whole]
 
     def solve(self, interrupted: Callable[[], Node]) -> Callable[[Node], StepEntry]:
+        weakest = self._factorise()
+        self.uncertain_rank.set((self.dependent > 0) & (GRADED**2 * weakest > 1))
+        return self._entry
+
+    def _damped(self, j: Node) -> Node:
+        return select(self.unit[j].eq(0), 1.0, sqrt(self.damping))
+
+    def _factorise(self) -> Var:
+        """Find the step. Returns what `solve_by_qr` does."""
         m, n = size_apart(self.m), self.n
         rows = m + n
         a = Buffer("augmented", F64, rows * (n + 1))  # [J D^-½, -r] above [√damping I, 0]
@@ -137,13 +149,8 @@ class Qr(Direct):
             with when(j.eq(n)), across(lane, 0, m) as i:
                 a[j * rows + i] = -self.r[i]
             with across(lane, 0, n) as i:
-                a[j * rows + m + i] = select(i.eq(j), select(self.unit[i].eq(0), 1.0, sqrt(self.damping)), 0.0)
-        narrow = suits_registers(self.columns)
-        with self._of_unknowns() if narrow else nullcontext():
-            columns = const(self.columns) if narrow else n
-            weakest = solve_by_qr(a, rows, columns, self.step, DEPENDENT**2, self.dependent)
-        self.uncertain_rank.set((self.dependent > 0) & (GRADED**2 * weakest > 1))
-        return self._entry
+                a[j * rows + m + i] = select(i.eq(j), self._damped(i), 0.0)
+        return solve_by_qr(a, rows, n, self.step, DEPENDENT**2, self.dependent)
 
 
 def _are_like_sums(a: Rule, b: Rule) -> bool:
