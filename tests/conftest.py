@@ -100,7 +100,7 @@ class Rehearsal(Interpreter):
             driver.build(source_of(unit.kernels, BLOCK), "sm_90", quick=True)
         return module
 
-    def for_batches(self, member_bytes, data_bytes):
+    def for_batches(self, member_bytes, small):
         backend, threads = Rehearsal(self.memory_limit), threads_for(member_bytes)
         backend.lanes, backend.teams, backend.stepwise = min(threads, 32), max(threads // 32, 1), threads == 1
         return backend

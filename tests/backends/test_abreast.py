@@ -52,7 +52,7 @@ def parting(x, y):
 
 
 def test_lanes_follow_their_own_branches_loops_and_indices():
-    starts, device = np.random.default_rng(0).uniform(0, 8, (61, 8)), Cpu(2).for_batches(0, 0)
+    starts, device = np.random.default_rng(0).uniform(0, 8, (61, 8)), Cpu(2).for_batches(0, True)
     ends = results(device, parting, starts)
     assert device.abreast > 1
     assert_allclose(ends, results(Interpreter(), parting, starts), rtol=1e-12)

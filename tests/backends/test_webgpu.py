@@ -180,7 +180,7 @@ def test_loops_branches_and_teams_take_few_read_backs():
 
 @on_adapter
 def test_members_of_a_batch_take_their_own_paths(monkeypatch):
-    device, starts = WebGpu().for_batches(0, 0), np.arange(1.0, 301.0)[:, None]
+    device, starts = WebGpu().for_batches(0, True), np.arange(1.0, 301.0)[:, None]
     with device.program() as program:
         x, steps = Buffer("x", F64, 1), Var()
         with loop(lambda: x[0] < 1e4):

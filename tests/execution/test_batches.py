@@ -132,6 +132,16 @@ def test_a_member_depends_on_neither_its_place_nor_its_neighbours_nor_the_thread
         np.testing.assert_array_equal(result.history.cost[places, : clean.nit.max() + 1], clean.history.cost)
 
 
+def test_terms_of_several_lengths_with_a_fixed_unknown_and_a_free_gauge():
+    rng, t = np.random.default_rng(0), np.linspace(0, 1, 40)
+    p, y = cp.Symbol("p", value=[1.0, 1, 1, 0.5], fixed=[False, False, False, True]), cp.Parameter("y", 40)
+    cost = cp.least_squares((p[0] + p[1]) * t**2 + p[2] ** 3 * t + p[3] - y) + cp.least_squares(p[2] - y[:2])
+    solver, rows = cp.Problem(cost).compile(target="cpu"), rng.normal(2, 0.1, (6, 40))
+    batch, alone = solver.solve_batch(params={y: rows}), [solver.solve(params={y: row}) for row in rows]
+    assert batch.success.all() and (batch.x[:, 3] == 0.5).all()
+    np.testing.assert_allclose(batch.cost, [result.cost for result in alone], rtol=1e-8)
+
+
 @pytest.mark.parametrize("target", COMPILED)
 def test_a_stop_reaches_every_member(target):
     x = cp.Symbol("x", 2)

@@ -115,8 +115,11 @@ class Device(ABC):
         """The compiler, if stored code can run without it. It is then no part of the fingerprint."""
         return []
 
-    def for_batches(self, member_bytes: int, data_bytes: int) -> Device:
-        """The device for a program that each member of a batch runs, with about so much to write and to read."""
+    def for_batches(self, member_bytes: int, small: bool) -> Device:
+        """The device for a program that each member of a batch runs, in about so much memory of its own.
+
+        A `small` member, with its data, is too small to make good use of a SIMD register by itself.
+        """
         return self
 
     def unattended(self) -> Device:

@@ -29,6 +29,9 @@ from caspar.ir.scalar.node import REAL
 HEADROOM = 0.8
 #: A callback is called after each of about so many chunks, or of more if memory is short.
 WATCHED_CHUNKS = 16
+#: A member is small up to so many bytes, however many others there are, as its result must not depend on that. QR has
+#: no register tiles, so it gains from a lane of its own for longer.
+SMALL, SMALL_FOR_QR = 32 << 10, 256 << 10
 
 #: What members leave, a row for each: under its number among the method's unknowns, each of those; under its name, each
 #: part of the memory; and "outcome" and perhaps "trace". The keys mean the same in every process.
@@ -45,7 +48,7 @@ class BatchRunner:
         self.runner, self.algorithm, self.peak = runner, runner.executable.algorithm, 0
         self._for_members = for_members
         self._programs: dict[Any, SideBySide] = {}
-        self._member_bytes: dict[Any, tuple[int, int]] = {}
+        self._sizes: dict[Any, tuple[int, bool]] = {}
 
     def plan(self, inputs: Inputs, limits: Limits, history: bool = False, watched: bool = False) -> Chunks:
         together = self._side_by_side(inputs)
@@ -70,12 +73,13 @@ class BatchRunner:
         if self._for_members is None or single.prefers_gpu or on_host:
             return None
         shapes = tuple(value.shape[value.ndim - x.ndim :] for x, value in inputs.parameters.items())
-        if shapes not in self._member_bytes:
+        if shapes not in self._sizes:
             space = single.bind(template_of(inputs, single.setup.host_needs).parameters).space
             own = Arena(space, Ports((), ()), 8)
             data = sum(array.nbytes for x, array in space.arrays.items() if x not in own.starts and x.type >= REAL)
-            self._member_bytes = {shapes: (own.bytes, data)}
-        backend = single.backend.for_batches(*self._member_bytes[shapes])
+            most = SMALL_FOR_QR if single.algorithm.linear_solver == "qr" else SMALL
+            self._sizes = {shapes: (own.bytes, own.bytes + data <= most)}
+        backend = single.backend.for_batches(*self._sizes[shapes])
         if (key := (backend.lanes, backend.teams)) not in self._programs:
             self._programs[key] = SideBySide(self._for_members(backend), self.runner.interrupt)
         together = self._programs[key]

@@ -24,9 +24,6 @@ if TYPE_CHECKING:
     from caspar.ir.program.launches import Unit
     from caspar.ir.scalar.node import Node
 
-#: A member of a batch with up to so many bytes gets a SIMD lane. A larger one fills the lanes by itself.
-ABREAST_BYTES = 32 << 10
-
 
 class Cpu(Device):
     name, cheap_calls, blas = "cpu", True, True
@@ -102,9 +99,8 @@ class Cpu(Device):
     def fingerprint(self) -> list[str]:
         return [self.name, *map(str, (self.lanes, self.abreast, self.trips)), toolchain.processor()]
 
-    def for_batches(self, member_bytes: int, data_bytes: int) -> Device:
-        """By size alone, so that a member's result does not depend on how many others there are."""
-        if member_bytes + data_bytes > ABREAST_BYTES:
+    def for_batches(self, member_bytes: int, small: bool) -> Device:
+        if not small:
             return self
         backend = copy.copy(self)
         backend.lanes, backend.teams, backend.abreast, backend.stepwise = 1, 1, self.lanes, True

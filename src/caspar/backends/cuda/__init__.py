@@ -146,7 +146,7 @@ class Cuda(Device):
         built_by = driver.nvrtc_version(), self.device.compute_capability, self.block, self.max_registers
         return [self.name, *map(str, (self.lanes, self.trips, self.stepwise, self.blas, *built_by))]
 
-    def for_batches(self, member_bytes: int, data_bytes: int) -> Device:
+    def for_batches(self, member_bytes: int, small: bool) -> Device:
         from caspar.backends.cuda.batch import threads_for
 
         backend, threads = copy.copy(self), self._asked_block or threads_for(member_bytes)

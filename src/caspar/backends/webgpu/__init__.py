@@ -75,7 +75,7 @@ class WebGpu(Device):
     def fingerprint(self) -> list[str] | None:
         return [self.name, *map(str, (self.lanes, self.teams, self.capabilities.wide_atomics))]
 
-    def for_batches(self, member_bytes: int, data_bytes: int) -> Device:
+    def for_batches(self, member_bytes: int, small: bool) -> Device:
         backend = copy.copy(self)
         backend.lanes = backend.teams = 1
         return backend
