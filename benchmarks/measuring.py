@@ -71,8 +71,6 @@ def hardware(target):
 
 
 def cell(value):
-    if isinstance(value, tuple):
-        return " / ".join(map(cell, value))
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return f"{value:,}" if isinstance(value, int) else value

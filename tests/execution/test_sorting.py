@@ -64,7 +64,7 @@ def test_rows_in_any_order_and_indices_that_change(where):
 @pytest.mark.parametrize("limit", [1, 50, 2**40, 2**53, 2**54, 2**62])
 def test_the_sort_is_stable_for_keys_of_any_size(limit):
     keys = np.random.default_rng(2).choice([0, limit // 2, limit - 1], 1000)
-    np.testing.assert_array_equal(sorting._argsort(keys.copy(), limit, np), np.argsort(keys, kind="stable"))
+    np.testing.assert_array_equal(sorting.stable_order(keys.copy(), limit, np), np.argsort(keys, kind="stable"))
 
 
 def test_a_digest_sees_every_piece_whatever_the_threads(monkeypatch):

@@ -69,15 +69,13 @@ def without_graphs(target):
                     if node.once:
                         break
             else:
-                values = np.array(self._arguments(node, signals.data.ptr + 4 * np.arange(len(signals)), space))
-                pointers = values.ctypes.data + 8 * np.arange(len(values))
-                grid, block = self.tree.kernels[node.kernel].shape(space.size, device.block)
-                function, shape = self.module.functions[node.kernel], (grid, 1, 1, block, 1, 1, 0)
-                graph.ok(device.cu.cuLaunchKernel(function, *shape, device.stream.ptr, pointers.ctypes.data, 0))
+                kernel = self._kernel_node(node, signals.data.ptr + 4 * np.arange(len(signals)), space)
+                shape = kernel.gridDimX, 1, 1, kernel.blockDimX, 1, 1, 0
+                graph.ok(device.cu.cuLaunchKernel(kernel.func, *shape, device.stream.ptr, kernel.kernelParams, 0))
                 device.stream.synchronize()
 
     def start(self, module, space):
-        self.module, self.device, self.tree = module, module.device, module.code.tree
+        self.module, self.device, self.tree, self._nodes = module, module.device, module.code.tree, {}
         self.scratch = cupy.zeros(self.tree.scratch_length(space.size, self.device.block))
         self.run = lambda: (
             graph.ok(self.device.cu.cuCtxSetCurrent(self.device.context)),

@@ -99,7 +99,7 @@ class Slices(NamedTuple):
                     key *= count
                     key += blocks[other].take(rows.take(xp.minimum(starts[:-1] + k, len(rows) - 1)))
                 limit *= count**2
-        return _argsort(key, limit, xp)
+        return stable_order(key, limit, xp)
 
 
 class Chunks(NamedTuple):
@@ -172,12 +172,12 @@ def _by_block(bound: Binding, gather: Gather, blocks: ByGather) -> Groups:
         key *= (count := bound.data.size(other.family))
         key += blocks[other]
         limit *= count
-    return Groups(_argsort(key, limit, xp), degree, _starts(degree, xp))
+    return Groups(stable_order(key, limit, xp), degree, _starts(degree, xp))
 
 
-def _argsort(key: Any, limit: int, xp: Any) -> Any:
-    """Stable, for keys from 0 to below `limit`. Where they fit, the places ride in the keys' low bits, since a plain
-    sort is many times quicker."""
+def stable_order(key: Any, limit: int, xp: Any) -> Any:
+    """`argsort`, for keys from 0 to below `limit`, which it overwrites. Where they fit, the places ride in the keys'
+    low bits, since a plain sort is many times quicker."""
     bits, places = len(key).bit_length(), xp.arange(len(key), dtype=np.int32)
     if xp is np and (key[:-1] <= key[1:]).all():  # as files often have them
         return places

@@ -10,6 +10,7 @@ import numpy as np
 from caspar.arrays import on_host
 from caspar.execution.binding import Binding
 from caspar.execution.data import Data
+from caspar.execution.sorting import stable_order
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import Node
 from caspar.ir.stages import Loop, Size, Source
@@ -99,5 +100,5 @@ class InvertScatter(NamedTuple):
 
 def put_groups(bound: Binding, first: Buffer, grouped: Buffer, keys: Any, items: Any, count: int) -> None:
     """Load items in the order of their keys, which are below `count`, and where each key's items start."""
-    bound.space.put(grouped, items[keys.argsort(kind="stable")])
+    bound.space.put(grouped, items[stable_order(keys.astype(np.int64), count, np)])
     bound.space.put(first, np.bincount(keys + 1, minlength=count + 1).cumsum())

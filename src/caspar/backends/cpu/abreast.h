@@ -4,7 +4,6 @@
 #define WHOLE 0x1.8p52
 INLINE vi64 to_integers(vf64 x) { return (vi64)(__builtin_ia32_roundpd256(x, 11) + WHOLE) - (vi64)splat_f64(WHOLE); }
 INLINE vf64 to_reals(vi64 x) { return (vf64)(x + (vi64)splat_f64(WHOLE)) - WHOLE; }
-#define select_f64(mask, a, b) __builtin_ia32_blendvpd256(b, a, (vf64)(mask))
 #else
 #define to_integers(x) CONVERT(x, vi64)
 #define to_reals(x) CONVERT(x, vf64)

@@ -77,6 +77,14 @@ INLINE vi64 gather_i64(const int *from, vi64 index) { return (vi64)LIST(AT); }
   return q
 #endif
 
+#if LANES == 4 && defined(__AVX__)  // one instruction in place of three
+#define BLEND_f32(m, a, b) __builtin_ia32_blendvps(b, a, (vf32)m)
+#define BLEND_f64(m, a, b) __builtin_ia32_blendvpd256(b, a, (vf64)m)
+#else
+#define BLEND_f32(m, a, b) (vf32)((m & (vint)a) | (~m & (vint)b))
+#define BLEND_f64(m, a, b) (vf64)select_i64(m, (vi64)a, (vi64)b)
+#endif
+
 #define REAL_VECTORS(T, F, Bits)                                                                     \
   VECTOR(v##T, T, LANES);                                                                            \
   VECTOR(four_##T, T, 4);                                                                            \
@@ -84,7 +92,7 @@ INLINE vi64 gather_i64(const int *from, vi64 index) { return (vi64)LIST(AT); }
   INLINE v##T splat_##T(T x) { return (v##T)LIST(SAME); }                                            \
   INLINE v##T select_##T(vi64 mask, v##T a, v##T b) {                                                \
     const Bits m = CONVERT(mask, Bits);                                                              \
-    return (v##T)((m & (Bits)a) | (~m & (Bits)b));                                                   \
+    return BLEND_##T(m, a, b);                                                                       \
   }                                                                                                  \
   INLINE v##T abs_##T(v##T x) { return (v##T)((Bits)x & ~(Bits)splat_##T(-0.0)); }                   \
   INLINE v##T load_##T(const T *from) { return *(const v##T *)from; }                                \

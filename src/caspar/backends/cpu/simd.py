@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from caspar.backends.cpu.pieces import PieceWriter
@@ -66,9 +67,10 @@ class SimdWriter(PieceWriter):
 
     def field(self, index: Node) -> tuple[Node, int] | None:
         """A record's start and an offset into it. The loads of one record can then share their lanes' addresses."""
-        if index.op != "add" or index.args[1].op != "const" or index.args[1].value < 0 or bounds(index.args[0])[0] < 0:
+        if index.op != "add" or index.args[1].op != "const" or (offset := index.args[1].value) < 0:
             return None
-        return index.args[0], index.args[1].value
+        start = index.args[0]  # it must not be negative, as a lane that is switched off reads from zero
+        return (start, offset) if offset < math.gcd(*linear(start)[0].values()) or bounds(start)[0] >= 0 else None
 
     def let(self, s: st.Let) -> None:
         node, kind = s.node, _ELEMENT[s.node.type]
@@ -92,11 +94,10 @@ class SimdWriter(PieceWriter):
         match node.op:
             case "load" if self.consecutive(node.args[0]):
                 return f"load_{kind}({self.names[node.value]} + {self.first(node.args[0])})"
-            case "load" if (field := self.field(node.args[0])) is not None:
-                return f"gather_{kind}({self.names[node.value]} + {field[1]}, {self.masked(field[0])})"
             case "load" | "quad":
-                function = "gather" if node.op == "load" else "quads"
-                return f"{function}_{kind}({self.names[node.value]}, {self.masked(node.args[0])})"
+                start, offset = self.field(node.args[0]) or (node.args[0], 0)
+                function, width = ("gather", 1) if node.op == "load" else ("quads", 4)
+                return f"{function}_{kind}({self.names[node.value]} + {width * offset}, {self.masked(start)})"
             case "field" | "get":
                 return self.expression(node)
             case "cast":

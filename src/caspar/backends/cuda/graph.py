@@ -14,6 +14,7 @@ from caspar.backends.cuda.blas import Captures
 from caspar.backends.cuda.driver import ok, release_with
 from caspar.backends.cuda.launch_tree import ConditionalNode, GraphNode, KernelNode, LaunchTree
 from caspar.backends.exchange import address_of
+from caspar.backends.memory import address
 from caspar.ir.program.statements import Routine
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class _Graph:
         cu, context = self.device.cu, self.device.context
         ok(cu.cuCtxSetCurrent(context))
         self.scratch = space.memory.zeros(self.tree.scratch_length(space.size, self.device.block), np.float64)
+        self._nodes: dict[int, tuple[Any, np.ndarray, np.ndarray]] = {}
         graph, captures = ok(cu.cuGraphCreate(0)), Captures(self.device.index, space, self.device.tensor_cores)
         try:
             handles = [ok(cu.cuGraphConditionalHandleCreate(graph, context, 0, 0)) for _ in range(self.tree.handles)]
@@ -93,22 +95,24 @@ class _Graph:
                 with self._turn():
                     last = [ok(cu.cuGraphAddChildGraphNode(graph, last, len(last), captures.graph(launch)))]
             else:
-                arguments = np.array(self._arguments(launch, handles, space), np.int64)
-                pointers = arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
-                node = cu.CUDA_KERNEL_NODE_PARAMS()
-                node.func, node.kernelParams = self.module.functions[launch.kernel], pointers.ctypes.data
-                node.gridDimX, node.blockDimX = self.tree.kernels[launch.kernel].shape(space.size, self.device.block)
-                node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
-                last = [ok(cu.cuGraphAddKernelNode(graph, last, len(last), node))]
+                last = [ok(cu.cuGraphAddKernelNode(graph, last, len(last), self._kernel_node(launch, handles, space)))]
 
-    def _arguments(self, launch: KernelNode, handles: Sequence[Any], space: Workspace) -> list[int]:
-        kernel, ticket = self.tree.kernels[launch.kernel], address_of(self.scratch)
-        return [
-            *(address_of(space.arrays[buffer]) for buffer in kernel.buffers),
-            *kernel.numbers(space.size),
-            *(ticket + 8, ticket),
-            *(ctypes.c_int64(int(handles[number])).value for number in launch.handles),
-        ]
+    def _kernel_node(self, launch: KernelNode, handles: Sequence[Any], space: Workspace) -> Any:
+        """The nodes of one kernel differ only in their handles, and the driver copies what it is given."""
+        if launch.kernel not in self._nodes:
+            kernel, ticket = self.tree.kernels[launch.kernel], address_of(self.scratch)
+            words = [*(address_of(space.arrays[x]) for x in kernel.buffers), *kernel.numbers(space.size)]
+            arguments = np.array([*words, ticket + 8, ticket, *launch.handles], np.int64)
+            pointers = np.arange(first := address(arguments), first + arguments.nbytes, 8, dtype=np.int64)
+            node = self.device.cu.CUDA_KERNEL_NODE_PARAMS()
+            node.func, node.kernelParams = self.module.functions[launch.kernel], address(pointers)
+            node.gridDimX, node.blockDimX = kernel.shape(space.size, self.device.block)
+            node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+            self._nodes[launch.kernel] = node, arguments, pointers
+        node, arguments, _ = self._nodes[launch.kernel]
+        for k, number in enumerate(launch.handles, len(arguments) - len(launch.handles)):
+            arguments[k] = ctypes.c_int64(int(handles[number])).value
+        return node
 
     def _turn(self) -> threading.Lock:
         return _turns.setdefault(self.device.index, threading.Lock())
