@@ -3,8 +3,7 @@
 #define WANTS_THREADS
 #include "prelude.h"
 
-// Threads start once the kernels that they could have shared add up to WORTH_HIRING operations.
-enum { OPERATIONS_PER_TASK = 30000, WORTH_HIRING = 400000, SPINS_BEFORE_YIELD = 2000 };
+enum { OPERATIONS_PER_TASK = 100000, LEAST_SHARED = 400000, SPINS_BEFORE_YIELD = 2000 };
 
 typedef struct {
   Run run;
@@ -12,7 +11,7 @@ typedef struct {
   void *source;  // of the threads
   Body *body;
   const long long *frame;
-  long long count, tasks, width, operations;
+  long long count, tasks, width;
   double *totals;
   ALIGNED(64) Atomic waiting;  // tasks that nobody has taken; -1 ends the run
   ALIGNED(64) Atomic finished;
@@ -48,12 +47,11 @@ static void work(void *pool) {
 static long long share(
     Run *run, Body *body, const long long *frame, long long count, long long operations, double *totals, int width) {
   Pool *pool = (Pool *)run;
-  long long tasks = operations / OPERATIONS_PER_TASK;
+  long long tasks = operations < LEAST_SHARED ? 1 : operations / OPERATIONS_PER_TASK;
   if (tasks > MOST_TASKS) tasks = MOST_TASKS;
   if (tasks > count) tasks = count;
   if (tasks < 2) return body(frame, 0, count, totals), 1;
-  pool->operations += operations;
-  while (pool->operations >= WORTH_HIRING && pool->hired + 1 < pool->threads && pool->hired + 1 < tasks)
+  while (pool->hired + 1 < pool->threads && pool->hired + 1 < tasks)
     if (hire(pool->source, pool->hired, work, pool)) ++pool->hired; else pool->threads = 0;
   pool->body = body, pool->frame = frame, pool->count = count, pool->tasks = tasks, pool->totals = totals, pool->width = width;
   atomic_write(&pool->finished, 0);
