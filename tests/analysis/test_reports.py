@@ -135,3 +135,9 @@ def test_a_bad_file_names_its_line(configure, text, cause):
     configure(text)
     with pytest.raises(cp.FormatError, match=cause):
         cp.Problem(cp.Symbol("x") ** 2).compile()
+
+
+def test_rows_that_a_product_joins_count_as_full():
+    matrix, w, b = np.random.default_rng(0).normal(size=(200, 40)), cp.Symbol("w", 40), cp.Symbol("b")
+    solver = cp.Problem(cp.least_squares(matrix @ w + b - 1)).compile(target="numpy")
+    assert "Jacobian 200 x 41 with 8,200 entries (100.00%)" in solver.explain()

@@ -11,7 +11,7 @@ from caspar.execution.data import Data
 from caspar.ir.private import Condensed, Private, roots_with_private
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import Node, building
-from caspar.ir.stages import Loop, Source, members_of, reads, sources, stages
+from caspar.ir.stages import Loop, Source, Stage, members_of, reads, sources, stages, upstream
 from caspar.model.constraints import Formulation
 from caspar.solvers.common.method import Method
 from caspar.solvers.least_squares.method import LevenbergMarquardt
@@ -36,12 +36,22 @@ def anatomy(method: Method, problem: Formulation, data: Data) -> list[Anatomy]:
         values = [*values, *(x for stage in results for x in roots_with_private(stage))]
         touched = [[x.value for x in reads([value]) if x.value in unknown] for value in values]
         slopes = count * len(inputs_of(results[0], unknown)) if results else sum(map(len, touched))
+        if kind == "residuals":  # one that reads a product or a long sum counts as full in the arrays behind that
+            behind = [
+                [x for x in upstream(sources([value])) if x in unknown] if _is_staged(value) else [] for value in values
+            ]
+            touched = [[x for x in own if x not in whole] + whole for own, whole in zip(touched, behind)]
+            slopes = sum(map(len, touched)) + sum(data.size(x.size) - 1 for whole in behind for x in whole)
         names = list(dict.fromkeys(x.name for own in touched for source in own for x in members_of(unknown[source])))
         operations = sum(bool(x.args) and x.op != "read" for x in walk.nodes(walk.expand(values)))
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)
         return Anatomy(kind, data.rows(loops), count, operations, slopes, listed)
 
     return [describe(*term) for term in _terms(method, problem)]
+
+
+def _is_staged(value: Node) -> bool:
+    return any(isinstance(x, Stage) for x in sources([value]))
 
 
 def _terms(method: Method, problem: Formulation) -> Iterator[tuple[str, Sequence[Loop], Sequence[Node]]]:

@@ -85,7 +85,7 @@ class IndexLowering(ABC):
 
     def _leaf(self, e: Expr, index: Index, rows: Rows) -> Node:
         if isinstance(e, Constant) and all(i.op == "const" for i in index):
-            return const(float(e.value[tuple(i.value for i in index)]))
+            return const(float(e.value[tuple(i.value for i in index)])) if e.size else ZERO  # in a loop of no trips
         if e in self.homes:
             e, row = self.homes[e]
             index = (const(row), *index)

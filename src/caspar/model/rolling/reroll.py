@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,12 +11,13 @@ import numpy as np
 from caspar.errors import warn
 from caspar.ir.scalar.walk import postorder
 from caspar.model.axis import as_rows, flattened
-from caspar.model.expr import Expr, Formula, asexpr
+from caspar.model.expr import Expr, Formula, apply, asexpr
 from caspar.model.reductions import UNROLLED, Sum, reduce
 from caspar.model.rolling.bundles import FEWEST, Homes, bundled
 from caspar.model.rolling.chains import rolled_chain
 from caspar.model.rolling.pieces import pieces
 from caspar.model.rolling.ragged import ragged_sums
+from caspar.model.rolling.rows import is_ragged
 from caspar.model.rolling.signatures import Signatures, is_sum
 from caspar.model.rolling.template import Places, Template
 from caspar.model.symbols import Named
@@ -31,6 +31,8 @@ WORTH_A_SCATTER = 512
 PERIOD = 16
 #: The rewrites for log Σ exp and for √Σ x² see this many terms.
 STABILISED = 64
+#: A factor that is at most this deep is moved inside its sum.
+PLAIN_FACTOR = 3
 MANY_NODES = 1_000_000
 
 
@@ -65,6 +67,7 @@ class Rolling:
             self.roots = shorter
             order = walk(shorter)
         self._signs = Signatures(order, homes)
+        self._has_ragged_stack = any(x.op == "concatenate" and is_ragged(x.args) for x in order)
         self._templates: dict[Hashable, Template] = {}
         self._settled: set[Expr] = set()
         self._stabilised: set[Expr] = set()
@@ -141,7 +144,7 @@ class Rolling:
             whole = not e.axes or e.args[0].op != "reshape"
             parts = pieces(e.args[0]) if whole else []
             axes = e.attr[0] if e.axes else None
-            return self._summed(e, [(reduce(part, axes, "add"), 1) for part in parts], FEWEST)
+            return self._summed(e, [(reduce(part, axes, "add"), 1) for part in parts] or [(e, 1)], FEWEST)
         elif e.op == "concatenate" and len(e.args) >= FEWEST and not e.free and None not in e.shape:
             return self._joined(e)
         return e
@@ -168,12 +171,9 @@ class Rolling:
 
     def _summed(self, e: Expr, terms: list[tuple[Expr, int]], fewest: int) -> Expr:
         """e, which is the sum of the terms."""
-        opened = [] if e.axes or e.free else [_as_sum(x, sign) for x, sign in terms]
-        ragged = list(ragged_sums(opened, self._signs.homes))
-        joined, sums = {k for places, _ in ragged for k in places}, [(total, 1) for _, total in ragged]
-        terms = [term for k, term in enumerate(terms) if k not in joined]
+        terms, sums = self._ragged(e, terms)
         groups, rest = self._grouped([x for x, _ in terms], [sign for _, sign in terms], fewest)
-        if not groups and not ragged:
+        if not groups and not sums:
             return e
         rows: dict[Template, list[tuple[Expr, int]]] = {}
         for positions, template, formula in groups:
@@ -187,6 +187,16 @@ class Rolling:
         self._settled.update(x for x, _ in sums)
         total = self._total([*(terms[k] for k in rest), *sums])
         return Formula(total.op, total.args, total.attr, e.axes)
+
+    def _ragged(self, e: Expr, terms: list[tuple[Expr, int]]) -> tuple[list[tuple[Expr, int]], list[tuple[Expr, int]]]:
+        """The terms that are left once sums over rows of differing number are joined, and the joined sums."""
+        opened = {} if e.axes or e.free else {k: own for k, term in enumerate(terms) if (own := _as_sum(*term))}
+        if not (self._has_ragged_stack or is_ragged([array for _, array in opened.values()])):
+            return terms, []
+        joined, totals, left = ragged_sums(opened, self._signs.homes)
+        others = [term for k, term in enumerate(terms) if k not in joined]
+        self._settled.update(left)
+        return [*others, *((x, 1) for x in left)], [(x, 1) for x in totals]
 
     def _total(self, terms: list[tuple[Expr, int]]) -> Expr:
         total = asexpr(0)
@@ -251,10 +261,19 @@ def _by_trip(positions: list[int]) -> Iterator[list[int]]:
 
 def _as_sum(e: Expr, sign: int, long: bool = False) -> tuple[Expr, Expr] | None:
     """A factor and the terms, if e is a multiple of a whole sum. A `long` one is over rows, not written out."""
-    factors = []
-    while e.op == "apply" and e.attr == "mul" and e.args[0].depth <= 1 and not e.axes:
-        factors.append(e.args[0])
-        e = e.args[1]
-    if e.op != "reduce" or e.attr[1] != "add" or e.axes or (long and e.attr[2]):
-        return None
-    return math.prod(factors, start=asexpr(sign)), e.args[0]
+    factor = asexpr(sign)
+    while e.args and None not in e.shape and e.size == 1:
+        if e.op == "apply" and e.attr in ("mul", "div"):
+            inner, other = e.args if e.attr == "div" else sorted(e.args, key=lambda x: -x.depth)
+            if other.depth > PLAIN_FACTOR:
+                return None
+            if other.op == "count" and other.attr.op == "const" and not long:  # it differs from sum to sum
+                other = asexpr(other.attr.value)
+            e, factor = inner, apply(e.attr, factor, other.reshape(()) if other.axes else other)
+        elif e.op in ("view", "reduce") and set(e.args[0].shape) <= {1} and (e.op == "view" or e.attr[1] == "add"):
+            e = e.args[0]
+        else:
+            known = long or None not in e.args[0].shape
+            whole = e.op == "reduce" and e.attr[1] == "add" and not e.axes and not (long and e.attr[2])
+            return (factor, e.args[0]) if whole and known else None
+    return None

@@ -68,7 +68,7 @@ class Signatures:
             case "apply" if e.attr == "pow" and e.args[1].op == "number":  # a square must still be seen as one
                 return e.attr, e.args[1].attr
             case "rows":
-                return e.attr[0].integer
+                return e.attr.integer
             case "map":
                 return None
             case "derivative" | "iterate" | "buffer":
