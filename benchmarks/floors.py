@@ -38,7 +38,9 @@ def bundle_kernels(target):
     bal = bundle_adjustment.read("Trafalgar-21", (1778, 5_000_000))
     bandwidth, peak, problem = copy_bandwidth(target), peak_operations(target), bundle_adjustment.model(bal)[0]
     for dtype in bundle_adjustment.DTYPES:
-        solver = problem.compile(target=target, dtype=dtype)
+        solver = problem.compile(
+            target=target, dtype=dtype, options={"linear_solver": "schur", "explicit_schur": False}
+        )
         with cp.profiler.profile() as profile:
             solver.solve(max_iter=4)
         kernels = [k for k in kernels_of(solver._timed[0].executable.program) if k.loop]

@@ -19,6 +19,8 @@ from caspar.ir.scalar.node import F64, INT, Node, Scalar, const, minimum
 ITERATIONS = {"root": find_root, "odeint": integrate, "expm": exponentiate}
 #: So many workers share the rows of a CPU, and of a GPU. Each has memory of its own.
 CPU_WORKERS, GPU_WORKERS = 64, 1 << 16
+#: Threads that write to one cache line take turns. So a CPU's workers have runs of rows, and arrays so far apart.
+GAP = 16
 #: All workers together have at most so many entries in a vector of jets, or in a Jacobian.
 MOST_ENTRIES = 1 << 22
 #: How often a row runs the kernel's statements, to judge whether threads pay.
@@ -50,16 +52,21 @@ class Solutions:
         most = program.teams * program.lanes if program.teams else CPU_WORKERS if program.cheap_calls else GPU_WORKERS
         rows, width = equations.rows, n * max(self._columns, 1 if equations.kind == "expm" else n)
         workers = minimum(rows, max(min(most, MOST_ENTRIES // width), 1))
+        on_threads = program.cheap_calls and not program.teams
+        gap = GAP * minimum(workers - 1, 1) if on_threads else 0
         with parallel(workers, rows * TRIPS[equations.kind]) as worker:
 
             def allocate(size: Scalar) -> Slice:
                 """A GPU's neighbouring threads load neighbouring entries."""
-                buffer = Buffer("work", F64, workers * size)
-                return Slice(buffer, worker * size, const(1)) if program.cheap_calls else Slice(buffer, worker, workers)
+                buffer = Buffer("work", F64, workers * (size + gap))
+                if program.cheap_calls:
+                    return Slice(buffer, worker * (size + gap), const(1))
+                return Slice(buffer, worker, workers)
 
             operand, results = (Slice(buffer, const(0), const(1)) for buffer in (self.operand, self.results))
+            first = worker * (rows // workers) + minimum(worker, rows % workers)
             with serial(0, (rows - worker + workers - 1) // workers) as trip:
-                number = trip * workers + worker
+                number = first + trip if on_threads else trip * workers + worker
                 _iterate(Row(equations, self._order, number, operand, results, Worker(allocate, _iterate)))
 
 
