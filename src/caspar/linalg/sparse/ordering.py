@@ -46,15 +46,22 @@ def levels(graph: Graph, entries: int) -> Indices | None:
     and all that is left to analyse is a path with a vertex for each level.
     """
     level = np.full(graph.size, -1)
-    count = _search(graph.starts, graph.neighbours, level)
+    count = _search(graph.starts, graph.neighbours, WIDEST, level)
     if count > LEVELS + entries // ENTRIES_PER_LEVEL or graph.degrees()[alone := np.flatnonzero(level < 0)].any():
         return None
     level[alone] = count + np.arange(len(alone))
     return level
 
 
+def is_thin(graph: Graph, widest: int) -> bool:
+    """Whether no level is wider, once the dense rows are left out."""
+    graph = graph.within(~dense) if (dense := is_dense(graph)).any() else graph
+    _search(graph.starts, graph.neighbours, widest, level := np.full(graph.size, -1))
+    return not graph.degrees()[level < 0].any()
+
+
 @native
-def _search(starts: Indices, neighbours: Indices32, level: Indices) -> int:
+def _search(starts: Indices, neighbours: Indices32, widest: int, level: Indices) -> int:
     """Returns the number of levels. It stops before one that is too wide."""
     queue = filled(len(level), 0)
     count = 0
@@ -63,7 +70,7 @@ def _search(starts: Indices, neighbours: Indices32, level: Indices) -> int:
             continue
         queue[0], level[root], first, end = root, count, 0, 1
         while first < end:
-            if end - first > WIDEST:
+            if end - first > widest:
                 level[root] = -1
                 return count
             count, stop = count + 1, end

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from caspar.compiler.structure.blocks import Structure
+from caspar.compiler.structure.blocks import Structure, blocks_by_rows
 from caspar.compiler.structure.squares import LeastSquares, rows_of
+from caspar.execution.progress import Role
 from caspar.ir.stages import Stage, reads, sources, stages
 from caspar.linalg.dense import estimate
 from caspar.linalg.dense.elimination import BLOCKED
@@ -35,23 +36,30 @@ PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
 
 
 def iteration_times(
-    problem: LeastSquares, n: int, structure: Structure | None, attended: bool, only_sparse: bool = False
+    problem: LeastSquares, n: int, structure: Structure | None, role: Role, only_sparse: bool = False
 ) -> dict[str, float]:
-    """For those that are within reach. Unless the solve is `attended`, no host can turn to QR when digits run out."""
-    m, times = problem.residual_count, dict[str, float]()
+    """For those that are within reach. Unless the solve is attended, no host can turn to QR when digits run out."""
+    m, times, attended = problem.residual_count, dict[str, float](), role is Role.ATTENDED
     in_code, in_all = _products(problem)
     if not problem.staged and (n > FEW or only_sparse) and in_code <= PRODUCTS_IN_CODE and in_all <= PRODUCTS_IN_ALL:
         from caspar.solvers.least_squares.systems.fill import affordable
 
-        if n > ANY_FILL and structure is not None and affordable(*structure, problem.graduated):
-            return {"ldlt": 0}
+        assembly = 3 * SCATTERED * in_all + STEP * n
         if n <= ANY_FILL:
-            times["ldlt"] = 3 * SCATTERED * in_all + STEP * n + PRODUCT * n**3 / 6
+            times["ldlt"] = assembly + PRODUCT * n**3 / 6
+        elif structure is not None and affordable(*structure, problem.graduated):
+            return {"ldlt": 0}
+        elif structure is None and role is not Role.MEMBER and (wide := blocks_by_rows(problem)) and affordable(*wide):
+            times["ldlt"] = assembly
     if not only_sparse:
         times |= dense_times(problem, n, attended)
     may_change, operations = attended and not problem.penalties, _operations(problem)
-    bulky = may_change and m * n > max(BULKY_JACOBIAN, 2 * operations)
-    if not times or (n > DENSE and "ldlt" not in times and (bulky or min(times.values()) > QUICK)):
+    if "ldlt" in times:
+        slow = bulky = may_change and n > ANY_FILL and times["ldlt"] > QUICK
+    else:
+        bulky = may_change and m * n > max(BULKY_JACOBIAN, 2 * operations)
+        slow = not times or (n > DENSE and (bulky or min(times.values()) > QUICK))
+    if slow:
         product = 2 * STREAMED * (operations + 5 * m + 5 * n) + 10 * STEP
         times = {"pcg": product * (PRODUCTS if may_change else max(n, PRODUCTS))} | times
         if bulky:  # they go first, whatever they may cost
