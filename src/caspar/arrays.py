@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from caspar.copies import copy_into
 from caspar.errors import ModelError, NotReal
-from caspar.threads import copy_into
 
 #: Slack before and after each host array, in bytes: a SIMD load may reach past either end in lanes that are masked.
 MARGIN = 128

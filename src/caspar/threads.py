@@ -1,13 +1,10 @@
-"""Passes over large arrays on several cores. One core reaches a small part of the memory's speed, above all on pages
-that are touched for the first time. NumPy lets go of the interpreter meanwhile."""
+"""Work on several threads. NumPy and native code let go of the interpreter meanwhile."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
-
-import numpy as np
 
 from caspar import system
 
@@ -39,24 +36,3 @@ def on_all_cores(work: Callable[[slice], T], count: int, nbytes: int) -> list[T]
     finally:
         wait(pending)
     return [first, *(part.result() for part in pending)]
-
-
-def copy_into(to: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """They have one shape, with at least one axis."""
-    on_all_cores(lambda span: np.copyto(to[span], values[span], "unsafe"), len(to), to.nbytes)
-    return to
-
-
-def copied(array: np.ndarray, dtype: Any = None) -> np.ndarray:
-    """In C's order."""
-    if array.nbytes < 2 * LEAST_BYTES:
-        return array.astype(dtype or array.dtype, "C")
-    return copy_into(np.empty(array.shape, dtype or array.dtype), array)
-
-
-def take_into(to: np.ndarray, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`to[...] = values[rows]`, for rows that are in range. `to` is contiguous."""
-    if values.dtype != to.dtype or not values.flags.c_contiguous:
-        values = copied(values, to.dtype)
-    on_all_cores(lambda span: values.take(rows[span], 0, to[span], "clip"), len(to), to.nbytes)
-    return to

@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import spsolve
 
 import caspar as cp
-from caspar import threads
+from caspar import copies, threads
 from caspar.execution import sorting
 from caspar.model import key
 
@@ -16,6 +16,7 @@ TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
     monkeypatch.setattr(threads, "LEAST_BYTES", 64)
+    monkeypatch.setattr(copies, "LEAST_BYTES", 64)
     monkeypatch.setattr("caspar.system.cores", lambda: 3)
     monkeypatch.setattr("caspar.backends.cuda.transfers.LEAST_BYTES", 64)
     monkeypatch.setattr("caspar.backends.memory.HOST_ROWS", 100)

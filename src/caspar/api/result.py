@@ -14,6 +14,7 @@ from caspar.api.warm_start import WarmStart
 from caspar.arrays import on_host
 from caspar.backends.exchange import Kind
 from caspar.compiler.picks import pick
+from caspar.copies import copied
 from caspar.errors import ModelError, naming_shortages, warn
 from caspar.execution.data import Data
 from caspar.execution.inputs import Inputs
@@ -26,7 +27,6 @@ from caspar.model.proximal import refuse_proximal
 from caspar.model.symbols import Named, Parameter, find, in_terms_of
 from caspar.model.traversal import picked_from
 from caspar.solvers.info import SolverInfo
-from caspar.threads import copied
 
 if TYPE_CHECKING:
     from caspar.analysis.covariance import Covariance

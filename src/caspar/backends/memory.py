@@ -13,8 +13,8 @@ import numpy as np
 
 from caspar import system
 from caspar.arrays import MARGIN, has_margins
+from caspar.copies import gathered
 from caspar.errors import OutOfMemory
-from caspar.threads import on_all_cores, take_into
 
 #: Small host arrays are cut from slabs of this many bytes, since a program has hundreds of them.
 SLAB = 1 << 15
@@ -45,22 +45,6 @@ def address(array: Any) -> int:
 def pieces(count: int, xp: Any) -> Iterator[slice]:
     length = HOST_ROWS if xp is np else DEVICE_ROWS
     return (slice(start, min(start + length, count)) for start in range(0, count, length))
-
-
-def whole_rows(array: np.ndarray) -> np.ndarray:
-    """A view with one entry for each row, which NumPy moves twice as fast."""
-    return array.view(f"V{array.itemsize * array.shape[1]}")[:, 0]
-
-
-def taken(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Some rows of a table, which may be a few of another's columns."""
-    here = np.empty((len(rows), array.shape[1]), array.dtype)
-
-    def gather(span: slice) -> None:
-        whole_rows(here)[span] = whole_rows(array)[rows[span]]
-
-    on_all_cores(gather, len(rows), here.nbytes)
-    return here
 
 
 class Memory:
@@ -134,9 +118,9 @@ class Memory:
     def gather(self, array: Any, values: Any, rows: Any) -> None:
         """`write` the values of some rows, which are in range."""
         if self.place == "host":
-            take_into(array, values, rows)
+            gathered(values, rows, array)
         else:
-            self.write(array, take_into(np.empty(len(rows), array.dtype), values, rows))
+            self.write(array, gathered(values, rows, np.empty(len(rows), array.dtype)))
 
     def lasting(self, array: Any) -> Any:
         """An array that set-up has computed, for keeping after the temporaries have been given back."""
@@ -154,7 +138,7 @@ class Memory:
 
     def read(self, array: Any, rows: Any = None) -> np.ndarray:
         """A copy on the host, of all of it or of some rows."""
-        return array.copy() if rows is None else taken(array, rows)
+        return array.copy() if rows is None else gathered(array, rows)
 
     def copy(self, array: Any, rows: Any = None) -> Any:
         """As `read`, but it stays on the device, and outside the memory that is counted."""

@@ -14,7 +14,8 @@ import numpy as np
 
 from caspar.arrays import on_host
 from caspar.backends.exchange import placed_on
-from caspar.backends.memory import pieces, taken, whole_rows
+from caspar.backends.memory import pieces
+from caspar.copies import gathered, whole_rows
 from caspar.execution.binding import Binding
 from caspar.execution.packing import FlatArrays, FlatLayout, split
 from caspar.ir.program.language import Buffer
@@ -123,7 +124,7 @@ class InRecords(NamedTuple):
         blocks = self.columns(read(stored))
         if rows is None:
             return blocks[: bound.data.size(self.family)]
-        return taken(blocks, rows) if isinstance(blocks, np.ndarray) else blocks[rows]
+        return gathered(blocks, rows) if isinstance(blocks, np.ndarray) else blocks[rows]
 
 
 def _assembled(families: Sequence[InRecords], bound: Binding, read: Callable[..., Any]) -> dict[Any, Any]:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from caspar.arrays import as_numpy
+from caspar.copies import copied
 from caspar.errors import ModelError, ModelIndexError
 from caspar.ir.scalar.node import maximum, minimum
 from caspar.ir.stages import MAX_ROWS
 from caspar.model.axis import SHORT, UNIT, Axis, AxisKind, Size, as_size, broadcast, entries
 from caspar.model.expr import Array, Constant, Expr, Formula, asexpr, is_symbolic, spelled
-from caspar.threads import copied, on_all_cores
+from caspar.threads import on_all_cores
 
 
 def subscript(e: Expr, key: Any) -> Expr:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from caspar.arrays import as_numpy
+from caspar.copies import copied
 from caspar.errors import ModelError, unknown_name
 from caspar.ir.scalar.node import INT, leaf
 from caspar.model.axis import SHORT, Axis, AxisKind, entries, flattened, shape_of
@@ -20,7 +21,6 @@ from caspar.model.inspection import note
 from caspar.model.places import here
 from caspar.model.traversal import parts_of, replace
 from caspar.model.vectorize import vmap
-from caspar.threads import copied
 
 FLOAT64 = np.dtype(float)
 #: Serials give the order of creation. They start apart in each process, so that they also tell an array's copies.
