@@ -1,10 +1,17 @@
-"""Work on several threads. NumPy and native code let go of the interpreter meanwhile."""
+"""Python's threads. They gain only where NumPy or native code lets go of the interpreter.
+
+Short passes over arrays share a pool. Work that is long, or that waits for other work, has threads that end with it:
+in the pool it would starve other solves, or wait for itself.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import Any, Generic, TypeVar
 
 from caspar import system
 
@@ -36,3 +43,47 @@ def on_all_cores(work: Callable[[slice], T], count: int, nbytes: int) -> list[T]
     finally:
         wait(pending)
     return [first, *(part.result() for part in pending)]
+
+
+def side_by_side(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """The results of long `work` on each item. They begin in their order."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))
+
+
+class Task(Generic[T]):
+    """Once it is `done`, it has a result or an error. A `Future` would add an import to every first solve."""
+
+    result: T
+    error: BaseException | None = None
+
+    def __init__(self) -> None:
+        self.done = threading.Event()
+
+    def run(self, work: Callable[[], T]) -> None:
+        try:
+            self.result = work()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.done.set()
+
+
+@contextmanager
+def in_background(work: Callable[[], T], cancel: Callable[[], None] = lambda: None) -> Iterator[Task[T]]:
+    """Run `work` beside the block, whose end waits for it and raises its error. A block that fails calls `cancel`."""
+    task = Task[T]()
+    thread = threading.Thread(target=copy_context().run, args=(task.run, work), name="caspar-task")
+    try:
+        thread.start()
+        yield task
+    except BaseException:
+        cancel()
+        raise
+    finally:
+        if thread.ident is not None:  # Ctrl-C may come before it starts
+            task.done.wait()
+    if task.error is not None:
+        raise task.error

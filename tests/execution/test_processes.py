@@ -199,7 +199,8 @@ def test_names_load_on_first_use():
         for line in python(script).stdout.splitlines()
     )
     assert not at_first
-    assert {name.partition(".")[0] for name in with_model} == {"model", "ir", "arrays", "threads", "system", "errors"}
+    loaded = {name.partition(".")[0] for name in with_model}
+    assert loaded == {"model", "ir", "arrays", "copies", "threads", "system", "errors"}
     assert not with_model & {"model.from_torch", "model.printing", "model.geometry", "model.linalg", "ir.program"}
     assert {"Problem", "sin", "formats", "plots", "profiler", "runtime"} <= set(dir(cp))
     assert not hasattr(cp, "Problme")

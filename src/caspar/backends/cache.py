@@ -18,6 +18,7 @@ from pathlib import Path
 
 from caspar import system
 from caspar.backends import jit
+from caspar.threads import side_by_side
 
 log = logging.getLogger("caspar")
 
@@ -110,8 +111,6 @@ def cached(name: str, build: Callable[[], bytes]) -> CachedBinary:
 
 def build_all(build: Callable[[str], CachedBinary], sources: Sequence[str]) -> list[CachedBinary]:
     """Compile the units of a program side by side, the longest first."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
-        futures = {text: pool.submit(build, text) for text in sorted(set(sources), key=len, reverse=True)}
-    return [futures[text].result() for text in sources]
+    texts = sorted(set(sources), key=len, reverse=True)
+    built = dict(zip(texts, side_by_side(build, texts, os.cpu_count() or 1)))
+    return [built[text] for text in sources]

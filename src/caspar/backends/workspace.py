@@ -12,6 +12,7 @@ import numpy as np
 
 from caspar import system
 from caspar.arrays import MARGIN
+from caspar.threads import in_background
 
 if TYPE_CHECKING:
     from caspar.backends.code import Code, Module
@@ -21,21 +22,15 @@ if TYPE_CHECKING:
 
 
 def _serve_during(run: Callable[[], None], serve: Callable[[], None]) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
     def work() -> None:
         while not done.is_set():
             serve()
             system.yield_thread()
 
     done = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        served = pool.submit(work)
-        try:
-            run()
-        finally:
-            done.set()
-    served.result()
+    with in_background(work, cancel=done.set):
+        run()
+        done.set()
 
 
 class Workspace:

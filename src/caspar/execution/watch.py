@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from caspar.execution.progress import TRACED, Reason
+from caspar.threads import in_background
 
 POLL_SECONDS = 0.05
 #: A thread that keeps Ctrl-C alive costs more than a small solve. So after one whose iterations took less than QUICK
@@ -39,29 +39,9 @@ class Interrupt:
 
 def run_watched(run: Callable[[], None], cancel: Callable[[], None], poll: Callable[[], None]) -> None:
     """`run` in a thread, and `poll` meanwhile. Whatever interrupts the wait cancels the run before it goes on up."""
-    errors: list[BaseException] = []
-    done = threading.Event()
-
-    def work() -> None:
-        try:
-            run()
-        except BaseException as error:
-            errors.append(error)
-        finally:
-            done.set()
-
-    worker = threading.Thread(target=work, name="caspar-solve")
-    try:
-        worker.start()
-        while not done.wait(POLL_SECONDS):
+    with in_background(run, cancel) as task:
+        while not task.done.wait(POLL_SECONDS):
             poll()
-    except BaseException:
-        cancel()
-        if worker.ident is not None:
-            done.wait()
-        raise
-    if errors:
-        raise errors[0]
 
 
 @contextmanager

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Container, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from caspar.backends.workspace import Workspace
 from caspar.backends.writer import header
 from caspar.ir.program.language import Buffer
 from caspar.ir.scalar.node import INT
+from caspar.threads import in_background
 
 if TYPE_CHECKING:
     from caspar.backends.cpu import Cpu
@@ -85,9 +87,9 @@ class ThreadedBatch(Batch):
         def work(raw: np.ndarray, frame: np.ndarray) -> None:
             self._library.run_members(batch.ctypes.data, frame.ctypes.data, raw.ctypes.data)
 
-        with ThreadPoolExecutor(threads) as pool:
+        with ExitStack() as others:
             for worker in self._workers[1:threads]:
-                pool.submit(work, *worker)
+                others.enter_context(in_background(partial(work, *worker)))
             work(*self._workers[0])
 
     def bytes_for(self, count: int) -> int:

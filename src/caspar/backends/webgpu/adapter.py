@@ -6,7 +6,6 @@ import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from caspar import system
 from caspar.backends.webgpu.layout import Capabilities
 from caspar.errors import CompileError, DeviceError, OutOfMemory
+from caspar.threads import side_by_side
 
 _NATIVE, _WIDE_ATOMICS = {"shader-f64", "shader-int64"}, "shader-int64-atomic-all-ops"
 _PREFERRED = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
@@ -95,9 +95,7 @@ class Adapter:
         return buffer
 
     def pipelines(self, wanted: Sequence[tuple[str, tuple[bool, ...]]]) -> list[tuple[Any, Any]]:
-        """Built side by side."""
-        with ThreadPoolExecutor(system.cores()) as pool:
-            return list(pool.map(self._cached_pipeline, *zip(*wanted)))
+        return side_by_side(lambda each: self._cached_pipeline(*each), wanted, system.cores())
 
     def _pipeline(self, source: str, writes: tuple[bool, ...]) -> tuple[Any, Any]:
         """With the layout of its bindings: the arguments, and then storage that it `writes` or only reads."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +16,7 @@ from caspar.linalg.sparse.entries import sorted_entries
 from caspar.linalg.sparse.minimum_degree import eliminate
 from caspar.linalg.sparse.plan import Machine, plans
 from caspar.linalg.sparse.tables import Jobs, Tables
+from caspar.threads import in_background
 
 #: A larger matrix stays sparse, whatever its threshold.
 MOST_DENSE_ROWS = 10_000
@@ -59,7 +59,7 @@ class LdlSetup:
         if pattern.threshold is not None:
             judged["density"] = density(pattern.size, rows, columns, pattern.dense)
             is_dense = judged["density"] > pattern.threshold and pattern.size <= MOST_DENSE_ROWS
-        beside = _side_by_side if bound.threads > 1 and len(rows) >= SHARED_ENTRIES else _in_turn
+        beside = _at_once if bound.threads > 1 and len(rows) >= SHARED_ENTRIES else _in_turn
         analysis = partial(analyse, pattern.size, rows, columns, pattern.blocks, self.machine, pattern.dense)
         fronts = beside(partial(as_one_front, pattern.size) if is_dense else analysis, pattern.meanwhile)
         entries = len(rows) + len(pattern.dense) * (len(pattern.dense) + 1) // 2
@@ -84,12 +84,9 @@ def _in_turn(compute: Callable[[], T], load: Callable[[], None]) -> T:
     return compute()
 
 
-def _side_by_side(compute: Callable[[], T], load: Callable[[], None]) -> T:
-    """Native loops and NumPy let go of the interpreter. The workspace stays with this thread."""
-    from concurrent.futures import ThreadPoolExecutor
-
+def _at_once(compute: Callable[[], T], load: Callable[[], None]) -> T:
+    """The workspace stays with this thread."""
     build_ahead(eliminate)  # or both threads would build the library
-    with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(copy_context().run, compute)
+    with in_background(compute) as task:
         load()
-    return result.result()
+    return task.result
