@@ -10,7 +10,7 @@ from caspar.ir.scalar.walk import postorder
 from caspar.model.expr import Constant, Expr, Formula
 from caspar.model.reductions import Sum
 from caspar.model.rolling.bundles import FEWEST, Homes
-from caspar.model.rolling.rows import Piece, by_rows, is_ragged
+from caspar.model.rolling.rows import LikeRows, by_rows, is_ragged
 from caspar.model.rolling.signatures import Signatures
 from caspar.model.rolling.template import Members, Template
 
@@ -36,20 +36,20 @@ def ragged_sums(terms: dict[int, tuple[Expr, Expr]], homes: Homes) -> tuple[set[
 
     Returns the keys of those that have rows in a loop; the loops' totals; and the sums of those terms' other rows.
     """
-    signs, kinds = Signatures([], homes), dict[Hashable, list[tuple[int, Piece, Expr]]]()
+    signs, kinds = Signatures([], homes), dict[Hashable, list[tuple[int, LikeRows, Expr]]]()
     for k, (factor, array) in terms.items():
-        for piece in by_rows(_unravelled(array)):
-            signs.add([row := factor * piece.row])
-            kinds.setdefault(signs.of[row], []).append((k, piece, row))
-    ragged = (alike for alike in kinds.values() if is_ragged([piece.numbers for _, piece, _ in alike]))
+        for group in by_rows(_unravelled(array)):
+            signs.add([row := factor * group.row])
+            kinds.setdefault(signs.of[row], []).append((k, group, row))
+    ragged = (alike for alike in kinds.values() if is_ragged([group.numbers for _, group, _ in alike]))
     joined, totals, left = {k for alike in ragged for k, _, _ in alike}, list[Expr](), list[Expr]()
     for alike in ([member for member in kind if member[0] in joined] for kind in kinds.values()):
         rows, formula = tuple(row for _, _, row in alike), None
         if len(alike) >= FEWEST and not any(row.free for row in rows):
-            template = RaggedTemplate([len(piece.numbers) for _, piece, _ in alike], homes)
+            template = RaggedTemplate([len(group.numbers) for _, group, _ in alike], homes)
             formula = template.of(rows, len(signs.of) // 2)
         if formula is None:
-            left += [terms[k][0] * Sum(piece.entries()) for k, piece, _ in alike]
+            left += [terms[k][0] * Sum(group.entries()) for k, group, _ in alike]
         else:
             totals.append(Sum(template.over(formula)))
     return (joined, totals, left) if totals else (set(), [], [])

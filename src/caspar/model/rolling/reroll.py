@@ -15,11 +15,11 @@ from caspar.model.expr import Expr, Formula, apply, asexpr
 from caspar.model.reductions import UNROLLED, Sum, reduce
 from caspar.model.rolling.bundles import FEWEST, Homes, bundled
 from caspar.model.rolling.chains import rolled_chain
-from caspar.model.rolling.pieces import pieces
 from caspar.model.rolling.ragged import ragged_sums
 from caspar.model.rolling.rows import is_ragged
 from caspar.model.rolling.signatures import Signatures, is_sum
 from caspar.model.rolling.template import Places, Template
+from caspar.model.rolling.unstacking import unstacked
 from caspar.model.symbols import Named
 from caspar.model.traversal import walk
 
@@ -80,7 +80,7 @@ class Rolling:
         if any(None in e.shape for e in items):
             return None
         groups, rest = self._grouped(items)
-        parts = {k: own for k in rest if (own := pieces(items[k])) and self._grouped(own)[0]}
+        parts = {k: own for k in rest if (own := unstacked(items[k])) and self._grouped(own)[0]}
         if parts:
             items = [part for k, e in enumerate(items) for part in parts.get(k, [e])]
             groups, rest = self._grouped(items)
@@ -142,7 +142,7 @@ class Rolling:
             self._stabilised.add(e.args[0])
         elif e.op == "reduce" and e.attr[1] == "add" and not e.free and e.attr[0][0] == 0:
             whole = not e.axes or e.args[0].op != "reshape"
-            parts = pieces(e.args[0]) if whole else []
+            parts = unstacked(e.args[0]) if whole else []
             axes = e.attr[0] if e.axes else None
             return self._summed(e, [(reduce(part, axes, "add"), 1) for part in parts] or [(e, 1)], FEWEST)
         elif e.op == "concatenate" and len(e.args) >= FEWEST and not e.free and None not in e.shape:

@@ -1,4 +1,7 @@
-"""One row of an array, as a formula of that row of some constants. The operation "rows" stands for such a row."""
+"""One row of an array, as a formula of that row of some constants. The operation "rows" stands for such a row.
+
+That formula does not show how many rows there are, so arrays of differing lengths can share it.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +54,7 @@ class Rows(NamedTuple):
         return places if self.constant is None else np.moveaxis(self.constant.value, self.axis, 0)[places]
 
 
-class Piece(NamedTuple):
+class LikeRows(NamedTuple):
     """Some rows along an axis of an array, and the formula of any one of them."""
 
     array: Expr
@@ -84,14 +87,14 @@ def is_ragged(arrays: Sequence[Expr | np.ndarray]) -> bool:
     return len(arrays) >= FEWEST and len({x.shape for x in arrays}) >= FEWEST_LENGTHS
 
 
-def by_rows(e: Expr) -> Iterator[Piece]:
-    """All rows along its longest axis, in pieces that each have one formula."""
+def by_rows(e: Expr) -> Iterator[LikeRows]:
+    """All rows along its longest axis, in groups that each have one formula."""
     axis, cuts = int(np.argmax(e.shape)), _Cuts()
     pending = [np.arange(e.shape[axis], dtype=np.int32)] if e.size else []
     while pending:
         numbers = pending.pop()
         try:
-            yield Piece(e, axis, numbers, _row((e, axis, Selection(numbers)), cuts))
+            yield LikeRows(e, axis, numbers, _row((e, axis, Selection(numbers)), cuts))
         except _SeveralParts as split:
             order = np.argsort(parts := split.args[0], kind="stable")
             pending += np.split(numbers[order], np.flatnonzero(np.diff(parts[order])) + 1)[::-1]

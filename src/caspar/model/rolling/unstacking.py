@@ -1,4 +1,7 @@
-"""A function of `stack(items)`, entry by entry or row by row, is that function of each item."""
+"""A function of `stack(items)`, entry by entry or row by row, is that function of each item.
+
+The items stay whole arrays, so that those of one shape can be the trips of a loop.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from caspar.model.expr import Expr, Formula
 from caspar.model.rolling.bundles import FEWEST
 
 
-def pieces(e: Expr) -> list[Expr]:
+def unstacked(e: Expr) -> list[Expr]:
     """Expressions whose entries, one after another, are those of e. Empty, unless it is made from many parts."""
     while e.op == "reshape":
         e = e.args[0]
