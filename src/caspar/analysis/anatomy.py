@@ -35,13 +35,14 @@ def anatomy(method: Method, problem: Formulation, data: Data) -> list[Anatomy]:
         count, results = len(values), [x for x in sources(values) if isinstance(x, Condensed)]
         values = [*values, *(x for stage in results for x in roots_with_private(stage))]
         touched = [[x.value for x in reads([value]) if x.value in unknown] for value in values]
-        slopes = count * len(inputs_of(results[0], unknown)) if results else sum(map(len, touched))
         if kind == "residuals":  # one that reads a product or a long sum counts as full in the arrays behind that
             behind = [
                 [x for x in upstream(sources([value])) if x in unknown] if _is_staged(value) else [] for value in values
             ]
             touched = [[x for x in own if x not in whole] + whole for own, whole in zip(touched, behind)]
             slopes = sum(map(len, touched)) + sum(data.size(x.size) - 1 for whole in behind for x in whole)
+        else:
+            slopes = count * len(inputs_of(results[0], unknown)) if results else sum(map(len, touched))
         names = list(dict.fromkeys(x.name for own in touched for source in own for x in members_of(unknown[source])))
         operations = sum(bool(x.args) and x.op != "read" for x in walk.nodes(walk.expand(values)))
         listed = ", ".join(names[:4]) + ", ..." * (len(names) > 4)

@@ -53,6 +53,19 @@ class Placed(NamedTuple):
     partial: bool = False
 
 
+class ScaledSum(NamedTuple):
+    """The sum of an array's entries, multiplied or divided by some scalars."""
+
+    array: Expr
+    scalings: list[tuple[str, Expr]]
+
+    def factor(self, sign: int = 1) -> Expr:
+        factor = asexpr(sign)
+        for op, scalar in self.scalings:
+            factor = apply(op, factor, scalar.reshape(()) if scalar.axes else scalar)
+        return factor
+
+
 class Rolling:
     """Re-rolls `roots`. The `unknowns` are bundled as `homes` says, and other arrays as they come."""
 
@@ -178,8 +191,8 @@ class Rolling:
         rows: dict[Template, list[tuple[Expr, int]]] = {}
         for positions, template, formula in groups:
             sign = terms[positions[0]][1]
-            if (inner := _as_sum(formula, 1, long=True)) is not None:
-                sums.append((Sum(template.over(inner[0] * inner[1])), sign))
+            if (inner := _as_sum(formula, long=True)) is not None:
+                sums.append((Sum(template.over(inner.factor() * inner.array)), sign))
             else:
                 rows.setdefault(template, []).append((formula, sign))
         for template, formulas in rows.items():
@@ -190,10 +203,11 @@ class Rolling:
 
     def _ragged(self, e: Expr, terms: list[tuple[Expr, int]]) -> tuple[list[tuple[Expr, int]], list[tuple[Expr, int]]]:
         """The terms that are left once sums over rows of differing number are joined, and the joined sums."""
-        opened = {} if e.axes or e.free else {k: own for k, term in enumerate(terms) if (own := _as_sum(*term))}
-        if not (self._has_ragged_stack or is_ragged([array for _, array in opened.values()])):
+        opened = {} if e.axes or e.free else {k: own for k, (x, _) in enumerate(terms) if (own := _as_sum(x))}
+        if not (self._has_ragged_stack or is_ragged([own.array for own in opened.values()])):
             return terms, []
-        joined, totals, left = ragged_sums(opened, self._signs.homes)
+        scaled = {k: (own.factor(terms[k][1]), own.array) for k, own in opened.items()}
+        joined, totals, left = ragged_sums(scaled, self._signs.homes)
         others = [term for k, term in enumerate(terms) if k not in joined]
         self._settled.update(left)
         return [*others, *((x, 1) for x in left)], [(x, 1) for x in totals]
@@ -259,9 +273,9 @@ def _by_trip(positions: list[int]) -> Iterator[list[int]]:
     return (positions[k::period] for k in range(period))
 
 
-def _as_sum(e: Expr, sign: int, long: bool = False) -> tuple[Expr, Expr] | None:
-    """A factor and the terms, if e is a multiple of a whole sum. A `long` one is over rows, not written out."""
-    factor = asexpr(sign)
+def _as_sum(e: Expr, long: bool = False) -> ScaledSum | None:
+    """If e is a multiple of a whole sum. A `long` one is over rows, not written out."""
+    scalings: list[tuple[str, Expr]] = []
     while e.args and None not in e.shape and e.size == 1:
         if e.op == "apply" and e.attr in ("mul", "div"):
             inner, other = e.args if e.attr == "div" else sorted(e.args, key=lambda x: -x.depth)
@@ -269,11 +283,12 @@ def _as_sum(e: Expr, sign: int, long: bool = False) -> tuple[Expr, Expr] | None:
                 return None
             if other.op == "count" and other.attr.op == "const" and not long:  # it differs from sum to sum
                 other = asexpr(other.attr.value)
-            e, factor = inner, apply(e.attr, factor, other.reshape(()) if other.axes else other)
+            scalings.append((e.attr, other))
+            e = inner
         elif e.op in ("view", "reduce") and set(e.args[0].shape) <= {1} and (e.op == "view" or e.attr[1] == "add"):
             e = e.args[0]
         else:
             known = long or None not in e.args[0].shape
             whole = e.op == "reduce" and e.attr[1] == "add" and not e.axes and not (long and e.attr[2])
-            return (factor, e.args[0]) if whole and known else None
+            return ScaledSum(e.args[0], scalings) if whole and known else None
     return None
