@@ -15,10 +15,10 @@ from caspar.api.result import ByName, Result
 from caspar.arrays import on_host
 from caspar.errors import ModelError
 from caspar.execution.batch import BatchRunner, Chunks, Rows, joined
+from caspar.execution.display import progress_bar
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import STATUS, Limits, RawResult
 from caspar.execution.progress import OUTCOME, TRACED, Reason
-from caspar.execution.watch import progress_bar
 from caspar.model.complex import pairs
 from caspar.model.expr import Constant, Expr
 from caspar.model.symbols import named

@@ -7,9 +7,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from caspar.api.arguments import read_inputs
+from caspar.api.defaults import Defaults
 from caspar.api.growing import solver_type
 from caspar.api.result import Result
-from caspar.api.settings import Defaults, checked_options
+from caspar.api.settings import checked_options
 from caspar.api.solver import Solver
 from caspar.compiler.bounds import Bounds, formulate
 from caspar.compiler.sizing import Sized, renamed

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from caspar.api.settings import Defaults, check_setting
+from caspar.api.defaults import Defaults
+from caspar.api.settings import check_setting
 from caspar.backends.choose import TARGETS
 from caspar.errors import ModelError, unknown_name
 from caspar.model.losses import Cauchy, Graduated, Huber, Loss, SoftL1, Tukey

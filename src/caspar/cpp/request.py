@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from caspar.api.arguments import read_inputs
+from caspar.api.defaults import Defaults
 from caspar.api.saved import problem_in
-from caspar.api.settings import Defaults, checked_options, precision, refuse_unused
+from caspar.api.settings import checked_options, precision, refuse_unused
 from caspar.api.solver import check_arrays, check_beforehand
 from caspar.backends.choose import backend_for, gpu_type, has_gpu
 from caspar.backends.device import Device

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from caspar.execution.binding import Binding
+from caspar.execution.display import live_display
 from caspar.execution.executable import Executable
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import Limits, RawResult
 from caspar.execution.packing import FlatArrays
 from caspar.execution.progress import OUTCOME, TRACED, Reason
-from caspar.execution.watch import QUICK, Interrupt, live_display, run_watched
+from caspar.execution.watch import QUICK, Interrupt, run_watched
 
 #: It is given the state after an iteration, with that iteration's row of the trace. True cancels the solve.
 Observer = Callable[[RawResult], Any]

@@ -9,11 +9,11 @@ from typing import Any, cast
 import numpy as np
 
 from caspar.execution.binding import Binding
+from caspar.execution.display import live_display
 from caspar.execution.inputs import Inputs
 from caspar.execution.outcome import RawResult
 from caspar.execution.progress import Reason
 from caspar.execution.runner import Observer, Runner
-from caspar.execution.watch import live_display
 from caspar.solvers.derivative_free.cobyla import Cobyla
 from caspar.solvers.derivative_free.direct_search import FIRST_RADIUS, DirectSearch, Evidence
 
