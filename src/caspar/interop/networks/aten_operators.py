@@ -17,7 +17,7 @@ import numpy as np
 
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
-from caspar.interop.networks.layers import ACTIVATIONS, batch_norm, layer_norm, linear
+from caspar.interop.networks.layers import ACTIVATIONS, batch_norm, layer_norm, linear, matmul
 from caspar.interop.networks.torch_archive import Refused
 from caspar.model import from_torch
 from caspar.model.elementwise import ceil, floor, where
@@ -154,10 +154,6 @@ def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> 
     return scale * ACTIVATIONS["elu"](x, alpha)
 
 
-def _product(a: Any, other: Any) -> Expr:
-    return linear(a, other.T) if other.ndim == 2 else asexpr(a) @ other
-
-
 def _divide(a: Any, other: Any, *, rounding_mode: str | None = None) -> Expr:
     _only("rounding_mode", rounding_mode, None, "floor", "trunc")
     y = asexpr(a) / other
@@ -217,9 +213,9 @@ _FORMULAS: dict[str, Operator] = {
     "_softmax": lambda x, dim, half_to_float: ACTIVATIONS["softmax"](x, dim),
     "_log_softmax": lambda x, dim, half_to_float: ACTIVATIONS["logsoftmax"](x, dim),
     "linear": linear,
-    "matmul": _product,
-    "mm": _product,
-    "addmm": lambda x, mat1, mat2, *, beta=1, alpha=1: beta * x + alpha * _product(mat1, mat2),
+    "matmul": matmul,
+    "mm": matmul,
+    "addmm": lambda x, mat1, mat2, *, beta=1, alpha=1: beta * x + alpha * matmul(mat1, mat2),
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
     # Of these two, the other results are for training.

@@ -40,6 +40,11 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Expr:
     return y if bias is None else y + bias
 
 
+def matmul(a: Any, other: Any) -> Expr:
+    """A product with a matrix is a linear layer."""
+    return linear(a, other.T) if other.ndim == 2 else asexpr(a) @ other
+
+
 def layer_norm(x: Any, first: int, scale: Any, bias: Any, epsilon: float) -> Expr:
     """Over the axes from `first` on."""
     axes = tuple(range(positions(first, x.ndim)[0], x.ndim))

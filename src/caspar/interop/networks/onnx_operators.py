@@ -14,7 +14,7 @@ import numpy as np
 
 from caspar.compiler.lower.values import value_of
 from caspar.errors import ModelError
-from caspar.interop.networks.layers import ACTIVATIONS, batch_norm, layer_norm, linear
+from caspar.interop.networks.layers import ACTIVATIONS, batch_norm, layer_norm, matmul
 from caspar.model import elementwise, shaping
 from caspar.model.expr import Expr, asexpr
 from caspar.model.symbols import named
@@ -47,14 +47,10 @@ def _binary(function: Operator) -> Operator:
     return lambda a, b, /: function(asexpr(a), b)
 
 
-def _product(a: Any, b: Any, /) -> Expr:
-    return linear(a, b.T) if b.ndim == 2 else asexpr(a) @ b
-
-
 def _gemm(
     a: Any, b: Any, c: Any = None, /, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Expr:
-    return alpha * _product(a.T if transA else a, b.T if transB else b) + (0 if c is None else beta * c)
+    return alpha * matmul(a.T if transA else a, b.T if transB else b) + (0 if c is None else beta * c)
 
 
 def _selu(x: Any, /, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Expr:
@@ -138,7 +134,7 @@ _OPERATORS: dict[str, Operator] = {
     "Greater": _binary(operator.gt),
     "Less": _binary(operator.lt),
     "Where": lambda condition, a, b, /: elementwise.where(condition, a, b),
-    "MatMul": _product,
+    "MatMul": _binary(matmul),
     "Gemm": _gemm,
     "LeakyRelu": lambda x, /, *, alpha=0.01: ACTIVATIONS["leakyrelu"](x, alpha),
     "Elu": lambda x, /, *, alpha=1.0: ACTIVATIONS["elu"](x, alpha),
