@@ -1,4 +1,4 @@
-"""A problem's horizon: for each unknown and each row, the one that is a stage later."""
+"""What a shift along the horizon needs: for each unknown and each row, the one that is a stage later."""
 
 from __future__ import annotations
 
