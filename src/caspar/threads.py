@@ -1,13 +1,17 @@
-"""Passes over large arrays on several cores. One core reaches a small part of the memory's speed, above all on pages
-that are touched for the first time. NumPy lets go of the interpreter meanwhile."""
+"""Python's threads. They gain only where NumPy or native code lets go of the interpreter.
+
+Short passes over arrays share a pool. Work that is long, or that waits for other work, has threads that end with it:
+in the pool it would starve other solves, or wait for itself.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import numpy as np
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import Any, Generic, TypeVar
 
 from caspar import system
 
@@ -41,22 +45,45 @@ def on_all_cores(work: Callable[[slice], T], count: int, nbytes: int) -> list[T]
     return [first, *(part.result() for part in pending)]
 
 
-def copy_into(to: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """They have one shape, with at least one axis."""
-    on_all_cores(lambda span: np.copyto(to[span], values[span], "unsafe"), len(to), to.nbytes)
-    return to
+def side_by_side(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """The results of long `work` on each item. They begin in their order."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))
 
 
-def copied(array: np.ndarray, dtype: Any = None) -> np.ndarray:
-    """In C's order."""
-    if array.nbytes < 2 * LEAST_BYTES:
-        return array.astype(dtype or array.dtype, "C")
-    return copy_into(np.empty(array.shape, dtype or array.dtype), array)
+class Task(Generic[T]):
+    """Once it is `done`, it has a result or an error. A `Future` would add an import to every first solve."""
+
+    result: T
+    error: BaseException | None = None
+
+    def __init__(self) -> None:
+        self.done = threading.Event()
+
+    def run(self, work: Callable[[], T]) -> None:
+        try:
+            self.result = work()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.done.set()
 
 
-def take_into(to: np.ndarray, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`to[...] = values[rows]`, for rows that are in range. `to` is contiguous."""
-    if values.dtype != to.dtype or not values.flags.c_contiguous:
-        values = copied(values, to.dtype)
-    on_all_cores(lambda span: values.take(rows[span], 0, to[span], "clip"), len(to), to.nbytes)
-    return to
+@contextmanager
+def in_background(work: Callable[[], T], cancel: Callable[[], None] = lambda: None) -> Iterator[Task[T]]:
+    """Run `work` beside the block, whose end waits for it and raises its error. A block that fails calls `cancel`."""
+    task = Task[T]()
+    thread = threading.Thread(target=copy_context().run, args=(task.run, work), name="caspar-task")
+    try:
+        thread.start()
+        yield task
+    except BaseException:
+        cancel()
+        raise
+    finally:
+        if thread.ident is not None:  # Ctrl-C may come before it starts
+            task.done.wait()
+    if task.error is not None:
+        raise task.error
