@@ -18,6 +18,7 @@ from caspar.ir.program.language import (
     Buffer,
     Local,
     across,
+    add_each,
     current,
     lane_sum,
     parallel,
@@ -128,7 +129,7 @@ class Sliced(Layout):
         for visit in visits:
             first, degree = self.first[visit][team], self.degree[visit][own]
             with serial(0, self.first[visit][team + 1] - first) as k, when(k < degree):
-                _accumulate(sums, row(VisitedRow(visit, own, (first + k) * self.lanes + lane)))
+                add_each(sums, row(VisitedRow(visit, own, (first + k) * self.lanes + lane)))
         return [x.node() for x in sums]
 
     def tables(self) -> Slices:
@@ -157,7 +158,7 @@ class Chunked(Layout):
                 own = self.owner[visit][chunk]
                 row, sums = summand(own), [Local(type) for type in types]
                 with self._rows_of(visit, own, chunk, lane) as place:
-                    _accumulate(sums, row(place))
+                    add_each(sums, row(place))
                 for type, group in groups.items():
                     parts = self.partial[visit, type]
                     parts.size = maximum(parts.size, self.count[visit] * len(group))
@@ -171,7 +172,7 @@ class Chunked(Layout):
                 with each(self.first[visit][own], self.first[visit][own + 1]) as chunk:
                     for type, group in groups.items():
                         loaded = [self.partial[visit, type][chunk * len(group) + k] for k in range(len(group))]
-                        _accumulate([sums[k] for k in group], loaded)
+                        add_each([sums[k] for k in group], loaded)
             return sums
 
         if self.lanes < WIDE:
@@ -198,11 +199,6 @@ class Chunked(Layout):
     def tables(self) -> Chunks:
         tables = {x.gather: (self.count[x], self.owner[x], self.start[x], self.first[x]) for x in self.visits}
         return Chunks(self.lanes, self.trips, tables)
-
-
-def _accumulate(sums: Sequence[Local], values: Sequence[Node]) -> None:
-    for x, value in zip(sums, values, strict=True):
-        x.set(x + value)
 
 
 def lay_out(layouts: Sequence[Layout], setup: Setup) -> None:

@@ -36,6 +36,7 @@ from caspar.ir.scalar.node import (
     cast,
     const,
     intern,
+    is_number,
     leaf,
     node_of,
 )
@@ -275,6 +276,12 @@ class Local(Arithmetic):
 
     def set(self, value: Scalar) -> None:
         _emit(st.Assign(self, cast(value, self.type)))
+
+
+def add_each(sums: Sequence[Local], terms: Sequence[Node]) -> None:
+    for total, term in zip(sums, terms, strict=True):
+        if not is_number(term, 0):
+            total.set(total + term)
 
 
 def call(routine: st.Routine) -> None:

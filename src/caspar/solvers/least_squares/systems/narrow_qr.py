@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from caspar.ir.program.language import Buffer, Local, Var, current, parallel, serial
+from caspar.ir.program.language import Buffer, Local, Var, add_each, current, parallel, serial
 from caspar.ir.scalar.node import F64, ZERO, Node, const, dot, select
 from caspar.linalg.small_matrices import minus, scaled
 from caspar.solvers.least_squares.systems.direct import DEPENDENT, Qr
@@ -25,7 +25,7 @@ class NarrowQr(Qr):
             totals = [Local(F64) for _ in range(2 * self.columns)]
             with serial(0, self.m) as i:
                 r = self.r[i]
-                _add(totals, [product for x in self._row(i) for product in (x * r, x * x)])
+                add_each(totals, [product for x in self._row(i) for product in (x * r, x * x)])
             for k, total in enumerate(totals):
                 sums[k] = total
 
@@ -46,7 +46,7 @@ class NarrowQr(Qr):
                         row = minus(rest, scaled(first, upper[-1]))
                     else:
                         row = [*(self._scaled(const(j), x) for j, x in enumerate(self._row(i))), -self.r[i]]
-                    _add(sums, scaled(row[0], row))
+                    add_each(sums, scaled(row[0], row))
                     for j, entry in enumerate(row if k < n - 1 else (), k):
                         a[i * (n + 1) + j] = entry
                 square, *products = (total.node() for total in sums)
@@ -58,8 +58,3 @@ class NarrowQr(Qr):
                 known.insert(0, upper[k][-1] - dot(upper[k][:-1], known))
                 self.step[k] = known[0]
         return weakest
-
-
-def _add(totals: list[Local], terms: list[Node]) -> None:
-    for total, term in zip(totals, terms, strict=True):
-        total.set(total + term)

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from caspar.compiler.codegen.rows import one_to_one
 from caspar.compiler.structure.squares import LeastSquares
-from caspar.ir.program.language import Buffer, Local, Var, parallel, when
+from caspar.ir.private import trip_number
+from caspar.ir.program.language import Buffer, Local, Var, add_each, parallel, when
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.integers import flatten, linear
+from caspar.ir.scalar.integers import linear
 from caspar.ir.scalar.node import F64, ZERO, Node, select, total
 from caspar.ir.stages import Loop, Rule, Stage, reads, runtime_size
 from caspar.linalg.small_matrices import lower_pairs
@@ -60,7 +61,9 @@ class Stencil(MatrixFree):
                 places.setdefault(partial, start + count * len(places))
             terms.append(_Term(rule, [{x.args[0]: places.get(s, s) for x, s in row.items()} for row in rows]))
             rules.append(
-                Rule(rule.loops, tuple(at + _row(rule.loops) for at in places.values()), tuple(places), rule.loops)
+                Rule(
+                    rule.loops, tuple(at + trip_number(rule.loops) for at in places.values()), tuple(places), rule.loops
+                )
             )
             start += count * len(places)
         return terms, Stage(runtime_size(start), [rule for rule in rules if rule.values], tiled=True)
@@ -73,7 +76,7 @@ class Stencil(MatrixFree):
                 with when(inside):
                     for index, row in zip(rule.indices, rows):
                         if any(column // self.part.dof is own for column in row):
-                            place, number, *columns = walk.substitute([index, _row(rule.loops), *row], at)
+                            place, number, *columns = walk.substitute([index, trip_number(rule.loops), *row], at)
                             partials = [x if isinstance(x, Node) else self._jacobian[x + number] for x in row.values()]
                             by_column = dict(zip(row, partials))
                             local = [by_column.get(own * self.part.dof + k, ZERO) for k in range(self.part.dof)]
@@ -86,7 +89,7 @@ class Stencil(MatrixFree):
         with parallel(part.count, 8 * self.n) as i:
             sums = [Local(F64) for _ in range(width + len(pairs))]
             for place, _, local in self._rows_of(i):
-                _accumulate(sums, [*(x * r[place] for x in local), *(local[a] * local[b] for a, b in pairs)])
+                add_each(sums, [*(x * r[place] for x in local), *(local[a] * local[b] for a, b in pairs)])
             part.factor[i] = sums[width:]
             for k in range(width):
                 gradient[i * width + k] = sums[k]
@@ -97,7 +100,7 @@ class Stencil(MatrixFree):
             sums = [Local(F64) for _ in range(self.part.dof)]
             for _, partials, local in self._rows_of(i):
                 jv = total(partial * self._at(self.part.z, column) for column, partial in partials.items())
-                _accumulate(sums, [x * jv for x in local])
+                add_each(sums, [x * jv for x in local])
             self.cg.receive(self.part, i, [x.node() for x in sums])
 
     def _least_curvature(self) -> Node:
@@ -109,20 +112,11 @@ class Stencil(MatrixFree):
         with when(self.tight), parallel(part.count, 8 * self.n) as i:
             sums = [Local(F64) for _ in range(self.part.dof)]
             for _, partials, local in self._rows_of(i):
-                _accumulate(sums, [x * x for x in local] if len(partials) == 1 else [])
+                if len(partials) == 1:
+                    add_each(sums, [x * x for x in local])
             for shift, own in zip(part.shift[i], sums):
                 inverse.raise_to(select(shift > 0, shift / (self.damping * own), 0.0))
         return 1 / inverse
-
-
-def _row(loops: Sequence[Loop]) -> Node:
-    return flatten([loop.index for loop in loops], [loop.index.value for loop in loops])
-
-
-def _accumulate(sums: Sequence[Local], values: Sequence[Node]) -> None:
-    for x, value in zip(sums, values):
-        if value is not ZERO:
-            x.set(x + value)
 
 
 def _inverse(place: Node, value: Node, loops: Sequence[Loop]) -> tuple[dict[Node, Node], Node]:
