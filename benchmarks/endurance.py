@@ -1,5 +1,6 @@
 """Whether memory stays flat over many solves and many models. Eight threads do the work, and check each answer."""
 
+import ctypes
 import gc
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,13 @@ import numpy as np
 
 import caspar as cp
 
-THREADS = 8
+THREADS, WARM = 8, 4
 
 
 def megabytes(target):
     """What the process holds on the host, and what is in use on the GPU."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
     if target != "cuda":
         return np.array([host])
@@ -25,14 +27,14 @@ def megabytes(target):
 
 
 def growth(job, count, target):
-    """In MB over `count` jobs, once as many others have filled the allocators' pools."""
+    """In MB over `count` jobs, once WARM times as many others have filled the allocators' pools."""
     with ThreadPoolExecutor(THREADS) as pool:
 
         def run(numbers):
             list(pool.map(lambda k: [job(number) for number in numbers[k::THREADS]].clear(), range(THREADS)))
             return megabytes(target)
 
-        before = run(range(count, 2 * count))
+        before = run(range(count, (1 + WARM) * count))
         return tuple(run(range(count)) - before)
 
 

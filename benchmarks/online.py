@@ -89,7 +89,7 @@ class Graph:
         return origin, factors, {0: origin} | {k: pose(z) for k, z in self.odometry.items()}, order
 
 
-def replay_caspar(graph, target):
+def replay_caspar(graph, target, after_step=lambda result: None):
     poses, cost = graph.model(fixed=cp.Parameter("held", (None,)))
     began = perf_counter()
     solver, compiling = cp.Problem(cost).compile(target=target), perf_counter() - began
@@ -102,6 +102,7 @@ def replay_caspar(graph, target):
         last = solver.solve({poses: x}, params=params, warm_start=last, max_iter=1)
         x = last[poses]
         times.append(perf_counter() - began)
+        after_step(last)
     return np.array(times), last, compiling
 
 

@@ -80,8 +80,11 @@ def decays(rows, target):
 
 
 def growing_graph(poses, target):
-    times, last, _ = online.replay_caspar(online.Graph.corridor(cp.SE2, poses), target)
-    return np.median(times[-100:]), last.memory_bytes
+    """Buffers double, so the memory of one step is up to twice its need. The second half spans one doubling."""
+    sizes = []
+    graph = online.Graph.corridor(cp.SE2, poses)
+    times, _, _ = online.replay_caspar(graph, target, lambda result: sizes.append(result.memory_bytes))
+    return np.median(times[-100:]), np.mean(sizes[poses // 2 :])
 
 
 def fit(rows, target):
