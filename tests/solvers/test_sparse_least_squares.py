@@ -37,15 +37,20 @@ def test_edges_that_change_between_solves_and_may_join_an_unknown_to_itself(targ
         solver.solve(params={"edges": pairs + n})
 
 
-def test_rows_joined_by_a_long_sum_are_refused():
+def test_rows_joined_by_many_long_sums_are_refused():
     x = cp.Symbol.vector("x", 200)
     with pytest.raises(ModelError, match="few unknowns"):
-        cp.Problem(cp.least_squares(x - cp.Sum(cp.sin(x)))).compile(options=LDLT)
+        cp.Problem(cp.least_squares(x - np.ones((200, 200)) @ cp.sin(x))).compile(options=LDLT)
 
 
 def chain(n):
     x = cp.Symbol("x", value=np.full(n, 0.5))
     return cp.least_squares(10 * (x[1:] - x[:-1] ** 2)) + cp.least_squares(1 - x)
+
+
+def filtered(n, taps):
+    x = cp.Symbol("x", n)
+    return cp.least_squares(sum(x[k : n - taps + 1 + k] / (2 + k) for k in range(taps)) - 1)
 
 
 def random_graph(n):
@@ -66,6 +71,8 @@ def landmarks(n, odometry=True):
         (lambda: chain(50), "ldlt"),
         (lambda: chain(456), "ldlt"),
         (lambda: chain(2000), "ldlt"),
+        (lambda: filtered(2000, 25), "ldlt"),
+        (lambda: filtered(150_000, 3), "ldlt"),
         (lambda: random_graph(4000), "pcg"),
         (lambda: landmarks(300), "ldlt"),
         (lambda: landmarks(300, odometry=False), "schur"),
