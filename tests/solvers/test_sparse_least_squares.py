@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import sparse
 from scipy.optimize import lsq_linear
 
 import caspar as cp
@@ -37,10 +38,10 @@ def test_edges_that_change_between_solves_and_may_join_an_unknown_to_itself(targ
         solver.solve(params={"edges": pairs + n})
 
 
-def test_rows_joined_by_many_long_sums_are_refused():
+def test_rows_joined_by_a_running_sum_are_refused():
     x = cp.Symbol.vector("x", 200)
     with pytest.raises(ModelError, match="few unknowns"):
-        cp.Problem(cp.least_squares(x - np.ones((200, 200)) @ cp.sin(x))).compile(options=LDLT)
+        cp.Problem(cp.least_squares(x - np.cumsum(cp.sin(x)))).compile(options=LDLT)
 
 
 def chain(n):
@@ -56,6 +57,11 @@ def filtered(n, taps):
 def random_graph(n):
     x, (a, b) = cp.Symbol.vector("x", n), np.random.default_rng(0).integers(n, size=(2, 8 * n))
     return cp.least_squares(x[a] - x[b]) + cp.least_squares(x - 1)
+
+
+def random_matrix(n):
+    x, columns = cp.Symbol("x", n), np.random.default_rng(0).integers(n, size=20 * n)
+    return cp.least_squares(sparse.csr_array((np.ones(20 * n), columns, np.arange(0, 20 * n + 1, 5))) @ x - 1)
 
 
 def landmarks(n, odometry=True):
@@ -74,6 +80,7 @@ def landmarks(n, odometry=True):
         (lambda: filtered(2000, 25), "ldlt"),
         (lambda: filtered(150_000, 3), "ldlt"),
         (lambda: random_graph(4000), "pcg"),
+        (lambda: random_matrix(4000), "pcg"),
         (lambda: landmarks(300), "ldlt"),
         (lambda: landmarks(300, odometry=False), "schur"),
     ],

@@ -10,7 +10,7 @@ import numpy as np
 
 from caspar.errors import warn
 from caspar.ir.scalar.walk import postorder
-from caspar.model.axis import SHORT, as_rows, flattened
+from caspar.model.axis import as_rows, flattened
 from caspar.model.expr import Expr, Formula, apply, asexpr
 from caspar.model.reductions import UNROLLED, Sum, reduce
 from caspar.model.rolling.bundles import FEWEST, Homes, bundled
@@ -230,11 +230,11 @@ class Rolling:
         groups = []
         for alike in kinds.values():
             if len(alike) >= fewest and None not in items[alike[0]].shape:
-                groups += [group for places in _by_trip(alike) if (group := self._group(items, places, bool(labels)))]
+                groups += [group for places in _by_trip(alike) if (group := self._group(items, places))]
         grouped = {k for group in groups for k in group.positions}
         return groups, [k for k in range(len(items)) if k not in grouped]
 
-    def _group(self, items: Sequence[Expr], positions: list[int], summed: bool) -> Rolled | None:
+    def _group(self, items: Sequence[Expr], positions: list[int]) -> Rolled | None:
         key = (len(positions), frozenset(items[positions[0]].free))
         if key not in self._templates:
             self._templates[key] = Template(len(positions), self._signs.homes)
@@ -244,9 +244,7 @@ class Rolling:
         if formula is None:
             return None
         operations = postorder([formula], lambda x: [arg for arg in x.args if arg.free])
-        # A short sum of long arrays, such as a filter, is written out once for all rows, which so stay sparse.
-        written = 1 if summed and len(positions) <= SHORT and formula.size > UNROLLED else max(formula.size, 1)
-        work = len(positions) * sum(x.op != "shift" and x.op != "row" for x in operations) * written
+        work = len(positions) * sum(x.op != "shift" and x.op != "row" for x in operations) * max(formula.size, 1)
         return Rolled(positions, template, formula) if work >= WORTH_A_LOOP else None
 
 

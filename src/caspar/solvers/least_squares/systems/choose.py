@@ -15,16 +15,16 @@ from caspar.execution.setup import Setup
 from caspar.ir.scalar.node import F64, Type
 from caspar.ir.stages import Rule, reads
 from caspar.model.symbols import Symbol
-from caspar.solvers.least_squares.systems.condensed import pattern_beside_sums, pattern_of
+from caspar.solvers.least_squares.systems.condensed import pattern_of
 from caspar.solvers.least_squares.systems.costs import (
     ANY_FILL,
     FEW,
     QR_COLUMNS,
-    SLOW_QR,
     can_store_jacobian,
     dense_times,
     iteration_times,
     most_products,
+    with_stored_rows,
 )
 from caspar.solvers.least_squares.systems.direct import WIDEST, Cholesky, Qr
 from caspar.solvers.least_squares.systems.narrow_qr import NarrowQr, is_narrow
@@ -94,11 +94,13 @@ def system_for(
         explicit = beats_ldlt(structure, eliminated) or None
     if automatic and eliminated and (explicit or not chained):
         name = "schur"
-    times = iteration_times(problem, n, structure, role, only_sparse) if name == "auto" else {}
-    if name == "auto" and problem.staged and (n > FEW or only_sparse) and (pattern := _pattern(problem, times)):
-        sparse = iteration_times(pattern, n, find_blocks(pattern) if large and not member else None, role, only_sparse)
+    times = iteration_times(problem, n, structure, attended, only_sparse) if name == "auto" else {}
+    if name == "auto" and problem.staged and (n > FEW or only_sparse) and (pattern := pattern_of(problem)):
+        sparse = iteration_times(pattern, n, find_blocks(pattern) if large and not member else None, False, only_sparse)
         if "ldlt" in sparse:
             times = {name: time for name, time in times.items() if name != "pcg"} | {"ldlt": sparse["ldlt"]}
+    if name == "auto" and structure is None and "ldlt" not in times and (not member or n <= ANY_FILL):
+        times = with_stored_rows(problem, n, times, attended and not constrained)
     if name == "auto" and eliminated:
         name = "ldlt" if "ldlt" in times else "schur"
     elif name == "auto":
@@ -143,12 +145,6 @@ def affords_qr(problem: LeastSquares) -> bool:
 
 def unknown_count(variables: Iterable[Symbol]) -> int:
     return sum(math.prod(axis.length or 0 for axis in symbol.tangent_axes) for symbol in variables)
-
-
-def _pattern(problem: LeastSquares, times: dict[str, float]) -> LeastSquares | None:
-    """Long sums are set apart only where a dense factorisation would be slow."""
-    slow = all(time > SLOW_QR for name, time in times.items() if name != "pcg")
-    return pattern_of(problem) or (pattern_beside_sums(problem) if slow else None)
 
 
 def _is_grid(problem: LeastSquares, least: int) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from copy import copy
 
 from caspar.compiler.autodiff.condensed_rows import CondensedRow
@@ -13,11 +12,8 @@ from caspar.compiler.structure.squares import LeastSquares, Term
 from caspar.ir.implicit import Inputs, Solved
 from caspar.ir.private import Condensed, Private, private_sources
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import ONE, Node, leaf, total
+from caspar.ir.scalar.node import ONE, Node, total
 from caspar.ir.stages import Stage, reread, rewrite, sources
-
-#: Each long sum costs a reverse sweep and a substitution in every iteration, so there may be so many.
-MOST_SUMS = 32
 
 
 def condensed_residuals(problem: LeastSquares) -> Stage | None:
@@ -25,16 +21,9 @@ def condensed_residuals(problem: LeastSquares) -> Stage | None:
     (residuals,) = rewrite([problem.residual_stage()], lambda read: read)
     if not problem.moves_by_stages:
         condense([residuals], problem.unknown, whole=True)
-    read = walk.postorder([residuals], lambda stage: formulas_under(stage.roots))
+    read = walk.postorder([residuals], _formulas_under)
     local = all(isinstance(stage, Private | Condensed) for stage in read[:-1])
     return residuals if local and not problem.moves_by_stages else None
-
-
-def few_sums(problem: LeastSquares) -> list[Stage] | None:
-    """The stages that the residuals read, if `LongSums` can take them all."""
-    sums = formulas_under(r for term in problem.terms for r in term.residuals)
-    sizes = [x.size.value if isinstance(x.size.value, int) else math.inf for x in sums]
-    return sums if sum(sizes) <= MOST_SUMS and not problem.moves_by_stages else None
 
 
 def pattern_of(problem: LeastSquares) -> LeastSquares | None:
@@ -42,31 +31,18 @@ def pattern_of(problem: LeastSquares) -> LeastSquares | None:
     if not (residuals := condensed_residuals(problem)):
         return None
     sums = {x: total(inputs_of(x, problem.unknown)) for x in sources(residuals.roots) if isinstance(x, Condensed)}
-    return _with_rows(problem, [_with_results(x.values, lambda read, slot: sums[read.value]) for x in residuals.rules])
-
-
-def pattern_beside_sums(problem: LeastSquares) -> LeastSquares | None:
-    """The same, where the rows read a few long sums. Those are left out."""
-    if (sums := few_sums(problem)) is None:
-        return None
-    rows = (reread(term.residuals, lambda x: leaf() if x.value in sums else x) for term in problem.terms)
-    pattern = _with_rows(problem, [*rows])
-    pattern.terms = [term for term in pattern.terms if not problem.unknown.keys().isdisjoint(sources(term.residuals))]
-    return pattern if pattern.terms else None
-
-
-def _with_rows(problem: LeastSquares, rows: list[list[Node]]) -> LeastSquares:
     pattern = copy(problem)
     pattern.staged, pattern.terms = False, []
-    for term, row in zip(problem.terms, rows, strict=True):
-        values = walk.transform(row, _without_stage)
+    for term, rule in zip(problem.terms, residuals.rules, strict=True):
+        values = _with_results(rule.values, lambda read, slot: sums[read.value])
+        values = walk.transform(values, _without_stage)
         pattern.terms.append(term if values == list(term.residuals) else Term.of_squares(term.loops, values))
     return pattern
 
 
-def formulas_under(roots: Iterable[Node]) -> list[Stage]:
+def _formulas_under(stage: Stage) -> list[Stage]:
     """A root or an integration joins no rows: a row that reads it names the unknowns on which it depends."""
-    return [x for x in sources(roots) if isinstance(x, Stage) and not isinstance(x, Solved | Inputs)]
+    return [x for x in sources(stage.roots) if isinstance(x, Stage) and not isinstance(x, Solved | Inputs)]
 
 
 def _without_stage(x: Node) -> Node:

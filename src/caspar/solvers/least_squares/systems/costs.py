@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from caspar.compiler.structure.blocks import Structure, blocks_by_rows
+import math
+
+from caspar.compiler.structure.blocks import Structure
 from caspar.compiler.structure.squares import LeastSquares, rows_of
-from caspar.execution.progress import Role
 from caspar.ir.stages import Stage, reads, sources, stages
 from caspar.linalg.dense import estimate
 from caspar.linalg.dense.elimination import BLOCKED
@@ -23,6 +24,8 @@ SLOW_QR = 1e7
 PRODUCTS, DENSE, QUICK = 50, 500, 5e7
 #: They are given up once they have taken as long as so many factorisations.
 PATIENCE = 5
+#: A sparse factorisation that takes this long has a set-up of seconds.
+HEAVY = 2.5e8
 #: A retraction of stages is run once for each column of a stored Jacobian, so fewer are factorised.
 DENSE_STAGED = 100
 #: A Jacobian may have so many entries, or about as many as the model reads; and so many columns, in all and for QR.
@@ -36,35 +39,44 @@ PRODUCTS_IN_CODE, PRODUCTS_IN_ALL = 10_000, 50_000_000
 
 
 def iteration_times(
-    problem: LeastSquares, n: int, structure: Structure | None, role: Role, only_sparse: bool = False
+    problem: LeastSquares, n: int, structure: Structure | None, attended: bool, only_sparse: bool = False
 ) -> dict[str, float]:
-    """For those that are within reach. Unless the solve is attended, no host can turn to QR when digits run out."""
-    m, times, attended = problem.residual_count, dict[str, float](), role is Role.ATTENDED
+    """For those that are within reach. Unless the solve is `attended`, no host can turn to QR when digits run out."""
+    m, times = problem.residual_count, dict[str, float]()
     in_code, in_all = _products(problem)
     if not problem.staged and (n > FEW or only_sparse) and in_code <= PRODUCTS_IN_CODE and in_all <= PRODUCTS_IN_ALL:
         from caspar.solvers.least_squares.systems.fill import affordable
 
-        assembly = 3 * SCATTERED * in_all + STEP * n
-        if n <= ANY_FILL:
-            times["ldlt"] = assembly + PRODUCT * n**3 / 6
-        elif structure is not None and affordable(*structure, problem.graduated):
+        if n > ANY_FILL and structure is not None and affordable(*structure, problem.graduated):
             return {"ldlt": 0}
-        elif structure is None and role is not Role.MEMBER and (wide := blocks_by_rows(problem)) and affordable(*wide):
-            times["ldlt"] = assembly
+        if n <= ANY_FILL:
+            times["ldlt"] = 3 * SCATTERED * in_all + STEP * n + PRODUCT * n**3 / 6
     if not only_sparse:
         times |= dense_times(problem, n, attended)
     may_change, operations = attended and not problem.penalties, _operations(problem)
-    if "ldlt" in times:
-        slow = bulky = may_change and n > ANY_FILL and times["ldlt"] > QUICK
-    else:
-        bulky = may_change and m * n > max(BULKY_JACOBIAN, 2 * operations)
-        slow = not times or (n > DENSE and (bulky or min(times.values()) > QUICK))
-    if slow:
+    bulky = may_change and m * n > max(BULKY_JACOBIAN, 2 * operations)
+    if not times or (n > DENSE and "ldlt" not in times and (bulky or min(times.values()) > QUICK)):
         product = 2 * STREAMED * (operations + 5 * m + 5 * n) + 10 * STEP
         times = {"pcg": product * (PRODUCTS if may_change else max(n, PRODUCTS))} | times
         if bulky:  # they go first, whatever they may cost
             times["pcg"] = min(times.values())
     return times
+
+
+def with_stored_rows(problem: LeastSquares, n: int, times: dict[str, float], may_change: bool) -> dict[str, float]:
+    """The times, with that of a sparse factorisation of rows that form no blocks, if a dense one would be slow."""
+    dense = min((time for name, time in times.items() if name != "pcg"), default=math.inf)
+    if dense <= SLOW_QR:
+        return times
+    from caspar.solvers.least_squares.systems.fill import stored_work
+
+    if not (work := stored_work(problem, dense / (2 * SCATTERED))):
+        return times
+    time = 2 * SCATTERED * work[0] + 2 * PRODUCT * work[1] + STEP * n
+    iterative = times.get("pcg", time)
+    if may_change and time > max(min(HEAVY, PATIENCE * iterative), QUICK):  # conjugate gradients go first
+        return times | {"pcg": min(iterative, time), "ldlt": time}
+    return {name: x for name, x in times.items() if name != "pcg" or time > HEAVY} | {"ldlt": time}
 
 
 def dense_times(problem: LeastSquares, n: int, attended: bool) -> dict[str, float]:

@@ -31,10 +31,12 @@ class LongSums:
     """They take the columns after the unknowns'. Each stage has its `starts` among them."""
 
     def __init__(self, point: Point, stages: Sequence[Stage]) -> None:
-        *starts, self.count = accumulate((stage.size.value for stage in stages), initial=0)
-        self._n, self._derivatives, self._sums = point.n, point.derivatives, runtime_size(self.count)
+        *starts, count = accumulate((stage.size.value for stage in stages), initial=0)
+        self._n, self._derivatives, self._sums = point.n, point.derivatives, runtime_size(count)
         self.starts: dict[Source, Node] = {x: point.n + start for x, start in zip(stages, starts)}
-        self.size, self._all = point.n + self._sums, Stage(self._sums)
+        #: The number of all columns, when compiling and at run time.
+        self.columns, self.size = point.columns + count, point.n + self._sums
+        self._all = Stage(self._sums)
         for stage, start in zip(stages, starts):
             entry = Loop.over(stage.size.value)
             self._all.add(Rule((entry,), (start + entry.index,), (stage.read(entry.index),), (entry,)))
