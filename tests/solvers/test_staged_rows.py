@@ -110,3 +110,10 @@ def test_auto_factorises_a_smoother_written_with_a_sparse_matrix():
     expected = sparse.linalg.spsolve((bending.T @ bending + picking.T @ picking).tocsc(), picking.T @ heights)
     assert result.success and result.linear_solver == "ldlt"
     assert_allclose(result[x], expected, atol=1e-4)
+
+
+def test_a_covariance_under_a_gauge_of_one_long_row():
+    n = 10_000
+    x = cp.Symbol("x", n)
+    result = cp.Problem(cp.least_squares(x[1:] - x[:-1] - 1) + cp.least_squares(x.mean())).solve(target="cpu")
+    assert_allclose(result.covariance(x[0]), 1 + (n - 1) * (2 * n - 1) / (6 * n), rtol=1e-6)

@@ -15,7 +15,7 @@ from caspar.analysis.dense_inverse import DenseCholesky
 from caspar.analysis.forms import WithSlacks, row_count
 from caspar.analysis.gauge import null_directions
 from caspar.analysis.linearised import Linearised
-from caspar.analysis.rank import determined, stacked
+from caspar.analysis.rank import can_augment, can_square, determined, stacked
 from caspar.analysis.sparse_inverse import Augmented, Inverse, NotDefinite, SparseCholesky, deviations
 from caspar.errors import ModelError
 from caspar.model.expr import Expr
@@ -104,7 +104,7 @@ class QuadraticModel:
 
     def _solve(self, right: np.ndarray) -> np.ndarray:
         """By the normal equations where they prove accurate, as they are much cheaper."""
-        if not self._normals.shape[0] and not isinstance(self._inverse, Augmented):
+        if not self._normals.shape[0] and not isinstance(self._inverse, Augmented) and not self._has_long_rows():
             try:
                 self._inverse = self._inverse or self._cholesky()
                 return self._inverse.solve(right)
@@ -120,6 +120,10 @@ class QuadraticModel:
             return self._inverse.solve(right)
         except NotDefinite as error:
             raise self._refusal(self.free[error.column]) from None
+
+    def _has_long_rows(self) -> bool:
+        root = self._root
+        return not self._inverse and sparse.issparse(root) and not can_square(root) and can_augment(root)
 
     def _cholesky(self) -> Inverse:
         is_sparse = sparse.issparse(self._hessian if self._root is None else self._root)

@@ -19,6 +19,8 @@ DENSE, SOUGHT = 400, 16
 WIDEST, MOST_FILL = 500, 5e7
 #: For so many columns that are nearly full, SuperLU's ordering makes room.
 FULL_COLUMNS = 10
+#: Up to so many long rows are scaled by this, to be the last pivots.
+LONG_ROWS, LATE = 32, 1e-8
 #: Columns of like units are scaled within this factor of each other, so that one of mere rounding error stays small.
 ALIKE = 1e3
 #: Of a matrix with MANY entries and rows to spare, TALL rows for each column are looked at first.
@@ -114,10 +116,25 @@ def saddle_point(top: Any, a: Any, diagonal: np.ndarray) -> Any:
     return sparse.block_array([[top, a.T], [a, -sparse.diags_array(diagonal)]], format="csc")
 
 
+def pivoted_solver(matrix: Any, n: int) -> Callable[[np.ndarray], np.ndarray]:
+    """For a saddle-point matrix with n unknowns. A pivot in a long row of `a` would fill all other rows. So a few such
+    are scaled down, and give a pivot only where nothing else does, as for the gauge that they fix."""
+    long = np.diff(matrix.tocsr().indptr) > 10 * np.sqrt(matrix.shape[0])
+    long[:n] = False
+    rows = np.where(long & (long.sum() <= LONG_ROWS), LATE, 1.0)
+    factors = splu(scaled(matrix, rows, 1.0).tocsc(), **PIVOTING)
+    return lambda right: factors.solve(rows[:, None] * right)
+
+
 def can_augment(a: Any) -> bool:
     """Whether a saddle-point system is affordable. With pivoting it may fill as AAᵀ does, which cameras make dense."""
     counts = np.sort(np.diff(a.tocsc().indptr))[:-FULL_COLUMNS]
     return np.sum(counts**2.0) <= max(MOST_FILL, 50 * a.nnz)
+
+
+def can_square(a: Any) -> bool:
+    """Whether AᵀA is affordable. One long row fills it."""
+    return np.sum(np.diff(sparse.csr_array(a).indptr) ** 2.0) <= WIDEST * a.nnz
 
 
 def _significant(a: Any) -> Any:
@@ -182,7 +199,7 @@ def _least_singular(a: Any, flat: float) -> tuple[np.ndarray, np.ndarray]:
     if n <= DENSE:
         return _ritz(a, np.eye(n))
     shifts = 1e-13 * (1 + _norms(a, 0) ** 2)
-    if not (affordable := can_augment(a)) or np.sum(np.diff(a.indptr) ** 2.0) <= WIDEST * a.nnz:
+    if not (affordable := can_augment(a)) or can_square(a):
         factors = splu((a.T @ a + sparse.diags_array(shifts)).tocsc(), **SYMMETRIC)
         values, vectors = _iterate(a, lambda x: x - factors.solve(a.T @ (a @ x)), 6)
         if np.all((values < flat) | (values > RESOLVED)):
@@ -192,8 +209,8 @@ def _least_singular(a: Any, flat: float) -> tuple[np.ndarray, np.ndarray]:
     # An early pivot in a full row would fill all others. So those go last, at the accuracy of the normal equations.
     full = np.diff(a.tocsc().indptr) > 10 * np.sqrt(m + n)
     matrix = saddle_point(sparse.diags_array(np.where(full, shifts / flat, flat)), a, np.full(m, flat))
-    factors = splu(scaled(matrix, np.r_[np.where(full, flat**2, 1), np.ones(m)], 1.0).tocsc(), **PIVOTING)
-    return _iterate(a, lambda x: x - factors.solve(np.vstack([0 * x, a @ x]))[:n], 4)
+    solve = pivoted_solver(scaled(matrix, np.r_[np.where(full, flat**2, 1), np.ones(m)], 1.0), n)
+    return _iterate(a, lambda x: x - solve(np.vstack([0 * x, a @ x]))[:n], 4)
 
 
 def _iterate(a: Any, inverse: Callable[[np.ndarray], np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:

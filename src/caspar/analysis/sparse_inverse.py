@@ -5,6 +5,7 @@ H is given as it is, or as a root J with H = JᵀJ.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,11 +16,11 @@ from scipy.sparse.linalg import splu
 
 from caspar.analysis.rank import (
     DENSE,
-    PIVOTING,
     SYMMETRIC,
     can_augment,
     equilibrate,
     null_space,
+    pivoted_solver,
     saddle_point,
     scaled,
     triangle,
@@ -159,7 +160,7 @@ class Augmented(Inverse):
 
 class _System(NamedTuple):
     matrix: Any
-    factors: Any
+    inverse: Callable[[np.ndarray], np.ndarray]
     weight: float
 
     @classmethod
@@ -172,11 +173,11 @@ class _System(NamedTuple):
         for _ in range(MOST_FACTORISATIONS if redundant.any() else 1):
             diagonal = np.r_[variances, redundant * (GIVE * terms) ** 2] / weight
             try:
-                system = cls(matrix, splu(saddle_point(weight * top, a, diagonal), **PIVOTING), weight)
+                system = cls(matrix, pivoted_solver(saddle_point(weight * top, a, diagonal), len(forces)), weight)
             except RuntimeError:  # the diagonal was lost in rounding
                 terms /= np.sqrt(GIVE)
                 continue
-            earlier, response = response, system.factors.solve(system._padded(forces))[: len(forces)]
+            earlier, response = response, system.inverse(system._padded(forces))[: len(forces)]
             if not redundant.any() or np.isclose(np.vdot(forces, earlier), np.vdot(forces, response), 1e-3, 0):
                 return system
             terms = np.maximum(abs(a[len(variances) :]) @ abs(response).max(axis=1), GIVE * terms)
@@ -187,7 +188,7 @@ class _System(NamedTuple):
         n, whole, magnitudes = len(right), self._padded(right), abs(self.matrix)
         solution, residual, error = np.zeros(whole.shape), whole, np.inf
         for _ in range(MOST_REFINEMENTS):
-            solution += self.factors.solve(residual)
+            solution += self.inverse(residual)
             residual, sizes = whole - self.matrix @ solution, abs(solution)
             for part in sizes[:n], sizes[n:]:  # an entry that should be zero is rounding error of the largest
                 part += 1e-8 * part.max(axis=0, initial=0)
