@@ -73,14 +73,18 @@ def test_a_matrix_of_low_rank(target):
     np.testing.assert_allclose(result[u] @ result[v], left[:, :5] * (sigma[:5] - 2) @ right[:5], atol=1e-3)
 
 
-def test_conjugate_gradients_give_way_where_they_are_slow(patch_compiler):
+@pytest.mark.parametrize("direct", ["cholesky", "ldlt"])
+def test_conjugate_gradients_give_way_where_they_are_slow(patch_compiler, direct):
     patch_compiler("caspar.solvers.least_squares.systems.costs.QUICK", 0)
+    patch_compiler("caspar.solvers.least_squares.systems.costs.HEAVY", 0)
+    if direct == "cholesky":
+        patch_compiler("caspar.solvers.least_squares.systems.fill.MOST_ENTRIES", 0)
     x, kernel = cp.Symbol("x", 600), np.exp(-(np.linspace(-2, 2, 41) ** 2))
     ridge, blurred = cp.Parameter("ridge"), np.convolve(Y[:600], kernel, "valid")
     cost = cp.least_squares(np.convolve(x, kernel, "valid") - blurred) + cp.least_squares(ridge * x)
     solver = cp.Problem(cost).compile(target="cpu")
     matrix = np.array([np.convolve(column, kernel, "valid") for column in np.eye(600)]).T
-    for weight, expected in ((10.0, "pcg"), (1e-3, "cholesky")):
+    for weight, expected in ((10.0, "pcg"), (1e-3, direct)):
         result = solver.solve(params={ridge: weight})
         least = np.linalg.lstsq(np.r_[matrix, weight * np.eye(600)], np.r_[blurred, np.zeros(600)])[1][0] / 2
         assert result.success and result.linear_solver == expected and result.cost == pytest.approx(least, rel=1e-5)
