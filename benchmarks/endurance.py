@@ -10,7 +10,7 @@ import numpy as np
 
 import caspar as cp
 
-THREADS, WARM = 8, 4
+THREADS = 8
 
 
 def megabytes(target):
@@ -27,14 +27,15 @@ def megabytes(target):
 
 
 def growth(job, count, target):
-    """In MB over `count` jobs, once WARM times as many others have filled the allocators' pools."""
+    """In MB over `count` jobs, once others have filled the allocators' pools. A GPU's compiler is too slow for many."""
+    warm = 1 if target == "cuda" else 4
     with ThreadPoolExecutor(THREADS) as pool:
 
         def run(numbers):
             list(pool.map(lambda k: [job(number) for number in numbers[k::THREADS]].clear(), range(THREADS)))
             return megabytes(target)
 
-        before = run(range(count, (1 + WARM) * count))
+        before = run(range(count, (1 + warm) * count))
         return tuple(run(range(count)) - before)
 
 

@@ -5,25 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
-
 from caspar.compiler.codegen.kernels import Loader
 from caspar.compiler.structure.squares import LeastSquares
 from caspar.errors import ModelError
-from caspar.execution.binding import Binding
 from caspar.execution.setup import Setup, named_in
 from caspar.ir.program.language import Buffer, lanes, when
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, Node, const, select
 from caspar.ir.stages import Rule, Source, Stage, sources
 from caspar.linalg.sparse.placement import sparse_ldl
-from caspar.linalg.sparse.setup import Pattern
 from caspar.solvers.least_squares.systems.condensed import condensed_residuals, linearised
 from caspar.solvers.least_squares.systems.direct import Direct
 from caspar.solvers.least_squares.systems.joins import Joins, is_wide, joins_of
 from caspar.solvers.least_squares.systems.long_sums import LongSums
 from caspar.solvers.least_squares.systems.normal_equations import StepEntry
-from caspar.solvers.least_squares.systems.pattern import NormalPattern
 from caspar.solvers.least_squares.systems.stored_rows import Levels, StoredRows
 from caspar.solvers.least_squares.systems.written_rows import WrittenRows
 
@@ -62,7 +57,8 @@ class Ldlt(Direct):
             levels = Levels([*joins.chained, self._stored_residuals], starts, self._size, self._partials)
             self._stored = StoredRows(levels, self._size)
             indices, count = [*indices, *levels.indices], count + self._stored.count
-        pattern = partial(_pattern, self._written.pattern, self._stored)
+        own = self._written.pattern.load
+        pattern = partial(self._stored.beside, own) if self._stored else own
         self.ldl = sparse_ldl(self._size, count, setup, pattern, named_in(indices), definite=True)
         self.step = self.ldl.solution
 
@@ -112,11 +108,3 @@ class Ldlt(Direct):
         ldl.factor()
         if self._sums:
             self._sums.factorise(ldl, units, self._diagonal)
-
-
-def _pattern(written: NormalPattern, stored: StoredRows | None, bound: Binding) -> Pattern:
-    pattern = written.load(bound)
-    if not stored:
-        return pattern
-    rows, columns = map(np.append, (pattern.rows, pattern.columns), stored.load(bound))
-    return pattern._replace(rows=rows, columns=columns, blocks=None)

@@ -20,6 +20,7 @@ from caspar.ir.scalar.node import F64, INT, Node, const, select
 from caspar.ir.stages import Rule, Source, Stage, row_count
 from caspar.linalg.sparse.coordinates import EntryGroup, coordinates
 from caspar.linalg.sparse.products import Chain, Gram, pair_count
+from caspar.linalg.sparse.setup import Pattern
 from caspar.linalg.sparse.tables import Table
 
 #: For each value of a rule, its partial derivative by each read.
@@ -84,7 +85,13 @@ class StoredRows:
         self._columns, self._by_column, self._targets = Table("columns"), Table("by_column", 3), Table("targets")
         self._first, self._starts, self._first_product = Table("first"), Table("starts"), Table("first_product")
 
-    def load(self, bound: Binding) -> tuple[np.ndarray, np.ndarray]:
+    def beside(self, others: Callable[[Binding], Pattern], bound: Binding) -> Pattern:
+        """The pattern of the other rows, and then these entries."""
+        pattern = others(bound)
+        rows, columns = map(np.append, (pattern.rows, pattern.columns), self._load(bound))
+        return pattern._replace(rows=rows, columns=columns, blocks=None)
+
+    def _load(self, bound: Binding) -> tuple[np.ndarray, np.ndarray]:
         """Returns the row and the column of each entry."""
         chain = Chain(bound.data.size(self._size))
         for (count, first, terms), (size, entries) in zip(self._terms, self.levels.listed(bound.data)):
