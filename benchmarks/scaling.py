@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 
 import caspar as cp
-from benchmarks import bundle_adjustment, fits, online
+from benchmarks import bundle_adjustment, fits, online, sparse_rows
 from benchmarks.measuring import timed
 from caspar.scipy import curve_fit
 from examples import quadrotor, smile_fitting
@@ -87,6 +87,12 @@ def growing_graph(poses, target):
     return np.median(times[-100:]), np.mean(sizes[poses // 2 :])
 
 
+def sparse_product(n, target):
+    cost, _ = sparse_rows.trend(n)
+    (x,) = cp.Problem(cost).variables
+    return iteration(cp.Problem(cost + cp.least_squares(x.mean())), target)
+
+
 def fit(rows, target):
     (f, truth, start), x = fits.MODELS["A peak"], np.linspace(0, 4, rows)
     y = np.random.default_rng(0).normal(f(x, *truth), 0.05)
@@ -118,6 +124,7 @@ def tenfold(target):
     }
     if target == "cpu":
         cases |= {
+            "A sparse product and a long sum, unknowns": (sparse_product, 50_000),
             "A growing graph, poses": (growing_graph, 400),
             "`curve_fit`, rows": (fit, 100_000),
             "`@kernel`, threads": (launch, 1_000_000),
