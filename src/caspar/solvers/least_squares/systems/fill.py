@@ -31,7 +31,7 @@ OUTLIERS = 20
 MANY_BLOCKS, MESH_EDGES, THIN = 100_000, 1.9, 256
 #: Where the indices are not known yet, up to this many unknowns are assumed to be affordable.
 ON_TRUST = 20_000
-#: A stored Jacobian may have so many entries, with those of its stages; and JᵀJ so many products.
+#: Each stage's own Jacobian may have so many entries, and their chain twice as many; and JᵀJ so many products.
 MOST_ENTRIES, MOST_PRODUCTS = 5_000_000, 100_000_000
 #: Its factor may take so many multiplications, as one of a graph whose levels are this wide would.
 MOST_WORK, WIDEST_LEVEL = 1e11, 4000

@@ -27,7 +27,7 @@ class Joins(NamedTuple):
 def joins_of(rules: Sequence[Rule]) -> Joins | None:
     """None, if a large one is a recurrence or a solve: each of its entries depends on all before."""
     sums, chained, room = list[Stage](), set[Stage](), float(MOST_SUMS)
-    pending = moving_stages(x for rule in rules for x in rule.values)
+    pending = _moving_stages(x for rule in rules for x in rule.values)
     while pending:
         pending.remove(stage := min(pending, key=lambda x: (_size(x), _is_sparse(x))))
         if _size(stage) <= room:
@@ -35,7 +35,7 @@ def joins_of(rules: Sequence[Rule]) -> Joins | None:
             room -= _size(stage)
         elif _is_sparse(stage):
             chained.add(stage)
-            under = moving_stages(x for rule in stage.rules for x in rule.values)
+            under = _moving_stages(x for rule in stage.rules for x in rule.values)
             pending += [x for x in under if x not in (*sums, *chained, *pending)]
         else:
             return None
@@ -49,7 +49,7 @@ def is_wide(rule: Rule, columns: Container[Source]) -> bool:
     return max(map(len, rows), default=0) >= WIDE and width**2 >= products > MANY_PRODUCTS / max(rows_of(rule.loops), 1)
 
 
-def moving_stages(roots: Iterable[Node]) -> list[Stage]:
+def _moving_stages(roots: Iterable[Node]) -> list[Stage]:
     return [x for x in sources(roots) if isinstance(x, Stage) and x.smooth and not isinstance(x, Inputs)]
 
 

@@ -44,12 +44,11 @@ class Ldlt(Direct):
         self.unit = Buffer("unit", F64, self._size)
         for rule in (*rules, *(rule for stage in joins.chained for rule in stage.rules)):
             setup.check_indices(walk.expand(rule.roots), rule.loops)
-
-        def is_stored(rule: Rule) -> bool:
-            return any(x in joins.chained for x in sources(rule.values)) or (not condensed and is_wide(rule, starts))
-
         starts: dict[Source, Node] = {self.point.offset: const(0)} | (self._sums.starts if self._sums else {})
-        stored, written = ([rule for rule in rules if is_stored(rule) == kind] for kind in (True, False))
+        stored, written = list[Rule](), list[Rule]()
+        for rule in rules:
+            is_chained = any(x in joins.chained for x in sources(rule.values))
+            (stored if is_chained or (not condensed and is_wide(rule, starts)) else written).append(rule)
         self._written, self._stored = WrittenRows(written, starts, columns, self._partials), None
         indices, count = self._written.indices, self._written.pattern.count + self._size
         if stored:
