@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Protocol
 from caspar.errors import ModelError
 from caspar.ir.factorisations import Job, MatrixOperation
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.integers import counter, product
+from caspar.ir.scalar.integers import counter, flatten, product
 from caspar.ir.scalar.like_terms import collect
 from caspar.ir.scalar.node import F64, INT, ZERO, Node, Scalar, Type, intern, is_number, leaf, node_of
 
@@ -98,6 +98,11 @@ class Loop:
 
 def row_count(loops: Iterable[Loop]) -> Node:
     return product(loop.count for loop in loops)
+
+
+def row_number(loops: Sequence[Loop]) -> Node:
+    """Of the current row, in row-major order."""
+    return flatten([loop.index for loop in loops], [loop.count for loop in loops])
 
 
 @dataclass(frozen=True, eq=False)

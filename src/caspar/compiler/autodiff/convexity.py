@@ -11,9 +11,8 @@ from collections.abc import Container, Sequence
 
 from caspar.compiler.autodiff.stages import Derivatives
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import ONE, Node, const, remake, select
-from caspar.ir.stages import Loop, Rule, Source, Stage, Zeros, rewrite, row_count, runtime_size, stages
+from caspar.ir.stages import Loop, Rule, Source, Stage, Zeros, rewrite, row_count, row_number, runtime_size, stages
 
 CONVEX = ("exp", "expm1", "logaddexp", "square", "cosh", "abs", "hypot", "maximum")
 CONCAVE = ("log", "log1p", "log10", "sqrt", "log_ndtr", "minimum")
@@ -50,7 +49,7 @@ def _nudged(rule: Rule, curved: dict[Node, int], nudges: Zeros) -> Rule:
     """With a nudge of zero added to each convex operation, and taken from each concave one."""
     if curved and (len(rule.loops) > 1 or rule.direction):  # those would take a nudge for each entry of a matrix
         raise NotComposed
-    row = flatten([loop.index for loop in rule.loops], [loop.count for loop in rule.loops])
+    row = row_number(rule.loops)
     new: dict[Node, Node] = {}
     for x in walk.nodes(rule.roots):
         new[x] = remake(x, [new[arg] for arg in x.args]) if x.args else x

@@ -13,10 +13,9 @@ from caspar.compiler.autodiff.condensed_rows import Block
 from caspar.execution.setup import named_in
 from caspar.ir.program.language import current
 from caspar.ir.scalar import derive, walk
-from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.like_terms import collect
 from caspar.ir.scalar.node import Node, const, has_tangent, is_number, leaf, select
-from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, at_zero, reads, reread, row_count
+from caspar.ir.stages import Loop, Rule, Source, Stage, Stored, at_zero, reads, reread, row_count, row_number
 from caspar.linalg.sparse.coordinates import EntryGroup
 
 #: A template whose derivatives would pass this many operations loops over directions instead. That repeats the values
@@ -58,7 +57,7 @@ class Entries:
     ) -> None:
         """The slopes of the outputs by the inputs: each written out, or one direction a trip of a further loop."""
         start, count, reach = self.stage.size, row_count(loops), _Reach(outputs, inputs, triangle)
-        row = flatten([loop.index for loop in loops], [loop.count for loop in loops])
+        row = row_number(loops)
         if min(reach.forward, reach.reverse) <= max(_longest(loops, triangle), 3 * reach.active):
             found = _written_out(outputs, inputs, reach)
             slots = {pair: slot for slot, pair in enumerate(found)}

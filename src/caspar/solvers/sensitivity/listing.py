@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.integers import flatten, linear
+from caspar.ir.scalar.integers import linear
 from caspar.ir.scalar.node import F64, ONE, Node, const
-from caspar.ir.stages import Input, Loop, Rule, Source, Stage, row_count
+from caspar.ir.stages import Input, Loop, Rule, Source, Stage, row_count, row_number
 
 #: The fewest entries of a matrix that is kept whole. A number of rows that is not known counts as the second.
 LARGE, UNKNOWN_ROWS = 4096, 1000
@@ -123,7 +123,7 @@ def listed(groups: Iterable[Group]) -> Stage:
     stage = Stage(const(0), tiled=True)
     for loops, values in groups:
         if width := len(values):
-            first = stage.size + flatten([loop.index for loop in loops], [loop.count for loop in loops]) * width
+            first = stage.size + row_number(loops) * width
             indices = tuple(first + k for k in range(width))
             stage.rules.append(Rule(loops, indices, tuple(x * ONE for x in values), loops))
             stage.size += row_count(loops) * width

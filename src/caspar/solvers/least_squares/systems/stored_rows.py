@@ -15,9 +15,8 @@ from caspar.execution.data import Data
 from caspar.execution.setup import found_size
 from caspar.ir.program.language import Buffer, Local, add_each, lanes, parallel, serial
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, INT, Node, const, select
-from caspar.ir.stages import Rule, Source, Stage, row_count
+from caspar.ir.stages import Rule, Source, Stage, row_count, row_number
 from caspar.linalg.sparse.coordinates import EntryGroup, coordinates
 from caspar.linalg.sparse.products import Chain, Gram, pair_count
 from caspar.linalg.sparse.setup import Pattern
@@ -56,7 +55,7 @@ class Levels:
             return None
         owners, reads, values = zip(*entries)
         start, count, slots = self.stage.size, row_count(rule.loops), np.arange(len(entries))
-        trip = flatten([loop.index for loop in rule.loops], [loop.count for loop in rule.loops])
+        trip = row_number(rule.loops)
         self.stage.add(Rule(rule.loops, tuple(start + count * k + trip for k in range(len(slots))), values, rule.loops))
         self.stage.size = start + count * len(slots)
         where = walk.expand([*rule.indices, *(starts[read.value] + read.args[0] for read in reads)])

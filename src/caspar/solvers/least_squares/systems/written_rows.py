@@ -10,9 +10,8 @@ import numpy as np
 
 from caspar.ir.program.language import Buffer, Local, lanes, parallel, serial, size_apart
 from caspar.ir.scalar import walk
-from caspar.ir.scalar.integers import flatten
 from caspar.ir.scalar.node import F64, ZERO, Node, const, total
-from caspar.ir.stages import Loop, Rule, Source, Stage, row_count
+from caspar.ir.stages import Loop, Rule, Source, Stage, row_count, row_number
 from caspar.linalg.sparse.coordinates import EntryGroup
 from caspar.solvers.least_squares.systems.pattern import NormalPattern
 from caspar.solvers.least_squares.systems.stored_rows import Partials, Scaling
@@ -57,7 +56,7 @@ class WrittenRows:
         rules, gradient, products, single, pair = [], [], [], const(0), 2 * self._singles
         for part in parts:
             count = row_count(part.loops)
-            row = flatten([loop.index for loop in part.loops], [loop.count for loop in part.loops])
+            row = row_number(part.loops)
             runs = (single, part.gradient), (single + self._singles, part.diagonal), (pair, [*part.products.values()])
             indices = tuple(start + count * k + row for start, values in runs for k in range(len(values)))
             rules.append(Rule(part.loops, indices, tuple(x for _, values in runs for x in values), part.loops))
