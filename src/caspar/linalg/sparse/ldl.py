@@ -105,6 +105,13 @@ class SparseLdl:
 
         substitute(self._tables, self._solve_jobs, lambda i: self.rhs[order.at(i)], store)
 
+    def inverse_of_least_pivot(self) -> Node:
+        greatest = Var()
+        greatest.set(0)
+        with lanes(self._tables.slots) as i:
+            greatest.raise_to(abs(self._tables.inverses[i]))
+        return greatest.node()
+
     def _row_sums(
         self, entry: Callable[[Node], Node], term: Callable[[Node, Node], Node], then: Callable[[Node, Node], None]
     ) -> None:

@@ -39,6 +39,7 @@ def sparse_ldl(
 
 class HostLdl:
     """As `SparseLdl`. The mailbox holds the request, its setting, `positive`, `negative` and `residual`.
+    A definite matrix has no residual, and sends the inverse of its least pivot there.
 
     The host finishes each factorisation that it begins.
     """
@@ -67,10 +68,14 @@ class HostLdl:
                 with when(self._request.eq(request)):
                     setting.set(self._answers[0])
                     work()
-            for answer, own in zip(self._answers[1:], (ldl.positive, ldl.negative, ldl.residual)):
+            last = ldl.inverse_of_least_pivot() if definite else ldl.residual
+            for answer, own in zip(self._answers[1:], (ldl.positive, ldl.negative, last)):
                 answer.set(own)
         self._module = self._backend.load(self._backend.compile(self._program))
         setup.step(lambda bound: self._bind(bound, pattern(bound)), needs, structural=True)
+
+    def inverse_of_least_pivot(self) -> Node:
+        return self.residual.node()
 
     def _ask(self, request: int) -> None:
         source, sent = (self.entries, self._matrix) if request == FACTOR else (self.rhs, self._vector)

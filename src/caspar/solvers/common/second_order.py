@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from caspar.execution.progress import Progress
+from caspar.execution.progress import Progress, Reason
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, when
 from caspar.ir.program.vectors import irregular
 from caspar.ir.scalar.node import BOOL, INT, Node, Scalar, finite, maximum, minimum, select, sqrt
+from caspar.solvers.common.level import LevelTest
 from caspar.solvers.common.newton import FEW, TIGHT, Newton
 from caspar.solvers.common.objective import TINY, Objective
 from caspar.solvers.common.termination import EPS, ROUNDING
@@ -53,6 +54,8 @@ class SecondOrderTest:
         self._onward, self._forcing, self._residual = Var(), Var(), Var()
         self._slope, self._curvature, self._length, self._least_trials = Var(), Var(), Var(), Var(INT)
         self._check, self._backtrack = Procedure(self._all_directions), Procedure(self._trials)
+        #: Whether a slope below rounding has been followed. The rounding that the way has added then excuses nothing.
+        self._far_out, self._level = Var(BOOL), LevelTest(self._fall)
 
     def __call__(self, least_gain: Scalar, products: Scalar = math.inf, needs_noise: Scalar = True) -> None:
         """A decrease counts if it exceeds `least_gain` and rounding. No search takes more than so many `products`.
@@ -91,6 +94,8 @@ class SecondOrderTest:
         with when(~self.found & ~convex & ~self._progress.interrupted()):
             self._leave_saddle()
         self.decrement.set(select(self._progress.interrupted(), math.inf, self.decrement))
+        lost = self._far_out & (self.noise > NOISE_MARGIN * self._least_gain)
+        self._progress.stop(lost & ~self.found, Reason.ILL_CONDITIONED)
 
     def _leave_kink(self, skipped: Node) -> None:
         """On a kink, the derivatives are those of one side or of neither. So look at the gradient just beside the
@@ -157,6 +162,20 @@ class SecondOrderTest:
         with when(newton.curvature < -ROUNDING * newton.squared_length):
             length = sqrt(8 * maximum(self._least_gain, self.noise) / -newton.curvature)
             self._search(0.0, newton.curvature, length)
+        with when(~self.found):
+            self._follow_level()
+        with when(~self.found & self._level.is_straight):  # what is left of curvature may have hidden a slope
+            newton.minimise_curvature(limit, SLIGHT)
+            self._follow_level()
+
+    def _follow_level(self) -> None:
+        radius = sqrt(self.f.magnitude / self.newton.squared_length)
+        self.found.set(self._level(radius, maximum(self._least_gain, self.noise)))
+        self._far_out.set(self._far_out | self.found)
+
+    def _fall(self, length: Node) -> Node:
+        self.f.attempt(length)
+        return self.f.cost - self.f.trial_cost
 
     def _radius(self) -> Scalar:
         scale = self.f.magnitude + self.f.extent + self.f.decrements

@@ -176,7 +176,7 @@ class InteriorPointLoop:
         self.convergence.conclude((progress.nit > 0) | unmoved)
         with when(~progress.running() & ~it.quadratic):
             self._leave_plateau()
-        with when(progress.succeeded() & self.valley.is_possible() & ~self.convergence.is_feasibility_problem()):
+        with when(progress.succeeded() & ~self.convergence.is_feasibility_problem()):
             self.valley.search()
             with when(self.valley.falls):
                 progress.reason.set(Reason.ILL_CONDITIONED)
@@ -253,7 +253,7 @@ class InteriorPointLoop:
         slow = (jammed | restoration.is_slow()) & (mode < Mode.CAUTIOUS)
         self._restarting.set(slow | (failed & (mode < select(it.quadratic, Mode.CAUTIOUS, Mode.RESCALED))))
         mode.set(mode + self._restarting)
-        singular = it.quadratic & ~it.restoring & feasible & self.valley.is_possible()
+        singular = it.quadratic & ~it.restoring & feasible & self.valley.is_unresolved()
         progress.stop(failed & ~self._restarting & singular, Reason.ILL_CONDITIONED)
         progress.stop(failed & ~self._restarting, Reason.STALLED)
         with when(~self._restarting & restoration.is_due() & self.start.has_large_multipliers()):

@@ -17,7 +17,7 @@ from caspar.solvers.least_squares.incremental.blocks import KeptBlocks, KeptColu
 from caspar.solvers.least_squares.incremental.layout import KeptLayout, Task
 from caspar.solvers.least_squares.incremental.rows import KeptRows, Offsets, Sums
 from caspar.solvers.least_squares.incremental.sources import Sources
-from caspar.solvers.least_squares.systems.system import RowParts, RowSample, System
+from caspar.solvers.least_squares.systems.system import FormulaParts, RowParts, RowSample, System
 
 #: A local step may leave this part of the cost that a whole one would gain. It is a bound, and seldom 1% is left.
 LEFT_OVER = 0.1
@@ -154,15 +154,16 @@ class IncrementalSystem(System):
         for blocks in self.blocks.values():
             blocks.exchange_points()
 
-    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
-        shared, sums = [Var() for _ in levels], [Var() for _ in parts(RowSample(ZERO, ZERO, ZERO), levels)]
+    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node], of_formula: FormulaParts) -> list[Node]:
+        shared, count = [Var() for _ in levels], len(parts(RowSample(ZERO, ZERO, ZERO), levels))
+        sums = {rows: [Var() for _ in range(count)] for rows in self._rows}
         for variable, level in zip(shared, levels):
             variable.set(level)
-        clear(*sums)
 
         def add_up() -> None:
-            for rows in self._rows:
-                rows.sum_over_rows(self._wanted, parts, shared, sums)
+            for rows, own in sums.items():
+                clear(*own)
+                rows.sum_over_rows(self._wanted, parts, shared, own)
 
         Procedure(add_up)()
-        return [x.node() for x in sums]
+        return [*map(total, zip(*(of_formula([x.node() for x in own]) for own in sums.values())))]

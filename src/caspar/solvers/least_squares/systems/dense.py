@@ -47,6 +47,8 @@ class DenseCholesky(Cholesky):
         self._stretch = Var()
         #: Whether the factor is new; and whether its damping has made little difference to its first step.
         self._new_factor, self._slight = Var(BOOL), Var(BOOL)
+        #: One over the factor's least pivot.
+        self._weakest = Var()
         if self.columns > MANY:  # they share the misfit, and an iteration is too dear to spend on easing the damping
             self.first_caution, self.shrinking = 1 / self.columns, 0.03
         if not self.nonlinearity.any:
@@ -168,7 +170,7 @@ class DenseCholesky(Cholesky):
         changed.set(False)
         with lanes(n) as j:
             changed.raise_to(~self.unit[j].eq(0).eq(units[j].eq(0)))
-        damping, weakest = Var(), Var()  # the factor's damping, and one over its least pivot
+        damping, weakest = Var(), self._weakest  # of the factor
         same = self.damping.eq(damping) & (~self.tight | (not self.nonlinearity.any))  # a tight step has its own D
         eased = (self.damping < damping) & self._slight & (abs(self.gain_ratio - 1) < 0.6) & ~self.tight
         kept.set(self._factored & ~changed & (same | eased))
@@ -195,3 +197,6 @@ class DenseCholesky(Cholesky):
         with otherwise():  # rounding has swamped the damping, and elimination can raise each pivot
             super().solve(interrupted)
         return self._entry
+
+    def is_singular(self) -> Node:
+        return ~self._factored | self._is_damping(self._weakest)

@@ -19,11 +19,11 @@ from caspar.ir.program.language import (
     teams,
     when,
 )
-from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, const, finite, make, maximum, select, sqrt
+from caspar.ir.scalar.node import BOOL, F64, ONE, TRUE, Node, Scalar, const, finite, make, maximum, select, sqrt
 from caspar.ir.stages import Loop, Rule, Source, Stage
 from caspar.linalg.dense.elimination import invert_definite, solve_by_cholesky, solve_by_qr
 from caspar.solvers.least_squares.systems.normal_equations import NormalEquations, StepEntry
-from caspar.solvers.least_squares.systems.system import Column
+from caspar.solvers.least_squares.systems.system import SINGULAR, Column
 
 #: D remembers this much of itself at each iteration. An unknown whose column has just collapsed (an exponential that
 #: has died out) would otherwise be thrown far away; with a perfect memory, one that started steep could never move.
@@ -87,6 +87,10 @@ class Direct(NormalEquations):
         gain, own_unit = scaled * (self.damping * scaled - self.g[j] * unit), unit * self._scales[j]
         return StepEntry(scaled * own_unit, own_unit, gain, TRUE)
 
+    def _is_damping(self, inverse_pivot: Scalar) -> Node:
+        """A free direction gathers the damping of all its unknowns in one pivot."""
+        return SINGULAR * self.unknowns * self.least_damping * inverse_pivot >= 1
+
     def _scaled(self, j: Node, value: Node) -> Node:
         unit = self.unit[j]
         return select(unit.eq(0), 0.0, value * unit)
@@ -134,6 +138,9 @@ class Qr(Direct):
         weakest = self._factorise()
         self.uncertain_rank.set((self.dependent > 0) & (GRADED**2 * weakest > 1))
         return self._entry
+
+    def is_singular(self) -> Node:
+        return self.dependent > 0
 
     def _damped(self, j: Node) -> Node:
         return select(self.unit[j].eq(0), 1.0, sqrt(self.damping))
@@ -204,4 +211,12 @@ class Cholesky(Direct):
                 a[j * (n + 1) + i] = scaled + select(i.eq(j), self.damping, 0.0)
             a[j * (n + 1) + n] = -self.g[j] * self.unit[j]
         solve_by_cholesky(a, n, self.step, self.damping)
+        self._pivot: Callable[[Node], Node] = lambda j: a[j * (n + 2)]
         return self._entry
+
+    def is_singular(self) -> Node:
+        weakest = Var()
+        weakest.set(0)
+        with lanes(self.n) as j:
+            weakest.raise_to(1 / abs(self._pivot(j)))
+        return self._is_damping(weakest)

@@ -93,6 +93,9 @@ class Ldlt(Direct):
             ldl.solve()
         return self._entry
 
+    def is_singular(self) -> Node:
+        return self._is_damping(self.ldl.inverse_of_least_pivot())
+
     def _factorise(self, units: Buffer) -> None:
         ldl, count = self.ldl, self._written.pattern.count
         self._written.multiply(self._values, self._scaled, ldl.entries)

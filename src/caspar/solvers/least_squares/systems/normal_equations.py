@@ -11,11 +11,11 @@ from caspar.compiler.codegen.point import Point
 from caspar.compiler.structure.nonlinearity import Nonlinearity
 from caspar.compiler.structure.squares import LeastSquares, data_size
 from caspar.execution.setup import Setup
-from caspar.ir.program.language import Apart, Buffer, parallel, size_apart
+from caspar.ir.program.language import Apart, Buffer, Var, clear, parallel, size_apart
 from caspar.ir.program.vectors import Vector, irregular
 from caspar.ir.scalar.node import F64, ONE, ZERO, Node, const, minimum, select, total
 from caspar.ir.stages import Rule, Source, Stage, runtime_size
-from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
+from caspar.solvers.least_squares.systems.system import Column, FormulaParts, RowParts, RowSample, System
 
 #: An unknown may be small by chance, so its size raises its entry of D by this factor at most.
 MOST_CAUTION = 1e6
@@ -114,27 +114,32 @@ class NormalEquations(System):
         with self._of_model():
             self.trial_cost.set(self.point.evaluate([self.problem.cost_stage()], trial=True)[0][0])
 
-    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
+    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node], of_formula: FormulaParts) -> list[Node]:
         move, direction, shared = Source(self.n), Buffer("direction", F64, self.n), Source(runtime_size(len(levels)))
         reads = [shared.read(const(k)) for k in range(len(levels))]
         with parallel(self.n) as j:
             direction[j] = irregular(j) * self._load(j).unit
         tangents = self.derivatives.jvp(self.residuals, move.read).rules
         changes = {(rule.loops, index): x for rule in tangents for index, x in zip(rule.indices, rule.values)}
-        rules, count = [], len(parts(RowSample(ZERO, ZERO, ZERO), levels))
+        rules, size, count = [], 0, len(parts(RowSample(ZERO, ZERO, ZERO), levels))
         for term, rule in zip(self.problem.terms, self.residuals.rules):
             moves = self.problem.model.mover(term.residuals)
             samples = (
                 RowSample(r, abs(changes.get((rule.loops, index), ZERO)), data_size(r, moves))
                 for index, r in zip(rule.indices, term.residuals)
             )
-            rules.append(
-                Rule.of(rule.loops, [(const(k), x) for row in samples for k, x in enumerate(parts(row, reads))])
-            )
+            values = [x for row in samples for x in parts(row, reads)]
+            rules.append(Rule.of(rule.loops, [(const(k), x) for k, x in enumerate(values, size)]))
+            size += len(values)
         loaders: dict[Source, Loader] = {shared: lambda k: levels[k.value], move: direction.__getitem__}
         with self._of_rows():
-            (sums,) = self.point.evaluate([Stage(runtime_size(count), [x for x in rules if x.values])], loaders)
-        return [sums[k] for k in range(count)]
+            (sums,) = self.point.evaluate([Stage(runtime_size(size), [x for x in rules if x.values])], loaders)
+        totals = [Var() for _ in of_formula([ZERO] * count)]
+        clear(*totals)
+        with parallel(runtime_size(size // count)) as t:
+            for variable, part in zip(totals, of_formula([sums[t * count + k] for k in range(count)])):
+                variable.add(part)
+        return [x.node() for x in totals]
 
     def move(self, stepped: Callable[[], Node]) -> None:
         """The two points change places, so a second move undoes the first."""

@@ -13,7 +13,7 @@ from caspar.ir.program.language import Var, loop, parallel, when
 from caspar.ir.program.records import Columns
 from caspar.ir.scalar.node import BOOL, F64, INT, ZERO, Node, Scalar, dot, maximum, minimum, select, sqrt
 from caspar.linalg.small_matrices import Ldl, Vector, lower_pairs, minus, plus, scaled
-from caspar.solvers.least_squares.systems.system import System
+from caspar.solvers.least_squares.systems.system import SINGULAR, System
 
 #: A solve ends when the preconditioned residual has shrunk by this much, and an undamped one by the second at least.
 LOOSE, TIGHT = 1e-1, 1e-3
@@ -21,8 +21,6 @@ LOOSE, TIGHT = 1e-1, 1e-3
 #: slowly at first, and doubling from DOUBLING_LIMIT on. A tight solve has TIGHT_LIMIT times as many.
 FIRST_LIMIT, DOUBLING_LIMIT, LAST_LIMIT, TIGHT_LIMIT = 12, 120, 100_000, 8
 STEPS_BETWEEN_POLLS = 8
-#: A pivot of at most so many times its damping may be nothing else.
-SINGULAR = 100
 
 
 def diagonal_of(lower: Vector, n: int) -> list[Node]:

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 
 from caspar.compiler.codegen.layout import WIDE, Chunked, Finish, Sliced, Visit, VisitedRow, lay_out
 from caspar.compiler.codegen.point import Point
@@ -52,7 +53,7 @@ from caspar.solvers.least_squares.systems.explicit_choice import Crawl, pays_bef
 from caspar.solvers.least_squares.systems.inner_step import best_step, descent, normal_equations, squared_length
 from caspar.solvers.least_squares.systems.pcg import ConjugateGradients, Part, damped, diagonal_of, is_singular, unit_of
 from caspar.solvers.least_squares.systems.reduced_cost import Shape
-from caspar.solvers.least_squares.systems.system import Column, RowParts, RowSample, System
+from caspar.solvers.least_squares.systems.system import Column, FormulaParts, RowParts, RowSample, System
 
 #: Float32 rounds the reduced matrix by about this much of its diagonal, so less damping could leave it indefinite.
 FLOAT32_DAMPING = 1e-6
@@ -146,11 +147,11 @@ class Schur(System):
 
         store.layout.sum(types, summand, finish, visits)
 
-    def _add_up(self, stores: Iterable[BlockStore], sums: Sequence[Var], values: RowSum) -> None:
-        """Add to each sum over the rows that count in some stores."""
+    def _add_up(self, stores: Iterable[BlockStore], sums: Callable[[BlockTerm], Sequence[Var]], values: RowSum) -> None:
+        """Add to each of a term's sums over the rows that count in some stores."""
 
         def add(row: StoredRow) -> Sequence[Node]:
-            for variable, value in zip(sums, values(row)):
+            for variable, value in zip(sums(row.slot.term), values(row)):
                 variable.add(value)
             return []
 
@@ -285,7 +286,8 @@ class Schur(System):
                 store.publish(i, step)
         if self.p:
             self._eliminate(self._try_eliminated)
-        self._add_up(self.kept, [self.trial_cost], lambda row: [row.at("trial").cost])  # with no eliminated block
+        # These rows have no eliminated block.
+        self._add_up(self.kept, lambda _: [self.trial_cost], lambda row: [row.at("trial").cost])
 
     def _perturbed(self, i: Node, step: Vector, units: Vector) -> list[Node]:
         return [cast(self.perturbed(i * len(step) + k, x, units[k]), x.type) for k, x in enumerate(step)]
@@ -304,9 +306,11 @@ class Schur(System):
         store.direction[i], cost = best_step(self.stores, store, i, step, factor, damping)
         self.trial_cost.add(cost)
 
-    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
-        sums = [Var() for _ in parts(RowSample(ZERO, ZERO, ZERO), levels)]
-        clear(*sums)
+    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node], of_formula: FormulaParts) -> list[Node]:
+        count = len(parts(RowSample(ZERO, ZERO, ZERO), levels))
+        terms = dict.fromkeys(visit.slot.term for store in self.stores.values() for visit in store.layout.visits)
+        sums = {term: [[Var() for _ in range(count)] for _ in range(term.residual_count)] for term in terms}
+        clear(*chain(*chain(*sums.values())))
         for seed, store in enumerate(self.stores.values()):
             with (lanes if store is self.p else parallel)(store.family.count) as i:
                 dof = store.family.dof
@@ -320,10 +324,10 @@ class Schur(System):
             exact = row.at("exact")
             moves = {slot: [cast(x, F64) for x in v] for slot, v in row.directions(row.slot.term.slots).items()}
             samples = map(RowSample, exact.residuals, map(abs, exact.push(moves)), exact.data_sizes())
-            return [*map(total, zip(*(parts(sample, levels) for sample in samples)))]
+            return [x for sample in samples for x in parts(sample, levels)]
 
-        self._add_up(self.stores.values(), sums, of_row)
-        return [x.node() for x in sums]
+        self._add_up(self.stores.values(), lambda term: [*chain(*sums[term])], of_row)
+        return [*map(total, zip(*(of_formula([x.node() for x in own]) for own in chain(*sums.values()))))]
 
     def move(self, stepped: Callable[[], Node]) -> None:
         for store in self.stores.values():

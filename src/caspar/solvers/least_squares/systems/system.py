@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 COLLAPSED = 0.3
 #: An unknown has leapt if one step makes it so many times as large as ever.
 LEAP = 1e4
+#: A pivot of at most so many times its damping may be nothing else.
+SINGULAR = 100
 GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -48,6 +50,8 @@ class RowSample(NamedTuple):
 
 #: What a residual adds to each of some sums, given numbers that all rows share.
 RowParts = Callable[[RowSample, Sequence[Node]], list[Node]]
+#: What a formula adds to each of the totals, given those sums over the residuals that it stands for.
+FormulaParts = Callable[[Sequence[Node]], list[Node]]
 
 
 class System(ABC):
@@ -165,8 +169,12 @@ class System(ABC):
         """Make the trial point the current one; or, if not `stepped`, the one that was put there from outside."""
 
     @abstractmethod
-    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node]) -> list[Node]:
-        """Add up each of some parts over all residuals. To follow `try_step`, whose step it may spoil."""
+    def sum_over_rows(self, parts: RowParts, levels: Sequence[Node], of_formula: FormulaParts) -> list[Node]:
+        """Add up some parts over each formula's rows, then over the formulas. It may spoil the last `try_step`."""
+
+    def is_singular(self) -> Node | None:
+        """After `try_step`: whether a pivot may be owed to the damping, if the system can tell."""
+        return None
 
     # The rest is called from inside a parallel loop, for one block of unknowns.
 
