@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 from operator import or_
 
@@ -56,28 +56,50 @@ class Entries:
         self, loops: tuple[Loop, ...], rows: Sequence[Node], outputs: list[Node], inputs: list[Node], triangle: bool
     ) -> None:
         """The slopes of the outputs by the inputs: each written out, or one direction a trip of a further loop."""
-        start, count, reach = self.stage.size, row_count(loops), _Reach(outputs, inputs, triangle)
-        row = row_number(loops)
+        reach, columns = _Reach(outputs, inputs, triangle), [x.args[0] for x in inputs]
         if min(reach.forward, reach.reverse) <= max(_longest(loops, triangle), 3 * reach.active):
-            found = _written_out(outputs, inputs, reach)
-            slots = {pair: slot for slot, pair in enumerate(found)}
-            values, own_loops, stored = list(found.values()), loops, len(found)
-            indices = [start + count * slot + row for slot in range(stored)]
-        else:
-            colours = reach.colours()
-            direction = Loop.over(directions := max(colours.values()) + 1)
-            seeds = {inputs[a]: select(direction.index.eq(colour), 1.0, 0.0) for a, colour in colours.items()}
-            slots = {(k, a): k * directions + colours[a] for k, a in reach.pairs}
-            values, own_loops, stored = derive.forward(outputs, seeds), (direction, *loops), len(outputs) * directions
-            indices = [start + count * (k * directions) + count * direction.index + row for k in range(len(outputs))]
-        if slots:
-            self.stage.rules.append(Rule(own_loops, tuple(indices), tuple(values), own_loops))
-            self.stage.size += count * stored
-            where = walk.expand(reread([*rows, *(x.args[0] for x in inputs)], at_zero))
-            (own, other), places = np.array(list(slots)).T, np.array(list(slots.values()))
-            self.groups.append(
-                EntryGroup(loops, where, own, len(rows) + other, places, start, triangle & (own != other))
-            )
+            self.add_slopes(loops, rows, columns, _written_out(outputs, inputs, reach), triangle)
+            return
+        colours = reach.colours()
+        direction = Loop.over(directions := max(colours.values()) + 1)
+        seeds = {inputs[a]: select(direction.index.eq(colour), 1.0, 0.0) for a, colour in colours.items()}
+        self._place(loops, rows, columns, {(k, a): k * directions + colours[a] for k, a in reach.pairs}, triangle)
+        start, count, row = self.stage.size, row_count(loops), row_number(loops)
+        indices = tuple(start + count * (k * directions) + count * direction.index + row for k in range(len(outputs)))
+        loops = (direction, *loops)
+        self.stage.rules.append(Rule(loops, indices, tuple(derive.forward(outputs, seeds)), loops))
+        self.stage.size += count * (len(outputs) * directions)
+
+    def add_slopes(
+        self,
+        loops: tuple[Loop, ...],
+        rows: Sequence[Node],
+        columns: Sequence[Node],
+        slopes: Mapping[tuple[int, int], Node],
+        triangle: bool = False,
+    ) -> None:
+        """Formulas that are written out, each under its place among the rows and among the columns."""
+        if not slopes:
+            return
+        self._place(loops, rows, columns, {pair: slot for slot, pair in enumerate(slopes)}, triangle)
+        start, count, row = self.stage.size, row_count(loops), row_number(loops)
+        indices = tuple(start + count * slot + row for slot in range(len(slopes)))
+        self.stage.rules.append(Rule(loops, indices, tuple(slopes.values()), loops))
+        self.stage.size += count * len(slopes)
+
+    def _place(
+        self,
+        loops: tuple[Loop, ...],
+        rows: Sequence[Node],
+        columns: Sequence[Node],
+        slots: Mapping[tuple[int, int], int],
+        triangle: bool,
+    ) -> None:
+        """For the values that are to follow in the stage."""
+        where = walk.expand(reread([*rows, *columns], at_zero))
+        (own, other), places = np.array(list(slots)).T, np.array(list(slots.values()))
+        mirrored = triangle & (own != other)
+        self.groups.append(EntryGroup(loops, where, own, len(rows) + other, places, self.stage.size, mirrored))
 
     def add_block(self, block: Block, rows: Sequence[Node], values: Source) -> None:
         """That of a condensed row, whose `values` have been computed before."""

@@ -17,7 +17,7 @@ from itertools import accumulate
 
 from caspar.compiler.codegen.kernels import Loader
 from caspar.compiler.codegen.point import Point
-from caspar.ir.program.language import Buffer, Local, Var, lanes, loop, parallel, serial
+from caspar.ir.program.language import Buffer, Local, Var, add_each, lanes, loop, parallel, serial
 from caspar.ir.program.vectors import Vector
 from caspar.ir.scalar.node import F64, INT, Node, Scalar, cast, const, select, sqrt
 from caspar.ir.stages import Loop, Rule, Source, Stage, runtime_size
@@ -55,12 +55,11 @@ class LongSums:
             with lanes(n) as j:
                 self._slopes[i * n + j] = slopes[j] * scales[j]
         with parallel(n) as j:
-            g, d = Local(F64, gradient[j]), Local(F64, diagonal[j])
+            sums = Local(F64, gradient[j]), Local(F64, diagonal[j])
             with serial(0, self._sums) as k:
                 slope = self._slope(k, j, diagonal)
-                g.set(g + slope * gradient[n + k])
-                d.set(d + slope * slope * diagonal[n + k])
-            gradient[j], whole[j] = g, d
+                add_each(sums, [slope * gradient[n + k], slope * slope * diagonal[n + k]])
+            gradient[j], whole[j] = sums
         with lanes(self._sums) as k:
             units[n + k] = select(diagonal[n + k].eq(0), 0.0, 1 / sqrt(diagonal[n + k]))
         return whole.__getitem__

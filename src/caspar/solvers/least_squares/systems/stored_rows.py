@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caspar.compiler.autodiff.sparse_derivatives import Entries
 from caspar.execution.binding import Binding
 from caspar.execution.data import Data
 from caspar.execution.setup import found_size
 from caspar.ir.program.language import Buffer, Local, add_each, lanes, parallel, serial
-from caspar.ir.scalar import walk
-from caspar.ir.scalar.node import F64, INT, Node, const, select
-from caspar.ir.stages import Rule, Source, Stage, row_count, row_number
+from caspar.ir.scalar.node import F64, INT, Node, select
+from caspar.ir.stages import Source, Stage
 from caspar.linalg.sparse.coordinates import EntryGroup, coordinates
 from caspar.linalg.sparse.products import Chain, Gram, pair_count
 from caspar.linalg.sparse.setup import Pattern
@@ -42,24 +42,17 @@ class Levels:
     def __init__(
         self, chained: Iterable[Stage], starts: Mapping[Source, Node], columns: Node, partials: Partials
     ) -> None:
-        self.stage, self.levels, starts = Stage(const(0), tiled=True), list[Level](), dict(starts)
+        entries, self.levels, starts = Entries(), list[Level](), dict(starts)
         for stage in chained:
-            groups = (self._group(rule, partials(rule.values), starts) for rule in stage.rules)
-            self.levels.append(Level(stage.size, [group for group in groups if group]))
+            first = len(entries.groups)
+            for rule in stage.rules:
+                found = [(k, read, x) for k, row in enumerate(partials(rule.values)) for read, x in row.items()]
+                read_columns = [starts[read.value] + read.args[0] for _, read, _ in found]
+                slopes = {(k, a): x for a, (k, _, x) in enumerate(found)}
+                entries.add_slopes(rule.loops, rule.indices, read_columns, slopes)
+            self.levels.append(Level(stage.size, entries.groups[first:]))
             starts[stage], columns = columns, columns + stage.size
-
-    def _group(
-        self, rule: Rule, rows: Sequence[Mapping[Node, Node]], starts: Mapping[Source, Node]
-    ) -> EntryGroup | None:
-        if not (entries := [(k, read, x) for k, row in enumerate(rows) for read, x in row.items()]):
-            return None
-        owners, reads, values = zip(*entries)
-        start, count, slots = self.stage.size, row_count(rule.loops), np.arange(len(entries))
-        trip = row_number(rule.loops)
-        self.stage.add(Rule(rule.loops, tuple(start + count * k + trip for k in range(len(slots))), values, rule.loops))
-        self.stage.size = start + count * len(slots)
-        where = walk.expand([*rule.indices, *(starts[read.value] + read.args[0] for read in reads)])
-        return EntryGroup(rule.loops, where, np.array(owners), len(rule.indices) + slots, slots, start, slots < 0)
+        self.stage = entries.stage
 
     @property
     def indices(self) -> list[Node]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caspar.ir.program.language import Buffer, Local, lanes, parallel, serial, size_apart
+from caspar.ir.program.language import Buffer, Local, add_each, lanes, parallel, serial, size_apart
 from caspar.ir.scalar import walk
 from caspar.ir.scalar.node import F64, ZERO, Node, const, total
 from caspar.ir.stages import Loop, Rule, Source, Stage, row_count, row_number
@@ -72,8 +72,7 @@ class WrittenRows:
         with parallel(gradient.size, self._singles) as j:
             sums, parts = (Local(F64), Local(F64)), self.pattern.parts
             with serial(parts.first[j], parts.first[j + 1]) as k:
-                for x, start in zip(sums, (const(0), self._singles)):
-                    x.set(x + values[start + parts.place[k]])
+                add_each(sums, [values[parts.place[k]], values[self._singles + parts.place[k]]])
             gradient[j], diagonal[j] = sums
 
     def multiply(self, values: Buffer, scaled: Scaling, out: Buffer) -> None:
