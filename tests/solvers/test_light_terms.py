@@ -45,6 +45,24 @@ def test_a_loose_datum_under_an_active_constraint():
     check_datum(cp.Problem(cost, [x[5] - x[70] <= limit]).compile("cpu"), range(4, 12), 2e-6)
 
 
+@pytest.mark.parametrize("method", ["lm", "interior-point", "trust-region"])
+def test_a_loose_datum_beside_a_free_rotation(method):
+    """Trilateration. The least step toward the datum also turns the network, so the valley bends."""
+    rng, (i, j) = np.random.default_rng(0), np.triu_indices(8, 1)
+    truth = rng.normal(0, 100, (8, 2))
+    x, ranges = cp.Symbol("x", value=truth), np.linalg.norm(truth[i] - truth[j], axis=1) + rng.normal(0, 2e-3, len(i))
+    misfits = (cp.norm(x[i] - x[j], axis=1) - ranges) / 2e-3
+    problem = cp.Problem(cp.least_squares(misfits) + cp.least_squares(WEIGHT * (x[0] - TARGET)))
+    check_datum(problem.compile("cpu", method=method), range(3, 8), 2e-6)
+
+
+def test_a_row_that_a_loss_has_emptied_is_no_light_term():
+    _, misfits = levelling(12)
+    sentinel = 2.0**31 * 1e3 * (np.arange(misfits.size) == 7)
+    result = cp.Problem(cp.least_squares(misfits - sentinel, loss=cp.Cauchy(3.0))).solve(target="cpu")
+    assert result.success, result.message
+
+
 def test_a_light_row_among_weights_that_are_data():
     x, _ = levelling(12)
     rng, rows = np.random.default_rng(1), np.arange(600)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from caspar.execution.progress import Progress, Reason
 from caspar.ir.program.language import Procedure, Var, break_if, clear, lanes, loop, when
 from caspar.ir.program.vectors import irregular
-from caspar.ir.scalar.node import BOOL, INT, Node, Scalar, finite, maximum, minimum, select, sqrt
-from caspar.solvers.common.level import LevelTest
+from caspar.ir.scalar.node import BOOL, INT, Node, Scalar, finite, maximum, minimum, node_of, select, sqrt
+from caspar.solvers.common.level import TILT, Flat, LevelTest
 from caspar.solvers.common.newton import FEW, TIGHT, Newton
 from caspar.solvers.common.objective import TINY, Objective
 from caspar.solvers.common.termination import EPS, ROUNDING
@@ -54,7 +54,9 @@ class SecondOrderTest:
         self._onward, self._forcing, self._residual = Var(), Var(), Var()
         self._slope, self._curvature, self._length, self._least_trials = Var(), Var(), Var(), Var(INT)
         self._check, self._backtrack = Procedure(self._all_directions), Procedure(self._trials)
-        #: Whether a slope below rounding has been followed. The rounding that the way has added then excuses nothing.
+        #: The slope, over one radius, that a valley has had where no straight step could follow it; or zero.
+        self._doubted = Var()
+        #: Whether a level direction has led down. The rounding that is gathered on the way then excuses nothing.
         self._far_out, self._level = Var(BOOL), LevelTest(self._fall)
 
     def __call__(self, least_gain: Scalar, products: Scalar = math.inf, needs_noise: Scalar = True) -> None:
@@ -95,6 +97,7 @@ class SecondOrderTest:
             self._leave_saddle()
         self.decrement.set(select(self._progress.interrupted(), math.inf, self.decrement))
         lost = self._far_out & (self.noise > NOISE_MARGIN * self._least_gain)
+        lost |= (self._doubted > 0) & (self._doubted < TILT * self.f.decrements)  # such a slope would not show now
         self._progress.stop(lost & ~self.found, Reason.ILL_CONDITIONED)
 
     def _leave_kink(self, skipped: Node) -> None:
@@ -167,11 +170,38 @@ class SecondOrderTest:
         with when(~self.found & self._level.is_straight):  # what is left of curvature may have hidden a slope
             newton.minimise_curvature(limit, SLIGHT)
             self._follow_level()
+        with when(~self.found):
+            self._doubt_slope()
+
+    def _flat(self, slope: Scalar = 0.0) -> Flat:
+        f, newton = self.f, self.newton
+        return Flat(*map(node_of, (slope, newton.curvature, newton.squared_length, f.decrements, abs(f.cost))))
 
     def _follow_level(self) -> None:
-        radius = sqrt(self.f.magnitude / self.newton.squared_length)
-        self.found.set(self._level(radius, maximum(self._least_gain, self.noise)))
+        self.found.set(self._level(self._flat().radius, maximum(self._least_gain, self.noise)))
         self._far_out.set(self._far_out | self.found)
+
+    def _doubt_slope(self) -> None:
+        """No straight step has gained. If the flat `step` has a slope all the same, the valley bends and leads on.
+        The method may try once to follow it."""
+        f, slope, gain = self.f, Var(), maximum(self._least_gain, self.noise)
+        clear(slope)
+        with lanes(f.n) as j:
+            slope.add(select(f.step[j].eq(0), 0.0, f.gradient[j] * f.step[j]))
+
+        def slope_at(length: Node) -> Node:
+            f.attempt(length)
+            return f.trial_slope / f.length
+
+        with when((flat := self._flat(slope)).promises(gain)), when(flat.keeps_slope(slope_at)):
+            clear(blocked := Var(BOOL))
+            with lanes(f.n) as j:
+                step = -gain / slope * f.step[j]
+                blocked.raise_to(~f.clipped(j, step).eq(step))
+            with when(~blocked):
+                self._progress.stop(self._doubted > 0, Reason.ILL_CONDITIONED)
+                self.decrement.set(math.inf)
+                self._doubted.set(abs(slope) * flat.radius)
 
     def _fall(self, length: Node) -> Node:
         self.f.attempt(length)

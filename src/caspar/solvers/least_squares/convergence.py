@@ -40,7 +40,8 @@ class Convergence(Termination):
         self.system, self.last_gradient = system, Var()
         #: The least of each among the undamped steps that were refined.
         self._least_predicted, self._least_bias = Var(), Var()
-        self._curvature, self._falling = Var(), Var(BOOL)
+        #: The curvature that J has missed while backtracking; and whether it falls away as the steps shorten.
+        self._curvature, self.bends = Var(), Var(BOOL)
         #: Whether the undamped step was exact; and whether it promised more than rounding could hide.
         self.exact, self.promised_more = Var(BOOL), Var(BOOL)
         #: Whether it left nothing of the gradient, and no direction to the damping.
@@ -164,7 +165,7 @@ class Convergence(Termination):
         singular = (self.dependent > 0) | self.system.degenerate | self.system.singular_block
         self.progress.stop(singular & (self.system.growth > SWAMPING) & ~self.is_zero(), Reason.PLATEAU)
         predicted = abs(self.system.predicted)
-        clear(self._curvature, self._falling)
+        clear(self._curvature, self.bends)
         self.exact.set(self._is_exact() | self.is_zero())
         unbiased = self._is_curved() & (self.system.bias <= self.system.rounding**2)
         self.clear_cut.set(unbiased & self.dependent.eq(0) & ~self.is_zero())
@@ -174,20 +175,19 @@ class Convergence(Termination):
     def judge_backtracking(self, saturates: bool) -> None:
         system = self.system
         done = finite(system.predicted) & (system.predicted <= self.measurable())
+        self._compare_curvature()
         if saturates:
-            level = self.gain() >= -self.measurable()
-            self.progress.stop(self._is_plateau() & level & self.promised_more, Reason.PLATEAU)
+            level, flat = self.gain() >= -self.measurable(), system.predicted > FLAT * self.measurable()
+            self.progress.stop((flat | self.bends) & level & self.promised_more, Reason.PLATEAU)
             done &= level | ~self.promised_more
         with when(done):
             self.conclude(minimum(self.gain(), system.predicted), self.exact | self.promised_more, self.at_floor())
             self.progress.stop(True, Reason.STALLED)
 
-    def _is_plateau(self) -> Node:
+    def _compare_curvature(self) -> None:
         """At a minimum, ever shorter steps show the same curvature that J misses. On a plateau the cost is flat; and
         if that is a curved valley, straight steps leave it only to fourth order, so their curvature falls away."""
-        predicted = self.system.predicted
-        with when(~(abs(missed := predicted - self.gain()) <= 2 * self.resolution())):
+        with when(~(abs(missed := self.system.predicted - self.gain()) <= 2 * self.resolution())):
             curvature = abs(missed) / self._scaled_square()
-            self._falling.set(FLAT * curvature < self._curvature)
+            self.bends.set(FLAT * curvature < self._curvature)
             self._curvature.set(curvature)
-        return (predicted > FLAT * self.measurable()) | self._falling

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,6 +16,8 @@ from caspar.solvers.least_squares.systems.system import RowSample
 DROWNED = 3e-11
 #: Drowned rows are a tail, as of a decay, if others lie between them and this length.
 FAINT = 1e-6
+#: A formula is light if all its rows together are shorter than this.
+LIGHT = 1e-3
 #: A residual is real if it is so many times what the rounding of all rows could explain.
 REAL = 1e8
 #: Drowned rows may hold this part of the real residuals' cost.
@@ -35,7 +38,8 @@ def rounding_hides_misfit(tests: Convergence) -> Node:
     explored = (~heavy & (system.scaled_gradient > ROOM * system.rounding)) | system.direct
     in_doubt = ~(tests.clear_cut & explored) & (heavy | ~levels_off)
     singular = system.is_singular()
-    may_be_free = (TRUE if singular is None else singular) & (not system.nonlinearity.saturates)
+    in_valley = tests.promised_more & tests.bends
+    may_be_free = (TRUE if singular is None else singular | tests.promised_more) & (not system.nonlinearity.saturates)
     # Backtracking has found no gain, but could have measured only a large one.
     blurred = visible | (tests.promised_more & (tests.resolution() > EXACT * cost))
     inaccurate = visible | system.uncertain_rank
@@ -45,7 +49,8 @@ def rounding_hides_misfit(tests: Convergence) -> Node:
         damping = ratio(system.bias, system.damping_term)
         shortest = maximum(DROWNED, sqrt(damping * minimum(ratio(tests.noise, cost), 1.0)))
         levels = [REAL * sqrt(tests.noise), shortest]
-        of_formula = partial(_with_light_rows, system.unknowns * system.rounding**2, singular is not None)
+        unseen_slope = select(in_valley, math.inf, system.unknowns * system.rounding**2)
+        of_formula = partial(_with_light_rows, unseen_slope, singular is not None and not system.nonlinearity.robust)
         light, real, drowned, misfit, data, inexact = system.sum_over_rows(_parts, levels, of_formula)
         unseen = (in_doubt & (drowned > NEGLIGIBLE * real)) | (may_be_free & tests.matters(light / 2))
         # The data of heavy rows swamp the sums. But an exact fit with an inexact row also has no step left to take.
@@ -66,9 +71,11 @@ def _parts(row: RowSample, levels: Sequence[Node]) -> list[Node]:
 def _with_light_rows(least: Node, singular: bool, sums: Sequence[Node]) -> list[Node]:
     """First, the squares of the rows that may alone decide a direction in which the others are free.
 
-    Those are all of a formula's rows, if its slope is rounding once it is spread over all unknowns. Single rows may be
-    short by their data. They count only in a matrix that is known to be singular, and only if they are no tail.
+    Those are all of a light formula's rows, if its squared gradient is at most `least`: if rounding hides it, or if the
+    valley bends so that no straight step can follow it. Single rows may be short by their data, or by a loss. They
+    count only in a matrix that is known to be `singular`, and only if they are no tail.
     """
     real, drowned, *others, squared_length, faint = sums
-    light = select(squared_length * real <= least, real, select(faint.eq(0) & singular, drowned, 0.0))
+    is_light = (squared_length < LIGHT**2) & (squared_length * real <= least)
+    light = select(is_light, real, select(faint.eq(0) & singular, drowned, 0.0))
     return [light, real, drowned, *others]
