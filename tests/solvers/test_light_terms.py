@@ -56,6 +56,14 @@ def test_a_loose_datum_beside_a_free_rotation(method):
     check_datum(problem.compile("cpu", method=method), range(3, 8), 2e-6)
 
 
+def test_a_flat_minimum_of_zero_is_no_valley():
+    """Problem 49 of Hock and Schittkowski."""
+    x = cp.Symbol("x", value=[10, 7, 2, -3, 0.8])
+    cost = (x[0] - x[1]) ** 2 + (x[2] - 1) ** 2 + (x[3] - 1) ** 4 + (x[4] - 1) ** 6
+    result = cp.Problem(cost, [x[:3].sum() + 4 * x[3] == 7, x[2] + 5 * x[4] == 6]).solve(target="cpu")
+    assert result.success and result.cost < 1e-20, result.message
+
+
 def test_a_row_that_a_loss_has_emptied_is_no_light_term():
     _, misfits = levelling(12)
     sentinel = 2.0**31 * 1e3 * (np.arange(misfits.size) == 7)

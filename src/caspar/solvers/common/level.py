@@ -49,7 +49,8 @@ class Flat(NamedTuple):
         """Whether the slope is more than a gauge could have, and lasts for far more than this gain."""
         sloped = abs(self.slope) * self.radius > NO_SLOPE * self.scale + TILT * self.squared_gradient
         curvature = self.curvature - NO_CURVATURE * self.squared_length
-        return sloped & (self.slope**2 > 2 * MARGIN * gain * curvature)
+        vanished = MARGIN**3 * gain > self.scale  # as at a flat minimum of zero, whose curvature rounding hides
+        return sloped & ~vanished & (self.slope**2 > 2 * MARGIN * gain * curvature)
 
     def keeps_slope(self, slope_at: Callable[[Node], Node]) -> Var:
         """Whether points just along it have the same slope. Rounding error would differ from one to the next."""
