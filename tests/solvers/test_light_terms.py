@@ -45,15 +45,16 @@ def test_a_loose_datum_under_an_active_constraint():
     check_datum(cp.Problem(cost, [x[5] - x[70] <= limit]).compile("cpu"), range(4, 12), 2e-6)
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("method", ["lm", "interior-point", "trust-region"])
-def test_a_loose_datum_beside_a_free_rotation(method):
+def test_a_loose_datum_beside_a_free_rotation(method, target):
     """Trilateration. The least step toward the datum also turns the network, so the valley bends."""
     rng, (i, j) = np.random.default_rng(0), np.triu_indices(8, 1)
     truth = rng.normal(0, 100, (8, 2))
     x, ranges = cp.Symbol("x", value=truth), np.linalg.norm(truth[i] - truth[j], axis=1) + rng.normal(0, 2e-3, len(i))
     misfits = (cp.norm(x[i] - x[j], axis=1) - ranges) / 2e-3
     problem = cp.Problem(cp.least_squares(misfits) + cp.least_squares(WEIGHT * (x[0] - TARGET)))
-    check_datum(problem.compile("cpu", method=method), range(3, 8), 2e-6)
+    check_datum(problem.compile(target, method=method), range(3, 8), 2e-6)
 
 
 def test_a_flat_minimum_of_zero_is_no_valley():
