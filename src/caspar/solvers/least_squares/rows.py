@@ -50,7 +50,7 @@ def rounding_hides_misfit(tests: Convergence) -> Node:
         shortest = maximum(DROWNED, sqrt(damping * minimum(ratio(tests.noise, cost), 1.0)))
         levels = [REAL * sqrt(tests.noise), shortest]
         unseen_slope = select(in_valley, math.inf, system.unknowns * system.rounding**2)
-        of_formula = partial(_with_light_rows, unseen_slope, singular is not None and not system.nonlinearity.robust)
+        of_formula = partial(_with_light_rows, unseen_slope, ~system.robust & (singular is not None))
         light, real, drowned, misfit, data, inexact = system.sum_over_rows(_parts, levels, of_formula)
         unseen = (in_doubt & (drowned > NEGLIGIBLE * real)) | (may_be_free & tests.matters(light / 2))
         # The data of heavy rows swamp the sums. But an exact fit with an inexact row also has no step left to take.
@@ -68,14 +68,14 @@ def _parts(row: RowSample, levels: Sequence[Node]) -> list[Node]:
     return [real, select(row.length < shortest, real, 0.0), misfit, row.data**2, inexact, row.length**2, faint]
 
 
-def _with_light_rows(least: Node, singular: bool, sums: Sequence[Node]) -> list[Node]:
+def _with_light_rows(least: Node, singly: Node, sums: Sequence[Node]) -> list[Node]:
     """First, the squares of the rows that may alone decide a direction in which the others are free.
 
     Those are all of a light formula's rows, if its squared gradient is at most `least`: if rounding hides it, or if the
     valley bends so that no straight step can follow it. Single rows may be short by their data, or by a loss. They
-    count only in a matrix that is known to be `singular`, and only if they are no tail.
+    count `singly` only where there is no loss and the matrix is known to be singular, and only if they are no tail.
     """
     real, drowned, *others, squared_length, faint = sums
     is_light = (squared_length < LIGHT**2) & (squared_length * real <= least)
-    light = select(is_light, real, select(faint.eq(0) & singular, drowned, 0.0))
+    light = select(is_light, real, select(faint.eq(0) & singly, drowned, 0.0))
     return [light, real, drowned, *others]

@@ -87,8 +87,8 @@ class System(ABC):
 
     def __init__(self, nonlinearity: Nonlinearity, unknowns: Node) -> None:
         self.nonlinearity, self.unknowns = nonlinearity, cast(unknowns, F64)
-        #: `nonlinearity.recedes`, for code that is not to depend on it.
-        self.recedes = size_apart(const(int(nonlinearity.recedes))) > 0
+        #: Those of `nonlinearity`, for code that is not to depend on them.
+        self.recedes, self.robust = (size_apart(const(int(x))) > 0 for x in (nonlinearity.recedes, nonlinearity.robust))
         self._measurements: list[Var] = []
         new = self.measurement
         # The solver sets these.
