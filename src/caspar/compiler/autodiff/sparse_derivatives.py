@@ -63,12 +63,8 @@ class Entries:
         colours = reach.colours()
         direction = Loop.over(directions := max(colours.values()) + 1)
         seeds = {inputs[a]: select(direction.index.eq(colour), 1.0, 0.0) for a, colour in colours.items()}
-        self._place(loops, rows, columns, {(k, a): k * directions + colours[a] for k, a in reach.pairs}, triangle)
-        start, count, row = self.stage.size, row_count(loops), row_number(loops)
-        indices = tuple(start + count * (k * directions) + count * direction.index + row for k in range(len(outputs)))
-        loops = (direction, *loops)
-        self.stage.rules.append(Rule(loops, indices, tuple(derive.forward(outputs, seeds)), loops))
-        self.stage.size += count * (len(outputs) * directions)
+        slots = {(k, a): k * directions + colours[a] for k, a in reach.pairs}
+        self._store(loops, rows, columns, slots, derive.forward(outputs, seeds), triangle, direction)
 
     def add_slopes(
         self,
@@ -79,27 +75,30 @@ class Entries:
         triangle: bool = False,
     ) -> None:
         """Formulas that are written out, each under its place among the rows and among the columns."""
-        if not slopes:
-            return
-        self._place(loops, rows, columns, {pair: slot for slot, pair in enumerate(slopes)}, triangle)
-        start, count, row = self.stage.size, row_count(loops), row_number(loops)
-        indices = tuple(start + count * slot + row for slot in range(len(slopes)))
-        self.stage.rules.append(Rule(loops, indices, tuple(slopes.values()), loops))
-        self.stage.size += count * len(slopes)
+        if slopes:
+            slots = {pair: slot for slot, pair in enumerate(slopes)}
+            self._store(loops, rows, columns, slots, [*slopes.values()], triangle)
 
-    def _place(
+    def _store(
         self,
         loops: tuple[Loop, ...],
         rows: Sequence[Node],
         columns: Sequence[Node],
         slots: Mapping[tuple[int, int], int],
+        values: Sequence[Node],
         triangle: bool,
+        direction: Loop | None = None,
     ) -> None:
-        """For the values that are to follow in the stage."""
+        """Each value takes one slot, or one for each trip of a loop over directions."""
+        start, count, row = self.stage.size, row_count(loops), row_number(loops)
+        own_loops = (direction, *loops) if direction else loops
+        width, trip = (direction.index.value, direction.index) if direction else (1, 0)
+        indices = tuple(start + count * (k * width) + count * trip + row for k in range(len(values)))
+        self.stage.rules.append(Rule(own_loops, indices, tuple(values), own_loops))
+        self.stage.size += count * (len(values) * width)
         where = walk.expand(reread([*rows, *columns], at_zero))
         (own, other), places = np.array(list(slots)).T, np.array(list(slots.values()))
-        mirrored = triangle & (own != other)
-        self.groups.append(EntryGroup(loops, where, own, len(rows) + other, places, self.stage.size, mirrored))
+        self.groups.append(EntryGroup(loops, where, own, len(rows) + other, places, start, triangle & (own != other)))
 
     def add_block(self, block: Block, rows: Sequence[Node], values: Source) -> None:
         """That of a condensed row, whose `values` have been computed before."""
